@@ -1,0 +1,37 @@
+"""Trains, evaluates and runs Mesh TensorFlow transformers.
+
+Importing this package also makes `mesh_tensorflow` and `t5` importable on a current
+TensorFlow. TensorFlow itself is loaded only when a name below is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mtf_model import compat
+from mtf_model.errors import TrainingError, UsageError
+
+if TYPE_CHECKING:
+    from mtf_model.data.file_task import register_task
+    from mtf_model.inference.generation import Hypothesis
+    from mtf_model.model import MtfModel
+
+__version__ = "0.1.0"
+__all__ = ["Hypothesis", "MtfModel", "TrainingError", "UsageError", "register_task"]
+
+_HOME_OF = {
+    "Hypothesis": "mtf_model.inference.generation",
+    "MtfModel": "mtf_model.model",
+    "register_task": "mtf_model.data.file_task",
+}
+
+compat.install()
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOME_OF:
+        return getattr(importlib.import_module(_HOME_OF[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,7 @@
+"""`python -m mtf_model`, which is the `mtf-model` command."""
+
+import sys
+
+from mtf_model.cli import main
+
+sys.exit(main())

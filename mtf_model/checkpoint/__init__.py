@@ -1,0 +1,1 @@
+"""The model directory, and the formats that models are imported from."""

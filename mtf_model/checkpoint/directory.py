@@ -1,0 +1,225 @@
+"""The model directory. docs/model-directory.md gives its format."""
+
+import json
+import numbers
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from mtf_model import storage
+from mtf_model.checkpoint import bundle, vocabulary_files
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.checkpoint.weights import Weights
+from mtf_model.config.ranking import SavedConfig
+from mtf_model.data.text import read_text
+from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
+from mtf_model.errors import UsageError
+from mtf_model.notices import log
+
+FORMAT = 1
+MANIFEST = "mtf_model.json"
+CONFIG = "operative_config.gin"
+POINTER = "checkpoint"
+_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class ModelDirectory:
+    """Reads and writes one directory. Nothing is created until something is saved."""
+
+    def __init__(self, path: storage.PathLike) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"model_dir={path!r} must be the path of a folder.")
+        self.path = storage.as_path(path)
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def prefix(self, step: int) -> str:
+        return self.file(f"model.ckpt-{step}")
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in order."""
+        matches = map(_INDEX.fullmatch, storage.names_in(self.path))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def latest_step(self) -> int | None:
+        """Returns the step that the `checkpoint` file names if it is there, or else the highest."""
+        named, steps = self.named_step(), self.steps()
+        return named if named in steps else max(steps, default=None)
+
+    def named_step(self) -> int | None:
+        """Returns the step in the `checkpoint` file, whose paths go stale if a directory moves."""
+        if not storage.exists(self.file(POINTER)):
+            return None
+        text = storage.read_bytes(self.file(POINTER)).decode(errors="replace")
+        named = re.search(r'^\W*model_checkpoint_path:.*ckpt-(\d+)"', text, re.MULTILINE)
+        return int(named[1]) if named else None
+
+    def select(self, checkpoint_steps: Any) -> Iterator[int]:
+        """Yields the steps that -1, a step, a list, "all", "best" or None (keep watching) mean."""
+        if checkpoint_steps is None:
+            return self._watch()
+        if isinstance(checkpoint_steps, str) and checkpoint_steps == "all":
+            self.nearest(-1)
+            return iter(self.steps())
+        wanted = [checkpoint_steps] if is_one_step(checkpoint_steps) else checkpoint_steps
+        if isinstance(wanted, str) or not hasattr(wanted, "__iter__"):
+            wanted = [wanted]
+        return iter(sorted({self.nearest(step) for step in wanted}))
+
+    def nearest(self, step: Any) -> int:
+        """Returns the saved step nearest to one that was asked for. -1 is the latest."""
+        if not is_one_step(step) or (step != "best" and step < -1):
+            raise UsageError(
+                f"checkpoint_steps={step!r} must be a step, -1 for the latest, or 'best'. Where "
+                "several are allowed, it may also be a list of steps, 'all', or None to watch."
+            )
+        latest = self.latest_step()
+        if latest is None:
+            state = "has no checkpoint" if storage.exists(self.path) else "does not exist"
+            raise UsageError(
+                f"model_dir={self.path!r} {state}. Check the path, or first train a model there "
+                "or import one with `mtf-model import`."
+            )
+        if step == "best":
+            return self._best_step(latest)
+        found = latest if step == -1 else min(self.steps(), key=lambda saved: abs(saved - step))
+        if step not in (-1, found):
+            log.warning(f"There is no checkpoint at step {step}. Using the nearest, {found}.")
+        return found
+
+    def open(self, step: int, pretrained: bool = False) -> TrainedModel:
+        return self.open_prefix(self.prefix(step), pretrained)
+
+    def open_prefix(self, prefix: str, pretrained: bool = False) -> TrainedModel:
+        """Opens a checkpoint of any name, with this directory's config and vocabulary."""
+        manifest = self._manifest()
+        checkpoint = bundle.read_bundle(prefix)
+        model = TrainedModel(checkpoint.weights, checkpoint.step, self.config(pretrained), None)
+        vocabularies = None
+        if manifest:
+            vocabularies = vocabulary_files.load_vocabularies(self.path, manifest["vocabulary"])
+        elif storage.exists(self.file(SENTENCEPIECE_FILE)):
+            found = read_sentencepiece(self.file(SENTENCEPIECE_FILE), model.embedding_rows)
+            vocabularies = Vocabularies(found, found)
+        return TrainedModel(model.weights, model.step, model.config, vocabularies)
+
+    def config(self, pretrained: bool = False) -> SavedConfig | None:
+        path = self.file(CONFIG)
+        return SavedConfig(read_text(path), path, pretrained) if storage.exists(path) else None
+
+    def record(self, step: int) -> dict[str, Any]:
+        """Returns what was saved of the run beside a checkpoint. The original saved nothing."""
+        return self._read_json(f"{self.prefix(step)}.json")
+
+    def check_writable(self) -> None:
+        """Refuses a directory that could not be saved to, without creating it."""
+        if obstacle := storage.obstacle_to_writing(self.path):
+            raise UsageError(
+                f"model_dir={self.path!r} cannot be written: {obstacle}. Choose another "
+                "model_dir. To go on from a model that is there, give it as the pretrained one."
+            )
+
+    def describe(self, operative_config: str, vocabularies: Vocabularies) -> None:
+        """Writes all that the checkpoints need beside them."""
+        records = vocabulary_files.save_vocabularies(self.path, vocabularies)
+        storage.write(self.file(CONFIG), operative_config)
+        self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": records})
+
+    def save(self, step: int, weights: Weights, dtype: str, record: Mapping[str, Any]) -> None:
+        """Writes a checkpoint, which becomes the latest only once it is whole."""
+        self._write_json(f"{self.prefix(step)}.json", record)
+        try:
+            bundle.write_bundle(self.prefix(step), weights, step, dtype)
+        except BaseException:
+            if step not in self.steps():
+                self.remove(step)
+            raise
+        self._point_to(step)
+
+    def keep_only(self, count: int, latest: int, also: int | None = None) -> None:
+        """Removes all but the last `count` checkpoints up to the latest, and the step `also`."""
+        for step in [saved for saved in self.steps() if saved <= latest][:-count]:
+            if step != also:
+                self.remove(step)
+        self._point_to(latest)
+
+    def remove(self, step: int) -> None:
+        bundle.remove_bundle(self.prefix(step))
+        storage.remove(f"{self.prefix(step)}.json")
+
+    def tidy(self, latest: int, damaged: Iterable[int]) -> None:
+        """Moves damaged checkpoints into `damaged/`, and removes the remains of unfinished saves."""
+        for step in damaged:
+            folder = self.file(f"damaged/{step}-{time.strftime('%Y%m%d-%H%M%S')}")
+            storage.make_directory(folder)
+            for path in [*bundle.files_of(self.prefix(step)), f"{self.prefix(step)}.json"]:
+                if storage.exists(path):
+                    storage.rename(path, os.path.join(folder, os.path.basename(path)))
+            log.warning(f"The damaged checkpoint of step {step} is now in {folder}.")
+            self._point_to(latest)
+        steps = self.steps()
+        for name in storage.names_in(self.path):
+            part = re.fullmatch(r"model\.ckpt-(\d+)\.(json|data-.*)", name)
+            is_orphan = part and int(part[1]) > latest and int(part[1]) not in steps
+            if is_orphan or (name.startswith("model.ckpt-") and storage.TEMPORARY_SUFFIX in name):
+                storage.remove(self.file(name))
+
+    def _point_to(self, step: int) -> None:
+        lines = [f'model_checkpoint_path: "model.ckpt-{step}"']
+        lines += [
+            f'all_model_checkpoint_paths: "model.ckpt-{n}"' for n in self.steps() if n <= step
+        ]
+        storage.write(self.file(POINTER), "\n".join(lines) + "\n")
+
+    def _best_step(self, latest: int) -> int:
+        best = (self.record(latest).get("best") or {}).get("step")
+        if best not in self.steps():
+            raise UsageError(
+                f"checkpoint_steps='best' needs a run that was validated, and {self.path} has no "
+                "best checkpoint. Train with validate_every, or choose a step."
+            )
+        return int(best)
+
+    def _watch(self) -> Iterator[int]:
+        log.info(f"Watching {self.path} for checkpoints. Press Ctrl-C to stop.")
+        seen = None
+        while True:
+            latest = self.latest_step()
+            if latest is not None and latest != seen:
+                seen = latest
+                yield latest
+            else:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def _manifest(self) -> dict[str, Any]:
+        manifest = self._read_json(self.file(MANIFEST))
+        if manifest and manifest.get("format") != FORMAT:
+            raise UsageError(
+                f"{self.path} has format {manifest.get('format')}, from a newer mtf_model. This "
+                f"one reads format {FORMAT}: upgrade it."
+            )
+        return manifest
+
+    def _read_json(self, path: str) -> dict[str, Any]:
+        if not storage.exists(path):
+            return {}
+        try:
+            return dict(json.loads(storage.read_bytes(path)))
+        except (ValueError, TypeError) as error:
+            raise bundle.DamagedCheckpointError(
+                f"{path} is damaged: {error}. Restore it from a copy."
+            ) from None
+
+    def _write_json(self, path: str, content: Mapping[str, Any]) -> None:
+        storage.write(path, json.dumps(content, indent=2) + "\n")
+
+
+def is_one_step(checkpoint_steps: Any) -> bool:
+    """Whether a choice of checkpoints names exactly one."""
+    if isinstance(checkpoint_steps, str):
+        return checkpoint_steps == "best"
+    return isinstance(checkpoint_steps, numbers.Integral) and not isinstance(checkpoint_steps, bool)

@@ -1,0 +1,120 @@
+"""Opens a Hugging Face T5, T5 1.1, mT5 or Flan model: safetensors only, with no torch or pickle."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, in which some models are saved.
+import numpy as np
+import safetensors
+
+from mtf_model import storage
+from mtf_model.checkpoint import t5_names
+from mtf_model.checkpoint.t5_names import T5Architecture
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.checkpoint.weights import Weights
+from mtf_model.config.ranking import SavedConfig
+from mtf_model.data.text import read_text
+from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
+from mtf_model.errors import UsageError
+from mtf_model.notices import counted
+
+CONFIG = "config.json"
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+FILES = (CONFIG, SENTENCEPIECE_FILE, _WHOLE, _INDEX, "model-*.safetensors")
+_MODEL_TYPES = ("t5", "mt5")
+
+
+def open_huggingface(folder: str, name: str) -> TrainedModel:
+    """Opens the model in a local folder, at step 0. `name` is what the user called it."""
+    if not storage.is_local(folder):
+        raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
+    config = _read_json(os.path.join(folder, CONFIG))
+    if config.get("model_type", "t5") not in _MODEL_TYPES:
+        raise UsageError(
+            f"{name} has model_type {config['model_type']!r}. Only {' and '.join(_MODEL_TYPES)} "
+            "models can be imported, which covers T5, T5 1.1, mT5 and Flan."
+        )
+    architecture = T5Architecture.from_config(config, name)
+    files = _open_tensors(folder, name)
+    if "shared.weight" not in files:
+        # Saving keeps one name for a tensor that has several.
+        aliases = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]
+        files.update({"shared.weight": files[alias] for alias in aliases if alias in files})
+    if config.get("tie_word_embeddings") and "shared.weight" in files:
+        # transformers 5 can share the table without T5 1.0's scaling, which is untied here.
+        files.setdefault(t5_names.OUTPUT_PROJECTION, files["shared.weight"])
+    used = {tensor.ours: tensor for tensor in architecture.tensors()}
+    _account_for(files, {tensor.theirs for tensor in used.values()}, architecture, name)
+
+    def read(ours: str) -> np.ndarray:
+        tensor = files[used[ours].theirs][:]
+        return np.ascontiguousarray(tensor.T if used[ours].transposed else tensor)
+
+    shapes = {
+        ours: tuple(files[tensor.theirs].get_shape())[:: -1 if tensor.transposed else 1]
+        for ours, tensor in used.items()
+    }
+    gin_text = architecture.as_gin()
+    rows = shapes["shared/embedding"][0]
+    if rows % 128:
+        gin_text += f"Unitransformer.vocab_divisor = {rows}\n"
+    vocabularies = None
+    if os.path.exists(path := os.path.join(folder, SENTENCEPIECE_FILE)):
+        vocabulary = read_sentencepiece(path, rows)
+        vocabularies = Vocabularies(vocabulary, vocabulary)
+    config_of_model = SavedConfig(gin_text, f"{name}'s {CONFIG}", pretrained=True)
+    return TrainedModel(Weights(name, shapes, read), 0, config_of_model, vocabularies)
+
+
+def _open_tensors(folder: str, name: str) -> dict[str, Any]:
+    """Returns each tensor, as a slice that is read when it is indexed."""
+    if os.path.exists(os.path.join(folder, _WHOLE)):
+        shards = [_WHOLE]
+    elif os.path.exists(os.path.join(folder, _INDEX)):
+        shards = sorted(set(_read_json(os.path.join(folder, _INDEX))["weight_map"].values()))
+    else:
+        raise UsageError(
+            f"{name} has no {_WHOLE}. Pickled weights such as pytorch_model.bin are not read, "
+            "since they can run code. Load the model in transformers and call save_pretrained."
+        )
+    tensors = {}
+    for shard in shards:
+        try:
+            file = safetensors.safe_open(os.path.join(folder, shard), framework="numpy")
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UsageError(f"{name}'s {shard} cannot be read: {error}. Fetch it again.") from None
+        tensors.update({key: file.get_slice(key) for key in file.keys()})  # noqa: SIM118
+    return tensors
+
+
+def _account_for(
+    files: Mapping[str, Any], used: set[str], architecture: T5Architecture, name: str
+) -> None:
+    """Refuses a model with a tensor missing, or with one that would be dropped unexplained."""
+    copies = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]
+    for problem, names in (
+        ("lacks", used - files.keys()),
+        ("has no place for", files.keys() - used - {*copies, *t5_names.UNUSED}),
+    ):
+        if names:
+            raise UsageError(
+                f"The T5 that {name}'s {CONFIG} describes does not match its weights: it {problem} "
+                f"{counted(len(names), 'tensor')}, such as {min(names)}. Check that the two belong "
+                "together, and that the model is a whole encoder-decoder."
+            )
+    for copy in filter(files.__contains__, copies):
+        if not np.array_equal(files[copy][:], files["shared.weight"][:]):
+            raise UsageError(
+                f"{name}'s {CONFIG} says that {copy} is shared.weight, but their values differ. "
+                "If the model has its own output projection, set tie_word_embeddings to false."
+            )
+
+
+def _read_json(path: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(path)))
+    except (json.JSONDecodeError, TypeError) as error:
+        raise UsageError(f"{path} is not a JSON object: {error}. Fetch it again.") from None

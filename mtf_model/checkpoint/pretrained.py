@@ -1,0 +1,47 @@
+"""Finds the model that a run starts from: a directory, a checkpoint, or a name on the Hub."""
+
+import os
+
+from mtf_model import hub, storage
+from mtf_model.checkpoint import huggingface
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.data.vocabulary import is_hub_name
+from mtf_model.errors import UsageError, suggestion
+
+
+def open_pretrained(source: storage.PathLike, step: int | str = -1) -> TrainedModel:
+    """Opens a model directory at a step, a `model.ckpt-N` prefix, or a Hugging Face model."""
+    name = storage.as_path(source)
+    directory = ModelDirectory(name)
+    if directory.steps():
+        return directory.open(directory.nearest(step), pretrained=True)
+    if step not in (-1, 0):
+        raise UsageError(
+            f"pretrained_checkpoint_step={step} needs a model directory with checkpoints, and "
+            f"{name!r} is not one. Leave the step out."
+        )
+    prefix = name.removesuffix(".index")
+    if storage.exists(f"{prefix}.index"):
+        return ModelDirectory(os.path.dirname(prefix) or ".").open_prefix(prefix, pretrained=True)
+    if storage.exists(directory.file(huggingface.CONFIG)):
+        return huggingface.open_huggingface(name, name)
+    if storage.exists(name):
+        raise UsageError(
+            f"The pretrained model {name!r} has neither model.ckpt-N files nor a Hugging Face "
+            f"{huggingface.CONFIG}. Name the folder that holds them."
+        )
+    if not isinstance(source, str) or not is_hub_name(name):
+        folder, last = os.path.split(name)
+        raise UsageError(
+            f"The pretrained model {name!r} does not exist.{suggestion(last, storage.names_in(folder))}"
+            f" Give a model directory, a checkpoint, or a Hub name such as {hub.T5_SMALL!r}."
+        )
+    return huggingface.open_huggingface(hub.download(name, huggingface.FILES), name)
+
+
+def origin_name(source: storage.PathLike) -> str:
+    """Returns a name for a pretrained model that is the same however its path is spelt."""
+    name = storage.as_path(source)
+    is_here = storage.is_local(name) and (os.path.exists(name) or os.path.exists(f"{name}.index"))
+    return os.path.realpath(name) if is_here else name.rstrip("/")

@@ -1,0 +1,29 @@
+"""A model that has weights already, in whatever format it was found."""
+
+import dataclasses
+
+from mtf_model.checkpoint.weights import Weights
+from mtf_model.config.ranking import SavedConfig
+from mtf_model.data.vocabulary import Vocabularies
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    """Weights at a step, with as much of their config and vocabulary as was kept beside them."""
+
+    weights: Weights
+    step: int
+    config: SavedConfig | None
+    vocabularies: Vocabularies | None
+
+    @property
+    def model_type(self) -> str:
+        """What the variables' names show. They cannot tell the single-stack types apart."""
+        names = self.weights.shapes
+        has_one_stack = any(name.startswith("transformer/") for name in names)
+        return "lm" if has_one_stack else "bitransformer"
+
+    @property
+    def embedding_rows(self) -> int | None:
+        tables = [s for name, s in self.weights.shapes.items() if name.endswith("/embedding")]
+        return tables[0][-2] if tables and len(tables[0]) >= 2 else None

@@ -1,0 +1,63 @@
+"""How a model directory keeps its vocabularies: a record in the manifest, and perhaps a file."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import seqio
+
+from mtf_model import storage
+from mtf_model.data import vocabulary as vocabularies
+from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies
+from mtf_model.errors import UsageError
+
+
+def save_vocabularies(directory: str, both: Vocabularies) -> dict[str, Any]:
+    """Writes any files that the vocabularies need, and returns their records."""
+    shared = vocabularies.tokens_of(both.inputs) == vocabularies.tokens_of(both.targets)
+    inputs_file = SENTENCEPIECE_FILE if shared else f"inputs.{SENTENCEPIECE_FILE}"
+    return {
+        "inputs": _save(directory, inputs_file, both.inputs),
+        "targets": _save(directory, SENTENCEPIECE_FILE, both.targets),
+    }
+
+
+def load_vocabularies(directory: str, records: Mapping[str, Any]) -> Vocabularies | None:
+    """Returns the vocabularies, or None if they are of a class that the user must supply."""
+    inputs, targets = (_load(directory, records[side]) for side in ("inputs", "targets"))
+    return None if inputs is None or targets is None else Vocabularies(inputs, targets)
+
+
+def _save(directory: str, name: str, vocabulary: Any) -> dict[str, Any]:
+    if type(vocabulary) is seqio.SentencePieceVocabulary:
+        model = vocabularies.without_extra_ids(vocabulary).SerializeToString()
+        storage.write(os.path.join(directory, name), model)
+        extra_ids = vocabulary.extra_ids
+        last_piece = vocabulary.tokenizer.id_to_piece(vocabulary.vocab_size - 1)
+        reverse = extra_ids < 2 or last_piece.endswith("<extra_id_0>")
+        return {"kind": "sentencepiece", "file": name, "extra_ids": extra_ids, "reverse": reverse}
+    if type(vocabulary) is seqio.ByteVocabulary:
+        return {"kind": "bytes", "extra_ids": vocabulary.extra_ids}
+    if type(vocabulary) is seqio.PassThroughVocabulary:
+        return {"kind": "ids", "size": vocabulary.vocab_size, "eos_id": vocabulary.eos_id}
+    return {"kind": "custom", "class": type(vocabulary).__qualname__}
+
+
+def _load(directory: str, record: Mapping[str, Any]) -> Any:
+    if record["kind"] == "sentencepiece":
+        path = os.path.join(directory, os.path.basename(record["file"]))
+        try:
+            model = storage.read_bytes(path)
+            vocabulary = vocabularies.sentencepiece(model, record["extra_ids"], record["reverse"])
+            vocabulary.load_model()
+        except Exception as error:  # Protobuf and SentencePiece each raise their own errors.
+            raise UsageError(
+                f"The model's vocabulary, {path}, cannot be read: {error}. Put back the "
+                "SentencePiece file that the model was trained with."
+            ) from None
+        return vocabulary
+    if record["kind"] == "bytes":
+        return seqio.ByteVocabulary(record["extra_ids"])
+    if record["kind"] == "ids":
+        return seqio.PassThroughVocabulary(record["size"], record["eos_id"])
+    return None

@@ -1,0 +1,153 @@
+"""What each command does. TensorFlow is loaded only once a command's flags and files look right."""
+
+import dataclasses
+import importlib
+import json
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from typing import Any
+
+import mtf_model
+from mtf_model.data import text
+from mtf_model.data.columns import parse_columns
+from mtf_model.data.files import list_files, read_examples
+from mtf_model.errors import UsageError
+from mtf_model.plan import settings
+
+_CONSTRUCTOR_FLAGS = settings.NAMES | {"vocabulary", "gin_file", "extra_gin_bindings"}
+
+
+def train(flags: Namespace) -> None:
+    if flags.data and not flags.validation:
+        _refuse(
+            flags, ("validate_every", "metrics", "patience", "best_metric"), "needs --validation"
+        )
+    if flags.validation and flags.validate_every is None:
+        flags.validate_every = (
+            flags.save_checkpoints_steps or settings.Settings.save_checkpoints_steps
+        )
+    task = _task(flags, train=flags.data, validation=flags.validation)
+    model, split = open_model(flags), flags.split or "train"
+    if flags.pretrained:
+        model.finetune(task, flags.steps, flags.pretrained, split=split, epochs=flags.epochs)
+    else:
+        model.train(task, flags.steps, split=split, epochs=flags.epochs)
+
+
+def evaluate(flags: Namespace) -> None:
+    task = _task(flags, validation=flags.data)
+    metrics = open_model(flags).eval(
+        task,
+        flags.checkpoint_step,
+        flags.summary_dir,
+        flags.split or "validation",
+        compute_sequence_length=flags.sequence_length is None,
+        beam_size=flags.beam_size,
+    )
+    if flags.json:
+        print(json.dumps(metrics, default=str))
+    else:
+        width = max(map(len, metrics))
+        for name, value in metrics.items():
+            print(f"{name:<{width}}  {f'{value:.4f}' if isinstance(value, float) else value}")
+
+
+def predict(flags: Namespace) -> None:
+    lines = text.read_lines(flags.input_file)
+    _check_output(flags, reads=flags.input_file)
+    names = ("checkpoint_step", "beam_size", "alpha", "n_best", "temperature", "top_k", "top_p")
+    outputs = open_model(flags).generate(lines, **{name: getattr(flags, name) for name in names})
+    if flags.n_best:
+        outputs = [_json([dataclasses.asdict(each) for each in best]) for best in outputs]
+    _write(flags, outputs)
+
+
+def score(flags: Namespace) -> None:
+    _check_output(flags)
+    if flags.data:
+        _refuse(flags, ("split",), "applies to --task, and not to --data")
+        examples = list(read_examples(flags.data, parse_columns(flags.columns)))
+        inputs = None if examples[0].inputs is None else [example.inputs for example in examples]
+        what = {"inputs": inputs, "targets": [example.targets[0] for example in examples]}
+    else:
+        what = {"mixture_or_task_name": _task(flags), "mixture_or_task_split": flags.split}
+    scores, _ = open_model(flags).score(checkpoint_steps=flags.checkpoint_step, **what)
+    _write(flags, (f"{value:.6f}" for value in scores))
+
+
+def import_model(flags: Namespace) -> None:
+    open_model(flags).import_pretrained(flags.source, flags.checkpoint_step)
+
+
+def show_data(flags: Namespace) -> None:
+    for example in read_examples(flags.files, parse_columns(flags.columns)):
+        inputs = {} if example.inputs is None else {"inputs": example.inputs}
+        answers = example.targets
+        print(_json({**inputs, "targets": answers if len(answers) > 1 else answers[0]}))
+
+
+def open_model(flags: Namespace) -> Any:
+    """Returns the `MtfModel` of the flags. One that was not given is left to gin and the directory."""
+    for module in flags.module_import:
+        _import(module)
+    given = {k: v for k, v in vars(flags).items() if k in _CONSTRUCTOR_FLAGS and v is not None}
+    return mtf_model.MtfModel(flags.model_dir, **given)
+
+
+def _import(module: str) -> None:
+    """Imports a module by name or by its file, from the current folder too."""
+    folder, name = os.path.split(module.removesuffix(".py"))
+    sys.path.append(os.path.abspath(folder))
+    try:
+        importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(
+            f"--module_import {module} fails: {error}. Give the path of its .py file, or install it."
+        ) from None
+
+
+def _task(flags: Namespace, **files: Any) -> Any:
+    """Returns the name of --task, or a task made of the files and named after the first."""
+    if flags.task:
+        _refuse(flags, ("columns", "metrics", "validation"), "applies to --data, and not to --task")
+        return flags.task
+    _refuse(flags, ("split",), "applies to --task, and not to --data")
+    columns = parse_columns(flags.columns)
+    for given in filter(None, files.values()):
+        list_files(given)
+    name = re.sub(r"\W", "_", os.path.basename(flags.data[0]).partition(".")[0]) or "data"
+    from mtf_model.data.file_task import FileTask
+
+    splits = {split: given for split, given in files.items() if given}
+    return FileTask(name, splits, columns, flags.metrics or "accuracy", vocabularies=None)
+
+
+def _refuse(flags: Namespace, names: Iterable[str], reason: str) -> None:
+    for name in names:
+        if getattr(flags, name, None) is not None:
+            raise UsageError(f"--{name} {reason}. Leave it out, or change the other flags.")
+
+
+def _check_output(flags: Namespace, reads: str | None = None) -> None:
+    if not flags.output_file:
+        return
+    text.check_writable(flags.output_file)
+    for source in filter(os.path.isfile, [reads] if reads else flags.data or []):
+        if os.path.isfile(flags.output_file) and os.path.samefile(source, flags.output_file):
+            raise UsageError(f"--output_file {flags.output_file} is the input. Choose another.")
+
+
+def _write(flags: Namespace, lines: Iterable[object]) -> None:
+    if flags.output_file:
+        text.write_lines(flags.output_file, lines)
+    else:
+        sys.stdout.writelines(f"{text.one_line(line)}\n" for line in lines)
+
+
+def _json(value: Any) -> str:
+    """Returns readable JSON in which no character counts as a line break."""
+    written = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", written)

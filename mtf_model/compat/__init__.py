@@ -1,0 +1,27 @@
+"""The only place that patches another library or reaches past its public names.
+
+Patches live in memory; no installed file is edited. `install` arranges for each one to be
+applied when its library is first imported, so importing `mtf_model` loads none of them.
+"""
+
+from mtf_model.compat import (
+    default_vocabulary,
+    estimator,
+    import_hook,
+    packaging,
+    quiet,
+    t5_package,
+)
+
+
+def install() -> None:
+    """Makes tensorflow_estimator, mesh_tensorflow, gin.tf, seqio and t5 importable."""
+    import_hook.before("tensorflow_estimator", estimator.restore_removed_internals)
+    for dependent in ("mesh_tensorflow", "gin.tf", "t5"):
+        import_hook.before(dependent, estimator.restore_public_names)
+    import_hook.instead("gin.tf", packaging.gin_tf_without_distutils)
+    import_hook.around("mesh_tensorflow.transformer.utils", packaging.lending_pkg_resources)
+    import_hook.instead("t5.models", t5_package.models_without_torch)
+    import_hook.after("seqio.vocabularies", default_vocabulary.redirect)
+    import_hook.around("libtpu", quiet.quiet_libtpu)
+    quiet.quiet_native_code()

@@ -1,0 +1,104 @@
+"""Puts back what TensorFlow removed along with Estimator, in 2.16 and later.
+
+tensorflow-estimator 2.15 still works as a package of its own, given a few TensorFlow internals.
+Mesh TensorFlow, t5 and gin then expect to find it under its old names.
+"""
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+from typing import Any, NoReturn
+
+_EMBEDDING_OPTIMIZERS = (
+    "Adagrad",
+    "Adam",
+    "Ftrl",
+    "Momentum",
+    "ProximalAdagrad",
+    "RMSProp",
+    "StochasticGradientDescent",
+)
+
+
+def restore_removed_internals() -> None:
+    """Supplies the TensorFlow internals that tensorflow_estimator imports."""
+    import tensorflow as tf
+    from tensorflow.python.util import tf_export
+
+    # Every Estimator class registers itself under this API name as it is defined.
+    tf_export.ESTIMATOR_API_NAME = "estimator"
+    for table, suffix in ((tf_export.API_ATTRS, ""), (tf_export.API_ATTRS_V1, "_v1")):
+        names = (f"_estimator_api_names{suffix}", f"_estimator_api_constants{suffix}")
+        table.setdefault("estimator", tf_export._Attributes(*names))
+
+    # Used only with tf.distribute strategies, which Mesh TensorFlow replaces.
+    _supply(
+        "tensorflow.python.distribute.estimator_training",
+        init_run_config=_refuse_strategies,
+        should_run_distribute_coordinator=lambda config: False,
+    )
+    # Used only with TPU embedding columns, which no transformer has.
+    _supply(
+        "tensorflow.python.tpu.tpu_embedding",
+        **{f"{name}Parameters": type(name, (), {}) for name in _EMBEDDING_OPTIMIZERS},
+    )
+    _supply("tensorflow.python.tpu.tpu_embedding_gradient")
+    # TPUEstimator installs these on every TPU run. The worker heartbeat they relied on is
+    # gone, so they do nothing: a preempted TPU ends the run with no graceful shutdown.
+    _supply(
+        "tensorflow.python.tpu.session_support",
+        GracefulShutdownHook=lambda **_: tf.compat.v1.train.SessionRunHook(),
+        ResetComputation=object,
+        ShutdownAllWorkers=object,
+        ShutdownLameWorkers=object,
+        start_worker_watchdog=lambda *_, **__: None,
+    )
+
+
+def restore_public_names() -> None:
+    """Makes `tf.estimator` and its TPU modules resolve to tensorflow_estimator's."""
+    import tensorflow as tf
+    import tensorflow.compat.v1 as tf1
+    import tensorflow.compat.v2 as tf2
+    from tensorflow.python.framework import ops, tensor_conversion_registry
+
+    if "tensorflow.compat.v1.estimator" in sys.modules:
+        return
+    for version, holders in (("v1", [tf1, tf.compat.v1]), ("v2", [tf, tf2, tf.compat.v2])):
+        api = importlib.import_module(
+            f"tensorflow_estimator.python.estimator.api._{version}.estimator"
+        )
+        for holder in holders:
+            holder.estimator = api
+    for holder_name in ("tensorflow", "tensorflow.compat.v1", "tensorflow.compat.v2"):
+        sys.modules[f"{holder_name}.estimator"] = sys.modules[holder_name].estimator
+    for name in ("tpu_config", "tpu_estimator"):
+        module = importlib.import_module(f"tensorflow_estimator.python.estimator.tpu.{name}")
+        _place(f"tensorflow.python.tpu.{name}", module)
+
+    # Mesh TensorFlow registers its replicated TPU variables through the old location.
+    ops.register_tensor_conversion_function = (
+        tensor_conversion_registry.register_tensor_conversion_function
+    )
+
+
+def _refuse_strategies(config: Any, tf_config: Any) -> NoReturn:
+    raise NotImplementedError(
+        "This TensorFlow cannot run an Estimator under a tf.distribute strategy. "
+        "Split the model with mesh_shape and mesh_devices instead."
+    )
+
+
+def _supply(name: str, **members: Any) -> None:
+    """Creates the module `name`, unless this TensorFlow still has it."""
+    if name not in sys.modules and importlib.util.find_spec(name) is None:
+        module = ModuleType(name)
+        vars(module).update(members)
+        _place(name, module)
+
+
+def _place(name: str, module: ModuleType) -> None:
+    parent, _, child = name.rpartition(".")
+    sys.modules[name] = module
+    setattr(importlib.import_module(parent), child, module)

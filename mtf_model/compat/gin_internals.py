@@ -1,0 +1,116 @@
+"""Reads and swaps gin's global state, which gin gives no way to keep apart for two models.
+
+A binding's key here is (scope, complete selector, parameter).
+"""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from gin import config, config_parser
+
+Key = tuple[str, str, str]
+Table = dict[tuple[str, str], dict[str, Any]]
+
+_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def swapped_in(values: Mapping[Key, Any], operative: Table) -> Iterator[None]:
+    """Makes `values` the whole of gin's configuration, and has it record uses in `operative`."""
+    fresh = {
+        "_CONFIG": _as_table(values),
+        "_OPERATIVE_CONFIG": operative,
+        "_IMPORTS": set(),
+        "_SINGLETONS": {},
+        "_CONFIG_IS_LOCKED": False,
+    }
+    with _LOCK:
+        saved = {name: getattr(config, name) for name in fresh}
+        vars(config).update(fresh)
+        try:
+            yield
+        finally:
+            vars(config).update(saved)
+
+
+def global_bindings() -> tuple[dict[Key, Any], frozenset[str]]:
+    """Returns what has been bound through gin itself, and the modules imported for it."""
+    with _LOCK:
+        return flattened(config._CONFIG), frozenset(s.module for s in config._IMPORTS)
+
+
+def search_paths() -> list[str]:
+    return list(config._LOCATION_PREFIXES)
+
+
+def flattened(table: Table) -> dict[Key, Any]:
+    return {(*place, name): value for place, row in table.items() for name, value in row.items()}
+
+
+def render(values: Mapping[Key, Any], imports: Iterable[str]) -> str:
+    """Returns a gin file of the bindings that can be written as text."""
+    with swapped_in({}, {}):
+        writable = {k: v for k, v in values.items() if config._is_literally_representable(v)}
+        lines = [f"import {module}" for module in sorted(imports)]
+        return "\n".join([*lines, "", config._config_str(_as_table(writable))])
+
+
+@contextlib.contextmanager
+def parsing(text: str, unknown: Callable[[str], Any]) -> Iterator[tuple[Any, Callable[..., None]]]:
+    """Yields the statements in a text, unapplied, and the function that carries out an import.
+
+    A reference to a configurable that is not registered becomes `unknown(its name)`.
+    """
+
+    class Delegate(config.ParserDelegate):  # type: ignore[misc]
+        def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+            if len(selectors_matching(scoped_selector.rpartition("/")[2])) != 1:
+                return unknown(scoped_selector)
+            return super().configurable_reference(scoped_selector, evaluate)
+
+    with swapped_in({}, {}), config._parse_scope() as context:
+        yield config_parser.ConfigParser(text, Delegate()), context.process_import
+
+
+def selectors_matching(selector: str) -> list[str]:
+    """Returns the complete selectors that a partial one could mean."""
+    if config._parse_context()._dynamic_registration:
+        with contextlib.suppress(NameError, AttributeError):
+            return [config._parse_context().get_configurable(selector).selector]
+    return list(config._REGISTRY.matching_selectors(selector))
+
+
+def selectors() -> list[str]:
+    """Returns the complete selector of every configurable."""
+    return [selector for selector, _ in config._REGISTRY.items()]
+
+
+def takes(selector: str, parameter: str) -> bool:
+    """Whether gin may bind a parameter of the configurable with this complete selector."""
+    found = config._REGISTRY[selector]
+    allowed = parameter in (found.allowlist or [parameter]) and parameter not in (
+        found.denylist or []
+    )
+    return allowed and bool(config._might_have_parameter(found.wrapper, parameter))
+
+
+def parameters_of(selector: str) -> list[str]:
+    return list(inspect.signature(config._REGISTRY[selector].wrapped).parameters)
+
+
+def as_reference(value: Any) -> Any:
+    """Returns a value with the configurables in it replaced by references, which can be written."""
+    if isinstance(value, list | tuple):
+        return [as_reference(v) for v in value] if any(map(callable, value)) else value
+    found = config._inverse_lookup(value, allow_decorators=False) if callable(value) else None
+    return config.ConfigurableReference(found.selector, evaluate=False) if found else value
+
+
+def _as_table(values: Mapping[Key, Any]) -> Table:
+    table: Table = {}
+    for (scope, selector, parameter), value in values.items():
+        table.setdefault((scope, selector), {})[parameter] = value
+    return table

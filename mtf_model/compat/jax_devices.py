@@ -1,0 +1,50 @@
+"""Asks JAX about devices in ways that its public interface does not allow."""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+from jax._src import hardware_utils
+from jax._src.lib import xla_client
+
+
+def tpu_chips() -> int:
+    """Counts this machine's TPU chips without claiming them, as `jax.devices()` would."""
+    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+
+
+@functools.cache
+def default_devices() -> list[Any]:
+    """Returns `jax.devices()`, without letting libtpu search a machine that has no TPU.
+
+    The search takes seconds and prints a trace of its failure.
+    """
+    hide_tpu = not tpu_chips() and not jax.config.jax_platforms
+    with _without_tpu_backend() if hide_tpu else contextlib.nullcontext():
+        return list(jax.devices())
+
+
+@contextlib.contextmanager
+def _without_tpu_backend() -> Any:
+    from jax._src import xla_bridge
+
+    factory = xla_bridge._backend_factories.pop("tpu", None)
+    try:
+        yield
+    finally:
+        if factory is not None:
+            xla_bridge._backend_factories["tpu"] = factory
+
+
+@functools.cache
+def virtual_cpus(count: int) -> list[Any]:
+    """Returns `count` CPU devices.
+
+    JAX fixes its own number when it starts, which in a notebook is long before a mesh is chosen.
+    """
+    default_devices()
+    existing = jax.devices("cpu")
+    if len(existing) >= count:
+        return list(existing[:count])
+    return list(xla_client.make_cpu_client(num_devices=count).devices())

@@ -1,0 +1,52 @@
+"""Keeps other libraries' log noise off standard error. `MTF_MODEL_VERBOSE=1` lets it through."""
+
+import contextlib
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+
+_NOISY_LOGGERS = ("tensorflow", "absl")
+_NOISY_MODULES = r"(tensorflow|tensorflow_estimator|mesh_tensorflow|oauth2client|googleapiclient)\b"
+
+
+def _verbose() -> bool:
+    return os.environ.get("MTF_MODEL_VERBOSE", "0") != "0"
+
+
+def quiet_native_code() -> None:
+    """Sets the defaults that TensorFlow's C++ code reads when it is loaded."""
+    if not _verbose():
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
+@contextlib.contextmanager
+def quiet_loggers() -> Iterator[None]:
+    """Drops the deprecation notices, several to each operation, that Estimator's code gives off.
+
+    Errors are dropped too: TPUEstimator logs each one that it is about to raise.
+    """
+    loggers = [] if _verbose() else [logging.getLogger(name) for name in _NOISY_LOGGERS]
+
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    for logger in loggers:
+        logger.addFilter(drop)
+    try:
+        with warnings.catch_warnings():
+            if loggers:
+                warnings.filterwarnings("ignore", module=_NOISY_MODULES)
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(drop)
+
+
+@contextlib.contextmanager
+def quiet_libtpu() -> Iterator[None]:
+    """Drops the tip about tcmalloc that libtpu prints when JAX imports it, TPU or no TPU."""
+    with contextlib.nullcontext() if _verbose() else contextlib.redirect_stderr(io.StringIO()):
+        yield

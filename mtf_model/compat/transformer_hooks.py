@@ -1,0 +1,87 @@
+"""Hooks into Mesh TensorFlow's transformers, for the values that they compute and do not return.
+
+Each patch lasts only while one graph is being built.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mesh_tensorflow as mtf
+from mesh_tensorflow.transformer import utils as mtf_utils
+
+# Joins each example's inputs and targets into one sequence, for `delimited_lm`.
+join_inputs_and_targets = mtf_utils._dynamic_text2self
+
+
+@contextlib.contextmanager
+def _replaced(holder: Any, name: str, replacement: Any) -> Iterator[None]:
+    original = getattr(holder, name)
+    setattr(holder, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(holder, name, original)
+
+
+def watching_loss(
+    stack: Any, watch: Callable[[Any, Any], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `watch(logits, targets)` with what a Unitransformer computes its objective from.
+
+    For an ensemble these are each member's logits, where `call_simple` returns their mixture.
+    """
+    compute = stack._compute_loss
+
+    def compute_and_watch(context: Any, logits: Any, targets: Any, vocab_dim: Any) -> Any:
+        watch(logits, targets)
+        return compute(context, logits, targets, vocab_dim)
+
+    return _replaced(stack, "_compute_loss", compute_and_watch)
+
+
+def editing_logits(
+    stack: Any, edit: Callable[[Any, Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Passes the logits of each call of a Unitransformer through `edit(context, logits)`.
+
+    Its own sampling has no top-p, and draws in a way that depends on the batch.
+    """
+    call = stack._call_internal
+
+    def call_and_edit(context: Any, *args: Any, **kwargs: Any) -> Any:
+        return edit(context, call(context, *args, **kwargs))
+
+    return _replaced(stack, "_call_internal", call_and_edit)
+
+
+def wrapping_beam_search(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Sends a Unitransformer's beam search through `wrapper(beam_search, *its_arguments)`.
+
+    `Unitransformer.beam_search` drops the scores and all but the best beam, and takes no prompt.
+    """
+    search = mtf.beam_search.beam_search
+    return _replaced(
+        mtf.beam_search, "beam_search", lambda *args, **kwargs: wrapper(search, *args, **kwargs)
+    )
+
+
+@contextlib.contextmanager
+def stopping_beam_search(go_on: Callable[..., Any]) -> Iterator[list[Any]]:
+    """Replaces the condition of beam search's loop, and collects the loop's final state.
+
+    The built-in condition stops before the n best are known, so that they depend on the batch.
+    The state is: step, live ids, live log-probabilities, finished ids, finished scores, finished
+    flags, then the decoder's cache.
+    """
+    namespace = mtf.beam_search.mtf
+    while_loop = namespace.while_loop
+    final_state: list[Any] = []
+
+    def loop(_: Any, *args: Any, **kwargs: Any) -> Any:
+        with _replaced(namespace, "while_loop", while_loop):
+            final_state.extend(while_loop(go_on, *args, **kwargs))
+        return final_state
+
+    with _replaced(namespace, "while_loop", loop):
+        yield final_state

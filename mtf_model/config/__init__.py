@@ -1,0 +1,1 @@
+"""Gin: finding and reading files, ranking bindings, and keeping each model's apart."""

@@ -1,0 +1,24 @@
+"""What a script has bound through gin itself, as one model should see it."""
+
+from mtf_model.compat import gin_internals
+from mtf_model.config.bindings import Bindings
+
+
+class Ambient:
+    """Gin's global bindings as they stood when a model was made.
+
+    Scripts also bind between the constructor and `train`, so the newest model goes on following
+    them. An older one does not: what is bound then is taken to be meant for its successor.
+    """
+
+    _newest: object = None
+
+    def __init__(self) -> None:
+        self._token = Ambient._newest = object()
+        self._seen = Bindings(*gin_internals.global_bindings())
+
+    def bindings(self) -> Bindings:
+        if self._token is Ambient._newest:
+            values, imports = gin_internals.global_bindings()
+            self._seen = Bindings({**self._seen.values, **values}, self._seen.imports | imports)
+        return self._seen

@@ -1,0 +1,92 @@
+"""A set of gin bindings as a value, apart from gin's global state."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from mtf_model.compat import gin_internals
+from mtf_model.compat.gin_internals import Key
+from mtf_model.errors import UsageError
+
+MACRO = "gin.macro"
+_GIN_CONTEXT = "\n  In call to configurable"
+
+
+class Bindings:
+    """Values by (scope, complete selector, parameter). Equal bindings build equal models."""
+
+    def __init__(
+        self, values: Mapping[Key, Any] | None = None, imports: Iterable[str] = ()
+    ) -> None:
+        self.values = dict(values or {})
+        self.imports = frozenset(imports)
+        self._operative: gin_internals.Table = {}
+        # Gin's references compare equal whatever their scope, so the text is compared instead.
+        self._text = repr(sorted(self.values.items(), key=lambda item: item[0]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bindings) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes these, and no others, gin's bindings for the length of the context."""
+        try:
+            with gin_internals.swapped_in(self.values, self._operative):
+                yield
+        except UsageError as error:
+            message, gin_added_to_it, _ = str(error).partition(_GIN_CONTEXT)
+            if gin_added_to_it:
+                raise UsageError(message) from None
+            raise
+
+    def evaluate(self, value: Any) -> Any:
+        """Resolves the macros and references in a bound value."""
+        with self.active():
+            return copy.deepcopy(value)
+
+    def take(self, selector: str, parameter: str, default: Any = None) -> Any:
+        """Returns an unscoped parameter's value, for a configurable whose work is done here."""
+        key = ("", selector, parameter)
+        if key not in self.values:
+            return default
+        self._operative.setdefault(key[:2], {})[parameter] = self.values[key]
+        return self.evaluate(self.values[key])
+
+    def used(self) -> dict[Key, Any]:
+        """Returns every parameter read so far under these bindings, defaults included."""
+        return gin_internals.flattened(self._operative)
+
+    def where(self, keep: Callable[[Key], bool]) -> "Bindings":
+        return Bindings({k: v for k, v in self.values.items() if keep(k)}, self.imports)
+
+    def overridden_by(self, higher: "Bindings") -> "Bindings":
+        """Returns both sets in one, `higher` winning.
+
+        In gin a scoped binding beats an unscoped one, and an operative config scopes nearly
+        everything. Here rank comes first, so `SelfAttention.dropout_rate` reaches both stacks.
+        Lists of layers are the exception: the unscoped one is the language model's own.
+        """
+
+        def survives(key: Key) -> bool:
+            scope, selector, parameter = key
+            if selector == MACRO or parameter == "layers":
+                return True
+            parts = scope.split("/")
+            wider = ("/".join(parts[:depth]) for depth in range(len(parts)))
+            return not any((outer, selector, parameter) in higher.values for outer in wider)
+
+        return Bindings(
+            {**self.where(survives).values, **higher.values}, self.imports | higher.imports
+        )
+
+
+def name_of(key: Key) -> str:
+    """Returns a key as a person would write it."""
+    scope, selector, parameter = key
+    if selector == MACRO:
+        return scope
+    return f"{scope}{'/' * bool(scope)}{selector.rpartition('.')[2]}.{parameter}"

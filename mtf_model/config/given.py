@@ -1,0 +1,45 @@
+"""What a user gave one model: arguments, gin bindings, gin files, and gin's global state."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mtf_model.config import reading, selectors
+from mtf_model.config.ambient import Ambient
+from mtf_model.config.bindings import Bindings
+from mtf_model.config.ranking import Request
+from mtf_model.errors import UsageError
+from mtf_model.plan import settings
+
+
+class Given:
+    """Gin files and bindings are read once, here, so that a mistake in them shows at once."""
+
+    def __init__(self, passed: Mapping[str, Any], gin_files: Any, gin_bindings: Any) -> None:
+        # None stands for "not given", but for `tpu`, where it is how to ask for no TPU.
+        self.arguments = {
+            name: value
+            for name, value in passed.items()
+            if name in settings.NAMES and (value is not None or name == "tpu")
+        }
+        self._ambient = Ambient()
+        files = map(reading.read_file, _listed("gin_file", gin_files))
+        self._files = functools.reduce(Bindings.overridden_by, files, Bindings())
+        if gin_bindings is None:
+            bound = self._ambient.bindings().overridden_by(self._files)
+            gin_bindings = bound.take(selectors.MTF_MODEL, "extra_gin_bindings")
+        lines = "\n".join(_listed("extra_gin_bindings", gin_bindings))
+        self._overrides = reading.read(lines, "the gin bindings", reading.Origin.OVERRIDE)
+
+    def request(self, **changes: Any) -> Request:
+        """Returns all that was given, with some arguments changed for this call."""
+        arguments = {**self.arguments, **changes}
+        return Request(arguments, self._overrides, self._files, self._ambient.bindings())
+
+
+def _listed(name: str, value: Any) -> list[str]:
+    items = [value] if isinstance(value, str | os.PathLike) else value or []
+    if not isinstance(items, Sequence) or not all(isinstance(i, str | os.PathLike) for i in items):
+        raise UsageError(f"{name}={value!r} must be a string or a list of strings.")
+    return [os.fspath(item) for item in items]

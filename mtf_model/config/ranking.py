@@ -1,0 +1,196 @@
+"""Ranks arguments, overrides, gin files, a directory's config and the defaults into one whole."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import gin
+
+from mtf_model.compat import gin_internals, mesh_graph
+from mtf_model.compat.gin_internals import Key
+from mtf_model.config import reading, search_path, selectors
+from mtf_model.config.bindings import MACRO, Bindings, name_of
+from mtf_model.errors import suggestion
+from mtf_model.plan import settings as plan_settings
+from mtf_model.plan.settings import Settings
+
+# What a model directory remembers of its settings. Hardware, paths and the task are not among them.
+_OF_A_PRETRAINED_MODEL = frozenset({"model_type", "sequence_length", "optimizer"})
+_OF_A_RUN = _OF_A_PRETRAINED_MODEL | {"batch_size", "learning_rate_schedule", "variable_filter"}
+_RUN_LENGTH = ("total_train_steps", "start_step")
+_DTYPE_SETTINGS = {
+    "activation_dtype": "precision",
+    "slice_dtype": "weight_dtype",
+    "master_dtype": "checkpoint_dtype",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the user gave, highest rank first."""
+
+    arguments: Mapping[str, Any]
+    overrides: Bindings
+    files: Bindings
+    ambient: Bindings
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedConfig:
+    """The gin text of the model's own directory, or of the one it starts from."""
+
+    text: str
+    source: str
+    pretrained: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Configuration:
+    """A model's settings and gin bindings.
+
+    Attributes:
+        describes_a_model: Whether anything but Mesh TensorFlow's defaults gave the architecture.
+        overrides: The bindings typed for this run, which are reported if they go unused.
+        unevaluated: Each setting as it was written, references and all.
+    """
+
+    settings: Settings
+    bindings: Bindings
+    describes_a_model: bool
+    overrides: Bindings
+    unevaluated: Mapping[str, Any]
+
+    def operative_config(self, model_type: str, batch_size: int) -> str:
+        """Returns a gin file of every parameter in use, in names that t5 0.9.4 also reads."""
+        values = {**self.bindings.values, **self.bindings.used()}
+        values = {key: value for key, value in values.items() if _is_kept_in_a_directory(key)}
+        remembered = {
+            **{name: self.unevaluated.get(name) for name in _OF_A_RUN},
+            "model_type": model_type,
+            "sequence_length": self.settings.sequence_length.as_dict(),
+            "batch_size": None if self.settings.batch_size is None else batch_size,
+        }
+        for name, value in remembered.items():
+            if value is not None:
+                values["", selectors.RUN, name] = value
+        values = {key: gin_internals.as_reference(value) for key, value in values.items()}
+        return gin_internals.render(
+            values, self.bindings.imports | {selectors.RUN.rpartition(".")[0]}
+        )
+
+    def unused_overrides(self) -> list[str]:
+        """Returns a sentence for each override that nothing has read so far."""
+        used = self.bindings.used()
+        macros = [scope for scope, selector, _ in used if selector == MACRO]
+
+        def was_used(key: Key) -> bool:
+            scope, selector, parameter = key
+            if selector == MACRO:
+                return key in used
+            if selector in selectors.OF_SETTINGS:
+                return _setting_of(key) is not None
+            return any(k[1:] == key[1:] and k[0].startswith(scope) for k in used)
+
+        return [
+            f"The gin binding {name_of(key)} was not used."
+            + (suggestion(key[0], macros) if key[1] == MACRO else "")
+            for key in self.overrides.values
+            if not was_used(key)
+        ]
+
+
+def configure(request: Request, saved: SavedConfig | None) -> Configuration:
+    """Ranks all that was given. See docs/configuration.md for the order and its reasons."""
+    ambient = request.ambient.where(lambda key: _applies_from_a_script(key, request.ambient))
+    layers = [ambient, request.files, request.overrides]
+    if saved:
+        # Bindings left in gin by a script must not change what saved weights mean.
+        layers[:1] = [
+            ambient.where(selectors.is_architecture),
+            _read_saved(saved),
+            ambient.where(lambda key: not selectors.is_architecture(key)),
+        ]
+    bindings = functools.reduce(Bindings.overridden_by, layers, _defaults())
+
+    written: dict[str, Any] = {}
+    for given in [*map(_settings_in, layers), request.arguments]:
+        if {"tpu_topology", "model_parallelism"} & given.keys():
+            written.pop("mesh_shape", None)
+        written.update(given)
+    values = {
+        name: value if name in request.arguments else _evaluate(bindings, value)
+        for name, value in written.items()
+    }
+    if "layout_rules" in values:
+        values["layout_rules"] = mesh_graph.rule_pairs(values["layout_rules"])
+
+    describes = any(selectors.gives_a_size(key) for layer in layers for key in layer.values)
+    settings = plan_settings.check_settings(values)
+    return Configuration(settings, bindings, describes, request.overrides, written)
+
+
+@functools.cache
+def _defaults() -> Bindings:
+    """Mesh TensorFlow's defaults, less the settings, for which the constructor has its own."""
+    defaults = reading.read_file(search_path.DEFAULTS)
+    return defaults.where(lambda key: key[1] not in selectors.OF_SETTINGS)
+
+
+def _setting_of(key: Key) -> str | None:
+    """Returns the name of the setting that a binding gives, if it gives one."""
+    scope, selector, parameter = key
+    if scope or selector not in selectors.OF_SETTINGS:
+        return None
+    name = _DTYPE_SETTINGS.get(parameter) if selector == selectors.VARIABLE_DTYPE else parameter
+    return name if name in plan_settings.NAMES else None
+
+
+def _settings_in(layer: Bindings) -> dict[str, Any]:
+    keys = [key for key in layer.values if _setting_of(key) and layer.values[key] is not None]
+    keys.sort(key=lambda key: selectors.OF_SETTINGS.index(key[1]))
+    found = {str(_setting_of(key)): layer.values[key] for key in keys}
+    shape = found.get("mesh_shape")
+    if isinstance(shape, gin.config.ConfigurableReference):
+        if shape.configurable.selector == selectors.TPU_MESH_SHAPE:
+            del found["mesh_shape"]  # It says to use the topology, as a plan does unasked.
+    return found
+
+
+def _evaluate(bindings: Bindings, value: Any) -> Any:
+    # A schedule or an optimizer that is not imported is no obstacle to predicting.
+    return value.fail if isinstance(value, reading.Unknown) else bindings.evaluate(value)
+
+
+def _applies_from_a_script(key: Key, ambient: Bindings) -> bool:
+    """Leaves out the global bindings that the original `MtfModel` never read.
+
+    Scripts parse whole operative configs, with the batch size, TPU and paths of another run.
+    """
+    _, selector, parameter = key
+    if selector == selectors.VARIABLE_DTYPE:
+        return not (parameter == "activation_dtype" and ambient.values[key] == "bfloat16")
+    return selector not in (selectors.RUN, selectors.TPU_MESH_SHAPE) or parameter == "model_type"
+
+
+def _is_kept_in_a_directory(key: Key) -> bool:
+    not_kept = (*selectors.OF_SETTINGS, selectors.DECODE, selectors.SAMPLE, selectors.MODEL_FN)
+    return key[1] not in not_kept
+
+
+def _read_saved(saved: SavedConfig) -> Bindings:
+    def applies(key: Key) -> bool:
+        _, selector, parameter = key
+        if selector in selectors.OF_SETTINGS:
+            return _setting_of(key) in (_OF_A_PRETRAINED_MODEL if saved.pretrained else _OF_A_RUN)
+        if saved.pretrained:
+            is_schedule = ".learning_rate_schedules." in selector
+            is_run_length = is_schedule and parameter in (*_RUN_LENGTH, "offset")
+            return (
+                not is_run_length
+                and selector != selectors.TRAIN_DATASET
+                and _is_kept_in_a_directory(key)
+            )
+        return _is_kept_in_a_directory(key)
+
+    return reading.read(saved.text, saved.source, reading.Origin.DIRECTORY).where(applies)

@@ -1,0 +1,175 @@
+"""Reads gin text into `Bindings`, as strictly as its origin calls for.
+
+Published configs name modules and parameters that are long gone. What cannot change the model is
+skipped, with one notice. What could is refused by name.
+"""
+
+import dataclasses
+import difflib
+import enum
+import functools
+import tokenize
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from gin import config_parser
+
+from mtf_model.compat import gin_internals
+from mtf_model.config import search_path, selectors
+from mtf_model.config.bindings import MACRO, Bindings
+from mtf_model.data.text import read_text
+from mtf_model.errors import UsageError, suggestion
+from mtf_model.notices import log
+
+# A directory may come from anywhere, so its config imports only from these packages.
+_TRUSTED = (
+    "mesh_tensorflow.",
+    "mtf_model.layers",
+    "t5.data.preprocessors",
+    "t5.models.mesh_transformer",
+)
+_SLIP = 0.88
+
+
+class Origin(enum.Enum):
+    OVERRIDE = enum.auto()  # Typed for this run: nothing in it is skipped.
+    FILE = enum.auto()
+    DIRECTORY = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Unknown:
+    """A reference to a configurable that is not registered. It is an error only if it is used."""
+
+    name: str
+    source: str
+
+    def fail(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(
+            f"{self.source} refers to @{self.name}, which no imported module defines, or several "
+            f"do.{_nearest_selector(self.name)} Import its module first: in Python, with "
+            "--module_import, or with a gin binding 'import the_module'."
+        )
+
+    __deepcopy__ = fail
+
+
+def read_file(name: str) -> Bindings:
+    path = search_path.find(name)
+    return read(read_text(path), path, Origin.FILE)
+
+
+def read(text: str, source: str, origin: Origin) -> Bindings:
+    """Returns the bindings in a text. `source` names it in messages."""
+    if origin is Origin.DIRECTORY:
+        return _read_once(text, source, len(gin_internals.selectors()))
+    return _Reader(origin).read(text, source)
+
+
+@functools.lru_cache(maxsize=32)
+def _read_once(text: str, source: str, configurables: int) -> Bindings:
+    """Spares every call on a directory the parsing. Importing a module may change the result."""
+    return _Reader(Origin.DIRECTORY).read(text, source)
+
+
+class _Reader:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._values: dict[gin_internals.Key, Any] = {}
+        self._imports: set[str] = set()
+        self._skipped: list[str] = []
+
+    def read(self, text: str, source: str) -> Bindings:
+        self._read(text, (source,))
+        if self._skipped:
+            names = ", ".join(dict.fromkeys(self._skipped))
+            log.info(f"Skipped in {source}, as unknown here and no part of the model: {names}.")
+        return Bindings(self._values, self._imports)
+
+    def _read(self, text: str, sources: tuple[str, ...]) -> None:
+        source = sources[-1]
+        unknown = functools.partial(self._unknown, source=source)
+        try:
+            with gin_internals.parsing(text, unknown) as (statements, do_import):
+                for statement in statements:
+                    if isinstance(statement, config_parser.BindingStatement):
+                        self._bind(statement, f"{source}, line {statement.location.line_num}")
+                    elif isinstance(statement, config_parser.ImportStatement):
+                        self._import(statement, do_import, source)
+                    elif isinstance(statement, config_parser.IncludeStatement):
+                        path = search_path.find(statement.filename, beside=source)
+                        if path in sources:
+                            raise UsageError(f"{source} includes {path} in a circle. Remove one.")
+                        self._read(read_text(path), (*sources, path))
+        except (SyntaxError, tokenize.TokenError) as error:
+            line = getattr(error, "lineno", None)
+            shown = (getattr(error, "text", None) or text.strip()[-80:]).strip()
+            raise UsageError(
+                f"{source}{f', line {line},' if line else ''} is not valid gin: {shown!r} "
+                f"({str(error.args[0]).splitlines()[0].rstrip('.')}). Write `name = value`, with "
+                "quotes around text."
+            ) from None
+
+    def _unknown(self, name: str, source: str) -> Unknown:
+        reference = Unknown(name, source)
+        if self._origin is Origin.OVERRIDE:
+            reference.fail()
+        return reference
+
+    def _import(self, statement: Any, do_import: Callable[..., None], source: str) -> None:
+        module = statement.module
+        if self._origin is Origin.DIRECTORY and not module.startswith(_TRUSTED):
+            return
+        try:
+            do_import(statement)
+        except ImportError as error:
+            if self._origin is Origin.OVERRIDE:
+                raise UsageError(
+                    f"{source} imports {module}, which fails: {error}. Install it, or put its "
+                    "folder on PYTHONPATH."
+                ) from None
+            self._skipped.append(f"import {module}")
+        else:
+            if not statement.is_from:
+                self._imports.add(module)
+
+    def _bind(self, statement: Any, where: str) -> None:
+        scope, selector, parameter, value, _ = statement
+        if not parameter:
+            self._values["/".join(filter(None, [scope, selector])), MACRO, "value"] = value
+            return
+        matches = gin_internals.selectors_matching(selector)
+        if len(matches) == 1 and gin_internals.takes(matches[0], parameter):
+            self._values[scope, matches[0], parameter] = value
+            return
+
+        if not matches:
+            problem = f"there is no configurable named {selector!r}."
+            hint = _nearest_selector(selector)
+            matters = self._origin is Origin.FILE and bool(_nearest_selector(selector, _SLIP))
+        elif len(matches) > 1:
+            problem, hint = f"{selector!r} could be any of {matches}.", ""
+            matters = all(map(selectors.is_about_the_model, matches))
+        else:
+            known = gin_internals.parameters_of(matches[0])
+            problem, hint = (
+                f"{selector} has no parameter {parameter!r}.",
+                suggestion(parameter, known),
+            )
+            is_slip = bool(difflib.get_close_matches(parameter, known, cutoff=_SLIP))
+            # A retired option that was switched off changes nothing by being gone.
+            matters = (self._origin is Origin.FILE and is_slip) or (
+                selectors.is_about_the_model(matches[0]) and value not in (None, False, "", [])
+            )
+        if matters or self._origin is Origin.OVERRIDE:
+            raise UsageError(
+                f"{where} binds {selector}.{parameter} = {value!r}, but {problem}{hint} Correct "
+                "the binding, or remove it if the model does not depend on it."
+            )
+        self._skipped.append(f"{selector}.{parameter}" if matches else selector)
+
+
+def _nearest_selector(selector: str, cutoff: float = 0.6) -> str:
+    last = selector.rpartition("/")[2].rpartition(".")[2]
+    known = {name.rpartition(".")[2] for name in gin_internals.selectors()} - {last}
+    return suggestion(last, difflib.get_close_matches(last, known, cutoff=cutoff))

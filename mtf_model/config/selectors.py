@@ -1,0 +1,55 @@
+"""The gin configurables that this package treats specially, and which bindings shape a model."""
+
+import importlib
+
+from mtf_model.compat.gin_internals import Key
+from mtf_model.config.bindings import MACRO
+
+_UTILS = "mesh_tensorflow.transformer.utils"
+_TRANSFORMER = "mesh_tensorflow.transformer.transformer"
+
+# Importing these registers every configurable that t5's gin files name without an import.
+for _module in (_UTILS, f"{_TRANSFORMER}_layers", "t5.models.mesh_transformer"):
+    importlib.import_module(_module)
+
+MTF_MODEL = "t5.models.mtf_model.MtfModel"
+RUN = f"{_UTILS}.run"
+TPU_MESH_SHAPE = f"{_UTILS}.tpu_mesh_shape"
+VARIABLE_DTYPE = f"{_UTILS}.get_variable_dtype"
+MODEL_FN = f"{_UTILS}.tpu_estimator_model_fn"
+DECODE = f"{_TRANSFORMER}.Bitransformer.decode"
+SAMPLE = f"{_TRANSFORMER}.Unitransformer.sample_autoregressive"
+TRAIN_DATASET = "t5.models.mesh_transformer.mesh_train_dataset_fn"
+EVAL_DATASET = "t5.models.mesh_transformer.mesh_eval_dataset_fn"
+
+# These hold settings, which are ranked with the constructor's arguments.
+OF_SETTINGS = (RUN, TPU_MESH_SHAPE, VARIABLE_DTYPE, MTF_MODEL)
+
+_NOT_THE_MODEL = tuple(
+    f"mesh_tensorflow.{module}."
+    for module in ("ops", "beam_search", "transformer.utils", "transformer.dataset")
+)
+_TRAINING = ("mesh_tensorflow.optimize.", "mesh_tensorflow.transformer.learning_rate_schedules.")
+_KNOBS = ("dropout", "z_loss", "label_smoothing", "loss_", "recompute_grads")
+_SIZES = ("d_model", "d_ff", "d_kv", "num_heads", "num_layers", "hidden_size", "layers")
+
+
+def is_about_the_model(selector: str) -> bool:
+    """Whether a configurable is part of the network, its optimizer or its schedule."""
+    outside = selector in (DECODE, SAMPLE) or selector.startswith(_NOT_THE_MODEL)
+    return selector.startswith(("mesh_tensorflow.", "mtf_model.layers.")) and not outside
+
+
+def is_architecture(key: Key) -> bool:
+    """Whether a binding decides what saved weights mean, rather than how they are trained."""
+    scope, selector, parameter = key
+    if selector == MACRO:
+        return scope in _SIZES
+    is_knob = selector.startswith(_TRAINING) or any(knob in parameter for knob in _KNOBS)
+    return is_about_the_model(selector) and not is_knob
+
+
+def gives_a_size(key: Key) -> bool:
+    """Whether a binding is one of those that any description of a model makes."""
+    scope, selector, parameter = key
+    return (scope if selector == MACRO else parameter) in _SIZES

@@ -1,0 +1,1 @@
+"""From files and seqio tasks to batches, and the vocabularies that tokenize them."""

@@ -1,0 +1,57 @@
+"""Puts examples into rows of fixed length: several to a row, or one.
+
+seqio's packer closes a row at the first example that does not fit, and a run cannot resume from
+the middle of its output. This one looks through a whole window of examples for room.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mtf_model.data.tokenizing import Tokens
+
+Row = Sequence[Tokens]
+
+
+def pack(examples: Sequence[Tokens], lengths: Mapping[str, int]) -> list[list[Tokens]]:
+    """Puts each example, in order, into the first row with room for all of its features."""
+    # Mesh TensorFlow's `delimited_lm` numbers a row's examples from 1, below the targets' length.
+    capacity = [*lengths.values(), max(1, lengths["targets"] - 1)]
+    room = np.tile(capacity, (len(examples), 1))
+    rows: list[list[Tokens]] = []
+    for example in examples:
+        needed = [*(len(example[name]) for name in lengths), 1]
+        place = int((room[: len(rows) + 1] >= needed).all(axis=1).argmax())
+        room[place] -= needed
+        if place == len(rows):
+            rows.append([])
+        rows[place].append(example)
+    return rows
+
+
+def packed_batch(rows: Sequence[Row], lengths: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Returns each feature, with its `_segmentation` (from 1) and `_position` (from 0)."""
+    batch = {}
+    for name, length in lengths.items():
+        ids, segments, positions = (np.zeros((len(rows), length), np.int32) for _ in range(3))
+        for place, row in enumerate(rows):
+            start = 0
+            for segment, example in enumerate(row, 1):
+                span = slice(start, start + len(example[name]))
+                ids[place, span] = example[name]
+                segments[place, span] = segment
+                positions[place, span] = np.arange(len(example[name]))
+                start = span.stop
+        batch.update({name: ids, f"{name}_segmentation": segments, f"{name}_position": positions})
+    return batch
+
+
+def padded_batch(
+    examples: Sequence[Tokens], lengths: Mapping[str, int], rows: int
+) -> dict[str, np.ndarray]:
+    """Returns one example to a row. Rows left over repeat the first, so they end no later."""
+    batch = {name: np.zeros((rows, length), np.int32) for name, length in lengths.items()}
+    for place, example in enumerate([*examples, *[examples[0]] * (rows - len(examples))]):
+        for name, ids in batch.items():
+            ids[place, : len(example[name])] = example[name]
+    return batch

@@ -1,0 +1,84 @@
+"""Fits an example's tokens to the sequences that a model type reads, and counts what is cut."""
+
+import collections
+
+import numpy as np
+
+from mtf_model.data.tokenizing import Tokens
+from mtf_model.data.vocabulary import EOS_ID
+from mtf_model.errors import UsageError
+from mtf_model.notices import counted, log
+from mtf_model.plan.batch import Lengths
+
+
+class Shaper:
+    """Cuts sequences to their lengths, keeping their end-of-sequence tokens.
+
+    For `lm`, inputs are a prompt: they lose their end-of-sequence token, are cut from the front,
+    and go before the targets as negative ids, which Mesh TensorFlow reads but does not score.
+    For `aligned`, targets are padded or cut to the length of their inputs.
+    """
+
+    def __init__(self, model_type: str, lengths: Lengths) -> None:
+        self.model_type = model_type
+        self.lengths = lengths
+        self._examples = self._examples_cut = 0
+        self._longest: collections.Counter[str] = collections.Counter()
+
+    def row_lengths(self, has_inputs: bool) -> dict[str, int]:
+        """Returns the length of each feature in a row of shaped examples."""
+        inputs, targets = self.lengths.inputs, self.lengths.targets
+        if self.model_type == "lm":
+            return {"targets": targets + inputs * has_inputs}
+        return {"inputs": inputs, "targets": inputs if self.model_type == "aligned" else targets}
+
+    def shape(self, example: Tokens) -> Tokens:
+        if "inputs" not in example and self.model_type != "lm":
+            raise UsageError(
+                f"model_type={self.model_type!r} needs inputs and targets, and the data has only "
+                "targets. Give two columns, or use model_type='lm'."
+            )
+        whole = dict(example)
+        limits = self.lengths.as_dict()
+        if self.model_type == "lm" and "inputs" in whole and _is_ended(whole["inputs"]):
+            whole["inputs"] = whole["inputs"][:-1]
+        if self.model_type == "aligned":
+            limits["targets"] = min(*limits.values(), len(whole["inputs"]))
+        cut = {side: self._cut(side, ids, limits[side]) for side, ids in whole.items()}
+        self._examples += 1
+        self._examples_cut += any(len(cut[side]) < len(whole[side]) for side in whole)
+
+        if len(cut) == 2 and self.model_type == "lm":
+            return {"targets": np.concatenate([-cut["inputs"], cut["targets"]])}
+        if len(cut) == 2 and self.model_type == "aligned":
+            cut["targets"] = np.pad(cut["targets"], (0, len(cut["inputs"]) - len(cut["targets"])))
+        return cut
+
+    def report_cuts(self, source: str) -> None:
+        """Warns of the examples that were cut since the last report."""
+        if self._examples_cut:
+            limits = self.lengths.as_dict()
+            longest = " and ".join(
+                f"{side} have up to {length} tokens, for a length of {limits[side]}"
+                for side, length in sorted(self._longest.items())
+            )
+            aligned = " An aligned model's targets also end with its inputs."
+            log.warning(
+                f"{self._examples_cut:,} of {counted(self._examples, 'example')} in {source} had "
+                f"to be cut to the sequence length: {longest}. Raise sequence_length to keep them "
+                f"whole.{aligned * (self.model_type == 'aligned')}"
+            )
+        self._examples = self._examples_cut = 0
+        self._longest.clear()
+
+    def _cut(self, side: str, ids: np.ndarray, limit: int) -> np.ndarray:
+        if len(ids) <= limit:
+            return ids
+        self._longest[side] = max(self._longest[side], len(ids))
+        if self.model_type == "lm" and side == "inputs":
+            return ids[-limit:]
+        return np.append(ids[: limit - 1], ids[-1]) if _is_ended(ids) else ids[:limit]
+
+
+def _is_ended(ids: np.ndarray) -> bool:
+    return len(ids) > 0 and bool(ids[-1] == EOS_ID)

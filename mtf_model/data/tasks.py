@@ -1,0 +1,127 @@
+"""Finds seqio tasks and mixtures by name, and reads their examples."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import seqio
+import tensorflow as tf
+
+from mtf_model.compat.eager import eagerly
+from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
+from mtf_model.config.bindings import Bindings
+from mtf_model.data.file_task import FileTask
+from mtf_model.data.tokenizing import Tokenizer, Tokens
+from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
+from mtf_model.errors import UsageError, suggestion
+from mtf_model.notices import log
+from mtf_model.plan.batch import Lengths
+
+_MOST_NAMES_LISTED = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskReader:
+    """Reads tasks for one model. Preprocessors see its gin bindings and its lengths."""
+
+    bindings: Bindings
+    lengths: Lengths
+    tokenizer: Tokenizer
+    use_cached: bool = False
+
+    def records(self, task: Any, split: str, seed: int, shuffle: bool) -> Iterator[dict[str, Any]]:
+        """Yields one epoch of a task, as seqio gives it but with nothing cut."""
+        if isinstance(task, FileTask):
+            for example in task.examples(split):
+                yield {
+                    **self.tokenizer.encode(example.inputs, example.targets[0]),
+                    "inputs_pretokenized": example.inputs or "",
+                    "targets_pretokenized": example.targets[0],
+                    "answers": example.targets,
+                }
+            return
+        try:
+            with eagerly(), self.bindings.active():
+                iterator = iter(self._dataset(task, split, seed, shuffle))
+            while True:
+                with eagerly():
+                    record = next(iterator, None)
+                    if record is None:
+                        return
+                    record = {name: value.numpy() for name, value in record.items()}
+                yield record
+        except tf.errors.OpError as error:
+            cause = error.message.split("}} ")[-1].split("\n\t")[0].strip()
+            raise UsageError(f"The task {task.name!r} cannot be read: {cause}") from None
+
+    def _dataset(self, task: Any, split: str, seed: int, shuffle: bool) -> Any:
+        return seedable_and_untrimmed(task).get_dataset(
+            self.lengths.as_dict(),
+            split,
+            use_cached=self.use_cached,
+            shuffle=shuffle and task.shuffle_buffer_size is not None,
+            seed=seed,
+            trim_output_features=False,
+        )
+
+
+def tokens_in(record: Mapping[str, Any]) -> Tokens:
+    return {
+        side: np.asarray(record[side], np.int32) for side in ("inputs", "targets") if side in record
+    }
+
+
+def find_task(name: Any) -> Any:
+    """Returns the task or mixture with this name. A task or mixture is returned as it is."""
+    if isinstance(name, seqio.Task | seqio.Mixture):
+        return name
+    known = sorted({*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()})
+    if name not in known:
+        listed = ", ".join(known[:_MOST_NAMES_LISTED]) + ", ..." * (len(known) > _MOST_NAMES_LISTED)
+        raise UsageError(
+            f"There is no task or mixture named {name!r}.{suggestion(str(name), known)} "
+            f"Registered: {listed or 'none'}. Define it with register_task or seqio first, and on "
+            "the command line name its module with --module_import."
+        )
+    return seqio.get_mixture_or_task(name)
+
+
+def tasks_with_split(provider: Any, split: str) -> list[Any]:
+    """Returns a task, or a mixture's tasks, as far as they have the split."""
+    tasks = seqio.get_subtasks(provider)
+    found = [task for task in tasks if split in task.splits]
+    if not found:
+        splits = sorted({name for task in tasks for name in task.splits})
+        raise UsageError(
+            f"{provider.name!r} has no split {split!r}. Choose one of {splits} with split=, or "
+            "register the task with data for it."
+        )
+    for task in tasks:
+        if "targets" not in task.output_features:
+            raise UsageError(
+                f"The task {task.name!r} has the features {list(task.output_features)}. Name "
+                "them 'inputs' and 'targets'."
+            )
+        if task not in found:
+            log.info(f"The task {task.name!r} has no split {split!r}, so it is left out.")
+    return found
+
+
+def vocabularies_of(provider: Any) -> Vocabularies | None:
+    """Returns the vocabularies that a task or mixture fixes, or None if it takes the model's."""
+    found = None
+    for task in seqio.get_subtasks(provider):
+        if isinstance(task, FileTask):
+            own = task.vocabularies
+        else:
+            features = task.output_features
+            targets = features.get("targets") or next(iter(features.values()))
+            own = open_vocabulary((features.get("inputs", targets).vocabulary, targets.vocabulary))
+        if found and own and not found.same_tokens_as(own):
+            raise UsageError(
+                f"The tasks of {provider.name!r} have different vocabularies, {task.name!r} among "
+                "them. Give them all the same one."
+            )
+        found = found or own
+    return found

@@ -1,0 +1,147 @@
+"""Vocabularies: opening one, comparing two, and checking one against saved weights."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import tempfile
+from typing import Any
+
+import seqio
+from sentencepiece import sentencepiece_model_pb2
+
+from mtf_model import hub, storage
+from mtf_model.compat import default_vocabulary
+from mtf_model.data.text import no_such_file
+from mtf_model.errors import UsageError
+
+EOS_ID = 1
+SENTENCEPIECE_FILE = "spiece.model"
+T5_EXTRA_IDS = 100
+# Mesh TensorFlow rounds the rows of an embedding table up to a multiple of this, by default.
+_VOCAB_DIVISOR = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabularies:
+    """A `seqio.Vocabulary` for each side. They are usually the same one."""
+
+    inputs: Any
+    targets: Any
+
+    def same_tokens_as(self, other: "Vocabularies") -> bool:
+        """Whether the two agree on what each id means, extra ids aside."""
+        pairs = ((self.inputs, other.inputs), (self.targets, other.targets))
+        return all(ours is theirs or tokens_of(ours) == tokens_of(theirs) for ours, theirs in pairs)
+
+
+def open_vocabulary(vocabulary: Any, rows: int | None = None) -> Vocabularies:
+    """Opens what a user gave as a vocabulary.
+
+    Args:
+        vocabulary: A `seqio.Vocabulary`; a SentencePiece file; a folder or Hub model that has
+            one; "bytes"; or a pair of these, for inputs and targets.
+        rows: The rows of the model's embedding table, if it has weights already.
+    """
+    if isinstance(vocabulary, tuple | list) and len(vocabulary) == 2:
+        return Vocabularies(*(_open_one(side, rows) for side in vocabulary))
+    one = _open_one(vocabulary, rows)
+    return Vocabularies(one, one)
+
+
+def _open_one(vocabulary: Any, rows: int | None) -> Any:
+    if isinstance(vocabulary, str | os.PathLike):
+        vocabulary = _from_name(storage.as_path(vocabulary), rows)
+    elif not all(hasattr(vocabulary, name) for name in ("vocab_size", "encode", "decode")):
+        raise UsageError(
+            f"vocabulary={vocabulary!r} must be a seqio.Vocabulary, the path of a SentencePiece "
+            "model, or 'bytes'."
+        )
+    eos_id, unk_id = getattr(vocabulary, "eos_id", None), getattr(vocabulary, "unk_id", None)
+    if eos_id not in (EOS_ID, None) or unk_id == 0:
+        raise UsageError(
+            f"The vocabulary has eos_id={eos_id} and unk_id={unk_id}, but Mesh TensorFlow takes "
+            "id 0 for padding and id 1 for the end of a sequence. Train it with pad_id=0, "
+            "eos_id=1, unk_id=2 and bos_id=-1, as `mtf-model vocabulary` does."
+        )
+    return vocabulary
+
+
+def _from_name(name: str, rows: int | None) -> Any:
+    path = os.path.join(name, SENTENCEPIECE_FILE) if storage.is_directory(name) else name
+    if name == default_vocabulary.CLOUD_PATH:
+        return seqio.SentencePieceVocabulary(name, T5_EXTRA_IDS)
+    if not storage.exists(path):
+        if name == "bytes":
+            return seqio.ByteVocabulary()
+        if not is_hub_name(name) or name.endswith((".model", ".spm", ".vocab")):
+            raise no_such_file(path)
+        path = os.path.join(hub.download(name, [SENTENCEPIECE_FILE]), SENTENCEPIECE_FILE)
+        if not storage.exists(path):
+            raise UsageError(f"{name} has no {SENTENCEPIECE_FILE}. Name a T5 model, or a file.")
+    return read_sentencepiece(path, rows)
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether a path that does not exist is a Hub model's name, rather than a mistyped path."""
+    folder = os.path.dirname(name)
+    return hub.could_be_a_name(name) and not (folder and storage.is_directory(folder))
+
+
+def read_sentencepiece(path: str, rows: int | None) -> Any:
+    """Opens a SentencePiece file, with T5's extra ids if the table's rows call for them."""
+    model = storage.read_bytes(path)
+    try:
+        plain = sentencepiece(model, 0)
+        size = plain.vocab_size
+    except Exception:  # Protobuf and SentencePiece each raise their own errors.
+        raise UsageError(
+            f"vocabulary={path!r} is not a SentencePiece model. Give the binary .model file, and "
+            "not the .vocab file or a tokenizer.json."
+        ) from None
+    if rows is not None and _padded(size) != rows == _padded(size + T5_EXTRA_IDS):
+        return sentencepiece(model, T5_EXTRA_IDS)
+    return plain
+
+
+@functools.lru_cache(maxsize=16)
+def sentencepiece(model: bytes, extra_ids: int, reverse_extra_ids: bool = True) -> Any:
+    """Returns the vocabulary for a serialized model.
+
+    seqio caches models by path, so the file is named after its content: one that was replaced at
+    the same path would otherwise go on giving its old tokens.
+    """
+    path = os.path.join(_scratch_folder().name, hashlib.sha256(model).hexdigest())
+    storage.write(path, model)
+    default_vocabulary.offer(model, path)
+    return seqio.SentencePieceVocabulary(path, extra_ids, reverse_extra_ids=reverse_extra_ids)
+
+
+@functools.cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="mtf_model_")
+
+
+def without_extra_ids(vocabulary: Any) -> Any:
+    """Returns a SentencePiece vocabulary's `ModelProto`, as it was before extra ids were added."""
+    model = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.sp_model)
+    del model.pieces[len(model.pieces) - vocabulary.extra_ids :]
+    return model
+
+
+def tokens_of(vocabulary: Any) -> str:
+    """Returns a short text that is the same for vocabularies with the same tokens."""
+    if isinstance(vocabulary, seqio.SentencePieceVocabulary):
+        return _digest_of_pieces(vocabulary.sp_model, vocabulary.extra_ids)
+    size = vocabulary.vocab_size - getattr(vocabulary, "extra_ids", 0)
+    return f"{type(vocabulary).__name__} of {size}"
+
+
+@functools.lru_cache(maxsize=16)
+def _digest_of_pieces(model: bytes, extra_ids: int) -> str:
+    pieces = [piece.piece for piece in sentencepiece_model_pb2.ModelProto.FromString(model).pieces]
+    return hashlib.sha256("\n".join(pieces[: len(pieces) - extra_ids]).encode()).hexdigest()
+
+
+def _padded(size: int) -> int:
+    return size + -size % _VOCAB_DIVISOR

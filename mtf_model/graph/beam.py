@@ -1,0 +1,138 @@
+"""Mesh TensorFlow's beam search, with its n best hypotheses, for models with prompts too."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+from mtf_model.compat import transformer_hooks
+from mtf_model.errors import UsageError
+from mtf_model.graph.decode import prompt_lengths, with_room_to_continue
+from mtf_model.graph.network import Features, Network, decoder_of
+from mtf_model.graph.program import Built
+
+# Beam search marks an empty place with about -INF; no real hypothesis scores near it.
+_NO_HYPOTHESIS = -mtf.beam_search.INF / 2
+
+
+def length_penalty(length: Any, alpha: float) -> Any:
+    """Returns what beam search divides a hypothesis's log-likelihood by, to rank it."""
+    return ((5.0 + length) / 6.0) ** alpha
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSearch:
+    """The program that searches for the best outputs for `inputs`.
+
+    Its outputs, best first: `finished_ids` and `live_ids`, [batch, beam, length]; the former's
+    `finished_scores`, divided by the length penalty, and `finished_found`, 0 for an empty place;
+    and the latter's `live_log_probs`. `settled`, [batch], is 1 where no longer search could change
+    the `n_best`. `outputs`, [batch, length], is the best hypothesis.
+
+    Attributes:
+        steps: Where this search gives up.
+        limit: The length up to which a hypothesis would be accepted, at least `steps`.
+    """
+
+    network: Network
+    steps: int
+    limit: int
+    beam_size: int
+    n_best: int
+    alpha: float
+
+    def build(self, features: Features) -> Built:
+        model = self.network.build()
+        inputs = features["inputs"]
+        if self.network.model_type == "aligned" or decoder_of(model).input_full_attention:
+            raise UsageError(
+                f"beam_size={self.beam_size} needs a model that reads strictly left to right, and "
+                "aligned models and those with input_full_attention do not. Use beam_size=1."
+            )
+        outputs: dict[str, Any] = {}
+        search = functools.partial(self._search, outputs)
+        if self.network.continues_prompts:
+            outputs["outputs"] = self._continue(model, inputs, search)
+        else:
+            with transformer_hooks.wrapping_beam_search(search):
+                outputs["outputs"] = model.decode(
+                    inputs,
+                    variable_dtype=self.network.variable_dtype,
+                    beam_size=self.beam_size,
+                    temperature=0.0,
+                    sampling_keep_top_k=-1,
+                    max_decode_length=self.steps,
+                )
+        return Built(outputs)
+
+    def _continue(self, model: Any, prompts: Any, search: Callable[..., Any]) -> Any:
+        """Searches from the end of each prompt, with the prompt already in the cache."""
+        padded = with_room_to_continue(model, prompts, self.steps)
+        batch, length = padded.shape.dims
+        beams = mtf.broadcast(padded, [batch, mtf.Dimension("beam", self.beam_size), length])
+        start = prompt_lengths(beams)
+        contexts = []
+
+        def remember(context: Any, logits: Any) -> Any:
+            contexts.append(context)
+            return logits
+
+        def search_after_prompt(
+            beam_search: Any, logits_fn: Any, _: Any, alpha: float, **options: Any
+        ) -> Any:
+            def logits_after_prompt(step: Any, ids: Any, states: Any) -> Any:
+                whole = beams + mtf.dynamic_shift(ids, start, length, wrap=False)
+                return logits_fn(start + step, whole, states)
+
+            options["states"] = contexts[0].new_states
+            return search(beam_search, logits_after_prompt, mtf.zeros_like(beams), alpha, **options)
+
+        with (
+            transformer_hooks.editing_logits(model, remember),
+            transformer_hooks.wrapping_beam_search(search_after_prompt),
+        ):
+            return model.beam_search(beams, None, variable_dtype=self.network.variable_dtype)
+
+    def _search(
+        self,
+        outputs: dict[str, Any],
+        beam_search: Any,
+        logits_fn: Any,
+        initial_ids: Any,
+        _: float,
+        **options: Any,
+    ) -> Any:
+        # Given a layout, the search keeps two tokens a beam and vocabulary slice, which makes its
+        # result depend on the mesh. It is exact here, unless the user asks for that shortcut.
+        if "num_prefilter" not in gin.get_bindings(beam_search):
+            options["num_prefilter"] = None
+            if self.network.mesh.ways("vocab") == 1:
+                options["layout"] = None
+        with transformer_hooks.stopping_beam_search(self._goes_on) as state:
+            result = beam_search(logits_fn, initial_ids, self.alpha, **options)
+        live_ids, live_log_probs, finished_ids, finished_scores = state[1:5]
+        outputs.update(
+            live_ids=live_ids,
+            live_log_probs=live_log_probs,
+            finished_ids=finished_ids,
+            finished_scores=finished_scores,
+            finished_found=mtf.to_int32(mtf.greater(finished_scores, _NO_HYPOTHESIS)),
+            settled=mtf.to_int32(self._settled(live_log_probs, finished_scores)),
+        )
+        return result
+
+    def _goes_on(self, step: Any, *state: Any) -> Any:
+        settled = self._settled(live_log_probs=state[1], finished_scores=state[3])
+        return mtf.logical_and(mtf.less(step, self.steps), mtf.logical_not(mtf.reduce_all(settled)))
+
+    def _settled(self, live_log_probs: Any, finished_scores: Any) -> Any:
+        """Whether the best live beam could not reach the n best, however it went on."""
+        beam = live_log_probs.shape.dims[-1]
+        at_best = mtf.reduce_max(live_log_probs, reduced_dim=beam)
+        last_wanted = mtf.constant(finished_scores.mesh, self.n_best - 1, dtype=tf.int32)
+        to_beat = mtf.gather(finished_scores, last_wanted, beam)
+        return mtf.greater(to_beat, at_best / length_penalty(self.limit, self.alpha))

@@ -1,0 +1,71 @@
+"""True lookups for embeddings.
+
+`mtf.gather` multiplies by a one-hot matrix. That suits a TPU, and elsewhere costs as much as the
+logits do. The functions here lower such a product as a gather, and its gradient as a scatter.
+"""
+
+import functools
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+from mtf_model.compat import mesh_graph
+from mtf_model.plan.mesh import Mesh
+
+# Below this many rows, the product is as quick as the lookup.
+_SMALLEST_TABLE = 256
+
+
+def use_lookups(graph: Any, mesh: Mesh) -> None:
+    """Replaces the one-hot products in an `mtf.Graph` whose table no mesh axis splits by row."""
+    for operation, _ in mesh_graph.walk(graph.operations):
+        if not isinstance(operation, mtf.EinsumOperation) or len(operation.inputs) != 2:
+            continue
+        for one_hot, other in (operation.inputs, operation.inputs[::-1]):
+            if not mesh_graph.is_plain_one_hot(one_hot.operation):
+                continue
+            (ids,), rows = one_hot.operation.inputs, one_hot.shape.dims[-1]
+            if rows.size < _SMALLEST_TABLE or mesh.ways(rows.name) > 1:
+                continue
+            (output,) = operation.outputs
+            if _is_lookup(ids, rows, table=other, result=output):
+                mesh_graph.lower_with(operation, functools.partial(_gather, ids, other, output))
+            elif _is_lookup(ids, rows, table=output, result=other):
+                mesh_graph.lower_with(operation, functools.partial(_scatter, ids, other, output))
+
+
+def _is_lookup(ids: Any, rows: Any, table: Any, result: Any) -> bool:
+    """Whether `result` has the shape of `table[ids]`."""
+    first, rest = table.shape.dims[:1], table.shape.dims[1:]
+    return bool(first == [rows] and result.shape.dims == ids.shape.dims + rest)
+
+
+def _gather(ids: Any, table: Any, output: Any, lowering: Any) -> None:
+    def gather(table_slice: Any, id_slice: Any) -> Any:
+        clipped = tf.clip_by_value(id_slice, 0, table.shape.dims[0].size - 1)
+        # A one-hot vector of an id outside the table is all zeros.
+        inside = tf.cast(tf.equal(clipped, id_slice), table_slice.dtype)
+        widened = inside[(..., *[tf.newaxis] * (table.shape.ndims - 1))]
+        return tf.gather(table_slice, clipped) * widened
+
+    mesh_impl = lowering.mesh_impl(output)
+    values = mesh_impl.slicewise(gather, lowering.tensors[table], lowering.tensors[ids])
+    lowering.set_tensor_lowering(output, values)
+
+
+def _scatter(ids: Any, values: Any, output: Any, lowering: Any) -> None:
+    rows = output.shape.dims[0].size
+
+    def scatter(value_slice: Any, id_slice: Any) -> Any:
+        # A negative id is dropped. The sum is in float32, as a product's would be.
+        kept = tf.where_v2(id_slice < rows, id_slice, -1)
+        sums = tf.unsorted_segment_sum(tf.cast(value_slice, tf.float32), kept, rows)
+        return tf.cast(sums, value_slice.dtype)
+
+    mesh_impl = lowering.mesh_impl(output)
+    sums = mesh_impl.slicewise(scatter, lowering.tensors[values], lowering.tensors[ids])
+    split_over = [axis for axis in mesh_impl.tensor_layout(ids) if axis is not None]
+    if split_over:
+        sums = mtf.LazyAllreduceSum(mesh_impl, sums, split_over)
+    lowering.set_tensor_lowering(output, sums)

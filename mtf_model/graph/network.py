@@ -1,0 +1,123 @@
+"""The transformer that a model's gin bindings describe, and how features enter it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import transformer
+from mesh_tensorflow.transformer import utils as mtf_utils
+
+from mtf_model.compat import transformer_hooks
+from mtf_model.config.bindings import Bindings
+from mtf_model.plan.mesh import Mesh
+from mtf_model.plan.precision import Precision
+
+Features = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A model's definition. Its methods expect `bindings` to be active, as `assemble` has them."""
+
+    bindings: Bindings
+    model_type: str
+    input_vocab_size: int
+    output_vocab_size: int
+    mesh: Mesh
+    precision: Precision
+
+    @property
+    def continues_prompts(self) -> bool:
+        """Whether inputs and targets form one sequence."""
+        return self.model_type in ("lm", "delimited_lm")
+
+    @property
+    def mesh_shape(self) -> Any:
+        return mtf.Shape([mtf.Dimension(*axis) for axis in self.mesh.axes])
+
+    @property
+    def layout_rules(self) -> Any:
+        return mtf.LayoutRules(self.mesh.rules)
+
+    @property
+    def variable_dtype(self) -> Any:
+        weights = tf.as_dtype(self.precision.weights)
+        return mtf.VariableDType(weights, weights, tf.as_dtype(self.precision.activations))
+
+    def build(self) -> Any:
+        """Returns a new `Bitransformer` or `Unitransformer`."""
+        return mtf_utils.build_model(
+            self.model_type,
+            self.input_vocab_size,
+            self.output_vocab_size,
+            self.layout_rules,
+            self.mesh_shape,
+        )
+
+    def joined(self, features: Features) -> Features:
+        """Returns the features as this model type reads them: one sequence, if it has only one."""
+        if self.continues_prompts and "inputs" in features:
+            return dict(transformer_hooks.join_inputs_and_targets(features))
+        return features
+
+    def forward(
+        self, model: Any, features: Features, mode: str, microbatches: int = 1
+    ) -> tuple[Any, Any]:
+        """Runs the model on `joined` features, packed or not.
+
+        Returns:
+            The logits, [..., length, vocab], and Mesh TensorFlow's objective (None in the mode
+            "score").
+        """
+        targets = features["targets"]
+        segments = features.get("targets_segmentation")
+        if self.model_type == "bitransformer":
+            inputs = features["inputs"]
+            placement = {
+                "encoder_sequence_id": features.get("inputs_segmentation"),
+                "encoder_position": features.get("inputs_position"),
+                "decoder_sequence_id": segments,
+                "decoder_subsequence_id": features.get("targets_subsegmentation"),
+                "decoder_position": features.get("targets_position"),
+            }
+        elif self.model_type == "aligned":
+            inputs = features["inputs"]
+            # Without a sequence id, tokens would attend to the padding after them.
+            placement = {
+                "sequence_id": features.get("inputs_segmentation") or mtf.minimum(inputs, 1),
+                "position": features.get("inputs_position"),
+            }
+        else:
+            inputs = transformer.autoregressive_inputs(targets, sequence_id=segments)
+            placement = {"sequence_id": segments, "position": features.get("targets_position")}
+        logits, objective = model.call_simple(
+            inputs=inputs,
+            targets=targets,
+            compute_loss=mode != "score",
+            mode=mode,
+            variable_dtype=self.variable_dtype,
+            num_microbatches=microbatches,
+            **placement,
+        )
+        return logits, objective
+
+    def cross_entropy(self, logits: Any, targets: Any) -> tuple[Any, Any]:
+        """Returns float32 nats for each target token, and 1.0 for each token that counts.
+
+        Padding and prompts do not count, and cost 0. Both results have the shape of `targets`.
+        """
+        counts = mtf.to_float(mtf.greater(targets, 0))
+        if self.model_type == "delimited_lm":
+            counts *= mtf.to_float(mtf.logical_not(transformer.delimited_lm_inputs_mask(targets)))
+        # The same operations as in the objective, so that a compiler does them once.
+        nats = mtf.layers.softmax_cross_entropy_with_logits(
+            mtf.to_float(logits), mtf.maximum(targets, 0), logits.shape.dims[-1]
+        )
+        return nats * counts, counts
+
+
+def decoder_of(model: Any) -> Any:
+    """Returns the `Unitransformer` that produces a model's logits."""
+    return getattr(model, "decoder", model)

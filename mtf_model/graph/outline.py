@@ -1,0 +1,141 @@
+"""What a program would need, learned by building its graph with no weights and no lowering."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import mesh_tensorflow as mtf
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from mtf_model.compat import mesh_graph
+from mtf_model.errors import UsageError
+from mtf_model.graph import randomness
+from mtf_model.graph.program import Dimensions, Program, Signature, assemble
+
+
+@dataclasses.dataclass(frozen=True)
+class VariableSpec:
+    """A weight (`trainable`) or a piece of optimizer state."""
+
+    name: str
+    dimensions: Dimensions
+    dtype: np.dtype
+    trainable: bool
+    initializer: Any = dataclasses.field(compare=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.dimensions)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def initial_value(self, seed: int) -> np.ndarray:
+        """Runs the variable's initializer. The result depends on the seed and the name alone."""
+        if isinstance(self.initializer, tf.zeros_initializer):
+            return np.zeros(self.shape, self.dtype)
+        with tf.Graph().as_default(), tf.device("/cpu:0"):
+            tf.set_random_seed(randomness.name_key(f"{seed}/{self.name}"))
+            shape = self.shape if self.initializer is None or callable(self.initializer) else None
+            variable = tf.get_variable("value", shape, initializer=self.initializer)
+            with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
+                return np.asarray(session.run(variable.initial_value), self.dtype)
+
+
+Variables = Mapping[str, VariableSpec]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """A program with its signature, checked, and what building it showed.
+
+    Attributes:
+        operations: Each `mtf.Operation` that an output or update needs, with its enclosing loops.
+    """
+
+    program: Program
+    signature: Signature
+    variables: Variables
+    operations: Sequence[tuple[Any, tuple[Any, ...]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Master:
+    """Stands where `mtf.Variable` expects a `tf.Variable`."""
+
+    name: str
+    initializer: Any
+    device: str = ""
+
+
+@contextlib.contextmanager
+def without_tf_variables() -> Iterator[None]:
+    """Keeps the `mtf.Variable`s made in this context from making TensorFlow variables."""
+
+    def getter(name: str, initializer: Any = None, **_: Any) -> _Master:
+        return _Master(f"{name}:0", initializer)
+
+    with tf.variable_scope(tf.get_variable_scope(), custom_getter=getter):
+        yield
+
+
+def outline(program: Program, signature: Signature) -> Outline:
+    """Builds a program, and refuses it if its mesh cannot split it evenly."""
+    with tf.Graph().as_default(), without_tf_variables():
+        step = tf.placeholder(tf.int64, [])
+        tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, step)
+        features = {name: tf.placeholder(s.dtype, s.shape) for name, s in signature.items()}
+        graph = mtf.Graph()
+        try:
+            built = assemble(program, mtf.Mesh(graph, "mesh"), features, step, step)
+        except UsageError:
+            raise
+        except (
+            ValueError,
+            TypeError,
+            RuntimeError,
+            ArithmeticError,
+            LookupError,
+            AttributeError,
+        ) as error:
+            raise UsageError(
+                f"The model cannot be built as it is configured: {type(error).__name__}: "
+                f"{' '.join(str(error).split())}. Check the gin bindings that this names."
+            ) from error
+
+    operations = list(mesh_graph.walk(graph.operations))
+    _check_layout(program, {tuple(t.shape.dims) for op, _ in operations for t in op.outputs})
+    variables = {
+        variable.name: VariableSpec(
+            variable.name,
+            tuple(map(tuple, variable.shape.dims)),
+            np.dtype(variable.slice_dtype.as_numpy_dtype),
+            variable.trainable,
+            variable.get_master().initializer,
+        )
+        for variable in graph.all_variables
+    }
+    needed = mesh_graph.needed_for([*built.updates, *(t.operation for t in built.outputs.values())])
+    return Outline(
+        program, signature, variables, [pair for pair in operations if pair[0] in needed]
+    )
+
+
+def _check_layout(program: Program, shapes: set[Any]) -> None:
+    mesh = program.network.mesh
+    sizes = collections.defaultdict(set)
+    for shape in shapes:
+        axes = [axis for dimension in shape if (axis := mesh.axis_of(dimension.name))]
+        if len(set(axes)) < len(axes):
+            raise UsageError(
+                f"layout_rules puts two dimensions of a tensor, {mtf.Shape(shape)}, on one axis "
+                f"of the mesh {mesh}. Give them different axes, or drop one of their rules."
+            )
+        for dimension in shape:
+            sizes[dimension.name].add(dimension.size)
+    mesh.check_splits(dict(sorted(sizes.items())))

@@ -1,0 +1,72 @@
+"""The learning rate at each step, from a number or any Mesh TensorFlow schedule."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import learning_rate_schedules
+
+from mtf_model.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A learning rate schedule, placed within a run.
+
+    Attributes:
+        rule: A number; a function of `step`; a tuple of factors to multiply; or None for noam.
+        first_step: The step that the run began at, which is the pretrained model's last.
+        last_step: The step that the run ends at, if that is known.
+    """
+
+    rule: Any
+    first_step: int = 0
+    last_step: int | None = None
+
+    def rate(self, step: Any) -> Any:
+        """Returns the rate at a `tf.Tensor` step, as a float32 scalar that is never negative."""
+        rule = self.rule
+        if rule is None:
+            rule = learning_rate_schedules.learning_rate_schedule_noam
+        elif isinstance(rule, tuple):
+            rule = functools.partial(learning_rate_schedules.product_learning_rate, factors=rule)
+        value = rule(step=step, **self._run_arguments(rule)) if callable(rule) else rule
+        return tf.maximum(tf.cast(value, tf.float32), 0.0)
+
+    def _run_arguments(self, function: Callable[..., Any]) -> dict[str, int]:
+        """Returns where the run starts and ends, as far as the user has not bound them."""
+        parameters = inspect.signature(function).parameters
+        bound = _bound_parameters(function)
+        arguments = {}
+        if "total_train_steps" in parameters and "total_train_steps" not in bound:
+            if self.last_step is None:
+                raise UsageError(
+                    "The learning rate schedule needs total_train_steps, and this run has no "
+                    "last step. Bind learning_rate_schedule_noam.total_train_steps in gin, or "
+                    "give a number as learning_rate_schedule."
+                )
+            arguments["total_train_steps"] = self.last_step
+        if "offset" in parameters and "offset" not in bound:
+            arguments["offset"] = self.first_step
+        if "start_step" in parameters and "start_step" not in bound:
+            # The slanted triangle counts `total_train_steps` from its start, not from 0.
+            arguments["start_step"] = self.first_step
+            if "total_train_steps" in arguments:
+                arguments["total_train_steps"] -= self.first_step
+        return arguments
+
+
+def _bound_parameters(function: Callable[..., Any]) -> set[str]:
+    """Returns the names that `functools.partial` or gin already supply to a function."""
+    names: set[str] = set()
+    while isinstance(function, functools.partial):
+        names.update(function.keywords)
+        function = function.func
+    try:
+        return names | set(gin.get_bindings(function, resolve_references=False))
+    except ValueError:  # Not a gin configurable.
+        return names

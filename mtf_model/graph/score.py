@@ -1,0 +1,42 @@
+"""The log-likelihood of each example's targets."""
+
+import dataclasses
+
+import mesh_tensorflow as mtf
+
+from mtf_model.graph.network import Features, Network
+from mtf_model.graph.program import Built
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """The program that returns `scores`, in nats for each row."""
+
+    network: Network
+
+    def build(self, features: Features) -> Built:
+        features = self.network.joined(features)
+        targets = features["targets"]
+        logits, _ = self.network.forward(self.network.build(), features, "score")
+        nats, _ = self.network.cross_entropy(logits, targets)
+        return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenMetrics:
+    """The program behind `Estimator.evaluate`.
+
+    It returns the `objective`, and for each target token its `nats`, whether it `counts`, and
+    whether the likeliest token is `correct`.
+    """
+
+    network: Network
+
+    def build(self, features: Features) -> Built:
+        features = self.network.joined(features)
+        targets = features["targets"]
+        logits, objective = self.network.forward(self.network.build(), features, "eval")
+        nats, counts = self.network.cross_entropy(logits, targets)
+        correct = mtf.to_float(mtf.equal(mtf.argmax(logits, logits.shape.dims[-1]), targets))
+        outputs = {"nats": nats, "counts": counts, "correct": correct * counts}
+        return Built({"objective": mtf.to_float(objective), **outputs})

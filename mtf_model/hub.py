@@ -1,0 +1,31 @@
+"""Fetches the few files that a model needs from the Hugging Face Hub."""
+
+import re
+from collections.abc import Sequence
+
+from mtf_model.errors import UsageError
+
+T5_SMALL = "google-t5/t5-small"
+
+
+class DownloadError(UsageError):
+    """A model that the Hub does not have, or that cannot be reached."""
+
+
+def could_be_a_name(text: str) -> bool:
+    """Whether text has the form of a model's name, so that it is worth asking the Hub."""
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) is not None
+
+
+def download(name: str, patterns: Sequence[str]) -> str:
+    """Returns the local folder that holds the model's files that match, from the cache if it can."""
+    import huggingface_hub  # Slow to import, and needed only here.
+
+    try:
+        return str(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise DownloadError(
+            f"{name!r} is not a local folder, and it cannot be downloaded from the Hugging Face "
+            f"Hub: {cause}. Check the name and the connection, or give a folder."
+        ) from None

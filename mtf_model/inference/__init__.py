@@ -1,0 +1,1 @@
+"""Generating, scoring and evaluating with saved weights, on either runtime."""

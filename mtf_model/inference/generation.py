@@ -1,0 +1,178 @@
+"""From inputs to output text, in the order of the inputs."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mtf_model.data.tokenizing import Tokenizer, Tokens, before_the_end, checked_text
+from mtf_model.data.vocabulary import EOS_ID
+from mtf_model.graph.beam import BeamSearch, length_penalty
+from mtf_model.graph.decode import Decode, UserPrediction
+from mtf_model.inference import batching, scoring
+from mtf_model.inference.decoding import Decoding
+from mtf_model.inference.loaded import Loaded
+from mtf_model.notices import counted, log
+from mtf_model.progress import Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class Hypothesis:
+    """An output, with its scores.
+
+    Attributes:
+        text: The output.
+        score: The log-likelihood of its tokens in nats, the end-of-sequence token included.
+        normalized_score: `score` over the length penalty. Beam search ranks by this.
+    """
+
+    text: str
+    score: float
+    normalized_score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Output:
+    """Ids up to and including the end-of-sequence token, and their log-likelihood if known."""
+
+    ids: list[int]
+    score: float | None = None
+
+    @property
+    def is_ended(self) -> bool:
+        return self.ids[-1:] == [EOS_ID]
+
+
+def encode_prompts(model: Loaded, inputs: Iterable[str]) -> list[Tokens]:
+    """Tokenizes and shapes inputs, with a warning for whatever that loses."""
+    tokenizer, shaper = Tokenizer(model.prepared.vocabularies), model.prepared.shaper()
+    prompts = [
+        shaper.shape(tokenizer.encode(checked_text("inputs", each), None)) for each in inputs
+    ]
+    tokenizer.report_unknown_characters("the inputs")
+    shaper.report_cuts("the inputs")
+    return prompts
+
+
+def generate(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> list[Any]:
+    """Returns the best output for each example, which has been shaped and has only inputs."""
+    tokenizer = Tokenizer(model.prepared.vocabularies)
+    return [tokenizer.decode(best.ids) for best, *_ in _outputs(model, examples, decoding)]
+
+
+def hypotheses(
+    model: Loaded, examples: Sequence[Tokens], decoding: Decoding
+) -> list[list[Hypothesis]]:
+    """Returns the `n_best` outputs for each example, best first, with their scores."""
+    outputs = _outputs(model, examples, decoding)
+    if decoding.beam_size == 1:
+        shaper = model.prepared.shaper()
+        pairs = [
+            shaper.shape({**example, "targets": np.array(only.ids, np.int32)})
+            for example, (only,) in zip(examples, outputs, strict=True)
+        ]
+        scores, _ = scoring.log_likelihoods(model, pairs)
+        outputs = [[_Output(only.ids, s)] for (only,), s in zip(outputs, scores, strict=True)]
+    tokenizer = Tokenizer(model.prepared.vocabularies)
+
+    def hypothesis(output: _Output) -> Hypothesis:
+        assert output.score is not None
+        penalty = length_penalty(len(output.ids), decoding.alpha)
+        return Hypothesis(tokenizer.decode(output.ids), output.score, output.score / penalty)
+
+    return [[hypothesis(output) for output in best] for best in outputs]
+
+
+def _outputs(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> list[list[_Output]]:
+    """Decodes with a short cache first, and again at full length only what did not end in it.
+
+    Every step costs time in proportion to the cache's length. The second pass repeats the first
+    exactly, random draws included, so the result is that of a single pass at full length.
+    """
+    prepared = model.prepared
+    lengths = {"inputs": prepared.plan.lengths.inputs}
+    results: dict[int, list[_Output]] = {}
+    with Progress("Decoding", len(examples), "example") as progress:
+        for is_final in (False, True):
+            pending = [place for place in range(len(examples)) if place not in results]
+            for number, group in enumerate(batching.groups(prepared, examples, lengths, pending)):
+                steps = decoding.limit
+                if not is_final and prepared.settings.predict_fn is None:
+                    steps = batching.rounded_up(2 * group.features["inputs"].shape[1], steps)
+                rows = _decode(model, group, decoding, steps, number)
+                for place, (found, is_settled) in zip(group.places, rows, strict=False):
+                    if is_settled or steps == decoding.limit:
+                        results[place] = found
+                progress.update(len(results))
+
+    unended = sum(not best.is_ended for best, *_ in results.values())
+    if unended and prepared.network.model_type != "aligned" and not prepared.settings.predict_fn:
+        log.warning(
+            f"{unended:,} of {counted(len(examples), 'output')} hit the limit of {decoding.limit} "
+            "tokens before ending. Raise sequence_length's targets to let them go on."
+        )
+    return [results[place] for place in range(len(examples))]
+
+
+def _decode(
+    model: Loaded, group: batching.Group, decoding: Decoding, steps: int, number: int
+) -> Iterator[tuple[list[_Output], bool]]:
+    """Yields each row's best outputs, and whether more steps could not change them."""
+    network, predict_fn = model.prepared.network, model.prepared.settings.predict_fn
+    if decoding.beam_size > 1:
+        search = BeamSearch(
+            network, steps, decoding.limit, decoding.beam_size, decoding.n_best, decoding.alpha
+        )
+        beams = model.run(search, group.features)
+        for row in range(group.rows):
+            found = _best_beams(
+                {name: value[row] for name, value in beams.items()}, decoding, steps
+            )
+            yield found, bool(beams["settled"][row])
+        return
+
+    if predict_fn:
+        program = UserPrediction(network, predict_fn, "outputs")
+        all_ids = model.run(program, group.features, number, decoding.seed)["outputs"]
+    else:
+        is_aligned = network.model_type == "aligned"
+        draws = group.features["inputs"].shape[1] if is_aligned else steps
+        features = {**group.features, **_sampling_features(group, decoding, draws)}
+        all_ids = model.run(Decode(network, steps, decoding.sampler), features)["outputs"][
+            :, :steps
+        ]
+    for ids in all_ids:
+        output = _Output(_through_the_end(ids))
+        yield [output], output.is_ended or network.model_type == "aligned"
+
+
+def _sampling_features(
+    group: batching.Group, decoding: Decoding, steps: int
+) -> dict[str, np.ndarray]:
+    """Returns what a `Sampler` reads. An example's draws depend on the seed and its place alone."""
+    if not decoding.sampler:
+        return {}
+    places = [*group.places, *[group.places[0]] * (group.rows - len(group.places))]
+    draws = [np.random.default_rng([decoding.seed, n]).random(steps, np.float32) for n in places]
+    return {
+        "draws": np.stack(draws),
+        "temperature": np.full(group.rows, decoding.temperature, np.float32),
+        "top_p": np.full(group.rows, decoding.top_p, np.float32),
+    }
+
+
+def _best_beams(beams: Mapping[str, np.ndarray], decoding: Decoding, steps: int) -> list[_Output]:
+    """Returns the finished hypotheses, and after them any that the limit cut short."""
+    outputs = []
+    for place in np.flatnonzero(beams["finished_found"]):
+        ids = _through_the_end(beams["finished_ids"][place])
+        penalty = length_penalty(len(ids), decoding.alpha)
+        outputs.append(_Output(ids, float(beams["finished_scores"][place]) * penalty))
+    for live_ids, log_prob in zip(beams["live_ids"], beams["live_log_probs"], strict=True):
+        outputs.append(_Output(_through_the_end(live_ids[:steps]), float(log_prob)))
+    return outputs[: decoding.n_best]
+
+
+def _through_the_end(ids: np.ndarray) -> list[int]:
+    return before_the_end(ids.tolist()) + [EOS_ID] * (EOS_ID in ids)

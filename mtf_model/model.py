@@ -1,0 +1,537 @@
+"""`MtfModel`, the front over everything else."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec
+
+import gin
+import mesh_tensorflow as mtf
+import seqio
+from mesh_tensorflow.transformer import utils as mtf_utils
+
+from mtf_model import importing, storage
+from mtf_model.checkpoint.directory import ModelDirectory, is_one_step
+from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.compat.eager import eagerly
+from mtf_model.compat.quiet import quiet_loggers
+from mtf_model.config import search_path, selectors
+from mtf_model.config.given import Given
+from mtf_model.config.ranking import Configuration, configure
+from mtf_model.data import text
+from mtf_model.data.tasks import find_task
+from mtf_model.errors import UsageError
+from mtf_model.inference import evaluation, generation, scoring
+from mtf_model.inference.decoding import choose_decoding
+from mtf_model.inference.loaded import Loaded, Runners
+from mtf_model.notices import log
+from mtf_model.plan.mesh import DEFAULT_LAYOUT_RULES
+from mtf_model.plan.plan import Plan, make_plan
+from mtf_model.preparation import Prepared, prepare
+from mtf_model.runtime.machine import ThisMachine
+from mtf_model.standalone_estimator import standalone_estimator
+from mtf_model.storage import PathLike
+from mtf_model.training import lease
+from mtf_model.training.run import Run, RunLength
+from mtf_model.training.start import Pretrained, Start, find_start
+
+_Parameters = ParamSpec("_Parameters")
+
+
+def _noting_arguments(init: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
+    """Sets `_passed` to the arguments that the caller gave, which outrank gin as defaults do not."""
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
+        passed = dict(signature.bind(*args, **kwargs).arguments)
+        passed.pop("self")._passed = passed
+        init(*args, **kwargs)
+
+    return wrapper
+
+
+class MtfModel:
+    """Trains, evaluates and runs a Mesh TensorFlow transformer that lives in `model_dir`.
+
+    docs/reference.md describes every argument. One that is left out comes from gin, then from the
+    model directory, and only then from its default here. The constructor checks the settings, but
+    loads no weights, contacts no TPU and creates no file.
+    """
+
+    _passed: dict[str, Any]
+
+    @_noting_arguments
+    def __init__(
+        self,
+        model_dir: PathLike,
+        tpu: str | None = None,
+        tpu_job_name: str | None = None,
+        tpu_zone: str | None = None,
+        gcp_project: str | None = None,
+        tpu_topology: str = "v2-8",
+        model_parallelism: Any = 8,
+        batch_size: int | tuple[str, int] = ("sequences_per_batch", 1),
+        sequence_length: int | Mapping[str, int] | None = None,
+        model_type: str = "bitransformer",
+        layout_rules: Any = DEFAULT_LAYOUT_RULES,
+        mesh_shape: Any = None,
+        mesh_devices: Sequence[str] | None = None,
+        autostack: bool = True,
+        learning_rate_schedule: Any = None,
+        keep_checkpoint_max: int | None = None,
+        save_checkpoints_steps: int = 5000,
+        optimizer: Callable[..., Any] | None = None,
+        predict_fn: Callable[..., Any] | None = None,
+        variable_filter: str | Callable[[Any], Any] | None = None,
+        ensemble_inputs: int | None = None,
+        iterations_per_loop: int = 100,
+        extra_gin_bindings: str | Sequence[str] | None = None,
+        *,
+        vocabulary: Any = None,
+        init_checkpoint: PathLike | None = None,
+        gin_file: PathLike | Sequence[PathLike] | None = None,
+        runtime: str = "auto",
+        seed: int | None = None,
+        precision: str | None = None,
+        checkpoint_dtype: str = "float32",
+        microbatches: int | None = None,
+        ensemble_parallelism: int | None = None,
+        fully_sharded: bool = False,
+        clip_gradient_norm: float | None = None,
+        log_every: int = 10,
+        validate_every: int | None = None,
+        validation_split: str = "validation",
+        best_metric: str = "loss",
+        patience: int | None = None,
+        callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
+        profile: bool = False,
+    ) -> None:
+        self._directory = ModelDirectory(model_dir)
+        self._vocabulary = vocabulary
+        self._machine = ThisMachine()
+        self._runners = Runners(self._directory.path)
+        with quiet_loggers():
+            self._given = Given(self._passed, gin_file, extra_gin_bindings)
+            self._plan()
+
+    @property
+    def model_dir(self) -> str:
+        return self._directory.path
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in a global batch. Assign a number or a (method, value) pair to change it."""
+        return self._plan().batch_size
+
+    @batch_size.setter
+    def batch_size(self, batch_size: int | tuple[str, int]) -> None:
+        self._change(batch_size=batch_size)
+
+    @property
+    def sequence_length(self) -> dict[str, int]:
+        return self._plan().lengths.as_dict()
+
+    @sequence_length.setter
+    def sequence_length(self, sequence_length: int | Mapping[str, int]) -> None:
+        self._change(sequence_length=sequence_length)
+
+    @property
+    def mesh_shape(self) -> Any:
+        """The mesh, as an `mtf.Shape`."""
+        return mtf.convert_to_shape(list(self._plan().mesh.axes))
+
+    @property
+    def layout_rules(self) -> Any:
+        """The layout, as `mtf.LayoutRules`."""
+        return mtf.LayoutRules(self._plan().mesh.rules)
+
+    # Scripts written for the original read these.
+    _model_dir, _batch_size, _sequence_length = model_dir, batch_size, sequence_length
+    _mesh_shape, _layout_rules = mesh_shape, layout_rules
+
+    @quiet_loggers()
+    def train(
+        self,
+        mixture_or_task_name: Any,
+        steps: int | None = None,
+        init_checkpoint: PathLike | None = None,
+        split: str = "train",
+        *,
+        epochs: float | None = None,
+    ) -> None:
+        """Trains up to the step `steps`, or for `epochs` in all. Called again, it resumes.
+
+        Args:
+            mixture_or_task_name: A seqio task or mixture, or its name.
+            steps: The step to stop at, counting those of `init_checkpoint` and of earlier runs.
+            init_checkpoint: A checkpoint to take the first weights and step from, if `model_dir`
+                has none yet.
+            split: The split to train on.
+            epochs: The passes to make over the split, in place of `steps`.
+        """
+        length = RunLength(steps, epochs, extra=False)
+        self._train(mixture_or_task_name, split, length, self._initial(init_checkpoint))
+
+    @quiet_loggers()
+    def finetune(
+        self,
+        mixture_or_task_name: Any,
+        finetune_steps: int | None = None,
+        pretrained_model_dir: PathLike | None = None,
+        pretrained_checkpoint_step: int | str = -1,
+        split: str = "train",
+        *,
+        epochs: float | None = None,
+    ) -> None:
+        """Trains for more steps than a pretrained model has had. Called again, it resumes.
+
+        Args:
+            mixture_or_task_name: A seqio task or mixture, or its name.
+            finetune_steps: The number of extra steps.
+            pretrained_model_dir: A model directory, a Hugging Face folder, or a name on the Hub.
+            pretrained_checkpoint_step: Which of a directory's checkpoints to take. -1 is its latest.
+            split: The split to train on.
+            epochs: The passes to make over the split, in place of `finetune_steps`.
+        """
+        if pretrained_model_dir is None:
+            raise UsageError(
+                "finetune needs pretrained_model_dir. Use train to start from scratch."
+            )
+        pretrained = Pretrained(pretrained_model_dir, pretrained_checkpoint_step)
+        self._train(
+            mixture_or_task_name, split, RunLength(finetune_steps, epochs, True), pretrained
+        )
+
+    @quiet_loggers()
+    def import_pretrained(self, source: PathLike, checkpoint_step: int | str = -1) -> None:
+        """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
+        importing.check_is_free(self._directory, source)
+        model = open_pretrained(source, checkpoint_step)
+        importing.write_import(self._directory, self._prepare(model), model, origin_name(source))
+
+    @quiet_loggers()
+    def eval(
+        self,
+        mixture_or_task_name: Any,
+        checkpoint_steps: Any = -1,
+        summary_dir: PathLike | None = None,
+        split: str = "validation",
+        eval_with_score: bool = False,
+        compute_sequence_length: bool = True,
+        *,
+        beam_size: int | None = None,
+    ) -> Any:
+        """Computes the loss and a task's metrics, and writes them with the predictions.
+
+        Args:
+            mixture_or_task_name: A seqio task or mixture, or its name.
+            checkpoint_steps: -1 for the latest, a step, "best", a list, "all", or None to go on
+                evaluating new checkpoints as they appear.
+            summary_dir: Where to write. The default is `<model_dir>/<split>_eval`.
+            split: The split to evaluate.
+            eval_with_score: Whether the metrics get log-likelihoods in place of predictions.
+            compute_sequence_length: Whether to raise the lengths so that no example is cut.
+            beam_size: The number of beams. The default is greedy decoding.
+
+        Returns:
+            A dict of `step`, `loss` and the metrics, which a mixture names "task/metric". For
+            several checkpoints, a list of such dicts.
+        """
+        provider = find_task(mixture_or_task_name)
+        folder = storage.as_path(summary_dir or self._directory.file(f"{split}_eval"))
+        obstacle = storage.obstacle_to_writing(folder)
+        if obstacle and summary_dir:
+            raise UsageError(
+                f"summary_dir={folder!r} cannot be written: {obstacle}. Choose another."
+            )
+        examples, all_metrics = None, []
+        for model in self._loaded(checkpoint_steps, task=provider):
+            examples = examples or evaluation.read_split(model.prepared, provider, split)
+            if compute_sequence_length:
+                model = evaluation.with_room_for(model, examples)
+            results = [
+                evaluation.evaluate(model, e, eval_with_score, beam_size=beam_size)
+                for e in examples
+            ]
+            if obstacle:
+                log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
+            else:
+                evaluation.write_results(folder, model.step, results)
+            metrics = evaluation.combined(results, isinstance(provider, seqio.Mixture))
+            all_metrics.append({"step": model.step, **metrics})
+            if not is_one_step(checkpoint_steps):
+                log.info(f"Step {model.step}: {evaluation.in_brief(metrics)}")
+        return all_metrics[0] if is_one_step(checkpoint_steps) else all_metrics
+
+    @quiet_loggers()
+    def generate(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        checkpoint_step: int | str = -1,
+        beam_size: int | None = None,
+        n_best: int | None = None,
+        alpha: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        return_scores: bool = False,
+        vocabulary: Any = None,
+    ) -> Any:
+        """Returns an output for each input, in order. The model stays loaded for the next call.
+
+        Args:
+            inputs: Texts, or one text. A language model continues them.
+            checkpoint_step: -1 for the latest, a step, or "best".
+            beam_size: The number of beams. With neither it nor a temperature, decoding is greedy.
+            n_best: How many of the beams to return.
+            alpha: The exponent of beam search's length penalty. The default is 0.6.
+            temperature: Above 0 to sample. At 1.0 the samples follow the model's probabilities.
+            top_k: Sample only among this many of the likeliest tokens.
+            top_p: Sample only among the fewest likeliest tokens that hold this much probability.
+            seed: Makes sampling repeatable. The default is the model's seed, or else a fresh one.
+            return_scores: Whether to return a `Hypothesis` in place of each text.
+            vocabulary: For a directory that does not keep its own.
+
+        Returns:
+            For each input, its text; or its `Hypothesis` with `return_scores`; or with `n_best`,
+            a list of `Hypothesis`, best first. For one text as `inputs`, just its result.
+        """
+        model = self._load(self._directory.nearest(checkpoint_step), vocabulary)
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        decoding = choose_decoding(
+            model.prepared, beam_size=beam_size, n_best=n_best, alpha=alpha, **sampling
+        )
+        prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
+        results: Sequence[Any]
+        if n_best or return_scores:
+            ranked = generation.hypotheses(model, prompts, decoding)
+            results = ranked if n_best else [best for best, *_ in ranked]
+        else:
+            results = generation.generate(model, prompts, decoding)
+        return results[0] if isinstance(inputs, str) else results
+
+    def predict(
+        self,
+        input_file: PathLike,
+        output_file: PathLike,
+        checkpoint_steps: Any = -1,
+        beam_size: int | None = None,
+        temperature: float | None = None,
+        keep_top_k: int | None = None,
+        vocabulary: Any = None,
+        *,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> list[str]:
+        """Writes one line of `<output_file>-<step>` for each line of `input_file`.
+
+        `checkpoint_steps` is as for `eval`, and the rest as for `generate`.
+
+        Returns:
+            The paths that were written.
+        """
+        lines = text.read_lines(input_file)
+        options = {
+            "beam_size": beam_size,
+            "temperature": temperature,
+            "top_k": keep_top_k,
+            "top_p": top_p,
+        }
+        paths = []
+        for step in self._directory.select(checkpoint_steps):
+            paths.append(f"{storage.as_path(output_file)}-{step}")
+            text.check_writable(paths[-1])
+            outputs = self.generate(
+                lines, checkpoint_step=step, seed=seed, vocabulary=vocabulary, **options
+            )
+            text.write_lines(paths[-1], outputs)
+        return paths
+
+    @quiet_loggers()
+    def score(
+        self,
+        inputs: scoring.Texts | None = None,
+        targets: scoring.Texts | None = None,
+        mixture_or_task_name: Any = None,
+        mixture_or_task_split: str | None = None,
+        scores_file: PathLike | None = None,
+        checkpoint_steps: Any = -1,
+        vocabulary: Any = None,
+    ) -> Any:
+        """Computes the log-likelihood of each target, in nats.
+
+        Args:
+            inputs: A list of texts, or a file with one to a line. A language model needs none.
+            targets: The same: one for each input, several for each, or one for all.
+            mixture_or_task_name: A task or mixture to score, in place of `inputs` and `targets`.
+            mixture_or_task_split: Its split. The default is "validation".
+            scores_file: Where to write `<scores_file>.scores`, `.targets` and `.lengths`. For
+                several checkpoints, `-<step>` goes before those endings.
+            checkpoint_steps: As for `eval`.
+            vocabulary: For a directory that does not keep its own.
+
+        Returns:
+            The scores and the targets' texts, as two lists. For several checkpoints, a list of
+            such pairs.
+        """
+        has_task = mixture_or_task_name is not None
+        if has_task == (targets is not None) or (has_task and inputs is not None):
+            raise UsageError("Give score either inputs and targets, or mixture_or_task_name.")
+        provider = find_task(mixture_or_task_name) if has_task else None
+        pairs = [] if targets is None else scoring.pair_up(inputs, targets)
+        prefix = storage.as_path(scores_file) if scores_file else None
+        if prefix:
+            text.check_writable(f"{prefix}.scores")
+        results = []
+        for model in self._loaded(checkpoint_steps, vocabulary, provider):
+            if provider is None:
+                scored = scoring.score_texts(model, pairs)
+            else:
+                split = evaluation.read_split(
+                    model.prepared, provider, mixture_or_task_split or "validation"
+                )
+                tokens = list(itertools.chain.from_iterable(task.tokens for task in split))
+                scored = scoring.score_tokens(
+                    model, tokens, [t for task in split for t in task.targets]
+                )
+            if prefix:
+                scored.write(prefix if is_one_step(checkpoint_steps) else f"{prefix}-{model.step}")
+            results.append((scored.scores, scored.targets))
+        return results[0] if is_one_step(checkpoint_steps) else results
+
+    @quiet_loggers()
+    def estimator(
+        self,
+        vocabulary: Any = None,
+        init_checkpoint: PathLike | None = None,
+        disable_tpu: bool = False,
+        score_in_predict_mode: bool = False,
+        sequence_length: int | Mapping[str, int] | None = None,
+    ) -> Any:
+        """Returns a `TPUEstimator` for this model, to be given batches of ids by an `input_fn`.
+
+        Args:
+            vocabulary: The default is the model's.
+            init_checkpoint: As for `train`.
+            disable_tpu: Whether to run on one CPU, whatever the model's hardware.
+            score_in_predict_mode: Whether `predict` scores the targets, in place of decoding.
+            sequence_length: The lengths of the batches, if they are not the model's.
+        """
+        start = functools.partial(find_start, self._directory, self._initial(init_checkpoint))
+        prepared = self._prepare_for_estimator(
+            start().model, vocabulary, disable_tpu, sequence_length
+        )
+        return standalone_estimator(
+            self._directory, prepared, start, choose_decoding(prepared), score_in_predict_mode
+        )
+
+    @quiet_loggers()
+    def export(
+        self,
+        export_dir: PathLike | None = None,
+        checkpoint_step: int | str = -1,
+        beam_size: int | None = None,
+        temperature: float | None = None,
+        keep_top_k: int | None = None,
+        vocabulary: Any = None,
+        eval_with_score: bool = False,
+    ) -> str:
+        """Writes a SavedModel that maps up to `batch_size` texts to texts, or to scores.
+
+        Returns:
+            Its path: a new folder in `export_dir`, or else in `model_dir`.
+        """
+        step = self._directory.nearest(checkpoint_step)
+        prepared = self._prepare_for_estimator(
+            self._directory.open(step), vocabulary, disable_tpu=True
+        )
+        decoding = choose_decoding(
+            prepared, beam_size=beam_size, temperature=temperature, top_k=keep_top_k
+        )
+        estimator = standalone_estimator(
+            self._directory, prepared, Start, decoding, eval_with_score
+        )
+        with eagerly():
+            path = mtf_utils.export_model(
+                estimator,
+                storage.as_path(export_dir or self.model_dir),
+                (prepared.vocabularies.inputs, prepared.vocabularies.targets),
+                prepared.plan.lengths.as_dict(),
+                prepared.network.model_type,
+                eval_with_score,
+                prepared.plan.batch_size,
+                self._directory.prefix(step),
+            )
+        return str(path.decode())
+
+    def close(self) -> None:
+        """Frees the weights and programs that are kept between calls. The model stays usable."""
+        self._runners.close()
+
+    def _train(
+        self, task: Any, split: str, length: RunLength, pretrained: Pretrained | None
+    ) -> None:
+        provider = find_task(task)
+        self._directory.check_writable()
+        lease.refuse_if_held(self.model_dir)
+        start = find_start(self._directory, pretrained)
+        prepared = self._prepare(start.model, task=provider)
+        self.close()
+        Run(self._directory, prepared, start).train(provider, split, length)
+
+    def _initial(self, init_checkpoint: PathLike | None) -> Pretrained | None:
+        source = init_checkpoint or self._configuration().settings.init_checkpoint
+        return Pretrained(source) if source else None
+
+    def _loaded(
+        self, checkpoint_steps: Any, vocabulary: Any = None, task: Any = None
+    ) -> Iterator[Loaded]:
+        return (
+            self._load(step, vocabulary, task) for step in self._directory.select(checkpoint_steps)
+        )
+
+    def _load(self, step: int, vocabulary: Any = None, task: Any = None) -> Loaded:
+        trained = self._directory.open(step)
+        return Loaded(
+            self._prepare(trained, vocabulary, task), trained.weights, step, self._runners
+        )
+
+    def _prepare(
+        self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
+    ) -> Prepared:
+        vocabulary = self._vocabulary if vocabulary is None else vocabulary
+        return prepare(self._given.request(**changes), self._machine, trained, vocabulary, task)
+
+    def _prepare_for_estimator(
+        self, trained: TrainedModel | None, vocabulary: Any, disable_tpu: bool, lengths: Any = None
+    ) -> Prepared:
+        changes: dict[str, Any] = {"runtime": "estimator", "batch_size": self.batch_size}
+        if lengths is not None:
+            changes["sequence_length"] = lengths
+        if disable_tpu:
+            precision = self._configuration().settings.precision or "float32"
+            changes.update(
+                tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False, precision=precision
+            )
+        return self._prepare(trained, vocabulary, **changes)
+
+    def _configuration(self, **changes: Any) -> Configuration:
+        return configure(self._given.request(**changes), self._directory.config())
+
+    def _plan(self, **changes: Any) -> Plan:
+        return make_plan(self._configuration(**changes).settings, self._machine)
+
+    def _change(self, **changes: Any) -> None:
+        self._plan(**changes)  # A value that is refused leaves the model as it was.
+        self._given.arguments.update(changes)
+
+
+gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)
+# So that a script's own `gin.parse_config_file` finds the presets and t5's files by name.
+for _folder in (search_path.PRESETS, search_path.T5_FILES, search_path.MESH_TENSORFLOW_FILES):
+    gin.add_config_file_search_path(str(_folder))

@@ -1,0 +1,165 @@
+"""The mesh of devices, and the rules that lay tensor dimensions out over it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mtf_model.errors import UsageError, whole_number
+from mtf_model.plan.topology import Topology
+
+DEFAULT_LAYOUT_RULES = (
+    "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
+)
+
+Axes = tuple[tuple[str, int], ...]
+Rules = tuple[tuple[str, str], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    """Mesh axes as (name, size), and layout rules as (tensor dimension, mesh axis)."""
+
+    axes: Axes
+    rules: Rules
+
+    @property
+    def size(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    def axis_of(self, dimension: str) -> str | None:
+        """Returns the mesh axis that splits a tensor dimension, if one does."""
+        sizes = dict(self.axes)
+        found = [axis for name, axis in self.rules if name == dimension and sizes.get(axis, 1) > 1]
+        if len(found) > 1:
+            raise UsageError(
+                f"layout_rules splits the dimension {dimension!r} over the mesh axes {found}, but "
+                "a dimension can follow only one. Remove the other rules."
+            )
+        return found[0] if found else None
+
+    def ways(self, dimension: str) -> int:
+        """Returns the number of slices that a tensor dimension is cut into."""
+        axis = self.axis_of(dimension)
+        return dict(self.axes)[axis] if axis else 1
+
+    @property
+    def replicas(self) -> int:
+        """The number of slices of a batch."""
+        return self.ways("batch") * self.ways("outer_batch")
+
+    def split_of_variable(self, dimensions: Axes, fully_sharded: bool) -> list[tuple[str, ...]]:
+        """Returns the mesh axes that split each dimension of a stored variable.
+
+        Fully sharded, a variable is also split among the replicas, along its longest dimension
+        that they divide.
+        """
+        split = [tuple(filter(None, [self.axis_of(name)])) for name, _ in dimensions]
+        replica_axis = self.axis_of("batch")
+        if fully_sharded and replica_axis and (replica_axis,) not in split:
+            left = [size // self.ways(name) for name, size in dimensions]
+            divisible = [i for i, size in enumerate(left) if size % self.ways("batch") == 0]
+            if divisible:
+                split[max(divisible, key=left.__getitem__)] += (replica_axis,)
+        return split
+
+    def check_splits(self, sizes: Mapping[str, Iterable[int]]) -> None:
+        """Refuses a layout that cuts any of these tensor dimensions unevenly."""
+        for dimension, all_sizes in sizes.items():
+            axis, ways = self.axis_of(dimension), self.ways(dimension)
+            uneven = [size for size in all_sizes if size % ways]
+            if uneven:
+                on_axis = [s for name in sizes if self.axis_of(name) == axis for s in sizes[name]]
+                setting = "model_parallelism or mesh_shape" if axis == "model" else "mesh_shape"
+                raise UsageError(
+                    f"The dimension {dimension!r} has size {min(uneven)}, which the mesh axis "
+                    f"{axis}:{ways} does not divide. For this model, {axis!r} can have any size "
+                    f"in {divisors(math.gcd(*on_axis))}: change {setting}."
+                )
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}:{size}" for name, size in self.axes) or "one device"
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def parse_axes(mesh_shape: Any) -> Axes:
+    """Reads "batch:2,model:2", a dict, a list of pairs or an `mtf.Shape`."""
+    pairs = _pairs("mesh_shape", mesh_shape, example="batch:2,model:2")
+    axes = tuple(
+        (name, whole_number(f"mesh_shape's {name}", int(size) if str(size).isdigit() else size))
+        for name, size in pairs
+    )
+    if len(dict(axes)) < len(axes):
+        raise UsageError(f"mesh_shape={mesh_shape!r} names an axis twice. Give each one once.")
+    return axes
+
+
+def parse_rules(layout_rules: Any) -> Rules:
+    """Reads "batch:batch,heads:model", a dict or a list of pairs."""
+    pairs = _pairs("layout_rules", layout_rules, example="batch:batch,heads:model")
+    return tuple(dict.fromkeys((dimension, str(axis)) for dimension, axis in pairs))
+
+
+def axes_for(
+    topology: Topology, model_parallelism: Any, ensemble_parallelism: int | None = None
+) -> Axes:
+    """Divides a slice among model, ensemble and data parallelism. Axes of size 1 are left out.
+
+    Args:
+        topology: The slice.
+        model_parallelism: The devices that share one copy of the model, or a hierarchical
+            tiling: a list of (axis name, physical shape), of which the first shape may be None.
+        ensemble_parallelism: The number of ensemble members that train side by side.
+    """
+    if isinstance(model_parallelism, list | tuple):
+        return _tiled_axes(topology, model_parallelism)
+    remaining = topology.devices
+    sizes = {}
+    for axis, value in (("model", model_parallelism), ("ensemble", ensemble_parallelism or 1)):
+        sizes[axis] = whole_number(f"{axis}_parallelism", value)
+        if remaining % sizes[axis]:
+            whose = "of" if remaining == topology.devices else "that model_parallelism leaves of"
+            raise UsageError(
+                f"{axis}_parallelism={value} must divide the {remaining} devices {whose} "
+                f"tpu_topology={topology.name!r}. Use one of {divisors(remaining)}."
+            )
+        remaining //= sizes[axis]
+    axes = (("ensemble", sizes["ensemble"]), ("batch", remaining), ("model", sizes["model"]))
+    return tuple((name, size) for name, size in axes if size > 1)
+
+
+def _tiled_axes(topology: Topology, tiling: Sequence[Any]) -> Axes:
+    try:
+        sizes = {str(name): math.prod(shape) if shape else None for name, shape in tiling}
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"model_parallelism={tiling!r} must be a number, or a list of (axis name, physical "
+            "shape) such as [('batch', None), ('model', [2, 1, 2])]."
+        ) from None
+    fixed = math.prod(size for size in sizes.values() if size)
+    first, *others = sizes.values() or [1]
+    if topology.devices % fixed or None in others or (first and fixed != topology.devices):
+        raise UsageError(
+            f"model_parallelism={tiling!r} tiles {fixed} devices, which does not fill the "
+            f"{topology.devices} of tpu_topology={topology.name!r}. Make the shapes multiply to "
+            f"one of {divisors(topology.devices)}, with None for the first to take the rest."
+        )
+    return tuple((name, size or topology.devices // fixed) for name, size in sizes.items())
+
+
+def _pairs(setting: str, value: Any, example: str) -> list[tuple[str, Any]]:
+    try:
+        items = re.findall(r"[^,;\s]+", re.sub(r"\s*:\s*", ":", value))
+    except TypeError:
+        items = value.items() if isinstance(value, Mapping) else value
+    try:
+        split = [item.split(":") if isinstance(item, str) else item for item in items]
+        return [(str(name), second) for name, second in split]
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{setting}={value!r} must be a list of pairs, such as {example!r}."
+        ) from None

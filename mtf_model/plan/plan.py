@@ -1,0 +1,163 @@
+"""From settings and the devices at hand to a plan, checked whole before anything is allocated."""
+
+import dataclasses
+from typing import Protocol
+
+from mtf_model.errors import UsageError
+from mtf_model.plan.batch import Lengths, compute_batch_size
+from mtf_model.plan.mesh import Axes, Mesh, axes_for, divisors
+from mtf_model.plan.precision import Precision
+from mtf_model.plan.settings import Settings
+from mtf_model.plan.topology import Topology, parse_topology
+
+DEFAULT_TOPOLOGY = "v2-8"
+DEFAULT_MODEL_PARALLELISM = 8
+
+
+class Machine(Protocol):
+    """The accelerators at hand."""
+
+    @property
+    def has_tpu_chips(self) -> bool: ...
+
+    def accelerators(self, runtime: str) -> tuple[str, int]:
+        """Returns "tpu" or "gpu" and how many devices the runtime can reach, or ("cpu", 0)."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What a run uses.
+
+    Attributes:
+        runtime: "xla" or "estimator".
+        platform: "cpu", "gpu" or "tpu".
+        topology: The TPU slice that the mesh was worked out from, if it was.
+        notices: What a user should hear about these choices before a run.
+    """
+
+    runtime: str
+    platform: str
+    topology: Topology | None
+    mesh: Mesh
+    batch_size: int
+    lengths: Lengths
+    precision: Precision
+    notices: tuple[str, ...] = ()
+
+
+def make_plan(settings: Settings, machine: Machine) -> Plan:
+    runtime = _runtime(settings, machine)
+    if settings.tpu and not machine.has_tpu_chips:
+        platform, present = "tpu", 0
+    else:
+        platform, present = machine.accelerators(runtime)
+        if settings.tpu:
+            platform = "tpu"
+        elif settings.mesh_devices:
+            on_gpu = any("gpu" in name.lower() for name in settings.mesh_devices)
+            platform = "gpu" if on_gpu else "cpu"
+
+    axes, topology = _axes(settings, present if settings.tpu else 0)
+    mesh = Mesh(axes, settings.layout_rules)
+    _check_mesh(settings, mesh, runtime, platform, present, topology)
+
+    lengths = settings.sequence_length
+    batch_size = mesh.replicas
+    if settings.batch_size is not None:
+        batch_size = compute_batch_size(settings.batch_size, lengths, mesh)
+    _check_microbatches(settings.microbatches, batch_size // mesh.replicas)
+
+    activations = settings.precision or ("float32" if platform == "cpu" else "bfloat16")
+    precision = Precision(activations, settings.weight_dtype, settings.checkpoint_dtype)
+    notices = _notices(settings, mesh, platform, present)
+    return Plan(runtime, platform, topology, mesh, batch_size, lengths, precision, notices)
+
+
+def _runtime(settings: Settings, machine: Machine) -> str:
+    remote_tpu = settings.tpu not in (None, "local") and not machine.has_tpu_chips
+    runtime = settings.runtime
+    if runtime == "auto":
+        runtime = "estimator" if settings.mesh_devices or remote_tpu else "xla"
+    if settings.fully_sharded and runtime != "xla":
+        raise UsageError(
+            "fully_sharded=True needs the xla runtime, and this run takes the estimator one. "
+            "Leave it out, or set runtime='xla' on the machine that has the devices."
+        )
+    return runtime
+
+
+def _axes(settings: Settings, tpu_devices: int) -> tuple[Axes, Topology | None]:
+    if settings.tpu and settings.tpu_topology:
+        topology = parse_topology(settings.tpu_topology, tpu_devices)
+    elif tpu_devices:
+        topology = Topology("local", None, tpu_devices, tpu_devices)
+    elif settings.tpu and settings.mesh_shape is None:
+        topology = parse_topology(DEFAULT_TOPOLOGY)
+    else:
+        return settings.mesh_shape or (), None
+    if settings.mesh_shape is not None:
+        return settings.mesh_shape, topology
+
+    model_parallelism = settings.model_parallelism
+    if model_parallelism is None:
+        model_parallelism = 1 if tpu_devices else DEFAULT_MODEL_PARALLELISM
+    return axes_for(topology, model_parallelism, settings.ensemble_parallelism), topology
+
+
+def _check_mesh(
+    settings: Settings,
+    mesh: Mesh,
+    runtime: str,
+    platform: str,
+    present: int,
+    topology: Topology | None,
+) -> None:
+    if settings.mesh_devices and len(settings.mesh_devices) != mesh.size:
+        raise UsageError(
+            f"mesh_devices lists {len(settings.mesh_devices)} devices, but the mesh ({mesh}) has "
+            f"{mesh.size}. Give a mesh_shape of that size, such as "
+            f"'batch:{len(settings.mesh_devices)}', or one device for each slice."
+        )
+    if settings.mesh_devices and settings.tpu:
+        raise UsageError("mesh_devices places slices on GPUs or CPUs. Leave it out with a tpu.")
+    if runtime == "xla" and platform != "cpu" and 0 < present < mesh.size:
+        raise UsageError(
+            f"The mesh {mesh} needs {mesh.size} devices, and {present} {platform.upper()} devices "
+            "are present. Change mesh_shape or tpu_topology to match."
+        )
+    if topology and settings.tpu_topology and mesh.size > topology.devices:
+        raise UsageError(
+            f"mesh_shape={mesh} needs {mesh.size} devices, and tpu_topology={topology.name!r} has "
+            f"{topology.devices}. Make the mesh's sizes multiply to {topology.devices}."
+        )
+    followed = {axis for _, axis in mesh.rules}
+    for axis, size in mesh.axes:
+        if size > 1 and axis not in followed:
+            raise UsageError(
+                f"No layout rule names the mesh axis {axis!r}, so its {size} devices would all do "
+                f"the same work. Name the axis one of {sorted(followed)}, or add a rule such as "
+                f"'batch:{axis}' to layout_rules."
+            )
+
+
+def _check_microbatches(microbatches: int | None, rows_per_replica: int) -> None:
+    if microbatches and rows_per_replica % microbatches:
+        raise UsageError(
+            f"microbatches={microbatches} must divide the {rows_per_replica} rows that each "
+            f"replica has of a batch. Use one of {divisors(rows_per_replica)}, or change batch_size."
+        )
+
+
+def _notices(settings: Settings, mesh: Mesh, platform: str, present: int) -> tuple[str, ...]:
+    notices = []
+    if platform == "cpu" and mesh.size > 1 and not settings.mesh_devices:
+        notices.append(
+            f"There is no accelerator, so the mesh {mesh} runs on {mesh.size} virtual CPU devices."
+        )
+    if present > mesh.size and not settings.mesh_devices:
+        way_out = "tpu='local'" if platform == "tpu" else f"mesh_shape='batch:{present}'"
+        notices.append(
+            f"{present - mesh.size} of the {present} {platform.upper()} devices stand idle. "
+            f"Give {way_out} to use them all."
+        )
+    return tuple(notices)

@@ -1,0 +1,15 @@
+"""The number formats of a run."""
+
+import dataclasses
+
+FORMATS = ("float32", "bfloat16")
+BYTES = {"float32": 4, "bfloat16": 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """The formats of activations, of weights as they are trained, and of saved weights."""
+
+    activations: str = "float32"
+    weights: str = "float32"
+    checkpoints: str = "float32"

@@ -1,0 +1,107 @@
+"""TPU names and grids, and the number of devices that each one stands for."""
+
+import dataclasses
+import math
+import re
+
+from mtf_model.errors import UsageError
+
+_GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """The facts about a TPU generation that decide a mesh.
+
+    Attributes:
+        units_per_chip: What a chip adds to the N of a name such as "v4-8": 2 where N counts
+            cores, and 1 where it counts chips.
+        grid_rank: The number of axes in a grid of chips.
+        max_chips: The size of a full pod.
+    """
+
+    name: str
+    units_per_chip: int
+    devices_per_chip: int
+    bytes_per_device: int
+    grid_rank: int
+    max_chips: int
+
+
+GENERATIONS = {
+    generation.name: generation
+    for generation in (
+        Generation("v2", 2, 2, 8 * 10**9, 2, 256),
+        Generation("v3", 2, 2, 16 * _GIB, 2, 1024),
+        Generation("v4", 2, 1, 32 * _GIB, 3, 4096),
+        Generation("v5e", 1, 1, 16 * _GIB, 2, 256),
+        Generation("v5p", 2, 1, 95 * _GIB, 3, 8960),
+        Generation("v6e", 1, 1, 32 * _GIB, 2, 256),
+        Generation("tpu7x", 2, 2, 96 * _GIB, 3, 9216),
+    )
+}
+_SPELLINGS = {**GENERATIONS, "v5litepod": GENERATIONS["v5e"]}
+
+_NAME = re.compile(r"(?P<generation>[a-z0-9]+)-(?P<units>[1-9]\d*)")
+_GRID = re.compile(
+    r"(?:(?P<generation>[a-z0-9]+):)?(?P<grid>[1-9]\d*(?:x[1-9]\d*){1,2})(?:_(?:un)?twisted)?"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    """A TPU slice. A bare grid has no `generation`, and a name has no `grid`."""
+
+    name: str
+    generation: Generation | None
+    chips: int
+    devices: int
+    grid: tuple[int, ...] | None = None
+
+
+def parse_topology(tpu_topology: object, devices_present: int | None = None) -> Topology:
+    """Reads a name ("v4-8"), a grid with its generation ("v5e:2x4") or a bare grid ("2x2").
+
+    Args:
+        tpu_topology: The text to read.
+        devices_present: The number of TPU devices attached, if any. A bare grid means two
+            devices a chip, as in Mesh TensorFlow, unless this count shows one a chip.
+    """
+    text = str(tpu_topology).strip().lower()
+    match = _NAME.fullmatch(text) or _GRID.fullmatch(text)
+    if not match or (match["generation"] and match["generation"] not in _SPELLINGS):
+        raise UsageError(
+            f"tpu_topology={tpu_topology!r} is not a TPU slice. Give a name such as 'v4-8', or "
+            f"a grid of chips such as 'v5e:2x4' or '2x2'. Generations: {', '.join(_SPELLINGS)}."
+        )
+    if match.re is _NAME:
+        return _named(text, _SPELLINGS[match["generation"]], int(match["units"]))
+
+    grid = tuple(int(side) for side in match["grid"].split("x"))
+    chips = math.prod(grid)
+    if not match["generation"]:
+        return Topology(text, None, chips, chips if devices_present == chips else 2 * chips, grid)
+    generation = _SPELLINGS[match["generation"]]
+    if len(grid) != generation.grid_rank:
+        example = "2x2x1" if generation.grid_rank == 3 else "2x2"
+        raise UsageError(
+            f"tpu_topology={tpu_topology!r} has {len(grid)} axes, but a {generation.name} grid "
+            f"has {generation.grid_rank}, as in '{generation.name}:{example}'."
+        )
+    return Topology(text, generation, chips, chips * generation.devices_per_chip, grid)
+
+
+def slice_of(generation: Generation, chips: int) -> Topology:
+    """Returns the slice of `generation` that has this many chips."""
+    units = chips * generation.units_per_chip
+    return _named(f"{generation.name}-{units}", generation, units)
+
+
+def _named(text: str, generation: Generation, units: int) -> Topology:
+    devices, remainder = divmod(units * generation.devices_per_chip, generation.units_per_chip)
+    if remainder:
+        raise UsageError(
+            f"tpu_topology={text!r} counts cores, and a {generation.name} device has two. "
+            f"Use an even number, such as '{generation.name}-8'."
+        )
+    return Topology(text, generation, math.ceil(units / generation.units_per_chip), devices)

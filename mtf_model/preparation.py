@@ -1,0 +1,163 @@
+"""Brings a model's settings, plan, vocabulary and network together, for one call of a method."""
+
+import dataclasses
+from typing import Any
+
+import mesh_tensorflow as mtf
+import seqio
+from mesh_tensorflow.transformer import utils as mtf_utils
+
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.config import search_path, selectors
+from mtf_model.config.ranking import Configuration, Request, configure
+from mtf_model.data.shaping import Shaper
+from mtf_model.data.tasks import TaskReader, vocabularies_of
+from mtf_model.data.tokenizing import Tokenizer
+from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
+from mtf_model.errors import UsageError
+from mtf_model.graph.network import Network
+from mtf_model.graph.schedule import Schedule
+from mtf_model.graph.train import TrainStep
+from mtf_model.hub import T5_SMALL
+from mtf_model.notices import log
+from mtf_model.plan.batch import Lengths
+from mtf_model.plan.plan import Machine, Plan, make_plan
+from mtf_model.plan.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A model that is ready to be built."""
+
+    configuration: Configuration
+    plan: Plan
+    vocabularies: Vocabularies
+    network: Network
+
+    @property
+    def settings(self) -> Settings:
+        return self.configuration.settings
+
+    @property
+    def operative_config(self) -> str:
+        return self.configuration.operative_config(self.network.model_type, self.plan.batch_size)
+
+    @property
+    def summary(self) -> str:
+        plan = self.plan
+        return (
+            f"Using the {plan.runtime} runtime on {plan.platform.upper()} ({plan.mesh}), "
+            f"in {plan.precision.activations}."
+        )
+
+    def with_lengths(self, lengths: Lengths) -> "Prepared":
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, lengths=lengths))
+
+    def shaper(self) -> Shaper:
+        return Shaper(self.network.model_type, self.plan.lengths)
+
+    def task_reader(self, dataset_fn: str = selectors.TRAIN_DATASET) -> TaskReader:
+        """Returns a reader that follows the gin bindings of one of t5's dataset functions."""
+        bindings = self.network.bindings
+        use_cached = bindings.take(dataset_fn, "use_cached", False)
+        return TaskReader(bindings, self.plan.lengths, Tokenizer(self.vocabularies), use_cached)
+
+    def train_step(self, first_step: int, last_step: int | None) -> TrainStep:
+        """Returns the program for a run over these steps, which its schedule depends on."""
+        settings, network = self.settings, self.network
+        with network.bindings.active():
+            microbatches = settings.microbatches or mtf_utils.serialize_num_microbatches(
+                mtf.Dimension("batch", self.plan.batch_size),
+                self.plan.lengths.as_dict(),
+                network.mesh_shape,
+                network.layout_rules,
+            )
+        return TrainStep(
+            network,
+            Schedule(settings.learning_rate_schedule, first_step, last_step),
+            settings.optimizer or mtf.optimize.AdafactorOptimizer,
+            microbatches,
+            settings.variable_filter,
+            settings.clip_gradient_norm,
+        )
+
+    def announce(self) -> None:
+        log.info(self.summary)
+        for notice in self.plan.notices:
+            log.warning(notice)
+
+
+def prepare(
+    request: Request,
+    machine: Machine,
+    trained: TrainedModel | None,
+    vocabulary: Any = None,
+    task: Any = None,
+) -> Prepared:
+    """Checks everything that can be checked without building a graph.
+
+    Args:
+        request: What the user gave.
+        machine: The devices at hand.
+        trained: The weights that will be loaded, if any.
+        vocabulary: A vocabulary that the user gave.
+        task: The task or mixture that will be read, which may have a vocabulary of its own.
+    """
+    configuration = configure(request, trained.config if trained else None)
+    if not configuration.describes_a_model:
+        lacking = (
+            f"{trained.weights.origin} has no operative_config.gin beside it"
+            if trained
+            else ("There is no pretrained model to start from")
+        )
+        raise UsageError(
+            f"{lacking}, and no gin file describes the model. Start from one, such as --pretrained "
+            f"{T5_SMALL} (in Python, finetune), or give a preset as --gin_file (in Python, "
+            f"gin_file=). The presets are: {', '.join(search_path.presets())}."
+        )
+    plan = make_plan(configuration.settings, machine)
+    vocabularies = _vocabularies(vocabulary, task, trained)
+    model_type = configuration.settings.model_type or (
+        trained.model_type if trained else "bitransformer"
+    )
+    network = Network(
+        configuration.bindings,
+        model_type,
+        vocabularies.inputs.vocab_size,
+        vocabularies.targets.vocab_size,
+        plan.mesh,
+        plan.precision,
+    )
+    return Prepared(configuration, plan, vocabularies, network)
+
+
+def _vocabularies(given: Any, task: Any, trained: TrainedModel | None) -> Vocabularies:
+    """Returns the one vocabulary that the model, the task and the user agree on."""
+    candidates = {}
+    if trained and trained.vocabularies:
+        candidates[f"that of {trained.weights.origin}"] = trained.vocabularies
+    if task is not None and (own := vocabularies_of(task)):
+        candidates[f"that of the task {task.name!r}"] = own
+    if given is not None:
+        candidates[f"vocabulary={given!s}"] = open_vocabulary(
+            given, trained.embedding_rows if trained else None
+        )
+
+    if not candidates and trained:
+        raise UsageError(
+            f"{trained.weights.origin} does not come with its vocabulary. Give the one it was "
+            f"trained with as --vocabulary (in Python, vocabulary=). T5's own is {T5_SMALL!r}."
+        )
+    if not candidates:
+        log.warning("No vocabulary was given, so each byte is a token. Give one for shorter rows.")
+        return Vocabularies(*[seqio.ByteVocabulary()] * 2)
+
+    (first_name, first), *others = candidates.items()
+    for name, other in others:
+        if not first.same_tokens_as(other):
+            raise UsageError(
+                f"Two vocabularies have different tokens: {name} ({other.targets.vocab_size:,} "
+                f"tokens) and {first_name} ({first.targets.vocab_size:,}). Use the latter "
+                "throughout, or train from scratch in a new model_dir."
+            )
+    return first

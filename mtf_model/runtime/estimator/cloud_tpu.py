@@ -1,0 +1,97 @@
+"""Finds a Cloud TPU by name or address, and says plainly why it cannot be used."""
+
+import os
+import socket
+import threading
+import urllib.parse
+from typing import Any
+
+import tensorflow as tf
+
+from mtf_model.compat import tpu_client
+from mtf_model.errors import UsageError
+from mtf_model.plan.settings import Settings
+
+_SECONDS_TO_ANSWER = 30.0
+
+
+def find_tpu(settings: Settings) -> Any:
+    """Returns a `TPUClusterResolver` for a TPU that is ready and that answers.
+
+    The client has no time limits of its own, so the search runs in a thread that can be left.
+    """
+    outcome: list[Any] = []
+
+    def search() -> None:
+        try:
+            outcome.append(_resolve(settings))
+        except Exception as error:
+            outcome.append(error)
+
+    seconds = float(os.environ.get("MTF_MODEL_TPU_TIMEOUT", _SECONDS_TO_ANSWER))
+    thread = threading.Thread(target=search, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome:
+        raise UsageError(
+            f"tpu={settings.tpu!r} gave no answer in {seconds:g} seconds. Check tpu_zone, "
+            "gcp_project and the network, or allow longer with MTF_MODEL_TPU_TIMEOUT."
+        )
+    if isinstance(outcome[0], Exception):
+        raise _explained(outcome[0], settings) from None
+    return outcome[0]
+
+
+def _resolve(settings: Settings) -> Any:
+    name = str(settings.tpu)
+    is_named = name != "local" and not name.startswith("grpc://")
+    is_off_cloud = os.environ.get("NO_GCE_CHECK", "").lower() == "true"
+    if is_named and is_off_cloud and not (settings.tpu_zone and settings.gcp_project):
+        raise UsageError(
+            f"tpu={name!r} is a name, and outside Google Cloud nothing says where it is. Give "
+            "tpu_zone and gcp_project."
+        )
+    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
+        name, zone=settings.tpu_zone, project=settings.gcp_project
+    )
+    if is_named:
+        state, health = tpu_client.state_and_health(resolver)
+        if state != "READY":
+            gone = state in ("PREEMPTED", "TERMINATED")
+            advice = "Delete it and create it again" if gone else "Start it, or wait for it"
+            raise UsageError(
+                f"The TPU {name!r} is {state}, and not READY. {advice}, then give the same "
+                "command: the run goes on from its last checkpoint."
+            )
+        if health not in (None, "HEALTHY", "HEALTH_UNSPECIFIED"):
+            raise UsageError(f"The TPU {name!r} is {health}. Wait for it, or restart it.")
+    if name != "local":
+        # TensorFlow would try an address that does not answer for an hour.
+        address = urllib.parse.urlsplit(resolver.master())
+        try:
+            socket.create_connection((address.hostname, address.port)).close()
+        except OSError as error:
+            raise UsageError(
+                f"tpu={name!r} does not answer at {address.netloc}: {error.strerror}. Check the "
+                "address, and that this machine is on the TPU's network."
+            ) from None
+    return resolver
+
+
+def _explained(error: Exception, settings: Settings) -> UsageError:
+    if isinstance(error, UsageError):
+        return error
+    said, name = " ".join(str(error).split()), settings.tpu
+    if "cloud-tpu-client" in said:
+        return UsageError(f"tpu={name!r} is a name, which needs the `cloud` extra. Install it.")
+    if "Credentials" in type(error).__name__ or any(f"HttpError {n}" in said for n in (401, 403)):
+        return UsageError(
+            f"There are no credentials that may use the TPU {name!r}. Run `gcloud auth "
+            "application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+        )
+    if "HttpError 404" in said:
+        return UsageError(
+            f"There is no TPU named {name!r} in tpu_zone={settings.tpu_zone!r} and "
+            f"gcp_project={settings.gcp_project!r}. Check all three."
+        )
+    return UsageError(f"tpu={name!r} cannot be found: {said}. Check tpu_zone and gcp_project.")

@@ -1,0 +1,143 @@
+"""Lowers a program inside an Estimator's `model_fn`, and moves values in and out of its variables."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mesh_tensorflow as mtf
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from mtf_model.checkpoint.bundle import groups_of
+from mtf_model.checkpoint.weights import Weights
+from mtf_model.graph import lookups
+from mtf_model.graph.program import Program, assemble
+from mtf_model.plan.settings import Settings
+
+_BYTES_PER_TRANSFER = 2**28
+# The first host of a TPU also keeps each replica's compiled program, of about this size.
+_PROGRAM_BYTES = 300 * 10**6
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    """A program as TensorFlow operations. `masters` are the whole, unsliced variables."""
+
+    lowering: Any
+    outputs: Mapping[str, Any]
+    updates: list[Any]
+    masters: Mapping[str, Any]
+
+    def scaffold(self, saved: Callable[[str | None], tuple[Weights, int]]) -> Any:
+        """Returns a Scaffold that takes the weights and step from `saved(checkpoint path)`."""
+        step_variable = tf.train.get_global_step()
+        loaded = {variable.ref() for variable in [step_variable, *self.masters.values()]}
+        others = tf.variables_initializer(
+            [v for v in tf.global_variables() if v.ref() not in loaded]
+        )
+
+        def load(session: Any, path: str | None) -> None:
+            weights, step = saved(path)
+            session.run(others)
+            _assign(session, [(step_variable, step)])
+            for names in groups_of(weights.shapes, _BYTES_PER_TRANSFER):
+                _assign(session, [(self.masters[name], weights.read(name)) for name in names])
+
+        return tf.train.Scaffold(
+            init_op=others,
+            init_fn=lambda _, session: load(session, None),
+            saver=_Loader(load),
+            local_init_op=tf.group(
+                tf.train.Scaffold.default_local_init_op(), self.lowering.copy_masters_to_slices()
+            ),
+        )
+
+    def read(self, session: Any, step: int) -> Weights:
+        """Returns the masters' values, fetched a group at a time as they are asked for."""
+        shapes = {name: tuple(master.shape.as_list()) for name, master in self.masters.items()}
+        group_of = {n: group for group in groups_of(shapes, _BYTES_PER_TRANSFER) for n in group}
+        fetched: dict[str, np.ndarray] = {}
+
+        def read(name: str) -> np.ndarray:
+            if name not in fetched:
+                fetched.clear()
+                fetched.update(session.run({n: self.masters[n] for n in group_of[name]}))
+            return np.asarray(fetched[name])
+
+        return Weights(f"the weights at step {step}", shapes, read)
+
+
+def lower(
+    program: Program,
+    features: Mapping[str, Any],
+    step: Any,
+    seed: Any,
+    settings: Settings,
+    params: Mapping[str, Any],
+) -> Lowered:
+    """Lowers for the TPU if Estimator's `params` say that this `model_fn` runs on one."""
+    network = program.network
+    on_tpu = bool(params.get("use_tpu")) and "context" in params
+    if on_tpu:
+        placer, mesh_impl = _tpu_mesh(network, params["context"], settings.model_parallelism)
+    else:
+        devices = list(settings.mesh_devices or [""] * network.mesh.size)
+        placer = None
+        mesh_impl = mtf.placement_mesh_impl.PlacementMeshImpl(
+            network.mesh_shape, network.layout_rules, devices
+        )
+
+    # After `tf.disable_v2_behavior()` the default is reference variables, with which a step's
+    # updates race against its reads.
+    with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
+        mesh = mtf.Mesh(mtf.Graph(), "mesh", placer)
+        built = assemble(program, mesh, features, step, seed)
+        masters = {variable.name: variable.get_master() for variable in mesh.graph.all_variables}
+        if not on_tpu:
+            lookups.use_lookups(mesh.graph, network.mesh)
+        with network.bindings.active():
+            lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl}, autostack=settings.autostack)
+    return Lowered(
+        lowering,
+        {name: lowering.export_to_tf_tensor(tensor) for name, tensor in built.outputs.items()},
+        [lowering.lowered_operation(update) for update in built.updates],
+        masters,
+    )
+
+
+def _tpu_mesh(network: Any, context: Any, model_parallelism: Any) -> tuple[Any, Any]:
+    """Returns where the master variables go among the hosts, and the mesh on the TPU's cores."""
+    hosts = [context.tpu_host_placement_function(host_id=n) for n in range(context.num_hosts)]
+    in_use = [_PROGRAM_BYTES * context.num_replicas] + [0] * (len(hosts) - 1)
+
+    simd, assignment = mtf.simd_mesh_impl, context.device_assignment
+    physical_shape = [int(size) for size in assignment.topology.mesh_shape]
+    if len(physical_shape) == 4:
+        physical_shape = simd.physical_shape_3d_from_topology_proto_4d(physical_shape)
+    if isinstance(model_parallelism, list | tuple):
+        order = simd.HierarchicalTiling(model_parallelism, physical_shape).logical_to_physical
+    else:
+        order = simd.auto_logical_to_physical_tpu(
+            network.mesh_shape.to_integer_list, physical_shape, device_assignment=assignment
+        )
+    mesh_impl = simd.SimdMeshImpl(
+        network.mesh_shape, network.layout_rules, None, assignment, logical_to_physical=order
+    )
+    return mtf.utils.BalancedVariablePlacer(hosts, in_use), mesh_impl
+
+
+class _Loader(tf.train.Saver):  # type: ignore[misc]
+    """Restores through the model directory's reader, which takes any dtype and missing slots."""
+
+    def __init__(self, load: Callable[[Any, str], None]) -> None:
+        super().__init__(sharded=True)
+        self._load = load
+
+    def restore(self, sess: Any, save_path: str) -> None:
+        self._load(sess, save_path)
+
+
+def _assign(session: Any, pairs: list[tuple[Any, Any]]) -> None:
+    """Sets variables by feeding their initializers, which adds nothing to a finished graph."""
+    feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
+    session.run([variable.initializer for variable, _ in pairs], feeds)

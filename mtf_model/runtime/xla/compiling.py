@@ -1,0 +1,65 @@
+"""Compiles a lowered program for a placement, with or without the devices being there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtf_model.graph.outline import Outline
+from mtf_model.runtime.xla.lowering import lower
+from mtf_model.runtime.xla.placement import Placement
+from mtf_model.runtime.xla.stacking import Stacks
+
+Arrays = Mapping[str, Any]
+
+
+def compile_training(outline: Outline, placement: Placement, stacks: Stacks) -> jax.stages.Compiled:
+    """Compiles `(buffers, batch, step, seed) -> (buffers, outputs)`, which reuses the buffers."""
+    lowered = lower(outline, placement.platform)
+
+    def train_step(buffers: Arrays, batch: Arrays, step: Any, seed: Any) -> tuple[Arrays, Arrays]:
+        state = stacks.unstack(buffers)
+        assigned, outputs = lowered.call(state, batch, step, seed)
+        return stacks.stack({**state, **assigned}), outputs
+
+    buffers = {
+        name: _abstract_variable(placement, stacks.dimensions(name), outline.variables[name].dtype)
+        for name in stacks.members
+    }
+    results = ({name: buffer.sharding for name, buffer in buffers.items()}, placement.everywhere)
+    jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
+    return jitted.lower(buffers, *_abstract_inputs(outline, placement)).compile()
+
+
+def compile_inference(
+    outline: Outline, placement: Placement, transposed: frozenset[str] = frozenset()
+) -> jax.stages.Compiled:
+    """Compiles `(state, batch, step, seed) -> outputs`."""
+    lowered = lower(outline, placement.platform, transposed)
+
+    def infer(state: Arrays, batch: Arrays, step: Any, seed: Any) -> Any:
+        return lowered.call(state, batch, step, seed)[1]
+
+    state = {
+        name: _abstract_variable(
+            placement, v.dimensions[:: -1 if name in transposed else 1], v.dtype
+        )
+        for name, v in outline.variables.items()
+    }
+    jitted = jax.jit(infer, out_shardings=placement.everywhere, keep_unused=True)
+    return jitted.lower(state, *_abstract_inputs(outline, placement)).compile()
+
+
+def _abstract_variable(placement: Placement, dimensions: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+    shape = [size for _, size in dimensions]
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=placement.of_variable(dimensions))
+
+
+def _abstract_inputs(outline: Outline, placement: Placement) -> tuple[Arrays, Any, Any]:
+    batch = {
+        name: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=placement.of_feature(s.dimensions))
+        for name, s in outline.signature.items()
+    }
+    scalar = jax.ShapeDtypeStruct((), np.int32, sharding=placement.everywhere)
+    return batch, scalar, scalar

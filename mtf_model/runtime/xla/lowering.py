@@ -1,0 +1,82 @@
+"""Lowers a program to a function that JAX can call on any platform."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import mesh_tensorflow as mtf
+import numpy as np
+import tensorflow.compat.v1 as tf
+from jax.experimental import jax2tf
+
+from mtf_model.compat.eager import eagerly
+from mtf_model.graph import lookups
+from mtf_model.graph.outline import Outline, without_tf_variables
+from mtf_model.graph.program import assemble
+from mtf_model.runtime.xla import thin_products
+from mtf_model.runtime.xla.pure_mesh import PureMesh
+
+Tensors = Mapping[str, Any]
+
+
+def lower(
+    outline: Outline, platform: str, transposed: frozenset[str] = frozenset()
+) -> jax.export.Exported:
+    """Returns `(state, batch, step, seed) -> (the variables assigned to, outputs)`.
+
+    TensorFlow has no TPU kernels, so it always lowers for the CPU. What it emits is plain
+    StableHLO, which is then labelled as fit for any platform.
+
+    Args:
+        outline: The program.
+        platform: What to tune it for: "cpu", "gpu" or "tpu".
+        transposed: The matrices that `state` holds transposed, for `thin_products`.
+    """
+    program = outline.program
+
+    def function(state: Tensors, batch: Tensors, step: Any, seed: Any) -> tuple[Tensors, Tensors]:
+        # A function's graph inherits the caller's collections. With them, scope names, and so
+        # the keys of random numbers, would depend on what was traced before.
+        tf_graph = tf.get_default_graph()
+        for key in tf_graph.collections:
+            tf_graph.clear_collection(key)
+        tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, tf.cast(step, tf.int64))
+
+        matrices = {name: state[name] for name in sorted(transposed)}
+        mesh_impl = PureMesh({**state, **{n: tf.transpose(m) for n, m in matrices.items()}})
+        with without_tf_variables():
+            mesh = mtf.Mesh(mtf.Graph(), "mesh")
+            built = assemble(program, mesh, batch, step, seed)
+            if platform != "tpu":
+                lookups.use_lookups(mesh.graph, program.network.mesh)
+            if matrices:
+                thin_products.use_thin_products(mesh.graph, matrices)
+            lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl}, autostack=False)
+        outputs = {name: lowering.export_to_tf_tensor(t) for name, t in built.outputs.items()}
+        return mesh_impl.assigned, outputs
+
+    scalar = jax.ShapeDtypeStruct((), np.int32)
+    export = jax.export.export(
+        jax.jit(jax2tf.call_tf(function, has_side_effects=False)),
+        platforms=["cpu"],
+        disabled_checks=[jax.export.DisabledSafetyCheck.platform()],
+    )
+    state = {
+        name: jax.ShapeDtypeStruct(v.shape[::-1] if name in transposed else v.shape, v.dtype)
+        for name, v in outline.variables.items()
+    }
+    batch = {name: jax.ShapeDtypeStruct(s.shape, s.dtype) for name, s in outline.signature.items()}
+    with eagerly(), _full_precision_products():
+        return export(state, batch, scalar, scalar)
+
+
+@contextlib.contextmanager
+def _full_precision_products() -> Iterator[None]:
+    """Makes TensorFlow mark its products so that no GPU or TPU rounds their float32 operands."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)

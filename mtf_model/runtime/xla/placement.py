@@ -1,0 +1,88 @@
+"""Where arrays live: layout rules turned into JAX shardings over real or virtual devices."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+
+from mtf_model.compat import jax_devices
+from mtf_model.errors import UsageError
+from mtf_model.graph.program import Dimensions
+from mtf_model.plan.mesh import Mesh
+from mtf_model.plan.plan import Plan
+from mtf_model.plan.settings import Settings
+
+
+class Placement:
+    """A mesh on particular devices."""
+
+    def __init__(self, mesh: Mesh, devices: Sequence[Any], fully_sharded: bool) -> None:
+        self.mesh = mesh
+        self.platform: str = devices[0].platform
+        self._fully_sharded = fully_sharded
+        names, sizes = zip(*mesh.axes or [("batch", 1)], strict=True)
+        self._jax_mesh = jax.sharding.Mesh(_arranged(devices, sizes), names)
+
+    @property
+    def everywhere(self) -> jax.sharding.NamedSharding:
+        return self._sharding([])
+
+    def of_feature(self, dimensions: Dimensions) -> jax.sharding.NamedSharding:
+        return self._sharding([self.mesh.axis_of(name) for name, _ in dimensions])
+
+    def of_variable(self, dimensions: Dimensions) -> jax.sharding.NamedSharding:
+        return self._sharding(self.mesh.split_of_variable(dimensions, self._fully_sharded))
+
+    def _sharding(self, axes: Sequence[Any]) -> jax.sharding.NamedSharding:
+        return jax.sharding.NamedSharding(self._jax_mesh, jax.sharding.PartitionSpec(*axes))
+
+
+def put(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Sends each device its own slice of an array, and no more."""
+    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+
+def devices_for(plan: Plan, settings: Settings) -> list[Any]:
+    """Returns one device for each place in the plan's mesh."""
+    if settings.mesh_devices:
+        return _named_devices(settings.mesh_devices)
+    if plan.platform == "cpu":
+        return jax_devices.virtual_cpus(plan.mesh.size)
+    devices = jax_devices.default_devices()
+    if devices[0].platform != plan.platform:
+        raise UsageError(
+            f"tpu={settings.tpu!r} on the xla runtime needs TPU chips in this machine, and JAX "
+            "finds none. Run on the TPU VM with the `tpu` extra installed, name a remote TPU with "
+            "runtime='estimator', or leave tpu out."
+        )
+    return devices[: plan.mesh.size]
+
+
+def _named_devices(names: Sequence[str]) -> list[Any]:
+    matches = [re.search(r"(?i)(cpu|gpu):(\d+)$", name) for name in names]
+    places = [(match[1].lower(), int(match[2])) for match in matches if match]
+    if len(set(places)) != len(names) or len({kind for kind, _ in places}) > 1:
+        raise UsageError(
+            f"mesh_devices={list(names)} must name different devices of one kind on the xla "
+            "runtime, such as ['gpu:0', 'gpu:1']. The estimator runtime has no such limit."
+        )
+    kind, needed = places[0][0], max(index for _, index in places) + 1
+    found = jax_devices.virtual_cpus(needed) if kind == "cpu" else jax_devices.default_devices()
+    if found[0].platform != kind or len(found) < needed:
+        raise UsageError(
+            f"mesh_devices={list(names)} needs {needed} GPUs, and JAX finds {found}. Name the "
+            "devices that are present, or install the `cuda` extra."
+        )
+    return [found[index] for _, index in places]
+
+
+def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
+    """Arranges devices so that on a TPU the later mesh axes get the fastest links."""
+    if devices[0].platform == "tpu" and len(devices) == len(devices[0].client.devices()):
+        return np.asarray(
+            mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        )
+    return np.array(devices).reshape(shape)

@@ -1,0 +1,66 @@
+"""`metrics.jsonl`, one line to a logged step, and the same figures for TensorBoard."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_model import storage
+from mtf_model.summaries import Summaries
+
+FILE = "metrics.jsonl"
+
+
+def read_metrics(directory: str) -> list[dict[str, Any]]:
+    """Returns the logged records, less a last one that a crash cut short."""
+    path = os.path.join(directory, FILE)
+    text = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
+    records = []
+    for line in text.splitlines():
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            records.append(record)
+    return records
+
+
+class MetricsLog:
+    """Goes on from `first_step`. What a stopped run logged beyond it will be trained again."""
+
+    def __init__(self, directory: str, first_step: int) -> None:
+        self._directory = directory
+        self._first_step = first_step
+        self._path = os.path.join(directory, FILE)
+        self._summaries: Summaries | None = None
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        if self._summaries is None:
+            kept = [r for r in read_metrics(self._directory) if r["step"] <= self._first_step]
+            storage.write(self._path, "".join(map(_line, kept)))
+            self._summaries = Summaries(self._directory)
+            self._summaries.restart_at(self._first_step + 1)
+        self._append(_line(record).encode())
+        self._summaries.write(record["step"], {k: v for k, v in record.items() if k != "step"})
+
+    def close(self) -> None:
+        if self._summaries:
+            self._summaries.close()
+
+    def _append(self, line: bytes) -> None:
+        """Appends where that works. Object stores and some mounted drives only replace files."""
+        if storage.is_local(self._path):
+            try:
+                with open(self._path, "ab") as file:
+                    file.write(line)
+            except OSError:
+                pass
+            else:
+                return
+        whole_lines = storage.read_bytes(self._path).rpartition(b"\n")
+        storage.write(self._path, whole_lines[0] + whole_lines[1] + line)
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, default=str) + "\n"

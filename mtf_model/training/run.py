@@ -1,0 +1,212 @@
+"""A training run, from its checks to its last checkpoint."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import tensorflow as tf
+
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.config import selectors
+from mtf_model.data.sources import open_source
+from mtf_model.data.stream import Position, Stream
+from mtf_model.errors import TrainingError, UsageError, whole_number
+from mtf_model.graph.cost import training_flops
+from mtf_model.graph.outline import Outline, outline
+from mtf_model.graph.program import Signature, signature_of
+from mtf_model.notices import counted, log
+from mtf_model.plan.settings import positive_number
+from mtf_model.preparation import Prepared
+from mtf_model.runtime.interface import Training
+from mtf_model.runtime.machine import runtime_for
+from mtf_model.training import lease
+from mtf_model.training.metrics_log import MetricsLog
+from mtf_model.training.monitor import Monitor, RunFacts
+from mtf_model.training.saver import Saver
+from mtf_model.training.start import Start
+from mtf_model.training.validation import Validation
+
+
+@dataclasses.dataclass(frozen=True)
+class RunLength:
+    """A number of steps or of epochs. Steps are absolute, unless they are `extra` to a start."""
+
+    steps: int | None
+    epochs: float | None
+    extra: bool
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise UsageError(
+                f"Give one of steps and epochs, not steps={self.steps} and epochs={self.epochs}."
+            )
+        if self.epochs is None:
+            whole_number("steps", self.steps, minimum=0)
+        else:
+            positive_number("epochs", self.epochs)
+
+    def last_step(self, start: Start, stream: Stream) -> int:
+        if self.steps is None:
+            assert self.epochs is not None
+            return start.run_start + stream.steps_in(self.epochs)
+        last = int(self.steps) + (start.run_start if self.extra else 0)
+        if last < start.step and not start.is_resumed:
+            raise UsageError(
+                f"steps={self.steps} is before the starting checkpoint's step, {start.step}. Give "
+                "the step to stop at, or use finetune, which counts extra steps."
+            )
+        return last
+
+
+class Run:
+    """One model's training in one directory, from one start."""
+
+    def __init__(self, directory: ModelDirectory, prepared: Prepared, start: Start) -> None:
+        self._directory, self._prepared, self._start = directory, prepared, start
+        given = prepared.settings.seed
+        self._seed = start.record.get("seed", 0) if given is None else given
+
+    def train(self, provider: Any, split: str, length: RunLength) -> None:
+        prepared, start = self._prepared, self._start
+        stream = self._stream(provider, split)
+        last_step = length.last_step(start, stream)
+        validation = self._validation(provider)
+        batches = stream.batches(self._position(stream))
+        first_batch = next(batches)
+        built = self._outline(signature_of(first_batch.features), last_step)
+        state = start.state(built.variables, prepared.network.bindings, self._seed)
+        if start.is_resumed and (
+            last_step <= start.step or (validation and validation.has_stalled(start.step))
+        ):
+            log.info(f"{self._directory.path} is at step {start.step}, and the run is finished.")
+            return
+
+        runtime = runtime_for(prepared.plan, prepared.settings, self._directory.path)
+        facts = dataclasses.replace(
+            self._facts(built, last_step), stream=stream.identity, epoch_size=stream.source.size
+        )
+        profiling = functools.partial(runtime.profiling, self._directory.path)
+        self._announce(built, stream, last_step)
+        with self._holding_the_directory():
+            monitor = self._monitor(
+                facts, validation, profiling if prepared.settings.profile else None
+            )
+            with monitor.watching(), self._explaining_memory():
+                if last_step == start.step:
+                    monitor.save_untrained(state)
+                else:
+                    fed = monitor.feed(itertools.chain([first_batch], batches))
+                    runtime.train(
+                        Training(built, state, fed, start.step, last_step, self._seed, monitor)
+                    )
+        if stream.source.size is None:
+            stream.shaper.report_cuts(stream.source.name)
+        log.info(f"Saved {self._directory.prefix(self._directory.nearest(-1))}")
+
+    def for_own_batches(
+        self, signature: Signature, last_step: int | None, stack: contextlib.ExitStack
+    ) -> Training:
+        """Sets up a run whose batches come from the caller's Estimator, until `stack` closes."""
+        start = self._start
+        built = self._outline(signature, last_step)
+        state = start.state(built.variables, self._prepared.network.bindings, self._seed)
+        end = 2**31 - 1 if last_step is None else last_step
+        stack.enter_context(self._holding_the_directory())
+        monitor = self._monitor(self._facts(built, end), None, None)
+        stack.enter_context(monitor.watching())
+        return Training(built, state, iter(()), start.step, end, self._seed, monitor)
+
+    def _stream(self, provider: Any, split: str) -> Stream:
+        prepared = self._prepared
+        option = functools.partial(prepared.network.bindings.take, selectors.TRAIN_DATASET)
+        reader, shaper = prepared.task_reader(), prepared.shaper()
+        seed = self._seed if option("seed") is None else option("seed")
+        source = open_source(provider, split, reader, seed, option("shuffle", True))
+        if source.size is not None:
+            for example in source.epoch(0):
+                shaper.shape(example)
+            shaper.report_cuts(source.name)
+            reader.tokenizer.report_unknown_characters(source.name)
+        members = prepared.settings.ensemble_inputs
+        shape = (*([members] if members else []), prepared.plan.batch_size)
+        return Stream(source, shaper, shape, option("pack", True))
+
+    def _position(self, stream: Stream) -> Position:
+        saved = dict(self._start.record.get("data") or {})
+        if saved.pop("stream", stream.identity) != stream.identity:
+            log.info("The data, seed or lengths are not the last run's, so the data starts afresh.")
+            return Position()
+        return Position(**saved)
+
+    def _validation(self, provider: Any) -> Validation | None:
+        settings = self._prepared.settings
+        if settings.validate_every:
+            return Validation(
+                self._prepared, provider, self._directory.path, self._start.record.get("best")
+            )
+        if settings.patience or settings.best_metric != "loss":
+            raise UsageError("patience and best_metric need validation. Give validate_every too.")
+        return None
+
+    def _outline(self, signature: Signature, last_step: int | None) -> Outline:
+        return outline(self._prepared.train_step(self._start.run_start, last_step), signature)
+
+    def _facts(self, built: Outline, last_step: int) -> RunFacts:
+        start = self._start
+        record = {
+            **start.record,
+            "run_start": start.run_start,
+            "origin": start.origin,
+            "seed": self._seed,
+        }
+        return RunFacts(start.step, last_step, training_flops(built), record)
+
+    def _monitor(self, facts: RunFacts, validation: Validation | None, profiling: Any) -> Monitor:
+        start, directory = self._start, self._directory
+        saver = Saver(directory, self._prepared, start.step if start.is_resumed else None)
+        metrics = MetricsLog(directory.path, start.step if start.is_resumed else -1)
+        return Monitor(facts, self._prepared.settings, saver, metrics, validation, profiling)
+
+    def _announce(self, built: Outline, stream: Stream, last_step: int) -> None:
+        prepared = self._prepared
+        prepared.announce()
+        for sentence in prepared.configuration.unused_overrides():
+            log.warning(sentence)
+        parameters = sum(v.size for v in built.variables.values() if v.trainable)
+        log.info(
+            f"{'Resuming' if self._start.is_resumed else 'Training'} {parameters:,} parameters on "
+            f"{stream.source.name}, from step {self._start.step} to {last_step}, with "
+            f"{counted(prepared.plan.batch_size, 'row')} a batch. Compiling first."
+        )
+
+    @contextlib.contextmanager
+    def _holding_the_directory(self) -> Iterator[None]:
+        directory, start = self._directory, self._start
+        with lease.holding(directory.path):
+            expected = {start.step, *start.damaged} if start.is_resumed else {None}
+            if directory.latest_step() not in expected:
+                raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
+            directory.tidy(start.step if start.is_resumed else -1, start.damaged)
+            yield
+
+    @contextlib.contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, tf.errors.ResourceExhaustedError, jax.errors.JaxRuntimeError) as error:
+            said = str(error).lower()
+            if isinstance(error, jax.errors.JaxRuntimeError) and not (
+                "resource_exhausted" in said or "out of memory" in said
+            ):
+                raise
+            plan = self._prepared.plan
+            raise TrainingError(
+                f"The {plan.platform.upper()} ran out of memory with batch_size={plan.batch_size} "
+                f"and sequence_length={plan.lengths.as_dict()}. Lower either, raise microbatches or "
+                "model_parallelism, or set fully_sharded=True or precision='bfloat16'. "
+                "`mtf-model plan` shows what a setting needs."
+            ) from error

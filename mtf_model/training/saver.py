@@ -1,0 +1,84 @@
+"""Writes checkpoints in the background, one at a time."""
+
+import concurrent.futures
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.weights import Weights, in_memory
+from mtf_model.errors import TrainingError
+from mtf_model.preparation import Prepared
+
+
+class Saver:
+    """Saves a run's states.
+
+    Attributes:
+        last_good: The last step whose checkpoint is known to be whole.
+    """
+
+    def __init__(
+        self, directory: ModelDirectory, prepared: Prepared, last_good: int | None
+    ) -> None:
+        self.last_good = last_good
+        self._directory = directory
+        self._prepared = prepared
+        self._operative_config: str | None = prepared.operative_config
+        self._writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._writing: concurrent.futures.Future[None] | None = None
+
+    def save(self, step: int, state: Weights, record: Mapping[str, Any], keep: int | None) -> None:
+        """Returns once the state is in host memory. The step `keep` is spared from removal."""
+        self.wait()
+        arrays = {name: state.read(name) for name in state.shapes}
+        self._writing = self._writer.submit(self._write, step, arrays, record, keep)
+
+    def check(self) -> None:
+        """Raises if a save has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self.wait()
+
+    @property
+    def what_is_safe(self) -> str:
+        if self.last_good is None:
+            return "No checkpoint had been saved yet."
+        return f"The last good checkpoint is {self._directory.prefix(self.last_good)}."
+
+    def _write(
+        self,
+        step: int,
+        arrays: Mapping[str, np.ndarray],
+        record: Mapping[str, Any],
+        keep: int | None,
+    ) -> None:
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise TrainingError(
+                    f"{name} is not finite after step {step}, so that step was not saved. "
+                    f"{self.what_is_safe} Lower the learning rate, and run again."
+                )
+        directory, prepared = self._directory, self._prepared
+        try:
+            if self._operative_config:
+                directory.describe(self._operative_config, prepared.vocabularies)
+                self._operative_config = None
+            directory.save(step, in_memory("", arrays), prepared.plan.precision.checkpoints, record)
+            self.last_good = step
+            if prepared.settings.keep_checkpoint_max:
+                directory.keep_only(prepared.settings.keep_checkpoint_max, step, keep)
+        except OSError as error:
+            raise TrainingError(
+                f"Step {step} could not be saved in {directory.path}: {error}. {self.what_is_safe} "
+                "Free some space or set keep_checkpoint_max, and run again."
+            ) from None
