@@ -1,6 +1,9 @@
 """Fetches the few files that a model needs from the Hugging Face Hub."""
 
+import contextlib
+import io
 import re
+import sys
 from collections.abc import Sequence
 
 from mtf_model.errors import UsageError
@@ -18,11 +21,14 @@ def could_be_a_name(text: str) -> bool:
 
 
 def download(name: str, patterns: Sequence[str]) -> str:
-    """Returns the local folder that holds the model's files that match, from the cache if it can."""
+    """Returns the local folder with the model's matching files, from the cache if it can."""
     import huggingface_hub  # Slow to import, and needed only here.
 
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     try:
-        return str(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        # The client draws its progress bars even into a log.
+        with contextlib.redirect_stderr(sys.stderr if is_watched else io.StringIO()):
+            return str(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise DownloadError(

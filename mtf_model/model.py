@@ -41,7 +41,7 @@ _Parameters = ParamSpec("_Parameters")
 
 
 def _noting_arguments(init: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
-    """Sets `_passed` to the arguments that the caller gave, which outrank gin as defaults do not."""
+    """Sets `_passed` to the arguments that the caller gave, which, unlike defaults, outrank gin."""
     signature = inspect.signature(init)
 
     @functools.wraps(init)
@@ -192,7 +192,7 @@ class MtfModel:
             mixture_or_task_name: A seqio task or mixture, or its name.
             finetune_steps: The number of extra steps.
             pretrained_model_dir: A model directory, a Hugging Face folder, or a name on the Hub.
-            pretrained_checkpoint_step: Which of a directory's checkpoints to take. -1 is its latest.
+            pretrained_checkpoint_step: Which of a directory's checkpoints. -1 is its latest.
             split: The split to train on.
             epochs: The passes to make over the split, in place of `finetune_steps`.
         """
@@ -336,7 +336,7 @@ class MtfModel:
             The paths that were written.
         """
         lines = text.read_lines(input_file)
-        options = {
+        options: dict[str, Any] = {
             "beam_size": beam_size,
             "temperature": temperature,
             "top_k": keep_top_k,
@@ -533,5 +533,5 @@ class MtfModel:
 
 gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)
 # So that a script's own `gin.parse_config_file` finds the presets and t5's files by name.
-for _folder in (search_path.PRESETS, search_path.T5_FILES, search_path.MESH_TENSORFLOW_FILES):
-    gin.add_config_file_search_path(str(_folder))
+for _folder in search_path.FOLDERS:
+    gin.add_config_file_search_path(_folder)

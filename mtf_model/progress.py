@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal or a notebook, and an occasional line in a log."""
+"""Progress on standard error: a bar in a terminal or notebook, and an occasional line in a log."""
 
 import logging
 import sys

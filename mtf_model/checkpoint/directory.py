@@ -152,7 +152,7 @@ class ModelDirectory:
         storage.remove(f"{self.prefix(step)}.json")
 
     def tidy(self, latest: int, damaged: Iterable[int]) -> None:
-        """Moves damaged checkpoints into `damaged/`, and removes the remains of unfinished saves."""
+        """Moves damaged checkpoints into `damaged/`, and removes what unfinished saves left."""
         for step in damaged:
             folder = self.file(f"damaged/{step}-{time.strftime('%Y%m%d-%H%M%S')}")
             storage.make_directory(folder)

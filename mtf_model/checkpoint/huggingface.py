@@ -42,7 +42,8 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
     if "shared.weight" not in files:
         # Saving keeps one name for a tensor that has several.
         aliases = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]
-        files.update({"shared.weight": files[alias] for alias in aliases if alias in files})
+        for alias in filter(files.__contains__, aliases):
+            files["shared.weight"] = files[alias]
     if config.get("tie_word_embeddings") and "shared.weight" in files:
         # transformers 5 can share the table without T5 1.0's scaling, which is untied here.
         files.setdefault(t5_names.OUTPUT_PROJECTION, files["shared.weight"])

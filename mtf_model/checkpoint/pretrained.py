@@ -33,9 +33,10 @@ def open_pretrained(source: storage.PathLike, step: int | str = -1) -> TrainedMo
         )
     if not isinstance(source, str) or not is_hub_name(name):
         folder, last = os.path.split(name)
+        nearest = suggestion(last, storage.names_in(folder))
         raise UsageError(
-            f"The pretrained model {name!r} does not exist.{suggestion(last, storage.names_in(folder))}"
-            f" Give a model directory, a checkpoint, or a Hub name such as {hub.T5_SMALL!r}."
+            f"The pretrained model {name!r} does not exist.{nearest} Give a model directory, a "
+            f"checkpoint, or a Hub name such as {hub.T5_SMALL!r}."
         )
     return huggingface.open_huggingface(hub.download(name, huggingface.FILES), name)
 

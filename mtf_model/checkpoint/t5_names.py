@@ -12,7 +12,7 @@ EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 UNUSED = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
 OUTPUT_PROJECTION = "lm_head.weight"
 
-# Mesh TensorFlow's gelu is the tanh approximation, which is what "gated-gelu" means to transformers.
+# Mesh TensorFlow's gelu is the tanh approximation, as "gated-gelu" is in transformers.
 _ACTIVATIONS = {"relu": "relu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "silu": "swish"}
 _MAX_DISTANCE = 128
 

@@ -90,7 +90,7 @@ def show_data(flags: Namespace) -> None:
 
 
 def open_model(flags: Namespace) -> Any:
-    """Returns the `MtfModel` of the flags. One that was not given is left to gin and the directory."""
+    """Returns the `MtfModel` of the flags. What they omit is left to gin and the directory."""
     for module in flags.module_import:
         _import(module)
     given = {k: v for k, v in vars(flags).items() if k in _CONSTRUCTOR_FLAGS and v is not None}
@@ -105,7 +105,7 @@ def _import(module: str) -> None:
         importlib.import_module(name)
     except ImportError as error:
         raise UsageError(
-            f"--module_import {module} fails: {error}. Give the path of its .py file, or install it."
+            f"--module_import {module} fails: {error}. Give its .py file, or install it."
         ) from None
 
 

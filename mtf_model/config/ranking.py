@@ -85,7 +85,7 @@ class Configuration:
         macros = [scope for scope, selector, _ in used if selector == MACRO]
 
         def was_used(key: Key) -> bool:
-            scope, selector, parameter = key
+            scope, selector, _ = key
             if selector == MACRO:
                 return key in used
             if selector in selectors.OF_SETTINGS:
@@ -151,9 +151,9 @@ def _settings_in(layer: Bindings) -> dict[str, Any]:
     keys.sort(key=lambda key: selectors.OF_SETTINGS.index(key[1]))
     found = {str(_setting_of(key)): layer.values[key] for key in keys}
     shape = found.get("mesh_shape")
-    if isinstance(shape, gin.config.ConfigurableReference):
-        if shape.configurable.selector == selectors.TPU_MESH_SHAPE:
-            del found["mesh_shape"]  # It says to use the topology, as a plan does unasked.
+    is_reference = isinstance(shape, gin.config.ConfigurableReference)
+    if is_reference and found["mesh_shape"].configurable.selector == selectors.TPU_MESH_SHAPE:
+        del found["mesh_shape"]  # It says to use the topology, as a plan does unasked.
     return found
 
 

@@ -11,7 +11,8 @@ from mtf_model.errors import UsageError, suggestion
 
 def _folder_of(package: str) -> pathlib.Path:
     spec = importlib.util.find_spec(package)
-    assert spec is not None and spec.origin is not None, f"{package} is not installed"
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"{package} is not installed")
     return pathlib.Path(spec.origin).parent
 
 
@@ -22,6 +23,7 @@ PRESETS = (
 )
 T5_FILES = _folder_of("t5") / "models" / "gin"
 MESH_TENSORFLOW_FILES = _folder_of("mesh_tensorflow") / "transformer" / "gin"
+FOLDERS = (str(PRESETS), str(T5_FILES), str(MESH_TENSORFLOW_FILES))
 DEFAULTS = str(MESH_TENSORFLOW_FILES / "defaults.gin")
 
 
@@ -36,7 +38,7 @@ def find(name: str, beside: str | None = None) -> str:
         name: A path, or a name on the search path.
         beside: The file that includes it, whose folder is searched as well.
     """
-    folders = [*gin_internals.search_paths(), PRESETS, T5_FILES, MESH_TENSORFLOW_FILES]
+    folders = [*gin_internals.search_paths(), *FOLDERS]
     if beside:
         folders.insert(1, os.path.dirname(beside))
     name = storage.as_path(name)

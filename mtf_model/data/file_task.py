@@ -108,7 +108,7 @@ def register_task(
         raise UsageError(f"The task {name!r} has no data. Give train=, validation= or test=.")
     if not isinstance(name, str) or not re.fullmatch(r"[\w.:#]+", name):
         raise UsageError(
-            f"name={name!r} is not a task name that seqio accepts. Use letters, digits, '_' and '.'."
+            f"name={name!r} is not a name that seqio accepts. Use letters, digits, '_' and '.'."
         )
     if name in seqio.TaskRegistry.names() and not isinstance(
         seqio.TaskRegistry.get(name), FileTask

@@ -10,6 +10,7 @@ import numpy as np
 from mtf_model.data import packing
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.sources import Mixture, Source
+from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
 
 # Examples are packed this many at a time. Changing it changes every saved position.
@@ -100,7 +101,7 @@ class Stream:
 
     def _windows(
         self, epoch: int, skip: int
-    ) -> Iterator[tuple[list[list[packing.Tokens]], Mapping[str, int], int]]:
+    ) -> Iterator[tuple[list[list[Tokens]], Mapping[str, int], int]]:
         """Yields the rows of each window, their lengths, and the number of examples in them."""
         examples = self.source.epoch(epoch, skip)
         while window := list(itertools.islice(examples, WINDOW)):

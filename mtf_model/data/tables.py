@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from mtf_model.data import columns as column_rules
 from mtf_model.data.columns import Columns, Example, normalized
@@ -47,10 +48,9 @@ def read_table(file: TextFile, columns: Columns | None, usual_delimiter: str) ->
     header = [normalized(name) for name in names]
 
     for line, fields in itertools.chain(sample[start:], rows):
-        if start and fields[0].strip().lower() == names[0].lower():
-            if [normalized(field) for field in fields] == header:
-                log.info(f"{file.path}, line {line}: skipped a repeat of the header.")
-                continue
+        if start and normalized(fields[0]) == header[0] and list(map(normalized, fields)) == header:
+            log.info(f"{file.path}, line {line}: skipped a repeat of the header.")
+            continue
         if len(fields) <= max(places) or _width(fields) > len(names):
             raise UsageError(
                 f"{file.path}, line {line}: the row has {counted(len(fields), 'field')}, and the "
@@ -101,7 +101,7 @@ def _sniff(file: TextFile, columns: Columns | None, usual: str) -> _Dialect:
 
     def merit(delimiter: str) -> tuple[bool, float, bool]:
         """Whether a header shows, and what share of the rows agree on two or more fields."""
-        quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
         rows: list[list[str]] = []
         try:
             rows.extend(

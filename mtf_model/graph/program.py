@@ -48,7 +48,7 @@ class Program(Protocol):
 
 
 def signature_of(batch: Mapping[str, Any]) -> Signature:
-    """Names the dimensions of features shaped [batch], [batch, length] or with an ensemble first."""
+    """Names the dimensions of features: [batch], [batch, length] or [ensemble, batch, length]."""
     names = {1: ("batch",), 2: ("batch", "length"), 3: ("ensemble", "batch", "length")}
     return {
         name: FeatureSpec(

@@ -28,7 +28,7 @@ class Sampler:
     uses_top_p: bool = False
 
     def choose(self, logits: Any, draws: Any, features: Features) -> Any:
-        """Returns a token for each of the `draws`, given logits with `vocab` as one more dimension."""
+        """Returns a token for each of the `draws`. The logits have `vocab` as well, last."""
         vocab = logits.shape.dims[-1]
         scaled = mtf.to_float(logits) / features["temperature"]
         whole = mtf.rename_dimension(scaled, vocab.name, "whole_vocab")

@@ -71,7 +71,7 @@ class TrainStep:
         return Built(outputs, updates)
 
     def _losses(self, model: Any, features: Features) -> dict[str, Any]:
-        sums = {}
+        sums: dict[str, Any] = {}
 
         def measure(logits: Any, targets: Any) -> None:
             nats, counts = self.network.cross_entropy(logits, targets)

@@ -24,7 +24,7 @@ class Runners:
         self._announce = announce
         self._lock = threading.RLock()
         self._runtime: tuple[Hashable, Runtime] | None = None
-        self._runners: collections.OrderedDict[Hashable, tuple[Variables, Runner]]
+        self._runners: collections.OrderedDict[object, tuple[Variables, Runner]]
         self._runners = collections.OrderedDict()
 
     def run(

@@ -153,7 +153,7 @@ def _tiled_axes(topology: Topology, tiling: Sequence[Any]) -> Axes:
 
 def _pairs(setting: str, value: Any, example: str) -> list[tuple[str, Any]]:
     try:
-        items = re.findall(r"[^,;\s]+", re.sub(r"\s*:\s*", ":", value))
+        items: Any = re.findall(r"[^,;\s]+", re.sub(r"\s*:\s*", ":", value))
     except TypeError:
         items = value.items() if isinstance(value, Mapping) else value
     try:

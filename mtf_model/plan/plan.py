@@ -144,7 +144,7 @@ def _check_microbatches(microbatches: int | None, rows_per_replica: int) -> None
     if microbatches and rows_per_replica % microbatches:
         raise UsageError(
             f"microbatches={microbatches} must divide the {rows_per_replica} rows that each "
-            f"replica has of a batch. Use one of {divisors(rows_per_replica)}, or change batch_size."
+            f"replica has of a batch. Use one of {divisors(rows_per_replica)}."
         )
 
 

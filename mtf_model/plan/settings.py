@@ -16,6 +16,8 @@ from mtf_model.plan.precision import FORMATS
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned")
 RUNTIMES = ("auto", "xla", "estimator")
 MAX_SEED = 2**31 - 1
+_DEFAULT_RULES = mesh.parse_rules(mesh.DEFAULT_LAYOUT_RULES)
+_DEFAULT_LENGTHS = parse_lengths(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Settings:
     model_parallelism: Any = None
     ensemble_parallelism: int | None = None
     mesh_shape: mesh.Axes | None = None
-    layout_rules: mesh.Rules = mesh.parse_rules(mesh.DEFAULT_LAYOUT_RULES)
+    layout_rules: mesh.Rules = _DEFAULT_RULES
     mesh_devices: tuple[str, ...] | None = None
     runtime: str = "auto"
     autostack: bool = True
@@ -39,7 +41,7 @@ class Settings:
 
     model_type: str | None = None
     batch_size: Any = None
-    sequence_length: Lengths = parse_lengths(None)
+    sequence_length: Lengths = _DEFAULT_LENGTHS
     microbatches: int | None = None
     ensemble_inputs: int | None = None
     precision: str | None = None

@@ -70,8 +70,11 @@ class Monitor:
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._interruption.deferred(lambda: bool(self._line or self._fed)))
-            for part in filter(None, (self._saver, self._metrics, self._validation, self._profile)):
-                stack.callback(part.close)
+            stack.callback(self._saver.close)
+            stack.callback(self._metrics.close)
+            if self._validation:
+                stack.callback(self._validation.close)
+            stack.enter_context(self._profile)
             stack.enter_context(self._progress)
             yield
 

@@ -176,10 +176,13 @@ class Run:
         prepared.announce()
         for sentence in prepared.configuration.unused_overrides():
             log.warning(sentence)
+        if last_step == self._start.step:
+            return
         parameters = sum(v.size for v in built.variables.values() if v.trainable)
         log.info(
-            f"{'Resuming' if self._start.is_resumed else 'Training'} {parameters:,} parameters on "
-            f"{stream.source.name}, from step {self._start.step} to {last_step}, with "
+            f"Training {parameters:,} parameters on {stream.source.name}, "
+            f"{'resuming ' * self._start.is_resumed}from step {self._start.step} "
+            f"to {last_step}, with "
             f"{counted(prepared.plan.batch_size, 'row')} a batch. Compiling first."
         )
 
@@ -206,7 +209,7 @@ class Run:
             plan = self._prepared.plan
             raise TrainingError(
                 f"The {plan.platform.upper()} ran out of memory with batch_size={plan.batch_size} "
-                f"and sequence_length={plan.lengths.as_dict()}. Lower either, raise microbatches or "
-                "model_parallelism, or set fully_sharded=True or precision='bfloat16'. "
+                f"and sequence_length={plan.lengths.as_dict()}. Lower either, raise microbatches "
+                "or model_parallelism, or set fully_sharded=True or precision='bfloat16'. "
                 "`mtf-model plan` shows what a setting needs."
             ) from error

@@ -97,8 +97,8 @@ def _last_whole_checkpoint(directory: ModelDirectory) -> Start:
         named = directory.named_step()
         if named is not None and named > latest:
             problems[named] = DamagedCheckpointError(f"{directory.prefix(named)}.index is missing.")
-        for error in problems.values():
-            log.warning(f"{error} Going on from step {step} instead.")
+        for problem in problems.values():
+            log.warning(f"{problem} Going on from step {step} instead.")
         return Start(
             model, True, record.get("run_start", 0), record.get("origin"), record, tuple(problems)
         )
@@ -106,7 +106,7 @@ def _last_whole_checkpoint(directory: ModelDirectory) -> Start:
 
 
 def _selected(weights: Weights, variables: Variables, bindings: Bindings) -> Weights:
-    """Applies Mesh TensorFlow's gin hooks, which choose and rename what is taken from a checkpoint."""
+    """Applies Mesh TensorFlow's gin hooks, which choose and rename what a checkpoint gives."""
     pattern = bindings.take(selectors.MODEL_FN, "init_variable_filter") or ""
     with bindings.active():
         wanted = filter(mtf_utils.should_load_variable, variables)

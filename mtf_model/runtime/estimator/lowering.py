@@ -1,4 +1,4 @@
-"""Lowers a program inside an Estimator's `model_fn`, and moves values in and out of its variables."""
+"""Lowers a program in an Estimator's `model_fn`, and moves values in and out of its variables."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

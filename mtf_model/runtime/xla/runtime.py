@@ -102,7 +102,7 @@ def _inputs(compiled: Any, batch: Batch, step: int, seed: int) -> Any:
     return jax.tree.map(put, values, tuple(compiled.input_shardings[0][1:]))
 
 
-def _is_ready(outputs: Mapping[str, jax.Array]) -> bool:
+def _is_ready(outputs: Mapping[str, Any]) -> bool:
     return all(value.is_ready() for value in outputs.values())
 
 

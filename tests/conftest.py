@@ -1,0 +1,100 @@
+import logging
+import os
+import pathlib
+import shutil
+
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+import gin
+import pytest
+import toy
+
+import mtf_model
+from mtf_model import cli
+
+SHARED = pathlib.Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(params=["xla", "estimator"])
+def runtime(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        if os.environ.get("CI") == "true":
+            pytest.fail(f"CI needs the reference data in {SHARED}")
+        pytest.skip(f"The reference data is not in {SHARED}")
+    return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _clean_gin():
+    yield
+    gin.clear_config()
+
+
+@pytest.fixture
+def notices():
+    """The lines that the package has logged."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("mtf_model").addHandler(handler)
+    yield lines
+    logging.getLogger("mtf_model").removeHandler(handler)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `mtf-model` in this process, and returns its exit status, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with the toy task's files and vocabulary. The task is registered as "toy"."""
+    folder = tmp_path_factory.mktemp("data")
+    toy.write_files(folder)
+    mtf_model.register_task("toy", train=folder / "train.csv", validation=folder / "test.csv")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(data, tmp_path_factory):
+    """Returns the directory of a model that has learned the toy task. Do not train in it."""
+    directories = {}
+
+    def directory_of(model_type="bitransformer"):
+        if model_type not in directories:
+            path = tmp_path_factory.mktemp(model_type)
+            options = {"model_type": model_type, "learning_rate_schedule": 0.03, "batch_size": 16}
+            toy.model(path, data, **options).train("toy", toy.TRAINED_STEPS)
+            directories[model_type] = path
+        return directories[model_type]
+
+    return directory_of
+
+
+@pytest.fixture
+def copy_of_trained(trained, tmp_path):
+    return pathlib.Path(shutil.copytree(trained(), tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def untrained(data, tmp_path_factory):
+    """The directory of an encoder-decoder at step 0. Do not train in it."""
+    path = tmp_path_factory.mktemp("untrained")
+    toy.model(path, data).train("toy", 0)
+    return path

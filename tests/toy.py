@@ -1,0 +1,116 @@
+"""A task that a one-layer model learns in seconds, and ways to look at what a run left."""
+
+import csv
+import io
+import itertools
+import json
+import pathlib
+import random
+
+import numpy as np
+import sentencepiece
+import tensorflow as tf
+
+import mtf_model
+
+WORDS = {
+    "red": "rot",
+    "blue": "blau",
+    "green": "gruen",
+    "cat": "katze",
+    "dog": "hund",
+    "fox": "fuchs",
+}
+TRAINED_STEPS = 400
+LENGTHS = {"inputs": 12, "targets": 10}
+ONE_LAYER = ["num_layers = 1", "num_heads = 4", "d_kv = 8", "dropout_rate = 0.0"]
+
+
+def examples():
+    """Returns every sequence of one to three words with its translation, shuffled."""
+    phrases = [words for n in (1, 2, 3) for words in itertools.product(WORDS, repeat=n)]
+    random.Random(0).shuffle(phrases)
+    return [(" ".join(words), " ".join(WORDS[word] for word in words)) for words in phrases]
+
+
+TEST, TRAIN = examples()[:24], examples()[24:]
+INPUTS, TARGETS = (list(side) for side in zip(*TEST, strict=True))
+
+
+def write_csv(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("inputs", "targets"), *rows])
+    return path
+
+
+def write_vocabulary(path, words, **ids):
+    """Writes a SentencePiece model in which each word is a token."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(words),
+        model_writer=model,
+        model_type="word",
+        vocab_size=len(words) + 3,
+        minloglevel=2,
+        **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, **ids},
+    )
+    path.write_bytes(model.getvalue())
+    return path
+
+
+def write_files(folder):
+    write_csv(folder / "train.csv", TRAIN)
+    write_csv(folder / "test.csv", TEST)
+    write_vocabulary(folder / "words.model", [*WORDS, *WORDS.values()])
+
+
+def model(path, data, bindings=(), **options):
+    """Returns a one-layer model with the toy vocabulary."""
+    defaults = {
+        "gin_file": "t5.1.0.tiny",
+        "extra_gin_bindings": [*ONE_LAYER, *bindings],
+        "vocabulary": data / "words.model",
+        "batch_size": 4,
+        "sequence_length": LENGTHS,
+        "log_every": 1,
+    }
+    return mtf_model.MtfModel(path, **{**defaults, **options})
+
+
+def tensors(directory, step=None):
+    """Reads a checkpoint with TensorFlow's own reader."""
+    prefix = f"{directory}/model.ckpt-{step}" if step is not None else str(directory)
+    reader = tf.train.load_checkpoint(prefix)
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def weights(directory, step=None):
+    found = tensors(directory, step)
+    return {k: v for k, v in found.items() if k != "global_step" and "_slot_" not in k}
+
+
+def logged(directory, name):
+    lines = (pathlib.Path(directory) / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line).get(name) for line in lines]
+
+
+def steps(directory):
+    return sorted(int(path.name[11:-6]) for path in pathlib.Path(directory).glob("*.index"))
+
+
+def snapshot(directory):
+    return {p: p.read_bytes() for p in pathlib.Path(directory).rglob("*") if p.is_file()}
+
+
+def assert_close(actual, expected, tolerance):
+    """Compares tensors by name, each relative to its root mean square."""
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        scale = np.sqrt(np.mean(np.square(value.astype(np.float64))))
+        np.testing.assert_allclose(actual[name], value, 0, tolerance * scale, err_msg=name)
+
+
+def task(folder, rows, **options):
+    """Registers rows as both splits of a task."""
+    path = write_csv(folder / "rows.csv", rows)
+    return mtf_model.register_task("rows", train=path, validation=path, **options).name
