@@ -2,9 +2,12 @@ import logging
 import os
 import pathlib
 import shutil
+import tempfile
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+_CACHE = tempfile.TemporaryDirectory()
+os.environ.setdefault("MTF_MODEL_CACHE", _CACHE.name)
 
 import gin
 import pytest

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph
+from mtf_model.compat.fingerprint import fingerprint
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
 from mtf_model.graph.program import Dimensions, Program, Signature, assemble
@@ -56,12 +57,14 @@ class Outline:
 
     Attributes:
         operations: Each `mtf.Operation` that an output or update needs, with its enclosing loops.
+        fingerprint: Equal for two outlines only if they compute the same. None if that is unknown.
     """
 
     program: Program
     signature: Signature
     variables: Variables
     operations: Sequence[tuple[Any, tuple[Any, ...]]]
+    fingerprint: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +89,10 @@ def without_tf_variables() -> Iterator[None]:
 
 def outline(program: Program, signature: Signature) -> Outline:
     """Builds a program, and refuses it if its mesh cannot split it evenly."""
-    with tf.Graph().as_default(), without_tf_variables():
+    with tf.Graph().as_default() as tf_graph, without_tf_variables():
         step = tf.placeholder(tf.int64, [])
         tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, step)
-        features = {name: tf.placeholder(s.dtype, s.shape) for name, s in signature.items()}
+        features = {name: tf.placeholder(s.dtype, s.shape, name) for name, s in signature.items()}
         graph = mtf.Graph()
         try:
             built = assemble(program, mtf.Mesh(graph, "mesh"), features, step, step)
@@ -121,9 +124,8 @@ def outline(program: Program, signature: Signature) -> Outline:
         for variable in graph.all_variables
     }
     needed = mesh_graph.needed_for([*built.updates, *(t.operation for t in built.outputs.values())])
-    return Outline(
-        program, signature, variables, [pair for pair in operations if pair[0] in needed]
-    )
+    digest = fingerprint((op for op, _ in operations), tf_graph, dict(built.outputs))
+    return Outline(program, signature, variables, [p for p in operations if p[0] in needed], digest)
 
 
 def _check_layout(program: Program, shapes: set[Any]) -> None:

@@ -14,7 +14,7 @@ from mtf_model.compat.eager import eagerly
 from mtf_model.graph import lookups
 from mtf_model.graph.outline import Outline, without_tf_variables
 from mtf_model.graph.program import assemble
-from mtf_model.runtime.xla import thin_products
+from mtf_model.runtime.xla import cache, thin_products
 from mtf_model.runtime.xla.pure_mesh import PureMesh
 
 Tensors = Mapping[str, Any]
@@ -33,6 +33,12 @@ def lower(
         platform: What to tune it for: "cpu", "gpu" or "tpu".
         transposed: The matrices that `state` holds transposed, for `thin_products`.
     """
+    choices = (platform, outline.program.network.mesh, sorted(transposed))
+    key = outline.fingerprint and f"{outline.fingerprint}/{choices}"
+    return cache.lowered(key, lambda: _trace(outline, platform, transposed))
+
+
+def _trace(outline: Outline, platform: str, transposed: frozenset[str]) -> jax.export.Exported:
     program = outline.program
 
     def function(state: Tensors, batch: Tensors, step: Any, seed: Any) -> tuple[Tensors, Tensors]:

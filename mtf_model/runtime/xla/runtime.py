@@ -14,7 +14,7 @@ from mtf_model.graph.program import Batch
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.interface import Runner, Training
-from mtf_model.runtime.xla import compiling, thin_products
+from mtf_model.runtime.xla import cache, compiling, thin_products
 from mtf_model.runtime.xla.placement import Placement, devices_for, put
 from mtf_model.runtime.xla.stacking import Stacks
 
@@ -26,6 +26,7 @@ class XlaRuntime:
         self._settings = settings
         self._placement = Placement(plan.mesh, devices_for(plan, settings), settings.fully_sharded)
         self._loaded = _LoadedWeights()
+        cache.keep_compiled_programs()
 
     def train(self, training: Training) -> None:
         outline, observer = training.outline, training.observer

@@ -1,0 +1,48 @@
+"""The work that every contender does, and the protocol by which it is timed.
+
+A contender is a process that does one workload, once for each line on its standard input, and
+answers each with a line of JSON. This file must also run on the original's Python 3.10.
+"""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+VOCAB_SIZE = 32100
+TRAIN_ROWS, TRAIN_LENGTHS = 8, {"inputs": 128, "targets": 32}
+DECODE_ROWS, DECODE_LENGTHS = 16, {"inputs": 64, "targets": 32}
+LEARNING_RATE = 0.001
+# With this, every row takes all 32 greedy steps.
+NEVER_END = "Unitransformer.sample_autoregressive.never_end = True"
+
+
+def random_ids(rows: int, length: int) -> np.ndarray:
+    """Returns full rows, each ending in the end-of-sequence token."""
+    ids = np.random.default_rng(length).integers(3, 32000, (rows, length), np.int32)
+    ids[:, -1] = 1
+    return ids
+
+
+def train_batch() -> dict[str, np.ndarray]:
+    return {side: random_ids(TRAIN_ROWS, length) for side, length in TRAIN_LENGTHS.items()}
+
+
+def decode_batch() -> np.ndarray:
+    return random_ids(DECODE_ROWS, DECODE_LENGTHS["inputs"])
+
+
+class Turns:
+    """Times the work between `begin` and `end`. `begin` waits for the contender's turn."""
+
+    def begin(self) -> None:
+        if not sys.stdin.readline():
+            os._exit(0)
+        self._start = time.perf_counter()
+
+    def end(self, result: Any = None) -> None:
+        seconds = time.perf_counter() - self._start
+        print(json.dumps({"seconds": seconds, "result": result}), flush=True)

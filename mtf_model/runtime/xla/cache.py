@@ -1,0 +1,81 @@
+"""Keeps lowered and compiled programs on disk, so that a second start takes seconds.
+
+`MTF_MODEL_CACHE` names the folder, or is "off". The folder may be deleted at any time.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import pathlib
+import platform
+from collections.abc import Callable
+
+import jax
+import tensorflow as tf
+
+import mtf_model
+from mtf_model import storage
+
+_MOST_LOWERED_PROGRAMS = 500
+_MOST_COMPILED_BYTES = 2 * 2**30
+_DIGEST_BYTES = 32
+
+
+def folder() -> pathlib.Path | None:
+    chosen = os.environ.get("MTF_MODEL_CACHE")
+    if chosen == "off":
+        return None
+    return pathlib.Path(chosen or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/mtf_model").expanduser()
+
+
+def lowered(key: str | None, lower: Callable[[], jax.export.Exported]) -> jax.export.Exported:
+    """Returns the program stored under a key. One that is absent or damaged is lowered afresh."""
+    root = folder()
+    if key is None or root is None:
+        return lower()
+    path = root / "lowered" / hashlib.sha256(f"{_code_version()}/{key}".encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
+            path.touch()
+            return jax.export.deserialize(bytearray(stored[_DIGEST_BYTES:]))
+
+    serialized = lower().serialize()
+    with contextlib.suppress(OSError):  # A full or read-only disk costs only the cache.
+        storage.write(str(path), hashlib.sha256(serialized).digest() + serialized)
+        by_last_use = sorted(path.parent.iterdir(), key=os.path.getmtime)
+        for old in by_last_use[:-_MOST_LOWERED_PROGRAMS]:
+            old.unlink()
+    # Read back, so that JAX's cache is given the same program now as on the next start.
+    return jax.export.deserialize(serialized)
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's own cache, unless the user has set it up already."""
+    root = folder()
+    if root is None or jax.config.jax_compilation_cache_dir:
+        return
+    compiled = root / "compiled" / _processor()
+    if not storage.obstacle_to_writing(str(compiled)):
+        jax.config.update("jax_compilation_cache_dir", str(compiled))
+        jax.config.update("jax_compilation_cache_max_size", _MOST_COMPILED_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@functools.cache
+def _code_version() -> str:
+    versions = [importlib.metadata.version(name) for name in ("mesh-tensorflow", "jax", "jaxlib")]
+    digest = hashlib.sha256(repr([tf.__version__, *versions]).encode())
+    for source in sorted(pathlib.Path(mtf_model.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _processor() -> str:
+    """Names the CPU's instruction set, since a home folder may be shared by unlike machines."""
+    features = ""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        features = next((line for line in file if line.startswith(("flags", "Features"))), "")
+    return f"{platform.machine()}-{hashlib.sha256(features.encode()).hexdigest()[:8]}"
