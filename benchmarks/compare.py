@@ -18,7 +18,9 @@ WARM_UP_TURNS = 3
 
 
 @contextlib.contextmanager
-def contender(python: str, script: str, workload: str, model_dir: str) -> Iterator[subprocess.Popen]:
+def contender(
+    python: str, script: str, workload: str, model_dir: str
+) -> Iterator[subprocess.Popen]:
     with tempfile.TemporaryFile("w+") as errors:
         command = [python, str(HERE / script), workload, model_dir]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}

@@ -47,7 +47,9 @@ def train(model_dir: str) -> None:
 
 def decode(model_dir: str) -> None:
     gin.parse_config(workloads.NEVER_END)
-    gin.bind_parameter("Bitransformer.decode.max_decode_length", workloads.DECODE_LENGTHS["targets"])
+    gin.bind_parameter(
+        "Bitransformer.decode.max_decode_length", workloads.DECODE_LENGTHS["targets"]
+    )
     model = t5.models.MtfModel(
         model_dir, None, batch_size=workloads.DECODE_ROWS, sequence_length=workloads.DECODE_LENGTHS
     )

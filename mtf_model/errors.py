@@ -14,6 +14,10 @@ class TrainingError(RuntimeError):
     """A run that started well and could not go on. Its saved checkpoints are intact."""
 
 
+class HostLostError(TrainingError):
+    """A run on several hosts that lost one. The process cannot use JAX again, and should exit."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" if `name` looks like a slip for a known name, else ""."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

@@ -4,9 +4,7 @@ from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import fitted
 from mtf_model.errors import UsageError
-from mtf_model.graph.outline import outline
-from mtf_model.graph.program import FeatureSpec
-from mtf_model.graph.score import Score
+from mtf_model.graph.score import outline_of_weights
 from mtf_model.notices import log
 from mtf_model.preparation import Prepared
 
@@ -24,8 +22,7 @@ def write_import(
     directory: ModelDirectory, prepared: Prepared, model: TrainedModel, origin: str
 ) -> None:
     """Saves the model at step 0, once its graph is seen to use every tensor and lack none."""
-    spec = FeatureSpec((("batch", prepared.plan.mesh.replicas), ("length", 2)))
-    variables = outline(Score(prepared.network), {"inputs": spec, "targets": spec}).variables
+    variables = outline_of_weights(prepared.network).variables
     weights = fitted(variables, model.weights, seed=0)
     try:
         directory.describe(prepared.operative_config, prepared.vocabularies)

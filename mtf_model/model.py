@@ -9,33 +9,32 @@ from typing import Any, ParamSpec
 import gin
 import mesh_tensorflow as mtf
 import seqio
-from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model import importing, storage
 from mtf_model.checkpoint.directory import ModelDirectory, is_one_step
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
-from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.compat.eager import eagerly
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
 from mtf_model.config.given import Given
-from mtf_model.config.ranking import Configuration, configure
 from mtf_model.data import text
 from mtf_model.data.tasks import find_task
-from mtf_model.errors import UsageError
+from mtf_model.errors import UsageError, one_of
+from mtf_model.export import EXPORT_FORMATS
+from mtf_model.export.huggingface import export_huggingface
+from mtf_model.export.saved_model import export_saved_model
+from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.loaded import Loaded, Runners
 from mtf_model.notices import log
 from mtf_model.plan.mesh import DEFAULT_LAYOUT_RULES
-from mtf_model.plan.plan import Plan, make_plan
-from mtf_model.preparation import Prepared, prepare
-from mtf_model.runtime.machine import ThisMachine
+from mtf_model.preparer import Preparer
 from mtf_model.standalone_estimator import standalone_estimator
 from mtf_model.storage import PathLike
 from mtf_model.training import lease
+from mtf_model.training.report import report
 from mtf_model.training.run import Run, RunLength
-from mtf_model.training.start import Pretrained, Start, find_start
+from mtf_model.training.start import Pretrained, find_start
 
 _Parameters = ParamSpec("_Parameters")
 
@@ -100,6 +99,9 @@ class MtfModel:
         microbatches: int | None = None,
         ensemble_parallelism: int | None = None,
         fully_sharded: bool = False,
+        coordinator: str | None = None,
+        hosts: int | None = None,
+        host_index: int | None = None,
         clip_gradient_norm: float | None = None,
         log_every: int = 10,
         validate_every: int | None = None,
@@ -110,12 +112,11 @@ class MtfModel:
         profile: bool = False,
     ) -> None:
         self._directory = ModelDirectory(model_dir)
-        self._vocabulary = vocabulary
-        self._machine = ThisMachine()
         self._runners = Runners(self._directory.path)
         with quiet_loggers():
-            self._given = Given(self._passed, gin_file, extra_gin_bindings)
-            self._plan()
+            given = Given(self._passed, gin_file, extra_gin_bindings)
+            self._preparer = Preparer(self._directory, given, vocabulary)
+            self._preparer.check()
 
     @property
     def model_dir(self) -> str:
@@ -124,7 +125,7 @@ class MtfModel:
     @property
     def batch_size(self) -> int:
         """The rows in a global batch. Assign a number or a (method, value) pair to change it."""
-        return self._plan().batch_size
+        return self._preparer.plan().batch_size
 
     @batch_size.setter
     def batch_size(self, batch_size: int | tuple[str, int]) -> None:
@@ -132,7 +133,7 @@ class MtfModel:
 
     @property
     def sequence_length(self) -> dict[str, int]:
-        return self._plan().lengths.as_dict()
+        return self._preparer.plan().lengths.as_dict()
 
     @sequence_length.setter
     def sequence_length(self, sequence_length: int | Mapping[str, int]) -> None:
@@ -141,12 +142,12 @@ class MtfModel:
     @property
     def mesh_shape(self) -> Any:
         """The mesh, as an `mtf.Shape`."""
-        return mtf.convert_to_shape(list(self._plan().mesh.axes))
+        return mtf.convert_to_shape(list(self._preparer.plan().mesh.axes))
 
     @property
     def layout_rules(self) -> Any:
         """The layout, as `mtf.LayoutRules`."""
-        return mtf.LayoutRules(self._plan().mesh.rules)
+        return mtf.LayoutRules(self._preparer.plan().mesh.rules)
 
     # Scripts written for the original read these.
     _model_dir, _batch_size, _sequence_length = model_dir, batch_size, sequence_length
@@ -210,7 +211,9 @@ class MtfModel:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
         importing.check_is_free(self._directory, source)
         model = open_pretrained(source, checkpoint_step)
-        importing.write_import(self._directory, self._prepare(model), model, origin_name(source))
+        importing.write_import(
+            self._directory, self._preparer.prepare(model), model, origin_name(source)
+        )
 
     @quiet_loggers()
     def eval(
@@ -327,15 +330,18 @@ class MtfModel:
         *,
         top_p: float | None = None,
         seed: int | None = None,
+        sentencepiece_model_path: PathLike | None = None,
     ) -> list[str]:
         """Writes one line of `<output_file>-<step>` for each line of `input_file`.
 
         `checkpoint_steps` is as for `eval`, and the rest as for `generate`.
+        `sentencepiece_model_path` is the older name of `vocabulary`.
 
         Returns:
             The paths that were written.
         """
         lines = text.read_lines(input_file)
+        vocabulary = vocabulary or sentencepiece_model_path
         options: dict[str, Any] = {
             "beam_size": beam_size,
             "temperature": temperature,
@@ -423,7 +429,7 @@ class MtfModel:
             sequence_length: The lengths of the batches, if they are not the model's.
         """
         start = functools.partial(find_start, self._directory, self._initial(init_checkpoint))
-        prepared = self._prepare_for_estimator(
+        prepared = self._preparer.for_estimator(
             start().model, vocabulary, disable_tpu, sequence_length
         )
         return standalone_estimator(
@@ -440,34 +446,70 @@ class MtfModel:
         keep_top_k: int | None = None,
         vocabulary: Any = None,
         eval_with_score: bool = False,
+        *,
+        format: str = "saved_model",
+        sentencepiece_model_path: PathLike | None = None,
     ) -> str:
-        """Writes a SavedModel that maps up to `batch_size` texts to texts, or to scores.
+        """Writes the model for use elsewhere, and returns the folder that holds it.
 
-        Returns:
-            Its path: a new folder in `export_dir`, or else in `model_dir`.
+        Args:
+            export_dir: A SavedModel gets a new folder in here, or else in `model_dir`. A Hugging
+                Face model goes straight into it, or else into `<model_dir>/huggingface-<step>`.
+            checkpoint_step: -1 for the latest, a step, or "best".
+            beam_size: As for `generate`. A SavedModel's way of decoding is fixed in its graph.
+            temperature: The same.
+            keep_top_k: The same.
+            vocabulary: For a directory that does not keep its own.
+            eval_with_score: Whether a SavedModel scores targets, in place of decoding.
+            format: "saved_model" takes up to `batch_size` texts; "saved_model_ids" takes ids and
+                has no custom ops; "huggingface" is a folder for transformers.
+            sentencepiece_model_path: The older name of `vocabulary`.
         """
-        step = self._directory.nearest(checkpoint_step)
-        prepared = self._prepare_for_estimator(
-            self._directory.open(step), vocabulary, disable_tpu=True
+        trained = self._directory.open(step := self._directory.nearest(checkpoint_step))
+        prepared = self._preparer.for_estimator(
+            trained, vocabulary or sentencepiece_model_path, True
         )
+        if one_of("format", format, EXPORT_FORMATS) == "huggingface":
+            if beam_size or temperature or keep_top_k or eval_with_score:
+                raise UsageError(
+                    "format='huggingface' holds weights only. Leave out the decoding options."
+                )
+            folder = storage.as_path(export_dir or self._directory.file(f"huggingface-{step}"))
+            return export_huggingface(prepared, trained.weights, folder)
         decoding = choose_decoding(
             prepared, beam_size=beam_size, temperature=temperature, top_k=keep_top_k
         )
-        estimator = standalone_estimator(
-            self._directory, prepared, Start, decoding, eval_with_score
+        folder, takes_ids = (
+            storage.as_path(export_dir or self.model_dir),
+            format == "saved_model_ids",
         )
-        with eagerly():
-            path = mtf_utils.export_model(
-                estimator,
-                storage.as_path(export_dir or self.model_dir),
-                (prepared.vocabularies.inputs, prepared.vocabularies.targets),
-                prepared.plan.lengths.as_dict(),
-                prepared.network.model_type,
-                eval_with_score,
-                prepared.plan.batch_size,
-                self._directory.prefix(step),
-            )
-        return str(path.decode())
+        return export_saved_model(
+            self._directory, prepared, step, folder, decoding, eval_with_score, takes_ids
+        )
+
+    @quiet_loggers()
+    def plan(
+        self,
+        *,
+        compile: bool = False,
+        vocab_size: int | None = None,
+        pretrained: PathLike | None = None,
+    ) -> Forecast:
+        """Returns what training would use, as a dict that prints as a table. It makes no weights.
+
+        A `tpu_topology` that was given applies here even with no `tpu`.
+
+        Args:
+            compile: Whether to compile the real step for those devices, and add its figures.
+            vocab_size: Stands in for a vocabulary.
+            pretrained: The model that would be fine-tuned.
+        """
+        trained = open_pretrained(pretrained) if pretrained else None
+        return forecast(self._preparer.for_planning(trained, vocab_size), compile)
+
+    def report(self, output_file: PathLike | None = None) -> Any:
+        """Returns a matplotlib Figure of the run's curves, and writes it if given a file's name."""
+        return report(self.model_dir, storage.as_path(output_file) if output_file else None)
 
     def close(self) -> None:
         """Frees the weights and programs that are kept between calls. The model stays usable."""
@@ -480,12 +522,12 @@ class MtfModel:
         self._directory.check_writable()
         lease.refuse_if_held(self.model_dir)
         start = find_start(self._directory, pretrained)
-        prepared = self._prepare(start.model, task=provider)
+        prepared = self._preparer.prepare(start.model, task=provider)
         self.close()
         Run(self._directory, prepared, start).train(provider, split, length)
 
     def _initial(self, init_checkpoint: PathLike | None) -> Pretrained | None:
-        source = init_checkpoint or self._configuration().settings.init_checkpoint
+        source = init_checkpoint or self._preparer.settings().init_checkpoint
         return Pretrained(source) if source else None
 
     def _loaded(
@@ -498,37 +540,12 @@ class MtfModel:
     def _load(self, step: int, vocabulary: Any = None, task: Any = None) -> Loaded:
         trained = self._directory.open(step)
         return Loaded(
-            self._prepare(trained, vocabulary, task), trained.weights, step, self._runners
+            self._preparer.prepare(trained, vocabulary, task), trained.weights, step, self._runners
         )
 
-    def _prepare(
-        self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
-    ) -> Prepared:
-        vocabulary = self._vocabulary if vocabulary is None else vocabulary
-        return prepare(self._given.request(**changes), self._machine, trained, vocabulary, task)
-
-    def _prepare_for_estimator(
-        self, trained: TrainedModel | None, vocabulary: Any, disable_tpu: bool, lengths: Any = None
-    ) -> Prepared:
-        changes: dict[str, Any] = {"runtime": "estimator", "batch_size": self.batch_size}
-        if lengths is not None:
-            changes["sequence_length"] = lengths
-        if disable_tpu:
-            precision = self._configuration().settings.precision or "float32"
-            changes.update(
-                tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False, precision=precision
-            )
-        return self._prepare(trained, vocabulary, **changes)
-
-    def _configuration(self, **changes: Any) -> Configuration:
-        return configure(self._given.request(**changes), self._directory.config())
-
-    def _plan(self, **changes: Any) -> Plan:
-        return make_plan(self._configuration(**changes).settings, self._machine)
-
     def _change(self, **changes: Any) -> None:
-        self._plan(**changes)  # A value that is refused leaves the model as it was.
-        self._given.arguments.update(changes)
+        self._preparer.check(**changes)  # A value that is refused leaves the model as it was.
+        self._preparer.given.arguments.update(changes)
 
 
 gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)

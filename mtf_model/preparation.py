@@ -23,16 +23,18 @@ from mtf_model.notices import log
 from mtf_model.plan.batch import Lengths
 from mtf_model.plan.plan import Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
+from mtf_model.runtime import hosts
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A model that is ready to be built."""
+    """A model that is ready to be built. `reason` says why its mesh was chosen, if it was."""
 
     configuration: Configuration
     plan: Plan
     vocabularies: Vocabularies
     network: Network
+    reason: str | None = None
 
     @property
     def settings(self) -> Settings:
@@ -60,7 +62,13 @@ class Prepared:
         """Returns a reader that follows the gin bindings of one of t5's dataset functions."""
         bindings = self.network.bindings
         use_cached = bindings.take(dataset_fn, "use_cached", False)
-        return TaskReader(bindings, self.plan.lengths, Tokenizer(self.vocabularies), use_cached)
+        return TaskReader(
+            bindings,
+            self.plan.lengths,
+            self.network.model_type,
+            Tokenizer(self.vocabularies),
+            use_cached,
+        )
 
     def train_step(self, first_step: int, last_step: int | None) -> TrainStep:
         """Returns the program for a run over these steps, which its schedule depends on."""
@@ -82,7 +90,7 @@ class Prepared:
         )
 
     def announce(self) -> None:
-        log.info(self.summary)
+        log.info(" ".join(filter(None, [self.summary, self.reason])))
         for notice in self.plan.notices:
             log.warning(notice)
 
@@ -115,6 +123,7 @@ def prepare(
             f"{T5_SMALL} (in Python, finetune), or give a preset as --gin_file (in Python, "
             f"gin_file=). The presets are: {', '.join(search_path.presets())}."
         )
+    hosts.join(configuration.settings)
     plan = make_plan(configuration.settings, machine)
     vocabularies = _vocabularies(vocabulary, task, trained)
     model_type = configuration.settings.model_type or (

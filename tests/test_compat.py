@@ -12,14 +12,15 @@ from mtf_model import MtfModel
 
 OLD_SCRIPT = """
 import sys
-import mtf_model
 import tensorflow.compat.v1 as tf
 tf.disable_v2_behavior()
 import gin, mesh_tensorflow, t5, t5.models
 assert "torch" not in sys.modules and "pkg_resources" not in sys.modules
-assert t5.models.MtfModel is t5.models.mtf_model.MtfModel is mtf_model.MtfModel
+assert t5.models.MtfModel is t5.models.mtf_model.MtfModel
+assert t5.models.MtfModel.__module__ == "mtf_model.model"
 
 start, data, out = sys.argv[1:]
+gin.parse_config_file(start + "/operative_config.gin")
 def dataset_fn(split, shuffle_files=False):
     lines = tf.data.TextLineDataset(data + "/train.csv").skip(1)
     fields = lines.map(lambda line: tf.io.decode_csv(line, ["", ""]))
@@ -27,7 +28,7 @@ def dataset_fn(split, shuffle_files=False):
 
 t5.data.TaskRegistry.add(
     "old", dataset_fn=dataset_fn, splits=["train", "validation"], text_preprocessor=[],
-    output_features=t5.data.Feature(t5.data.SentencePieceVocabulary(data + "/words.model")),
+    sentencepiece_model_path=data + "/words.model",
     metric_fns=[t5.evaluation.metrics.accuracy],
 )
 for runtime in ("xla", "estimator"):
@@ -35,14 +36,17 @@ for runtime in ("xla", "estimator"):
     model.finetune(mixture_or_task_name="old", pretrained_model_dir=start, finetune_steps=5)
     model.batch_size = model._sequence_length["inputs"] * 4
     model.eval("old", checkpoint_steps="all")
-    model.predict(data + "/test.csv", f"{out}/{runtime}/predicted", temperature=0)
+    model.predict(data + "/test.csv", f"{out}/{runtime}/predicted", temperature=0,
+                  sentencepiece_model_path=data + "/words.model")
     model.score(["red"], ["rot"], scores_file=f"{out}/{runtime}/scored")
 model.export(f"{out}/export")
 """
 
 
 def test_an_old_script_with_tensorflow_1_behaviour_runs_on_both_runtimes(trained, data, tmp_path):
-    subprocess.run([sys.executable, "-c", OLD_SCRIPT, trained(), data, tmp_path], check=True)
+    (tmp_path / "old.py").write_text(OLD_SCRIPT)
+    script = [tmp_path / "old.py", trained(), data, tmp_path]
+    subprocess.run([sys.executable, "-m", "mtf_model", *script], check=True)
     xla, estimator = tmp_path / "xla", tmp_path / "estimator"
     toy.assert_close(toy.weights(estimator), toy.weights(xla), 1e-4)
     for name in ("validation_eval/old_405_predictions", "predicted-405"):

@@ -37,7 +37,7 @@ def test_every_model_type_evaluates_predicts_and_scores(model_type, trained, run
 
 @pytest.fixture(scope="module")
 def few_tokens(tmp_path_factory):
-    """Untrained models with six tokens, few enough to list every short output."""
+    """An untrained model with six tokens, few enough to list every short output."""
 
     def dataset(split, shuffle_files):
         return toy.tf.data.Dataset.from_tensors({"inputs": [2, 3, 1], "targets": [4, 1]})
@@ -45,10 +45,8 @@ def few_tokens(tmp_path_factory):
     features = {side: seqio.Feature(IDS) for side in ("inputs", "targets")}
     task = seqio.Task("ids", seqio.FunctionDataSource(dataset, ["train"]), features)
     folder = tmp_path_factory.mktemp("few_tokens")
-    for model_type in ("bitransformer", "delimited_lm"):
-        bindings = ["Unitransformer.vocab_divisor = 1"]
-        options = {"vocabulary": IDS, "model_type": model_type, "seed": 3}
-        toy.model(folder / model_type, folder, bindings, **options).train(task, 0)
+    bindings = ["Unitransformer.vocab_divisor = 1"]
+    toy.model(folder, folder, bindings, vocabulary=IDS, seed=3).train(task, 0)
     return folder
 
 
@@ -70,7 +68,7 @@ def next_token_probabilities(directory, inputs, prefixes):
 
 @pytest.fixture(scope="module")
 def first_two(few_tokens):
-    directory = few_tokens / "bitransformer"
+    directory = few_tokens
     (first,) = next_token_probabilities(directory, [2, 5], [[]])
     return first, next_token_probabilities(directory, [2, 5], [[token] for token in range(6)])
 
@@ -90,9 +88,7 @@ def restricted(probabilities, temperature, top_k=6, top_p=1.0):
 )
 def test_the_first_two_sampled_tokens_follow_the_model(options, few_tokens, first_two, runtime):
     lengths = {"inputs": 4, "targets": 2}
-    model = MtfModel(
-        few_tokens / "bitransformer", runtime=runtime, batch_size=1000, sequence_length=lengths
-    )
+    model = MtfModel(few_tokens, runtime=runtime, batch_size=1000, sequence_length=lengths)
     samples = model.generate([[2, 5]] * 6000, seed=11, **options)
 
     first, second = first_two
@@ -104,7 +100,7 @@ def test_the_first_two_sampled_tokens_follow_the_model(options, few_tokens, firs
     possible = [output for output, share in expected.items() if share > 0]
     counts = collections.Counter(map(tuple, samples))
     assert set(counts) <= set(possible)
-    assert len(counts) >= 6
+    assert len(counts) == len(possible) > 4
     shares = np.array([expected[output] for output in possible])
     assert scipy.stats.chisquare([counts[o] for o in possible], 6000 * shares).pvalue > 0.001
 
@@ -121,31 +117,27 @@ def test_a_sample_depends_on_its_seed_and_place_and_not_on_batch_or_runtime(untr
     assert sample(model, seed=None) != sample(model, seed=None)
 
 
-@pytest.mark.parametrize("model_type", ["bitransformer", "delimited_lm"])
-def test_a_wide_beam_finds_the_best_outputs_with_their_scores(model_type, few_tokens, runtime):
-    lengths = {"inputs": 6, "targets": 3}
-    model = MtfModel(
-        few_tokens / model_type, runtime=runtime, sequence_length=lengths, batch_size=32
-    )
-    inputs = [[2, 5], [4, 4, 3, 2]]
-    found = model.generate(inputs, beam_size=30, n_best=30, alpha=0.8)
+def test_beam_search_keeps_and_ranks_what_a_search_by_hand_does(few_tokens, first_two, runtime):
+    first, second = (np.log(probabilities) for probabilities in first_two)
+    live = sorted((a for a in range(6) if a != 1), key=lambda a: -first[a])[:3]
+    pairs = sorted(((first[a] + second[a][b], a, b) for a in live for b in range(6)), reverse=True)
+    ended = [(first[1], first[1]), *((s / (7 / 6) ** 0.8, s) for s, _, b in pairs[:6] if b == 1)]
+    unended = [(s / (7 / 6) ** 0.8, s) for s, _, b in pairs[:6] if b != 1]
+    expected = [*sorted(ended, reverse=True), *unended][:3]
 
-    # Id 0 is padding, which `score` passes over, so outputs that hold it are not compared.
-    outputs = [list(ids) for n in range(3) for ids in itertools.product([2, 3, 4, 5], repeat=n)]
-    for prompt, hypotheses in zip(inputs, found, strict=True):
-        scores, _ = model.score([prompt], outputs)
-        ranked = sorted(
-            (
-                (s / ((5 + len(ids) + 1) / 6) ** 0.8, s, ids)
-                for s, ids in zip(scores, outputs, strict=True)
-            ),
-            reverse=True,
-        )[:10]
-        best = [h for h in hypotheses if 0 not in h.text][:10]
-        assert [h.text for h in best] == [ids for _, _, ids in ranked]
-        np.testing.assert_allclose(
-            [(h.normalized_score, h.score) for h in best], [r[:2] for r in ranked], 0, 1e-4
-        )
+    lengths = {"inputs": 4, "targets": 2}
+    model = MtfModel(few_tokens, runtime=runtime, sequence_length=lengths)
+    (found,) = model.generate([[2, 5]], beam_size=3, n_best=3, alpha=0.8)
+    assert [h.score for h in found] == pytest.approx([score for _, score in expected], abs=1e-4)
+    assert found[0].normalized_score == pytest.approx(expected[0][0], abs=1e-4)
+
+
+def test_beam_search_continues_prompts_of_any_length(trained, runtime):
+    model = MtfModel(trained("delimited_lm"), runtime=runtime, batch_size=24)
+    found = model.generate(toy.INPUTS, beam_size=3, return_scores=True)
+    scores, _ = model.score(toy.INPUTS, [best.text for best in found])
+    np.testing.assert_allclose([best.score for best in found], scores, 0, 1e-4)
+    assert sum(best.text == text for best, text in zip(found, toy.TARGETS, strict=True)) >= 12
 
 
 def test_the_n_best_do_not_depend_on_the_batch(trained):
@@ -154,15 +146,13 @@ def test_the_n_best_do_not_depend_on_the_batch(trained):
     assert [[h.text for h in best] for best in alone] == [
         [h.text for h in best] for best in together
     ]
-    assert {len({h.text for h in best}) for best in together} == {4}
+    assert {len({h.score for h in best}) for best in together} == {4}
 
 
 def test_outputs_run_to_the_targets_length_and_are_counted_if_they_hit_it(few_tokens, notices):
     bindings = ["Unitransformer.sample_autoregressive.never_end = True"]
     lengths = {"inputs": 3, "targets": 200}
-    model = MtfModel(
-        few_tokens / "bitransformer", sequence_length=lengths, extra_gin_bindings=bindings
-    )
+    model = MtfModel(few_tokens, sequence_length=lengths, extra_gin_bindings=bindings)
     outputs = model.generate([[2], [3]], temperature=1.0, top_k=3, seed=0)
     assert all(190 < len(output) <= 200 for output in outputs)
     assert any("2 of 2 outputs hit the limit of 200 tokens" in line for line in notices)
@@ -211,3 +201,22 @@ def test_a_loaded_model_follows_new_checkpoints(untrained, trained, runtime, tmp
 def test_bad_decoding_options(options, message, untrained):
     with pytest.raises(UsageError, match=message):
         MtfModel(untrained).generate("red", **options)
+
+
+def test_random_numbers_in_a_graph_are_uniform_and_fresh_at_each_turn_of_a_loop(untrained):
+    def draw_twice(model, features, variable_dtype):
+        inputs = features["inputs"]
+        model.call_simple(inputs, inputs, False, "eval", variable_dtype)
+
+        def body(turn, ids):
+            digits = mtf.random_uniform(ids.mesh, ids.shape, maxval=3, dtype=toy.tf.int32)
+            return turn + 1, 3 * ids + digits
+
+        start = [mtf.constant(inputs.mesh, 0, dtype=toy.tf.int32), mtf.zeros_like(inputs)]
+        return 3 + mtf.while_loop(lambda turn, _: mtf.less(turn, 2), body, start)[1]
+
+    model = MtfModel(untrained, predict_fn=draw_twice, batch_size=300)
+    words = " ".join(model.generate(["red"] * 600, seed=1)).split()
+    counts = collections.Counter(words)
+    assert (len(counts), len(words)) == (9, 600 * 12)
+    assert scipy.stats.chisquare(list(counts.values())).pvalue > 0.001

@@ -44,7 +44,7 @@ def test_the_runtimes_agree_on_single_stack_models_from_one_seed(model_type, dat
 
 
 def test_the_logged_loss_is_nats_per_real_token_however_rows_are_packed(untrained, tmp_path):
-    rows = toy.TRAIN[:7]
+    rows = [row for row in toy.TRAIN if row[0].count(" ") == 1][:7]
     task = toy.task(tmp_path, rows)
     scores, _ = MtfModel(untrained).score(*zip(*rows, strict=True))
     tokens = sum(len(targets.split()) + 1 for _, targets in rows)

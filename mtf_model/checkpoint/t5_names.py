@@ -103,6 +103,36 @@ class T5Architecture:
             bindings["decoder/make_layer_stack.num_layers"] = self.decoder_layers
         return "".join(f"{name} = {value!r}\n" for name, value in bindings.items())
 
+    def as_config(self) -> dict[str, Any]:
+        """Returns config.json."""
+        activation = {"relu": "relu", "gelu": "gelu_new", "swish": "silu"}.get(self.activation)
+        if activation is None:
+            raise UsageError(
+                f"transformers' T5 has no activation like {self.activation!r}. Export the model "
+                "as format='saved_model'."
+            )
+        projection = "gated-" * self.gated + activation
+        return {
+            "architectures": ["T5ForConditionalGeneration"],
+            "model_type": "t5",
+            "is_encoder_decoder": True,
+            **{
+                name: getattr(self, name)
+                for name in ("vocab_size", "d_model", "d_ff", "d_kv", "num_heads")
+            },
+            "num_layers": self.encoder_layers,
+            "num_decoder_layers": self.decoder_layers,
+            "relative_attention_num_buckets": self.buckets,
+            "relative_attention_max_distance": _MAX_DISTANCE,
+            "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,
+            "tie_word_embeddings": self.tied,
+            "dropout_rate": self.dropout_rate,
+            "layer_norm_epsilon": self.epsilon,
+            "pad_token_id": 0,
+            "eos_token_id": 1,
+            "decoder_start_token_id": 0,
+        }
+
     def tensors(self) -> Iterator[Correspondence]:
         """Yields every tensor that the model uses. Linear layers store [out, in]; we, [in, out]."""
         yield Correspondence("shared.weight", "shared/embedding")

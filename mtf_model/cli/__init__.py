@@ -1,12 +1,14 @@
 """The `mtf-model` command. Results go to standard output, and all else to standard error."""
 
+import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 
+from mtf_model.cli import legacy_flags
 from mtf_model.cli.parser import build_parser
-from mtf_model.errors import TrainingError, UsageError
+from mtf_model.errors import HostLostError, TrainingError, UsageError
 
 _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
 
@@ -15,9 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    flags = build_parser().parse_args(argv)
     try:
-        flags.run(flags)
+        _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except BrokenPipeError:  # As in `mtf-model data FILE | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -26,7 +27,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("MTF_MODEL_VERBOSE", "0") != "0":
             raise
         print(f"mtf-model: error: {error}", file=sys.stderr)
+        if isinstance(error, HostLostError):
+            sys.stderr.flush()
+            os._exit(_FAILURE)  # A normal exit would wait for the lost host to exit too.
         return _MISTAKE if isinstance(error, UsageError) else _FAILURE
     except KeyboardInterrupt:
         return _INTERRUPTED
     return 0
+
+
+def _run(arguments: list[str]) -> None:
+    if (
+        arguments
+        and arguments[0].startswith("-")
+        and arguments[0] not in ("-h", "--help", "--version")
+    ):
+        flags = legacy_flags.parse(["--help" if a == "--helpfull" else a for a in arguments])
+        importlib.import_module("mtf_model.cli.legacy").run(flags)
+    else:
+        flags = build_parser().parse_args(arguments)
+        flags.run(flags)

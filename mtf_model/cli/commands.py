@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +17,7 @@ from mtf_model.data.columns import parse_columns
 from mtf_model.data.files import list_files, read_examples
 from mtf_model.errors import UsageError
 from mtf_model.plan import settings
+from mtf_model.training.report import report as plot_run
 
 _CONSTRUCTOR_FLAGS = settings.NAMES | {"vocabulary", "gin_file", "extra_gin_bindings"}
 
@@ -82,6 +84,33 @@ def import_model(flags: Namespace) -> None:
     open_model(flags).import_pretrained(flags.source, flags.checkpoint_step)
 
 
+def export(flags: Namespace) -> None:
+    decoding = (flags.beam_size, flags.temperature, flags.top_k)
+    options = {"eval_with_score": flags.eval_with_score, "format": flags.format}
+    print(open_model(flags).export(flags.export_dir, flags.checkpoint_step, *decoding, **options))
+
+
+def plan(flags: Namespace) -> None:
+    with tempfile.TemporaryDirectory() as empty:
+        flags.model_dir = flags.model_dir or empty
+        options = {name: getattr(flags, name) for name in ("compile", "vocab_size", "pretrained")}
+        forecast = open_model(flags).plan(**options)
+    print(json.dumps(forecast) if flags.json else forecast)
+
+
+def report(flags: Namespace) -> None:
+    path = flags.output_file or os.path.join(flags.model_dir, "report.png")
+    plot_run(flags.model_dir, path)
+    print(path)
+
+
+def vocabulary(flags: Namespace) -> None:
+    from mtf_model.data.vocabulary_training import train_vocabulary
+
+    columns = parse_columns(flags.columns)
+    train_vocabulary(flags.data, columns, flags.vocab_size, flags.extra_ids, flags.output_file)
+
+
 def show_data(flags: Namespace) -> None:
     for example in read_examples(flags.files, parse_columns(flags.columns)):
         inputs = {} if example.inputs is None else {"inputs": example.inputs}
@@ -92,12 +121,12 @@ def show_data(flags: Namespace) -> None:
 def open_model(flags: Namespace) -> Any:
     """Returns the `MtfModel` of the flags. What they omit is left to gin and the directory."""
     for module in flags.module_import:
-        _import(module)
+        import_module(module)
     given = {k: v for k, v in vars(flags).items() if k in _CONSTRUCTOR_FLAGS and v is not None}
     return mtf_model.MtfModel(flags.model_dir, **given)
 
 
-def _import(module: str) -> None:
+def import_module(module: str) -> None:
     """Imports a module by name or by its file, from the current folder too."""
     folder, name = os.path.split(module.removesuffix(".py"))
     sys.path.append(os.path.abspath(folder))
@@ -112,7 +141,11 @@ def _import(module: str) -> None:
 def _task(flags: Namespace, **files: Any) -> Any:
     """Returns the name of --task, or a task made of the files and named after the first."""
     if flags.task:
-        _refuse(flags, ("columns", "metrics", "validation"), "applies to --data, and not to --task")
+        _refuse(
+            flags,
+            ("columns", "metrics", "validation", "objective"),
+            "applies to --data, and not to --task",
+        )
         return flags.task
     _refuse(flags, ("split",), "applies to --task, and not to --data")
     columns = parse_columns(flags.columns)
@@ -122,7 +155,9 @@ def _task(flags: Namespace, **files: Any) -> Any:
     from mtf_model.data.file_task import FileTask
 
     splits = {split: given for split, given in files.items() if given}
-    return FileTask(name, splits, columns, flags.metrics or "accuracy", vocabularies=None)
+    return FileTask(
+        name, splits, columns, flags.metrics or "accuracy", None, getattr(flags, "objective", None)
+    )
 
 
 def _refuse(flags: Namespace, names: Iterable[str], reason: str) -> None:

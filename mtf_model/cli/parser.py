@@ -6,6 +6,8 @@ from typing import Any
 
 from mtf_model import __version__
 from mtf_model.cli import commands, values
+from mtf_model.data import OBJECTIVES
+from mtf_model.export import EXPORT_FORMATS
 from mtf_model.plan.precision import FORMATS
 from mtf_model.plan.settings import MODEL_TYPES, RUNTIMES
 
@@ -18,7 +20,8 @@ def build_parser() -> argparse.ArgumentParser:
         prog="mtf-model",
         description="Train, evaluate and run Mesh TensorFlow transformers such as T5.",
         epilog="For example: mtf-model train --model_dir runs/mine --pretrained "
-        "google-t5/t5-small --data train.csv --steps 300",
+        "google-t5/t5-small --data train.csv --steps 300. With no command, it takes the flags of "
+        "t5_mesh_transformer: see --helpfull.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -60,6 +63,20 @@ def build_parser() -> argparse.ArgumentParser:
         "Make a model directory from a pretrained model.",
         *(_source, _model_dir, _checkpoint, _model),
     )
+    command(
+        "export",
+        commands.export,
+        "Write a model as a TensorFlow SavedModel or a Hugging Face folder.",
+        *(_model_dir, _exporting, _checkpoint, _model),
+    )
+    command(
+        "plan",
+        commands.plan,
+        "Show what a training run would use, without running it.",
+        *(_planning, *of_a_model),
+    )
+    command("report", commands.report, "Plot a run's curves.", _model_dir, _picture)
+    command("vocabulary", commands.vocabulary, "Train a SentencePiece vocabulary.", _vocabulary)
     command("data", commands.show_data, "Print a file's examples as JSON Lines.", _data_files)
     return parser
 
@@ -136,7 +153,8 @@ def _training(parser: argparse.ArgumentParser) -> None:
     )
     add("--variable_filter", metavar="REGEX", help="train only the variables that match")
     add("--clip_gradient_norm", type=float, metavar="NORM", help="default no clipping")
-    add("--microbatches", type=int, metavar="N", help="parts of a batch to run in turn")
+    add("--objective", choices=OBJECTIVES, help="pre-train on the plain text of --data")
+    _microbatches(group)
     add("--save_every", dest="save_checkpoints_steps", type=int, metavar="N", help="default 5000")
     add("--keep_checkpoint_max", type=int, metavar="N", help="default all")
     add("--iterations_per_loop", type=int, metavar="N", help="default 100")
@@ -160,6 +178,47 @@ def _evaluation(parser: argparse.ArgumentParser) -> None:
     _metrics(parser)
     parser.add_argument("--beam_size", type=int, metavar="N", help="default greedy decoding")
     parser.add_argument("--summary_dir", metavar="DIR", help="default DIR/<split>_eval")
+
+
+def _exporting(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=EXPORT_FORMATS, default="saved_model", help="default saved_model")
+    add("--export_dir", metavar="DIR", help="default inside --model_dir")
+    add("--eval_with_score", action="store_true", help="serve scores in place of outputs")
+    add("--beam_size", type=int, metavar="N", help="default greedy decoding")
+    add("--temperature", type=float, metavar="T", help="sample; 1.0 follows the model")
+    add("--top_k", "--keep_top_k", type=int, metavar="K", help="sample among the K likeliest")
+
+
+def _planning(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model_dir", metavar="DIR", help="a model to plan for")
+    add("--pretrained", metavar="NAME_OR_DIR", help=_PRETRAINED_HELP)
+    add("--vocab_size", type=int, metavar="N", help="stands in for a vocabulary; default 32100")
+    add("--compile", action="store_true", help="add the compiler's own figures")
+    add("--json", action="store_true", help="print one JSON object")
+    _microbatches(parser)
+
+
+def _microbatches(parser: Any) -> None:
+    parser.add_argument(
+        "--microbatches", type=int, metavar="N", help="parts of a batch, run in turn"
+    )
+
+
+def _picture(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output_file", metavar="FILE", help=".png, .svg or .pdf; default DIR/report.png"
+    )
+
+
+def _vocabulary(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", nargs="+", required=True, metavar="FILE", help=_DATA_HELP)
+    _columns(parser)
+    add("--output_file", required=True, metavar="FILE", help="such as spiece.model")
+    add("--vocab_size", type=int, default=32000, metavar="N", help="default 32000")
+    add("--extra_ids", type=int, default=100, metavar="N", help="for span corruption; default 100")
 
 
 def _prediction(parser: argparse.ArgumentParser) -> None:
@@ -225,3 +284,6 @@ def _hardware(parser: argparse.ArgumentParser) -> None:
     add("--layout_rules", metavar="RULES", help="such as batch:batch,heads:model")
     add("--mesh_devices", metavar="A,B", help="such as gpu:0,gpu:1")
     add("--fully_sharded", action="store_true", default=None, help="split weights among replicas")
+    add("--coordinator", metavar="HOST:PORT", help="the first of several hosts; not for a TPU pod")
+    add("--hosts", type=int, metavar="N", help="the number of hosts")
+    add("--host_index", type=int, metavar="N", help="this host's number, from 0")

@@ -10,6 +10,7 @@ from mtf_model.compat import (
     import_hook,
     packaging,
     quiet,
+    t5_arguments,
     t5_package,
 )
 
@@ -23,5 +24,6 @@ def install() -> None:
     import_hook.around("mesh_tensorflow.transformer.utils", packaging.lending_pkg_resources)
     import_hook.instead("t5.models", t5_package.models_without_torch)
     import_hook.after("seqio.vocabularies", default_vocabulary.redirect)
+    import_hook.after("t5.data", t5_arguments.restore_sentencepiece_model_path)
     import_hook.around("libtpu", quiet.quiet_libtpu)
     quiet.quiet_native_code()

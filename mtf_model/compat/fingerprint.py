@@ -26,7 +26,7 @@ class _OpaqueError(Exception):
 
 
 def fingerprint(operations: Iterable[Any], tf_graph: Any, outputs: Any) -> str | None:
-    """Returns a digest of the operations, the TensorFlow graph they import from, and the outputs."""
+    """Returns a digest of the operations, the TensorFlow graph they import, and the outputs."""
     places = {operation: place for place, operation in enumerate(operations)}
     digest = hashlib.sha256(tf_graph.as_graph_def().SerializeToString(deterministic=True))
     try:

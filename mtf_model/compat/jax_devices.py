@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import os
 from typing import Any
 
 import jax
-from jax._src import hardware_utils
+from jax._src import hardware_utils, xla_bridge
 from jax._src.lib import xla_client
+from jax.experimental import topologies
+
+from mtf_model.compat import quiet
 
 
 def tpu_chips() -> int:
@@ -27,8 +31,6 @@ def default_devices() -> list[Any]:
 
 @contextlib.contextmanager
 def _without_tpu_backend() -> Any:
-    from jax._src import xla_bridge
-
     factory = xla_bridge._backend_factories.pop("tpu", None)
     try:
         yield
@@ -48,3 +50,12 @@ def virtual_cpus(count: int) -> list[Any]:
     if len(existing) >= count:
         return list(existing[:count])
     return list(xla_client.make_cpu_client(num_devices=count).devices())
+
+
+def simulated_tpu(name: str, **options: Any) -> list[Any]:
+    """Returns compile-only devices for a slice such as "v5e:2x4"."""
+    default_devices()
+    # libtpu otherwise locks out every other process, though it holds no chip.
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+    with quiet.quiet_native_writes():
+        return list(topologies.get_topology_desc(name, "tpu", **options).devices)

@@ -50,3 +50,17 @@ def quiet_libtpu() -> Iterator[None]:
     """Drops the tip about tcmalloc that libtpu prints when JAX imports it, TPU or no TPU."""
     with contextlib.nullcontext() if _verbose() else contextlib.redirect_stderr(io.StringIO()):
         yield
+
+
+@contextlib.contextmanager
+def quiet_native_writes() -> Iterator[None]:
+    """Drops what C++ code writes straight to standard error, as libtpu does when it starts."""
+    saved = os.dup(2)
+    try:
+        if not _verbose():
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

@@ -29,3 +29,10 @@ def seedable_and_untrimmed(task: Any) -> Any:
                 split=split, shuffle_files=shuffle_files
             )
     return adapted
+
+
+def without_metrics(task: Any) -> Any:
+    """Returns a copy of a task that has no metric functions."""
+    bare = copy.copy(task)
+    vars(bare)["_all_metric_fns"] = ([], [], [])
+    return bare

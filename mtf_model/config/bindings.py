@@ -51,9 +51,15 @@ class Bindings:
     def take(self, selector: str, parameter: str, default: Any = None) -> Any:
         """Returns an unscoped parameter's value, for a configurable whose work is done here."""
         key = ("", selector, parameter)
-        if key not in self.values:
-            return default
-        self._operative.setdefault(key[:2], {})[parameter] = self.values[key]
+        return self._read(key) if key in self.values else default
+
+    def take_macro(self, name: str) -> Any:
+        """Returns a macro's value, or None."""
+        key = (name, MACRO, "value")
+        return self._read(key) if key in self.values else None
+
+    def _read(self, key: Key) -> Any:
+        self._operative.setdefault(key[:2], {})[key[2]] = self.values[key]
         return self.evaluate(self.values[key])
 
     def used(self) -> dict[Key, Any]:

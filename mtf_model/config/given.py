@@ -2,9 +2,10 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mtf_model.compat.gin_internals import Key
 from mtf_model.config import reading, selectors
 from mtf_model.config.ambient import Ambient
 from mtf_model.config.bindings import Bindings
@@ -24,6 +25,7 @@ class Given:
             if name in settings.NAMES and (value is not None or name == "tpu")
         }
         self._ambient = Ambient()
+        self._used_elsewhere: frozenset[Key] = frozenset()
         files = map(reading.read_file, _listed("gin_file", gin_files))
         self._files = functools.reduce(Bindings.overridden_by, files, Bindings())
         if gin_bindings is None:
@@ -35,7 +37,12 @@ class Given:
     def request(self, **changes: Any) -> Request:
         """Returns all that was given, with some arguments changed for this call."""
         arguments = {**self.arguments, **changes}
-        return Request(arguments, self._overrides, self._files, self._ambient.bindings())
+        ambient = self._ambient.bindings()
+        return Request(arguments, self._overrides, self._files, ambient, self._used_elsewhere)
+
+    def note_as_used(self, keys: Iterable[Key]) -> None:
+        """Keeps overrides that the caller has acted on from being reported as unused."""
+        self._used_elsewhere = frozenset(keys)
 
 
 def _listed(name: str, value: Any) -> list[str]:

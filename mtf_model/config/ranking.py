@@ -34,6 +34,7 @@ class Request:
     overrides: Bindings
     files: Bindings
     ambient: Bindings
+    used_elsewhere: frozenset[Key] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Configuration:
         describes_a_model: Whether anything but Mesh TensorFlow's defaults gave the architecture.
         overrides: The bindings typed for this run, which are reported if they go unused.
         unevaluated: Each setting as it was written, references and all.
+        remembered: The settings that only the directory gave.
     """
 
     settings: Settings
@@ -60,6 +62,7 @@ class Configuration:
     describes_a_model: bool
     overrides: Bindings
     unevaluated: Mapping[str, Any]
+    remembered: frozenset[str]
 
     def operative_config(self, model_type: str, batch_size: int) -> str:
         """Returns a gin file of every parameter in use, in names that t5 0.9.4 also reads."""
@@ -117,6 +120,8 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
     for given in [*map(_settings_in, layers), request.arguments]:
         if {"tpu_topology", "model_parallelism"} & given.keys():
             written.pop("mesh_shape", None)
+        if "precision" in given:
+            written.pop("weight_dtype", None)
         written.update(given)
     values = {
         name: value if name in request.arguments else _evaluate(bindings, value)
@@ -127,7 +132,12 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
 
     describes = any(selectors.gives_a_size(key) for layer in layers for key in layer.values)
     settings = plan_settings.check_settings(values)
-    return Configuration(settings, bindings, describes, request.overrides, written)
+    overrides = request.overrides.where(lambda key: key not in request.used_elsewhere)
+    given_now = {
+        n for layer in (ambient, request.files, request.overrides) for n in _settings_in(layer)
+    }
+    remembered = frozenset(written.keys() - given_now - request.arguments.keys())
+    return Configuration(settings, bindings, describes, overrides, written, remembered)
 
 
 @functools.cache
@@ -147,8 +157,9 @@ def _setting_of(key: Key) -> str | None:
 
 
 def _settings_in(layer: Bindings) -> dict[str, Any]:
-    keys = [key for key in layer.values if _setting_of(key) and layer.values[key] is not None]
-    keys.sort(key=lambda key: selectors.OF_SETTINGS.index(key[1]))
+    keys = [key for key in layer.values if _setting_of(key)]
+    # Of two names for one setting, the one with a value wins, and then `MtfModel`'s.
+    keys.sort(key=lambda key: (layer.values[key] is not None, selectors.OF_SETTINGS.index(key[1])))
     found = {str(_setting_of(key)): layer.values[key] for key in keys}
     shape = found.get("mesh_shape")
     is_reference = isinstance(shape, gin.config.ConfigurableReference)

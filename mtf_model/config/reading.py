@@ -4,12 +4,14 @@ Published configs name modules and parameters that are long gone. What cannot ch
 skipped, with one notice. What could is refused by name.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import difflib
 import enum
 import functools
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 from gin import config_parser
@@ -29,6 +31,9 @@ _TRUSTED = (
     "t5.models.mesh_transformer",
 )
 _SLIP = 0.88
+_IGNORED: contextvars.ContextVar[Callable[[str, bool], bool]] = contextvars.ContextVar(
+    "ignored", default=lambda selector, is_known: False
+)
 
 
 class Origin(enum.Enum):
@@ -52,6 +57,18 @@ class Unknown:
         )
 
     __deepcopy__ = fail
+
+
+@contextlib.contextmanager
+def ignoring(selectors_to_skip: Collection[str], all_unknown: bool) -> Iterator[None]:
+    """Skips bindings that would be refused: of these configurables, or of any that is unknown."""
+    token = _IGNORED.set(
+        lambda selector, is_known: selector in selectors_to_skip or (all_unknown and not is_known)
+    )
+    try:
+        yield
+    finally:
+        _IGNORED.reset(token)
 
 
 def read_file(name: str) -> Bindings:
@@ -82,8 +99,7 @@ class _Reader:
     def read(self, text: str, source: str) -> Bindings:
         self._read(text, (source,))
         if self._skipped:
-            names = ", ".join(dict.fromkeys(self._skipped))
-            log.info(f"Skipped in {source}, as unknown here and no part of the model: {names}.")
+            _say_once(source, ", ".join(dict.fromkeys(self._skipped)))
         return Bindings(self._values, self._imports)
 
     def _read(self, text: str, sources: tuple[str, ...]) -> None:
@@ -161,12 +177,18 @@ class _Reader:
             matters = (self._origin is Origin.FILE and is_slip) or (
                 selectors.is_about_the_model(matches[0]) and value not in (None, False, "", [])
             )
-        if matters or self._origin is Origin.OVERRIDE:
+        is_ignored = _IGNORED.get()(selector, bool(matches))
+        if (matters or self._origin is Origin.OVERRIDE) and not is_ignored:
             raise UsageError(
                 f"{where} binds {selector}.{parameter} = {value!r}, but {problem}{hint} Correct "
                 "the binding, or remove it if the model does not depend on it."
             )
         self._skipped.append(f"{selector}.{parameter}" if matches else selector)
+
+
+@functools.cache
+def _say_once(source: str, names: str) -> None:
+    log.info(f"Skipped in {source}, as unknown here and no part of the model: {names}.")
 
 
 def _nearest_selector(selector: str, cutoff: float = 0.6) -> str:

@@ -9,11 +9,12 @@ import seqio
 import t5.data
 import tensorflow as tf
 
+from mtf_model.data import OBJECTIVES
 from mtf_model.data.columns import Columns, Example, parse_columns
 from mtf_model.data.files import Files, read_examples
 from mtf_model.data.metrics import parse_metrics
 from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
-from mtf_model.errors import UsageError
+from mtf_model.errors import UsageError, one_of
 
 
 class FileTask(seqio.Task):  # type: ignore[misc]
@@ -29,7 +30,9 @@ class FileTask(seqio.Task):  # type: ignore[misc]
         columns: Columns | None,
         metrics: Any,
         vocabularies: Vocabularies | None,
+        objective: str | None = None,
     ) -> None:
+        self.objective = objective and one_of("objective", objective, OBJECTIVES)
         self.files = files
         self.vocabularies = vocabularies
         self._columns = columns
@@ -39,6 +42,11 @@ class FileTask(seqio.Task):  # type: ignore[misc]
             raise UsageError(
                 f"The splits of {name!r} differ in whether they have inputs ({with_inputs}). Give "
                 "files with the same columns."
+            )
+        if objective and any(with_inputs.values()):
+            raise UsageError(
+                f"objective={objective!r} makes inputs and targets from plain text, and {name!r} "
+                "has two columns. Choose one with --columns."
             )
         sides = ["inputs"] * any(with_inputs.values()) + ["targets"]
         named = vocabularies or Vocabularies(*[t5.data.get_default_vocabulary()] * 2)
@@ -89,6 +97,7 @@ def register_task(
     columns: Any = None,
     metrics: Any = "accuracy",
     vocabulary: Any = None,
+    objective: str | None = None,
 ) -> FileTask:
     """Makes a seqio task from CSV, TSV, JSON or text files. A second call for a name replaces it.
 
@@ -101,6 +110,7 @@ def register_task(
             The default is `inputs` and `targets`, or else the two columns of a two-column file.
         metrics: Names of t5's metrics, such as "bleu" and "rouge", or seqio metric functions.
         vocabulary: As for `MtfModel`. By default the task takes the model's.
+        objective: To pre-train on plain text: "span_corruption", "prefix_lm" or "lm".
     """
     splits = {"train": train, "validation": validation, "test": test}
     files = {split: given for split, given in splits.items() if given is not None}
@@ -116,7 +126,7 @@ def register_task(
         raise UsageError(f"A seqio task named {name!r} is registered already. Choose another name.")
 
     vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
-    task = FileTask(name, files, parse_columns(columns), metrics, vocabularies)
+    task = FileTask(name, files, parse_columns(columns), metrics, vocabularies, objective)
     with contextlib.suppress(KeyError):
         seqio.TaskRegistry.remove(name)
     seqio.TaskRegistry.add_provider(name, task)

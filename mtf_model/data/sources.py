@@ -9,7 +9,7 @@ import seqio
 
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.store import ExampleStore
-from mtf_model.data.tasks import TaskReader, tasks_with_split, tokens_in
+from mtf_model.data.tasks import TaskReader, tokens_in
 from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
 from mtf_model.notices import counted, log
@@ -30,20 +30,23 @@ class Source(Protocol):
     identity: str
     size: int | None
 
+    def once(self) -> Iterator[Tokens]:
+        """Yields every example once, in any order."""
+
     def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
-        """Yields an epoch's examples, from the one after the first `skip`."""
+        """Yields an epoch's examples after the first `skip`. With no `size`, epoch 0 never ends."""
 
 
 def open_source(provider: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> Source:
-    tasks = tasks_with_split(provider, split)
+    tasks = reader.tasks(provider, split)
     sources: list[Source] = [
         (_Files if isinstance(task, FileTask) else _Task)(task, split, reader, seed, shuffle)
-        for task in tasks
+        for _, task in tasks
     ]
     if not isinstance(provider, seqio.Mixture):
         return sources[0]
     with reader.bindings.active():
-        rates = [provider.get_rate(task) for task in tasks]
+        rates = [provider.get_rate(task) for task, _ in tasks]
     return Mixture(provider.name, sources, rates, seed)
 
 
@@ -58,6 +61,9 @@ class _Files:
         self.identity = f"{self._store.digest}/{self._seed}"
         self.size: int | None = len(self._store)
 
+    def once(self) -> Iterator[Tokens]:
+        return self.epoch(0)
+
     def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
         order = np.arange(len(self._store))
         if self._seed is not None:
@@ -68,6 +74,8 @@ class _Files:
 
 
 class _Task:
+    """seqio repeats the task itself, since its pipeline is slow to build for each epoch."""
+
     def __init__(self, task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> None:
         self._task, self._split, self._reader = task, split, reader
         self._seed, self._shuffle = seed, shuffle
@@ -75,15 +83,22 @@ class _Task:
         self.identity = f"{task.name}/{split}/{seed}/{shuffle}"
         self.size: int | None = None
 
-    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
-        seed = int(np.random.default_rng([self._seed, number]).integers(2**30))
-        records = self._reader.records(self._task, self._split, seed, self._shuffle)
+    def once(self) -> Iterator[Tokens]:
+        records = self._reader.records(self._task, self._split, self._seed, shuffle=False)
         first = next(records, None)
         if first is None:
             raise UsageError(
                 f"The split {self._split!r} of {self.name} is empty. Check its source."
             )
-        return _replayed(map(tokens_in, itertools.chain([first], records)), skip, self.name)
+        return map(tokens_in, itertools.chain([first], records))
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
+        if skip:
+            log.info(
+                f"Replaying {counted(skip, 'example')} of {self.name}, to find the run's place."
+            )
+        records = self._reader.records(self._task, self._split, self._seed, self._shuffle, None)
+        return map(tokens_in, itertools.islice(records, skip, None))
 
 
 class Mixture:
@@ -94,39 +109,32 @@ class Mixture:
     ) -> None:
         if min(rates) < 0 or not sum(rates) > 0:
             raise UsageError(f"The mixture {name!r} has the rates {rates}. Make them positive.")
-        self._sources, self._seed = sources, seed
+        self.parts, self._seed = sources, seed
         self._shares = np.array(rates, float) / sum(rates)
         self.name = f"the mixture {name!r}"
         self.identity = f"{[source.identity for source in sources]}/{rates}/{seed}"
         self.size: int | None = None
 
+    def once(self) -> Iterator[Tokens]:
+        return itertools.chain.from_iterable(source.once() for source in self.parts)
+
     def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
-        taken = np.zeros(len(self._sources), int)
+        taken = np.zeros(len(self.parts), int)
         blocks = map(self._choices, itertools.count())
         for block in itertools.islice(blocks, skip // _CHOICES_PER_BLOCK):
             taken += np.bincount(block, minlength=len(taken))
         choices = itertools.chain.from_iterable(blocks)
         for choice in itertools.islice(choices, skip % _CHOICES_PER_BLOCK):
             taken[choice] += 1
-        streams = [_endless(s, int(n)) for s, n in zip(self._sources, taken, strict=True)]
+        streams = [_endless(s, int(n)) for s, n in zip(self.parts, taken, strict=True)]
         return (next(streams[choice]) for choice in choices)
 
     def _choices(self, block: int) -> np.ndarray:
-        generator = np.random.default_rng([self._seed, block, len(self._sources)])
-        return generator.choice(len(self._sources), _CHOICES_PER_BLOCK, p=self._shares)
+        generator = np.random.default_rng([self._seed, block, len(self.parts)])
+        return generator.choice(len(self.parts), _CHOICES_PER_BLOCK, p=self._shares)
 
 
 def _endless(source: Source, skip: int) -> Iterator[Tokens]:
-    if source.size is None:
-        epochs = map(source.epoch, itertools.count())
-        yield from _replayed(itertools.chain.from_iterable(epochs), skip, source.name)
-    else:
-        first, within = divmod(skip, source.size)
-        for number in itertools.count(first):
-            yield from source.epoch(number, within if number == first else 0)
-
-
-def _replayed(examples: Iterator[Tokens], skip: int, name: str) -> Iterator[Tokens]:
-    if skip:
-        log.info(f"Replaying {counted(skip, 'example')} of {name}, to find where the run stopped.")
-    return itertools.islice(examples, skip, None)
+    first, within = divmod(skip, source.size) if source.size else (0, skip)
+    for number in itertools.count(first):
+        yield from source.epoch(number, within if number == first else 0)

@@ -12,6 +12,7 @@ from mtf_model.data.shaping import Shaper
 from mtf_model.data.sources import Mixture, Source
 from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
+from mtf_model.notices import log
 
 # Examples are packed this many at a time. Changing it changes every saved position.
 WINDOW = 1024
@@ -21,14 +22,13 @@ WINDOW = 1024
 class Position:
     """After `rows` rows of the window that starts at example `index` of an epoch.
 
-    `examples` counts all that have been trained on, and `epoch_examples` those of this epoch.
+    `examples` counts all that have been trained on.
     """
 
     epoch: int = 0
     index: int = 0
     rows: int = 0
     examples: int = 0
-    epoch_examples: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,19 +82,18 @@ class Stream:
         """Returns the number of batches that hold so many epochs, by packing them."""
         if isinstance(self.source, Mixture):
             raise UsageError(f"epochs={epochs} has no meaning for {self.source.name}. Give steps.")
-        counts = [
-            sum(len(rows) for rows, _, _ in self._windows(epoch, 0))
-            for epoch in range(math.ceil(epochs))
-        ]
-        rows = sum(counts) - (math.ceil(epochs) - epochs) * counts[-1]
+        if self.source.size is None:
+            log.info(f"Counting the examples of {self.source.name}.")
+        examples = epochs * (self.source.size or sum(1 for _ in self.source.once()))
+        places = enumerate((at for _, _, at in self._rows(Position())), 1)
+        rows = next(count for count, at in places if at.examples >= examples)
         return math.ceil(rows / math.prod(self.shape))
 
     def _rows(self, at: Position) -> Iterator[tuple[packing.Row, Mapping[str, int], Position]]:
         while True:
             for rows, lengths, size in self._windows(at.epoch, at.index):
                 for row in rows[at.rows :]:
-                    totals = (at.examples + len(row), at.epoch_examples + len(row))
-                    at = Position(at.epoch, at.index, at.rows + 1, *totals)
+                    at = Position(at.epoch, at.index, at.rows + 1, at.examples + len(row))
                     yield row, lengths, at
                 at = dataclasses.replace(at, index=at.index + size, rows=0)
             at = Position(epoch=at.epoch + 1, examples=at.examples)

@@ -12,6 +12,7 @@ from mtf_model.compat.eager import eagerly
 from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.file_task import FileTask
+from mtf_model.data.objectives import as_seqio_task
 from mtf_model.data.tokenizing import Tokenizer, Tokens
 from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
 from mtf_model.errors import UsageError, suggestion
@@ -27,11 +28,23 @@ class TaskReader:
 
     bindings: Bindings
     lengths: Lengths
+    model_type: str
     tokenizer: Tokenizer
     use_cached: bool = False
 
-    def records(self, task: Any, split: str, seed: int, shuffle: bool) -> Iterator[dict[str, Any]]:
-        """Yields one epoch of a task, as seqio gives it but with nothing cut."""
+    def tasks(self, provider: Any, split: str) -> list[tuple[Any, Any]]:
+        """Returns each task that has the split, and what to read for it."""
+        return [(task, self._readable(task)) for task in _tasks_with_split(provider, split)]
+
+    def _readable(self, task: Any) -> Any:
+        if not isinstance(task, FileTask) or not task.objective:
+            return task
+        return as_seqio_task(task, self.tokenizer.vocabularies, self.lengths, self.model_type)
+
+    def records(
+        self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None = 1
+    ) -> Iterator[dict[str, Any]]:
+        """Yields a task's records as seqio gives them, but uncut. A file's come once, in order."""
         if isinstance(task, FileTask):
             for example in task.examples(split):
                 yield {
@@ -43,7 +56,7 @@ class TaskReader:
             return
         try:
             with eagerly(), self.bindings.active():
-                iterator = iter(self._dataset(task, split, seed, shuffle))
+                iterator = iter(self._dataset(task, split, seed, shuffle, epochs))
             while True:
                 with eagerly():
                     record = next(iterator, None)
@@ -55,13 +68,14 @@ class TaskReader:
             cause = error.message.split("}} ")[-1].split("\n\t")[0].strip()
             raise UsageError(f"The task {task.name!r} cannot be read: {cause}") from None
 
-    def _dataset(self, task: Any, split: str, seed: int, shuffle: bool) -> Any:
+    def _dataset(self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None) -> Any:
         return seedable_and_untrimmed(task).get_dataset(
             self.lengths.as_dict(),
             split,
             use_cached=self.use_cached,
             shuffle=shuffle and task.shuffle_buffer_size is not None,
             seed=seed,
+            num_epochs=epochs,
             trim_output_features=False,
         )
 
@@ -87,7 +101,7 @@ def find_task(name: Any) -> Any:
     return seqio.get_mixture_or_task(name)
 
 
-def tasks_with_split(provider: Any, split: str) -> list[Any]:
+def _tasks_with_split(provider: Any, split: str) -> list[Any]:
     """Returns a task, or a mixture's tasks, as far as they have the split."""
     tasks = seqio.get_subtasks(provider)
     found = [task for task in tasks if split in task.splits]

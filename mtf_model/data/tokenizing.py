@@ -19,7 +19,7 @@ _MOST_CHARACTERS_NAMED = 8
 
 class Tokenizer:
     def __init__(self, vocabularies: Vocabularies) -> None:
-        self._vocabularies = {"inputs": vocabularies.inputs, "targets": vocabularies.targets}
+        self.vocabularies = vocabularies
         self._is_unknown: dict[tuple[str, str], bool] = {}
         self._unknown: collections.Counter[str] = collections.Counter()
         self._characters = 0
@@ -34,7 +34,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], side: str = "targets") -> Any:
         """Returns the text of the ids that come before an end-of-sequence token."""
-        return self._vocabularies[side].decode(before_the_end([int(i) for i in ids]))
+        return getattr(self.vocabularies, side).decode(before_the_end([int(i) for i in ids]))
 
     def report_unknown_characters(self, source: str) -> None:
         """Warns of the characters that became the unknown token since the last report."""
@@ -51,7 +51,7 @@ class Tokenizer:
         self._characters = 0
 
     def _ids(self, side: str, text: Any) -> list[int]:
-        vocabulary = self._vocabularies[side]
+        vocabulary = getattr(self.vocabularies, side)
         if isinstance(text, str) == isinstance(vocabulary, seqio.PassThroughVocabulary):
             wanted = "lists of ids" if isinstance(text, str) else "strings"
             raise UsageError(f"{side} holds {text!r}, but this model's vocabulary takes {wanted}.")

@@ -53,6 +53,11 @@ class BeamSearch:
                 f"beam_size={self.beam_size} needs a model that reads strictly left to right, and "
                 "aligned models and those with input_full_attention do not. Use beam_size=1."
             )
+        if self.beam_size >= self.network.output_vocab_size:
+            raise UsageError(
+                f"beam_size={self.beam_size} must be below the vocabulary's size, "
+                f"{self.network.output_vocab_size}, or the first step cannot fill the beams."
+            )
         outputs: dict[str, Any] = {}
         search = functools.partial(self._search, outputs)
         if self.network.continues_prompts:

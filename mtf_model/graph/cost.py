@@ -16,12 +16,20 @@ def training_flops(outline: Outline) -> int:
     return sum(_flops(op) * (microbatches if loops else 1) for op, loops in outline.operations)
 
 
+def is_matrix_product(operation: Any) -> bool:
+    """Whether an operation is an einsum that is more than elementwise."""
+    if not isinstance(operation, mtf.EinsumOperation):
+        return False
+    tensors = [*operation.inputs, *operation.outputs]
+    return not any(_dimensions(operation) <= set(tensor.shape.dims) for tensor in tensors)
+
+
 def _flops(operation: Any) -> int:
-    if not isinstance(operation, mtf.EinsumOperation) or len(operation.inputs) < 2:
+    is_lookup = any(isinstance(t.operation, mtf.OneHotOperation) for t in operation.inputs)
+    if is_lookup or not is_matrix_product(operation):
         return 0
-    if any(isinstance(tensor.operation, mtf.OneHotOperation) for tensor in operation.inputs):
-        return 0
-    dimensions = {dimension for tensor in operation.inputs for dimension in tensor.shape.dims}
-    if any(dimensions <= set(t.shape.dims) for t in [*operation.inputs, *operation.outputs]):
-        return 0  # An elementwise product.
-    return 2 * math.prod(dimension.size for dimension in dimensions)
+    return 2 * math.prod(dimension.size for dimension in _dimensions(operation))
+
+
+def _dimensions(operation: Any) -> set[Any]:
+    return {dimension for tensor in operation.inputs for dimension in tensor.shape.dims}

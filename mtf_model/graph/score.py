@@ -5,7 +5,8 @@ import dataclasses
 import mesh_tensorflow as mtf
 
 from mtf_model.graph.network import Features, Network
-from mtf_model.graph.program import Built
+from mtf_model.graph.outline import Outline, outline
+from mtf_model.graph.program import Built, FeatureSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,12 @@ class Score:
         logits, _ = self.network.forward(self.network.build(), features, "score")
         nats, _ = self.network.cross_entropy(logits, targets)
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
+
+
+def outline_of_weights(network: Network) -> Outline:
+    """Builds about the smallest graph that has every weight of a model."""
+    spec = FeatureSpec((("batch", network.mesh.replicas), ("length", 2)))
+    return outline(Score(network), {"inputs": spec, "targets": spec})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from mtf_model.data.packing import padded_batch
 from mtf_model.data.tokenizing import Tokens
 from mtf_model.preparation import Prepared
 
-# The rows of a batch for a few examples, and for any number if no batch size was given.
+# Batches have this many rows, or 4, 16, ... times as many, up to the batch size if one was given.
 _FEW_ROWS = 16
 _SHORTEST_ROW = 64
 
@@ -64,4 +64,10 @@ def _rows(prepared: Prepared, count: int) -> int:
     few = _FEW_ROWS + -_FEW_ROWS % plan.mesh.replicas
     if prepared.settings.batch_size is None:
         return few
-    return min(few, plan.batch_size) if count <= few else plan.batch_size
+    # A batch size that the directory remembers was chosen for training, perhaps on a whole pod.
+    is_remembered = "batch_size" in prepared.configuration.remembered
+    most = min(plan.batch_size, 4 * few) if is_remembered else plan.batch_size
+    rows = few
+    while rows < count:
+        rows *= 4
+    return min(rows, most)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from mtf_model import storage
 from mtf_model.config import selectors
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.tasks import tasks_with_split, tokens_in
+from mtf_model.data.tasks import tokens_in
 from mtf_model.data.text import write_lines
 from mtf_model.data.tokenizing import Tokenizer, Tokens
 from mtf_model.errors import UsageError
@@ -58,7 +58,7 @@ def read_split(prepared: Prepared, provider: Any, split: str) -> list[TaskExampl
     reader = prepared.task_reader(selectors.EVAL_DATASET)
     most = prepared.network.bindings.take(selectors.EVAL_DATASET, "num_eval_examples")
     found = []
-    for task in tasks_with_split(provider, split):
+    for _, task in reader.tasks(provider, split):
         records = reader.records(task, split, seed=0, shuffle=False)
         if most is not None and most >= 0:
             records = (record for _, record in zip(range(most), records, strict=False))

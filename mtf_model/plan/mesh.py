@@ -64,6 +64,11 @@ class Mesh:
                 split[max(divisible, key=left.__getitem__)] += (replica_axis,)
         return split
 
+    def slices_of_variable(self, dimensions: Axes, fully_sharded: bool) -> int:
+        """Returns the number of different slices that a stored variable is cut into."""
+        split = self.split_of_variable(dimensions, fully_sharded)
+        return math.prod(dict(self.axes)[axis] for axes in split for axis in axes)
+
     def check_splits(self, sizes: Mapping[str, Iterable[int]]) -> None:
         """Refuses a layout that cuts any of these tensor dimensions unevenly."""
         for dimension, all_sizes in sizes.items():

@@ -83,6 +83,8 @@ def _runtime(settings: Settings, machine: Machine) -> str:
             "fully_sharded=True needs the xla runtime, and this run takes the estimator one. "
             "Leave it out, or set runtime='xla' on the machine that has the devices."
         )
+    if settings.hosts and runtime != "xla":
+        raise UsageError(f"hosts={settings.hosts} needs the xla runtime. Set runtime='xla'.")
     return runtime
 
 
@@ -129,6 +131,11 @@ def _check_mesh(
         raise UsageError(
             f"mesh_shape={mesh} needs {mesh.size} devices, and tpu_topology={topology.name!r} has "
             f"{topology.devices}. Make the mesh's sizes multiply to {topology.devices}."
+        )
+    if settings.hosts and mesh.size % settings.hosts:
+        raise UsageError(
+            f"The mesh ({mesh}) must have as many devices on each of hosts={settings.hosts}. Give "
+            f"a mesh_shape such as 'batch:{settings.hosts}'."
         )
     followed = {axis for _, axis in mesh.rules}
     for axis, size in mesh.axes:

@@ -38,6 +38,9 @@ class Settings:
     autostack: bool = True
     fully_sharded: bool = False
     iterations_per_loop: int = 100
+    coordinator: str | None = None
+    hosts: int | None = None
+    host_index: int | None = None
 
     model_type: str | None = None
     batch_size: Any = None
@@ -71,13 +74,20 @@ NAMES = frozenset(field.name for field in dataclasses.fields(Settings))
 
 def check_settings(values: Mapping[str, Any]) -> Settings:
     """Returns the settings in their one internal form, or raises for the first that is wrong."""
-    return Settings(
+    settings = Settings(
         **{
             name: _CHECKS[name](name, value) if name in _CHECKS else value
             for name, value in values.items()
             if value is not None
         }
     )
+    team = (settings.coordinator, settings.hosts, settings.host_index)
+    if team != (None, None, None) and (None in team or (team[2] or 0) >= (team[1] or 0)):
+        raise UsageError(
+            f"coordinator, hosts and host_index are {team}. Give all three: the first host's "
+            "address and a free port, the number of hosts, and this one's index, from 0."
+        )
+    return settings
 
 
 def check_seed(name: str, value: Any) -> int:
@@ -158,6 +168,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "model_type": functools.partial(one_of, known=MODEL_TYPES),
     "sequence_length": lambda _, value: parse_lengths(value),
     "seed": check_seed,
+    "host_index": functools.partial(whole_number, minimum=0),
     "callbacks": _functions,
     "learning_rate_schedule": _schedule,
     "variable_filter": _variable_filter,
@@ -169,5 +180,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("precision", "weight_dtype", "checkpoint_dtype"), _format),
     **dict.fromkeys(("ensemble_parallelism", "ensemble_inputs", "microbatches"), whole_number),
     **dict.fromkeys(("iterations_per_loop", "save_checkpoints_steps", "log_every"), whole_number),
-    **dict.fromkeys(("validate_every", "patience"), whole_number),
+    **dict.fromkeys(("validate_every", "patience", "hosts"), whole_number),
 }

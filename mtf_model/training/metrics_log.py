@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, one line to a logged step, and the same figures for TensorBoard."""
+"""Writes `metrics.jsonl`, one line to a logged step, and the same figures for TensorBoard."""
 
 import json
 import os
@@ -7,23 +7,7 @@ from typing import Any
 
 from mtf_model import storage
 from mtf_model.summaries import Summaries
-
-FILE = "metrics.jsonl"
-
-
-def read_metrics(directory: str) -> list[dict[str, Any]]:
-    """Returns the logged records, less a last one that a crash cut short."""
-    path = os.path.join(directory, FILE)
-    text = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
-    records = []
-    for line in text.splitlines():
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and isinstance(record.get("step"), int):
-            records.append(record)
-    return records
+from mtf_model.training.metrics_file import FILE, read_metrics
 
 
 class MetricsLog:

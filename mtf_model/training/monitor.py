@@ -15,6 +15,7 @@ from mtf_model.graph.program import Batch
 from mtf_model.notices import log
 from mtf_model.plan.settings import Settings
 from mtf_model.progress import Progress
+from mtf_model.runtime import hosts
 from mtf_model.training.interruption import Interruption
 from mtf_model.training.metrics_log import MetricsLog
 from mtf_model.training.saver import Saver
@@ -104,6 +105,7 @@ class Monitor:
             self._log()
 
     def wants_state(self, previous_step: int, step: int) -> bool:
+        self._interruption.poll(step)
         is_profile_edge = self._profiling is not None and step - self._facts.first_step in _PROFILED
         return (
             self._saves_between(previous_step, step) or self._validates_at(step) or is_profile_edge
@@ -162,13 +164,13 @@ class Monitor:
             line.update(
                 padding=round(1 - batch.tokens / batch.places, 4), examples=batch.after.examples
             )
-            size = self._facts.epoch_size
-            line["epoch"] = round(
-                batch.after.epoch + (batch.after.epoch_examples / size if size else 0), 4
-            )
+            if self._facts.epoch_size:
+                line["epoch"] = round(batch.after.examples / self._facts.epoch_size, 4)
         return line
 
     def _log(self) -> None:
+        if not hosts.is_chief():
+            return
         try:
             self._metrics.write(self._line)
         except OSError as error:

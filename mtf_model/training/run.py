@@ -7,28 +7,30 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import tensorflow as tf
-
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.config import selectors
-from mtf_model.data.sources import open_source
+from mtf_model.data.sources import Mixture, Source, open_source
 from mtf_model.data.stream import Position, Stream
-from mtf_model.errors import TrainingError, UsageError, whole_number
+from mtf_model.data.tasks import TaskReader
+from mtf_model.errors import UsageError, whole_number
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.outline import Outline, outline
 from mtf_model.graph.program import Signature, signature_of
 from mtf_model.notices import counted, log
 from mtf_model.plan.settings import positive_number
 from mtf_model.preparation import Prepared
+from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.training import lease
+from mtf_model.training.failures import explaining_failures
 from mtf_model.training.metrics_log import MetricsLog
 from mtf_model.training.monitor import Monitor, RunFacts
 from mtf_model.training.saver import Saver
 from mtf_model.training.start import Start
 from mtf_model.training.validation import Validation
+
+_SURVEYED = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Run:
 
     def __init__(self, directory: ModelDirectory, prepared: Prepared, start: Start) -> None:
         self._directory, self._prepared, self._start = directory, prepared, start
+        self._is_surveyed = True
         given = prepared.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
 
@@ -91,11 +94,11 @@ class Run:
         )
         profiling = functools.partial(runtime.profiling, self._directory.path)
         self._announce(built, stream, last_step)
-        with self._holding_the_directory():
+        with explaining_failures(prepared.plan), self._holding_the_directory():
             monitor = self._monitor(
                 facts, validation, profiling if prepared.settings.profile else None
             )
-            with monitor.watching(), self._explaining_memory():
+            with monitor.watching():
                 if last_step == start.step:
                     monitor.save_untrained(state)
                 else:
@@ -103,8 +106,8 @@ class Run:
                     runtime.train(
                         Training(built, state, fed, start.step, last_step, self._seed, monitor)
                     )
-        if stream.source.size is None:
-            stream.shaper.report_cuts(stream.source.name)
+        if not self._is_surveyed:
+            stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
         log.info(f"Saved {self._directory.prefix(self._directory.nearest(-1))}")
 
     def for_own_batches(
@@ -123,17 +126,23 @@ class Run:
     def _stream(self, provider: Any, split: str) -> Stream:
         prepared = self._prepared
         option = functools.partial(prepared.network.bindings.take, selectors.TRAIN_DATASET)
-        reader, shaper = prepared.task_reader(), prepared.shaper()
+        reader = prepared.task_reader()
         seed = self._seed if option("seed") is None else option("seed")
         source = open_source(provider, split, reader, seed, option("shuffle", True))
-        if source.size is not None:
-            for example in source.epoch(0):
-                shaper.shape(example)
-            shaper.report_cuts(source.name)
-            reader.tokenizer.report_unknown_characters(source.name)
+        for part in source.parts if isinstance(source, Mixture) else [source]:
+            self._survey(part, reader)
         members = prepared.settings.ensemble_inputs
         shape = (*([members] if members else []), prepared.plan.batch_size)
-        return Stream(source, shaper, shape, option("pack", True))
+        return Stream(source, prepared.shaper(), shape, option("pack", True))
+
+    def _survey(self, source: Source, reader: TaskReader) -> None:
+        """Warns of what is cut or unknown: in all of a file, and at the start of any other task."""
+        shaper = self._prepared.shaper()
+        examples = itertools.islice(source.once(), source.size or _SURVEYED)
+        is_whole = sum(1 for _ in map(shaper.shape, examples)) < _SURVEYED or source.size
+        shaper.report_cuts(source.name if is_whole else f"the start of {source.name}")
+        reader.tokenizer.report_unknown_characters(source.name)
+        self._is_surveyed &= bool(is_whole)
 
     def _position(self, stream: Stream) -> Position:
         saved = dict(self._start.record.get("data") or {})
@@ -189,27 +198,15 @@ class Run:
     @contextlib.contextmanager
     def _holding_the_directory(self) -> Iterator[None]:
         directory, start = self._directory, self._start
+        hosts.wait_for_all()  # Every host has now read what it needs of the directory.
+        if not hosts.is_chief():
+            yield
+            hosts.wait_for_all()
+            return
         with lease.holding(directory.path):
             expected = {start.step, *start.damaged} if start.is_resumed else {None}
             if directory.latest_step() not in expected:
                 raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
             directory.tidy(start.step if start.is_resumed else -1, start.damaged)
             yield
-
-    @contextlib.contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except (MemoryError, tf.errors.ResourceExhaustedError, jax.errors.JaxRuntimeError) as error:
-            said = str(error).lower()
-            if isinstance(error, jax.errors.JaxRuntimeError) and not (
-                "resource_exhausted" in said or "out of memory" in said
-            ):
-                raise
-            plan = self._prepared.plan
-            raise TrainingError(
-                f"The {plan.platform.upper()} ran out of memory with batch_size={plan.batch_size} "
-                f"and sequence_length={plan.lengths.as_dict()}. Lower either, raise microbatches "
-                "or model_parallelism, or set fully_sharded=True or precision='bfloat16'. "
-                "`mtf-model plan` shows what a setting needs."
-            ) from error
+        hosts.wait_for_all()

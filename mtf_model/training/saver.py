@@ -10,6 +10,7 @@ from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.weights import Weights, in_memory
 from mtf_model.errors import TrainingError
 from mtf_model.preparation import Prepared
+from mtf_model.runtime import hosts
 
 
 class Saver:
@@ -33,7 +34,10 @@ class Saver:
         """Returns once the state is in host memory. The step `keep` is spared from removal."""
         self.wait()
         arrays = {name: state.read(name) for name in state.shapes}
-        self._writing = self._writer.submit(self._write, step, arrays, record, keep)
+        if hosts.is_chief():
+            self._writing = self._writer.submit(self._write, step, arrays, record, keep)
+        else:
+            self.last_good = step
 
     def check(self) -> None:
         """Raises if a save has failed."""

@@ -27,7 +27,9 @@ def folder() -> pathlib.Path | None:
     chosen = os.environ.get("MTF_MODEL_CACHE")
     if chosen == "off":
         return None
-    return pathlib.Path(chosen or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/mtf_model").expanduser()
+    return pathlib.Path(
+        chosen or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/mtf_model"
+    ).expanduser()
 
 
 def lowered(key: str | None, lower: Callable[[], jax.export.Exported]) -> jax.export.Exported:

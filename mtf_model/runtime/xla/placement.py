@@ -1,5 +1,6 @@
 """Where arrays live: layout rules turned into JAX shardings over real or virtual devices."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -81,8 +82,8 @@ def _named_devices(names: Sequence[str]) -> list[Any]:
 
 def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     """Arranges devices so that on a TPU the later mesh axes get the fastest links."""
-    if devices[0].platform == "tpu" and len(devices) == len(devices[0].client.devices()):
-        return np.asarray(
-            mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-        )
+    if devices[0].platform == "tpu":
+        # JAX refuses devices that are only part of a slice. They stay in their own order.
+        with contextlib.suppress(AssertionError, ValueError, NotImplementedError):
+            return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return np.array(devices).reshape(shape)

@@ -13,6 +13,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
+from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Runner, Training
 from mtf_model.runtime.xla import cache, compiling, thin_products
 from mtf_model.runtime.xla.placement import Placement, devices_for, put
@@ -113,7 +114,7 @@ def _as_weights(stacks: Stacks, buffers: Mapping[str, jax.Array], step: int) -> 
     def read(name: str) -> np.ndarray:
         buffer, index = places[name]
         # A copy, since a view would keep the next step from reusing the buffer.
-        value = np.array(buffers[buffer])
+        value = hosts.whole(buffers[buffer])
         return value[index] if len(stacks.members[buffer]) > 1 else value
 
     shapes = {name: variable.shape for name, variable in stacks.variables.items()}

@@ -1,0 +1,91 @@
+"""Pre-training on plain text, with t5's own preprocessors."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import seqio
+import tensorflow as tf
+from t5.data import preprocessors
+
+from mtf_model.data.store import ExampleStore
+from mtf_model.data.vocabulary import Vocabularies
+from mtf_model.errors import UsageError
+from mtf_model.plan.batch import Lengths
+
+# The defaults of t5's `span_corruption`.
+_SPANS = {"noise_density": 0.15, "mean_noise_span_length": 3.0}
+
+
+def as_seqio_task(task: Any, vocabularies: Vocabularies, lengths: Lengths, model_type: str) -> Any:
+    """Returns a file task that has an objective as a plain seqio task, for one model."""
+    if (task.objective == "lm") != (model_type == "lm") or model_type == "aligned":
+        raise UsageError(
+            f"objective={task.objective!r} does not suit model_type={model_type!r}. 'lm' goes with "
+            "'lm', and the others with 'bitransformer' or 'delimited_lm'."
+        )
+    steps = {
+        "span_corruption": [preprocessors.span_corruption],
+        "prefix_lm": [preprocessors.prefix_lm],
+        "lm": [
+            functools.partial(preprocessors.reduce_concat_tokens, batch_size=128),
+            _split_to_fit,
+        ],
+    }[task.objective]
+    if task.objective == "span_corruption":
+        _check_spans(vocabularies.targets, lengths)
+    store_of = functools.cache(lambda split: ExampleStore(task.examples(split)))
+
+    def lines(split: str, shuffle_files: bool, seed: int | None = None) -> Any:
+        store = store_of(split)
+        order = (
+            np.random.default_rng(seed).permutation(len(store))
+            if shuffle_files
+            else range(len(store))
+        )
+
+        def records() -> Iterator[dict[str, str]]:
+            return ({"targets": store[index].targets[0]} for index in order)
+
+        return tf.data.Dataset.from_generator(
+            records, output_signature={"targets": tf.TensorSpec([], tf.string)}
+        )
+
+    tokenize = functools.partial(seqio.preprocessors.tokenize, copy_pretokenized=False)
+    sides = ["targets"] if task.objective == "lm" else ["inputs", "targets"]
+    return seqio.Task(
+        task.name,
+        seqio.FunctionDataSource(lines, task.splits),
+        {side: seqio.Feature(vocabularies.targets) for side in sides},
+        [tokenize, *steps, seqio.preprocessors.append_eos_after_trim],
+    )
+
+
+def _split_to_fit(dataset: Any, sequence_length: Any) -> Any:
+    return preprocessors.split_tokens(
+        dataset, max_tokens_per_segment=sequence_length["targets"] - 1
+    )
+
+
+def _check_spans(vocabulary: Any, lengths: Lengths) -> None:
+    tokens, targets = preprocessors.random_spans_helper(
+        lengths.inputs, extra_tokens_per_span_inputs=1, extra_tokens_per_span_targets=1, **_SPANS
+    )
+    spans = round(tokens * _SPANS["noise_density"] / _SPANS["mean_noise_span_length"])
+    if lengths.targets < targets:
+        raise UsageError(
+            f"Span corruption of {lengths.inputs} input tokens makes {targets} target tokens, and "
+            f"sequence_length allows {lengths.targets}. Raise the targets' length to {targets}."
+        )
+    if not hasattr(vocabulary, "tokenizer"):
+        sentinels = getattr(vocabulary, "extra_ids", 0)
+    else:
+        last_ids = range(max(0, vocabulary.vocab_size - spans), vocabulary.vocab_size)
+        sentinels = sum("<extra_id_" in vocabulary.tokenizer.id_to_piece(n) for n in last_ids)
+    if sentinels < spans:
+        raise UsageError(
+            f"Span corruption at this length marks {spans} spans with the vocabulary's extra ids, "
+            f"and it has {sentinels}. Make one with `mtf-model vocabulary`, or give a seqio "
+            "vocabulary with extra_ids."
+        )

@@ -1,0 +1,77 @@
+"""TensorFlow SavedModels: from text as the original's, or from ids with no custom ops."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.compat.eager import eagerly
+from mtf_model.data.vocabulary import EOS_ID, Vocabularies
+from mtf_model.inference.decoding import Decoding
+from mtf_model.preparation import Prepared
+from mtf_model.standalone_estimator import standalone_estimator
+from mtf_model.training.start import Start
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ids:
+    """A vocabulary that cannot make text, so that the Estimator returns ids."""
+
+    vocab_size: int
+
+
+def export_saved_model(
+    directory: ModelDirectory,
+    prepared: Prepared,
+    step: int,
+    folder: str,
+    decoding: Decoding,
+    scores: bool,
+    takes_ids: bool,
+) -> str:
+    """Writes a SavedModel in a new folder inside `folder`, and returns its path."""
+    is_lm = prepared.network.model_type == "lm"
+    sides = (["targets"] if is_lm else ["inputs", "targets"]) if scores else ["inputs"]
+
+    def serving_input_fn() -> Any:
+        kind, shape = (tf.int32, [None, None]) if takes_ids else (tf.string, [None])
+        received = {side: tf.placeholder(kind, shape, side) for side in sides}
+        features = {
+            side: _fitted(value if takes_ids else _tokenized(value, side, prepared), side, prepared)
+            for side, value in received.items()
+        }
+        features["predict_batch_size"] = tf.shape(received[sides[0]])[0]
+        return tf.estimator.export.ServingInputReceiver(features, received)
+
+    served = prepared
+    if takes_ids:
+        sizes = (prepared.network.input_vocab_size, prepared.network.output_vocab_size)
+        served = dataclasses.replace(prepared, vocabularies=Vocabularies(*map(_Ids, sizes)))
+    estimator = standalone_estimator(directory, served, Start, decoding, scores)
+    with eagerly():
+        path = estimator.export_saved_model(
+            folder, serving_input_fn, checkpoint_path=directory.prefix(step)
+        )
+    return str(path.decode())
+
+
+def _tokenized(texts: Any, side: str, prepared: Prepared) -> Any:
+    """Returns padded ids, ended and cut as `generate` and `score` would have them."""
+    ids = tf.cast(getattr(prepared.vocabularies, side).encode_tf(tf.strings.strip(texts)), tf.int32)
+    length = getattr(prepared.plan.lengths, side)
+    if prepared.network.model_type == "lm":
+        return (ids[:, -length:] if side == "inputs" else ids[:, :length]).to_tensor()
+    return tf.concat(
+        [ids[:, : length - 1], tf.fill([tf.shape(texts)[0], 1], EOS_ID)], 1
+    ).to_tensor()
+
+
+def _fitted(ids: Any, side: str, prepared: Prepared) -> Any:
+    """Pads ids to the graph's shape. Rows left over repeat the first, so that they end no later."""
+    rows, length = prepared.plan.batch_size, getattr(prepared.plan.lengths, side)
+    room = tf.constant([rows, length]) - tf.shape(ids)
+    message = f"{side} may have at most {rows} rows of {length} tokens, as was exported."
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(room >= 0), [message])]):
+        filled = tf.concat([ids, tf.tile(ids[:1], [room[0], 1])], 0)
+        return tf.reshape(tf.pad(filled, [[0, 0], [0, room[1]]]), [rows, length])

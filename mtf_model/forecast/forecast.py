@@ -1,0 +1,184 @@
+"""`mtf-model plan`: the figures of a training run, as data and as a table."""
+
+import collections
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import jax
+import psutil
+
+from mtf_model.forecast import compiler
+from mtf_model.forecast.footprint import Footprint, Split
+from mtf_model.forecast.search import gibibytes
+from mtf_model.graph.outline import outline
+from mtf_model.graph.program import FeatureSpec, Signature
+from mtf_model.plan.mesh import Mesh
+from mtf_model.preparation import Prepared
+from mtf_model.runtime.xla import cache, compiling
+from mtf_model.runtime.xla.placement import Placement, devices_for
+from mtf_model.runtime.xla.stacking import Stacks
+
+# Only the schedule's constants depend on where a run ends.
+_ANY_LAST_STEP = 1000
+
+
+class Forecast(dict[str, Any]):
+    """The figures by name, ready for JSON. docs/hardware.md lists them. It prints as a table.
+
+    Attributes:
+        program: The optimized HLO, if the step was compiled.
+    """
+
+    program: str | None = None
+
+    def __str__(self) -> str:
+        mesh = ",".join(f"{name}:{size}" for name, size in self["mesh_shape"].items())
+        memory = self["estimated_memory"]
+        rows = {
+            "Devices": f"{self['devices']} ({self['tpu_topology'] or self['platform'].upper()})",
+            "Mesh": mesh or "one device",
+            "Runtime": f"{self['runtime']}, in {self['precision']}",
+            "Model": f"{self['model_type']}, {self['parameters']:,} parameters",
+            "Batch": f"{self['batch_size']:,} rows of {self['sequence_length']}",
+            "Microbatches": f"{self['microbatches']}, of {self['microbatch_size']} rows a replica",
+            "Arithmetic": f"{self['flops_per_step']:.3g} FLOP a step",
+            "Communication": f"about {gibibytes(self['estimated_bytes_sent'])} a device and step",
+            "Memory": f"about {gibibytes(self['estimated_bytes_per_device'])} a device, of "
+            f"{gibibytes(self['device_bytes']) if self['device_bytes'] else 'an unknown amount'}",
+            **{f"  {part}": gibibytes(size) for part, size in memory.items()},
+        }
+        if "fits" in self:
+            verdict = {True: "it fits", False: "it does not fit", None: "the limit is unknown"}
+            rows["Compiled"] = (
+                f"{gibibytes(self['bytes_per_device'])} a device: {verdict[self['fits']]}"
+            )
+            for kind, figures in self["collectives"].items():
+                rows[f"  {kind}"] = f"{figures['count']}, of {gibibytes(figures['bytes'])} in all"
+        if self["reason"]:
+            rows["Why"] = self["reason"]
+        return "\n".join([*_aligned(list(rows.items())), "", *_aligned(self._weight_rows())])
+
+    __repr__ = __str__
+
+    def _weight_rows(self) -> list[tuple[str, ...]]:
+        """Returns a row for each weight, with the blocks of a stack taken together."""
+        kinds = collections.Counter(
+            (
+                re.sub(r"block_\d+", "block_*", name),
+                ", ".join(f"{dimension}={size}" for dimension, size in weight["shape"].items()),
+                ", ".join(f"{d} over {' and '.join(axes)}" for d, axes in weight["split"].items()),
+            )
+            for name, weight in self["weights"].items()
+        )
+        rows = [
+            (name, str(count), shape, split or "-") for (name, shape, split), count in kinds.items()
+        ]
+        return [("Weight", "Count", "Shape", "Split"), *rows]
+
+
+def _aligned(rows: list[Any]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def footprint_of(prepared: Prepared) -> Footprint:
+    step = prepared.train_step(0, _ANY_LAST_STEP)
+    alone = dataclasses.replace(prepared.network, mesh=Mesh((), prepared.plan.mesh.rules))
+    program = dataclasses.replace(step, network=alone, microbatches=1)
+    return _footprint(program, tuple(_signature(prepared, rows=1).items()))
+
+
+@functools.lru_cache(maxsize=2)
+def _footprint(program: Any, signature: Any) -> Footprint:
+    return Footprint(outline(program, dict(signature)), program.network.precision)
+
+
+def forecast(prepared: Prepared, compile: bool) -> Forecast:
+    plan, settings = prepared.plan, prepared.settings
+    footprint = footprint_of(prepared)
+    plan.mesh.check_splits(footprint.sizes)
+    microbatches = prepared.train_step(0, _ANY_LAST_STEP).microbatches
+    split = Split(plan.mesh, plan.batch_size, microbatches, settings.fully_sharded)
+    memory = footprint.memory(split)
+    weights = {name: v for name, v in footprint.variables.items() if v.trainable}
+
+    def split_of(variable: Any) -> dict[str, list[str]]:
+        axes = plan.mesh.split_of_variable(variable.dimensions, settings.fully_sharded)
+        return {name: list(a) for (name, _), a in zip(variable.dimensions, axes, strict=True) if a}
+
+    figures = Forecast(
+        runtime=plan.runtime,
+        platform=plan.platform,
+        tpu_topology=plan.topology.name if plan.topology else None,
+        devices=plan.mesh.size,
+        mesh_shape=dict(plan.mesh.axes),
+        model_type=prepared.network.model_type,
+        precision=plan.precision.activations,
+        sequence_length=plan.lengths.as_dict(),
+        batch_size=plan.batch_size,
+        microbatches=microbatches,
+        microbatch_size=split.rows,
+        parameters=sum(variable.size for variable in weights.values()),
+        flops_per_step=footprint.flops_per_row * plan.batch_size,
+        estimated_bytes_per_device=memory.total,
+        estimated_memory=dataclasses.asdict(memory),
+        estimated_bytes_sent=footprint.communication(split),
+        device_bytes=_device_bytes(prepared),
+        reason=prepared.reason,
+        weights={
+            n: {"shape": dict(v.dimensions), "split": split_of(v)} for n, v in weights.items()
+        },
+    )
+    if compile:
+        _add_compiled(figures, prepared)
+    return figures
+
+
+def _add_compiled(figures: Forecast, prepared: Prepared) -> None:
+    plan, settings = prepared.plan, prepared.settings
+    devices = (
+        compiler.simulated_devices(plan.topology) if plan.topology else devices_for(plan, settings)
+    )
+    placement = Placement(plan.mesh, devices[: plan.mesh.size], settings.fully_sharded)
+    built = outline(prepared.train_step(0, _ANY_LAST_STEP), _signature(prepared, plan.batch_size))
+    stacks = Stacks.of(built.variables, settings.autostack and plan.mesh.size > 1)
+    cache.keep_compiled_programs()
+    try:
+        compiled = compiler.read_figures(compiling.compile_training(built, placement, stacks))
+    except jax.errors.JaxRuntimeError as error:
+        if (wanted := compiler.bytes_wanted(error)) is None:
+            raise
+        figures.update(bytes_per_device=wanted, fits=False, collectives={})
+        return
+    limit = figures["device_bytes"]
+    figures.program = compiled.text
+    figures.update(
+        bytes_per_device=compiled.bytes_per_device,
+        temporary_bytes_per_device=compiled.temporary_bytes,
+        fits=compiled.bytes_per_device <= limit if limit else None,
+        collectives=compiled.collectives,
+    )
+
+
+def _device_bytes(prepared: Prepared) -> int | None:
+    plan = prepared.plan
+    if plan.topology and plan.topology.generation:
+        return plan.topology.generation.bytes_per_device
+    if plan.platform == "cpu":
+        return int(psutil.virtual_memory().total // plan.mesh.size)
+    if plan.runtime == "xla" and plan.platform == "gpu":
+        return (devices_for(plan, prepared.settings)[0].memory_stats() or {}).get("bytes_limit")
+    return None
+
+
+def _signature(prepared: Prepared, rows: int) -> Signature:
+    """Returns the signature of packed training batches. A language model's have no prompts."""
+    members = prepared.settings.ensemble_inputs
+    leading = (*([("ensemble", members)] if members else []), ("batch", rows))
+    lengths = prepared.shaper().row_lengths(has_inputs=False)
+    names = sorted(
+        (side + end, side) for side in lengths for end in ("", "_position", "_segmentation")
+    )
+    return {name: FeatureSpec((*leading, ("length", lengths[side]))) for name, side in names}

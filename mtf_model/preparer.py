@@ -1,0 +1,132 @@
+"""Prepares one model again and again: for each call, with that call's weights, task and changes."""
+
+import dataclasses
+from typing import Any
+
+import seqio
+
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.config.given import Given
+from mtf_model.config.ranking import configure
+from mtf_model.errors import UsageError, whole_number
+from mtf_model.forecast import search
+from mtf_model.forecast.forecast import footprint_of
+from mtf_model.notices import log
+from mtf_model.plan.plan import Machine, Plan, make_plan
+from mtf_model.plan.settings import Settings
+from mtf_model.plan.topology import parse_topology
+from mtf_model.preparation import Prepared, prepare
+from mtf_model.runtime import hosts
+from mtf_model.runtime.machine import ThisMachine
+
+_T5_VOCAB_SIZE = 32100
+
+
+class _NoMachine:
+    """Stands for the machine when a TPU is only being planned for."""
+
+    has_tpu_chips = False
+
+    def accelerators(self, runtime: str) -> tuple[str, int]:
+        return "cpu", 0
+
+
+class Preparer:
+    def __init__(self, directory: ModelDirectory, given: Given, vocabulary: Any) -> None:
+        self.given = given
+        self._directory = directory
+        self._vocabulary = vocabulary
+        self._machine = ThisMachine()
+
+    def settings(self, **changes: Any) -> Settings:
+        return configure(self.given.request(**changes), self._directory.config()).settings
+
+    def check(self, **changes: Any) -> None:
+        """Refuses settings that no model could run with."""
+        if not _is_automatic(self.settings(**changes)):
+            self.plan(**changes)
+
+    def plan(self, **changes: Any) -> Plan:
+        settings = self.settings(**changes)
+        if _is_automatic(settings):
+            return self.for_planning(None, None, **changes).plan
+        hosts.join(settings)
+        return make_plan(settings, self._machine)
+
+    def prepare(
+        self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
+    ) -> Prepared:
+        return self._prepare(self._machine, trained, vocabulary, task, changes)
+
+    def for_estimator(
+        self, trained: TrainedModel | None, vocabulary: Any, on_one_cpu: bool, lengths: Any = None
+    ) -> Prepared:
+        changes: dict[str, Any] = {"runtime": "estimator", "batch_size": self.plan().batch_size}
+        if lengths is not None:
+            changes["sequence_length"] = lengths
+        if on_one_cpu:
+            changes.update(tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False)
+            changes["precision"] = self.settings().precision or "float32"
+        return self.prepare(trained, vocabulary, **changes)
+
+    def for_planning(
+        self, trained: TrainedModel | None, vocab_size: int | None, **changes: Any
+    ) -> Prepared:
+        """Prepares for the topology if one is named, TPU or no TPU. It needs no vocabulary."""
+        settings = self.settings(**changes)
+        trained = trained or self._latest()
+        vocabulary = None
+        has_own = self._vocabulary is not None or (trained is not None and trained.vocabularies)
+        if vocab_size is not None and has_own:
+            raise UsageError(
+                f"vocab_size={vocab_size} stands in for a vocabulary, and there is one. Omit it."
+            )
+        if not has_own:
+            size = vocab_size or (trained and trained.embedding_rows) or _T5_VOCAB_SIZE
+            if vocab_size is None and not trained:
+                log.info(f"No vocabulary was given, so the plan takes T5's {size:,} tokens.")
+            vocabulary = seqio.PassThroughVocabulary(whole_number("vocab_size", size))
+        if settings.tpu_topology:
+            changes["tpu"] = settings.tpu or "local"
+            return self._prepare(_NoMachine(), trained, vocabulary, None, changes)
+        return self._prepare(self._machine, trained, vocabulary, None, changes)
+
+    def _latest(self) -> TrainedModel | None:
+        step = self._directory.latest_step()
+        return None if step is None else self._directory.open(step)
+
+    def _prepare(
+        self,
+        machine: Machine,
+        trained: TrainedModel | None,
+        vocabulary: Any,
+        task: Any,
+        changes: dict[str, Any],
+    ) -> Prepared:
+        vocabulary = self._vocabulary if vocabulary is None else vocabulary
+
+        def with_changes(**more: Any) -> Prepared:
+            return prepare(
+                self.given.request(**{**changes, **more}), machine, trained, vocabulary, task
+            )
+
+        settings = configure(
+            self.given.request(**changes), trained.config if trained else None
+        ).settings
+        if not _is_automatic(settings):
+            return with_changes()
+        if not settings.tpu_topology:
+            raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
+        alone = with_changes(mesh_shape="", batch_size=1, microbatches=1)
+        choice = search.choose(footprint_of(alone), settings, parse_topology(settings.tpu_topology))
+        chosen = with_changes(
+            model_parallelism=choice.model_parallelism, microbatches=choice.microbatches
+        )
+        return dataclasses.replace(chosen, reason=choice.reason)
+
+
+def _is_automatic(settings: Settings) -> bool:
+    return bool(
+        settings.model_parallelism == "auto" and settings.tpu and settings.mesh_shape is None
+    )

@@ -1,0 +1,202 @@
+"""Every way of splitting a model computes what one device does."""
+
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import toy
+
+from mtf_model import MtfModel
+
+import mesh_tensorflow as mtf  # isort: skip
+
+DROPOUT = ["dropout_rate = 0.1"]
+EXPERTS = [
+    "import mesh_tensorflow.transformer.moe",
+    "make_layer_stack.layers = [@SelfAttention, @MoE1D]",
+    "decoder/make_layer_stack.layers = [@SelfAttention, @EncDecAttention, @MoE1D]",
+    "MoE1D.num_experts = 4",
+    "MoE1D.hidden_size = 16",
+    "MoE1D.group_size = 10",
+    "MoE1D.second_policy_train = 'all'",
+]
+# Adafactor magnifies the rounding noise in a gradient that should be zero, and SGD does not. Under
+# SGD the first step's change in the weights is also the gradient itself, times the rate.
+SGD = {"optimizer": mtf.optimize.SgdOptimizer, "learning_rate_schedule": 0.5, "batch_size": 8}
+
+
+@pytest.fixture(scope="module")
+def five_steps(data, tmp_path_factory):
+    """Trains for five steps from seed 0, once for each set of options, and saves every step."""
+    runs = {}
+
+    def run(model_type, bindings, **options):
+        key = repr((model_type, bindings, options))
+        if key not in runs:
+            runs[key] = tmp_path_factory.mktemp("split")
+            options = {**SGD, "model_type": model_type, "save_checkpoints_steps": 1, **options}
+            model = toy.model(runs[key], data, bindings, **options)
+            model.train("toy", 0)
+            model.train("toy", 5)
+        return runs[key]
+
+    return run
+
+
+def assert_same_training(split, whole):
+    for name in ("loss", "objective"):
+        np.testing.assert_allclose(toy.logged(split, name), toy.logged(whole, name), 0, 1e-5)
+    toy.assert_close(toy.weights(split, 0), toy.weights(whole, 0), 0)
+    toy.assert_close(toy.weights(split, 5), toy.weights(whole, 5), 1e-5)
+    before, ours, theirs = toy.weights(whole, 0), toy.weights(split, 1), toy.weights(whole, 1)
+    for name, start in before.items():
+        gradient, expected = ((start.astype(float) - after[name]) for after in (ours, theirs))
+        # A gradient read off float32 weights is known only to their last place.
+        unknown = np.spacing(np.maximum(np.abs(start), np.abs(theirs[name])))
+        allowed = 1e-5 * np.sqrt(np.mean(expected**2)) + unknown
+        assert (np.abs(gradient - expected) <= allowed).all(), name
+
+
+@pytest.mark.parametrize("model_type", ["bitransformer", "lm"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mesh_shape": "batch:4"},
+        {"mesh_shape": "model:4", "autostack": False},
+        {"mesh_shape": "batch:2,model:2"},
+        {"mesh_shape": "batch:2,model:2", "fully_sharded": True},
+    ],
+    ids=["batch", "model", "both", "fully sharded"],
+)
+def test_meshes_train_as_one_device_does_with_dropout(model_type, options, five_steps):
+    assert_same_training(
+        five_steps(model_type, DROPOUT, **options), five_steps(model_type, DROPOUT)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("bitransformer", {"mesh_shape": "batch:2,model:2", "runtime": "estimator"}),
+        ("lm", {"mesh_shape": "model:4", "mesh_devices": [f"cpu:{n}" for n in range(4)]}),
+        ("lm", {"mesh_shape": "batch:4", "runtime": "estimator", "autostack": False}),
+    ],
+    ids=["both", "model on named devices", "batch"],
+)
+def test_the_estimator_splits_alike(model_type, options, five_steps):
+    assert_same_training(
+        five_steps(model_type, DROPOUT, **options), five_steps(model_type, DROPOUT)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "runtime"), [("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
+)
+def test_microbatches(model_type, runtime, five_steps):
+    split = five_steps(model_type, [], microbatches=2, mesh_shape="batch:2", runtime=runtime)
+    assert_same_training(split, five_steps(model_type, []))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "runtime"), [("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
+)
+def test_experts(model_type, runtime, five_steps):
+    split = five_steps(
+        model_type, EXPERTS, mesh_shape="batch:2", runtime=runtime, sequence_length=10
+    )
+    assert_same_training(split, five_steps(model_type, EXPERTS, sequence_length=10))
+
+
+def test_ensembles(five_steps, runtime):
+    bindings, members = ["Unitransformer.ensemble = 2"], {"ensemble_inputs": 2}
+    whole = five_steps("lm", bindings, **members)
+    assert_same_training(
+        five_steps("lm", bindings, mesh_shape="ensemble:2", runtime=runtime, **members), whole
+    )
+    alone = toy.logged(five_steps("lm", []), "examples")
+    assert toy.logged(whole, "examples")[1] == alone[3]  # Each member has batches of its own.
+
+
+def test_decoding_and_scoring_on_a_mesh(trained, runtime):
+    split = MtfModel(trained(), mesh_shape="batch:2,model:2", runtime=runtime, batch_size=24)
+    whole = MtfModel(trained(), batch_size=24)
+    for options in ({}, {"beam_size": 4}, {"temperature": 2.0, "top_k": 5, "seed": 3}):
+        assert split.generate(toy.INPUTS, **options) == whole.generate(toy.INPUTS, **options)
+    np.testing.assert_allclose(
+        *(m.score(toy.INPUTS, toy.TARGETS)[0] for m in (split, whole)), 0, 1e-5
+    )
+
+
+def test_adafactors_state_moves_between_meshes_with_the_data_position(data, tmp_path):
+    # These sizes are large enough for Adafactor to factor its state.
+    bindings = [*DROPOUT, "AdafactorOptimizer.min_dim_size_to_factor = 16"]
+    options = {"model_type": "lm", "learning_rate_schedule": 0.01}
+    toy.model(tmp_path / "whole", data, bindings, **options).train("toy", 6)
+    for last, mesh in (
+        (3, {"mesh_shape": "batch:2", "fully_sharded": True}),
+        (6, {"mesh_shape": "model:2"}),
+    ):
+        toy.model(tmp_path / "moved", data, bindings, **options, **mesh).train("toy", last)
+    np.testing.assert_allclose(
+        *(toy.logged(tmp_path / run, "loss") for run in ("moved", "whole")), 0, 1e-5
+    )
+    toy.assert_close(toy.weights(tmp_path / "moved"), toy.weights(tmp_path / "whole"), 1e-4)
+
+
+def start_two_hosts(directory, data, steps):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = [
+        *("train", "--model_dir", directory, "--data", data / "train.csv", "--steps", steps),
+        *(
+            "--log_every",
+            1,
+            "--save_every",
+            1 if steps == 5 else 10,
+            "--mesh_shape",
+            "batch:2,model:2",
+        ),
+        *("--coordinator", f"127.0.0.1:{port}", "--hosts", 2, "--host_index"),
+    ]
+    command = [sys.executable, "-m", "mtf_model", *map(str, flags)]
+    return [
+        subprocess.Popen([*command, index], stderr=subprocess.PIPE, text=True) for index in "01"
+    ]
+
+
+def from_step_0(whole, directory):
+    return shutil.copytree(
+        whole,
+        directory,
+        ignore=shutil.ignore_patterns("model.ckpt-[1-5]*", "checkpoint", "metrics*"),
+    )
+
+
+@pytest.mark.parametrize("model_type", ["bitransformer", "lm"])
+def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tmp_path):
+    whole = five_steps(model_type, DROPOUT)
+    split = from_step_0(whole, tmp_path / "split")
+    for host in start_two_hosts(split, data, 5):
+        _, errors = host.communicate(timeout=600)
+        assert host.returncode == 0, errors
+    assert_same_training(split, whole)
+
+
+def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_path):
+    split = from_step_0(five_steps("lm", DROPOUT), tmp_path / "split")
+    first, second = start_two_hosts(split, data, 10**6)
+    try:
+        while not (split / "model.ckpt-10.index").exists() and first.poll() is None:
+            time.sleep(0.1)
+        second.kill()
+        _, errors = first.communicate(timeout=120)
+    finally:
+        first.kill()
+        second.kill()
+    assert first.returncode == 1
+    assert "Another host of this run has stopped" in errors.splitlines()[-1]
