@@ -1,5 +1,6 @@
 """The `mtf_model` logger, which tells users on standard error what a run decided."""
 
+import functools
 import logging
 import sys
 
@@ -19,6 +20,11 @@ log.setLevel(logging.INFO)
 log.addHandler(_StandardError())
 # absl, which TensorFlow imports, puts a handler on the root logger that would repeat each line.
 log.propagate = False
+
+
+@functools.cache
+def say_once(notice: str) -> None:
+    log.info(notice)
 
 
 def counted(count: int, noun: str) -> str:

@@ -114,7 +114,8 @@ def main() -> None:
         ]:
             sys.exit(f"The killed run left {leftovers}.")
     print(
-        f"{flags.kills} kills, {inside_saves} inside a save: all {steps} losses and every tensor are identical."
+        f"{flags.kills} kills, {inside_saves} inside a save: "
+        f"all {steps} losses and every tensor are identical."
     )
 
 

@@ -28,7 +28,7 @@ def listener():
 
 @pytest.fixture
 def api(monkeypatch, listener):
-    """A TPU API with the nodes in the returned dict. A node that is an event hangs until it is set."""
+    """A TPU API with the nodes in the returned dict. One that is an event hangs until set."""
     endpoints = [{"ipAddress": "127.0.0.1", "port": listener}]
     nodes = {"ready": {"state": "READY", "health": "HEALTHY", "networkEndpoints": endpoints}}
 
@@ -107,13 +107,11 @@ def test_a_tpu_that_cannot_be_used_gets_a_plain_message(node, message, api, copy
 
 def test_silence_missing_credentials_and_a_dead_address(api, untrained, monkeypatch):
     api["slow"] = threading.Event()
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(UsageError, match=r"no answer in 0\.5 seconds"),
-    ):
-        patch.setenv("MTF_MODEL_TPU_TIMEOUT", "0.5")
+    monkeypatch.setenv("MTF_MODEL_TPU_TIMEOUT", "2")
+    with pytest.raises(UsageError, match="no answer in 2 seconds"):
         named(untrained, "slow").estimator()
     api["slow"].set()
+    monkeypatch.delenv("MTF_MODEL_TPU_TIMEOUT")
 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -185,6 +183,6 @@ def test_the_launcher_shows_what_it_would_run():
     ).stdout.splitlines()
     *connection, remote = shlex.split(lines[-1])
     assert (
-        connection == ["gcloud", "compute", "tpus", "tpu-vm", "ssh", "pod", "--zone", "z", "--worker", "all", "--command"]
+        " ".join(connection) == "gcloud compute tpus tpu-vm ssh pod --zone z --worker all --command"
     )
     assert shlex.split(remote)[2:7] == ["train", "--gin_param", "d_ff = 8", "--tpu", "local"]

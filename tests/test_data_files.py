@@ -46,6 +46,7 @@ SAME_EXAMPLES = {
     "reordered.csv": table(
         [(n, b, a) for n, (a, b) in enumerate(ROWS)], ("id", "targets", "inputs")
     ),
+    "label-first.csv": table([row[::-1] for row in ROWS], ("Label", "Text")),
     "index-column.csv": table(
         [(n, *row) for n, row in enumerate(ROWS)], ("", "question", "answer")
     ),

@@ -108,7 +108,7 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
 
 
 def compiled_language_model(**options):
-    """Compiles for virtual CPU devices a model whose dimensions can be told apart by their sizes."""
+    """Compiles for virtual CPU devices a model whose dimensions all differ in size."""
     bindings = [*toy.ONE_LAYER, "d_model = 96", "d_ff = 1280", "d_kv = 56"]
     model = MtfModel(
         "unused",

@@ -7,6 +7,7 @@ applied when its library is first imported, so importing `mtf_model` loads none 
 from mtf_model.compat import (
     default_vocabulary,
     estimator,
+    flags,
     import_hook,
     packaging,
     quiet,
@@ -25,5 +26,11 @@ def install() -> None:
     import_hook.instead("t5.models", t5_package.models_without_torch)
     import_hook.after("seqio.vocabularies", default_vocabulary.redirect)
     import_hook.after("t5.data", t5_arguments.restore_sentencepiece_model_path)
+    for reader in (
+        "mesh_tensorflow.simd_mesh_impl",
+        "mesh_tensorflow.transformer.utils",
+        "cloud_tpu_client.client",
+    ):
+        import_hook.after(reader, flags.read_without_parsing)
     import_hook.around("libtpu", quiet.quiet_libtpu)
     quiet.quiet_native_code()

@@ -5,12 +5,18 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import gin
+
 from mtf_model.compat import gin_internals
 from mtf_model.compat.gin_internals import Key
 from mtf_model.errors import UsageError
 
 MACRO = "gin.macro"
 _GIN_CONTEXT = "\n  In call to configurable"
+
+
+class UndefinedMacroError(UsageError):
+    pass
 
 
 class Bindings:
@@ -45,6 +51,16 @@ class Bindings:
 
     def evaluate(self, value: Any) -> Any:
         """Resolves the macros and references in a bound value."""
+        for reference in gin.config.iterate_references(value):
+            name = "/".join(reference.scopes)
+            if (
+                reference.configurable.selector == MACRO
+                and (name, MACRO, "value") not in self.values
+            ):
+                raise UndefinedMacroError(
+                    f"Gin refers to %{name}, which nothing defines. Bind it, as in --gin_param "
+                    f'"{name} = ...".'
+                )
         with self.active():
             return copy.deepcopy(value)
 

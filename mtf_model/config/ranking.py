@@ -10,8 +10,9 @@ import gin
 from mtf_model.compat import gin_internals, mesh_graph
 from mtf_model.compat.gin_internals import Key
 from mtf_model.config import reading, search_path, selectors
-from mtf_model.config.bindings import MACRO, Bindings, name_of
+from mtf_model.config.bindings import MACRO, Bindings, UndefinedMacroError, name_of
 from mtf_model.errors import suggestion
+from mtf_model.notices import say_once
 from mtf_model.plan import settings as plan_settings
 from mtf_model.plan.settings import Settings
 
@@ -124,7 +125,7 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
             written.pop("weight_dtype", None)
         written.update(given)
     values = {
-        name: value if name in request.arguments else _evaluate(bindings, value)
+        name: value if name in request.arguments else _evaluate(bindings, name, value)
         for name, value in written.items()
     }
     if "layout_rules" in values:
@@ -168,9 +169,18 @@ def _settings_in(layer: Bindings) -> dict[str, Any]:
     return found
 
 
-def _evaluate(bindings: Bindings, value: Any) -> Any:
+def _evaluate(bindings: Bindings, name: str, value: Any) -> Any:
     # A schedule or an optimizer that is not imported is no obstacle to predicting.
-    return value.fail if isinstance(value, reading.Unknown) else bindings.evaluate(value)
+    if isinstance(value, reading.Unknown) and name in ("learning_rate_schedule", "optimizer"):
+        return value.fail
+    try:
+        return bindings.evaluate(value)
+    except UndefinedMacroError:
+        if name != "init_checkpoint":
+            raise
+        # People take the path of their own checkpoint out of a config before they publish it.
+        say_once(f"init_checkpoint is {value!r}, which nothing defines, so it is left out.")
+        return None
 
 
 def _applies_from_a_script(key: Key, ambient: Bindings) -> bool:

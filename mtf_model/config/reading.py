@@ -21,7 +21,7 @@ from mtf_model.config import search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings
 from mtf_model.data.text import read_text
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.notices import log
+from mtf_model.notices import say_once
 
 # A directory may come from anywhere, so its config imports only from these packages.
 _TRUSTED = (
@@ -99,7 +99,8 @@ class _Reader:
     def read(self, text: str, source: str) -> Bindings:
         self._read(text, (source,))
         if self._skipped:
-            _say_once(source, ", ".join(dict.fromkeys(self._skipped)))
+            names = ", ".join(dict.fromkeys(self._skipped))
+            say_once(f"Skipped in {source}, as unknown here and no part of the model: {names}.")
         return Bindings(self._values, self._imports)
 
     def _read(self, text: str, sources: tuple[str, ...]) -> None:
@@ -184,11 +185,6 @@ class _Reader:
                 "the binding, or remove it if the model does not depend on it."
             )
         self._skipped.append(f"{selector}.{parameter}" if matches else selector)
-
-
-@functools.cache
-def _say_once(source: str, names: str) -> None:
-    log.info(f"Skipped in {source}, as unknown here and no part of the model: {names}.")
 
 
 def _nearest_selector(selector: str, cutoff: float = 0.6) -> str:

@@ -5,9 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtf_model.errors import UsageError, suggestion
+from mtf_model.notices import log
 
 # One column is the targets alone, and two are inputs and targets. A number counts from 1.
 Columns = tuple[str, ...]
+
+INPUT_WORDS = frozenset(
+    """inputs input text source src prompt question query sentence document article instruction
+    context utterance review""".split()  # noqa: SIM905
+)
+TARGET_WORDS = frozenset(
+    """targets target label labels category class intent tgt output outputs completion response
+    answer answers summary title translation sentiment""".split()  # noqa: SIM905
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +58,11 @@ def choose(names: Sequence[str], columns: Columns | None, path: str) -> list[int
         named = [place for place, name in enumerate(known) if name]
         if "targets" in known and ("inputs" in known or len(named) != 2):
             columns = ("inputs", "targets") if "inputs" in known else ("targets",)
-        elif len(named) == 2 and (known[named[0]] == "targets" or known[named[1]] == "inputs"):
+        elif len(named) == 2 and known[named[0]] in TARGET_WORDS and known[named[1]] in INPUT_WORDS:
+            log.info(
+                f"{path}: taking {names[named[1]]!r} as the inputs and {names[named[0]]!r} as the "
+                "targets. Give --columns for the other way round."
+            )
             return named[::-1]
         elif len(named) in (1, 2):
             return named

@@ -19,11 +19,7 @@ _SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 10
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 # A first row is a header if it uses one of these words, or the names that the user gave.
-_HEADER_WORDS = frozenset(
-    """inputs input targets target text label labels category class intent source src tgt output
-    outputs prompt completion response question answer answers sentence query summary title
-    document article translation instruction context id utterance sentiment review""".split()  # noqa: SIM905
-)
+_HEADER_WORDS = column_rules.INPUT_WORDS | column_rules.TARGET_WORDS | {"id"}
 
 Row = tuple[int, list[str]]  # The line that it starts on, and its fields.
 

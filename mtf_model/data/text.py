@@ -150,7 +150,8 @@ def _encoding_of(file: IO[bytes], path: str) -> str:
         even, odd = chunk[:4096:2].count(0), chunk[1:4096:2].count(0)
         if min(even, odd) * 10 < max(even, odd) > len(chunk[:4096]) / 8:
             return "utf-16-be" if even > odd else "utf-16-le"
-        kind = "a binary file"
+        line = chunk.count(b"\n", 0, chunk.index(b"\0")) + 1
+        kind = f"binary (it has a NUL byte on line {line})"
     if kind:
         raise UsageError(f"{path} is {kind}, not text. Save it as CSV, TSV or JSON Lines.")
     return _utf8_or_windows(chunk, file, path)

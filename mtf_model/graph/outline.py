@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -57,14 +58,14 @@ class Outline:
 
     Attributes:
         operations: Each `mtf.Operation` that an output or update needs, with its enclosing loops.
-        fingerprint: Equal for two outlines only if they compute the same. None if that is unknown.
+        fingerprint: Returns a digest of what the graph computes, or None if that is not known.
     """
 
     program: Program
     signature: Signature
     variables: Variables
     operations: Sequence[tuple[Any, tuple[Any, ...]]]
-    fingerprint: str | None
+    fingerprint: Callable[[], str | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +125,9 @@ def outline(program: Program, signature: Signature) -> Outline:
         for variable in graph.all_variables
     }
     needed = mesh_graph.needed_for([*built.updates, *(t.operation for t in built.outputs.values())])
-    digest = fingerprint((op for op, _ in operations), tf_graph, dict(built.outputs))
+    digest = functools.partial(
+        fingerprint, [op for op, _ in operations], tf_graph, dict(built.outputs)
+    )
     return Outline(program, signature, variables, [p for p in operations if p[0] in needed], digest)
 
 

@@ -34,7 +34,8 @@ def lower(
         transposed: The matrices that `state` holds transposed, for `thin_products`.
     """
     choices = (platform, outline.program.network.mesh, sorted(transposed))
-    key = outline.fingerprint and f"{outline.fingerprint}/{choices}"
+    digest = outline.fingerprint()
+    key = digest and f"{digest}/{choices}"
     return cache.lowered(key, lambda: _trace(outline, platform, transposed))
 
 
