@@ -83,6 +83,16 @@ def test_a_damaged_checkpoint_is_set_aside(damage, run, undisturbed, data, comma
     assert toy.logged(run, "loss") == toy.logged(undisturbed, "loss")
 
 
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(run, data, command):
+    for index in run.glob("*.index"):
+        index.unlink()
+    before = toy.snapshot(run)
+    status, _, errors = command(*training(run, data, 12), "--gin_file", "lm.tiny")
+    assert status == 2
+    assert "model.ckpt-12.index is missing" in errors
+    assert toy.snapshot(run) == before
+
+
 def test_a_second_trainer_is_refused_readers_are_not_and_sigterm_saves(run, data, command):
     trainer = spawn(training(run, data, 10**6))
     try:

@@ -79,8 +79,8 @@ def model(path, data, bindings=(), **options):
 
 def tensors(directory, step=None):
     """Reads a checkpoint with TensorFlow's own reader."""
-    prefix = f"{directory}/model.ckpt-{step}" if step is not None else str(directory)
-    reader = tf.train.load_checkpoint(prefix)
+    latest = step is None and tf.train.latest_checkpoint(str(directory))
+    reader = tf.compat.v1.train.NewCheckpointReader(latest or f"{directory}/model.ckpt-{step}")
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 

@@ -18,6 +18,7 @@ from mtf_model.errors import UsageError
 STEP = "global_step"
 # A data file holds about this much, so that no more is in memory twice while it is written.
 _SHARD_BYTES = 2**28
+_SMALL = 4096
 
 
 class DamagedCheckpointError(UsageError):
@@ -38,6 +39,10 @@ def read_bundle(prefix: str) -> Checkpoint:
         reader = tf.train.NewCheckpointReader(prefix)
         shapes = {n: tuple(shape) for n, shape in reader.get_variable_to_shape_map().items()}
         step = int(reader.get_tensor(STEP)) if shapes.pop(STEP, None) is not None else 0
+        # Reading the small tensors opens the data files, which then outlast their removal by a
+        # trainer that is saving beside us.
+        for name in (name for name, shape in shapes.items() if math.prod(shape) <= _SMALL):
+            reader.get_tensor(name)
 
     def read(name: str) -> np.ndarray:
         with _reporting_damage(prefix):

@@ -31,7 +31,9 @@ def load_vocabularies(directory: str, records: Mapping[str, Any]) -> Vocabularie
 def _save(directory: str, name: str, vocabulary: Any) -> dict[str, Any]:
     if type(vocabulary) is seqio.SentencePieceVocabulary:
         model = vocabularies.without_extra_ids(vocabulary).SerializeToString()
-        storage.write(os.path.join(directory, name), model)
+        path = os.path.join(directory, name)
+        if not storage.exists(path) or storage.read_bytes(path) != model:
+            storage.write(path, model)
         extra_ids = vocabulary.extra_ids
         last_piece = vocabulary.tokenizer.id_to_piece(vocabulary.vocab_size - 1)
         reverse = extra_ids < 2 or last_piece.endswith("<extra_id_0>")

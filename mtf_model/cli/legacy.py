@@ -171,12 +171,10 @@ class _Job:
                 make_model().eval(task, steps, folder, split, eval_with_score=mode == "score_eval")
             )
         elif mode == "infer":
-            files = [
-                self._needed("decode_from_file", name)
-                for name in ("input_filename", "output_filename")
-            ]
+            source = self._needed("decode_from_file", "input_filename")
+            target = self._needed("decode_from_file", "output_filename")
             self._bindings.take(f"{_UTILS}.infer_model", "decode_fn")
-            make_model().predict(*files, checkpoint_steps=steps)
+            make_model().predict(source, target, steps)
         elif mode.startswith("score"):
             what = {"scores_file": self._needed("save_scores", "scores_filename")}
             if mode == "score_from_dataset":

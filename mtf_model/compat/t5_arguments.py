@@ -1,6 +1,5 @@
 """Takes the arguments and module that t5 retired, and that published scripts still use."""
 
-import functools
 import sys
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,6 @@ def restore_sentencepiece_model_path(t5_data: ModuleType) -> None:
     registry = t5_data.TaskRegistry
     add = registry.add.__func__
 
-    @functools.wraps(add)
     def add_with_path(
         cls: type, *args: Any, sentencepiece_model_path: Any = None, **kwargs: Any
     ) -> Any:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import os
-import tempfile
 from typing import Any
 
 import seqio
@@ -108,18 +107,14 @@ def read_sentencepiece(path: str, rows: int | None) -> Any:
 def sentencepiece(model: bytes, extra_ids: int, reverse_extra_ids: bool = True) -> Any:
     """Returns the vocabulary for a serialized model.
 
-    seqio caches models by path, so the file is named after its content: one that was replaced at
-    the same path would otherwise go on giving its old tokens.
+    seqio caches models by path, so it is given a copy in memory, named after its content. A file
+    that was replaced at the same path would otherwise go on giving its old tokens.
     """
-    path = os.path.join(_scratch_folder().name, hashlib.sha256(model).hexdigest())
-    storage.write(path, model)
+    path = f"ram://mtf_model/{hashlib.sha256(model).hexdigest()}"
+    if not storage.exists(path):
+        storage.write(path, model)
     default_vocabulary.offer(model, path)
     return seqio.SentencePieceVocabulary(path, extra_ids, reverse_extra_ids=reverse_extra_ids)
-
-
-@functools.cache
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="mtf_model_")
 
 
 def without_extra_ids(vocabulary: Any) -> Any:

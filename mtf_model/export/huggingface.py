@@ -78,7 +78,8 @@ def _architecture(network: Network, shapes: dict[str, tuple[int, ...]]) -> T5Arc
         activations = np.atleast_1d(feed_forward.activation).tolist()
         used = {parameter: value for (_, _, parameter), value in network.bindings.used().items()}
         return T5Architecture(
-            *shapes["shared/embedding"],
+            vocab_size=shapes["shared/embedding"][0],
+            d_model=shapes["shared/embedding"][1],
             d_ff=feed_forward.hidden_size,
             d_kv=attention.key_value_size,
             num_heads=attention.num_heads,

@@ -157,6 +157,15 @@ def _check_microbatches(microbatches: int | None, rows_per_replica: int) -> None
 
 def _notices(settings: Settings, mesh: Mesh, platform: str, present: int) -> tuple[str, ...]:
     notices = []
+    if (
+        not settings.tpu
+        and settings.mesh_shape is None
+        and settings.model_parallelism not in (None, 1)
+    ):
+        notices.append(
+            f"model_parallelism={settings.model_parallelism!r} applies only with a tpu, so the "
+            "model is not split. Give mesh_shape to split it over other devices."
+        )
     if platform == "cpu" and mesh.size > 1 and not settings.mesh_devices:
         notices.append(
             f"There is no accelerator, so the mesh {mesh} runs on {mesh.size} virtual CPU devices."

@@ -9,7 +9,7 @@ from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model import storage
 from mtf_model.checkpoint.bundle import DamagedCheckpointError
-from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.directory import POINTER, ModelDirectory
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import Weights, fitted
@@ -62,6 +62,11 @@ class Start:
 def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Start:
     origin = origin_name(pretrained.source) if pretrained else None
     if not directory.steps():
+        if (named := directory.named_step()) is not None:
+            raise DamagedCheckpointError(
+                f"{directory.prefix(named)}.index is missing, and there is no other checkpoint. "
+                f"Restore it, or delete {directory.file(POINTER)} to start again."
+            )
         if pretrained is None:
             return Start()
         model = open_pretrained(pretrained.source, pretrained.step)
