@@ -191,7 +191,10 @@ def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_pa
     split = from_step_0(five_steps("lm", DROPOUT), tmp_path / "split")
     first, second = start_two_hosts(split, data, 10**6)
     try:
-        while not (split / "model.ckpt-10.index").exists() and first.poll() is None:
+        deadline = time.monotonic() + 300
+        while not (split / "model.ckpt-20.index").exists():
+            assert first.poll() is None
+            assert time.monotonic() < deadline
             time.sleep(0.1)
         second.kill()
         _, errors = first.communicate(timeout=120)

@@ -12,6 +12,8 @@ from mtf_model.preparation import Prepared
 # Batches have this many rows, or 4, 16, ... times as many, up to the batch size if one was given.
 _FEW_ROWS = 16
 _SHORTEST_ROW = 64
+# With this many examples, shorter rows save more time than their shapes take to compile.
+_MANY, _SHORTEST_ROW_OF_MANY = 1000, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,8 @@ def groups(
     exact = prepared.settings.predict_fn is not None
     rows = prepared.plan.batch_size if exact else _rows(prepared, len(examples))
 
+    shortest = _SHORTEST_ROW_OF_MANY if len(examples) >= _MANY else _SHORTEST_ROW
+
     def size(place: int) -> int:
         return max(len(ids) for ids in examples[place].values())
 
@@ -46,14 +50,15 @@ def groups(
     for start in range(0, len(ordered), rows):
         taken = ordered[start : start + rows]
         fitted = {
-            name: n if exact else rounded_up(size(taken[0]), n) for name, n in lengths.items()
+            name: n if exact else rounded_up(size(taken[0]), n, shortest)
+            for name, n in lengths.items()
         }
         yield Group(taken, padded_batch([examples[place] for place in taken], fitted, rows))
 
 
-def rounded_up(length: int, limit: int) -> int:
-    """Returns the next of 64, 128, 256, ..., or the limit if that is not much more."""
-    rounded = _SHORTEST_ROW
+def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
+    """Returns the next doubling of `shortest`, or the limit if that is not much more."""
+    rounded = shortest
     while rounded < length:
         rounded *= 2
     return limit if limit <= 1.5 * rounded else rounded

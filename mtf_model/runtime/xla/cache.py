@@ -17,6 +17,7 @@ import tensorflow as tf
 
 import mtf_model
 from mtf_model import storage
+from mtf_model.runtime import hosts
 
 _MOST_LOWERED_PROGRAMS = 500
 _MOST_COMPILED_BYTES = 2 * 2**30
@@ -58,6 +59,10 @@ def keep_compiled_programs() -> None:
     """Turns on JAX's own cache, unless the user has set it up already."""
     root = folder()
     if root is None or jax.config.jax_compilation_cache_dir:
+        return
+    # On CPU hosts JAX caches only the first host's program. Loaded from there, its collectives
+    # never meet those that the other hosts have compiled afresh, and the run hangs.
+    if hosts.count() > 1 and jax.default_backend() == "cpu":
         return
     compiled = root / "compiled" / _processor()
     if not storage.obstacle_to_writing(str(compiled)):
