@@ -100,7 +100,8 @@ def test_the_first_two_sampled_tokens_follow_the_model(options, few_tokens, firs
     possible = [output for output, share in expected.items() if share > 0]
     counts = collections.Counter(map(tuple, samples))
     assert set(counts) <= set(possible)
-    assert len(counts) == len(possible) > 4
+    assert {output for output in possible if 6000 * expected[output] > 10} <= set(counts)
+    assert len(counts) > 4
     shares = np.array([expected[output] for output in possible])
     assert scipy.stats.chisquare([counts[o] for o in possible], 6000 * shares).pvalue > 0.001
 

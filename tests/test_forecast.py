@@ -155,3 +155,12 @@ def test_fully_sharded_weights_take_a_share_of_the_memory(on_one_device):
     assert held(compiled_language_model(mesh_shape="batch:4", fully_sharded=True)) < 0.3 * held(
         on_one_device
     )
+
+
+def test_data_parallelism_sums_every_gradient_once():
+    plan = compiled_language_model(mesh_shape="batch:4")
+    # The embedding has two gradients, of the lookup and of the logits, which may be summed apart.
+    embedding = 2560 * 96
+    assert (
+        0 <= plan["collectives"]["all-reduce"]["bytes"] / 4 - plan["parameters"] < 1.1 * embedding
+    )

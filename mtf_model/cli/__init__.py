@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mtf_model.cli import legacy_flags
 from mtf_model.cli.parser import build_parser
+from mtf_model.compat.quiet import quiet_native_code
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 
 _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
@@ -17,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    quiet_native_code(overrule=True)
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

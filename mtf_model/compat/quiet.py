@@ -15,10 +15,14 @@ def _verbose() -> bool:
     return os.environ.get("MTF_MODEL_VERBOSE", "0") != "0"
 
 
-def quiet_native_code() -> None:
-    """Sets the defaults that TensorFlow's C++ code reads when it is loaded."""
+def quiet_native_code(overrule: bool = False) -> None:
+    """Sets the levels that TensorFlow's C++ code reads when it is loaded, if they are not set.
+
+    The command overrules a level, since any parent that has imported TensorFlow passes one down.
+    """
     if not _verbose():
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        if overrule or "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
+            os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 

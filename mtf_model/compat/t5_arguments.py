@@ -11,7 +11,7 @@ def restore_sentencepiece_model_path(t5_data: ModuleType) -> None:
     add = registry.add.__func__
 
     def add_with_path(
-        cls: type, *args: Any, sentencepiece_model_path: Any = None, **kwargs: Any
+        cls: type, /, *args: Any, sentencepiece_model_path: Any = None, **kwargs: Any
     ) -> Any:
         if sentencepiece_model_path is not None:
             vocabulary = t5_data.SentencePieceVocabulary(

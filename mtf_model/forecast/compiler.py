@@ -14,7 +14,7 @@ from mtf_model.errors import UsageError
 from mtf_model.plan.topology import Topology
 
 _COLLECTIVE = re.compile(
-    r"= (?P<shapes>[^=]*?) "
+    r"= (?P<shapes>[^=\n]*?) "
     r"(?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)"
     r"(?P<phase>-start|-done)?\("
 )
@@ -41,7 +41,8 @@ def read_figures(program: jax.stages.Compiled) -> Compiled:
     memory: Any = program.memory_analysis()
     text = program.as_text() or ""
     collectives: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for match in _COLLECTIVE.finditer(text):
+    # A long tuple of shapes has comments such as /*index=5*/ in it.
+    for match in _COLLECTIVE.finditer(re.sub(r"/\*.*?\*/", "", text)):
         if match["phase"] != "-start":
             shapes = _SHAPE.findall(match["shapes"])
             sizes = (
