@@ -20,7 +20,7 @@ CONFIGS = {
     "lance-pretrain": 60,
     "t5x-tiny": None,
     "vipubmed-11b": 11307,
-    "vipubmed-base": 223,
+    "vipubmed-base": 247,
 }
 SHRINK = [
     *("num_layers = 1", "make_layer_stack.num_layers = 1", "Unitransformer.d_model = 16"),
