@@ -23,6 +23,15 @@ MANIFEST = "mtf_model.json"
 CONFIG = "operative_config.gin"
 POINTER = "checkpoint"
 _INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
+_WRITTEN_BY_A_RUN = (
+    "model.ckpt-",
+    "metrics.jsonl",
+    "trainer-",
+    POINTER,
+    CONFIG,
+    MANIFEST,
+    SENTENCEPIECE_FILE,
+)
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
@@ -165,7 +174,9 @@ class ModelDirectory:
         for name in storage.names_in(self.path):
             part = re.fullmatch(r"model\.ckpt-(\d+)\.(json|data-.*)", name)
             is_orphan = part and int(part[1]) > latest and int(part[1]) not in steps
-            if is_orphan or (name.startswith("model.ckpt-") and storage.TEMPORARY_SUFFIX in name):
+            if is_orphan or (
+                name.startswith(_WRITTEN_BY_A_RUN) and storage.TEMPORARY_SUFFIX in name
+            ):
                 storage.remove(self.file(name))
 
     def _point_to(self, step: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from mtf_model.compat.control_flow import build_with_v1_loops
 from mtf_model.errors import UsageError
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.estimator.cloud_tpu import find_tpu
@@ -36,7 +37,7 @@ def make_estimator(
             per_host_input_for_training=tpu.InputPipelineConfig.BROADCAST,
         ),
     )
-    return tpu.TPUEstimator(
+    estimator = tpu.TPUEstimator(
         model_fn=model_fn,
         config=config,
         params={},
@@ -46,6 +47,9 @@ def make_estimator(
         predict_batch_size=batch_size,
         export_to_tpu=False,
     )
+    if settings.tpu:
+        build_with_v1_loops(estimator)
+    return estimator
 
 
 def _session_config(settings: Settings) -> Any:
