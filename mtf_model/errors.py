@@ -17,6 +17,12 @@ class TrainingError(RuntimeError):
 class HostLostError(TrainingError):
     """A run on several hosts that lost one. The process cannot use JAX again, and should exit."""
 
+    def __str__(self) -> str:
+        return (
+            "Another host of this run has stopped, so this one stops too. Give every host the "
+            "same command again, and the run goes on from its last checkpoint."
+        )
+
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" if `name` looks like a slip for a known name, else ""."""

@@ -147,10 +147,13 @@ def test_adafactors_state_moves_between_meshes_with_the_data_position(data, tmp_
     toy.assert_close(toy.weights(tmp_path / "moved"), toy.weights(tmp_path / "whole"), 1e-4)
 
 
-def start_two_hosts(directory, data, steps):
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def start_two_hosts(directory, data, steps):
     flags = [
         *("train", "--model_dir", directory, "--data", data / "train.csv", "--steps", steps),
         *(
@@ -161,7 +164,7 @@ def start_two_hosts(directory, data, steps):
             "--mesh_shape",
             "batch:2,model:2",
         ),
-        *("--coordinator", f"127.0.0.1:{port}", "--hosts", 2, "--host_index"),
+        *("--coordinator", free_address(), "--hosts", 2, "--host_index"),
     ]
     command = [sys.executable, "-m", "mtf_model", *map(str, flags)]
     return [
@@ -201,5 +204,31 @@ def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_pa
     finally:
         first.kill()
         second.kill()
-    assert first.returncode == 1
+    assert first.returncode == 1, errors
+    assert "Another host of this run has stopped" in errors.splitlines()[-1]
+
+
+STUCK_HOST = """
+import sys, threading, mtf_model
+mtf_model.MtfModel(
+    "unused", mesh_shape="batch:2", coordinator=sys.argv[1], hosts=2, host_index=int(sys.argv[2])
+)
+print("joined", flush=True)
+threading.Event().wait()
+"""
+
+
+def test_a_host_that_is_stuck_waiting_for_a_dead_one_exits_too():
+    command = [sys.executable, "-c", STUCK_HOST, free_address()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    first, second = (subprocess.Popen([*command, index], **pipes) for index in "01")
+    try:
+        for host in (first, second):
+            assert "joined\n" in iter(host.stdout.readline, "")
+        second.kill()
+        _, errors = first.communicate(timeout=120)
+    finally:
+        first.kill()
+        second.kill()
+    assert first.returncode == 1, errors
     assert "Another host of this run has stopped" in errors.splitlines()[-1]

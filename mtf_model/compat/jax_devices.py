@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 import jax
-from jax._src import hardware_utils, xla_bridge
+from jax._src import distributed, hardware_utils, xla_bridge
 from jax._src.lib import xla_client
 from jax.experimental import topologies
 
@@ -59,3 +59,9 @@ def simulated_tpu(name: str, **options: Any) -> list[Any]:
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     with quiet.quiet_native_writes():
         return list(topologies.get_topology_desc(name, "tpu", **options).devices)
+
+
+def coordinator() -> tuple[str, Any]:
+    """Returns the first host's name, and the client of the key-value store that it keeps."""
+    state = distributed.global_state
+    return str(state.coordinator_address).rpartition(":")[0].strip("[]"), state.client

@@ -6,11 +6,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from mtf_model.compat import jax_devices
 from mtf_model.errors import UsageError
 from mtf_model.plan.settings import Settings
+from mtf_model.runtime import lifeline
 
 _SECONDS_TO_JOIN = 300
 _SECONDS_UNTIL_DEAD = 30
+_PORT_KEY = "mtf_model/lifeline"
 
 
 def join(settings: Settings) -> None:
@@ -36,6 +39,17 @@ def join(settings: Settings) -> None:
             f"This host cannot join the others at coordinator={settings.coordinator!r}: {error} "
             "Make the model before any other use of JAX, and start every host."
         ) from None
+    jax_devices.default_devices()
+    _hold_lifelines()
+
+
+def _hold_lifelines() -> None:
+    address, store = jax_devices.coordinator()
+    if is_chief():
+        store.key_value_set(_PORT_KEY, str(lifeline.listen(address, count() - 1)))
+    else:
+        port = store.blocking_key_value_get(_PORT_KEY, 1000 * _SECONDS_TO_JOIN)
+        lifeline.connect(address, int(port))
 
 
 def count() -> int:

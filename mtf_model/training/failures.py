@@ -24,10 +24,7 @@ def explaining_failures(plan: Plan) -> Iterator[None]:
         if re.search("(?i)resource_exhausted|out of memory", str(error)):
             raise _out_of_memory(plan) from error
         if hosts.count() > 1 and re.search("(?i)gloo|nccl|connection|unavailable", str(error)):
-            raise HostLostError(
-                "Another host of this run has stopped, so this one stops too. Give every host the "
-                "same command again, and the run goes on from its last checkpoint."
-            ) from error
+            raise HostLostError from error
         raise
 
 
