@@ -23,7 +23,7 @@ from mtf_model.export import EXPORT_FORMATS
 from mtf_model.export.huggingface import export_huggingface
 from mtf_model.export.saved_model import export_saved_model
 from mtf_model.forecast.forecast import Forecast, forecast
-from mtf_model.inference import evaluation, generation, scoring
+from mtf_model.inference import encoding, evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.loaded import Loaded, Runners
 from mtf_model.notices import log
@@ -95,7 +95,9 @@ class MtfModel:
         runtime: str = "auto",
         seed: int | None = None,
         precision: str | None = None,
+        weight_dtype: str = "float32",
         checkpoint_dtype: str = "float32",
+        layers: Mapping[str, Any] | None = None,
         microbatches: int | None = None,
         ensemble_parallelism: int | None = None,
         fully_sharded: bool = False,
@@ -317,6 +319,23 @@ class MtfModel:
         else:
             results = generation.generate(model, prompts, decoding)
         return results[0] if isinstance(inputs, str) else results
+
+    @quiet_loggers()
+    def encode(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        checkpoint_step: int | str = -1,
+        vocabulary: Any = None,
+    ) -> Any:
+        """Returns the encoder's last hidden states for each input, as float32 [tokens, d_model].
+
+        The arguments are as for `generate`. The last token is the end-of-sequence token.
+        """
+        model = self._load(self._directory.nearest(checkpoint_step), vocabulary)
+        prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
+        states = encoding.hidden_states(model, prompts)
+        return states[0] if isinstance(inputs, str) else states
 
     def predict(
         self,

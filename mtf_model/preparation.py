@@ -19,7 +19,7 @@ from mtf_model.graph.network import Network
 from mtf_model.graph.schedule import Schedule
 from mtf_model.graph.train import TrainStep
 from mtf_model.hub import T5_SMALL
-from mtf_model.notices import log
+from mtf_model.notices import log, say_once
 from mtf_model.plan.batch import Lengths
 from mtf_model.plan.plan import Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
@@ -73,6 +73,11 @@ class Prepared:
     def train_step(self, first_step: int, last_step: int | None) -> TrainStep:
         """Returns the program for a run over these steps, which its schedule depends on."""
         settings, network = self.settings, self.network
+        self._check_offloading()
+        optimizer = settings.optimizer or mtf.optimize.AdafactorOptimizer
+        rule = settings.learning_rate_schedule
+        if rule is None:
+            rule = getattr(getattr(optimizer, "func", optimizer), "default_schedule", None)
         with network.bindings.active():
             microbatches = settings.microbatches or mtf_utils.serialize_num_microbatches(
                 mtf.Dimension("batch", self.plan.batch_size),
@@ -82,17 +87,33 @@ class Prepared:
             )
         return TrainStep(
             network,
-            Schedule(settings.learning_rate_schedule, first_step, last_step),
-            settings.optimizer or mtf.optimize.AdafactorOptimizer,
+            Schedule(rule, first_step, last_step),
+            optimizer,
             microbatches,
             settings.variable_filter,
             settings.clip_gradient_norm,
         )
 
+    def _check_offloading(self) -> None:
+        for option in filter(None, (options.offloading for options in self.network.options)):
+            if self.plan.runtime != "xla":
+                raise UsageError(
+                    f"{option} needs the xla runtime, and this run takes the estimator one. Set "
+                    "runtime='xla', or recompute without offloading."
+                )
+            if self.plan.platform == "cpu":
+                say_once(f"A CPU's memory is the host's, so {option} has nothing to move here.")
+
     def announce(self) -> None:
         log.info(" ".join(filter(None, [self.summary, self.reason])))
         for notice in self.plan.notices:
             log.warning(notice)
+        is_t5 = self.network.model_type == "bitransformer"
+        if is_t5 and self.plan.precision.activations == "float16":
+            log.warning(
+                "T5's published weights were trained in bfloat16, and their activations overflow "
+                "in float16. With those, use precision='bfloat16' or 'float32'."
+            )
 
 
 def prepare(

@@ -102,12 +102,15 @@ def snapshot(directory):
     return {p: p.read_bytes() for p in pathlib.Path(directory).rglob("*") if p.is_file()}
 
 
+def rms(value):
+    return np.sqrt(np.mean(np.square(value.astype(np.float64))))
+
+
 def assert_close(actual, expected, tolerance):
     """Compares tensors by name, each relative to its root mean square."""
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        scale = np.sqrt(np.mean(np.square(value.astype(np.float64))))
-        np.testing.assert_allclose(actual[name], value, 0, tolerance * scale, err_msg=name)
+        np.testing.assert_allclose(actual[name], value, 0, tolerance * rms(value), err_msg=name)
 
 
 def task(folder, rows, **options):

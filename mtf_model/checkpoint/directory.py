@@ -13,6 +13,7 @@ from mtf_model.checkpoint import bundle, vocabulary_files
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.config.ranking import SavedConfig
+from mtf_model.data.byte_level import TOKENIZER_FILE
 from mtf_model.data.text import read_text
 from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 from mtf_model.errors import UsageError
@@ -31,6 +32,7 @@ _WRITTEN_BY_A_RUN = (
     CONFIG,
     MANIFEST,
     SENTENCEPIECE_FILE,
+    TOKENIZER_FILE,
 )
 _SECONDS_BETWEEN_LOOKS = 1.0
 

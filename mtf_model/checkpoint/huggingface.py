@@ -1,4 +1,4 @@
-"""Opens a Hugging Face T5, T5 1.1, mT5 or Flan model: safetensors only, with no torch or pickle."""
+"""Opens a Hugging Face T5, T5 1.1, mT5, Flan or GPT-2, from safetensors: no torch and no pickle."""
 
 import json
 import os
@@ -10,11 +10,13 @@ import numpy as np
 import safetensors
 
 from mtf_model import storage
-from mtf_model.checkpoint import t5_names
+from mtf_model.checkpoint import gpt2_names, t5_names
+from mtf_model.checkpoint.gpt2_names import Gpt2Architecture
 from mtf_model.checkpoint.t5_names import T5Architecture
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.config.ranking import SavedConfig
+from mtf_model.data import byte_level
 from mtf_model.data.text import read_text
 from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 from mtf_model.errors import UsageError
@@ -23,8 +25,8 @@ from mtf_model.notices import counted
 CONFIG = "config.json"
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-FILES = (CONFIG, SENTENCEPIECE_FILE, _WHOLE, _INDEX, "model-*.safetensors")
-_MODEL_TYPES = ("t5", "mt5")
+FILES = (CONFIG, SENTENCEPIECE_FILE, *byte_level.FILES, _WHOLE, _INDEX, "model-*.safetensors")
+_MODEL_TYPES = ("t5", "mt5", "gpt2")
 
 
 def open_huggingface(folder: str, name: str) -> TrainedModel:
@@ -34,21 +36,50 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
     config = _read_json(os.path.join(folder, CONFIG))
     if config.get("model_type", "t5") not in _MODEL_TYPES:
         raise UsageError(
-            f"{name} has model_type {config['model_type']!r}. Only {' and '.join(_MODEL_TYPES)} "
-            "models can be imported, which covers T5, T5 1.1, mT5 and Flan."
+            f"{name} has model_type {config['model_type']!r}. Only {', '.join(_MODEL_TYPES)} "
+            "models can be imported, which covers T5, T5 1.1, mT5, Flan and GPT-2."
         )
+    return (_open_gpt2 if config.get("model_type") == "gpt2" else _open_t5)(folder, config, name)
+
+
+def _open_gpt2(folder: str, config: Mapping[str, Any], name: str) -> TrainedModel:
+    architecture = Gpt2Architecture.from_config(config, name)
+    files = {
+        key.removeprefix("transformer."): tensor
+        for key, tensor in _open_tensors(folder, name).items()
+        if not gpt2_names.UNUSED.search(key)
+    }
+    used = {theirs for theirs, _ in architecture.tensors()}
+    _account_for(files, used, gpt2_names.WORDS, [t5_names.OUTPUT_PROJECTION], name)
+    if not byte_level.is_in(folder):
+        raise UsageError(
+            f"{name} has no {byte_level.TOKENIZER_FILE}, which says how its word table is ordered. "
+            "Put the model's tokenizer in its folder."
+        )
+    path = os.path.join(folder, byte_level.TOKENIZER_FILE)
+    vocabulary = byte_level.read_byte_level(path, files[gpt2_names.WORDS].get_shape()[0])
+    return TrainedModel(
+        architecture.ours(files, vocabulary.original_ids, name),
+        0,
+        SavedConfig(architecture.as_gin(), f"{name}'s {CONFIG}", pretrained=True),
+        Vocabularies(vocabulary, vocabulary),
+    )
+
+
+def _open_t5(folder: str, config: Mapping[str, Any], name: str) -> TrainedModel:
     architecture = T5Architecture.from_config(config, name)
     files = _open_tensors(folder, name)
+    files = {key: tensor for key, tensor in files.items() if key not in t5_names.UNUSED}
+    copies = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]
     if "shared.weight" not in files:
         # Saving keeps one name for a tensor that has several.
-        aliases = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]
-        for alias in filter(files.__contains__, aliases):
+        for alias in filter(files.__contains__, copies):
             files["shared.weight"] = files[alias]
     if config.get("tie_word_embeddings") and "shared.weight" in files:
         # transformers 5 can share the table without T5 1.0's scaling, which is untied here.
         files.setdefault(t5_names.OUTPUT_PROJECTION, files["shared.weight"])
     used = {tensor.ours: tensor for tensor in architecture.tensors()}
-    _account_for(files, {tensor.theirs for tensor in used.values()}, architecture, name)
+    _account_for(files, {tensor.theirs for tensor in used.values()}, "shared.weight", copies, name)
 
     def read(ours: str) -> np.ndarray:
         tensor = files[used[ours].theirs][:]
@@ -92,24 +123,23 @@ def _open_tensors(folder: str, name: str) -> dict[str, Any]:
 
 
 def _account_for(
-    files: Mapping[str, Any], used: set[str], architecture: T5Architecture, name: str
+    files: Mapping[str, Any], used: set[str], table: str, copies: list[str], name: str
 ) -> None:
     """Refuses a model with a tensor missing, or with one that would be dropped unexplained."""
-    copies = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]
     for problem, names in (
         ("lacks", used - files.keys()),
-        ("has no place for", files.keys() - used - {*copies, *t5_names.UNUSED}),
+        ("has no place for", files.keys() - used - set(copies)),
     ):
         if names:
             raise UsageError(
-                f"The T5 that {name}'s {CONFIG} describes does not match its weights: it {problem} "
-                f"{counted(len(names), 'tensor')}, such as {min(names)}. Check that the two belong "
-                "together, and that the model is a whole encoder-decoder."
+                f"The model that {name}'s {CONFIG} describes does not match its weights: it "
+                f"{problem} {counted(len(names), 'tensor')}, such as {min(names)}. Check that "
+                "the two belong together, and that the model is whole and has no other head."
             )
     for copy in filter(files.__contains__, copies):
-        if not np.array_equal(files[copy][:], files["shared.weight"][:]):
+        if not np.array_equal(files[copy][:], files[table][:]):
             raise UsageError(
-                f"{name}'s {CONFIG} says that {copy} is shared.weight, but their values differ. "
+                f"{name}'s {CONFIG} says that {copy} is {table}, but their values differ. "
                 "If the model has its own output projection, set tie_word_embeddings to false."
             )
 

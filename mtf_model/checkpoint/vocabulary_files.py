@@ -7,6 +7,7 @@ from typing import Any
 import seqio
 
 from mtf_model import storage
+from mtf_model.data import byte_level
 from mtf_model.data import vocabulary as vocabularies
 from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies
 from mtf_model.errors import UsageError
@@ -15,10 +16,9 @@ from mtf_model.errors import UsageError
 def save_vocabularies(directory: str, both: Vocabularies) -> dict[str, Any]:
     """Writes any files that the vocabularies need, and returns their records."""
     shared = vocabularies.tokens_of(both.inputs) == vocabularies.tokens_of(both.targets)
-    inputs_file = SENTENCEPIECE_FILE if shared else f"inputs.{SENTENCEPIECE_FILE}"
     return {
-        "inputs": _save(directory, inputs_file, both.inputs),
-        "targets": _save(directory, SENTENCEPIECE_FILE, both.targets),
+        "inputs": _save(directory, "" if shared else "inputs.", both.inputs),
+        "targets": _save(directory, "", both.targets),
     }
 
 
@@ -28,21 +28,29 @@ def load_vocabularies(directory: str, records: Mapping[str, Any]) -> Vocabularie
     return None if inputs is None or targets is None else Vocabularies(inputs, targets)
 
 
-def _save(directory: str, name: str, vocabulary: Any) -> dict[str, Any]:
+def _save(directory: str, prefix: str, vocabulary: Any) -> dict[str, Any]:
     if type(vocabulary) is seqio.SentencePieceVocabulary:
-        model = vocabularies.without_extra_ids(vocabulary).SerializeToString()
-        path = os.path.join(directory, name)
-        if not storage.exists(path) or storage.read_bytes(path) != model:
-            storage.write(path, model)
+        name = prefix + SENTENCEPIECE_FILE
+        _write(directory, name, vocabularies.without_extra_ids(vocabulary).SerializeToString())
         extra_ids = vocabulary.extra_ids
         last_piece = vocabulary.tokenizer.id_to_piece(vocabulary.vocab_size - 1)
         reverse = extra_ids < 2 or last_piece.endswith("<extra_id_0>")
         return {"kind": "sentencepiece", "file": name, "extra_ids": extra_ids, "reverse": reverse}
+    if type(vocabulary) is byte_level.ByteLevelVocabulary:
+        name = prefix + byte_level.TOKENIZER_FILE
+        _write(directory, name, vocabulary.definition.encode())
+        return {"kind": "byte_level", "file": name, "size": vocabulary.vocab_size}
     if type(vocabulary) is seqio.ByteVocabulary:
         return {"kind": "bytes", "extra_ids": vocabulary.extra_ids}
     if type(vocabulary) is seqio.PassThroughVocabulary:
         return {"kind": "ids", "size": vocabulary.vocab_size, "eos_id": vocabulary.eos_id}
     return {"kind": "custom", "class": type(vocabulary).__qualname__}
+
+
+def _write(directory: str, name: str, content: bytes) -> None:
+    path = os.path.join(directory, name)
+    if not storage.exists(path) or storage.read_bytes(path) != content:
+        storage.write(path, content)
 
 
 def _load(directory: str, record: Mapping[str, Any]) -> Any:
@@ -58,6 +66,9 @@ def _load(directory: str, record: Mapping[str, Any]) -> Any:
                 "SentencePiece file that the model was trained with."
             ) from None
         return vocabulary
+    if record["kind"] == "byte_level":
+        path = os.path.join(directory, os.path.basename(record["file"]))
+        return byte_level.read_byte_level(path, record["size"] - 1)
     if record["kind"] == "bytes":
         return seqio.ByteVocabulary(record["extra_ids"])
     if record["kind"] == "ids":

@@ -50,7 +50,8 @@ def fitted(
 
     def read(name: str) -> np.ndarray:
         if source and name in saved:
-            return np.asarray(source.read(name)).astype(variables[name].dtype, copy=False)
+            value = _resized(np.asarray(source.read(name)), variables[name].shape)
+            return value.astype(variables[name].dtype, copy=False)
         return variables[name].initial_value(seed)
 
     shapes = {name: variable.shape for name, variable in variables.items()}
@@ -59,9 +60,16 @@ def fitted(
     return Weights(source.origin, shapes, read, source.identity)
 
 
+def _resized(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if value.shape == shape:
+        return value
+    kept = value[tuple(map(slice, shape))]
+    return np.pad(kept, [(0, size - has) for size, has in zip(shape, kept.shape, strict=True)])
+
+
 def _check(variables: Variables, source: Weights, partial: bool) -> None:
     weights = [name for name, variable in variables.items() if variable.trainable]
-    reshaped = [n for n, v in variables.items() if source.shapes.get(n, v.shape) != v.shape]
+    reshaped = [n for n, v in variables.items() if not v.accepts(source.shapes.get(n, v.shape))]
     missing = [name for name in weights if name not in source.shapes]
     advice = (
         "Leave out the gin settings or model_type that change the architecture, or train from "

@@ -8,7 +8,7 @@ from mtf_model import __version__
 from mtf_model.cli import commands, values
 from mtf_model.data import OBJECTIVES
 from mtf_model.export import EXPORT_FORMATS
-from mtf_model.plan.precision import FORMATS
+from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS
 from mtf_model.plan.settings import MODEL_TYPES, RUNTIMES
 
 _DATA_HELP = "a CSV, TSV, JSON or text file, a glob, or INPUTS,TARGETS for parallel files"
@@ -268,7 +268,8 @@ def _model(parser: argparse.ArgumentParser) -> None:
 def _hardware(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hardware").add_argument
     add("--runtime", choices=RUNTIMES, help="default auto")
-    add("--precision", choices=FORMATS, help="default float32 on a CPU, and else bfloat16")
+    add("--precision", choices=ACTIVATION_FORMATS, help="default float32 on a CPU, else bfloat16")
+    add("--weight_dtype", choices=FORMATS, help="of the weights in memory; default float32")
     add("--tpu", metavar="NAME", help="local on a TPU VM or Colab, a name, or grpc://HOST:PORT")
     add("--tpu_zone", metavar="ZONE", help="where the named TPU is")
     add("--gcp_project", metavar="PROJECT", help="whose the named TPU is")

@@ -1,6 +1,6 @@
 """Reads and edits a Mesh TensorFlow graph, which offers no public way to do either."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -15,10 +15,12 @@ def walk(
         yield operation, loops
         if isinstance(operation, mtf.WhileLoopOperation):
             yield from walk(operation._cond_ops + operation._body_ops, (*loops, operation))
+        elif hasattr(operation, "repeats"):  # A loop of ours.
+            yield from walk(operation.body, (*loops, operation))
 
 
-def needed_for(roots: list[Any]) -> set[Any]:
-    """Returns these operations and all that they depend on."""
+def needed_for(roots: list[Any], given: Container[Any] = ()) -> set[Any]:
+    """Returns these operations and all that they depend on, if the tensors `given` are at hand."""
     needed: set[Any] = set()
     pending = list(roots)
     while pending:
@@ -29,8 +31,68 @@ def needed_for(roots: list[Any]) -> set[Any]:
         tensors = operation.inputs
         if isinstance(operation, mtf.WhileLoopOperation):
             tensors += [operation._cond_output, *operation._body_outputs]
-        pending.extend(tensor.operation for tensor in tensors)
+        elif hasattr(operation, "repeats"):
+            tensors += operation.results
+        elif isinstance(operation, mtf.Depend):
+            pending.extend(getattr(d, "operation", d) for d in operation._dependencies)
+        pending.extend(tensor.operation for tensor in tensors if tensor not in given)
     return needed
+
+
+def drop_unneeded(graph: Any, outputs: Iterable[Any]) -> None:
+    """Removes what no output, variable or assignment needs, which would only slow the tracing."""
+    operations = [operation for operation, _ in walk(graph.operations)]
+    lasting = [op for op in operations if isinstance(op, mtf.Variable | mtf.Assign)]
+    needed = needed_for([*lasting, *(tensor.operation for tensor in outputs)])
+    lists = [graph.operations]
+    for operation in operations:
+        if isinstance(operation, mtf.WhileLoopOperation):
+            lists += [operation._cond_ops, operation._body_ops]
+    for each in lists:
+        each[:] = [operation for operation in each if operation in needed]
+
+
+def downstream(operations: Iterable[Any], tensors: Iterable[Any]) -> list[Any]:
+    """Returns, in order, those of the operations that depend on any of the tensors."""
+    reached, found = set(tensors), []
+    for operation in operations:
+        if not reached.isdisjoint(operation.inputs):
+            reached.update(operation.outputs)
+            found.append(operation)
+    return found
+
+
+def read_from_outside(operations: Sequence[Any], also: Iterable[Any] = ()) -> list[Any]:
+    """Returns the operations' inputs, and the tensors `also`, that none of them makes."""
+    made = {tensor for operation in operations for tensor in operation.outputs}
+    read = [*(tensor for operation in operations for tensor in operation.inputs), *also]
+    return [tensor for tensor in dict.fromkeys(read) if tensor not in made]
+
+
+def apart(graph: Any, build: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    """Returns what `build` does, and its operations, which are taken back out of the graph."""
+    result, operations = graph.capture_operations(build)
+    del graph.operations[len(graph.operations) - len(operations) :]
+    return result, operations
+
+
+def rewire(operations: Iterable[Any], replacements: Mapping[Any, Any]) -> None:
+    """Makes operations read other tensors, of the same shapes."""
+    for operation in operations:
+        operation._inputs = [replacements.get(tensor, tensor) for tensor in operation._inputs]
+
+
+def is_matrix_product(operation: Any) -> bool:
+    """Whether an operation is an einsum that is more than elementwise."""
+    if not isinstance(operation, mtf.EinsumOperation):
+        return False
+    dimensions = {dimension for tensor in operation.inputs for dimension in tensor.shape.dims}
+    return not any(dimensions <= set(t.shape.dims) for t in operation.inputs + operation.outputs)
+
+
+def is_lookup(operation: Any) -> bool:
+    """Whether an operation is a product with one-hot vectors, as `mtf.gather` makes."""
+    return any(isinstance(tensor.operation, mtf.OneHotOperation) for tensor in operation.inputs)
 
 
 def lower_with(operation: Any, lower: Callable[[Any], None]) -> None:

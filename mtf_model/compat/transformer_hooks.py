@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mesh_tensorflow as mtf
+from mesh_tensorflow.transformer import attention
 from mesh_tensorflow.transformer import utils as mtf_utils
+
+from mtf_model.compat import transformer_parts
 
 # Joins each example's inputs and targets into one sequence, for `delimited_lm`.
 join_inputs_and_targets = mtf_utils._dynamic_text2self
@@ -85,3 +88,8 @@ def stopping_beam_search(go_on: Callable[..., Any]) -> Iterator[list[Any]]:
 
     with _replaced(namespace, "while_loop", loop):
         yield final_state
+
+
+def finite_masks() -> contextlib.AbstractContextManager[None]:
+    """Makes attention's masks work in float16 too."""
+    return _replaced(attention, "visibility_mask_to_attention_bias", transformer_parts.mask_as_bias)

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mtf_model.compat import gin_internals
 from mtf_model.compat.gin_internals import Key
 from mtf_model.config import reading, selectors
 from mtf_model.config.ambient import Ambient
 from mtf_model.config.bindings import Bindings
 from mtf_model.config.ranking import Request
-from mtf_model.errors import UsageError
+from mtf_model.errors import UsageError, one_of
 from mtf_model.plan import settings
 
 
@@ -33,6 +34,8 @@ class Given:
             gin_bindings = bound.take(selectors.MTF_MODEL, "extra_gin_bindings")
         lines = "\n".join(_listed("extra_gin_bindings", gin_bindings))
         self._overrides = reading.read(lines, "the gin bindings", reading.Origin.OVERRIDE)
+        if passed.get("layers") is not None:
+            self._overrides = self._overrides.overridden_by(_as_bindings(passed["layers"]))
 
     def request(self, **changes: Any) -> Request:
         """Returns all that was given, with some arguments changed for this call."""
@@ -50,3 +53,17 @@ def _listed(name: str, value: Any) -> list[str]:
     if not isinstance(items, Sequence) or not all(isinstance(i, str | os.PathLike) for i in items):
         raise UsageError(f"{name}={value!r} must be a string or a list of strings.")
     return [os.fspath(item) for item in items]
+
+
+def _as_bindings(layers: Any) -> Bindings:
+    """Returns the bindings of `Layers` for a dict such as {"encoder/attention": "flash"}."""
+    if not isinstance(layers, Mapping):
+        raise UsageError(f"layers={layers!r} must be a dict, such as {{'recompute': 'full'}}.")
+    values = {}
+    for name, value in layers.items():
+        scope, _, option = str(name).rpartition("/")
+        one_of("layers' option", option, gin_internals.parameters_of(selectors.LAYERS))
+        if scope:
+            one_of("layers' stack", scope, ("encoder", "decoder"))
+        values[scope, selectors.LAYERS, option] = value
+    return Bindings(values)

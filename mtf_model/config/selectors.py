@@ -9,7 +9,7 @@ _UTILS = "mesh_tensorflow.transformer.utils"
 _TRANSFORMER = "mesh_tensorflow.transformer.transformer"
 
 # Importing these registers every configurable that t5's gin files name without an import.
-for _module in (_UTILS, f"{_TRANSFORMER}_layers", "t5.models.mesh_transformer"):
+for _module in (_UTILS, f"{_TRANSFORMER}_layers", "t5.models.mesh_transformer", "mtf_model.layers"):
     importlib.import_module(_module)
 
 MTF_MODEL = "t5.models.mtf_model.MtfModel"
@@ -21,6 +21,7 @@ DECODE = f"{_TRANSFORMER}.Bitransformer.decode"
 SAMPLE = f"{_TRANSFORMER}.Unitransformer.sample_autoregressive"
 TRAIN_DATASET = "t5.models.mesh_transformer.mesh_train_dataset_fn"
 EVAL_DATASET = "t5.models.mesh_transformer.mesh_eval_dataset_fn"
+LAYERS = "mtf_model.layers.options.Layers"
 
 # These hold settings, which are ranked with the constructor's arguments.
 OF_SETTINGS = (RUN, TPU_MESH_SHAPE, VARIABLE_DTYPE, MTF_MODEL)
@@ -29,8 +30,13 @@ _NOT_THE_MODEL = tuple(
     f"mesh_tensorflow.{module}."
     for module in ("ops", "beam_search", "transformer.utils", "transformer.dataset")
 )
-_TRAINING = ("mesh_tensorflow.optimize.", "mesh_tensorflow.transformer.learning_rate_schedules.")
-_KNOBS = ("dropout", "z_loss", "label_smoothing", "loss_", "recompute_grads")
+_TRAINING = (".optimize.", ".learning_rate_schedules.")
+_KNOBS = ("dropout", "z_loss", "label_smoothing", "loss_", "recompute")
+# The other `Layers` change only first values, the objective, or how the same result is reached.
+_LAYERS_OF_THE_ARCHITECTURE = (
+    *("norm", "positions", "rotary", "token_type", "start_token", "mask_padded", "scale_tied"),
+    *("attention_bias", "sparse", "layer_scale"),
+)
 _SIZES = ("d_model", "d_ff", "d_kv", "num_heads", "num_layers", "hidden_size", "layers")
 
 
@@ -45,7 +51,9 @@ def is_architecture(key: Key) -> bool:
     scope, selector, parameter = key
     if selector == MACRO:
         return scope in _SIZES
-    is_knob = selector.startswith(_TRAINING) or any(knob in parameter for knob in _KNOBS)
+    if selector == LAYERS:
+        return parameter.startswith(_LAYERS_OF_THE_ARCHITECTURE)
+    is_knob = any(part in selector for part in _TRAINING) or any(k in parameter for k in _KNOBS)
     return is_about_the_model(selector) and not is_knob
 
 

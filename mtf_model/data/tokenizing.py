@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import seqio
 
+from mtf_model.data.byte_level import ByteLevelVocabulary
 from mtf_model.data.vocabulary import EOS_ID, Vocabularies
 from mtf_model.errors import UsageError
 from mtf_model.notices import log
@@ -57,7 +58,10 @@ class Tokenizer:
             raise UsageError(f"{side} holds {text!r}, but this model's vocabulary takes {wanted}.")
         if not isinstance(text, str):
             return list(text)
-        ids = list(vocabulary.encode(text.strip()))
+        # A space before a word is a part of GPT-2's token for it.
+        ids = list(
+            vocabulary.encode(text if isinstance(vocabulary, ByteLevelVocabulary) else text.strip())
+        )
         self._characters += len(text)
         unk_id = getattr(vocabulary, "unk_id", None)
         if unk_id in ids:

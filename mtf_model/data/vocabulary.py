@@ -11,6 +11,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from mtf_model import hub, storage
 from mtf_model.compat import default_vocabulary
+from mtf_model.data import byte_level
 from mtf_model.data.text import no_such_file
 from mtf_model.errors import UsageError
 
@@ -67,18 +68,29 @@ def _open_one(vocabulary: Any, rows: int | None) -> Any:
 
 
 def _from_name(name: str, rows: int | None) -> Any:
-    path = os.path.join(name, SENTENCEPIECE_FILE) if storage.is_directory(name) else name
+    path = _file_in(name) if storage.is_directory(name) else name
     if name == default_vocabulary.CLOUD_PATH:
         return seqio.SentencePieceVocabulary(name, T5_EXTRA_IDS)
-    if not storage.exists(path):
+    if not storage.exists(name):
         if name == "bytes":
             return seqio.ByteVocabulary()
-        if not is_hub_name(name) or name.endswith((".model", ".spm", ".vocab")):
+        if not is_hub_name(name) or name.endswith((".model", ".spm", ".vocab", ".json")):
             raise no_such_file(path)
-        path = os.path.join(hub.download(name, [SENTENCEPIECE_FILE]), SENTENCEPIECE_FILE)
-        if not storage.exists(path):
-            raise UsageError(f"{name} has no {SENTENCEPIECE_FILE}. Name a T5 model, or a file.")
+        path = _file_in(hub.download(name, [SENTENCEPIECE_FILE, *byte_level.FILES]))
+    if path.endswith(".json"):
+        return byte_level.read_byte_level(path)
+    if not storage.exists(path):
+        raise UsageError(
+            f"{name} has neither {SENTENCEPIECE_FILE} nor {byte_level.TOKENIZER_FILE}. Name a T5 "
+            "or GPT-2 model, or a file."
+        )
     return read_sentencepiece(path, rows)
+
+
+def _file_in(folder: str) -> str:
+    path = os.path.join(folder, SENTENCEPIECE_FILE)
+    is_byte_level = not storage.exists(path) and byte_level.is_in(folder)
+    return os.path.join(folder, byte_level.TOKENIZER_FILE) if is_byte_level else path
 
 
 def is_hub_name(name: str) -> bool:
@@ -96,7 +108,7 @@ def read_sentencepiece(path: str, rows: int | None) -> Any:
     except Exception:  # Protobuf and SentencePiece each raise their own errors.
         raise UsageError(
             f"vocabulary={path!r} is not a SentencePiece model. Give the binary .model file, and "
-            "not the .vocab file or a tokenizer.json."
+            "not the .vocab file."
         ) from None
     if rows is not None and _padded(size) != rows == _padded(size + T5_EXTRA_IDS):
         return sentencepiece(model, T5_EXTRA_IDS)
@@ -128,6 +140,8 @@ def tokens_of(vocabulary: Any) -> str:
     """Returns a short text that is the same for vocabularies with the same tokens."""
     if isinstance(vocabulary, seqio.SentencePieceVocabulary):
         return _digest_of_pieces(vocabulary.sp_model, vocabulary.extra_ids)
+    if isinstance(vocabulary, byte_level.ByteLevelVocabulary):
+        return vocabulary.digest
     size = vocabulary.vocab_size - getattr(vocabulary, "extra_ids", 0)
     return f"{type(vocabulary).__name__} of {size}"
 

@@ -1,8 +1,9 @@
-"""A Hugging Face folder: config.json, model.safetensors and the SentencePiece model."""
+"""A Hugging Face folder: config.json, model.safetensors and the tokenizer."""
 
 import dataclasses
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,57 +11,87 @@ import safetensors.numpy
 import seqio
 
 from mtf_model import storage
+from mtf_model.checkpoint.gpt2_names import Gpt2Architecture
 from mtf_model.checkpoint.t5_names import T5Architecture
 from mtf_model.checkpoint.weights import Weights, fitted
-from mtf_model.config.bindings import MACRO, Bindings, name_of
-from mtf_model.config.ranking import Request, SavedConfig, configure
-from mtf_model.config.selectors import is_architecture
+from mtf_model.config.architecture import bindings_of, differences
+from mtf_model.config.ranking import SavedConfig
+from mtf_model.data import byte_level
 from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, without_extra_ids
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
 from mtf_model.graph.score import outline_of_weights
 from mtf_model.preparation import Prepared
 
-# These name or size things, or set first values. None changes what given weights compute.
-_IMMATERIAL = ("name", "vocab_divisor", "max_length", "scale", "mode", "distribution")
 # The first T5 checkpoints use Mesh TensorFlow's older names for the same norms.
 _OLDER_NAMES = (("/final_layer_norm/", "/rms_norm/"), ("/layer_norm/", "/rms_norm/"))
+_GPT2_ACTIVATIONS = {"gelu": "gelu_new", "relu": "relu", "swish": "silu"}
 
 
 def export_huggingface(prepared: Prepared, weights: Weights, folder: str) -> str:
-    vocabulary = prepared.vocabularies.targets
-    if prepared.network.model_type != "bitransformer":
-        raise _not_t5(f"its model_type is {prepared.network.model_type!r}")
-    if not isinstance(vocabulary, seqio.SentencePieceVocabulary):
-        raise _not_t5("its vocabulary is not a SentencePiece model")
+    network, vocabulary = prepared.network, prepared.vocabularies.targets
+    is_gpt2 = network.model_type == "lm" and isinstance(vocabulary, byte_level.ByteLevelVocabulary)
+    if not is_gpt2 and network.model_type != "bitransformer":
+        raise _not_standard(f"its model_type is {network.model_type!r}, without GPT-2's tokenizer")
+    if not is_gpt2 and not isinstance(vocabulary, seqio.SentencePieceVocabulary):
+        raise _not_standard("its vocabulary is not a SentencePiece model")
     if storage.names_in(folder):
         raise UsageError(f"export_dir={folder!r} is not empty. Choose a new folder.")
 
-    variables = outline_of_weights(prepared.network).variables
-    weights = fitted(variables, weights, seed=0)
-    name_here = {_newer(name): name for name in variables}
-    architecture = _architecture(
-        prepared.network, {n: weights.shapes[old] for n, old in name_here.items()}
-    )
-    tensors = list(architecture.tensors())
-    if strays := name_here.keys() ^ {tensor.ours for tensor in tensors}:
-        raise _not_t5(f"it differs in the variable {min(strays)}")
-    _check_options(prepared.network, architecture)
+    weights = fitted(outline_of_weights(network).variables, weights, seed=0)
+    tensors, files = (_gpt2 if is_gpt2 else _t5)(network, weights, vocabulary)
+    files = {"model.safetensors": safetensors.numpy.save(tensors, {"format": "pt"}), **files}
+    for name, content in files.items():
+        text = json.dumps(content, indent=2) if isinstance(content, dict) else content
+        storage.write(os.path.join(folder, name), text)
+    return folder
 
+
+def _t5(network: Network, weights: Weights, vocabulary: Any) -> tuple[Any, dict[str, Any]]:
+    name_here = {_newer(name): name for name in weights.shapes}
+    architecture = _architecture(network, {n: weights.shapes[old] for n, old in name_here.items()})
+    tensors = list(architecture.tensors())
+    _check(network, architecture.as_gin(), name_here.keys() ^ {tensor.ours for tensor in tensors})
     values = {t.theirs: weights.read(name_here[t.ours]) for t in tensors}
     values.update(
         {t.theirs: np.ascontiguousarray(values[t.theirs].T) for t in tensors if t.transposed}
     )
-    tokenizer = {"tokenizer_class": "T5Tokenizer", "extra_ids": vocabulary.extra_ids}
-    files: dict[str, Any] = {
-        "model.safetensors": safetensors.numpy.save(values, metadata={"format": "pt"}),
+    return values, {
         SENTENCEPIECE_FILE: without_extra_ids(vocabulary).SerializeToString(),
-        "tokenizer_config.json": json.dumps(tokenizer, indent=2),
-        "config.json": json.dumps(architecture.as_config(), indent=2),
+        "tokenizer_config.json": {
+            "tokenizer_class": "T5Tokenizer",
+            "extra_ids": vocabulary.extra_ids,
+        },
+        "config.json": architecture.as_config(),
     }
-    for name, content in files.items():
-        storage.write(os.path.join(folder, name), content)
-    return folder
+
+
+def _gpt2(network: Network, weights: Weights, vocabulary: Any) -> tuple[Any, dict[str, Any]]:
+    with network.bindings.active():
+        model = network.build()
+    try:
+        attention, feed_forward = model.layer_stack.layers[:2]
+        architecture = Gpt2Architecture(
+            vocab_size=vocabulary.vocab_size - 1,
+            n_positions=model.max_length_dim.size,
+            n_embd=model.model_dim.size,
+            n_layer=model.layer_stack.num_layers // 2,
+            n_head=attention.num_heads,
+            n_inner=feed_forward.hidden_size,
+            activation_function=_GPT2_ACTIVATIONS[feed_forward.activation],
+            layer_norm_epsilon=network.options[0].norm_epsilon or 1e-5,
+            resid_pdrop=network.bindings.take_macro("dropout_rate"),
+            attn_pdrop=attention.dropout_rate,
+        )
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise _not_standard("its layers or embeddings are of other kinds") from None
+    expected = {name for _, names in architecture.tensors() for name in names}
+    _check(network, architecture.as_gin(), weights.shapes.keys() ^ expected)
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), int(vocabulary.original_ids[0]))
+    return architecture.theirs(weights.read, vocabulary.original_ids), {
+        byte_level.TOKENIZER_FILE: vocabulary.definition,
+        "config.json": {**architecture.as_config(), **ends},
+    }
 
 
 def _newer(name: str) -> str:
@@ -88,40 +119,31 @@ def _architecture(network: Network, shapes: dict[str, tuple[int, ...]]) -> T5Arc
             buckets=attention.relative_attention_num_buckets,
             activation=activations[0],
             gated=len(activations) > 1,
-            tied=model.decoder.shared_embedding_and_softmax_weights,
+            tied="decoder/logits/kernel" not in shapes,
             dropout_rate=feed_forward.dropout_rate,
             epsilon=network.bindings.evaluate(used["epsilon"]),
         )
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise _not_t5("its layers or embeddings are of other kinds") from None
+        raise _not_standard("its layers or embeddings are of other kinds") from None
 
 
-def _check_options(network: Network, architecture: T5Architecture) -> None:
-    """Refuses a model that has T5's variables, but that an option makes compute something else."""
-    nothing = Bindings()
-    config = SavedConfig(architecture.as_gin(), "T5")
-    plain = configure(Request({}, nothing, nothing, nothing), config).bindings
+def _check(network: Network, standard: str, strays: Iterable[str]) -> None:
+    """Refuses a model with other variables, or with an option that makes it compute otherwise."""
+    if strays:
+        raise _not_standard(f"it differs in the variable {min(strays)}")
+    plain = bindings_of(SavedConfig(standard, "the standard model"))
     outline_of_weights(dataclasses.replace(network, bindings=plain))
-    expected = plain.used()
     is_older = any(
-        key[2] == "norm_epsilon" and value for key, value in network.bindings.used().items()
+        key[1].endswith(".LayerStack") and key[2] == "norm_epsilon" and value
+        for key, value in network.bindings.used().items()
     )
-    for key, value in network.bindings.used().items():
-        if (
-            not is_architecture(key)
-            or key[2] in _IMMATERIAL
-            or key[1] == MACRO
-            or key not in expected
-        ):
-            continue
-        if is_older and key[1].endswith(".LayerStack"):
-            continue
-        if network.bindings.evaluate(value) != plain.evaluate(expected[key]):
-            raise _not_t5(f"it has {name_of(key)} = {value!r}")
+    for key, difference in differences(network.bindings, plain):
+        if not (is_older and key[1].endswith(".LayerStack")):
+            raise _not_standard(f"it has {difference}")
 
 
-def _not_t5(reason: str) -> UsageError:
+def _not_standard(reason: str) -> UsageError:
     return UsageError(
-        f"format='huggingface' holds only a standard T5, and this model is not one: {reason}. "
-        "Export it as format='saved_model'."
+        "format='huggingface' holds only a standard T5 or GPT-2, and this model is not one: "
+        f"{reason}. Export it as format='saved_model' or 'saved_model_ids'."
     )

@@ -7,7 +7,9 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.compat.eager import eagerly
+from mtf_model.data.byte_level import ByteLevelVocabulary
 from mtf_model.data.vocabulary import EOS_ID, Vocabularies
+from mtf_model.errors import UsageError
 from mtf_model.inference.decoding import Decoding
 from mtf_model.preparation import Prepared
 from mtf_model.standalone_estimator import standalone_estimator
@@ -31,6 +33,11 @@ def export_saved_model(
     takes_ids: bool,
 ) -> str:
     """Writes a SavedModel in a new folder inside `folder`, and returns its path."""
+    if not takes_ids and isinstance(prepared.vocabularies.targets, ByteLevelVocabulary):
+        raise UsageError(
+            "format='saved_model' tokenizes inside the graph, and GPT-2's tokenizer runs only in "
+            "Python. Use format='saved_model_ids' or 'huggingface'."
+        )
     is_lm = prepared.network.model_type == "lm"
     sides = (["targets"] if is_lm else ["inputs", "targets"]) if scores else ["inputs"]
 

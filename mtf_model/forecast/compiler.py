@@ -33,6 +33,7 @@ class Compiled:
 
     bytes_per_device: int
     temporary_bytes: int
+    host_bytes: int
     collectives: dict[str, dict[str, int]]
     text: str = dataclasses.field(repr=False)
 
@@ -52,9 +53,8 @@ def read_figures(program: jax.stages.Compiled) -> Compiled:
             collectives[match["kind"]].update(count=1, bytes=sum(sizes))
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    return Compiled(
-        total, memory.temp_size_in_bytes, {k: dict(v) for k, v in collectives.items()}, text
-    )
+    counts = {kind: dict(figures) for kind, figures in collectives.items()}
+    return Compiled(total, memory.temp_size_in_bytes, memory.host_temp_size_in_bytes, counts, text)
 
 
 def bytes_wanted(error: Exception) -> int | None:

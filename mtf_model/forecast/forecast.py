@@ -85,7 +85,11 @@ def _aligned(rows: list[Any]) -> list[str]:
 
 def footprint_of(prepared: Prepared) -> Footprint:
     step = prepared.train_step(0, _ANY_LAST_STEP)
-    alone = dataclasses.replace(prepared.network, mesh=Mesh((), prepared.plan.mesh.rules))
+    # The model axis stays, since a masked vocabulary is padded to suit it.
+    mesh = prepared.plan.mesh
+    kept = mesh.axis_of("vocab") if prepared.network.tokens_before_masked_padding else None
+    axes = tuple(axis for axis in mesh.axes if axis[0] == kept)
+    alone = dataclasses.replace(prepared.network, mesh=Mesh(axes, mesh.rules))
     program = dataclasses.replace(step, network=alone, microbatches=1)
     return _footprint(program, tuple(_signature(prepared, rows=1).items()))
 
@@ -157,6 +161,7 @@ def _add_compiled(figures: Forecast, prepared: Prepared) -> None:
     figures.update(
         bytes_per_device=compiled.bytes_per_device,
         temporary_bytes_per_device=compiled.temporary_bytes,
+        host_bytes_per_device=compiled.host_bytes,
         fits=compiled.bytes_per_device <= limit if limit else None,
         collectives=compiled.collectives,
     )

@@ -21,13 +21,25 @@ from mtf_model.graph.program import Dimensions, Program, Signature, assemble
 
 @dataclasses.dataclass(frozen=True)
 class VariableSpec:
-    """A weight (`trainable`) or a piece of optimizer state."""
+    """A weight (`trainable`) or a piece of optimizer state.
+
+    Attributes:
+        tokens: If the rows of `vocab` beyond this many are masked, and so may be any number.
+    """
 
     name: str
     dimensions: Dimensions
     dtype: np.dtype
     trainable: bool
     initializer: Any = dataclasses.field(compare=False)
+    tokens: int | None = None
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        """Whether a value of this shape differs from the variable's in no more than padding."""
+        return len(shape) == len(self.shape) and all(
+            saved == size or (name == "vocab" and saved >= (self.tokens or math.inf))
+            for (name, size), saved in zip(self.dimensions, shape, strict=True)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,10 +93,10 @@ class _Master:
 def without_tf_variables() -> Iterator[None]:
     """Keeps the `mtf.Variable`s made in this context from making TensorFlow variables."""
 
-    def getter(name: str, initializer: Any = None, **_: Any) -> _Master:
+    def get(getter: Any, name: str, initializer: Any = None, **_: Any) -> _Master:
         return _Master(f"{name}:0", initializer)
 
-    with tf.variable_scope(tf.get_variable_scope(), custom_getter=getter):
+    with tf.variable_scope(tf.get_variable_scope(), custom_getter=get):
         yield
 
 
@@ -114,6 +126,7 @@ def outline(program: Program, signature: Signature) -> Outline:
 
     operations = list(mesh_graph.walk(graph.operations))
     _check_layout(program, {tuple(t.shape.dims) for op, _ in operations for t in op.outputs})
+    tokens = program.network.tokens_before_masked_padding
     variables = {
         variable.name: VariableSpec(
             variable.name,
@@ -121,6 +134,7 @@ def outline(program: Program, signature: Signature) -> Outline:
             np.dtype(variable.slice_dtype.as_numpy_dtype),
             variable.trainable,
             variable.get_master().initializer,
+            tokens,
         )
         for variable in graph.all_variables
     }

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import mesh_tensorflow as mtf
 import numpy as np
 
+from mtf_model.compat import transformer_hooks
 from mtf_model.graph import randomness
 from mtf_model.graph.network import Features, Network
 
@@ -75,7 +76,7 @@ def assemble(
         name: mtf.import_fully_replicated(mesh, features[name], _shape(spec), name=name)
         for name, spec in signature_of(features).items()
     }
-    with program.network.bindings.active():
+    with program.network.bindings.active(), transformer_hooks.finite_masks():
         built = program.build(imported)
     # Only a tensor that no mesh axis splits can leave a TPU.
     outputs = {name: mtf.anonymize(tensor) for name, tensor in built.outputs.items()}

@@ -2,15 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
-from mtf_model.compat import transformer_hooks
 from mtf_model.errors import UsageError
-from mtf_model.graph.network import Features, Network, decoder_of
+from mtf_model.graph.loss_scale import LossScale
+from mtf_model.graph.network import Features, Network
 from mtf_model.graph.program import Built
 from mtf_model.graph.schedule import Schedule
 
@@ -20,7 +20,7 @@ class TrainStep:
     """The program that trains on one batch.
 
     Its outputs are scalars: `objective`, `learning_rate`, `gradient_norm`, `target_tokens`, and
-    `cross_entropy` summed over those tokens.
+    `cross_entropy` summed over those tokens. In float16 there are also `loss_scale` and `skipped`.
 
     Attributes:
         optimizer: Called with `learning_rate=`; returns an `mtf.optimize.Optimizer`.
@@ -36,52 +36,53 @@ class TrainStep:
     clip_gradient_norm: float | None = None
 
     def build(self, features: Features) -> Built:
-        model = self.network.build()
-        features = self.network.joined(features)
-        targets = features["targets"]
-        graph, mesh = targets.graph, targets.mesh
+        whole = self.network.joined(features)
+        targets = whole["targets"]
+        graph, scale = targets.graph, LossScale.of(targets.mesh, self.network.precision)
+
+        def losses(microbatch: Features) -> dict[str, Any]:
+            sums = self.network.losses(microbatch, whole, self.microbatches)
+            return {"loss": scale.scaled(sums["objective"]) if scale else sums["objective"], **sums}
 
         if self.microbatches > 1:
+            batch = targets.shape.get_dim_by_name("batch")
             all_gradients, sums = mtf.serialize_training_step(
-                features,
-                lambda microbatch: self._losses(model, microbatch),
-                targets.shape.get_dim_by_name("batch"),
-                self.microbatches,
+                whole, losses, batch, self.microbatches
             )
             gradient_of = dict(zip(graph.trainable_variables, all_gradients, strict=True))
-            variables = self._trained(graph)
-            gradients = [gradient_of[variable] for variable in variables]
+            gradients = {variable: gradient_of[variable] for variable in self.trained(graph)}
         else:
-            sums = self._losses(model, features)
-            variables = self._trained(graph)
-            gradients = mtf.gradients([sums["loss"]], [variable.value for variable in variables])
+            sums, variables = losses(whole), self.trained(graph)
+            found = mtf.gradients([sums["loss"]], [variable.value for variable in variables])
+            gradients = dict(zip(variables, found, strict=True))
+        del sums["loss"]
+        gradients = scale.unscaled(gradients) if scale else gradients
+        return self.update(gradients, squared_norm(gradients.values()), sums, scale)
 
-        gradients, norm = self._clipped(gradients)
+    def update(
+        self,
+        gradients: Mapping[Any, Any],
+        square: Any,
+        sums: Mapping[str, Any],
+        scale: LossScale | None,
+    ) -> Built:
+        """Returns the step, given each variable's gradient and their squared global norm."""
+        norm, clipped = mtf.sqrt(square), list(gradients.values())
+        if self.clip_gradient_norm is not None:
+            factor = self.clip_gradient_norm / mtf.maximum(norm, self.clip_gradient_norm)
+            clipped = [None if g is None else g * mtf.cast(factor, g.dtype) for g in clipped]
         # On a TPU the rate must be computed outside the replicated computation.
         with mtf.utils.outside_all_rewrites():
             rate = self.schedule.rate(tf.train.get_global_step())
-        updates = self.optimizer(learning_rate=rate).apply_grads(gradients, variables)
+        updates = self.optimizer(learning_rate=rate).apply_grads(clipped, list(gradients))
         outputs = {
-            "objective": mtf.to_float(sums["loss"]),
-            "cross_entropy": sums["cross_entropy"],
-            "target_tokens": sums["target_tokens"],
-            "learning_rate": mtf.import_tf_tensor(mesh, rate),
+            **sums,
+            "learning_rate": mtf.import_tf_tensor(norm.mesh, rate),
             "gradient_norm": norm,
         }
-        return Built(outputs, updates)
+        return scale.guarded(Built(outputs, updates)) if scale else Built(outputs, updates)
 
-    def _losses(self, model: Any, features: Features) -> dict[str, Any]:
-        sums: dict[str, Any] = {}
-
-        def measure(logits: Any, targets: Any) -> None:
-            nats, counts = self.network.cross_entropy(logits, targets)
-            sums.update(cross_entropy=mtf.reduce_sum(nats), target_tokens=mtf.reduce_sum(counts))
-
-        with transformer_hooks.watching_loss(decoder_of(model), measure):
-            _, objective = self.network.forward(model, features, "train", self.microbatches)
-        return {"loss": objective, **sums}
-
-    def _trained(self, graph: Any) -> list[Any]:
+    def trained(self, graph: Any) -> list[Any]:
         variables, rule = list(graph.trainable_variables), self.variable_filter
         if rule is None:
             return variables
@@ -93,11 +94,8 @@ class TrainStep:
             )
         return kept
 
-    def _clipped(self, gradients: Sequence[Any]) -> tuple[list[Any], Any]:
-        """Returns the gradients after clipping, and their global norm before it."""
-        squares = [mtf.reduce_sum(mtf.square(mtf.to_float(g))) for g in gradients if g is not None]
-        norm = mtf.sqrt(mtf.add_n(squares))
-        if self.clip_gradient_norm is None:
-            return list(gradients), norm
-        scale = self.clip_gradient_norm / mtf.maximum(norm, self.clip_gradient_norm)
-        return [None if g is None else g * mtf.cast(scale, g.dtype) for g in gradients], norm
+
+def squared_norm(gradients: Iterable[Any]) -> Any:
+    return mtf.add_n(
+        [mtf.reduce_sum(mtf.square(mtf.to_float(g))) for g in gradients if g is not None]
+    )

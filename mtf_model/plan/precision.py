@@ -3,7 +3,8 @@
 import dataclasses
 
 FORMATS = ("float32", "bfloat16")
-BYTES = {"float32": 4, "bfloat16": 2}
+ACTIVATION_FORMATS = (*FORMATS, "float16")
+BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from mtf_model.errors import UsageError, one_of, whole_number
 from mtf_model.plan import mesh
 from mtf_model.plan.batch import Lengths, parse_lengths
-from mtf_model.plan.precision import FORMATS
+from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned")
 RUNTIMES = ("auto", "xla", "estimator")
@@ -149,14 +149,15 @@ def _devices(name: str, value: Any) -> tuple[str, ...] | None:
     return tuple(devices) or None
 
 
-def _flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise UsageError(f"{name}={value!r} must be True or False.")
     return bool(value)
 
 
 def _format(name: str, value: Any) -> str:
-    return one_of(name, getattr(value, "name", value), FORMATS)
+    known = ACTIVATION_FORMATS if name == "precision" else FORMATS
+    return one_of(name, getattr(value, "name", value), known)
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -175,7 +176,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "clip_gradient_norm": positive_number,
     # As in TensorFlow's Saver, 0 keeps every checkpoint.
     "keep_checkpoint_max": lambda name, value: whole_number(name, value, minimum=0) or None,
-    **dict.fromkeys(("autostack", "fully_sharded", "profile"), _flag),
+    **dict.fromkeys(("autostack", "fully_sharded", "profile"), check_flag),
     **dict.fromkeys(("optimizer", "predict_fn"), _function),
     **dict.fromkeys(("precision", "weight_dtype", "checkpoint_dtype"), _format),
     **dict.fromkeys(("ensemble_parallelism", "ensemble_inputs", "microbatches"), whole_number),

@@ -160,6 +160,8 @@ class Monitor:
             "tokens_per_second": round(tokens_per_second, 1),
             "flops_per_second": round(steps_per_second * self._facts.flops_per_step),
         }
+        if "loss_scale" in outputs:
+            line.update(loss_scale=outputs["loss_scale"], skipped=bool(outputs["skipped"]))
         if batch:
             line.update(
                 padding=round(1 - batch.tokens / batch.places, 4), examples=batch.after.examples

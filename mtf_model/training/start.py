@@ -14,6 +14,7 @@ from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import Weights, fitted
 from mtf_model.config import selectors
+from mtf_model.config.architecture import bindings_of, differences
 from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Variables
@@ -52,11 +53,18 @@ class Start:
 
     def state(self, variables: Variables, bindings: Bindings, seed: int) -> Weights:
         """Returns each variable's first value, or refuses weights that do not fit."""
-        if self.model is None or self.is_resumed:
-            return fitted(variables, self.model.weights if self.model else None, seed)
-        return fitted(
-            variables, _selected(self.model.weights, variables, bindings), seed, partial=True
-        )
+        if self.model is None:
+            return fitted(variables, None, seed)
+        if not self.is_resumed:
+            selected = _selected(self.model.weights, variables, bindings)
+            return fitted(variables, selected, seed, partial=True)
+        state, config = fitted(variables, self.model.weights, seed), self.model.config
+        for _, difference in differences(bindings, bindings_of(config)) if config else ():
+            raise UsageError(
+                f"The model does not match {state.origin}: it has {difference}. Leave that out to "
+                "resume, or start a new model_dir with this one as the pretrained model."
+            )
+        return state
 
 
 def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Start:

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.checkpoint.bundle import groups_of
 from mtf_model.checkpoint.weights import Weights
-from mtf_model.graph import lookups
+from mtf_model.graph import lookups, markers
 from mtf_model.graph.program import Program, assemble
 from mtf_model.plan.settings import Settings
 
@@ -93,7 +93,9 @@ def lower(
         mesh = mtf.Mesh(mtf.Graph(), "mesh", placer)
         built = assemble(program, mesh, features, step, seed)
         masters = {variable.name: variable.get_master() for variable in mesh.graph.all_variables}
-        if not on_tpu:
+        if on_tpu:
+            markers.use_barriers(mesh.graph)
+        else:
             lookups.use_lookups(mesh.graph, network.mesh)
         with network.bindings.active():
             lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl}, autostack=settings.autostack)

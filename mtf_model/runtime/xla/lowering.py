@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from jax.experimental import jax2tf
 
+from mtf_model.compat import mesh_graph
 from mtf_model.compat.eager import eagerly
-from mtf_model.graph import lookups
+from mtf_model.graph import lookups, markers
 from mtf_model.graph.outline import Outline, without_tf_variables
 from mtf_model.graph.program import assemble
 from mtf_model.runtime.xla import cache, thin_products
@@ -55,6 +56,11 @@ def _trace(outline: Outline, platform: str, transposed: frozenset[str]) -> jax.e
         with without_tf_variables():
             mesh = mtf.Mesh(mtf.Graph(), "mesh")
             built = assemble(program, mesh, batch, step, seed)
+            mesh_graph.drop_unneeded(mesh.graph, built.outputs.values())
+            markers.use_barriers(mesh.graph)
+            markers.use_shardings(mesh.graph, program.network.mesh)
+            if platform != "cpu":
+                markers.use_host_memory(mesh.graph)
             if platform != "tpu":
                 lookups.use_lookups(mesh.graph, program.network.mesh)
             if matrices:
@@ -67,7 +73,10 @@ def _trace(outline: Outline, platform: str, transposed: frozenset[str]) -> jax.e
     export = jax.export.export(
         jax.jit(jax2tf.call_tf(function, has_side_effects=False)),
         platforms=["cpu"],
-        disabled_checks=[jax.export.DisabledSafetyCheck.platform()],
+        disabled_checks=[
+            jax.export.DisabledSafetyCheck.platform(),
+            *map(jax.export.DisabledSafetyCheck.custom_call, ("MoveToHost", "MoveToDevice")),
+        ],
     )
     state = {
         name: jax.ShapeDtypeStruct(v.shape[::-1] if name in transposed else v.shape, v.dtype)

@@ -64,7 +64,7 @@ def _lower(rows: Any, matrix: Any, stored: Any, output: Any, lowering: Any) -> N
         flat = tf.reshape(row_values, [-1, rows.shape.dims[-1].size])
         left = matrix_values if stored is None else stored
         # Without the barrier, XLA undoes the transposition by swapping the operands back.
-        product = xla_markers.barrier(tf.matmul(left, flat, transpose_b=True))
+        (product,) = xla_markers.barrier(tf.matmul(left, flat, transpose_b=True))
         return tf.reshape(tf.transpose(product), output.shape.to_integer_list)
 
     operands = (lowering.tensors[rows], lowering.tensors[matrix])

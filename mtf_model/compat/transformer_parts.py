@@ -1,0 +1,83 @@
+"""The private parts of Mesh TensorFlow's transformers that `mtf_model.layers` builds on."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import transformer, transformer_layers
+
+
+def own_sublayers(layer_stack: Any) -> tuple[list[Any], list[Any]]:
+    """Returns the sublayers of each layer and those at the end, as lists that may be edited."""
+    layer_stack._sublayers_per_layer = list(layer_stack._sublayers_per_layer)
+    layer_stack._sublayers_final = list(layer_stack._sublayers_final)
+    return layer_stack._sublayers_per_layer, layer_stack._sublayers_final
+
+
+def runs_layers_in_turn(layer_stack: Any) -> bool:
+    """Whether a stack only calls its sublayers, with no gradient of its own."""
+    return (
+        type(layer_stack).call is transformer.LayerStack.call and not layer_stack._recompute_grads
+    )
+
+
+def own_objective(stack: Any) -> tuple[bool, bool]:
+    """Returns whether a Unitransformer was given a `loss_fn`, and a `loss_denominator`."""
+    return stack._loss_fn is not None, stack._loss_denominator is not None
+
+
+def set_loss_fn(stack: Any, loss_fn: Callable[..., Any]) -> None:
+    stack._loss_fn = loss_fn
+
+
+def wrap_call(stack: Any, wrapper: Callable[..., Any]) -> None:
+    """Sends each pass of a Unitransformer through `wrapper(call, context, inputs, [targets])`."""
+    stack._call_internal = functools.partial(wrapper, stack._call_internal)
+
+
+def make_shared_params_in(
+    model: Any, context: Callable[[], contextlib.AbstractContextManager[Any]]
+) -> None:
+    """Has a Bitransformer make its shared embeddings inside a context."""
+    make = model._shared_params
+
+    def make_inside(*args: Any) -> Any:
+        with context():
+            return make(*args)
+
+    model._shared_params = make_inside
+
+
+def word_table(embedding: Any) -> Any:
+    return embedding._embedding_weights
+
+
+def relative_bias(layer: Any, context: Any) -> Callable[[Any], Any] | None:
+    """Returns T5's bias as a function of distance, once the layer has made its table."""
+    if layer.relative_attention_type is None:
+        return None
+    if layer.relative_attention_type == "bias":
+        name = f"{tf.get_variable_scope().name}/relative_attention_bias"
+        table = context.mesh.graph.name_to_variable[name].value
+    else:
+        table = next(
+            t for key, t in context.cache.items() if key[:3] == ("self_attention_bias", None, None)
+        )
+    buckets = table.shape.dims[-1]
+    is_bidirectional = not context.model.fully_autoregressive
+
+    def bias(distance: Any) -> Any:
+        bucket = transformer_layers._relative_position_bucket(
+            distance, is_bidirectional, buckets.size
+        )
+        return mtf.gather(table, bucket, buckets)
+
+    return bias
+
+
+def mask_as_bias(visible: Any, dtype: Any) -> Any:
+    """Is `visibility_mask_to_attention_bias`, whose -1e9 would be infinite in float16."""
+    return mtf.cast(mtf.logical_not(visible), dtype) * (-1e4 if dtype == tf.float16 else -1e9)

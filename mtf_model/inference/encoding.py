@@ -1,0 +1,28 @@
+"""From inputs to the encoder's hidden states."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mtf_model.data.tokenizing import Tokens
+from mtf_model.errors import UsageError
+from mtf_model.graph.encode import Encode
+from mtf_model.inference import batching
+from mtf_model.inference.loaded import Loaded
+
+
+def hidden_states(model: Loaded, examples: Sequence[Tokens]) -> list[np.ndarray]:
+    """Returns [tokens, d_model] for each shaped example."""
+    network = model.prepared.network
+    if network.continues_prompts:
+        raise UsageError(
+            f"encode needs an encoder, and model_type={network.model_type!r} has only a decoder. "
+            "Use a 'bitransformer' or 'aligned' model."
+        )
+    states = {}
+    lengths = {"inputs": model.prepared.plan.lengths.inputs}
+    for group in batching.groups(model.prepared, examples, lengths):
+        hidden = model.run(Encode(network), group.features)["hidden"]
+        for place, row in zip(group.places, hidden, strict=False):
+            states[place] = row[..., : len(examples[place]["inputs"]), :].copy()
+    return [states[place] for place in range(len(examples))]

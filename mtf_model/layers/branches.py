@@ -1,0 +1,30 @@
+"""Drop path and LayerScale, which act on a branch just before it joins the residual stream."""
+
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+from mtf_model.layers.examples import example_starts, take
+
+
+def drop_path(x: Any, context: Any, rate: float) -> Any:
+    """In training, zeroes each example with probability `rate`, and scales the others up."""
+    if not context.train or not rate:
+        return x
+    starts = example_starts(context, context.sequence_id)
+    with tf.variable_scope("drop_path"):
+        draws = mtf.random_uniform(x.mesh, starts.shape)
+    kept = mtf.greater_equal(take(draws, starts, context.length_dim, context.batch_dims), rate)
+    return x * mtf.cast(mtf.to_float(kept) / (1 - rate), x.dtype)
+
+
+def layer_scale(x: Any, context: Any, init_values: float) -> Any:
+    """Multiplies each channel by a weight that starts at `init_values`."""
+    return x * mtf.get_variable(
+        x.mesh,
+        "layer_scale/scale",
+        mtf.Shape([*context.model.ensemble_dims, context.model.model_dim]),
+        dtype=context.variable_dtype,
+        initializer=tf.constant_initializer(init_values),
+    )

@@ -1,0 +1,126 @@
+"""Applies a function to a few positions at a time, in a loop, forward and backward.
+
+Mesh TensorFlow's own loop has no gradient. Here the backward pass is a second loop, which runs the
+function again on each chunk, so that only one chunk's activations ever exist.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+from mtf_model.compat import mesh_graph
+
+
+def map_chunks(function: Callable[[Any], Any], x: Any, dim: Any, size: int) -> Any:
+    """Returns `function(x)` for a function that treats each place along `dim` alike and apart.
+
+    What the function makes without reading its argument, such as variables and dropout noise that
+    is the same along `dim`, is made once.
+    """
+    graph, part = x.graph, mtf.Dimension(dim.name, min(size, dim.size))
+    chunks = mtf.Dimension("chunks", -(-dim.size // part.size))
+    whole = mtf.Dimension(dim.name, chunks.size * part.size)
+    split = mtf.replace_dimensions(
+        mtf.pad(x, [0, whole.size - dim.size], dim.name), whole, [chunks, part]
+    )
+    split = mtf.transpose(split, [chunks, *(split.shape - chunks)])
+
+    chunk = _placeholder(split, without=chunks)
+    result, operations = mesh_graph.apart(graph, lambda: function(chunk))
+    body = mesh_graph.downstream(operations, [chunk])
+    graph.operations.extend(operation for operation in operations if operation not in body)
+    shared = [tensor for tensor in mesh_graph.read_from_outside(body) if tensor is not chunk]
+    stand_ins = [_placeholder(tensor) for tensor in shared]
+    mesh_graph.rewire(body, dict(zip(shared, stand_ins, strict=True)))
+
+    (output,) = _Loop([split, *shared], [chunk, *stand_ins], body, [result], chunks).outputs
+    output = mtf.transpose(output, mtf.replace_dimensions(result.shape, part, [chunks, part]))
+    return mtf.slice(mtf.replace_dimensions(output, [chunks, part], whole), 0, dim.size, dim.name)
+
+
+def _placeholder(like: Any, without: Any = None) -> Any:
+    shape = like.shape - without if without else like.shape
+    return mesh_graph.apart(like.graph, lambda: mtf.zeros(like.mesh, shape, like.dtype))[0]
+
+
+class _Loop(mtf.Operation):  # type: ignore[misc]
+    """Runs `body` for each place in `chunks`.
+
+    An input with that dimension gives its placeholder one chunk, and any other gives it all. The
+    first of the `results` is stacked along `chunks`, and the others are summed.
+    """
+
+    def __init__(
+        self,
+        inputs: list[Any],
+        placeholders: Sequence[Any],
+        body: Sequence[Any],
+        results: Sequence[Any],
+        chunks: Any,
+    ) -> None:
+        super().__init__(inputs, name="chunks")
+        self.placeholders, self.body, self.results = placeholders, body, results
+        self.chunks, self.repeats = chunks, chunks.size
+        shapes = [mtf.Shape([chunks, *results[0].shape]), *(r.shape for r in results[1:])]
+        self._outputs = [mtf.Tensor(self, s, r.dtype) for s, r in zip(shapes, results, strict=True)]
+
+    def gradient(self, grad_ys: list[Any]) -> list[Any]:
+        (dy,) = grad_ys
+        dy_chunk = _placeholder(dy, without=self.chunks)
+
+        def backward() -> Any:
+            clones, clone_of = self.graph.clone_operations(self.body, {})
+            return mtf.gradients([clone_of[self.results[0]]], self.placeholders, [dy_chunk], clones)
+
+        gradients, body = mesh_graph.apart(self.graph, backward)
+        found = [gradient for gradient in gradients if gradient is not None]
+        needed = mesh_graph.needed_for([gradient.operation for gradient in found])
+        body = [operation for operation in body if operation in needed]
+        loop = _Loop([*self.inputs, dy], [*self.placeholders, dy_chunk], body, found, self.chunks)
+        outputs = iter(loop.outputs)
+        return [gradient and next(outputs) for gradient in gradients]
+
+    def lower(self, lowering: Any) -> None:
+        mesh = lowering.mesh_impl(self)
+        values = [lowering.tensors[tensor].to_laid_out_tensor() for tensor in self.inputs]
+
+        def step(index: Any, stacked: list[Any], *sums: list[Any]) -> list[Any]:
+            for placeholder, tensor, value in zip(
+                self.placeholders, self.inputs, values, strict=True
+            ):
+                if self.chunks in tensor.shape.dims:
+                    value = mesh.slicewise(tf.gather, value, index)
+                lowering.tensors[placeholder] = value
+            for operation in self.body:
+                operation.lower(lowering)
+            first, *others = (lowering.tensors[result] for result in self.results)
+            updated = [mesh.slicewise(_stored, mesh.LaidOutTensor(stacked), index, first)]
+            for total, part in zip(sums, others, strict=True):
+                updated.append(mesh.slicewise(_summed, mesh.LaidOutTensor(total), part))
+            return [index + 1, *(value.tensor_list for value in updated)]
+
+        dtypes = [self.outputs[0].dtype, *[tf.float32] * (len(self.outputs) - 1)]
+        zeros = [
+            mesh.slicewise(tf.zeros, tuple(mesh.slice_shape(output.shape)), dtype).tensor_list
+            for output, dtype in zip(self.outputs, dtypes, strict=True)
+        ]
+        _, *finals = tf.while_loop(
+            lambda index, *_: index < self.chunks.size,
+            step,
+            [0, *zeros],
+            parallel_iterations=1,
+            back_prop=False,
+        )
+        for output, final in zip(self.outputs, finals, strict=True):
+            value = mesh.slicewise(tf.cast, mesh.LaidOutTensor(final), output.dtype)
+            lowering.set_tensor_lowering(output, value)
+
+
+def _stored(stacked: Any, index: Any, chunk: Any) -> Any:
+    return tf.tensor_scatter_nd_update(stacked, [[index]], chunk[None])
+
+
+def _summed(total: Any, part: Any) -> Any:
+    return total + tf.cast(part, tf.float32)

@@ -1,0 +1,92 @@
+"""A stack's way in and out: the word table, token types, and the logits."""
+
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+from mtf_model.compat import transformer_parts
+from mtf_model.layers.examples import example_starts, take
+from mtf_model.layers.markers import Resplit
+from mtf_model.layers.options import Layers
+
+
+class Embedding:
+    """Stands for a `VocabEmbedding`, and makes the logits whether or not they are tied to it."""
+
+    def __init__(self, words: Any, options: Layers, is_tied: bool) -> None:
+        self._words, self._options, self._is_tied = words, options, is_tied
+
+    def ids_to_embedding(self, ids: Any, context: Any) -> Any:
+        options = self._options
+        if options.start_token and context.model.autoregressive:
+            words = ids + mtf.to_int32(mtf.equal(ids, 0)) * options.start_token
+        else:
+            words = ids
+        x = self._words.ids_to_embedding(words, context)
+        if not options.token_types:
+            return x
+        model, types = context.model, mtf.Dimension("token_types", options.token_types)
+        table = mtf.layers.embedding_weights(
+            x.mesh,
+            types,
+            model.model_dim,
+            context.variable_dtype,
+            "token_type_embedding",
+            model.ensemble_dim,
+        )
+        kinds = mtf.minimum(
+            _separators_before(ids, options.token_type_separator, context), types.size - 1
+        )
+        return x + mtf.gather(table, kinds, types, output_shape=x.shape)
+
+    def hidden_to_logits(self, hidden: Any, context: Any) -> Any:
+        model, vocab = context.model, context.model.output_vocab_dim
+        if not self._is_tied:
+            logits = mtf.layers.dense(
+                hidden,
+                vocab,
+                [model.model_dim],
+                use_bias=False,
+                variable_dtype=context.variable_dtype,
+                name="logits",
+            )
+        elif self._options.scale_tied_logits:
+            logits = self._words.hidden_to_logits(hidden, context)
+        else:
+            table = transformer_parts.word_table(self._words)
+            logits = mtf.einsum([hidden, table], reduced_dims=[model.model_dim])
+        if self._options.mask_padded_vocabulary:
+            logits += transformer_parts.mask_as_bias(
+                real_tokens(model, vocab, hidden.mesh), logits.dtype
+            )
+        # Decoding picks its tokens from the split logits, and returns none.
+        if self._options.gather_logits and context.new_states is None:
+            return Resplit(logits, vocab, "whole_vocab").outputs[0]
+        return logits
+
+
+def real_tokens(stack: Any, vocab: Any, mesh: Any) -> Any:
+    """Returns whether each row of the vocabulary is a token: not id 0, nor added to round up."""
+    ids = mtf.range(mesh, vocab, tf.int32)
+    return mtf.logical_and(mtf.greater(ids, 0), mtf.less(ids, stack.output_vocab_size_unpadded))
+
+
+def _separators_before(ids: Any, separator: int, context: Any) -> Any:
+    """Counts the separators earlier in each token's example. In decoding, the count is a state."""
+    is_separator = mtf.to_float(mtf.equal(ids, separator))
+    if context.mode == "incremental":
+        (count,) = context.get_states(1)
+        context.record_new_states([count + is_separator])
+        return mtf.to_int32(count)
+
+    length = context.length_dim
+    running = mtf.slicewise(_running_sum, [is_separator], splittable_dims=ids.shape.dims[:-1])
+    if context.mode == "first_part":
+        context.record_new_states([mtf.gather(running, context.initial_position, length)])
+    starts = example_starts(context, context.sequence_id)
+    return mtf.to_int32(running - take(running, starts, length, (ids.shape - length).dims))
+
+
+def _running_sum(x: Any) -> Any:
+    return tf.cumsum(x, axis=-1, exclusive=True)

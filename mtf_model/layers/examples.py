@@ -1,0 +1,42 @@
+"""Where each example lies in a packed row, at a cost that is linear in the length."""
+
+import functools
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+
+def example_starts(context: Any, sequence_id: Any) -> Any:
+    """Returns the index of each token's example's first token, [batch..., length]."""
+    shape = mtf.Shape([*context.batch_dims, context.length_dim])
+    if not isinstance(sequence_id, mtf.Tensor):
+        return mtf.zeros(context.mesh, shape, tf.int32)
+    length = context.length_dim
+    is_first = mtf.not_equal(sequence_id, mtf.shift(sequence_id, 1, length, wrap=False))
+    starts = mtf.to_int32(is_first) * mtf.range(context.mesh, length, tf.int32)
+    # A running maximum, by doubling.
+    for power in range((length.size - 1).bit_length()):
+        starts = mtf.maximum(starts, mtf.shift(starts, 2**power, length, wrap=False))
+    return mtf.broadcast(starts, shape)
+
+
+def take(x: Any, indices: Any, dim: Any, batch_dims: list[Any]) -> Any:
+    """Returns `x` at `indices` along `dim`, in each row. `mtf.gather` would cost `dim` times more.
+
+    The result's dimensions are `batch_dims`, the others of `indices`, and then the others of `x`.
+    """
+    rest = (x.shape - batch_dims - dim).dims
+    indices = mtf.broadcast(indices, [*batch_dims, *(indices.shape - batch_dims)])
+    return mtf.slicewise(
+        functools.partial(_gather, len(batch_dims)),
+        [mtf.broadcast(x, [*batch_dims, dim, *rest]), indices],
+        output_shape=indices.shape + rest,
+        splittable_dims=[*batch_dims, *rest],
+        name="take",
+    )
+
+
+def _gather(batch_rank: int, x: Any, indices: Any) -> Any:
+    inside = tf.clip_by_value(indices, 0, x.shape[batch_rank] - 1)
+    return tf.gather(x, inside, axis=batch_rank, batch_dims=batch_rank)

@@ -1,0 +1,29 @@
+"""Normal first values of one deviation, smaller for the projections into the residual stream."""
+
+import contextlib
+import math
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from mtf_model.layers.options import Layers
+
+_CONSTANT = (tf.zeros_initializer, tf.ones_initializer, tf.constant_initializer)
+_OUTPUT_PROJECTIONS = ("/o", "/wo/kernel")
+
+
+def initializing(options: Layers, blocks: int) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which each variable that would start at random starts as options say."""
+    stddev = options.init_stddev
+    if stddev is None:
+        return contextlib.nullcontext()
+
+    def get(getter: Any, name: str, *args: Any, initializer: Any = None, **kwargs: Any) -> Any:
+        if not isinstance(initializer, _CONSTANT):
+            is_scaled = options.scale_output_init and name.endswith(_OUTPUT_PROJECTIONS)
+            initializer = tf.random_normal_initializer(
+                stddev=stddev / math.sqrt(2 * blocks) if is_scaled else stddev
+            )
+        return getter(name, *args, initializer=initializer, **kwargs)
+
+    return tf.variable_scope(tf.get_variable_scope(), custom_getter=get)

@@ -1,0 +1,138 @@
+"""`Layers`: the options that change a stack's layers. docs/layers.md explains each one."""
+
+import dataclasses
+from typing import Any
+
+import gin
+
+from mtf_model.errors import UsageError, one_of, whole_number
+from mtf_model.plan.settings import check_flag, is_number, positive_number
+
+RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
+_CHOICES = {
+    "norm": ("layer", "fused_layer", "mixed_fused_layer", "rms", "scale"),
+    "positions": ("learned", "none", "relative", "rotary"),
+    "attention": ("dense", "chunked", "flash"),
+    "sparse_attention": ("none", "all", "interspersed"),
+    "loss": ("mesh", "masked_mean"),
+    "recompute": RECOMPUTATIONS,
+}
+_POSITIVE = ("norm_epsilon", "rotary_base", "init_stddev", "layer_scale")
+_LEAST = {
+    "attention_block": 1,
+    "sparse_window": 1,
+    "sparse_first_tokens": 0,
+    "feed_forward_chunk": 1,
+    "token_types": 2,
+    "token_type_separator": 1,
+    "start_token": 0,
+    "recompute_group": 0,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """What to change in the stack that Mesh TensorFlow's bindings describe. None leaves it be."""
+
+    norm: str | None = None
+    norm_epsilon: float | None = None
+    norm_scale: bool = True
+    norm_bias: bool = True
+
+    positions: str | None = None
+    rotary_base: float = 10000.0
+
+    token_types: int | None = None
+    token_type_separator: int = 1
+    start_token: int = 0
+    mask_padded_vocabulary: bool = False
+    scale_tied_logits: bool = True
+    gather_logits: bool = False
+    loss: str = "mesh"
+    float32_loss: bool | None = None
+
+    attention: str = "dense"
+    attention_block: int = 256
+    attention_bias: bool = False
+    sparse_attention: str = "none"
+    sparse_window: int = 64
+    sparse_first_tokens: int = 16
+    chunked_feed_forward: bool = False
+    feed_forward_chunk: int = 128
+
+    init_stddev: float | None = None
+    scale_output_init: bool = False
+    drop_path: float = 0.0
+    layer_scale: float | None = None
+
+    recompute: str = "none"
+    recompute_group: int = 1
+    split_saved_inputs: bool = False
+    offload_saved_inputs: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                _check(field.name, value)
+        has_layer_norm = (self.norm or "").endswith("layer")
+        is_sparse = self.sparse_attention != "none"
+        for name, applies, needed in (
+            ("norm_epsilon", self.norm, "a norm"),
+            ("norm_scale", has_layer_norm, "one of the layer norms as norm"),
+            ("norm_bias", has_layer_norm, "one of the layer norms as norm"),
+            ("rotary_base", self.positions == "rotary", "positions='rotary'"),
+            ("token_type_separator", self.token_types, "token_types"),
+            ("attention_block", self.attention != "dense", "attention='flash' or 'chunked'"),
+            ("sparse_window", is_sparse, "sparse_attention"),
+            ("sparse_first_tokens", is_sparse, "sparse_attention"),
+            ("feed_forward_chunk", self.chunked_feed_forward, "chunked_feed_forward=True"),
+            ("scale_output_init", self.init_stddev, "init_stddev"),
+            ("recompute_group", self.recompute != "none" or not self.recompute_group, "recompute"),
+            ("split_saved_inputs", self.recomputes, "recompute"),
+            ("offload_saved_inputs", self.recomputes, "recompute"),
+        ):
+            if getattr(self, name) != getattr(Layers, name) and not applies:
+                raise UsageError(
+                    f"Layers.{name}={getattr(self, name)!r} would have no effect. Set {needed} "
+                    f"too, or set it back to {getattr(Layers, name)!r}."
+                )
+
+    @property
+    def recomputes(self) -> bool:
+        return self.recompute != "none" and self.recompute_group > 0
+
+    @property
+    def offloading(self) -> str | None:
+        """The option that moves activations to the host, as it is written, if one does."""
+        if self.offload_saved_inputs:
+            return "Layers.offload_saved_inputs=True"
+        is_offloaded = self.recomputes and self.recompute == "minimal_offloaded"
+        return "Layers.recompute='minimal_offloaded'" if is_offloaded else None
+
+
+gin.register(Layers)
+
+
+def bound_options() -> Layers:
+    """Returns the options of the current gin scope.
+
+    With none bound, gin is not asked, so that the operative config stays one that t5 can read.
+    """
+    if not gin.get_bindings(Layers, resolve_references=False):
+        return Layers()
+    return Layers(**dataclasses.asdict(gin.get_configurable(Layers)()))
+
+
+def _check(name: str, value: Any) -> None:
+    setting = f"Layers.{name}"
+    if name in _CHOICES:
+        one_of(setting, value, _CHOICES[name])
+    elif name in _POSITIVE:
+        positive_number(setting, value)
+    elif name in _LEAST:
+        whole_number(setting, value, _LEAST[name])
+    elif name != "drop_path":
+        check_flag(setting, value)
+    elif not is_number(value) or not 0 <= value < 1:
+        raise UsageError(f"{setting}={value!r} must be a probability, from 0 and below 1.")

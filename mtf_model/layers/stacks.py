@@ -1,0 +1,245 @@
+"""Applies `Layers` to the stacks that Mesh TensorFlow builds, through its sublayers."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import mesh_tensorflow as mtf
+from mesh_tensorflow.transformer import transformer, transformer_layers
+
+from mtf_model.compat import transformer_parts
+from mtf_model.errors import UsageError
+from mtf_model.layers import branches, loss
+from mtf_model.layers.attention import adapt_attention
+from mtf_model.layers.chunks import map_chunks
+from mtf_model.layers.cuts import Cuts
+from mtf_model.layers.embedding import Embedding
+from mtf_model.layers.initialization import initializing
+from mtf_model.layers.norms import sublayer_norm
+from mtf_model.layers.options import Layers, bound_options
+from mtf_model.layers.recomputation import Recomputation, Region
+
+
+def make_encoder(vocab_size: int, layout: Any = None, mesh_shape: Any = None) -> Any:
+    """Returns the encoder that gin describes, alone. Its `call_simple` returns hidden states."""
+    with gin.config_scope("encoder"):
+        encoder = transformer.Unitransformer(
+            transformer.make_layer_stack(),
+            input_vocab_size=vocab_size,
+            output_vocab_size=None,
+            autoregressive=False,
+            name="encoder",
+            layout=layout,
+            mesh_shape=mesh_shape,
+        )
+        return adapt(encoder)
+
+
+def adapt(model: Any, cuts: Cuts | None = None, is_float16: bool = False) -> Any:
+    """Changes a new `Bitransformer` or `Unitransformer` as gin's `Layers` say, and returns it.
+
+    Args:
+        model: The model.
+        cuts: Is told where each layer begins, for a pipeline.
+        is_float16: Whether activations are float16, in which the plain objective overflows.
+    """
+    if not hasattr(model, "encoder"):
+        _Stack(model, cuts, is_float16)
+        return model
+    with gin.config_scope("encoder"):
+        encoder = _Stack(model.encoder, cuts, is_float16)
+    with gin.config_scope("decoder"):
+        _Stack(model.decoder, cuts, is_float16)
+    transformer_parts.make_shared_params_in(model, encoder.initializing)
+    return model
+
+
+def model_axis_dimension(layout: Any) -> str:
+    """Returns the name of a tensor dimension that the mesh axis `model` splits."""
+    names = mtf.convert_to_layout_rules(layout or "").mesh_dimension_name_to_tensor_dimension_names(
+        "model"
+    )
+    if not names:
+        raise UsageError(
+            "split_saved_inputs=True splits over the mesh axis 'model', which no layout rule "
+            "names. Add a rule such as 'd_ff:model', or leave the option out."
+        )
+    return str(min(names))
+
+
+class _Stack:
+    """Changes one `Unitransformer` in place, under the current gin scope."""
+
+    def __init__(self, stack: Any, cuts: Cuts | None, is_float16: bool) -> None:
+        self._stack, self._cuts, self._options = stack, cuts, bound_options()
+        self._blocks = gin.get_bindings(transformer.make_layer_stack).get("num_layers", 6)
+        self._region: Region | None = None
+        self._grouped = self._losses_before = 0
+        if self._options == Layers() and not cuts and not is_float16:
+            return
+        self._per_block = stack.layer_stack.num_layers // max(1, self._blocks)
+        self._adapt_ends(is_float16)
+        self._adapt_layers()
+        self._adapt_sublayers()
+
+    def initializing(self) -> Any:
+        return initializing(self._options, self._blocks)
+
+    def _adapt_ends(self, is_float16: bool) -> None:
+        stack, options = self._stack, self._options
+        if options.positions:
+            is_learned = options.positions == "learned"
+            stack.positional_embedding, stack.sinusoid_positional_embedding = is_learned, False
+            longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
+            stack.max_length_dim = mtf.Dimension("max_length", longest) if is_learned else None
+        if options.mask_padded_vocabulary and stack.mesh_shape is not None:
+            self._pad_vocabulary()
+
+        has_own_fn, has_denominator = transformer_parts.own_objective(stack)
+        changes_loss = options.loss != "mesh" or options.float32_loss is not None
+        if (has_own_fn and changes_loss) or (has_denominator and options.loss != "mesh"):
+            raise UsageError(
+                f"Layers.loss={options.loss!r} and float32_loss={options.float32_loss} cannot "
+                f"apply with Unitransformer.{'loss_fn' if has_own_fn else 'loss_denominator'}. "
+                "Leave out one or the other."
+            )
+        reads_other_logits = options.mask_padded_vocabulary or options.gather_logits
+        if not has_own_fn and (changes_loss or reads_other_logits or is_float16):
+            transformer_parts.set_loss_fn(stack, functools.partial(loss.objective, options))
+
+        is_tied = stack.shared_embedding_and_softmax_weights
+        stack.shared_embedding_and_softmax_weights = True  # `Embedding` makes all logits.
+        transformer_parts.wrap_call(stack, functools.partial(self._call, is_tied))
+
+    def _pad_vocabulary(self) -> None:
+        """Rounds the rows up further, if the mesh does not divide them."""
+        stack = self._stack
+        ways = mtf.tensor_dim_to_mesh_dim_size(
+            stack.layout, stack.mesh_shape, stack.input_vocab_dim
+        )
+        for name in ("input_vocab_dim", "output_vocab_dim"):
+            if dim := getattr(stack, name):
+                setattr(stack, name, mtf.Dimension(dim.name, math.ceil(dim.size / ways) * ways))
+
+    def _call(self, is_tied: bool, call: Callable[..., Any], context: Any, *ids: Any) -> Any:
+        stack = self._stack
+        self._begin_layer(context, "embedding", "Embedding")
+        with self.initializing():
+            words = context.shared_params.get("embedding") or transformer.get_vocab_embedding_cls()(
+                context.mesh,
+                stack.input_vocab_dim,
+                stack.model_dim,
+                context.variable_dtype,
+                name="embedding",
+                ensemble_dim=stack.ensemble_dim,
+            )
+            embedding = Embedding(words, self._options, is_tied)
+            context.shared_params = {**context.shared_params, "embedding": embedding}
+            result = call(context, *ids)
+        if context.losses:
+            context.losses[:] = map(mtf.to_float, context.losses)
+        return result
+
+    def _adapt_layers(self) -> None:
+        options, layers = self._options, self._stack.layer_stack.layers
+        dense = [layer for layer in layers if isinstance(layer, transformer_layers.DenseReluDense)]
+        for place, layer in enumerate(layers):
+            if isinstance(layer, transformer_layers.SelfAttention):
+                adapt_attention(layer, options, place // self._per_block)
+        if options.chunked_feed_forward:
+            self._need("chunked_feed_forward", dense, "a DenseReluDense layer")
+            for layer in dense:
+                layer.call = functools.partial(_in_chunks, layer.call, options.feed_forward_chunk)
+
+    def _adapt_sublayers(self) -> None:
+        options, layer_stack = self._options, self._stack.layer_stack
+        per_layer, final = transformer_parts.own_sublayers(layer_stack)
+        if options.norm:
+            norms = [s for s in per_layer + final if _name_of(s).endswith("_norm")]
+            self._need("norm", norms, "a norm among its sublayers")
+            norm = functools.partial(sublayer_norm, options)
+            for sublayers in (per_layer, final):
+                sublayers[:] = [norm if sublayer in norms else sublayer for sublayer in sublayers]
+        if options.drop_path or options.layer_scale:
+            joins = [n for n, s in enumerate(per_layer) if _name_of(s) == "sublayer_residual"]
+            self._need(
+                "drop_path" if options.drop_path else "layer_scale", joins, "sublayer_residual"
+            )
+            per_layer.insert(joins[0], self._finish_branch)
+        if options.recomputes or self._cuts:
+            if not transformer_parts.runs_layers_in_turn(layer_stack):
+                raise UsageError(
+                    "Layers.recompute and pipeline_stages need a plain LayerStack, without its own "
+                    "recompute_grads. Leave that out: Layers.recompute='full' does its work."
+                )
+            per_layer[:] = [self._enter, *per_layer, self._leave]
+        if self._stack.output_vocab_dim:
+            final.insert(0, self._begin_logits)
+
+    def _need(self, option: str, found: list[Any], what: str) -> None:
+        if not found:
+            raise UsageError(
+                f"Layers.{option}={getattr(self._options, option)!r} needs {what}, and the stack "
+                f"{self._stack.name!r} has none. Leave it out, or scope it to the other stack."
+            )
+
+    def _finish_branch(self, x: Any, _: Any, context: Any) -> Any:
+        options = self._options
+        if options.layer_scale:
+            x = branches.layer_scale(x, context, options.layer_scale)
+        depth = context.layer_index // self._per_block / max(1, self._blocks - 1)
+        return branches.drop_path(x, context, options.drop_path * depth)
+
+    def _begin_layer(self, context: Any, name: str, kind: str) -> None:
+        if self._cuts:
+            self._cuts.begin_layer(context.mesh, f"{self._stack.name}/{name}", kind)
+
+    def _begin_logits(self, x: Any, _: Any, context: Any) -> Any:
+        self._begin_layer(context, "logits", "Logits")
+        return x
+
+    def _enter(self, x: Any, _: Any, context: Any) -> Any:
+        options, stack = self._options, self._stack
+        block, place = divmod(context.layer_index, self._per_block)
+        if place == 0:
+            role = {"encoder": "Encoder", "decoder": "Decoder"}.get(stack.name, "")
+            self._begin_layer(context, f"block_{block:03}", f"Transformer{role}Block")
+        if options.recomputes and context.train and self._region is None:
+            split_as = model_axis_dimension(stack.layout) if options.split_saved_inputs else None
+            how = Recomputation(options.recompute, split_as, options.offload_saved_inputs)
+            self._region, self._grouped = Region([x], how), 0
+            self._losses_before = len(context.losses or ())
+        return x
+
+    def _leave(self, x: Any, _: Any, context: Any) -> Any:
+        blocks, place = divmod(context.layer_index + 1, self._per_block)
+        if place or self._region is None:
+            return x
+        self._grouped += 1
+        is_cut = blocks == self._blocks or (self._cuts and self._cuts.is_last_of_its_stage)
+        if self._grouped == self._options.recompute_group or is_cut:
+            losses = context.losses or []
+            x, *losses[self._losses_before :] = self._region.close(
+                [x, *losses[self._losses_before :]]
+            )
+            self._region = None
+        return x
+
+
+def _name_of(sublayer: Any) -> str:
+    return str(getattr(sublayer, "__name__", ""))
+
+
+def _in_chunks(call: Callable[..., Any], size: int, context: Any, x: Any) -> Any:
+    if context.mode == "incremental":
+        return call(context, x)
+
+    def on_a_chunk(chunk: Any) -> Any:
+        shorter = copy.copy(context)
+        shorter.length_dim = chunk.shape.get_dim_by_name(context.length_dim.name)
+        return call(shorter, chunk)
+
+    return map_chunks(on_a_chunk, x, context.length_dim, size)

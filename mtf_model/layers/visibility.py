@@ -1,0 +1,22 @@
+"""Which keys a query sees, and with what bias, in a form whose size is linear in the length."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Visibility:
+    """A query sees a key of its own segment whose write priority is at most its read priority.
+
+    Attributes:
+        segments: Integer ids for the queries and for the keys, or None if there is one segment.
+        priorities: The queries' read and the keys' write priorities, or None for no order.
+        is_causal: Whether the priorities are known to hide every later key.
+        bias: Maps integer distances, key's index minus query's, to a bias for each head.
+    """
+
+    segments: tuple[Any, Any] | None = None
+    priorities: tuple[Any, Any] | None = None
+    is_causal: bool = False
+    bias: Callable[[Any], Any] | None = None
