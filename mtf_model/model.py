@@ -99,6 +99,8 @@ class MtfModel:
         checkpoint_dtype: str = "float32",
         layers: Mapping[str, Any] | None = None,
         microbatches: int | None = None,
+        pipeline_stages: int | None = None,
+        partition: str | Sequence[int] | None = None,
         ensemble_parallelism: int | None = None,
         fully_sharded: bool = False,
         coordinator: str | None = None,
@@ -144,7 +146,7 @@ class MtfModel:
     @property
     def mesh_shape(self) -> Any:
         """The mesh, as an `mtf.Shape`."""
-        return mtf.convert_to_shape(list(self._preparer.plan().mesh.axes))
+        return mtf.convert_to_shape(list(self._preparer.plan().whole_mesh.axes))
 
     @property
     def layout_rules(self) -> Any:

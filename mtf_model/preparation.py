@@ -16,7 +16,9 @@ from mtf_model.data.tokenizing import Tokenizer
 from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
-from mtf_model.graph.schedule import Schedule
+from mtf_model.graph.outline import Outline
+from mtf_model.graph.pipelined import training_outline
+from mtf_model.graph.program import Signature
 from mtf_model.graph.train import TrainStep
 from mtf_model.hub import T5_SMALL
 from mtf_model.notices import log, say_once
@@ -48,7 +50,7 @@ class Prepared:
     def summary(self) -> str:
         plan = self.plan
         return (
-            f"Using the {plan.runtime} runtime on {plan.platform.upper()} ({plan.mesh}), "
+            f"Using the {plan.runtime} runtime on {plan.platform.upper()} ({plan.whole_mesh}), "
             f"in {plan.precision.activations}."
         )
 
@@ -71,13 +73,8 @@ class Prepared:
         )
 
     def train_step(self, first_step: int, last_step: int | None) -> TrainStep:
-        """Returns the program for a run over these steps, which its schedule depends on."""
         settings, network = self.settings, self.network
         self._check_offloading()
-        optimizer = settings.optimizer or mtf.optimize.AdafactorOptimizer
-        rule = settings.learning_rate_schedule
-        if rule is None:
-            rule = getattr(getattr(optimizer, "func", optimizer), "default_schedule", None)
         with network.bindings.active():
             microbatches = settings.microbatches or mtf_utils.serialize_num_microbatches(
                 mtf.Dimension("batch", self.plan.batch_size),
@@ -85,14 +82,15 @@ class Prepared:
                 network.mesh_shape,
                 network.layout_rules,
             )
-        return TrainStep(
-            network,
-            Schedule(rule, first_step, last_step),
-            optimizer,
-            microbatches,
-            settings.variable_filter,
-            settings.clip_gradient_norm,
-        )
+        if settings.microbatches is None:
+            microbatches = self.plan.enough_microbatches(microbatches)
+        return TrainStep.of(network, settings, microbatches, first_step, last_step)
+
+    def train_outline(
+        self, signature: Signature, first_step: int, last_step: int | None
+    ) -> Outline:
+        step = self.train_step(first_step, last_step)
+        return training_outline(step, signature, self.plan.stages, self.settings.partition)
 
     def _check_offloading(self) -> None:
         for option in filter(None, (options.offloading for options in self.network.options)):

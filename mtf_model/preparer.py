@@ -67,6 +67,7 @@ class Preparer:
             changes["sequence_length"] = lengths
         if on_one_cpu:
             changes.update(tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False)
+            changes.update(pipeline_stages=1, partition=None)
             changes["precision"] = self.settings().precision or "float32"
         return self.prepare(trained, vocabulary, **changes)
 
@@ -118,6 +119,11 @@ class Preparer:
             return with_changes()
         if not settings.tpu_topology:
             raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
+        if (settings.pipeline_stages or 1) > 1:
+            raise UsageError(
+                f"model_parallelism='auto' does not search with pipeline_stages="
+                f"{settings.pipeline_stages}. Give a number: `mtf-model plan` shows what it needs."
+            )
         alone = with_changes(mesh_shape="", batch_size=1, microbatches=1)
         choice = search.choose(footprint_of(alone), settings, parse_topology(settings.tpu_topology))
         chosen = with_changes(

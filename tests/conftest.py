@@ -19,6 +19,16 @@ from mtf_model import cli
 SHARED = pathlib.Path(__file__).resolve().parents[2] / "shared"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
 @pytest.fixture(params=["xla", "estimator"])
 def runtime(request):
     return request.param
@@ -101,3 +111,21 @@ def untrained(data, tmp_path_factory):
     path = tmp_path_factory.mktemp("untrained")
     toy.model(path, data).train("toy", 0)
     return path
+
+
+@pytest.fixture(scope="session")
+def five_steps(data, tmp_path_factory):
+    """Trains for five steps from seed 0, once for each set of options, and saves every step."""
+    runs = {}
+
+    def run(model_type, bindings, **options):
+        key = repr((model_type, bindings, options))
+        if key not in runs:
+            runs[key] = tmp_path_factory.mktemp("split")
+            options = {**toy.SGD, "model_type": model_type, "save_checkpoints_steps": 1, **options}
+            model = toy.model(runs[key], data, bindings, **options)
+            model.train("toy", 0)
+            model.train("toy", 5)
+        return runs[key]
+
+    return run

@@ -171,7 +171,11 @@ SPLIT = {"mesh_shape": "batch:2,model:2"}
     ("name", "options"),
     [
         *((name, {}) for name in MODELS),
-        *((name, SPLIT) for name in ("flash", "rotary", "sparse")),
+        *(toy.long(name, SPLIT) for name in ("flash", "rotary", "sparse", "bare")),
+        *(
+            toy.long(name, {**SPLIT, "runtime": "estimator"})
+            for name in ("gpt2", "flash", "sparse")
+        ),
         ("gpt2", {"mesh_shape": "model:2", "microbatches": 2}),
         ("rotary", {**SPLIT, "runtime": "estimator"}),
     ],

@@ -9,10 +9,9 @@ import time
 import numpy as np
 import pytest
 import toy
+from toy import assert_same_training
 
 from mtf_model import MtfModel
-
-import mesh_tensorflow as mtf  # isort: skip
 
 DROPOUT = ["dropout_rate = 0.1"]
 EXPERTS = [
@@ -24,41 +23,6 @@ EXPERTS = [
     "MoE1D.group_size = 10",
     "MoE1D.second_policy_train = 'all'",
 ]
-# Adafactor magnifies the rounding noise in a gradient that should be zero, and SGD does not. Under
-# SGD the first step's change in the weights is also the gradient itself, times the rate.
-SGD = {"optimizer": mtf.optimize.SgdOptimizer, "learning_rate_schedule": 0.5, "batch_size": 8}
-
-
-@pytest.fixture(scope="module")
-def five_steps(data, tmp_path_factory):
-    """Trains for five steps from seed 0, once for each set of options, and saves every step."""
-    runs = {}
-
-    def run(model_type, bindings, **options):
-        key = repr((model_type, bindings, options))
-        if key not in runs:
-            runs[key] = tmp_path_factory.mktemp("split")
-            options = {**SGD, "model_type": model_type, "save_checkpoints_steps": 1, **options}
-            model = toy.model(runs[key], data, bindings, **options)
-            model.train("toy", 0)
-            model.train("toy", 5)
-        return runs[key]
-
-    return run
-
-
-def assert_same_training(split, whole):
-    for name in ("loss", "objective"):
-        np.testing.assert_allclose(toy.logged(split, name), toy.logged(whole, name), 0, 1e-5)
-    toy.assert_close(toy.weights(split, 0), toy.weights(whole, 0), 0)
-    toy.assert_close(toy.weights(split, 5), toy.weights(whole, 5), 1e-5)
-    before, ours, theirs = toy.weights(whole, 0), toy.weights(split, 1), toy.weights(whole, 1)
-    for name, start in before.items():
-        gradient, expected = ((start.astype(float) - after[name]) for after in (ours, theirs))
-        # A gradient read off float32 weights is known only to their last place.
-        unknown = np.spacing(np.maximum(np.abs(start), np.abs(theirs[name])))
-        allowed = 1e-5 * np.sqrt(np.mean(expected**2)) + unknown
-        assert (np.abs(gradient - expected) <= allowed).all(), name
 
 
 @pytest.mark.parametrize("model_type", ["bitransformer", "lm"])

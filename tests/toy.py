@@ -8,11 +8,17 @@ import pathlib
 import random
 
 import numpy as np
+import pytest
 import sentencepiece
 import tensorflow as tf
 
 import mtf_model
 
+import mesh_tensorflow as mtf  # isort: skip
+
+# Adafactor magnifies the rounding noise in a gradient that should be zero, and SGD does not. Under
+# SGD the first step's change in the weights is also the gradient itself, times the rate.
+SGD = {"optimizer": mtf.optimize.SgdOptimizer, "learning_rate_schedule": 0.5, "batch_size": 8}
 WORDS = {
     "red": "rot",
     "blue": "blau",
@@ -117,3 +123,30 @@ def task(folder, rows, **options):
     """Registers rows as both splits of a task."""
     path = write_csv(folder / "rows.csv", rows)
     return mtf_model.register_task("rows", train=path, validation=path, **options).name
+
+
+def assert_same_training(split, whole):
+    for name in ("loss", "objective"):
+        np.testing.assert_allclose(logged(split, name), logged(whole, name), 0, 1e-5)
+    assert_close(weights(split, 0), weights(whole, 0), 0)
+    assert_close(learned(split, 5), learned(whole, 5), 1e-5)
+    before, ours, theirs = learned(whole, 0), learned(split, 1), learned(whole, 1)
+    for name, start in before.items():
+        gradient, expected = ((start.astype(float) - after[name]) for after in (ours, theirs))
+        # A gradient read off float32 weights is known only to their last place.
+        unknown = np.spacing(np.maximum(np.abs(start), np.abs(theirs[name])))
+        allowed = 1e-5 * np.sqrt(np.mean(expected**2)) + unknown
+        assert (np.abs(gradient - expected) <= allowed).all(), name
+
+
+def learned(directory, step):
+    """Leaves out the keys' biases. A softmax ignores them, so they hold only rounding noise."""
+    found = weights(directory, step)
+    for name in [name for name in found if name.endswith("/k_bias")]:
+        assert np.abs(found.pop(name)).max() < 1e-6, name
+    return found
+
+
+def long(*values):
+    """Marks parameters of a test to be run only with --long."""
+    return pytest.param(*values, marks=pytest.mark.long)

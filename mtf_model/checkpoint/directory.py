@@ -111,7 +111,7 @@ class ModelDirectory:
         checkpoint = bundle.read_bundle(prefix)
         model = TrainedModel(checkpoint.weights, checkpoint.step, self.config(pretrained), None)
         vocabularies = None
-        if manifest:
+        if "vocabulary" in manifest:
             vocabularies = vocabulary_files.load_vocabularies(self.path, manifest["vocabulary"])
         elif storage.exists(self.file(SENTENCEPIECE_FILE)):
             found = read_sentencepiece(self.file(SENTENCEPIECE_FILE), model.embedding_rows)
@@ -139,6 +139,10 @@ class ModelDirectory:
         records = vocabulary_files.save_vocabularies(self.path, vocabularies)
         storage.write(self.file(CONFIG), operative_config)
         self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": records})
+
+    def describe_as_list(self) -> None:
+        """Is `describe` for a list of layers, which has no vocabulary and is defined in code."""
+        self._write_json(self.file(MANIFEST), {"format": FORMAT})
 
     def save(self, step: int, weights: Weights, dtype: str, record: Mapping[str, Any]) -> None:
         """Writes a checkpoint, which becomes the latest only once it is whole."""

@@ -282,6 +282,8 @@ def _hardware(parser: argparse.ArgumentParser) -> None:
         help="devices that share one copy of the model, or auto",
     )
     add("--mesh_shape", metavar="SHAPE", help="such as batch:2,model:2")
+    add("--pipeline_stages", type=int, metavar="N", help="split the layers among N sets of devices")
+    add("--partition", metavar="HOW", help="parameters (default), uniform, type:REGEX, or as 4,9")
     add("--layout_rules", metavar="RULES", help="such as batch:batch,heads:model")
     add("--mesh_devices", metavar="A,B", help="such as gpu:0,gpu:1")
     add("--fully_sharded", action="store_true", default=None, help="split weights among replicas")

@@ -28,15 +28,17 @@ def needed_for(roots: list[Any], given: Container[Any] = ()) -> set[Any]:
         if operation in needed:
             continue
         needed.add(operation)
-        tensors = operation.inputs
-        if isinstance(operation, mtf.WhileLoopOperation):
-            tensors += [operation._cond_output, *operation._body_outputs]
-        elif hasattr(operation, "repeats"):
-            tensors += operation.results
-        elif isinstance(operation, mtf.Depend):
+        if isinstance(operation, mtf.Depend):
             pending.extend(getattr(d, "operation", d) for d in operation._dependencies)
-        pending.extend(tensor.operation for tensor in tensors if tensor not in given)
+        pending.extend(tensor.operation for tensor in inputs_of(operation) if tensor not in given)
     return needed
+
+
+def inputs_of(operation: Any) -> list[Any]:
+    """Returns an operation's inputs, and for a loop also what its body makes."""
+    if isinstance(operation, mtf.WhileLoopOperation):
+        return [*operation.inputs, operation._cond_output, *operation._body_outputs]
+    return [*operation.inputs, *getattr(operation, "results", ())]
 
 
 def drop_unneeded(graph: Any, outputs: Iterable[Any]) -> None:
@@ -138,3 +140,9 @@ def rule_pairs(layout_rules: Any) -> Any:
     return (
         sorted(layout_rules._pairs) if isinstance(layout_rules, mtf.LayoutRules) else layout_rules
     )
+
+
+def drop_variables(graph: Any, variables: Container[Any]) -> None:
+    """Removes variables that no operation reads."""
+    for each in (graph.operations, graph.all_variables, graph.trainable_variables):
+        each[:] = [item for item in each if item not in variables]

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -55,6 +56,20 @@ def read_figures(program: jax.stages.Compiled) -> Compiled:
     total = held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
     counts = {kind: dict(figures) for kind, figures in collectives.items()}
     return Compiled(total, memory.temp_size_in_bytes, memory.host_temp_size_in_bytes, counts, text)
+
+
+def combined(parts: Sequence[Compiled], bytes_per_device: int) -> Compiled:
+    """Returns the figures of programs that run apart. Their collectives are added up."""
+    collectives: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for kind, figures in (item for part in parts for item in part.collectives.items()):
+        collectives[kind].update(figures)
+    return Compiled(
+        bytes_per_device,
+        max(part.temporary_bytes for part in parts),
+        max(part.host_bytes for part in parts),
+        {kind: dict(figures) for kind, figures in collectives.items()},
+        "\n".join(part.text for part in parts),
+    )
 
 
 def bytes_wanted(error: Exception) -> int | None:

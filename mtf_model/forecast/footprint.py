@@ -12,11 +12,10 @@ from typing import Any
 
 import mesh_tensorflow as mtf
 
-from mtf_model.compat.mesh_graph import is_matrix_product
 from mtf_model.graph.cost import training_flops
+from mtf_model.graph.keeping import is_offloaded, is_worth_keeping
 from mtf_model.graph.outline import Outline, Variables
 from mtf_model.graph.program import Dimensions
-from mtf_model.layers.markers import Barrier, Marker, ToHost
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import BYTES, Precision
 
@@ -134,31 +133,16 @@ def _kept_for_the_backward_pass(operations: Sequence[Any]) -> Iterable[Any]:
     first_backward = next(n for n, op in enumerate(operations) if "/gradients/" in op.name)
     forward = set(operations[:first_backward])
     pending = [t for op in operations[first_backward:] for t in op.inputs if t.operation in forward]
-    on_the_host: set[Any] = set()
-    for operation in operations:
-        if isinstance(operation, Barrier):
-            pairs = zip(operation.inputs, operation.outputs, strict=True)
-            on_the_host.update(
-                after for before, after in pairs if isinstance(before.operation, ToHost)
-            )
     seen, kept = set(), []
     while pending:
         tensor = pending.pop()
         if tensor in seen or "batch" not in tensor.shape.dimension_names:
             continue
         seen.add(tensor)
-        if tensor in on_the_host:
+        if is_offloaded(tensor):
             continue
-        if _is_worth_keeping(tensor.operation):
+        if is_worth_keeping(tensor.operation):
             kept.append(tensor)
         else:
             pending.extend(tensor.operation.inputs)
     return kept
-
-
-def _is_worth_keeping(operation: Any) -> bool:
-    if isinstance(operation, mtf.AddOperation):
-        return bool(operation.inputs[0].shape == operation.inputs[1].shape)
-    is_source = not operation.inputs or isinstance(operation, mtf.ReduceOperation | Marker)
-    is_source |= hasattr(operation, "flops") or hasattr(operation, "repeats")
-    return is_source or is_matrix_product(operation)

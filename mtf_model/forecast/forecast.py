@@ -11,13 +11,14 @@ import psutil
 
 from mtf_model.forecast import compiler
 from mtf_model.forecast.footprint import Footprint, Split
-from mtf_model.forecast.search import gibibytes
-from mtf_model.graph.outline import outline
+from mtf_model.forecast.stages import compile_stages, stage_figures, stage_lines
+from mtf_model.forecast.table import aligned, gibibytes
+from mtf_model.graph.outline import Outline, outline
 from mtf_model.graph.program import FeatureSpec, Signature
 from mtf_model.plan.mesh import Mesh
 from mtf_model.preparation import Prepared
 from mtf_model.runtime.xla import cache, compiling
-from mtf_model.runtime.xla.placement import Placement, devices_for
+from mtf_model.runtime.xla.placement import devices_for, stage_placements
 from mtf_model.runtime.xla.stacking import Stacks
 
 # Only the schedule's constants depend on where a run ends.
@@ -58,7 +59,8 @@ class Forecast(dict[str, Any]):
                 rows[f"  {kind}"] = f"{figures['count']}, of {gibibytes(figures['bytes'])} in all"
         if self["reason"]:
             rows["Why"] = self["reason"]
-        return "\n".join([*_aligned(list(rows.items())), "", *_aligned(self._weight_rows())])
+        stages = [*stage_lines(self), ""] if "stages" in self else []
+        return "\n".join([*aligned(list(rows.items())), "", *stages, *aligned(self._weight_rows())])
 
     __repr__ = __str__
 
@@ -76,11 +78,6 @@ class Forecast(dict[str, Any]):
             (name, str(count), shape, split or "-") for (name, shape, split), count in kinds.items()
         ]
         return [("Weight", "Count", "Shape", "Split"), *rows]
-
-
-def _aligned(rows: list[Any]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def footprint_of(prepared: Prepared) -> Footprint:
@@ -116,8 +113,8 @@ def forecast(prepared: Prepared, compile: bool) -> Forecast:
         runtime=plan.runtime,
         platform=plan.platform,
         tpu_topology=plan.topology.name if plan.topology else None,
-        devices=plan.mesh.size,
-        mesh_shape=dict(plan.mesh.axes),
+        devices=plan.whole_mesh.size,
+        mesh_shape=dict(plan.whole_mesh.axes),
         model_type=prepared.network.model_type,
         precision=plan.precision.activations,
         sequence_length=plan.lengths.as_dict(),
@@ -135,22 +132,37 @@ def forecast(prepared: Prepared, compile: bool) -> Forecast:
             n: {"shape": dict(v.dimensions), "split": split_of(v)} for n, v in weights.items()
         },
     )
+    if not compile and plan.stages == 1:
+        return figures
+    built = prepared.train_outline(_signature(prepared, plan.batch_size), 0, _ANY_LAST_STEP)
+    if plan.stages > 1:
+        figures.update(stage_figures(built, settings.fully_sharded))
+        largest = max(figures["stages"], key=lambda stage: stage["estimated_bytes_per_device"])
+        figures.update(
+            {key: value for key, value in largest.items() if key.startswith("estimated")}
+        )
+        between = max(stage["bytes_to_other_stages"] for stage in figures["stages"])
+        figures["estimated_bytes_sent"] = figures["estimated_bytes_sent"] // plan.stages + between
     if compile:
-        _add_compiled(figures, prepared)
+        _add_compiled(figures, prepared, built)
     return figures
 
 
-def _add_compiled(figures: Forecast, prepared: Prepared) -> None:
+def _add_compiled(figures: Forecast, prepared: Prepared, built: Outline) -> None:
     plan, settings = prepared.plan, prepared.settings
     devices = (
         compiler.simulated_devices(plan.topology) if plan.topology else devices_for(plan, settings)
     )
-    placement = Placement(plan.mesh, devices[: plan.mesh.size], settings.fully_sharded)
-    built = outline(prepared.train_step(0, _ANY_LAST_STEP), _signature(prepared, plan.batch_size))
-    stacks = Stacks.of(built.variables, settings.autostack and plan.mesh.size > 1)
+    placements = stage_placements(plan, devices, settings.fully_sharded)
     cache.keep_compiled_programs()
     try:
-        compiled = compiler.read_figures(compiling.compile_training(built, placement, stacks))
+        if plan.stages > 1:
+            compiled = compile_stages(built, placements, figures["stages"])
+        else:
+            stacks = Stacks.of(built.variables, plan.mesh, settings.autostack)
+            compiled = compiler.read_figures(
+                compiling.compile_training(built, placements[0], stacks)
+            )
     except jax.errors.JaxRuntimeError as error:
         if (wanted := compiler.bytes_wanted(error)) is None:
             raise
@@ -172,7 +184,7 @@ def _device_bytes(prepared: Prepared) -> int | None:
     if plan.topology and plan.topology.generation:
         return plan.topology.generation.bytes_per_device
     if plan.platform == "cpu":
-        return int(psutil.virtual_memory().total // plan.mesh.size)
+        return int(psutil.virtual_memory().total // plan.whole_mesh.size)
     if plan.runtime == "xla" and plan.platform == "gpu":
         return (devices_for(plan, prepared.settings)[0].memory_stats() or {}).get("bytes_limit")
     return None

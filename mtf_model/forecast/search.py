@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from mtf_model.errors import UsageError
 from mtf_model.forecast.footprint import Footprint, Split
+from mtf_model.forecast.table import gibibytes
 from mtf_model.plan.batch import compute_batch_size
 from mtf_model.plan.mesh import Mesh, axes_for, divisors
 from mtf_model.plan.settings import Settings
@@ -49,10 +50,6 @@ def choose(footprint: Footprint, settings: Settings, topology: Topology) -> Choi
 def fits(footprint: Footprint, split: Split, topology: Topology) -> bool:
     assert topology.generation is not None
     return footprint.memory(split).total <= USABLE_SHARE * topology.generation.bytes_per_device
-
-
-def gibibytes(count: float) -> str:
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**26 else f"{count / 2**20:,.2f} MiB"
 
 
 def _splits(footprint: Footprint, settings: Settings, topology: Topology) -> Iterator[Split]:

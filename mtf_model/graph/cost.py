@@ -12,13 +12,13 @@ def training_flops(outline: Outline) -> int:
     """Counts the multiplications and additions in matrix products. Lookups cost nothing."""
     assert isinstance(outline.program, TrainStep)
     microbatches = outline.program.microbatches
-    return sum(
-        flops_of(operation) * math.prod(getattr(loop, "repeats", microbatches) for loop in loops)
+    return (microbatches if outline.built.staging else 1) * sum(
+        _flops(operation) * math.prod(getattr(loop, "repeats", microbatches) for loop in loops)
         for operation, loops in outline.operations
     )
 
 
-def flops_of(operation: Any) -> int:
+def _flops(operation: Any) -> int:
     if not mesh_graph.is_matrix_product(operation) or mesh_graph.is_lookup(operation):
         return int(getattr(operation, "flops", 0))
     dimensions = {dimension for tensor in operation.inputs for dimension in tensor.shape.dims}

@@ -48,8 +48,7 @@ class Network:
 
     @property
     def variable_dtype(self) -> Any:
-        weights = tf.as_dtype(self.precision.weights)
-        return mtf.VariableDType(weights, weights, tf.as_dtype(self.precision.activations))
+        return variable_dtype(self.precision)
 
     @property
     def options(self) -> list[Layers]:
@@ -161,3 +160,8 @@ class Network:
 def decoder_of(model: Any) -> Any:
     """Returns the `Unitransformer` that produces a model's logits."""
     return getattr(model, "decoder", model)
+
+
+def variable_dtype(precision: Precision) -> Any:
+    weights = tf.as_dtype(precision.weights)
+    return mtf.VariableDType(weights, weights, tf.as_dtype(precision.activations))

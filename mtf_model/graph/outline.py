@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from mtf_model.compat import mesh_graph
 from mtf_model.compat.fingerprint import fingerprint
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
-from mtf_model.graph.program import Dimensions, Program, Signature, assemble
+from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Outline:
     variables: Variables
     operations: Sequence[tuple[Any, tuple[Any, ...]]]
     fingerprint: Callable[[], str | None]
+    built: Built
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +102,19 @@ def without_tf_variables() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Pauses the garbage collector, which would search a growing graph again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collecting()
 def outline(program: Program, signature: Signature) -> Outline:
     """Builds a program, and refuses it if its mesh cannot split it evenly."""
     with tf.Graph().as_default() as tf_graph, without_tf_variables():
@@ -139,10 +154,12 @@ def outline(program: Program, signature: Signature) -> Outline:
         for variable in graph.all_variables
     }
     needed = mesh_graph.needed_for([*built.updates, *(t.operation for t in built.outputs.values())])
-    digest = functools.partial(
-        fingerprint, [op for op, _ in operations], tf_graph, dict(built.outputs)
+    digest = functools.cache(
+        functools.partial(fingerprint, [op for op, _ in operations], tf_graph, dict(built.outputs))
     )
-    return Outline(program, signature, variables, [p for p in operations if p[0] in needed], digest)
+    return Outline(
+        program, signature, variables, [p for p in operations if p[0] in needed], digest, built
+    )
 
 
 def _check_layout(program: Program, shapes: set[Any]) -> None:

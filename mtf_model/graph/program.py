@@ -8,8 +8,13 @@ import mesh_tensorflow as mtf
 import numpy as np
 
 from mtf_model.compat import transformer_hooks
+from mtf_model.config.bindings import Bindings
 from mtf_model.graph import randomness
-from mtf_model.graph.network import Features, Network
+from mtf_model.graph.network import Features
+from mtf_model.layers.cuts import Cuts
+from mtf_model.plan.mesh import Mesh
+from mtf_model.plan.partition import Layer
+from mtf_model.plan.precision import Precision
 
 Batch = Mapping[str, np.ndarray]
 Dimensions = tuple[tuple[str, int], ...]
@@ -31,18 +36,59 @@ Signature = Mapping[str, FeatureSpec]
 
 
 @dataclasses.dataclass(frozen=True)
+class Staging:
+    """How a graph for one microbatch is divided among the stages of a pipeline.
+
+    Attributes:
+        layers: The model as a list.
+        places: The stage and phase of each operation that must run in one. The rest, such as
+            masks, are computed wherever they are needed.
+        owners: The stage that updates each variable, by the start of its name.
+        microbatch: The scalar that says which microbatch, if there are several.
+    """
+
+    layers: Sequence[Layer]
+    places: Mapping[Any, tuple[int, str]] = dataclasses.field(default_factory=dict)
+    owners: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    microbatch: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Built:
     """A program's results: `mtf.Tensor`s by name, and the `mtf.Operation`s that assign."""
 
     outputs: Mapping[str, Any]
     updates: Sequence[Any] = ()
+    staging: Staging | None = None
+
+
+class Model(Protocol):
+    """What training needs of a model's definition. `Network` is the one for transformers."""
+
+    @property
+    def bindings(self) -> Bindings: ...
+
+    @property
+    def mesh(self) -> Mesh: ...
+
+    @property
+    def precision(self) -> Precision: ...
+
+    @property
+    def tokens_before_masked_padding(self) -> int | None: ...
+
+    def joined(self, features: Features) -> Features: ...
+
+    def losses(
+        self, features: Features, whole: Features, microbatches: int, cuts: Cuts | None = None
+    ) -> dict[str, Any]: ...
 
 
 class Program(Protocol):
     """Equal programs build equal graphs."""
 
     @property
-    def network(self) -> Network: ...
+    def network(self) -> Model: ...
 
     def build(self, features: Features) -> Built:
         """Adds the program to the graph that holds `features`."""
@@ -50,7 +96,7 @@ class Program(Protocol):
 
 def signature_of(batch: Mapping[str, Any]) -> Signature:
     """Names the dimensions of features: [batch], [batch, length] or [ensemble, batch, length]."""
-    names = {1: ("batch",), 2: ("batch", "length"), 3: ("ensemble", "batch", "length")}
+    names = {0: (), 1: ("batch",), 2: ("batch", "length"), 3: ("ensemble", "batch", "length")}
     return {
         name: FeatureSpec(
             tuple(zip(names[len(value.shape)], map(int, value.shape), strict=True)),
@@ -80,8 +126,8 @@ def assemble(
         built = program.build(imported)
     # Only a tensor that no mesh axis splits can leave a TPU.
     outputs = {name: mtf.anonymize(tensor) for name, tensor in built.outputs.items()}
-    randomness.key_all(mesh.graph, step, seed)
-    return Built(outputs, built.updates)
+    randomness.key_all(mesh.graph, step, seed, built.staging and built.staging.microbatch)
+    return dataclasses.replace(built, outputs=outputs)
 
 
 def _shape(spec: FeatureSpec) -> Any:

@@ -29,8 +29,11 @@ def name_key(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=4).digest()) >> 1
 
 
-def key_all(graph: Any, step: Any, seed: Any) -> None:
-    """Makes every random operation in an `mtf.Graph` lower to a keyed draw."""
+def key_all(graph: Any, step: Any, seed: Any, microbatch: Any = None) -> None:
+    """Makes every random operation in an `mtf.Graph` lower to a keyed draw.
+
+    A graph for one `microbatch` draws what that turn of a loop over all of them would.
+    """
     key = _folded(_mixed(tf.cast(seed, tf.uint32)), step)
     iteration_of = functools.cache(mesh_graph.count_iterations)
     for operation, loops in list(mesh_graph.walk(graph.operations)):
@@ -40,7 +43,7 @@ def key_all(graph: Any, step: Any, seed: Any) -> None:
                     f"The operation {operation.name} draws from a distribution that cannot be "
                     "seeded. Build it from mtf.random_uniform or mtf.random_normal."
                 )
-            iterations = [iteration_of(loop) for loop in loops]
+            iterations = [*filter(None, [microbatch]), *map(iteration_of, loops)]
             mesh_graph.lower_with(operation, functools.partial(_lower, operation, key, iterations))
 
 

@@ -10,9 +10,10 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.errors import UsageError
 from mtf_model.graph.loss_scale import LossScale
-from mtf_model.graph.network import Features, Network
-from mtf_model.graph.program import Built
+from mtf_model.graph.network import Features
+from mtf_model.graph.program import Built, Model
 from mtf_model.graph.schedule import Schedule
+from mtf_model.plan.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +29,36 @@ class TrainStep:
         clip_gradient_norm: The gradients are scaled down to at most this global norm.
     """
 
-    network: Network
+    network: Model
     schedule: Schedule
     optimizer: Callable[..., Any]
     microbatches: int = 1
     variable_filter: str | Callable[[Any], Any] | None = None
     clip_gradient_norm: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        network: Model,
+        settings: Settings,
+        microbatches: int,
+        first_step: int,
+        last_step: int | None,
+    ) -> "TrainStep":
+        """Returns the program for a run over these steps, which its schedule depends on."""
+        optimizer = settings.optimizer or mtf.optimize.AdafactorOptimizer
+        rule = settings.learning_rate_schedule
+        if rule is None:
+            rule = getattr(getattr(optimizer, "func", optimizer), "default_schedule", None)
+        schedule = Schedule(rule, first_step, last_step)
+        return cls(
+            network,
+            schedule,
+            optimizer,
+            microbatches,
+            settings.variable_filter,
+            settings.clip_gradient_norm,
+        )
 
     def build(self, features: Features) -> Built:
         whole = self.network.joined(features)

@@ -65,7 +65,7 @@ class Runners:
         plan, settings = prepared.plan, prepared.settings
         hardware = (
             plan.runtime,
-            plan.mesh,
+            plan.whole_mesh,
             settings.tpu,
             settings.mesh_devices,
             settings.fully_sharded,

@@ -1,5 +1,6 @@
 """LayerNorm, RMSNorm and ScaleNorm. Statistics are float32, and outputs have the input's dtype."""
 
+import copy
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -69,3 +70,10 @@ def sublayer_norm(options: Layers, x: Any, _: Any, context: Any) -> Any:
         "mixed_fused_layer": mixed_fused_layer_norm,
     }[str(options.norm)]
     return mtf.cast(norm(x, channels, scale, bias, options.norm_epsilon or 1e-5), x.dtype)
+
+
+def in_float32(sublayer: Any, x: Any, layer_stack: Any, context: Any) -> Any:
+    """Runs one of Mesh TensorFlow's norms, which in float16 gives zeros if a square overflows."""
+    wide, dtype = copy.copy(context), context.variable_dtype
+    wide.variable_dtype = mtf.VariableDType(dtype.master_dtype, dtype.slice_dtype, tf.float32)
+    return mtf.cast(sublayer(mtf.to_float(x), layer_stack, wide), x.dtype)

@@ -11,10 +11,10 @@ from typing import Any
 import mesh_tensorflow as mtf
 
 from mtf_model.compat import mesh_graph
-from mtf_model.errors import one_of
+from mtf_model.errors import UsageError, one_of
 from mtf_model.layers.flash import FlashAttention
 from mtf_model.layers.markers import Barrier, Marker, Resplit, ToDevice, ToHost
-from mtf_model.layers.options import RECOMPUTATIONS
+from mtf_model.layers.options import RECOMPUTATIONS, Layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,17 @@ class Recomputation:
 
     def __post_init__(self) -> None:
         one_of("recompute", self.policy, RECOMPUTATIONS)
+
+    @classmethod
+    def of(cls, options: Layers, layout_rules: Sequence[tuple[str, str]]) -> "Recomputation":
+        names = [name for name, axis in layout_rules if axis == "model"]
+        if options.split_saved_inputs and not names:
+            raise UsageError(
+                "split_saved_inputs=True splits over the mesh axis 'model', which no layout rule "
+                "names. Add a rule such as 'd_ff:model', or leave the option out."
+            )
+        split_as = min(names) if options.split_saved_inputs else None
+        return cls(options.recompute, split_as, options.offload_saved_inputs)
 
     def keeps(self, operation: Any) -> bool:
         if self.policy == "full":
@@ -82,7 +93,7 @@ class Region:
         ]
 
         saved = {tensor: tensor for tensor in [*activations, *kept]}
-        inputs = [tensor for tensor in self._inputs if tensor in saved]
+        inputs = [tensor for tensor in dict.fromkeys(self._inputs) if tensor in saved]
         for tensor in inputs:
             if how.split_as and how.split_as not in tensor.shape.dimension_names:
                 saved[tensor] = Resplit(tensor, tensor.shape.dims[-1], how.split_as).outputs[0]

@@ -10,7 +10,7 @@ import gin
 import mesh_tensorflow as mtf
 from mesh_tensorflow.transformer import transformer, transformer_layers
 
-from mtf_model.compat import transformer_parts
+from mtf_model.compat import mesh_graph, transformer_parts
 from mtf_model.errors import UsageError
 from mtf_model.layers import branches, loss
 from mtf_model.layers.attention import adapt_attention
@@ -18,7 +18,7 @@ from mtf_model.layers.chunks import map_chunks
 from mtf_model.layers.cuts import Cuts
 from mtf_model.layers.embedding import Embedding
 from mtf_model.layers.initialization import initializing
-from mtf_model.layers.norms import sublayer_norm
+from mtf_model.layers.norms import in_float32, sublayer_norm
 from mtf_model.layers.options import Layers, bound_options
 from mtf_model.layers.recomputation import Recomputation, Region
 
@@ -44,7 +44,7 @@ def adapt(model: Any, cuts: Cuts | None = None, is_float16: bool = False) -> Any
     Args:
         model: The model.
         cuts: Is told where each layer begins, for a pipeline.
-        is_float16: Whether activations are float16, in which the plain objective overflows.
+        is_float16: Whether activations are float16, in which plain norms and losses overflow.
     """
     if not hasattr(model, "encoder"):
         _Stack(model, cuts, is_float16)
@@ -55,19 +55,6 @@ def adapt(model: Any, cuts: Cuts | None = None, is_float16: bool = False) -> Any
         _Stack(model.decoder, cuts, is_float16)
     transformer_parts.make_shared_params_in(model, encoder.initializing)
     return model
-
-
-def model_axis_dimension(layout: Any) -> str:
-    """Returns the name of a tensor dimension that the mesh axis `model` splits."""
-    names = mtf.convert_to_layout_rules(layout or "").mesh_dimension_name_to_tensor_dimension_names(
-        "model"
-    )
-    if not names:
-        raise UsageError(
-            "split_saved_inputs=True splits over the mesh axis 'model', which no layout rule "
-            "names. Add a rule such as 'd_ff:model', or leave the option out."
-        )
-    return str(min(names))
 
 
 class _Stack:
@@ -83,7 +70,7 @@ class _Stack:
         self._per_block = stack.layer_stack.num_layers // max(1, self._blocks)
         self._adapt_ends(is_float16)
         self._adapt_layers()
-        self._adapt_sublayers()
+        self._adapt_sublayers(is_float16)
 
     def initializing(self) -> Any:
         return initializing(self._options, self._blocks)
@@ -154,15 +141,18 @@ class _Stack:
             for layer in dense:
                 layer.call = functools.partial(_in_chunks, layer.call, options.feed_forward_chunk)
 
-    def _adapt_sublayers(self) -> None:
+    def _adapt_sublayers(self, is_float16: bool) -> None:
         options, layer_stack = self._options, self._stack.layer_stack
         per_layer, final = transformer_parts.own_sublayers(layer_stack)
+        norms = [sublayer for sublayer in per_layer + final if _name_of(sublayer).endswith("_norm")]
+        replacements: dict[Any, Any] = {}
         if options.norm:
-            norms = [s for s in per_layer + final if _name_of(s).endswith("_norm")]
             self._need("norm", norms, "a norm among its sublayers")
-            norm = functools.partial(sublayer_norm, options)
-            for sublayers in (per_layer, final):
-                sublayers[:] = [norm if sublayer in norms else sublayer for sublayer in sublayers]
+            replacements = dict.fromkeys(norms, functools.partial(sublayer_norm, options))
+        elif is_float16:
+            replacements = {norm: functools.partial(in_float32, norm) for norm in norms}
+        for sublayers in (per_layer, final):
+            sublayers[:] = [replacements.get(sublayer, sublayer) for sublayer in sublayers]
         if options.drop_path or options.layer_scale:
             joins = [n for n, s in enumerate(per_layer) if _name_of(s) == "sublayer_residual"]
             self._need(
@@ -208,8 +198,9 @@ class _Stack:
             role = {"encoder": "Encoder", "decoder": "Decoder"}.get(stack.name, "")
             self._begin_layer(context, f"block_{block:03}", f"Transformer{role}Block")
         if options.recomputes and context.train and self._region is None:
-            split_as = model_axis_dimension(stack.layout) if options.split_saved_inputs else None
-            how = Recomputation(options.recompute, split_as, options.offload_saved_inputs)
+            how = Recomputation.of(
+                options, mesh_graph.rule_pairs(mtf.convert_to_layout_rules(stack.layout or ""))
+            )
             self._region, self._grouped = Region([x], how), 0
             self._losses_before = len(context.losses or ())
         return x

@@ -10,8 +10,11 @@ from mtf_model.plan.precision import Precision
 from mtf_model.plan.settings import Settings
 from mtf_model.plan.topology import Topology, parse_topology
 
+STAGE = "stage"
 DEFAULT_TOPOLOGY = "v2-8"
 DEFAULT_MODEL_PARALLELISM = 8
+# With this many, stages are idle for less than a fifth of a step.
+_MICROBATCHES_A_STAGE = 4
 
 
 class Machine(Protocol):
@@ -32,6 +35,7 @@ class Plan:
         runtime: "xla" or "estimator".
         platform: "cpu", "gpu" or "tpu".
         topology: The TPU slice that the mesh was worked out from, if it was.
+        mesh: The devices of one stage, which is all of them without a pipeline.
         notices: What a user should hear about these choices before a run.
     """
 
@@ -43,10 +47,22 @@ class Plan:
     lengths: Lengths
     precision: Precision
     notices: tuple[str, ...] = ()
+    stages: int = 1
+
+    @property
+    def whole_mesh(self) -> Mesh:
+        return _with_stages(self.mesh, self.stages)
+
+    def enough_microbatches(self, least: int = 1) -> int:
+        """Returns a count that also keeps a pipeline busy, as far as the batch can be divided."""
+        counts = divisors(self.batch_size // self.mesh.replicas)
+        wanted = max(least, _MICROBATCHES_A_STAGE * self.stages if self.stages > 1 else 1)
+        return next((count for count in counts if count >= wanted), counts[-1])
 
 
 def make_plan(settings: Settings, machine: Machine) -> Plan:
-    runtime = _runtime(settings, machine)
+    stages = stages_of(settings)
+    runtime = _runtime(settings, machine, stages)
     if settings.tpu and not machine.has_tpu_chips:
         platform, present = "tpu", 0
     else:
@@ -57,27 +73,52 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
             on_gpu = any("gpu" in name.lower() for name in settings.mesh_devices)
             platform = "gpu" if on_gpu else "cpu"
 
-    axes, topology = _axes(settings, present if settings.tpu else 0)
-    mesh = Mesh(axes, settings.layout_rules)
-    _check_mesh(settings, mesh, runtime, platform, present, topology)
+    axes, topology = _axes(settings, present if settings.tpu else 0, stages)
+    mesh = Mesh(tuple(axis for axis in axes if axis[0] != STAGE), settings.layout_rules)
+    whole = _with_stages(mesh, stages)
+    _check_mesh(settings, whole, runtime, platform, present, topology)
 
     lengths = settings.sequence_length
-    batch_size = mesh.replicas
+    batch_size = mesh.replicas * (settings.microbatches or 1)
     if settings.batch_size is not None:
         batch_size = compute_batch_size(settings.batch_size, lengths, mesh)
     _check_microbatches(settings.microbatches, batch_size // mesh.replicas)
 
     activations = settings.precision or ("float32" if platform == "cpu" else "bfloat16")
     precision = Precision(activations, settings.weight_dtype, settings.checkpoint_dtype)
-    notices = _notices(settings, mesh, platform, present)
-    return Plan(runtime, platform, topology, mesh, batch_size, lengths, precision, notices)
+    notices = _notices(settings, whole, platform, present)
+    return Plan(runtime, platform, topology, mesh, batch_size, lengths, precision, notices, stages)
 
 
-def _runtime(settings: Settings, machine: Machine) -> str:
+def _with_stages(mesh: Mesh, stages: int) -> Mesh:
+    return Mesh(((STAGE, stages),) * (stages > 1) + mesh.axes, mesh.rules)
+
+
+def stages_of(settings: Settings) -> int:
+    in_mesh = dict(settings.mesh_shape or ()).get(STAGE)
+    stages = settings.pipeline_stages or in_mesh or 1
+    if in_mesh not in (None, stages):
+        raise UsageError(
+            f"pipeline_stages={stages} differs from mesh_shape's {STAGE}:{in_mesh}. Give only one."
+        )
+    if settings.partition is not None and stages == 1:
+        raise UsageError(
+            f"partition={settings.partition!r} divides layers among stages, and there is only one. "
+            "Give pipeline_stages too."
+        )
+    return stages
+
+
+def _runtime(settings: Settings, machine: Machine, stages: int) -> str:
     remote_tpu = settings.tpu not in (None, "local") and not machine.has_tpu_chips
     runtime = settings.runtime
     if runtime == "auto":
-        runtime = "estimator" if settings.mesh_devices or remote_tpu else "xla"
+        runtime = "estimator" if (settings.mesh_devices and stages == 1) or remote_tpu else "xla"
+    if stages > 1 and runtime != "xla":
+        raise UsageError(
+            f"pipeline_stages={stages} needs the xla runtime, and this run takes the estimator "
+            "one. Set runtime='xla' on the machine that has the devices, or use model_parallelism."
+        )
     if settings.fully_sharded and runtime != "xla":
         raise UsageError(
             "fully_sharded=True needs the xla runtime, and this run takes the estimator one. "
@@ -88,7 +129,7 @@ def _runtime(settings: Settings, machine: Machine) -> str:
     return runtime
 
 
-def _axes(settings: Settings, tpu_devices: int) -> tuple[Axes, Topology | None]:
+def _axes(settings: Settings, tpu_devices: int, stages: int) -> tuple[Axes, Topology | None]:
     if settings.tpu and settings.tpu_topology:
         topology = parse_topology(settings.tpu_topology, tpu_devices)
     elif tpu_devices:
@@ -102,8 +143,14 @@ def _axes(settings: Settings, tpu_devices: int) -> tuple[Axes, Topology | None]:
 
     model_parallelism = settings.model_parallelism
     if model_parallelism is None:
-        model_parallelism = 1 if tpu_devices else DEFAULT_MODEL_PARALLELISM
-    return axes_for(topology, model_parallelism, settings.ensemble_parallelism), topology
+        model_parallelism = 1 if tpu_devices or stages > 1 else DEFAULT_MODEL_PARALLELISM
+    if topology.devices % stages:
+        raise UsageError(
+            f"pipeline_stages={stages} must divide the {topology.devices} devices of "
+            f"tpu_topology={topology.name!r}. Use one of {divisors(topology.devices)}."
+        )
+    of_a_stage = dataclasses.replace(topology, devices=topology.devices // stages)
+    return axes_for(of_a_stage, model_parallelism, settings.ensemble_parallelism), topology
 
 
 def _check_mesh(
@@ -139,7 +186,7 @@ def _check_mesh(
         )
     followed = {axis for _, axis in mesh.rules}
     for axis, size in mesh.axes:
-        if size > 1 and axis not in followed:
+        if size > 1 and axis not in (*followed, STAGE):
             raise UsageError(
                 f"No layout rule names the mesh axis {axis!r}, so its {size} devices would all do "
                 f"the same work. Name the axis one of {sorted(followed)}, or add a rule such as "

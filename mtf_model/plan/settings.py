@@ -11,6 +11,7 @@ from typing import Any
 from mtf_model.errors import UsageError, one_of, whole_number
 from mtf_model.plan import mesh
 from mtf_model.plan.batch import Lengths, parse_lengths
+from mtf_model.plan.partition import Partition, check_partition
 from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned")
@@ -46,6 +47,8 @@ class Settings:
     batch_size: Any = None
     sequence_length: Lengths = _DEFAULT_LENGTHS
     microbatches: int | None = None
+    pipeline_stages: int | None = None
+    partition: Partition | None = None
     ensemble_inputs: int | None = None
     precision: str | None = None
     weight_dtype: str = "float32"
@@ -169,6 +172,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "model_type": functools.partial(one_of, known=MODEL_TYPES),
     "sequence_length": lambda _, value: parse_lengths(value),
     "seed": check_seed,
+    "partition": check_partition,
     "host_index": functools.partial(whole_number, minimum=0),
     "callbacks": _functions,
     "learning_rate_schedule": _schedule,
@@ -181,5 +185,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("precision", "weight_dtype", "checkpoint_dtype"), _format),
     **dict.fromkeys(("ensemble_parallelism", "ensemble_inputs", "microbatches"), whole_number),
     **dict.fromkeys(("iterations_per_loop", "save_checkpoints_steps", "log_every"), whole_number),
-    **dict.fromkeys(("validate_every", "patience", "hosts"), whole_number),
+    **dict.fromkeys(("validate_every", "patience", "hosts", "pipeline_stages"), whole_number),
 }

@@ -8,6 +8,7 @@ from jax.experimental import multihost_utils
 
 from mtf_model.compat import jax_devices
 from mtf_model.errors import UsageError
+from mtf_model.plan.plan import stages_of
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime import lifeline
 
@@ -19,6 +20,11 @@ _PORT_KEY = "mtf_model/lifeline"
 def join(settings: Settings) -> None:
     """Joins the run's other hosts, if it has any. This must come before JAX finds its devices."""
     is_pod = settings.tpu == "local" and "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    if (stages := stages_of(settings)) > 1 and (settings.coordinator or is_pod or count() > 1):
+        raise UsageError(
+            f"pipeline_stages={stages} runs on the devices of one host, and this run has several. "
+            "Use one host, or split the model across hosts with model_parallelism or fully_sharded."
+        )
     if jax.distributed.is_initialized() or not (settings.coordinator or is_pod):
         return
     try:

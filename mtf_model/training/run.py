@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from mtf_model.checkpoint.directory import ModelDirectory
@@ -14,20 +13,18 @@ from mtf_model.data.stream import Position, Stream
 from mtf_model.data.tasks import TaskReader
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.graph.cost import training_flops
-from mtf_model.graph.outline import Outline, outline
+from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
 from mtf_model.notices import counted, log
 from mtf_model.plan.settings import positive_number
 from mtf_model.preparation import Prepared
-from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
-from mtf_model.training import lease
 from mtf_model.training.failures import explaining_failures
 from mtf_model.training.metrics_log import MetricsLog
 from mtf_model.training.monitor import Monitor, RunFacts
 from mtf_model.training.saver import Saver
-from mtf_model.training.start import Start
+from mtf_model.training.start import Start, holding
 from mtf_model.training.validation import Validation
 
 _SURVEYED = 2048
@@ -94,7 +91,7 @@ class Run:
         )
         profiling = functools.partial(runtime.profiling, self._directory.path)
         self._announce(built, stream, last_step)
-        with explaining_failures(prepared.plan), self._holding_the_directory():
+        with explaining_failures(prepared.plan), holding(self._directory, start):
             monitor = self._monitor(
                 facts, validation, profiling if prepared.settings.profile else None
             )
@@ -118,7 +115,7 @@ class Run:
         built = self._outline(signature, last_step)
         state = start.state(built.variables, self._prepared.network.bindings, self._seed)
         end = 2**31 - 1 if last_step is None else last_step
-        stack.enter_context(self._holding_the_directory())
+        stack.enter_context(holding(self._directory, start))
         monitor = self._monitor(self._facts(built, end), None, None)
         stack.enter_context(monitor.watching())
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
@@ -162,7 +159,7 @@ class Run:
         return None
 
     def _outline(self, signature: Signature, last_step: int | None) -> Outline:
-        return outline(self._prepared.train_step(self._start.run_start, last_step), signature)
+        return self._prepared.train_outline(signature, self._start.run_start, last_step)
 
     def _facts(self, built: Outline, last_step: int) -> RunFacts:
         start = self._start
@@ -176,7 +173,13 @@ class Run:
 
     def _monitor(self, facts: RunFacts, validation: Validation | None, profiling: Any) -> Monitor:
         start, directory = self._start, self._directory
-        saver = Saver(directory, self._prepared, start.step if start.is_resumed else None)
+        prepared = self._prepared
+        describe = functools.partial(
+            directory.describe, prepared.operative_config, prepared.vocabularies
+        )
+        saver = Saver(
+            directory, prepared.settings, describe, start.step if start.is_resumed else None
+        )
         metrics = MetricsLog(directory.path, start.step if start.is_resumed else -1)
         return Monitor(facts, self._prepared.settings, saver, metrics, validation, profiling)
 
@@ -194,19 +197,3 @@ class Run:
             f"to {last_step}, with "
             f"{counted(prepared.plan.batch_size, 'row')} a batch. Compiling first."
         )
-
-    @contextlib.contextmanager
-    def _holding_the_directory(self) -> Iterator[None]:
-        directory, start = self._directory, self._start
-        hosts.wait_for_all()  # Every host has now read what it needs of the directory.
-        if not hosts.is_chief():
-            yield
-            hosts.wait_for_all()
-            return
-        with lease.holding(directory.path):
-            expected = {start.step, *start.damaged} if start.is_resumed else {None}
-            if directory.latest_step() not in expected:
-                raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
-            directory.tidy(start.step if start.is_resumed else -1, start.damaged)
-            yield
-        hosts.wait_for_all()

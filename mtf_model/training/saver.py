@@ -1,7 +1,8 @@
 """Writes checkpoints in the background, one at a time."""
 
 import concurrent.futures
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,24 +10,28 @@ import numpy as np
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.weights import Weights, in_memory
 from mtf_model.errors import TrainingError
-from mtf_model.preparation import Prepared
+from mtf_model.plan.settings import Settings
 from mtf_model.runtime import hosts
 
 
 class Saver:
-    """Saves a run's states.
+    """Saves a run's states. `describe` writes what they need beside them, before the first.
 
     Attributes:
         last_good: The last step whose checkpoint is known to be whole.
     """
 
     def __init__(
-        self, directory: ModelDirectory, prepared: Prepared, last_good: int | None
+        self,
+        directory: ModelDirectory,
+        settings: Settings,
+        describe: Callable[[], None],
+        last_good: int | None,
     ) -> None:
         self.last_good = last_good
         self._directory = directory
-        self._prepared = prepared
-        self._operative_config: str | None = prepared.operative_config
+        self._settings = settings
+        self._describe = functools.cache(describe)
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._writing: concurrent.futures.Future[None] | None = None
 
@@ -72,15 +77,13 @@ class Saver:
                     f"{name} is not finite after step {step}, so that step was not saved. "
                     f"{self.what_is_safe} Lower the learning rate, and run again."
                 )
-        directory, prepared = self._directory, self._prepared
+        directory, settings = self._directory, self._settings
         try:
-            if self._operative_config:
-                directory.describe(self._operative_config, prepared.vocabularies)
-                self._operative_config = None
-            directory.save(step, in_memory("", arrays), prepared.plan.precision.checkpoints, record)
+            self._describe()
+            directory.save(step, in_memory("", arrays), settings.checkpoint_dtype, record)
             self.last_good = step
-            if prepared.settings.keep_checkpoint_max:
-                directory.keep_only(prepared.settings.keep_checkpoint_max, step, keep)
+            if settings.keep_checkpoint_max:
+                directory.keep_only(settings.keep_checkpoint_max, step, keep)
         except OSError as error:
             raise TrainingError(
                 f"Step {step} could not be saved in {directory.path}: {error}. {self.what_is_safe} "

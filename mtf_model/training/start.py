@@ -1,8 +1,9 @@
 """Where a run starts: at its directory's last whole checkpoint, at a pretrained one, or afresh."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mesh_tensorflow.transformer import utils as mtf_utils
@@ -19,6 +20,8 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Variables
 from mtf_model.notices import log
+from mtf_model.runtime import hosts
+from mtf_model.training import lease
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,3 +135,20 @@ def _selected(weights: Weights, variables: Variables, bindings: Bindings) -> Wei
         if saved in weights.shapes and re.search(pattern, saved)
     }
     return Weights(weights.origin, shapes, lambda name: weights.read(theirs[name]))
+
+
+@contextlib.contextmanager
+def holding(directory: ModelDirectory, start: Start) -> Iterator[None]:
+    """Makes this run the directory's one trainer, and clears what the last one left unfinished."""
+    hosts.wait_for_all()  # Every host has now read what it needs of the directory.
+    if not hosts.is_chief():
+        yield
+        hosts.wait_for_all()
+        return
+    with lease.holding(directory.path):
+        expected = {start.step, *start.damaged} if start.is_resumed else {None}
+        if directory.latest_step() not in expected:
+            raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
+        directory.tidy(start.step if start.is_resumed else -1, start.damaged)
+        yield
+    hosts.wait_for_all()

@@ -84,7 +84,7 @@ def lower(
         devices = list(settings.mesh_devices or [""] * network.mesh.size)
         placer = None
         mesh_impl = mtf.placement_mesh_impl.PlacementMeshImpl(
-            network.mesh_shape, network.layout_rules, devices
+            list(network.mesh.axes), list(network.mesh.rules), devices
         )
 
     # After `tf.disable_v2_behavior()` the default is reference variables, with which a step's

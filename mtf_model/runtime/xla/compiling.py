@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from mtf_model.graph.outline import Outline
+from mtf_model.graph.program import Batch
 from mtf_model.runtime.xla.lowering import lower
-from mtf_model.runtime.xla.placement import Placement
+from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.stacking import Stacks
 
 Arrays = Mapping[str, Any]
@@ -24,12 +25,12 @@ def compile_training(outline: Outline, placement: Placement, stacks: Stacks) -> 
         return stacks.stack({**state, **assigned}), outputs
 
     buffers = {
-        name: _abstract_variable(placement, stacks.dimensions(name), outline.variables[name].dtype)
+        name: abstract_variable(placement, stacks.dimensions(name), outline.variables[name].dtype)
         for name in stacks.members
     }
     results = ({name: buffer.sharding for name, buffer in buffers.items()}, placement.everywhere)
     jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
-    return jitted.lower(buffers, *_abstract_inputs(outline, placement)).compile()
+    return jitted.lower(buffers, *abstract_inputs(outline, placement)).compile()
 
 
 def compile_inference(
@@ -42,24 +43,30 @@ def compile_inference(
         return lowered.call(state, batch, step, seed)[1]
 
     state = {
-        name: _abstract_variable(
+        name: abstract_variable(
             placement, v.dimensions[:: -1 if name in transposed else 1], v.dtype
         )
         for name, v in outline.variables.items()
     }
     jitted = jax.jit(infer, out_shardings=placement.everywhere, keep_unused=True)
-    return jitted.lower(state, *_abstract_inputs(outline, placement)).compile()
+    return jitted.lower(state, *abstract_inputs(outline, placement)).compile()
 
 
-def _abstract_variable(placement: Placement, dimensions: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+def abstract_variable(placement: Placement, dimensions: Any, dtype: Any) -> jax.ShapeDtypeStruct:
     shape = [size for _, size in dimensions]
     return jax.ShapeDtypeStruct(shape, dtype, sharding=placement.of_variable(dimensions))
 
 
-def _abstract_inputs(outline: Outline, placement: Placement) -> tuple[Arrays, Any, Any]:
+def abstract_inputs(outline: Outline, placement: Placement) -> tuple[Arrays, Any, Any]:
     batch = {
         name: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=placement.of_feature(s.dimensions))
         for name, s in outline.signature.items()
     }
     scalar = jax.ShapeDtypeStruct((), np.int32, sharding=placement.everywhere)
     return batch, scalar, scalar
+
+
+def placed_inputs(compiled: Any, batch: Batch, step: int, seed: int) -> Any:
+    """Returns the batch, the step and the seed on the devices of a compiled program."""
+    values = (dict(batch), np.asarray(step, np.int32), np.asarray(seed, np.int32))
+    return jax.tree.map(put, values, tuple(compiled.input_shardings[0][1:]))

@@ -1,7 +1,7 @@
 """Lowers a program to a function that JAX can call on any platform."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from jax.experimental import jax2tf
 from mtf_model.compat import mesh_graph
 from mtf_model.compat.eager import eagerly
 from mtf_model.graph import lookups, markers
-from mtf_model.graph.outline import Outline, without_tf_variables
-from mtf_model.graph.program import assemble
+from mtf_model.graph.outline import Outline, without_collecting, without_tf_variables
+from mtf_model.graph.program import Built, Program, assemble
 from mtf_model.runtime.xla import cache, thin_products
 from mtf_model.runtime.xla.pure_mesh import PureMesh
 
@@ -34,42 +34,63 @@ def lower(
         platform: What to tune it for: "cpu", "gpu" or "tpu".
         transposed: The matrices that `state` holds transposed, for `thin_products`.
     """
-    choices = (platform, outline.program.network.mesh, sorted(transposed))
-    digest = outline.fingerprint()
-    key = digest and f"{digest}/{choices}"
-    return cache.lowered(key, lambda: _trace(outline, platform, transposed))
-
-
-def _trace(outline: Outline, platform: str, transposed: frozenset[str]) -> jax.export.Exported:
-    program = outline.program
 
     def function(state: Tensors, batch: Tensors, step: Any, seed: Any) -> tuple[Tensors, Tensors]:
-        # A function's graph inherits the caller's collections. With them, scope names, and so
-        # the keys of random numbers, would depend on what was traced before.
-        tf_graph = tf.get_default_graph()
-        for key in tf_graph.collections:
-            tf_graph.clear_collection(key)
-        tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, tf.cast(step, tf.int64))
-
         matrices = {name: state[name] for name in sorted(transposed)}
         mesh_impl = PureMesh({**state, **{n: tf.transpose(m) for n, m in matrices.items()}})
-        with without_tf_variables():
-            mesh = mtf.Mesh(mtf.Graph(), "mesh")
-            built = assemble(program, mesh, batch, step, seed)
-            mesh_graph.drop_unneeded(mesh.graph, built.outputs.values())
-            markers.use_barriers(mesh.graph)
-            markers.use_shardings(mesh.graph, program.network.mesh)
+        with tracing(outline.program, platform, batch, step, seed) as (mesh, built):
             if platform != "cpu":
                 markers.use_host_memory(mesh.graph)
-            if platform != "tpu":
-                lookups.use_lookups(mesh.graph, program.network.mesh)
             if matrices:
                 thin_products.use_thin_products(mesh.graph, matrices)
             lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl}, autostack=False)
         outputs = {name: lowering.export_to_tf_tensor(t) for name, t in built.outputs.items()}
         return mesh_impl.assigned, outputs
 
+    state = {
+        name: jax.ShapeDtypeStruct(v.shape[::-1] if name in transposed else v.shape, v.dtype)
+        for name, v in outline.variables.items()
+    }
+    key = cache_key(outline, platform, sorted(transposed))
+    return cache.lowered(key, lambda: exported(function, state, *abstract_inputs(outline)))
+
+
+def cache_key(outline: Outline, *choices: Any) -> str | None:
+    digest = outline.fingerprint()
+    return digest and f"{digest}/{outline.program.network.mesh}/{choices}"
+
+
+def abstract_inputs(outline: Outline) -> tuple[Tensors, Any, Any]:
+    """Returns the shapes of the batch, the step and the seed."""
+    batch = {name: jax.ShapeDtypeStruct(s.shape, s.dtype) for name, s in outline.signature.items()}
     scalar = jax.ShapeDtypeStruct((), np.int32)
+    return batch, scalar, scalar
+
+
+@contextlib.contextmanager
+def tracing(
+    program: Program, platform: str, batch: Tensors, step: Any, seed: Any
+) -> Iterator[tuple[Any, Built]]:
+    """Builds a program in the function being traced. Lower its `mtf.Mesh` inside this context."""
+    # A function's graph inherits the caller's collections. With them, scope names, and so the
+    # keys of random numbers, would depend on what was traced before.
+    tf_graph = tf.get_default_graph()
+    for key in tf_graph.collections:
+        tf_graph.clear_collection(key)
+    tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, tf.cast(step, tf.int64))
+    with without_tf_variables():
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        built = assemble(program, mesh, batch, step, seed)
+        mesh_graph.drop_unneeded(mesh.graph, built.outputs.values())
+        markers.use_barriers(mesh.graph)
+        markers.use_shardings(mesh.graph, program.network.mesh)
+        if platform != "tpu":
+            lookups.use_lookups(mesh.graph, program.network.mesh)
+        yield mesh, built
+
+
+def exported(function: Callable[..., Any], *arguments: Any) -> jax.export.Exported:
+    """Turns a TensorFlow function into StableHLO, for arguments of these shapes."""
     export = jax.export.export(
         jax.jit(jax2tf.call_tf(function, has_side_effects=False)),
         platforms=["cpu"],
@@ -78,13 +99,8 @@ def _trace(outline: Outline, platform: str, transposed: frozenset[str]) -> jax.e
             *map(jax.export.DisabledSafetyCheck.custom_call, ("MoveToHost", "MoveToDevice")),
         ],
     )
-    state = {
-        name: jax.ShapeDtypeStruct(v.shape[::-1] if name in transposed else v.shape, v.dtype)
-        for name, v in outline.variables.items()
-    }
-    batch = {name: jax.ShapeDtypeStruct(s.shape, s.dtype) for name, s in outline.signature.items()}
-    with eagerly(), _full_precision_products():
-        return export(state, batch, scalar, scalar)
+    with eagerly(), _full_precision_products(), without_collecting():
+        return export(*arguments)
 
 
 @contextlib.contextmanager

@@ -41,6 +41,18 @@ class Placement:
         return jax.sharding.NamedSharding(self._jax_mesh, jax.sharding.PartitionSpec(*axes))
 
 
+def stage_placements(plan: Plan, devices: Sequence[Any], fully_sharded: bool) -> list[Placement]:
+    """Returns each stage's mesh on its own devices. Without a pipeline there is one."""
+    devices = devices[: plan.whole_mesh.size]
+    if plan.stages > 1:
+        devices = list(_arranged(devices, [size for _, size in plan.whole_mesh.axes]).flat)
+    size = plan.mesh.size
+    return [
+        Placement(plan.mesh, devices[n : n + size], fully_sharded)
+        for n in range(0, len(devices), size)
+    ]
+
+
 def put(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
     """Sends each device its own slice of an array, and no more."""
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
@@ -51,7 +63,7 @@ def devices_for(plan: Plan, settings: Settings) -> list[Any]:
     if settings.mesh_devices:
         return _named_devices(settings.mesh_devices)
     if plan.platform == "cpu":
-        return jax_devices.virtual_cpus(plan.mesh.size)
+        return jax_devices.virtual_cpus(plan.whole_mesh.size)
     devices = jax_devices.default_devices()
     if devices[0].platform != plan.platform:
         raise UsageError(
@@ -59,7 +71,7 @@ def devices_for(plan: Plan, settings: Settings) -> list[Any]:
             "finds none. Run on the TPU VM with the `tpu` extra installed, name a remote TPU with "
             "runtime='estimator', or leave tpu out."
         )
-    return devices[: plan.mesh.size]
+    return devices[: plan.whole_mesh.size]
 
 
 def _named_devices(names: Sequence[str]) -> list[Any]:

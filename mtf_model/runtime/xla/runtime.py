@@ -13,11 +13,11 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
-from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Runner, Training
 from mtf_model.runtime.xla import cache, compiling, thin_products
-from mtf_model.runtime.xla.placement import Placement, devices_for, put
-from mtf_model.runtime.xla.stacking import Stacks
+from mtf_model.runtime.xla.pipeline import Pipeline
+from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
+from mtf_model.runtime.xla.whole_step import WholeStep
 
 
 class XlaRuntime:
@@ -25,30 +25,30 @@ class XlaRuntime:
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._settings = settings
-        self._placement = Placement(plan.mesh, devices_for(plan, settings), settings.fully_sharded)
+        self._stages = stage_placements(plan, devices_for(plan, settings), settings.fully_sharded)
+        # Only training is pipelined. All else runs on the first stage's devices.
+        self._placement = self._stages[0]
         self._loaded = _LoadedWeights()
         cache.keep_compiled_programs()
 
     def train(self, training: Training) -> None:
         outline, observer = training.outline, training.observer
-        several_devices = self._placement.mesh.size > 1
-        stacks = Stacks.of(outline.variables, self._settings.autostack and several_devices)
-        train_step = compiling.compile_training(outline, self._placement, stacks)
-        shardings = train_step.input_shardings[0][0]
-        buffers = {name: put(stacks.read(name, training.state), s) for name, s in shardings.items()}
+        trainer: Pipeline | WholeStep
+        if len(self._stages) > 1:
+            trainer = Pipeline(outline, self._stages, training.state)
+        else:
+            trainer = WholeStep(outline, self._placement, training.state, self._settings.autostack)
 
         # The host runs ahead of the devices, by up to `iterations_per_loop` steps.
         in_flight: collections.deque[tuple[int, Any]] = collections.deque()
         for step in range(training.first_step + 1, training.last_step + 1):
-            inputs = _inputs(train_step, next(training.batches), step - 1, training.seed)
-            buffers, outputs = train_step(buffers, *inputs)
-            in_flight.append((step, outputs))
+            in_flight.append((step, trainer.step(next(training.batches), step - 1, training.seed)))
             pausing = step == training.last_step or observer.wants_state(step - 1, step)
             allowed = 0 if pausing else self._settings.iterations_per_loop - 1
             while len(in_flight) > allowed or (in_flight and _is_ready(in_flight[0][1])):
                 done, outputs = in_flight.popleft()
                 observer.step_done(done, {name: float(value) for name, value in outputs.items()})
-            if pausing and not observer.paused(step, _as_weights(stacks, buffers, step)):
+            if pausing and not observer.paused(step, trainer.weights(step)):
                 return
 
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
@@ -92,30 +92,12 @@ class _Runner:
             name: self._loaded.get(weights, name, sharding, name in self._transposed)
             for name, sharding in self._shardings.items()
         }
-        outputs = self._compiled(state, *_inputs(self._compiled, batch, step, seed))
+        outputs = self._compiled(state, *compiling.placed_inputs(self._compiled, batch, step, seed))
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     def close(self) -> None:
         self._compiled = None
 
 
-def _inputs(compiled: Any, batch: Batch, step: int, seed: int) -> Any:
-    values = (dict(batch), np.asarray(step, np.int32), np.asarray(seed, np.int32))
-    return jax.tree.map(put, values, tuple(compiled.input_shardings[0][1:]))
-
-
 def _is_ready(outputs: Mapping[str, Any]) -> bool:
     return all(value.is_ready() for value in outputs.values())
-
-
-def _as_weights(stacks: Stacks, buffers: Mapping[str, jax.Array], step: int) -> Weights:
-    places = {name: (b, i) for b, names in stacks.members.items() for i, name in enumerate(names)}
-
-    def read(name: str) -> np.ndarray:
-        buffer, index = places[name]
-        # A copy, since a view would keep the next step from reusing the buffer.
-        value = hosts.whole(buffers[buffer])
-        return value[index] if len(stacks.members[buffer]) > 1 else value
-
-    shapes = {name: variable.shape for name, variable in stacks.variables.items()}
-    return Weights(f"the weights at step {step}", shapes, read)

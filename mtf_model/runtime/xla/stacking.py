@@ -15,6 +15,7 @@ import numpy as np
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Variables
 from mtf_model.graph.program import Dimensions
+from mtf_model.plan.mesh import Mesh
 
 _LARGEST_STACKED = 2**12
 
@@ -27,10 +28,10 @@ class Stacks:
     members: Mapping[str, list[str]]
 
     @classmethod
-    def of(cls, variables: Variables, autostack: bool) -> "Stacks":
+    def of(cls, variables: Variables, mesh: Mesh, autostack: bool) -> "Stacks":
         groups: dict[Any, list[str]] = collections.defaultdict(list)
         for name, variable in variables.items():
-            stacked = autostack and variable.size <= _LARGEST_STACKED
+            stacked = autostack and mesh.size > 1 and variable.size <= _LARGEST_STACKED
             groups[(variable.dimensions, variable.dtype) if stacked else name].append(name)
         return cls(variables, {names[0]: names for names in groups.values()})
 

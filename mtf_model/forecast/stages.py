@@ -1,0 +1,143 @@
+"""What each stage of a pipeline holds, and when it works."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mtf_model.forecast import compiler
+from mtf_model.forecast.table import aligned, gibibytes
+from mtf_model.graph.keeping import is_offloaded
+from mtf_model.graph.outline import Outline
+from mtf_model.graph.pieces import Piece, pieces_of
+from mtf_model.graph.pipelined import PipelinedStep
+from mtf_model.graph.program import Dimensions
+from mtf_model.plan import pipeline_schedule
+from mtf_model.plan.mesh import Mesh
+from mtf_model.plan.partition import parameters_of
+from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD
+from mtf_model.runtime.xla.piece_lowering import compile_pieces, dimensions_of
+from mtf_model.runtime.xla.placement import Placement
+
+_MOST_SLOTS_DRAWN = 28
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slices:
+    """The share of a tensor that one device of a stage has."""
+
+    mesh: Mesh
+    fully_sharded: bool
+
+    def items(self, dimensions: Dimensions) -> int:
+        is_sharded = self.fully_sharded and "batch" not in dict(dimensions)
+        whole = math.prod(size for _, size in dimensions)
+        return whole // self.mesh.slices_of_variable(dimensions, is_sharded)
+
+    def bytes_of(self, tensors: Iterable[Any]) -> int:
+        return sum(self.items(dimensions_of(t)) * t.dtype.size for t in set(tensors))
+
+
+class StageForecast(dict[str, Any]):
+    """The figures of `stage_figures`, which print as a table."""
+
+    def __str__(self) -> str:
+        return "\n".join(stage_lines(self))
+
+    __repr__ = __str__
+
+
+def stage_figures(outline: Outline, fully_sharded: bool) -> dict[str, Any]:
+    """Returns `stages`, `idle_share` and `schedule`, as docs/pipelines.md describes them."""
+    step, staging = outline.program, outline.built.staging
+    assert isinstance(step, PipelinedStep)
+    assert staging is not None
+    pieces, stages = pieces_of(outline.built, step.stages), []
+    slices = _Slices(step.network.mesh, fully_sharded)
+    ends = (0, *step.boundaries, len(staging.layers))
+    for stage, (start, end) in enumerate(itertools.pairwise(ends)):
+        layers = staging.layers[start:end]
+        live = pipeline_schedule.live_microbatches(stage, step.stages, step.microbatches)
+        memory = _memory(outline, [p for p in pieces if p.stage == stage], live, slices)
+        stages.append(
+            {
+                "layers": [{"name": layer.name, "type": layer.kind} for layer in layers],
+                "parameters": parameters_of(layers),
+                "live_microbatches": live,
+                "estimated_bytes_per_device": sum(memory.values()),
+                "estimated_memory": memory,
+                "bytes_to_other_stages": _bytes_sent(pieces, stage, step.microbatches, slices),
+            }
+        )
+    return {
+        "stages": stages,
+        "idle_share": pipeline_schedule.idle_share(step.stages, step.microbatches),
+        "schedule": pipeline_schedule.timetable(step.stages, step.microbatches),
+    }
+
+
+def compile_stages(
+    outline: Outline, placements: Sequence[Placement], stages: list[dict[str, Any]]
+) -> compiler.Compiled:
+    """Adds each stage's `bytes_per_device` to its figures, and returns those of the whole.
+
+    A stage holds its variables, sums and saved activations between programs, and each program
+    needs its temporaries besides.
+    """
+    programs = [
+        (piece, compiler.read_figures(p)) for piece, p in compile_pieces(outline, placements)
+    ]
+    for number, stage in enumerate(stages):
+        own = [figures for piece, figures in programs if piece.stage == number]
+        working = max((figures.temporary_bytes for figures in own), default=0)
+        stage["bytes_per_device"] = stage["estimated_bytes_per_device"] + working
+    return compiler.combined([f for _, f in programs], max(s["bytes_per_device"] for s in stages))
+
+
+def stage_lines(figures: Mapping[str, Any]) -> list[str]:
+    """Returns the table of stages, and the drawing of their schedule."""
+    rows = [("Stage", "Layers", "Parameters", "Memory a device")]
+    first = 0
+    for number, stage in enumerate(figures["stages"]):
+        names = [layer["name"] for layer in stage["layers"]]
+        ends = " to ".join(dict.fromkeys([names[0], names[-1]]))
+        numbers = "-".join(map(str, dict.fromkeys([first, first + len(names) - 1])))
+        size = gibibytes(stage.get("bytes_per_device", stage["estimated_bytes_per_device"]))
+        rows.append((str(number), f"{numbers}: {ends}", f"{stage['parameters']:,}", size))
+        first += len(names)
+    drawing = []
+    for number, slots in enumerate(figures["schedule"]):
+        half, marks = _MOST_SLOTS_DRAWN // 2, [slot or "." for slot in slots]
+        shown = marks if len(marks) <= 2 * half else [*marks[:half], "~", *marks[-half:]]
+        drawing.append((f"Stage {number}", *shown))
+    title = f"Forward and backward passes, with equal stages {figures['idle_share']:.0%} idle:"
+    return [*aligned(rows), "", title, *aligned(drawing, " ")]
+
+
+def _memory(outline: Outline, pieces: list[Piece], live: int, slices: _Slices) -> dict[str, int]:
+    stored = {True: 0, False: 0}
+    for name in {name for piece in pieces for name in piece.variables}:
+        variable = outline.variables[name]
+        stored[variable.trainable] += slices.items(variable.dimensions) * variable.dtype.itemsize
+    passes = [piece for piece in pieces if piece.phase in (FORWARD, BACKWARD)]
+    taken = (t for piece in passes for t in piece.takes.values() if not is_offloaded(t))
+    return {
+        "weights": stored[True],
+        "optimizer": stored[False],
+        "gradients": slices.bytes_of(tensor for piece in passes for tensor in piece.adds.values()),
+        "activations": live * slices.bytes_of(taken),
+    }
+
+
+def _bytes_sent(pieces: list[Piece], stage: int, microbatches: int, slices: _Slices) -> int:
+    """Counts a step's activations, gradients and tied weights that go to other stages."""
+    sent = 0
+    for other in {piece.stage for piece in pieces} - {stage}:
+        wanted = {name for piece in pieces if piece.stage == other for name in piece.takes}
+        for piece in (piece for piece in pieces if piece.stage == stage):
+            times = microbatches if piece.phase in (FORWARD, BACKWARD) else 1
+            sent += times * slices.bytes_of(t for name, t in piece.gives.items() if name in wanted)
+            # A tied weight comes back the size of the gradient that went.
+            sent += 2 * slices.bytes_of(t for name, t in piece.adds.items() if name in wanted)
+    return sent

@@ -1,0 +1,25 @@
+"""Which activations a forward pass leaves in memory, and which its backward pass makes again."""
+
+from typing import Any
+
+import mesh_tensorflow as mtf
+
+from mtf_model.compat.mesh_graph import is_matrix_product
+from mtf_model.layers.markers import Barrier, Marker, ToHost
+
+
+def is_worth_keeping(operation: Any) -> bool:
+    """Whether an operation is a product, a sum or a residual, and not cheap elementwise work."""
+    if isinstance(operation, mtf.AddOperation):
+        return bool(operation.inputs[0].shape == operation.inputs[1].shape)
+    is_costly = isinstance(operation, mtf.ReduceOperation | mtf.Conv2dOperation | Marker)
+    is_a_loop = hasattr(operation, "flops") or hasattr(operation, "repeats")
+    return is_costly or is_a_loop or not operation.inputs or is_matrix_product(operation)
+
+
+def is_offloaded(tensor: Any) -> bool:
+    """Whether a tensor waits for the backward pass in host memory."""
+    operation = tensor.operation
+    if not isinstance(operation, Barrier):
+        return False
+    return isinstance(operation.inputs[operation.outputs.index(tensor)].operation, ToHost)

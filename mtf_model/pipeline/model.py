@@ -1,0 +1,188 @@
+"""`PipelineModel`, which trains any list of layers on arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.weights import fitted
+from mtf_model.compat import gin_internals
+from mtf_model.compat.quiet import quiet_loggers
+from mtf_model.config.bindings import Bindings
+from mtf_model.errors import UsageError, one_of, whole_number
+from mtf_model.forecast.stages import StageForecast, stage_figures
+from mtf_model.graph.cost import training_flops
+from mtf_model.graph.outline import Outline, outline
+from mtf_model.graph.pipelined import training_outline
+from mtf_model.graph.program import signature_of
+from mtf_model.graph.train import TrainStep
+from mtf_model.layers.options import Layers
+from mtf_model.notices import log
+from mtf_model.pipeline.arrays import Arrays
+from mtf_model.pipeline.network import Apply, ListNetwork
+from mtf_model.plan.plan import make_plan
+from mtf_model.plan.settings import check_settings
+from mtf_model.runtime import hosts
+from mtf_model.runtime.interface import Runner, Training
+from mtf_model.runtime.machine import ThisMachine, runtime_for
+from mtf_model.storage import PathLike
+from mtf_model.training.failures import explaining_failures
+from mtf_model.training.metrics_log import MetricsLog
+from mtf_model.training.monitor import Monitor, RunFacts
+from mtf_model.training.saver import Saver
+from mtf_model.training.start import find_start, holding
+
+_OF_RECOMPUTATION = ("recompute", "recompute_group", "split_saved_inputs", "offload_saved_inputs")
+_SETTINGS = (
+    *("pipeline_stages", "partition", "microbatches", "batch_size", "seed"),
+    *("tpu", "tpu_topology", "model_parallelism", "mesh_shape", "layout_rules", "mesh_devices"),
+    *("runtime", "fully_sharded", "precision", "weight_dtype", "checkpoint_dtype"),
+    *("optimizer", "learning_rate_schedule", "variable_filter", "clip_gradient_norm"),
+    *("save_checkpoints_steps", "keep_checkpoint_max", "log_every", "callbacks"),
+)
+_DEFAULT_BATCH_SIZE = 32
+
+
+@gin.configurable
+class PipelineModel:
+    """Trains, evaluates and runs a list of Mesh TensorFlow layers that lives in `model_dir`.
+
+    Args:
+        model_dir: Where checkpoints and `metrics.jsonl` go.
+        layers: `LayerSpec`s, `TiedLayerSpec`s and plain functions. Each takes what the one before
+            it returns: a tensor, or a tuple of them.
+        loss_fn: Takes the last layer's result and the labels, and returns a loss for each example,
+            or for each part of one. The objective is their mean.
+        input_dims: Names for the axes of one example's input.
+        label_dims: The same for its label.
+        loss_mask: Takes the labels, and returns a weight for each loss, such as 0 for padding.
+        settings: `MtfModel`'s for hardware, batches, optimizing and saving, and those of `Layers`
+            for recomputation. docs/pipelines.md lists them.
+    """
+
+    def __init__(
+        self,
+        model_dir: PathLike,
+        layers: Sequence[Callable[[Any], Any]],
+        loss_fn: Callable[[Any, Any], Any],
+        input_dims: Sequence[str],
+        label_dims: Sequence[str] = (),
+        loss_mask: Callable[[Any], Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        for name in settings:
+            one_of("PipelineModel's setting", name, (*_SETTINGS, *_OF_RECOMPUTATION))
+        wrong = [item for item in layers if not callable(item) or isinstance(item, type)]
+        if wrong or not layers:
+            raise UsageError(
+                f"layers holds {wrong}. Each must be a LayerSpec(cls, ...) or a function."
+            )
+        self._directory = ModelDirectory(model_dir)
+        self._definition = (list(layers), loss_fn, loss_mask)
+        self._input_dims, self._label_dims = input_dims, label_dims
+        self._options = Layers(**{n: settings.pop(n) for n in _OF_RECOMPUTATION if n in settings})
+        self._bindings = Bindings(*gin_internals.global_bindings())
+        self._settings = check_settings({"batch_size": _DEFAULT_BATCH_SIZE, **settings})
+        hosts.join(self._settings)
+        self._plan = make_plan(self._settings, ThisMachine())
+        if self._plan.runtime != "xla":
+            raise UsageError("A PipelineModel runs only on the xla runtime. Set runtime='xla'.")
+        self._runtime = runtime_for(self._plan, self._settings, self._directory.path)
+        self._runners: dict[Any, tuple[Outline, Runner]] = {}
+
+    @quiet_loggers()
+    def train(self, inputs: Any, labels: Any, steps: int) -> None:
+        """Trains up to the step `steps` on shuffled arrays. Called again, it resumes."""
+        directory, settings, examples = (
+            self._directory,
+            self._settings,
+            self._arrays(inputs, labels),
+        )
+        directory.check_writable()
+        start = find_start(directory, None)
+        built = self._outline(examples, whole_number("steps", steps, minimum=0))
+        seed = start.record.get("seed", 0) if settings.seed is None else settings.seed
+        state = start.state(built.variables, self._bindings, seed)
+        if start.is_resumed and steps <= start.step:
+            log.info(f"{directory.path} is at step {start.step}, and the run is finished.")
+            return
+        for notice in self._plan.notices:
+            log.warning(notice)
+        facts = RunFacts(
+            start.step, steps, training_flops(built), {"seed": seed}, None, len(examples)
+        )
+        done = start.record.get("data", {}).get("examples", 0)
+        last_good = start.step if start.is_resumed else None
+        with explaining_failures(self._plan), holding(directory, start):
+            saver = Saver(directory, settings, directory.describe_as_list, last_good)
+            monitor = Monitor(facts, settings, saver, MetricsLog(directory.path, start.step))
+            with monitor.watching():
+                if steps == start.step:
+                    monitor.save_untrained(state)
+                else:
+                    batches = monitor.feed(examples.shuffled(self._plan.batch_size, seed, done))
+                    self._runtime.train(
+                        Training(built, state, batches, start.step, steps, seed, monitor)
+                    )
+
+    def predict(self, inputs: Any, checkpoint_step: int = -1) -> Any:
+        """Returns the last layer's result for each input, as an array or a tuple of them."""
+        outputs = self._apply(self._arrays(inputs, None), checkpoint_step)
+        return outputs["000"] if len(outputs) == 1 else tuple(outputs[n] for n in sorted(outputs))
+
+    def eval(self, inputs: Any, labels: Any, checkpoint_step: int = -1) -> dict[str, float]:
+        """Returns the mean `loss`."""
+        outputs = self._apply(self._arrays(inputs, labels), checkpoint_step)
+        return {
+            "loss": float(outputs["losses"].sum(dtype=float) / outputs["counts"].sum(dtype=float))
+        }
+
+    @quiet_loggers()
+    def plan(self, inputs: Any, labels: Any) -> StageForecast:
+        """Returns each stage's layers and memory for examples like these. It prints as a table."""
+        if self._plan.stages == 1:
+            raise UsageError("plan shows the stages of a pipeline. Give pipeline_stages above 1.")
+        built = self._outline(self._arrays(inputs, labels), 1)
+        return StageForecast(stage_figures(built, self._settings.fully_sharded))
+
+    def _arrays(self, inputs: Any, labels: Any) -> Arrays:
+        return Arrays.of(inputs, self._input_dims, labels, self._label_dims)
+
+    def _network(self, examples: Arrays) -> ListNetwork:
+        (layers, loss_fn, loss_mask), plan = self._definition, self._plan
+        return ListNetwork(
+            layers,
+            loss_fn,
+            loss_mask,
+            examples.dimensions,
+            self._options,
+            self._bindings,
+            plan.mesh,
+            plan.precision,
+        )
+
+    def _outline(self, examples: Arrays, last_step: int) -> Outline:
+        settings, plan = self._settings, self._plan
+        microbatches = settings.microbatches or plan.enough_microbatches()
+        step = TrainStep.of(self._network(examples), settings, microbatches, 0, last_step)
+        signature = signature_of(examples.at([0] * plan.batch_size))
+        return training_outline(step, signature, plan.stages, settings.partition)
+
+    @quiet_loggers()
+    def _apply(self, examples: Arrays, checkpoint_step: int) -> dict[str, np.ndarray]:
+        weights = self._directory.open(self._directory.nearest(checkpoint_step)).weights
+        rows = np.arange(self._plan.batch_size)
+        signature = signature_of(examples.at(rows * 0))
+        key = repr((signature, examples.dimensions))
+        if key not in self._runners:
+            built = outline(Apply(self._network(examples)), signature)
+            self._runners[key] = (built, self._runtime.compile(built))
+        built, runner = self._runners[key]
+        weights = fitted(built.variables, weights, seed=0)
+        parts = [
+            runner(weights, examples.at((start + rows) % len(examples)), 0, 0)
+            for start in range(0, len(examples), len(rows))
+        ]
+        return {n: np.concatenate([part[n] for part in parts])[: len(examples)] for n in parts[0]}

@@ -1,0 +1,146 @@
+"""Options that save memory change no result, and those of precision do what they say."""
+
+import re
+
+import numpy as np
+import pytest
+import toy
+from toy import assert_same_training, long
+
+from mtf_model import TrainingError
+
+BLOCKS = ["num_layers = 3", "dropout_rate = 0.1", "Layers.drop_path = 0.3"]
+FLASH = {"attention": "flash", "attention_block": 8}
+CHUNKS = {"chunked_feed_forward": True, "feed_forward_chunk": 8}
+SAVED = {
+    "recompute": "full",
+    "recompute_group": 2,
+    "split_saved_inputs": True,
+    "offload_saved_inputs": True,
+}
+SPLIT = {"mesh_shape": "batch:2,model:2"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layers", "options"),
+    [
+        ("lm", SAVED, SPLIT),
+        ("lm", {"recompute": "minimal_flash", **FLASH, **CHUNKS}, {"mesh_shape": "model:2"}),
+        ("lm", {"recompute": "minimal_offloaded"}, {}),
+        long("lm", {"recompute": "minimal", "attention": "chunked", "attention_block": 8}, {}),
+        long("lm", {"recompute": "minimal_flash"}, {}),
+        long("lm", {**SAVED, "offload_saved_inputs": False}, {**SPLIT, "runtime": "estimator"}),
+        long("bitransformer", SAVED, SPLIT),
+        long("bitransformer", {"recompute": "minimal", **FLASH, **CHUNKS}, {}),
+        long("delimited_lm", {"recompute": "full", **FLASH}, {}),
+    ],
+    ids=str,
+)
+def test_the_loss_and_gradients_stay_the_same_with_dropout(model_type, layers, options, five_steps):
+    changed = five_steps(model_type, BLOCKS, layers=layers, **options)
+    assert_same_training(changed, five_steps(model_type, BLOCKS))
+
+
+@pytest.mark.long
+def test_recomputation_within_microbatches(five_steps):
+    changed = five_steps("lm", BLOCKS, layers={**SAVED, **FLASH, **CHUNKS}, microbatches=2)
+    assert_same_training(changed, five_steps("lm", BLOCKS, microbatches=2))
+
+
+def planned(data, layers, length=64, compile=False, **options):
+    model = toy.model(
+        "unused",
+        data,
+        ["num_layers = 2"],
+        model_type="lm",
+        layers=layers,
+        sequence_length=length,
+        **options,
+    )
+    return model.plan(compile=compile)
+
+
+def test_recomputation_trades_memory_for_arithmetic(data):
+    plans = [
+        planned(data, {"recompute": kind}) for kind in ("none", "minimal", "minimal_flash", "full")
+    ]
+    none, minimal, with_attention, full = (plan["flops_per_step"] for plan in plans)
+    attention = 2 * (2 * 4 * 64 * 64 * 32)  # One product, in both layers.
+    assert (minimal - none, with_attention - none) == (2 * attention, attention)
+    assert full > minimal
+    memory = [plan["estimated_memory"]["activations"] for plan in plans]
+    assert memory[3] < memory[1] < memory[2] < memory[0]
+    assert planned(data, {"recompute": "full", "recompute_group": 0})["flops_per_step"] == none
+
+
+def test_sparse_attention_costs_in_proportion_to_the_length(data):
+    short, long_ = (
+        planned(data, {"sparse_attention": "all"}, n)["flops_per_step"] for n in (256, 1024)
+    )
+    assert long_ == 4 * short
+    assert planned(data, {}, 1024)["flops_per_step"] > 2 * long_
+
+
+def test_a_tpu_takes_every_option_and_never_forms_the_whole_matrix(data):
+    layers = {
+        **SAVED,
+        "recompute": "minimal_offloaded",
+        "recompute_group": 1,
+        **CHUNKS,
+        "attention": "flash",
+    }
+    layers.update(attention_block=128, feed_forward_chunk=128, sparse_attention="interspersed")
+    slice_ = {"tpu_topology": "v5e-4", "model_parallelism": 2, "precision": "float16"}
+    plan = planned(data, layers, 640, compile=True, **slice_)
+    assert plan["fits"]
+    assert plan["host_bytes_per_device"] > 0
+    assert not re.search(r"\[[\d,]*640,[\d,]*640", plan.program)
+    # A saved input waits on the host as half of the batch's rows and half of d_model.
+    assert re.search(r"\[2,640,16\]\{[^}]*S\(5\)", plan.program)
+
+
+def test_float16_skips_what_overflows_and_then_follows_float32(data, tmp_path, runtime):
+    # With a small denominator, the gradients overflow at the first scale.
+    bindings = ["Unitransformer.loss_denominator = 1"]
+    options = {
+        **toy.SGD,
+        "learning_rate_schedule": 0.002,
+        "model_type": "lm",
+        "save_checkpoints_steps": 1,
+    }
+    model = toy.model(tmp_path, data, bindings, precision="float16", runtime=runtime, **options)
+    model.train("toy", 12)
+    skipped, scales = toy.logged(tmp_path, "skipped"), toy.logged(tmp_path, "loss_scale")
+    first = skipped.index(False)
+    assert first > 1
+    assert scales[: first + 1] == [2.0**15 / 2**n for n in range(first + 1)]
+    toy.assert_close(toy.weights(tmp_path, first), toy.weights(tmp_path, 1), 0)
+    change = [toy.weights(tmp_path, first + 1)[n] - w for n, w in toy.weights(tmp_path, 1).items()]
+    norm = np.sqrt(sum(np.sum(np.square(x)) for x in change)) / 0.002
+    assert norm == pytest.approx(toy.logged(tmp_path, "gradient_norm")[first], rel=0.01)
+    if runtime == "xla":
+        exact = tmp_path / "float32"
+        toy.model(exact, data, bindings, **{**options, "learning_rate_schedule": 0}).train(
+            "toy", first + 1
+        )
+        assert norm == pytest.approx(toy.logged(exact, "gradient_norm")[first], rel=0.02)
+
+
+def test_float16_warns_of_t5_and_stops_when_activations_overflow(data, tmp_path, notices):
+    model = toy.model(tmp_path, data, layers={"init_stddev": 1000.0}, precision="float16")
+    with pytest.raises(TrainingError, match="The loss is nan at step 1"):
+        model.train("toy", 2)
+    assert any("overflow in float16" in notice for notice in notices)
+
+
+def test_weights_and_activations_have_dtypes_of_their_own(data):
+    plans = [
+        planned(data, {}, weight_dtype=weights, precision=activations)["estimated_memory"]
+        for weights, activations in (
+            ("float32", "float32"),
+            ("bfloat16", "float32"),
+            ("float32", "float16"),
+        )
+    ]
+    assert plans[0]["weights"] == 2 * plans[1]["weights"] == plans[2]["weights"]
+    assert plans[0]["activations"] == plans[1]["activations"] > plans[2]["activations"]
