@@ -144,3 +144,8 @@ def test_weights_and_activations_have_dtypes_of_their_own(data):
     ]
     assert plans[0]["weights"] == 2 * plans[1]["weights"] == plans[2]["weights"]
     assert plans[0]["activations"] == plans[1]["activations"] > plans[2]["activations"]
+
+
+def test_sgd_trains_in_bfloat16(five_steps):
+    narrow, wide = (five_steps("lm", [], **more) for more in ({"precision": "bfloat16"}, {}))
+    np.testing.assert_allclose(toy.logged(narrow, "loss"), toy.logged(wide, "loss"), 0.02)

@@ -16,6 +16,7 @@ from mtf_model.graph.cost import training_flops
 from mtf_model.graph.keeping import is_offloaded, is_worth_keeping
 from mtf_model.graph.outline import Outline, Variables
 from mtf_model.graph.program import Dimensions
+from mtf_model.layers.markers import Barrier, ToDevice
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import BYTES, Precision
 
@@ -75,6 +76,7 @@ class Footprint:
         self.flops_per_row = training_flops(outline)
         self._precision = precision
         self._kept = collections.Counter(map(_Array.of, _kept_for_the_backward_pass(operations)))
+        self._remade = [_Array.of(tensor) for tensor in _largest_recomputed_group(operations)]
         self._sums = collections.Counter(
             (_Array.of(operation.outputs[0]), _summed_dimensions(operation))
             for operation in operations
@@ -102,7 +104,8 @@ class Footprint:
         has_copy = split.microbatches > 1 and self._precision.activations != self._precision.weights
         kept = [array.slice_bytes(split) * count for array, count in self._kept.items()]
         largest = max(array.slice_bytes(split) for array in self._kept)
-        return Memory(stored[True] + narrow * has_copy, stored[False], narrow, sum(kept) + largest)
+        activations = sum(kept) + largest + sum(array.slice_bytes(split) for array in self._remade)
+        return Memory(stored[True] + narrow * has_copy, stored[False], narrow, activations)
 
     def communication(self, split: Split) -> int:
         """Returns the bytes that each device sends in a step, with sums taken round a ring."""
@@ -130,7 +133,7 @@ def _kept_for_the_backward_pass(operations: Sequence[Any]) -> Iterable[Any]:
     A compiler redoes cheap elementwise work rather than keep its results. So each tensor that the
     backward pass reads is traced back to the products, sums and residuals that it comes from.
     """
-    first_backward = next(n for n, op in enumerate(operations) if "/gradients/" in op.name)
+    first_backward = _first_backward(operations)
     forward = set(operations[:first_backward])
     pending = [t for op in operations[first_backward:] for t in op.inputs if t.operation in forward]
     seen, kept = set(), []
@@ -146,3 +149,20 @@ def _kept_for_the_backward_pass(operations: Sequence[Any]) -> Iterable[Any]:
         else:
             pending.extend(tensor.operation.inputs)
     return kept
+
+
+def _largest_recomputed_group(operations: Sequence[Any]) -> list[Any]:
+    """Returns the activations of one group of recomputed layers. Each begins with a barrier."""
+    groups: list[list[Any]] = [[]]
+    for operation in operations[_first_backward(operations) :]:
+        if isinstance(operation, Barrier):
+            groups.append([])
+        elif isinstance(operation, ToDevice) or (
+            "/gradients/" not in operation.name and is_worth_keeping(operation)
+        ):
+            groups[-1] += [t for t in operation.outputs if "batch" in t.shape.dimension_names]
+    return max(groups, key=lambda group: sum(tensor.size * tensor.dtype.size for tensor in group))
+
+
+def _first_backward(operations: Sequence[Any]) -> int:
+    return next(n for n, operation in enumerate(operations) if "/gradients/" in operation.name)

@@ -5,7 +5,7 @@ from typing import Any
 import mesh_tensorflow as mtf
 
 from mtf_model.compat.mesh_graph import is_matrix_product
-from mtf_model.layers.markers import Barrier, Marker, ToHost
+from mtf_model.layers.markers import Marker, ToHost
 
 
 def is_worth_keeping(operation: Any) -> bool:
@@ -19,7 +19,4 @@ def is_worth_keeping(operation: Any) -> bool:
 
 def is_offloaded(tensor: Any) -> bool:
     """Whether a tensor waits for the backward pass in host memory."""
-    operation = tensor.operation
-    if not isinstance(operation, Barrier):
-        return False
-    return isinstance(operation.inputs[operation.outputs.index(tensor)].operation, ToHost)
+    return isinstance(tensor.operation, ToHost)

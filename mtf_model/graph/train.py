@@ -92,10 +92,11 @@ class TrainStep:
         scale: LossScale | None,
     ) -> Built:
         """Returns the step, given each variable's gradient and their squared global norm."""
-        norm, clipped = mtf.sqrt(square), list(gradients.values())
+        # Mesh TensorFlow's SGD cannot multiply a narrower gradient by its float32 rate.
+        norm, clipped = mtf.sqrt(square), [g and mtf.to_float(g) for g in gradients.values()]
         if self.clip_gradient_norm is not None:
             factor = self.clip_gradient_norm / mtf.maximum(norm, self.clip_gradient_norm)
-            clipped = [None if g is None else g * mtf.cast(factor, g.dtype) for g in clipped]
+            clipped = [g and g * factor for g in clipped]
         # On a TPU the rate must be computed outside the replicated computation.
         with mtf.utils.outside_all_rewrites():
             rate = self.schedule.rate(tf.train.get_global_step())

@@ -94,19 +94,15 @@ class Region:
 
         saved = {tensor: tensor for tensor in [*activations, *kept]}
         inputs = [tensor for tensor in dict.fromkeys(self._inputs) if tensor in saved]
-        for tensor in inputs:
-            if how.split_as and how.split_as not in tensor.shape.dimension_names:
-                saved[tensor] = Resplit(tensor, tensor.shape.dims[-1], how.split_as).outputs[0]
-        placed = [tensor for tensor in inputs if saved[tensor] is not tensor]
+        results = list(outputs)
+        if split := [x for x in inputs if how.split_as not in (None, *x.shape.dimension_names)]:
+            parts = [Resplit(x, x.shape.dims[-1], str(how.split_as)).outputs[0] for x in split]
+            # Otherwise a compiler may put off the split, and hold the whole until then.
+            ordered = Barrier([*outputs, *parts]).outputs
+            results = ordered[: len(outputs)]
+            saved.update(zip(split, ordered[len(outputs) :], strict=True))
         offloaded = inputs * how.offload_inputs + kept * (how.policy == "minimal_offloaded")
         saved.update({tensor: ToHost([saved[tensor]]).outputs[0] for tensor in offloaded})
-
-        results = list(outputs)
-        if placed := list(dict.fromkeys(placed + offloaded)):
-            # Otherwise a compiler puts off the moves, and holds the originals until then.
-            ordered = Barrier([*outputs, *(saved[tensor] for tensor in placed)]).outputs
-            results = ordered[: len(outputs)]
-            saved.update(zip(placed, ordered[len(outputs) :], strict=True))
         return list(Recomputed(body, read, outputs, results, saved, offloaded).outputs)
 
 

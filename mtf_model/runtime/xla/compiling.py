@@ -8,11 +8,15 @@ import numpy as np
 
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
+from mtf_model.layers.markers import ToHost
 from mtf_model.runtime.xla.lowering import lower
 from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.stacking import Stacks
 
 Arrays = Mapping[str, Any]
+
+# While it has room, the TPU's scheduler fetches offloaded tensors straight back.
+_SPARING_MEMORY: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limit": 1}
 
 
 def compile_training(outline: Outline, placement: Placement, stacks: Stacks) -> jax.stages.Compiled:
@@ -30,7 +34,9 @@ def compile_training(outline: Outline, placement: Placement, stacks: Stacks) -> 
     }
     results = ({name: buffer.sharding for name, buffer in buffers.items()}, placement.everywhere)
     jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
-    return jitted.lower(buffers, *abstract_inputs(outline, placement)).compile()
+    offloads = any(isinstance(operation, ToHost) for operation, _ in outline.operations)
+    options = _SPARING_MEMORY if offloads and placement.platform == "tpu" else None
+    return jitted.lower(buffers, *abstract_inputs(outline, placement)).compile(options)
 
 
 def compile_inference(
