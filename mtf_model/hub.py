@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mtf_model.errors import UsageError
+from mtf_model.notices import is_watched
 
 T5_SMALL = "google-t5/t5-small"
 
@@ -24,10 +25,9 @@ def download(name: str, patterns: Sequence[str]) -> str:
     """Returns the local folder with the model's matching files, from the cache if it can."""
     import huggingface_hub  # Slow to import, and needed only here.
 
-    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     try:
         # The client draws its progress bars even into a log.
-        with contextlib.redirect_stderr(sys.stderr if is_watched else io.StringIO()):
+        with contextlib.redirect_stderr(sys.stderr if is_watched() else io.StringIO()):
             return str(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

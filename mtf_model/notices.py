@@ -27,6 +27,11 @@ def say_once(notice: str) -> None:
     log.info(notice)
 
 
+def is_watched() -> bool:
+    """Whether standard error is a terminal or a notebook, where a progress bar can be drawn."""
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
 def counted(count: int, noun: str) -> str:
     """Returns "1 example" or "1,200 examples"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

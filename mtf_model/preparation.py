@@ -9,7 +9,7 @@ from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import search_path, selectors
-from mtf_model.config.ranking import Configuration, Request, configure
+from mtf_model.config.ranking import Configuration
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.tasks import TaskReader, vocabularies_of
 from mtf_model.data.tokenizing import Tokenizer
@@ -115,7 +115,7 @@ class Prepared:
 
 
 def prepare(
-    request: Request,
+    configuration: Configuration,
     machine: Machine,
     trained: TrainedModel | None,
     vocabulary: Any = None,
@@ -124,13 +124,12 @@ def prepare(
     """Checks everything that can be checked without building a graph.
 
     Args:
-        request: What the user gave.
+        configuration: What the user gave, ranked with the config of `trained`.
         machine: The devices at hand.
         trained: The weights that will be loaded, if any.
         vocabulary: A vocabulary that the user gave.
         task: The task or mixture that will be read, which may have a vocabulary of its own.
     """
-    configuration = configure(request, trained.config if trained else None)
     if not configuration.describes_a_model:
         lacking = (
             f"{trained.weights.origin} has no operative_config.gin beside it"

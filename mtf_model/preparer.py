@@ -8,7 +8,7 @@ import seqio
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.given import Given
-from mtf_model.config.ranking import configure
+from mtf_model.config.ranking import Configuration, configure
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.forecast import search
 from mtf_model.forecast.forecast import footprint_of
@@ -107,16 +107,17 @@ class Preparer:
     ) -> Prepared:
         vocabulary = self._vocabulary if vocabulary is None else vocabulary
 
-        def with_changes(**more: Any) -> Prepared:
-            return prepare(
-                self.given.request(**{**changes, **more}), machine, trained, vocabulary, task
-            )
+        def configured(**more: Any) -> Configuration:
+            request = self.given.request(**{**changes, **more})
+            return configure(request, trained.config if trained else None)
 
-        settings = configure(
-            self.given.request(**changes), trained.config if trained else None
-        ).settings
+        def with_changes(**more: Any) -> Prepared:
+            return prepare(configured(**more), machine, trained, vocabulary, task)
+
+        configuration = configured()
+        settings = configuration.settings
         if not _is_automatic(settings):
-            return with_changes()
+            return prepare(configuration, machine, trained, vocabulary, task)
         if not settings.tpu_topology:
             raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
         if (settings.pipeline_stages or 1) > 1:

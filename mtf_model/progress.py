@@ -1,13 +1,12 @@
 """Progress on standard error: a bar in a terminal or notebook, and an occasional line in a log."""
 
 import logging
-import sys
 import time
 from typing import Self
 
 from tqdm import tqdm
 
-from mtf_model.notices import log
+from mtf_model.notices import is_watched, log
 
 _SECONDS_BETWEEN_LINES = 15.0
 # Work that is over sooner than this shows nothing, unless it has figures to report.
@@ -21,7 +20,7 @@ class Progress:
         self._activity, self._total, self._unit = activity, total, unit
         self._first: tuple[float, int] | None = None
         self._last_line = time.monotonic()
-        self._is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._is_live = is_watched()
         self._bar = tqdm(
             desc=activity,
             total=total,

@@ -31,14 +31,14 @@ def gfile() -> Iterator[Any]:
     try:
         yield tf.io.gfile
     except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(_cause(error)) from error
+        raise FileNotFoundError(cause_of(error)) from error
     except tf.errors.OpError as error:
-        raise OSError(_cause(error)) from error
+        raise OSError(cause_of(error)) from error
 
 
-def _cause(error: Any) -> str:
+def cause_of(error: Any) -> str:
     """Returns a TensorFlow error's message without the names of operations around it."""
-    return str(error.message.split("}} ")[-1].split(" [Op:")[0].strip())
+    return str(error.message.split("}} ")[-1].split(" [Op:")[0].split("\n\t")[0].strip())
 
 
 def exists(path: str) -> bool:

@@ -107,6 +107,22 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
         assert compiled.memory_analysis().generated_code_size_in_bytes > 0
 
 
+@needs_libtpu
+def test_a_step_that_does_not_fit_is_reported_with_what_it_wanted():
+    shapes = {"batch_size": 1024, "microbatches": 1, "sequence_length": 128}
+    model = MtfModel(
+        "unused",
+        gin_file="lm.tiny",
+        extra_gin_bindings="num_layers = 0",
+        tpu_topology="v5e-1",
+        model_parallelism=1,
+        **shapes,
+    )
+    plan = model.plan(compile=True, vocab_size=2**18)
+    assert plan["fits"] is False
+    assert plan["bytes_per_device"] >= 2 * 1024 * 128 * 2**18  # The logits alone, in bfloat16.
+
+
 def compiled_language_model(**options):
     """Compiles for virtual CPU devices a model whose dimensions all differ in size."""
     bindings = [*toy.ONE_LAYER, "d_model = 96", "d_ff = 1280", "d_kv = 56"]

@@ -26,7 +26,7 @@ SPLIT = {"mesh_shape": "batch:2,model:2"}
     [
         ("lm", SAVED, SPLIT),
         ("lm", {"recompute": "minimal_flash", **FLASH, **CHUNKS}, {"mesh_shape": "model:2"}),
-        ("lm", {"recompute": "minimal_offloaded"}, {}),
+        long("lm", {"recompute": "minimal_offloaded"}, {}),
         long("lm", {"recompute": "minimal", "attention": "chunked", "attention_block": 8}, {}),
         long("lm", {"recompute": "minimal_flash"}, {}),
         long("lm", {**SAVED, "offload_saved_inputs": False}, {**SPLIT, "runtime": "estimator"}),
@@ -41,9 +41,10 @@ def test_the_loss_and_gradients_stay_the_same_with_dropout(model_type, layers, o
     assert_same_training(changed, five_steps(model_type, BLOCKS))
 
 
-@pytest.mark.long
 def test_recomputation_within_microbatches(five_steps):
-    changed = five_steps("lm", BLOCKS, layers={**SAVED, **FLASH, **CHUNKS}, microbatches=2)
+    changed = five_steps(
+        "lm", BLOCKS, layers={"recompute": "minimal_offloaded", **FLASH, **CHUNKS}, microbatches=2
+    )
     assert_same_training(changed, five_steps("lm", BLOCKS, microbatches=2))
 
 

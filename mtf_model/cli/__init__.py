@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from mtf_model.cli import legacy_flags
 from mtf_model.cli.parser import build_parser
-from mtf_model.compat.quiet import quiet_native_code
+from mtf_model.compat.quiet import is_verbose, quiet_native_code
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 
 _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (UsageError, TrainingError, OSError) as error:
-        if os.environ.get("MTF_MODEL_VERBOSE", "0") != "0":
+        if is_verbose():
             raise
         print(f"mtf-model: error: {error}", file=sys.stderr)
         if isinstance(error, HostLostError):

@@ -11,7 +11,7 @@ _NOISY_LOGGERS = ("tensorflow", "absl")
 _NOISY_MODULES = r"(tensorflow|tensorflow_estimator|mesh_tensorflow|oauth2client|googleapiclient)\b"
 
 
-def _verbose() -> bool:
+def is_verbose() -> bool:
     return os.environ.get("MTF_MODEL_VERBOSE", "0") != "0"
 
 
@@ -20,7 +20,7 @@ def quiet_native_code(overrule: bool = False) -> None:
 
     The command overrules a level, since any parent that has imported TensorFlow passes one down.
     """
-    if not _verbose():
+    if not is_verbose():
         if overrule or "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
             os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -32,7 +32,7 @@ def quiet_loggers() -> Iterator[None]:
 
     Errors are dropped too: TPUEstimator logs each one that it is about to raise.
     """
-    loggers = [] if _verbose() else [logging.getLogger(name) for name in _NOISY_LOGGERS]
+    loggers = [] if is_verbose() else [logging.getLogger(name) for name in _NOISY_LOGGERS]
 
     def drop(_: logging.LogRecord) -> bool:
         return False
@@ -52,7 +52,7 @@ def quiet_loggers() -> Iterator[None]:
 @contextlib.contextmanager
 def quiet_libtpu() -> Iterator[None]:
     """Drops the tip about tcmalloc that libtpu prints when JAX imports it, TPU or no TPU."""
-    with contextlib.nullcontext() if _verbose() else contextlib.redirect_stderr(io.StringIO()):
+    with contextlib.nullcontext() if is_verbose() else contextlib.redirect_stderr(io.StringIO()):
         yield
 
 
@@ -61,7 +61,7 @@ def quiet_native_writes() -> Iterator[None]:
     """Drops what C++ code writes straight to standard error, as libtpu does when it starts."""
     saved = os.dup(2)
     try:
-        if not _verbose():
+        if not is_verbose():
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), 2)
         yield

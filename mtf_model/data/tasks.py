@@ -18,6 +18,7 @@ from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.notices import log
 from mtf_model.plan.batch import Lengths
+from mtf_model.storage import cause_of
 
 _MOST_NAMES_LISTED = 12
 
@@ -65,8 +66,7 @@ class TaskReader:
                     record = {name: value.numpy() for name, value in record.items()}
                 yield record
         except tf.errors.OpError as error:
-            cause = error.message.split("}} ")[-1].split("\n\t")[0].strip()
-            raise UsageError(f"The task {task.name!r} cannot be read: {cause}") from None
+            raise UsageError(f"The task {task.name!r} cannot be read: {cause_of(error)}") from None
 
     def _dataset(self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None) -> Any:
         return seedable_and_untrimmed(task).get_dataset(

@@ -145,8 +145,9 @@ class Recomputed(Marker):
 
         (now, gradients), operations = mesh_graph.apart(self.graph, backward)
         saved = {now.get(t, t): (t, value) for t, value in zip(self.saved, stored, strict=True)}
-        roots = [gradient.operation for gradient in gradients if gradient is not None]
-        needed = mesh_graph.needed_for(roots, given={*saved, *read, *arriving})
+        given = {*saved, *mesh_graph.read_from_outside(operations, arriving)}
+        roots = [gradient.operation for gradient in gradients if gradient and gradient not in given]
+        needed = mesh_graph.needed_for(roots, given)
         operations = [operation for operation in operations if operation in needed]
         used = list(dict.fromkeys(t for op in operations for t in op.inputs if t in saved))
 

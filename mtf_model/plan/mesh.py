@@ -91,6 +91,12 @@ def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
+def parse_device(name: str) -> tuple[str, int] | None:
+    """Returns the kind and number in a name such as "gpu:0" or "/device:CPU:1", if it is one."""
+    match = re.search(r"(?i)(cpu|gpu):(\d+)$", name)
+    return (match[1].lower(), int(match[2])) if match else None
+
+
 def parse_axes(mesh_shape: Any) -> Axes:
     """Reads "batch:2,model:2", a dict, a list of pairs or an `mtf.Shape`."""
     pairs = _pairs("mesh_shape", mesh_shape, example="batch:2,model:2")

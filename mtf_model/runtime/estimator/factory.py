@@ -1,6 +1,5 @@
 """Makes a `TPUEstimator` for a model's hardware."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat.control_flow import build_with_v1_loops
 from mtf_model.errors import UsageError
+from mtf_model.plan.mesh import parse_device
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.estimator.cloud_tpu import find_tpu
 
@@ -58,12 +58,12 @@ def _session_config(settings: Settings) -> Any:
     config.graph_options.rewrite_options.disable_meta_optimizer = bool(settings.tpu)
     gpus = len(tf.config.list_physical_devices("GPU"))
     for name in filter(None, settings.mesh_devices or ()):
-        match = re.search(r"(?i)(cpu|gpu):(\d+)$", name)
-        if not match or (match[1].lower() == "gpu" and int(match[2]) >= gpus):
+        device = parse_device(name)
+        if not device or (device[0] == "gpu" and device[1] >= gpus):
             raise UsageError(
                 f"mesh_devices names {name!r}, which is not a device here: TensorFlow finds "
                 f"{gpus} GPUs. Use names such as 'gpu:0' or 'cpu:0'."
             )
-        if match[1].lower() == "cpu":
-            config.device_count["CPU"] = max(config.device_count["CPU"], int(match[2]) + 1)
+        if device[0] == "cpu":
+            config.device_count["CPU"] = max(config.device_count["CPU"], device[1] + 1)
     return config

@@ -1,7 +1,6 @@
 """Where arrays live: layout rules turned into JAX shardings over real or virtual devices."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from jax.experimental import mesh_utils
 from mtf_model.compat import jax_devices
 from mtf_model.errors import UsageError
 from mtf_model.graph.program import Dimensions
-from mtf_model.plan.mesh import Mesh
+from mtf_model.plan.mesh import Mesh, parse_device
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
 
@@ -75,8 +74,7 @@ def devices_for(plan: Plan, settings: Settings) -> list[Any]:
 
 
 def _named_devices(names: Sequence[str]) -> list[Any]:
-    matches = [re.search(r"(?i)(cpu|gpu):(\d+)$", name) for name in names]
-    places = [(match[1].lower(), int(match[2])) for match in matches if match]
+    places = list(filter(None, map(parse_device, names)))
     if len(set(places)) != len(names) or len({kind for kind, _ in places}) > 1:
         raise UsageError(
             f"mesh_devices={list(names)} must name different devices of one kind on the xla "
