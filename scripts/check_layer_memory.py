@@ -48,9 +48,13 @@ def model(folder: str, name: str, length: int, **settings: Any) -> MtfModel:
     )
 
 
-def compiled(name: str, length: int = LENGTH) -> dict[str, Any]:
+def planned(name: str, length: int, compile: bool = False) -> dict[str, Any]:
     slice_ = {"tpu_topology": "v6e-1", "model_parallelism": 1, "batch_size": ROWS}
-    plan = model("unused", name, length, **slice_).plan(compile=True, vocab_size=TOKENS)
+    return model("unused", name, length, **slice_).plan(compile=compile, vocab_size=TOKENS)
+
+
+def compiled(name: str, length: int = LENGTH) -> dict[str, Any]:
+    plan = planned(name, length, compile=True)
     device, host = plan["temporary_bytes_per_device"], plan["host_bytes_per_device"]
     estimate = plan["estimated_memory"]["activations"]
     print(
@@ -73,7 +77,7 @@ def seconds_a_step(name: str) -> float:
     times: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         timing = {"log_every": 1, "callbacks": [lambda _: times.append(time.perf_counter())]}
-        model(folder, name, LENGTH, batch_size=1, iterations_per_loop=1, **timing).train(task, 5)
+        model(folder, name, LENGTH, batch_size=1, iterations_per_loop=1, **timing).train(task, 4)
     return statistics.median(b - a for a, b in itertools.pairwise(times))
 
 
@@ -82,14 +86,14 @@ def check_memory(pattern: str) -> None:
     if len(got) < len(OPTIONS):
         return
     device = {name: figures["device"] for name, figures in got.items()}
-    flash, sparse = (compiled(name, 4 * LENGTH) for name in ("flash", "sparse"))
+    flash, sparse = compiled("flash", 4 * LENGTH), planned("sparse", 4 * LENGTH)["flops_per_step"]
     claims = {
         "full needs at most a third of none": 3 * device["full"] <= device["none"],
         "minimal lies between": device["full"] < device["minimal"] < device["none"],
         "offloading moves memory to the host": device["minimal_offloaded"] < device["minimal"]
         and got["minimal_offloaded"]["host"] > 0,
         "flash needs at most five times the memory": flash["device"] <= 5 * device["flash"],
-        "sparse attention's arithmetic is linear": sparse["flops"] == 4 * got["sparse"]["flops"],
+        "sparse attention's arithmetic is linear": sparse == 4 * got["sparse"]["flops"],
     }
     if failed := [claim for claim, holds in claims.items() if not holds]:
         sys.exit(f"These do not hold: {failed}")

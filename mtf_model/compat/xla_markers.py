@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.compiler.xla.experimental import xla_sharding
 
 
@@ -27,3 +29,16 @@ def split(tensor: Any, mesh_shape: Sequence[int], axes: Sequence[int]) -> Any:
     if max(axes, default=-1) < 0:
         return xla_sharding.replicate(tensor, use_sharding_op=True)
     return xla_sharding.mesh_split(tensor, devices, list(axes), use_sharding_op=True)
+
+
+def float32_product(
+    left: Any, right: Any, summed: Sequence[Sequence[int]], batch: Sequence[Sequence[int]]
+) -> Any:
+    """Returns XLA's general product in float32. `summed` and `batch` have each operand's axes."""
+    numbers = xla_data_pb2.DotDimensionNumbers(
+        lhs_contracting_dimensions=summed[0],
+        rhs_contracting_dimensions=summed[1],
+        lhs_batch_dimensions=batch[0],
+        rhs_batch_dimensions=batch[1],
+    )
+    return xla.dot_general(left, right, numbers, preferred_element_type=tf.float32, use_v2=True)

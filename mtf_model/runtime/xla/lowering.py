@@ -37,7 +37,9 @@ def lower(
 
     def function(state: Tensors, batch: Tensors, step: Any, seed: Any) -> tuple[Tensors, Tensors]:
         matrices = {name: state[name] for name in sorted(transposed)}
-        mesh_impl = PureMesh({**state, **{n: tf.transpose(m) for n, m in matrices.items()}})
+        mesh_impl = PureMesh(
+            {**state, **{n: tf.transpose(m) for n, m in matrices.items()}}, platform
+        )
         with tracing(outline.program, platform, batch, step, seed) as (mesh, built):
             if platform != "cpu":
                 markers.use_host_memory(mesh.graph)

@@ -102,7 +102,7 @@ def _trace(outline: Outline, platform: str, stages: int) -> list[Callable[..., A
     ends = []
 
     def whole_step(state: Tensors, batch: Tensors, step: Any, seed: Any) -> None:
-        mesh_impl = PureMesh(state)
+        mesh_impl = PureMesh(state, platform)
         with lowering.tracing(outline.program, platform, batch, step, seed) as (mesh, built):
             pieces = pieces_of(built, stages)
             for operation in {t.operation for piece in pieces for t in piece.takes.values()}:

@@ -8,6 +8,7 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 from mtf_model.errors import UsageError
+from mtf_model.runtime.xla import cpu_products
 
 _NEW_VALUE = {
     mtf.assign_slice: lambda old, value: value,
@@ -23,8 +24,9 @@ class PureMesh(mtf.placement_mesh_impl.PlacementMeshImpl):  # type: ignore[misc]
         assigned: The new value of each variable that the graph assigns to.
     """
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], platform: str) -> None:
         super().__init__([], [], [""])
+        self.einsum = cpu_products.einsum if platform == "cpu" else tf.einsum
         self.assigned: dict[str, Any] = {}
         self.LaidOutVariable = functools.partial(_Argument, state)
 

@@ -14,6 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph, xla_markers
 from mtf_model.graph.outline import Outline
+from mtf_model.runtime.xla import cpu_products
 
 _MOST_ROWS = 128
 
@@ -64,7 +65,7 @@ def _lower(rows: Any, matrix: Any, stored: Any, output: Any, lowering: Any) -> N
         flat = tf.reshape(row_values, [-1, rows.shape.dims[-1].size])
         left = matrix_values if stored is None else stored
         # Without the barrier, XLA undoes the transposition by swapping the operands back.
-        (product,) = xla_markers.barrier(tf.matmul(left, flat, transpose_b=True))
+        (product,) = xla_markers.barrier(cpu_products.einsum("nk,mk->nm", left, flat))
         return tf.reshape(tf.transpose(product), output.shape.to_integer_list)
 
     operands = (lowering.tensors[rows], lowering.tensors[matrix])
