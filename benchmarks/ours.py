@@ -2,7 +2,11 @@
 
 import sys
 import tempfile
+import time
+from typing import Any
 
+import jax
+import numpy as np
 import seqio
 import tensorflow as tf
 import workloads
@@ -10,7 +14,9 @@ import workloads
 from mtf_model import MtfModel
 
 
-def train(model_dir: str) -> None:
+def train(model_dir: str, precision: str, blocks: str | None = None) -> None:
+    """Fine-tunes the model, or trains one like it with so many blocks in each stack."""
+
     def rows(split: str, shuffle_files: bool) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(workloads.train_batch()).repeat()
 
@@ -27,31 +33,59 @@ def train(model_dir: str) -> None:
         batch_size=workloads.TRAIN_ROWS,
         sequence_length=workloads.TRAIN_LENGTHS,
         learning_rate_schedule=workloads.LEARNING_RATE,
-        precision="float32",
+        precision=precision,
         # One step at a time, so that nothing runs during the other contender's turn.
         iterations_per_loop=1,
         log_every=1,
         callbacks=[between_steps],
+        gin_file=blocks and "t5.1.0.small",
+        extra_gin_bindings=blocks and f"num_layers = {blocks}",
     )
     turns.begin()
-    model.finetune(task, 10**6, model_dir)
+    model.train(task, 10**6, None if blocks else model_dir)
 
 
-def decode(model_dir: str) -> None:
+def decode(model_dir: str, precision: str) -> None:
     model = MtfModel(
         model_dir,
         vocabulary=seqio.PassThroughVocabulary(workloads.VOCAB_SIZE, eos_id=1),
         batch_size=workloads.DECODE_ROWS,
         sequence_length=workloads.DECODE_LENGTHS,
-        precision="float32",
+        precision=precision,
         extra_gin_bindings=[workloads.NEVER_END],
     )
     inputs = workloads.decode_batch()[:, :-1].tolist()  # The model adds the last token itself.
-    turns = workloads.Turns()
-    while True:
-        turns.begin()
-        turns.end(model.generate(inputs))
+    workloads.Turns().repeat(lambda: model.generate(inputs))
+
+
+def short(model_dir: str, precision: str) -> None:
+    model = MtfModel(
+        model_dir,
+        vocabulary="google-t5/t5-small",
+        sequence_length=workloads.SHORT_LENGTHS,
+        precision=precision,
+    )
+    workloads.Turns().repeat(lambda: model.generate(workloads.SHORT_TEXT))
+
+
+def products(_: str, precision: str) -> None:
+    """Finds the machine's best rate of matrix products, in FLOP a second, under NumPy or XLA."""
+    host = np.ones((2048, 2048), np.float32)
+    device = jax.numpy.asarray(host, precision)
+    ways = [
+        lambda: (device @ device).block_until_ready(),
+        *[lambda: host @ host] * (precision == "float32"),
+    ]
+
+    def rate(way: Any) -> float:
+        start = time.perf_counter()
+        way()
+        return 2 * 2048**3 / (time.perf_counter() - start)
+
+    workloads.Turns().repeat(lambda: max(rate(way) for way in ways * 3))
 
 
 if __name__ == "__main__":
-    {"train": train, "decode": decode}[sys.argv[1]](sys.argv[2])
+    {"train": train, "decode": decode, "short": short, "products": products}[sys.argv[1]](
+        *sys.argv[2:]
+    )

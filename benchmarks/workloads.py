@@ -1,13 +1,16 @@
 """The work that every contender does, and the protocol by which it is timed.
 
-A contender is a process that does one workload, once for each line on its standard input, and
-answers each with a line of JSON. This file must also run on the original's Python 3.10.
+A contender is started as `SCRIPT WORKLOAD MODEL PRECISION`. It does the workload once for each line
+on its standard input, and answers each with a line of JSON.
+This file must also run on the original's Python 3.10.
 """
 
 import json
 import os
+import resource
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,10 @@ import numpy as np
 VOCAB_SIZE = 32100
 TRAIN_ROWS, TRAIN_LENGTHS = 8, {"inputs": 128, "targets": 32}
 DECODE_ROWS, DECODE_LENGTHS = 16, {"inputs": 64, "targets": 32}
+SHORT_TEXT, SHORT_LENGTHS = (
+    "translate English to German: The house is small.",
+    {"inputs": 16, "targets": 16},
+)
 LEARNING_RATE = 0.001
 # With this, every row takes all 32 greedy steps.
 NEVER_END = "Unitransformer.sample_autoregressive.never_end = True"
@@ -45,4 +52,14 @@ class Turns:
 
     def end(self, result: Any = None) -> None:
         seconds = time.perf_counter() - self._start
-        print(json.dumps({"seconds": seconds, "result": result}), flush=True)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(json.dumps({"seconds": seconds, "result": result, "peak": peak}), flush=True)
+
+    def repeat(self, work: Callable[[], Any]) -> None:
+        while True:
+            self.begin()
+            self.end(work())
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))

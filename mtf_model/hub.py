@@ -1,6 +1,7 @@
 """Fetches the few files that a model needs from the Hugging Face Hub."""
 
 import contextlib
+import functools
 import io
 import re
 import sys
@@ -23,6 +24,12 @@ def could_be_a_name(text: str) -> bool:
 
 def download(name: str, patterns: Sequence[str]) -> str:
     """Returns the local folder with the model's matching files, from the cache if it can."""
+    return _download(name, tuple(patterns))
+
+
+# A model opens its vocabulary for every call, and should ask the Hub only once.
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...]) -> str:
     import huggingface_hub  # Slow to import, and needed only here.
 
     try:

@@ -52,6 +52,13 @@ def virtual_cpus(count: int) -> list[Any]:
     return list(xla_client.make_cpu_client(num_devices=count).devices())
 
 
+@functools.cache
+def inline_cpu() -> list[Any]:
+    """Returns one CPU device that runs a program in the calling thread, and so in its heap."""
+    default_devices()
+    return list(xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices())
+
+
 def simulated_tpu(name: str, **options: Any) -> list[Any]:
     """Returns compile-only devices for a slice such as "v5e:2x4"."""
     default_devices()

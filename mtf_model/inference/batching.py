@@ -9,7 +9,8 @@ from mtf_model.data.packing import padded_batch
 from mtf_model.data.tokenizing import Tokens
 from mtf_model.preparation import Prepared
 
-# Batches have this many rows, or 4, 16, ... times as many, up to the batch size if one was given.
+# Unless there is just one example, batches have this many rows, or 4, 16, ... times as many,
+# up to the batch size if one was given.
 _FEW_ROWS = 16
 _SHORTEST_ROW = 64
 # With this many examples, shorter rows save more time than their shapes take to compile.
@@ -66,6 +67,8 @@ def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
 
 def _rows(prepared: Prepared, count: int) -> int:
     plan = prepared.plan
+    if count == 1:
+        return plan.mesh.replicas
     few = _FEW_ROWS + -_FEW_ROWS % plan.mesh.replicas
     if prepared.settings.batch_size is None:
         return few

@@ -62,7 +62,8 @@ def devices_for(plan: Plan, settings: Settings) -> list[Any]:
     if settings.mesh_devices:
         return _named_devices(settings.mesh_devices)
     if plan.platform == "cpu":
-        return jax_devices.virtual_cpus(plan.whole_mesh.size)
+        count = plan.whole_mesh.size
+        return jax_devices.inline_cpu() if count == 1 else jax_devices.virtual_cpus(count)
     devices = jax_devices.default_devices()
     if devices[0].platform != plan.platform:
         raise UsageError(

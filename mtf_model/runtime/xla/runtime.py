@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mtf_model.checkpoint.weights import Weights
+from mtf_model.compat.heap import keeping_freed_memory
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.plan.plan import Plan
@@ -24,7 +25,7 @@ class XlaRuntime:
     max_runners = 32
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
-        self._settings = settings
+        self._plan, self._settings = plan, settings
         self._stages = stage_placements(plan, devices_for(plan, settings), settings.fully_sharded)
         # Only training is pipelined. All else runs on the first stage's devices.
         self._placement = self._stages[0]
@@ -32,13 +33,19 @@ class XlaRuntime:
         cache.keep_compiled_programs()
 
     def train(self, training: Training) -> None:
-        outline, observer = training.outline, training.observer
+        outline = training.outline
         trainer: Pipeline | WholeStep
         if len(self._stages) > 1:
             trainer = Pipeline(outline, self._stages, training.state)
         else:
             trainer = WholeStep(outline, self._placement, training.state, self._settings.autostack)
 
+        is_inline = self._placement.platform == "cpu" and self._plan.whole_mesh.size == 1
+        with keeping_freed_memory() if is_inline else contextlib.nullcontext():
+            self._take_steps(trainer, training)
+
+    def _take_steps(self, trainer: Pipeline | WholeStep, training: Training) -> None:
+        observer = training.observer
         # The host runs ahead of the devices, by up to `iterations_per_loop` steps.
         in_flight: collections.deque[tuple[int, Any]] = collections.deque()
         for step in range(training.first_step + 1, training.last_step + 1):

@@ -1,0 +1,47 @@
+"""CTranslate2 as a contender, in an environment of its own."""
+
+import json
+import pathlib
+import sys
+
+import ctranslate2
+import sentencepiece
+import workloads
+
+
+class Translator:
+    def __init__(self, folder: str, precision: str) -> None:
+        self.model = ctranslate2.Translator(
+            folder, "auto", compute_type=precision, intra_threads=workloads.cores()
+        )
+        self.pieces = sentencepiece.SentencePieceProcessor(f"{folder}/spiece.model")
+
+    def translate(self, texts: list[str], **options: float) -> list[str]:
+        sources = [[*self.pieces.encode(text, out_type=str), "</s>"] for text in texts]
+        results = self.model.translate_batch(sources, **options)
+        return [self.pieces.decode(result.hypotheses[0]) for result in results]
+
+
+def decode(folder: str, precision: str) -> None:
+    model, steps = Translator(folder, precision).model, workloads.DECODE_LENGTHS["targets"]
+    tokens = json.loads(pathlib.Path(folder, "shared_vocabulary.json").read_text())
+    # The converter names the padding rows after real tokens, so a name's first number counts.
+    ids = {token: number for number, token in reversed(list(enumerate(tokens)))}
+    sources = [[tokens[number] for number in row] for row in workloads.decode_batch()]
+
+    def work() -> list[list[int]]:
+        results = model.translate_batch(
+            sources, beam_size=1, min_decoding_length=steps, max_decoding_length=steps
+        )
+        return [[ids[token] for token in result.hypotheses[0]] for result in results]
+
+    workloads.Turns().repeat(work)
+
+
+def short(folder: str, precision: str) -> None:
+    translator = Translator(folder, precision)
+    workloads.Turns().repeat(lambda: translator.translate([workloads.SHORT_TEXT], beam_size=1)[0])
+
+
+if __name__ == "__main__":
+    {"decode": decode, "short": short}[sys.argv[1]](*sys.argv[2:])
