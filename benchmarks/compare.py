@@ -79,15 +79,6 @@ class Benchmark:
         _check_outputs(ours, theirs)
         show("One short `generate`: CTranslate2", ours.seconds, theirs.seconds)
 
-    def depth(self) -> None:
-        seconds = []
-        for blocks in (6, 24):
-            with started([*self._ours("train", "float32"), blocks]) as contender:
-                contender.take_turn()
-            first, second = (reply["seconds"] for reply in contender.replies)
-            seconds.append([first - second])
-        show("Tracing and compiling 6 blocks a stack: 24 blocks", *seconds)
-
     def _ours(self, workload: str, precision: str) -> list[Any]:
         return [sys.executable, "ours.py", workload, self._model, precision]
 

@@ -14,9 +14,7 @@ import workloads
 from mtf_model import MtfModel
 
 
-def train(model_dir: str, precision: str, blocks: str | None = None) -> None:
-    """Fine-tunes the model, or trains one like it with so many blocks in each stack."""
-
+def train(model_dir: str, precision: str) -> None:
     def rows(split: str, shuffle_files: bool) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(workloads.train_batch()).repeat()
 
@@ -38,11 +36,9 @@ def train(model_dir: str, precision: str, blocks: str | None = None) -> None:
         iterations_per_loop=1,
         log_every=1,
         callbacks=[between_steps],
-        gin_file=blocks and "t5.1.0.small",
-        extra_gin_bindings=blocks and f"num_layers = {blocks}",
     )
     turns.begin()
-    model.train(task, 10**6, None if blocks else model_dir)
+    model.train(task, 10**6, model_dir)
 
 
 def decode(model_dir: str, precision: str) -> None:

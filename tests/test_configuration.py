@@ -5,6 +5,7 @@ import pytest
 import toy
 
 from mtf_model import MtfModel, UsageError
+from mtf_model.config import selectors
 
 
 def d_model(directory):
@@ -111,3 +112,21 @@ def test_a_directorys_config_imports_nothing_and_gives_no_hardware(
     config.write_text(config.read_text() + "SelfAttention.retired_trick = True\n")
     with pytest.raises(UsageError, match=r"SelfAttention has no parameter 'retired_trick'"):
         MtfModel(copy_of_trained)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "method"),
+    [("bitransformer", "Bitransformer.decode"), ("lm", "Unitransformer.sample_autoregressive")],
+)
+def test_gin_gives_the_decoding_defaults(model_type, method, trained):
+    model = MtfModel(trained(model_type), extra_gin_bindings=f"{method}.temperature = 9.0")
+    from_gin, as_given, cooler = (
+        model.generate(toy.INPUTS, temperature=given, seed=1) for given in (None, 9.0, 0.1)
+    )
+    assert from_gin == as_given != cooler
+
+
+def test_every_configurable_that_is_treated_specially_exists():
+    names = [v for k, v in vars(selectors).items() if k.isupper() and k[0] != "_"]
+    for name in filter(lambda value: isinstance(value, str), names):
+        assert gin.get_configurable(name)
