@@ -1,5 +1,6 @@
 """Every way of splitting a model computes what one device does."""
 
+import contextlib
 import shutil
 import socket
 import subprocess
@@ -154,15 +155,11 @@ def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tm
     assert_same_training(split, whole)
 
 
-def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_path):
-    split = from_step_0(five_steps("lm", DROPOUT), tmp_path / "split")
-    first, second = start_two_hosts(split, data, 10**6)
+@contextlib.contextmanager
+def then_the_second_dies(first, second):
+    """Kills the second host after the block, and checks that the first says so and exits."""
     try:
-        deadline = time.monotonic() + 300
-        while not (split / "model.ckpt-20.index").exists():
-            assert first.poll() is None
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+        yield
         second.kill()
         _, errors = first.communicate(timeout=120)
     finally:
@@ -170,6 +167,17 @@ def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_pa
         second.kill()
     assert first.returncode == 1, errors
     assert "Another host of this run has stopped" in errors.splitlines()[-1]
+
+
+def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_path):
+    split = from_step_0(five_steps("lm", DROPOUT), tmp_path / "split")
+    first, second = start_two_hosts(split, data, 10**6)
+    with then_the_second_dies(first, second):
+        deadline = time.monotonic() + 300
+        while not (split / "model.ckpt-20.index").exists():
+            assert first.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
 
 
 STUCK_HOST = """
@@ -186,13 +194,6 @@ def test_a_host_that_is_stuck_waiting_for_a_dead_one_exits_too():
     command = [sys.executable, "-c", STUCK_HOST, free_address()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     first, second = (subprocess.Popen([*command, index], **pipes) for index in "01")
-    try:
+    with then_the_second_dies(first, second):
         for host in (first, second):
             assert "joined\n" in iter(host.stdout.readline, "")
-        second.kill()
-        _, errors = first.communicate(timeout=120)
-    finally:
-        first.kill()
-        second.kill()
-    assert first.returncode == 1, errors
-    assert "Another host of this run has stopped" in errors.splitlines()[-1]

@@ -48,7 +48,7 @@ def _as_product(operation: Any) -> tuple[Any, Any] | None:
     rows, matrix = operation.inputs
     if not isinstance(matrix.operation, mtf.Variable) or matrix.shape.ndims != 2:
         return None
-    if isinstance(rows.operation, mtf.OneHotOperation) or not rows.shape.dims:
+    if mesh_graph.is_lookup(operation) or not rows.shape.dims:
         return None
     *leading, inner = rows.shape.dims
     outer = [dimension for dimension in matrix.shape.dims if dimension != inner]
