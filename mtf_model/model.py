@@ -97,6 +97,7 @@ class MtfModel:
         precision: str | None = None,
         weight_dtype: str = "float32",
         checkpoint_dtype: str = "float32",
+        quantize: str | None = None,
         layers: Mapping[str, Any] | None = None,
         microbatches: int | None = None,
         pipeline_stages: int | None = None,

@@ -142,6 +142,11 @@ def rule_pairs(layout_rules: Any) -> Any:
     )
 
 
+def variables_of(operation: Any) -> list[Any]:
+    """Returns the variables that a ReadVariable reads, or that an Assign writes."""
+    return list(operation._variables) if isinstance(operation, mtf.Assign) else [operation._var]
+
+
 def drop_variables(graph: Any, variables: Container[Any]) -> None:
     """Removes variables that no operation reads."""
     for each in (graph.operations, graph.all_variables, graph.trainable_variables):

@@ -4,6 +4,7 @@ Each patch lasts only while one graph is being built.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,6 +59,11 @@ def editing_logits(
     return _replaced(stack, "_call_internal", call_and_edit)
 
 
+def wrapping_attention(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Sends dot-product attention through `wrapper(attention, *its_arguments)`."""
+    return _replaced(attention, "attention", functools.partial(wrapper, attention.attention))
+
+
 def wrapping_beam_search(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Sends a Unitransformer's beam search through `wrapper(beam_search, *its_arguments)`.
 
@@ -70,20 +76,27 @@ def wrapping_beam_search(wrapper: Callable[..., Any]) -> contextlib.AbstractCont
 
 
 @contextlib.contextmanager
-def stopping_beam_search(go_on: Callable[..., Any]) -> Iterator[list[Any]]:
+def steering_beam_search(go_on: Callable[..., Any], carried: list[Any]) -> Iterator[list[Any]]:
     """Replaces the condition of beam search's loop, and collects the loop's final state.
 
     The built-in condition stops before the n best are known, so that they depend on the batch.
     The state is: step, live ids, live log-probabilities, finished ids, finished scores, finished
-    flags, then the decoder's cache.
+    flags, then the decoder's states.
+
+    The tensors in `carried` go round the loop too, and are not reordered with the beams. The list
+    holds their current values while a step is built, and the step puts the next ones in it.
     """
     namespace = mtf.beam_search.mtf
     while_loop = namespace.while_loop
     final_state: list[Any] = []
 
-    def loop(_: Any, *args: Any, **kwargs: Any) -> Any:
+    def loop(_: Any, body: Callable[..., Any], inputs: list[Any], **options: Any) -> Any:
+        def carrying(*state: Any) -> list[Any]:
+            carried[:] = state[len(inputs) :]
+            return [*body(*state[: len(inputs)]), *carried]
+
         with _replaced(namespace, "while_loop", while_loop):
-            final_state.extend(while_loop(go_on, *args, **kwargs))
+            final_state.extend(while_loop(go_on, carrying, [*inputs, *carried], **options))
         return final_state
 
     with _replaced(namespace, "while_loop", loop):

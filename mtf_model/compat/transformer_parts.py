@@ -81,3 +81,25 @@ def relative_bias(layer: Any, context: Any) -> Callable[[Any], Any] | None:
 def mask_as_bias(visible: Any, dtype: Any) -> Any:
     """Is `visibility_mask_to_attention_bias`, whose -1e9 would be infinite in float16."""
     return mtf.cast(mtf.logical_not(visible), dtype) * (-1e4 if dtype == tf.float16 else -1e9)
+
+
+def plain_attention_kind(context: Any, k: Any, v: Any) -> str | None:
+    """Returns "self" or "encoder" if these are the cached keys and values of a stock layer."""
+    if context is None or context.mode not in ("first_part", "incremental") or k is v:
+        return None
+    call = getattr(type(getattr(context, "current_layer", None)), "call", None)
+    if call is transformer_layers.SelfAttention.call:
+        return "self" if context.new_states[-2:] == [k, v] else None
+    if call is transformer_layers.EncDecAttention.call:
+        return "encoder" if any(state[:2] == (k, v) for state in _tuples(context)) else None
+    return None
+
+
+def _tuples(context: Any) -> list[tuple[Any, ...]]:
+    return [state for state in context.constant_states if isinstance(state, tuple)]
+
+
+def parts_of_cache(cache: Any) -> tuple[Any, Any]:
+    """Returns `old` and `new` of `SelfAttention`'s `old * (1 - one_hot) + new * one_hot`."""
+    old, new = (term.operation.inputs[0] for term in cache.operation.inputs)
+    return old, new

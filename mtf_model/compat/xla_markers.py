@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.compiler.xla.experimental import xla_sharding
 
 
@@ -31,14 +30,7 @@ def split(tensor: Any, mesh_shape: Sequence[int], axes: Sequence[int]) -> Any:
     return xla_sharding.mesh_split(tensor, devices, list(axes), use_sharding_op=True)
 
 
-def float32_product(
-    left: Any, right: Any, summed: Sequence[Sequence[int]], batch: Sequence[Sequence[int]]
-) -> Any:
-    """Returns XLA's general product in float32. `summed` and `batch` have each operand's axes."""
-    numbers = xla_data_pb2.DotDimensionNumbers(
-        lhs_contracting_dimensions=summed[0],
-        rhs_contracting_dimensions=summed[1],
-        lhs_batch_dimensions=batch[0],
-        rhs_batch_dimensions=batch[1],
-    )
-    return xla.dot_general(left, right, numbers, preferred_element_type=tf.float32, use_v2=True)
+def overwritten(old: Any, new: Any, axis: int, index: Any) -> Any:
+    """Returns `old` with `new` at one index of an axis, in the same memory where it can."""
+    start = [index if n == axis else 0 for n in range(old.shape.ndims)]
+    return xla.dynamic_update_slice(old, tf.expand_dims(new, axis), tf.stack(start))

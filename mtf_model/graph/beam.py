@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import transformer_hooks
 from mtf_model.errors import UsageError
+from mtf_model.graph.attention_cache import AttentionCache
 from mtf_model.graph.decode import prompt_lengths, with_room_to_continue
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built
@@ -59,11 +60,13 @@ class BeamSearch:
                 f"{self.network.output_vocab_size}, or the first step cannot fill the beams."
             )
         outputs: dict[str, Any] = {}
-        search = functools.partial(self._search, outputs)
+        cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
+        search = functools.partial(self._search, outputs, cache)
         if self.network.continues_prompts:
-            outputs["outputs"] = self._continue(model, inputs, search)
+            with cache.active():
+                outputs["outputs"] = self._continue(model, inputs, search)
         else:
-            with transformer_hooks.wrapping_beam_search(search):
+            with cache.active(), transformer_hooks.wrapping_beam_search(search):
                 outputs["outputs"] = model.decode(
                     inputs,
                     variable_dtype=self.network.variable_dtype,
@@ -105,6 +108,7 @@ class BeamSearch:
     def _search(
         self,
         outputs: dict[str, Any],
+        cache: AttentionCache,
         beam_search: Any,
         logits_fn: Any,
         initial_ids: Any,
@@ -117,8 +121,17 @@ class BeamSearch:
             options["num_prefilter"] = None
             if self.network.mesh.ways("vocab") == 1:
                 options["layout"] = None
-        with transformer_hooks.stopping_beam_search(self._goes_on) as state:
-            result = beam_search(logits_fn, initial_ids, self.alpha, **options)
+        kept, others = cache.apart(options["states"])
+        options["states"] = [cache.first_ancestry(initial_ids), *others]
+
+        def logits_with_cache(step: Any, ids: Any, states: Any) -> Any:
+            cache.ancestry = states[0]
+            logits, new_states = logits_fn(step, ids, cache.together(kept, states[1:]))
+            kept[:], new_others = cache.apart(new_states)
+            return logits, [cache.ancestry, *new_others]
+
+        with transformer_hooks.steering_beam_search(self._goes_on, kept) as state:
+            result = beam_search(logits_with_cache, initial_ids, self.alpha, **options)
         live_ids, live_log_probs, finished_ids, finished_scores = state[1:5]
         outputs.update(
             live_ids=live_ids,

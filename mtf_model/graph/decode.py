@@ -11,6 +11,7 @@ import mesh_tensorflow as mtf
 from mtf_model.compat import transformer_hooks
 from mtf_model.errors import UsageError
 from mtf_model.graph import sampling
+from mtf_model.graph.attention_cache import AttentionCache
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built
 
@@ -38,7 +39,8 @@ class Decode:
 
         # Mesh TensorFlow takes the largest logit, after the sampler has left only one standing.
         options = {"temperature": 0.0, "sampling_keep_top_k": -1}
-        with self._sampling(model, features):
+        cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
+        with self._sampling(model, features), cache.active():
             if self.network.continues_prompts:
                 outputs = model.sample_autoregressive(
                     with_room_to_continue(model, inputs, self.steps),

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from mtf_model.compat import mesh_graph, xla_markers
-from mtf_model.layers.markers import Barrier, Resplit, ToDevice, ToHost
+from mtf_model.layers.markers import Barrier, Resplit, ToDevice, ToHost, Written
 from mtf_model.plan.mesh import Mesh
 
 
@@ -15,6 +15,23 @@ def use_barriers(graph: Any) -> None:
 def use_host_memory(graph: Any) -> None:
     _lower_all(graph, ToHost, functools.partial(xla_markers.move, "MoveToHost"))
     _lower_all(graph, ToDevice, functools.partial(xla_markers.move, "MoveToDevice"))
+
+
+def use_writes_in_place(graph: Any) -> None:
+    for operation, _ in mesh_graph.walk(graph.operations):
+        if isinstance(operation, Written):
+            write = functools.partial(_write, operation.axis)
+            mesh_graph.lower_with(operation, functools.partial(operation.lower_as, write))
+
+
+def _write(axis: int, _: Any, old: Any, new: Any, position: Any) -> list[Any]:
+    # Without the barrier, XLA repeats the write for each reader, and so has to copy the cache.
+    return [
+        *xla_markers.barrier(xla_markers.overwritten(old, new, axis, position)),
+        old,
+        new,
+        position,
+    ]
 
 
 def use_shardings(graph: Any, mesh: Mesh) -> None:

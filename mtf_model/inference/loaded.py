@@ -69,6 +69,7 @@ class Runners:
             settings.tpu,
             settings.mesh_devices,
             settings.fully_sharded,
+            settings.quantize,
         )
         if self._runtime is None or self._runtime[0] != hardware:
             self.close()

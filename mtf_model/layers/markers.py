@@ -50,3 +50,12 @@ class Resplit(mtf.ReshapeOperation):  # type: ignore[misc]
     def __init__(self, x: Any, old: Any, name: str) -> None:
         new = mtf.Dimension(name, old.size)
         super().__init__(x, mtf.replace_dimensions(x.shape, old, new), name="resplit")
+
+
+class Written(Marker):
+    """Passes on a cache, and notes that it is `old` but for `new` at one scalar position."""
+
+    def __init__(self, cache: Any, old: Any, new: Any, position: Any) -> None:
+        (length,) = (cache.shape - new.shape).dims
+        self.axis = cache.shape.dims.index(length)
+        super().__init__([cache, old, mtf.transpose(new, cache.shape - length), position])

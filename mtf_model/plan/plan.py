@@ -124,6 +124,11 @@ def _runtime(settings: Settings, machine: Machine, stages: int) -> str:
             "fully_sharded=True needs the xla runtime, and this run takes the estimator one. "
             "Leave it out, or set runtime='xla' on the machine that has the devices."
         )
+    if settings.quantize and runtime != "xla":
+        raise UsageError(
+            f"quantize={settings.quantize!r} needs the xla runtime, and neither the estimator one "
+            "nor an export can use it. Leave it out, or set runtime='xla'."
+        )
     if settings.hosts and runtime != "xla":
         raise UsageError(f"hosts={settings.hosts} needs the xla runtime. Set runtime='xla'.")
     return runtime

@@ -4,6 +4,7 @@ import dataclasses
 
 FORMATS = ("float32", "bfloat16")
 ACTIVATION_FORMATS = (*FORMATS, "float16")
+QUANTIZED_FORMATS = ("int8",)
 BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 

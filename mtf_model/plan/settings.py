@@ -12,7 +12,7 @@ from mtf_model.errors import UsageError, one_of, whole_number
 from mtf_model.plan import mesh
 from mtf_model.plan.batch import Lengths, parse_lengths
 from mtf_model.plan.partition import Partition, check_partition
-from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS
+from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS, QUANTIZED_FORMATS
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned")
 RUNTIMES = ("auto", "xla", "estimator")
@@ -53,6 +53,7 @@ class Settings:
     precision: str | None = None
     weight_dtype: str = "float32"
     checkpoint_dtype: str = "float32"
+    quantize: str | None = None
     seed: int | None = None
 
     learning_rate_schedule: Any = None
@@ -171,6 +172,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "runtime": functools.partial(one_of, known=RUNTIMES),
     "model_type": functools.partial(one_of, known=MODEL_TYPES),
     "sequence_length": lambda _, value: parse_lengths(value),
+    "quantize": functools.partial(one_of, known=QUANTIZED_FORMATS),
     "seed": check_seed,
     "partition": check_partition,
     "host_index": functools.partial(whole_number, minimum=0),

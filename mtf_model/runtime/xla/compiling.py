@@ -9,9 +9,11 @@ import numpy as np
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.layers.markers import ToHost
-from mtf_model.runtime.xla.lowering import lower
+from mtf_model.runtime.xla.lowering import lower_inference, lower_training
 from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.stacking import Stacks
+from mtf_model.runtime.xla.weight_forms import Forms
+from mtf_model.runtime.xla.weight_products import WeightProducts
 
 Arrays = Mapping[str, Any]
 
@@ -21,7 +23,7 @@ _SPARING_MEMORY: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limi
 
 def compile_training(outline: Outline, placement: Placement, stacks: Stacks) -> jax.stages.Compiled:
     """Compiles `(buffers, batch, step, seed) -> (buffers, outputs)`, which reuses the buffers."""
-    lowered = lower(outline, placement.platform)
+    lowered = lower_training(outline, placement.platform)
 
     def train_step(buffers: Arrays, batch: Arrays, step: Any, seed: Any) -> tuple[Arrays, Arrays]:
         state = stacks.unstack(buffers)
@@ -40,22 +42,20 @@ def compile_training(outline: Outline, placement: Placement, stacks: Stacks) -> 
 
 
 def compile_inference(
-    outline: Outline, placement: Placement, transposed: frozenset[str] = frozenset()
-) -> jax.stages.Compiled:
-    """Compiles `(state, batch, step, seed) -> outputs`."""
-    lowered = lower(outline, placement.platform, transposed)
-
-    def infer(state: Arrays, batch: Arrays, step: Any, seed: Any) -> Any:
-        return lowered.call(state, batch, step, seed)[1]
-
+    outline: Outline, placement: Placement, quantize: str | None = None
+) -> tuple[jax.stages.Compiled, Forms]:
+    """Compiles `(state, batch, step, seed) -> outputs`, and returns what `state` must hold."""
+    products = WeightProducts(placement.is_one_cpu, quantize)
+    forms = products.forms(outline)
     state = {
-        name: abstract_variable(
-            placement, v.dimensions[:: -1 if name in transposed else 1], v.dtype
+        key: abstract_variable(
+            placement, form.dimensions(outline.variables[form.variable].dimensions), form.dtype
         )
-        for name, v in outline.variables.items()
+        for key, form in forms.items()
     }
-    jitted = jax.jit(infer, out_shardings=placement.everywhere, keep_unused=True)
-    return jitted.lower(state, *abstract_inputs(outline, placement)).compile()
+    lowered = lower_inference(outline, placement.platform, products, state)
+    jitted = jax.jit(lowered.call, out_shardings=placement.everywhere, keep_unused=True)
+    return jitted.lower(state, *abstract_inputs(outline, placement)).compile(), forms
 
 
 def abstract_variable(placement: Placement, dimensions: Any, dtype: Any) -> jax.ShapeDtypeStruct:

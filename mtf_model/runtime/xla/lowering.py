@@ -15,46 +15,56 @@ from mtf_model.compat.eager import eagerly
 from mtf_model.graph import lookups, markers
 from mtf_model.graph.outline import Outline, without_collecting, without_tf_variables
 from mtf_model.graph.program import Built, Program, assemble
-from mtf_model.runtime.xla import cache, thin_products
+from mtf_model.runtime.xla import cache, cpu_top_k
 from mtf_model.runtime.xla.pure_mesh import PureMesh
+from mtf_model.runtime.xla.weight_products import WeightProducts, plain_form
 
 Tensors = Mapping[str, Any]
 
 
-def lower(
-    outline: Outline, platform: str, transposed: frozenset[str] = frozenset()
-) -> jax.export.Exported:
-    """Returns `(state, batch, step, seed) -> (the variables assigned to, outputs)`.
+def lower_training(outline: Outline, platform: str) -> jax.export.Exported:
+    """Returns `(variables, batch, step, seed) -> (the variables assigned to, outputs)`.
 
-    TensorFlow has no TPU kernels, so it always lowers for the CPU. What it emits is plain
-    StableHLO, which is then labelled as fit for any platform.
-
-    Args:
-        outline: The program.
-        platform: What to tune it for: "cpu", "gpu" or "tpu".
-        transposed: The matrices that `state` holds transposed, for `thin_products`.
+    `platform` is what to tune it for: "cpu", "gpu" or "tpu".
     """
 
     def function(state: Tensors, batch: Tensors, step: Any, seed: Any) -> tuple[Tensors, Tensors]:
-        matrices = {name: state[name] for name in sorted(transposed)}
-        mesh_impl = PureMesh(
-            {**state, **{n: tf.transpose(m) for n, m in matrices.items()}}, platform
-        )
+        mesh_impl = PureMesh(state, platform)
         with tracing(outline.program, platform, batch, step, seed) as (mesh, built):
             if platform != "cpu":
                 markers.use_host_memory(mesh.graph)
-            if matrices:
-                thin_products.use_thin_products(mesh.graph, matrices)
-            lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl}, autostack=False)
-        outputs = {name: lowering.export_to_tf_tensor(t) for name, t in built.outputs.items()}
+            outputs = _lowered_outputs(mesh, mesh_impl, built)
         return mesh_impl.assigned, outputs
 
-    state = {
-        name: jax.ShapeDtypeStruct(v.shape[::-1] if name in transposed else v.shape, v.dtype)
-        for name, v in outline.variables.items()
-    }
-    key = cache_key(outline, platform, sorted(transposed))
+    state = {n: jax.ShapeDtypeStruct(v.shape, v.dtype) for n, v in outline.variables.items()}
+    key = cache_key(outline, platform)
     return cache.lowered(key, lambda: exported(function, state, *abstract_inputs(outline)))
+
+
+def lower_inference(
+    outline: Outline, platform: str, products: WeightProducts, state: Tensors
+) -> jax.export.Exported:
+    """Returns `(state, batch, step, seed) -> outputs`. `state` has the shapes of the forms."""
+
+    def function(state: Tensors, batch: Tensors, step: Any, seed: Any) -> Tensors:
+        with tracing(outline.program, platform, batch, step, seed) as (mesh, built):
+            markers.use_writes_in_place(mesh.graph)
+            if products.on_one_cpu:
+                cpu_top_k.use_blocks(mesh.graph)
+            products.use(mesh.graph, state)
+            variables = {v.name: state.get(plain_form(v).key) for v in mesh.graph.all_variables}
+            unread = [v for v in mesh.graph.all_variables if variables[v.name] is None]
+            mesh_graph.drop_variables(mesh.graph, set(unread))
+            return _lowered_outputs(mesh, PureMesh(variables, platform), built)
+
+    state = {key: jax.ShapeDtypeStruct(value.shape, value.dtype) for key, value in state.items()}
+    key = cache_key(outline, platform, products)
+    return cache.lowered(key, lambda: exported(function, state, *abstract_inputs(outline)))
+
+
+def _lowered_outputs(mesh: Any, mesh_impl: PureMesh, built: Built) -> Tensors:
+    lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl}, autostack=False)
+    return {name: lowering.export_to_tf_tensor(t) for name, t in built.outputs.items()}
 
 
 def cache_key(outline: Outline, *choices: Any) -> str | None:
@@ -92,7 +102,11 @@ def tracing(
 
 
 def exported(function: Callable[..., Any], *arguments: Any) -> jax.export.Exported:
-    """Turns a TensorFlow function into StableHLO, for arguments of these shapes."""
+    """Turns a TensorFlow function into StableHLO, for arguments of these shapes.
+
+    TensorFlow has no TPU kernels, so it always lowers for the CPU. What it emits is plain
+    StableHLO, which is then labelled as fit for any platform.
+    """
     export = jax.export.export(
         jax.jit(jax2tf.call_tf(function, has_side_effects=False)),
         platforms=["cpu"],

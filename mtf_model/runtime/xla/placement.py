@@ -27,6 +27,10 @@ class Placement:
         self._jax_mesh = jax.sharding.Mesh(_arranged(devices, sizes), names)
 
     @property
+    def is_one_cpu(self) -> bool:
+        return self.platform == "cpu" and self.mesh.size == 1
+
+    @property
     def everywhere(self) -> jax.sharding.NamedSharding:
         return self._sharding([])
 

@@ -15,6 +15,11 @@ _NEW_VALUE = {
     mtf.assign_add_slice: lambda old, value: old + value,
     mtf.assign_sub_slice: lambda old, value: old - value,
 }
+# TensorFlow runs a compiler pipeline of its own, for 5 ms, to lower each one of these.
+_QUICKER_TO_LOWER: tuple[tuple[Any, Callable[..., Any]], ...] = (
+    (tf.math.reciprocal, lambda x: tf.raw_ops.Inv(x=x)),
+    (tf.nn.relu, lambda x: tf.maximum(x, tf.zeros([], x.dtype))),
+)
 
 
 class PureMesh(mtf.placement_mesh_impl.PlacementMeshImpl):  # type: ignore[misc]
@@ -37,7 +42,7 @@ class PureMesh(mtf.placement_mesh_impl.PlacementMeshImpl):  # type: ignore[misc]
             x.tensor_list[0] if isinstance(x, self.LaidOutTensor) else x
             for x in mtf.convert_args_to_laid_out_tensors(inputs)
         ]
-        result = fn(*slices)
+        result = next((same for slow, same in _QUICKER_TO_LOWER if fn is slow), fn)(*slices)
         if isinstance(result, tuple):
             return tuple(self.LaidOutTensor([part]) for part in result)
         return self.LaidOutTensor([result])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -15,9 +16,10 @@ from mtf_model.graph.program import Batch
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.interface import Runner, Training
-from mtf_model.runtime.xla import cache, compiling, thin_products
+from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
 from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
+from mtf_model.runtime.xla.weight_forms import Form, Forms
 from mtf_model.runtime.xla.whole_step import WholeStep
 
 
@@ -62,11 +64,10 @@ class XlaRuntime:
         return jax.profiler.trace(folder)
 
     def compile(self, outline: Outline) -> Runner:
-        transposed: frozenset[str] = frozenset()
-        if self._placement.platform == "cpu" and self._placement.mesh.size == 1:
-            transposed = thin_products.matrices_to_transpose(outline)
-        compiled = compiling.compile_inference(outline, self._placement, transposed)
-        return _Runner(compiled, transposed, self._loaded)
+        compiled, forms = compiling.compile_inference(
+            outline, self._placement, self._settings.quantize
+        )
+        return _Runner(compiled, forms, self._loaded)
 
 
 class _LoadedWeights:
@@ -74,31 +75,29 @@ class _LoadedWeights:
 
     def __init__(self) -> None:
         self._identity: Hashable = None
-        self._arrays: dict[Hashable, jax.Array] = {}
+        self._arrays: dict[Form, jax.Array] = {}
 
-    def get(self, weights: Weights, name: str, sharding: Any, transposed: bool) -> jax.Array:
+    def get(self, weights: Weights, forms: Forms, shardings: Mapping[str, Any]) -> dict[str, Any]:
         if weights.identity != self._identity:
             self._identity, self._arrays = weights.identity, {}
-        if (name, transposed) not in self._arrays:
-            value = weights.read(name)
-            self._arrays[name, transposed] = put(value.T if transposed else value, sharding)
-        return self._arrays[name, transposed]
+        read = functools.lru_cache(1)(weights.read)  # A variable's forms come one after another.
+        for key, form in forms.items():
+            if form not in self._arrays:
+                self._arrays[form] = put(form.made_from(read(form.variable)), shardings[key])
+        return {key: self._arrays[form] for key, form in forms.items()}
 
 
 class _Runner:
-    def __init__(self, compiled: Any, transposed: frozenset[str], loaded: _LoadedWeights) -> None:
+    def __init__(self, compiled: Any, forms: Forms, loaded: _LoadedWeights) -> None:
         self._compiled = compiled
         self._shardings = compiled.input_shardings[0][0]
-        self._transposed = transposed
+        self._forms = forms
         self._loaded = loaded
 
     def __call__(
         self, weights: Weights, batch: Batch, step: int, seed: int
     ) -> Mapping[str, np.ndarray]:
-        state = {
-            name: self._loaded.get(weights, name, sharding, name in self._transposed)
-            for name, sharding in self._shardings.items()
-        }
+        state = self._loaded.get(weights, self._forms, self._shardings)
         outputs = self._compiled(state, *compiling.placed_inputs(self._compiled, batch, step, seed))
         return {name: np.asarray(value) for name, value in outputs.items()}
 
