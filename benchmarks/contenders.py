@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import pathlib
 import statistics
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-HERE = pathlib.Path(__file__).parent
 WARM_UP_TURNS = 3
 
 
@@ -45,12 +43,10 @@ class Contender:
 
 @contextlib.contextmanager
 def started(command: Sequence[Any]) -> Iterator[Contender]:
-    """Runs a Python, a script of this folder, and its arguments."""
-    python, script, *arguments = map(str, command)
     with tempfile.TemporaryFile("w+") as errors:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
         start = time.perf_counter()
-        with subprocess.Popen([python, HERE / script, *arguments], text=True, **pipes) as process:
+        with subprocess.Popen(list(map(str, command)), text=True, **pipes) as process:
             try:
                 yield Contender(process, start)
             finally:

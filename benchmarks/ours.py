@@ -1,5 +1,6 @@
 """`mtf_model` as a contender, through its public interface, on its default runtime."""
 
+import os
 import sys
 import tempfile
 import time
@@ -47,7 +48,7 @@ def decode(model_dir: str, precision: str) -> None:
         vocabulary=seqio.PassThroughVocabulary(workloads.VOCAB_SIZE, eos_id=1),
         batch_size=workloads.DECODE_ROWS,
         sequence_length=workloads.DECODE_LENGTHS,
-        precision=precision,
+        **_options(precision),
         extra_gin_bindings=[workloads.NEVER_END],
     )
     inputs = workloads.decode_batch()[:, :-1].tolist()  # The model adds the last token itself.
@@ -57,11 +58,14 @@ def decode(model_dir: str, precision: str) -> None:
 def short(model_dir: str, precision: str) -> None:
     model = MtfModel(
         model_dir,
-        vocabulary="google-t5/t5-small",
         sequence_length=workloads.SHORT_LENGTHS,
-        precision=precision,
+        **_options(precision),
     )
     workloads.Turns().repeat(lambda: model.generate(workloads.SHORT_TEXT))
+
+
+def _options(precision: str) -> dict[str, str]:
+    return {"quantize" if precision == "int8" else "precision": precision}
 
 
 def products(_: str, precision: str) -> None:
@@ -81,7 +85,20 @@ def products(_: str, precision: str) -> None:
     workloads.Turns().repeat(lambda: max(rate(way) for way in ways * 3))
 
 
-if __name__ == "__main__":
-    {"train": train, "decode": decode, "short": short, "products": products}[sys.argv[1]](
-        *sys.argv[2:]
+def compiling(layers: str, precision: str) -> None:
+    """Traces and compiles the train step of T5-Small at another depth, with no cache."""
+    os.environ["MTF_MODEL_CACHE"] = "off"
+    model = MtfModel(
+        "unused",
+        gin_file="t5.1.0.small",
+        extra_gin_bindings=f"num_layers = {layers}",
+        batch_size=workloads.TRAIN_ROWS,
+        sequence_length=workloads.TRAIN_LENGTHS,
+        precision=precision,
     )
+    workloads.Turns().repeat(lambda: model.plan(compile=True)["parameters"])
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (train, decode, short, products, compiling)}
+    jobs[sys.argv[1]](*sys.argv[2:])

@@ -10,10 +10,9 @@ import workloads
 
 
 class Translator:
-    def __init__(self, folder: str, precision: str) -> None:
-        self.model = ctranslate2.Translator(
-            folder, "auto", compute_type=precision, intra_threads=workloads.cores()
-        )
+    def __init__(self, folder: str, precision: str, workers: int = 1) -> None:
+        threads = {"inter_threads": workers, "intra_threads": workloads.cores() // workers}
+        self.model = ctranslate2.Translator(folder, "auto", compute_type=precision, **threads)
         self.pieces = sentencepiece.SentencePieceProcessor(f"{folder}/spiece.model")
 
     def translate(self, texts: list[str], **options: float) -> list[str]:
@@ -43,5 +42,18 @@ def short(folder: str, precision: str) -> None:
     workloads.Turns().repeat(lambda: translator.translate([workloads.SHORT_TEXT], beam_size=1)[0])
 
 
+def translate(folder: str, precision: str, source: str, output: str) -> None:
+    """Gives each core batches of its own, which is far quicker than sharing each among them."""
+    workers = 1 if ctranslate2.get_cuda_device_count() else workloads.cores()
+    lines = Translator(folder, precision, workers).translate(
+        pathlib.Path(source).read_text(encoding="utf-8").splitlines(),
+        beam_size=workloads.BEAMS,
+        length_penalty=workloads.ALPHA,
+        max_batch_size=32,
+        max_decoding_length=workloads.TRANSLATION_LIMIT,
+    )
+    pathlib.Path(output).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    {"decode": decode, "short": short}[sys.argv[1]](*sys.argv[2:])
+    {"decode": decode, "short": short, "translate": translate}[sys.argv[1]](*sys.argv[2:])

@@ -1,35 +1,57 @@
 """transformers on PyTorch as a contender, in an environment of its own."""
 
+import csv
 import sys
+from collections.abc import Mapping
 
 import torch
 import transformers
 import workloads
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+
+class Trainer:
+    """As for ours, the weights are float32, and `precision` is that of the activations."""
+
+    def __init__(self, name: str, precision: str, rate: float) -> None:
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._is_narrow = precision == "bfloat16"
+        self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+        parameters = self.model.to(self._device).train().parameters()
+        self._optimizer = transformers.Adafactor(parameters, lr=rate, relative_step=False)
+
+    def step(self, batch: Mapping[str, torch.Tensor]) -> float:
+        with torch.autocast(self._device, torch.bfloat16, enabled=self._is_narrow):
+            loss = self.model(**{name: ids.to(self._device) for name, ids in batch.items()}).loss
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.item()
 
 
 def train(name: str, precision: str) -> None:
-    """As for ours, the weights are float32, and `precision` is that of the activations."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).to(device).train()
-    optimizer = transformers.Adafactor(
-        model.parameters(), lr=workloads.LEARNING_RATE, relative_step=False
-    )
-    batch = {
-        side: torch.tensor(ids, device=device).long()
-        for side, ids in workloads.train_batch().items()
-    }
+    trainer = Trainer(name, precision, workloads.LEARNING_RATE)
+    inputs, targets = (torch.tensor(ids).long() for ids in workloads.train_batch().values())
+    workloads.Turns().repeat(lambda: trainer.step({"input_ids": inputs, "labels": targets}))
 
-    def step() -> float:
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
-            loss = model(input_ids=batch["inputs"], labels=batch["targets"]).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
 
-    workloads.Turns().repeat(step)
+def finetune(name: str, data: str, output: str) -> None:
+    """Takes one epoch, in batches that are grouped by length and padded only to their longest."""
+    torch.manual_seed(0)
+    trainer = Trainer(name, "bfloat16", workloads.FINETUNING_RATE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    with open(data, newline="", encoding="utf-8") as file:
+        examples = [
+            tokenizer(text, text_target=label) for text, label in list(csv.reader(file))[1:]
+        ]
+    size = workloads.FINETUNING_EXAMPLES
+    sampler = LengthGroupedSampler(size, lengths=[len(each["input_ids"]) for each in examples])
+    pad = transformers.DataCollatorForSeq2Seq(tokenizer)
+    for batch in torch.utils.data.DataLoader(examples, size, sampler=sampler, collate_fn=pad):
+        trainer.step(batch)
+    trainer.model.save_pretrained(output)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(workloads.cores())
-    {"train": train}[sys.argv[1]](*sys.argv[2:])
+    {"train": train, "finetune": finetune}[sys.argv[1]](*sys.argv[2:])

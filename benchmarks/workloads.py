@@ -23,6 +23,10 @@ SHORT_TEXT, SHORT_LENGTHS = (
     {"inputs": 16, "targets": 16},
 )
 LEARNING_RATE = 0.001
+# Banking77 packs into about 60 examples a batch at these lengths.
+FINETUNING_ROWS, FINETUNING_LENGTHS, FINETUNING_EXAMPLES = 8, "inputs=128,targets=72", 60
+FINETUNING_RATE = 0.01
+TRANSLATION_PREFIX, TRANSLATION_LIMIT, BEAMS, ALPHA = "translate English to German: ", 256, 4, 0.6
 # With this, every row takes all 32 greedy steps.
 NEVER_END = "Unitransformer.sample_autoregressive.never_end = True"
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import gin
@@ -25,7 +25,7 @@ from mtf_model.export.saved_model import export_saved_model
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
-from mtf_model.inference.loaded import Loaded, Runners
+from mtf_model.inference.opener import Opener
 from mtf_model.notices import log
 from mtf_model.plan.mesh import DEFAULT_LAYOUT_RULES
 from mtf_model.preparer import Preparer
@@ -117,11 +117,11 @@ class MtfModel:
         profile: bool = False,
     ) -> None:
         self._directory = ModelDirectory(model_dir)
-        self._runners = Runners(self._directory.path)
         with quiet_loggers():
             given = Given(self._passed, gin_file, extra_gin_bindings)
             self._preparer = Preparer(self._directory, given, vocabulary)
             self._preparer.check()
+        self._opener = Opener(self._directory, self._preparer)
 
     @property
     def model_dir(self) -> str:
@@ -231,6 +231,7 @@ class MtfModel:
         compute_sequence_length: bool = True,
         *,
         beam_size: int | None = None,
+        early_stopping: bool = False,
     ) -> Any:
         """Computes the loss and a task's metrics, and writes them with the predictions.
 
@@ -243,6 +244,7 @@ class MtfModel:
             eval_with_score: Whether the metrics get log-likelihoods in place of predictions.
             compute_sequence_length: Whether to raise the lengths so that no example is cut.
             beam_size: The number of beams. The default is greedy decoding.
+            early_stopping: As for `generate`.
 
         Returns:
             A dict of `step`, `loss` and the metrics, which a mixture names "task/metric". For
@@ -256,14 +258,12 @@ class MtfModel:
                 f"summary_dir={folder!r} cannot be written: {obstacle}. Choose another."
             )
         examples, all_metrics = None, []
-        for model in self._loaded(checkpoint_steps, task=provider):
+        search = {"beam_size": beam_size, "early_stopping": early_stopping}
+        for model in self._opener.each(checkpoint_steps, task=provider):
             examples = examples or evaluation.read_split(model.prepared, provider, split)
             if compute_sequence_length:
                 model = evaluation.with_room_for(model, examples)
-            results = [
-                evaluation.evaluate(model, e, eval_with_score, beam_size=beam_size)
-                for e in examples
-            ]
+            results = [evaluation.evaluate(model, e, eval_with_score, **search) for e in examples]
             if obstacle:
                 log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
             else:
@@ -288,6 +288,7 @@ class MtfModel:
         top_p: float | None = None,
         seed: int | None = None,
         return_scores: bool = False,
+        early_stopping: bool = False,
         vocabulary: Any = None,
     ) -> Any:
         """Returns an output for each input, in order. The model stays loaded for the next call.
@@ -303,17 +304,18 @@ class MtfModel:
             top_p: Sample only among the fewest likeliest tokens that hold this much probability.
             seed: Makes sampling repeatable. The default is the model's seed, or else a fresh one.
             return_scores: Whether to return a `Hypothesis` in place of each text.
+            early_stopping: Whether a search ends once no live beam would be among the best if it
+                ended now. That is far sooner, but may miss a longer output with a better score.
             vocabulary: For a directory that does not keep its own.
 
         Returns:
             For each input, its text; or its `Hypothesis` with `return_scores`; or with `n_best`,
             a list of `Hypothesis`, best first. For one text as `inputs`, just its result.
         """
-        model = self._load(self._directory.nearest(checkpoint_step), vocabulary)
+        model = self._opener.one(checkpoint_step, vocabulary)
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        decoding = choose_decoding(
-            model.prepared, beam_size=beam_size, n_best=n_best, alpha=alpha, **sampling
-        )
+        search = {"n_best": n_best, "alpha": alpha, "early_stopping": early_stopping}
+        decoding = choose_decoding(model.prepared, beam_size=beam_size, **search, **sampling)
         prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
         results: Sequence[Any]
         if n_best or return_scores:
@@ -335,7 +337,7 @@ class MtfModel:
 
         The arguments are as for `generate`. The last token is the end-of-sequence token.
         """
-        model = self._load(self._directory.nearest(checkpoint_step), vocabulary)
+        model = self._opener.one(checkpoint_step, vocabulary)
         prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
         states = encoding.hidden_states(model, prompts)
         return states[0] if isinstance(inputs, str) else states
@@ -352,6 +354,7 @@ class MtfModel:
         *,
         top_p: float | None = None,
         seed: int | None = None,
+        early_stopping: bool = False,
         sentencepiece_model_path: PathLike | None = None,
     ) -> list[str]:
         """Writes one line of `<output_file>-<step>` for each line of `input_file`.
@@ -369,6 +372,7 @@ class MtfModel:
             "temperature": temperature,
             "top_k": keep_top_k,
             "top_p": top_p,
+            "early_stopping": early_stopping,
         }
         paths = []
         for step in self._directory.select(checkpoint_steps):
@@ -416,7 +420,7 @@ class MtfModel:
         if prefix:
             text.check_writable(f"{prefix}.scores")
         results = []
-        for model in self._loaded(checkpoint_steps, vocabulary, provider):
+        for model in self._opener.each(checkpoint_steps, vocabulary, provider):
             if provider is None:
                 scored = scoring.score_texts(model, pairs)
             else:
@@ -535,7 +539,7 @@ class MtfModel:
 
     def close(self) -> None:
         """Frees the weights and programs that are kept between calls. The model stays usable."""
-        self._runners.close()
+        self._opener.close()
 
     def _train(
         self, task: Any, split: str, length: RunLength, pretrained: Pretrained | None
@@ -551,19 +555,6 @@ class MtfModel:
     def _initial(self, init_checkpoint: PathLike | None) -> Pretrained | None:
         source = init_checkpoint or self._preparer.settings().init_checkpoint
         return Pretrained(source) if source else None
-
-    def _loaded(
-        self, checkpoint_steps: Any, vocabulary: Any = None, task: Any = None
-    ) -> Iterator[Loaded]:
-        return (
-            self._load(step, vocabulary, task) for step in self._directory.select(checkpoint_steps)
-        )
-
-    def _load(self, step: int, vocabulary: Any = None, task: Any = None) -> Loaded:
-        trained = self._directory.open(step)
-        return Loaded(
-            self._preparer.prepare(trained, vocabulary, task), trained.weights, step, self._runners
-        )
 
     def _change(self, **changes: Any) -> None:
         self._preparer.check(**changes)  # A value that is refused leaves the model as it was.

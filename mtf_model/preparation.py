@@ -48,10 +48,11 @@ class Prepared:
 
     @property
     def summary(self) -> str:
-        plan = self.plan
+        plan, quantize = self.plan, self.settings.quantize
+        products = f", with {quantize} products in inference" if quantize else ""
         return (
             f"Using the {plan.runtime} runtime on {plan.platform.upper()} ({plan.whole_mesh}), "
-            f"in {plan.precision.activations}."
+            f"in {plan.precision.activations}{products}."
         )
 
     def with_lengths(self, lengths: Lengths) -> "Prepared":

@@ -115,7 +115,7 @@ class _Model:
         if self.scores:
             return Score(network)
         if how.beam_size > 1:
-            return BeamSearch(network, how.limit, how.limit, how.beam_size, 1, how.alpha)
+            return how.beam_search(network, how.limit)
         return Decode(network, how.limit, how.sampler)
 
     def _draws(self, inputs: Any) -> dict[str, Any]:

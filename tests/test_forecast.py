@@ -103,7 +103,7 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
         (BeamSearch(prepared.network, 10, 10, 4, 1, 0.6), {"inputs": ids}),
         (Score(prepared.network), {"inputs": ids, "targets": ids}),
     ):
-        compiled = compile_inference(outline(program, signature_of(batch)), placement)
+        compiled, _ = compile_inference(outline(program, signature_of(batch)), placement)
         assert compiled.memory_analysis().generated_code_size_in_bytes > 0
 
 

@@ -118,6 +118,12 @@ class ModelDirectory:
             vocabularies = Vocabularies(found, found)
         return TrainedModel(model.weights, model.step, model.config, vocabularies)
 
+    def contents(self, step: int) -> list[bytes | None]:
+        """Returns the files that decide what `open` gives. The index stands for the weights."""
+        names = (CONFIG, MANIFEST, SENTENCEPIECE_FILE, TOKENIZER_FILE)
+        paths = [f"{self.prefix(step)}.index", *map(self.file, names)]
+        return [storage.read_bytes(path) if storage.exists(path) else None for path in paths]
+
     def config(self, pretrained: bool = False) -> SavedConfig | None:
         path = self.file(CONFIG)
         return SavedConfig(read_text(path), path, pretrained) if storage.exists(path) else None

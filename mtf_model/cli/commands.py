@@ -48,6 +48,7 @@ def evaluate(flags: Namespace) -> None:
         flags.split or "validation",
         compute_sequence_length=flags.sequence_length is None,
         beam_size=flags.beam_size,
+        early_stopping=flags.early_stopping,
     )
     if flags.json:
         print(json.dumps(metrics, default=str))
@@ -60,7 +61,8 @@ def evaluate(flags: Namespace) -> None:
 def predict(flags: Namespace) -> None:
     lines = text.read_lines(flags.input_file)
     _check_output(flags, reads=flags.input_file)
-    names = ("checkpoint_step", "beam_size", "alpha", "n_best", "temperature", "top_k", "top_p")
+    search = ("beam_size", "alpha", "n_best", "early_stopping")
+    names = ("checkpoint_step", *search, "temperature", "top_k", "top_p")
     outputs = open_model(flags).generate(lines, **{name: getattr(flags, name) for name in names})
     if flags.n_best:
         outputs = [_json([dataclasses.asdict(each) for each in best]) for best in outputs]

@@ -8,7 +8,7 @@ from mtf_model import __version__
 from mtf_model.cli import commands, values
 from mtf_model.data import OBJECTIVES
 from mtf_model.export import EXPORT_FORMATS
-from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS
+from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS, QUANTIZED_FORMATS
 from mtf_model.plan.settings import MODEL_TYPES, RUNTIMES
 
 _DATA_HELP = "a CSV, TSV, JSON or text file, a glob, or INPUTS,TARGETS for parallel files"
@@ -43,19 +43,19 @@ def build_parser() -> argparse.ArgumentParser:
         "eval",
         commands.evaluate,
         "Print the loss and metrics on a file or a task.",
-        *(_model_dir, _examples, _evaluation, _checkpoint, *of_a_model),
+        *(_model_dir, _examples, _evaluation, _checkpoint, _quantize, *of_a_model),
     )
     command(
         "predict",
         commands.predict,
         "Write one line of output for each line of input.",
-        *(_model_dir, _prediction, _decoding, _checkpoint, *of_a_model),
+        *(_model_dir, _prediction, _decoding, _checkpoint, _quantize, *of_a_model),
     )
     command(
         "score",
         commands.score,
         "Print the log-likelihood of each example's targets, in nats.",
-        *(_model_dir, _examples, _output_file, _checkpoint, *of_a_model),
+        *(_model_dir, _examples, _output_file, _checkpoint, _quantize, *of_a_model),
     )
     command(
         "import",
@@ -101,6 +101,20 @@ def _checkpoint(parser: argparse.ArgumentParser) -> None:
         default=-1,
         metavar="STEP",
         help="a step, or best; default the latest",
+    )
+
+
+def _quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quantize", choices=QUANTIZED_FORMATS, help="multiply in int8: quicker, and less exact"
+    )
+
+
+def _early_stopping(parser: Any) -> None:
+    parser.add_argument(
+        "--early_stopping",
+        action="store_true",
+        help="end a beam search once no live beam is among the best",
     )
 
 
@@ -177,6 +191,7 @@ def _evaluation(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     _metrics(parser)
     parser.add_argument("--beam_size", type=int, metavar="N", help="default greedy decoding")
+    _early_stopping(parser)
     parser.add_argument("--summary_dir", metavar="DIR", help="default DIR/<split>_eval")
 
 
@@ -227,9 +242,11 @@ def _prediction(parser: argparse.ArgumentParser) -> None:
 
 
 def _decoding(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("decoding (greedy by default)").add_argument
+    group = parser.add_argument_group("decoding (greedy by default)")
+    add = group.add_argument
     add("--beam_size", type=int, metavar="N", help="search with N beams")
     add("--alpha", type=float, help="the exponent of the length penalty; default 0.6")
+    _early_stopping(group)
     add("--n_best", type=int, metavar="N", help="print the N best with scores, as JSON Lines")
     add("--temperature", type=float, metavar="T", help="sample; 1.0 follows the model")
     add("--top_k", "--keep_top_k", type=int, metavar="K", help="sample among the K likeliest")

@@ -76,8 +76,10 @@ def wrapping_beam_search(wrapper: Callable[..., Any]) -> contextlib.AbstractCont
 
 
 @contextlib.contextmanager
-def steering_beam_search(go_on: Callable[..., Any], carried: list[Any]) -> Iterator[list[Any]]:
-    """Replaces the condition of beam search's loop, and collects the loop's final state.
+def steering_beam_search(
+    go_on: Callable[..., Any], after_step: Callable[..., Any], carried: list[Any]
+) -> Iterator[list[Any]]:
+    """Replaces the condition of beam search's loop, edits its state, and collects the last.
 
     The built-in condition stops before the n best are known, so that they depend on the batch.
     The state is: step, live ids, live log-probabilities, finished ids, finished scores, finished
@@ -93,7 +95,7 @@ def steering_beam_search(go_on: Callable[..., Any], carried: list[Any]) -> Itera
     def loop(_: Any, body: Callable[..., Any], inputs: list[Any], **options: Any) -> Any:
         def carrying(*state: Any) -> list[Any]:
             carried[:] = state[len(inputs) :]
-            return [*body(*state[: len(inputs)]), *carried]
+            return [*after_step(*body(*state[: len(inputs)])), *carried]
 
         with _replaced(namespace, "while_loop", while_loop):
             final_state.extend(while_loop(go_on, carrying, [*inputs, *carried], **options))

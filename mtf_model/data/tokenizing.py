@@ -43,8 +43,9 @@ class Tokenizer:
             named = self._unknown.most_common(_MOST_CHARACTERS_NAMED)
             listed = ", ".join(f"{char!r} ({count:,})" for char, count in named)
             more = len(self._unknown) - len(named)
+            share = self._unknown.total() / self._characters
             log.warning(
-                f"The vocabulary lacks {self._unknown.total() / self._characters:.2%} of the "
+                f"The vocabulary lacks {f'{share:.2%}' if share >= 1e-4 else 'under 0.01%'} of the "
                 f"characters in {source}: {listed}{f' and {more} more' if more else ''}. The "
                 "model can neither read nor write them. Replace them, or use a wider vocabulary."
             )

@@ -29,12 +29,14 @@ class Compiled:
     Attributes:
         collectives: For each kind, the `count` of them in the program and the `bytes` they give.
             One inside a loop is counted once.
+        flops: All of its arithmetic, with a loop's body counted once.
         text: The optimized program, as HLO.
     """
 
     bytes_per_device: int
     temporary_bytes: int
     host_bytes: int
+    flops: int
     collectives: dict[str, dict[str, int]]
     text: str = dataclasses.field(repr=False)
 
@@ -55,7 +57,9 @@ def read_figures(program: jax.stages.Compiled) -> Compiled:
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
     counts = {kind: dict(figures) for kind, figures in collectives.items()}
-    return Compiled(total, memory.temp_size_in_bytes, memory.host_temp_size_in_bytes, counts, text)
+    cost: Any = program.cost_analysis() or {}
+    sizes_in_bytes = (total, memory.temp_size_in_bytes, memory.host_temp_size_in_bytes)
+    return Compiled(*sizes_in_bytes, int(cost.get("flops", 0)), counts, text)
 
 
 def combined(parts: Sequence[Compiled], bytes_per_device: int) -> Compiled:
@@ -67,6 +71,7 @@ def combined(parts: Sequence[Compiled], bytes_per_device: int) -> Compiled:
         bytes_per_device,
         max(part.temporary_bytes for part in parts),
         max(part.host_bytes for part in parts),
+        sum(part.flops for part in parts),
         {kind: dict(figures) for kind, figures in collectives.items()},
         "\n".join(part.text for part in parts),
     )

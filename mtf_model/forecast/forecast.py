@@ -174,6 +174,7 @@ def _add_compiled(figures: Forecast, prepared: Prepared, built: Outline) -> None
         bytes_per_device=compiled.bytes_per_device,
         temporary_bytes_per_device=compiled.temporary_bytes,
         host_bytes_per_device=compiled.host_bytes,
+        compiled_flops=compiled.flops,
         fits=compiled.bytes_per_device <= limit if limit else None,
         collectives=compiled.collectives,
     )

@@ -65,8 +65,8 @@ class AttentionCache:
         kind = transformer_parts.plain_attention_kind(context, k, v)
         memory, wanted = memory_length_dim, q.shape - key_dim + value_dim
         if kind and context.mode == "first_part":
-            laid_out = [_ending_in(k, key_dim.name, _BEAM, _MEMORY)]
-            laid_out += [_ending_in(v, _BEAM, _MEMORY, value_dim.name)]
+            laid_out = [_ending_in(k, key_dim.name, _MEMORY, _BEAM)]
+            laid_out += [_ending_in(v, _MEMORY, _BEAM, value_dim.name)]
             if kind == "self":
                 self.places += range(len(context.new_states))[-2:]
                 context.new_states[-2:] = laid_out
@@ -111,9 +111,9 @@ class AttentionCache:
             context.cache["ancestors"] = attention.visibility_mask_to_attention_bias(
                 visible, bias.dtype
             )
-        bias = _ending_in(bias + context.cache["ancestors"], _BEAM, _SLOT, _MEMORY)
-        k, v = (mtf.replace_dimensions(x, [beam, memory], joined) for x in (k, v))
-        return k, v, mtf.replace_dimensions(bias, [slot, memory], joined), joined
+        bias = _ending_in(bias + context.cache["ancestors"], _BEAM, _MEMORY, _SLOT)
+        k, v = (mtf.replace_dimensions(x, [memory, beam], joined) for x in (k, v))
+        return k, v, mtf.replace_dimensions(bias, [memory, slot], joined), joined
 
     def apart(self, states: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Returns those of the decoder's states that are kept here, and the others."""

@@ -37,6 +37,8 @@ class BeamSearch:
     Attributes:
         steps: Where this search gives up.
         limit: The length up to which a hypothesis would be accepted, at least `steps`.
+        early_stopping: Whether a row is settled once no live beam would be among the best if it
+            ended now. Otherwise that takes until none could be, however long it grew.
     """
 
     network: Network
@@ -45,6 +47,7 @@ class BeamSearch:
     beam_size: int
     n_best: int
     alpha: float
+    early_stopping: bool = False
 
     def build(self, features: Features) -> Built:
         model = self.network.build()
@@ -130,7 +133,7 @@ class BeamSearch:
             kept[:], new_others = cache.apart(new_states)
             return logits, [cache.ancestry, *new_others]
 
-        with transformer_hooks.steering_beam_search(self._goes_on, kept) as state:
+        with transformer_hooks.steering_beam_search(self._goes_on, self._closed, kept) as state:
             result = beam_search(logits_with_cache, initial_ids, self.alpha, **options)
         live_ids, live_log_probs, finished_ids, finished_scores = state[1:5]
         outputs.update(
@@ -139,18 +142,30 @@ class BeamSearch:
             finished_ids=finished_ids,
             finished_scores=finished_scores,
             finished_found=mtf.to_int32(mtf.greater(finished_scores, _NO_HYPOTHESIS)),
-            settled=mtf.to_int32(self._settled(live_log_probs, finished_scores)),
+            settled=mtf.to_int32(self._settled(*state)),
         )
         return result
 
     def _goes_on(self, step: Any, *state: Any) -> Any:
-        settled = self._settled(live_log_probs=state[1], finished_scores=state[3])
+        settled = self._settled(step, *state)
         return mtf.logical_and(mtf.less(step, self.steps), mtf.logical_not(mtf.reduce_all(settled)))
 
-    def _settled(self, live_log_probs: Any, finished_scores: Any) -> Any:
-        """Whether the best live beam could not reach the n best, however it went on."""
+    def _closed(self, *state: Any) -> list[Any]:
+        """Ends the live beams of a row that has stopped early, so that its batch cannot matter."""
+        step, live_ids, live_log_probs, *others = state
+        if self.early_stopping:
+            live_log_probs -= mtf.to_float(self._settled(*state)) * mtf.beam_search.INF
+        return [step, live_ids, live_log_probs, *others]
+
+    def _settled(self, step: Any, *state: Any) -> Any:
+        """Whether the best live beam cannot reach the n best."""
+        live_log_probs, finished_scores = state[1], state[3]
         beam = live_log_probs.shape.dims[-1]
         at_best = mtf.reduce_max(live_log_probs, reduced_dim=beam)
         last_wanted = mtf.constant(finished_scores.mesh, self.n_best - 1, dtype=tf.int32)
         to_beat = mtf.gather(finished_scores, last_wanted, beam)
-        return mtf.greater(to_beat, at_best / length_penalty(self.limit, self.alpha))
+        length = step if self.early_stopping else mtf.constant(step.mesh, self.limit)
+        penalty = mtf.cwise(
+            functools.partial(length_penalty, alpha=self.alpha), [mtf.to_float(length)]
+        )
+        return mtf.greater(to_beat, at_best / penalty)

@@ -1,7 +1,7 @@
 """True lookups for embeddings.
 
-`mtf.gather` multiplies by a one-hot matrix. That suits a TPU, and elsewhere costs as much as the
-logits do. The functions here lower such a product as a gather, and its gradient as a scatter.
+`mtf.gather` multiplies by a one-hot matrix, which costs as much as the logits do.
+The functions here lower such a product as a gather, and its gradient as a scatter.
 """
 
 import functools
@@ -17,8 +17,12 @@ from mtf_model.plan.mesh import Mesh
 _SMALLEST_TABLE = 256
 
 
-def use_lookups(graph: Any, mesh: Mesh) -> None:
-    """Replaces the one-hot products in an `mtf.Graph` whose table no mesh axis splits by row."""
+def use_lookups(graph: Any, mesh: Mesh, on_tpu: bool = False) -> None:
+    """Replaces the one-hot products in an `mtf.Graph` whose table no mesh axis splits by row.
+
+    `on_tpu` is for XLA, which can split a gather itself. Gradients then stay products: by the
+    compiler's figures a scatter is little quicker, and needs a float32 all-reduce of its own.
+    """
     for operation, _ in mesh_graph.walk(graph.operations):
         if not isinstance(operation, mtf.EinsumOperation) or len(operation.inputs) != 2:
             continue
@@ -26,12 +30,12 @@ def use_lookups(graph: Any, mesh: Mesh) -> None:
             if not mesh_graph.is_plain_one_hot(one_hot.operation):
                 continue
             (ids,), rows = one_hot.operation.inputs, one_hot.shape.dims[-1]
-            if rows.size < _SMALLEST_TABLE or mesh.ways(rows.name) > 1:
+            if rows.size < _SMALLEST_TABLE or (mesh.ways(rows.name) > 1 and not on_tpu):
                 continue
             (output,) = operation.outputs
             if _is_lookup(ids, rows, table=other, result=output):
                 mesh_graph.lower_with(operation, functools.partial(_gather, ids, other, output))
-            elif _is_lookup(ids, rows, table=output, result=other):
+            elif not on_tpu and _is_lookup(ids, rows, table=output, result=other):
                 mesh_graph.lower_with(operation, functools.partial(_scatter, ids, other, output))
 
 

@@ -1,5 +1,6 @@
 """Sorts examples by length into batches of a few shapes, since each shape is compiled apart."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,8 +14,12 @@ from mtf_model.preparation import Prepared
 # up to the batch size if one was given.
 _FEW_ROWS = 16
 _SHORTEST_ROW = 64
-# With this many examples, shorter rows save more time than their shapes take to compile.
+# With this many examples, shorter rows may save more time than their shapes take to compile.
 _MANY, _SHORTEST_ROW_OF_MANY = 1000, 16
+# A shorter shape is compiled only if it saves this many positions.
+_WORTH_A_SHAPE = 10_000
+# On a CPU, fewer sequences than this slow the products, and more wait longer for the last to end.
+_SEQUENCES_OF_MANY = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +27,12 @@ class Group:
     """A batch, and the place of each of its examples among all of them. Later rows are filler."""
 
     places: Sequence[int]
-    features: dict[str, np.ndarray]
+    rows: int
+    lengths: Mapping[str, int]
+    examples: Sequence[Tokens]
 
-    @property
-    def rows(self) -> int:
-        return len(next(iter(self.features.values())))
+    def features(self) -> dict[str, np.ndarray]:
+        return padded_batch([self.examples[n] for n in self.places], self.lengths, self.rows)
 
 
 def groups(
@@ -34,27 +40,43 @@ def groups(
     examples: Sequence[Tokens],
     lengths: Mapping[str, int],
     places: Sequence[int] | None = None,
-) -> Iterator[Group]:
-    """Yields the examples at `places`, or all of them, with no feature longer than in `lengths`.
+    beams: int = 1,
+    at_least: int = 0,
+) -> list[Group]:
+    """Returns the examples at `places`, or all of them, longest first.
 
-    A user's `predict_fn` may rely on the batch size and the lengths, so it gets exactly those.
+    No feature is longer than in `lengths`, or shorter than `at_least` if it need not be. A user's
+    `predict_fn` may rely on the batch size and the lengths, so it gets exactly those.
     """
     exact = prepared.settings.predict_fn is not None
-    rows = prepared.plan.batch_size if exact else _rows(prepared, len(examples))
-
+    rows = prepared.plan.batch_size if exact else _rows(prepared, len(examples), beams)
     shortest = _SHORTEST_ROW_OF_MANY if len(examples) >= _MANY else _SHORTEST_ROW
 
     def size(place: int) -> int:
-        return max(len(ids) for ids in examples[place].values())
+        return max(at_least, *(len(ids) for ids in examples[place].values()))
 
+    if not exact and examples:
+        longest = {name: max(len(each.get(name, ())) for each in examples) for name in lengths}
+        lengths = {name: rounded_up(longest[name], n, shortest) for name, n in lengths.items()}
     ordered = sorted(range(len(examples)) if places is None else places, key=size, reverse=True)
-    for start in range(0, len(ordered), rows):
-        taken = ordered[start : start + rows]
+    batches = [ordered[start : start + rows] for start in range(0, len(ordered), rows)]
+    needed = [rounded_up(size(first), max(lengths.values()), shortest) for first, *_ in batches]
+    found = []
+    for taken, length in zip(batches, _in_few_shapes(needed, rows), strict=True):
         fitted = {
-            name: n if exact else rounded_up(size(taken[0]), n, shortest)
-            for name, n in lengths.items()
+            n: most if exact else rounded_up(length, most, shortest) for n, most in lengths.items()
         }
-        yield Group(taken, padded_batch([examples[place] for place in taken], fitted, rows))
+        found.append(Group(taken, rows, fitted, examples))
+    return found
+
+
+def _in_few_shapes(needed: Sequence[int], rows: int) -> Iterator[int]:
+    """Yields a length for each batch, given those that they need, in falling order."""
+    used = None
+    for length, batches in collections.Counter(needed).items():
+        if used is None or (used - length) * batches * rows >= _WORTH_A_SHAPE:
+            used = length
+        yield from [used] * batches
 
 
 def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
@@ -65,16 +87,19 @@ def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
     return limit if limit <= 1.5 * rounded else rounded
 
 
-def _rows(prepared: Prepared, count: int) -> int:
+def _rows(prepared: Prepared, count: int, beams: int) -> int:
     plan = prepared.plan
     if count == 1:
         return plan.mesh.replicas
+    # A batch size that the directory remembers was chosen for training, perhaps on a whole pod.
+    is_remembered = "batch_size" in prepared.configuration.remembered
+    is_given = prepared.settings.batch_size is not None and not is_remembered
+    if count >= _MANY and not is_given and plan.platform == "cpu" and plan.mesh.size == 1:
+        return max(1, _SEQUENCES_OF_MANY // beams)
     few = _FEW_ROWS + -_FEW_ROWS % plan.mesh.replicas
     if prepared.settings.batch_size is None:
         return few
-    # A batch size that the directory remembers was chosen for training, perhaps on a whole pod.
-    is_remembered = "batch_size" in prepared.configuration.remembered
-    most = min(plan.batch_size, 4 * few) if is_remembered else plan.batch_size
+    most = plan.batch_size if is_given else min(plan.batch_size, 4 * few)
     rows = few
     while rows < count:
         rows *= 4

@@ -6,8 +6,10 @@ from typing import Any
 
 from mtf_model.config import selectors
 from mtf_model.errors import UsageError, whole_number
+from mtf_model.graph.beam import BeamSearch
+from mtf_model.graph.network import Network
 from mtf_model.graph.sampling import Sampler
-from mtf_model.plan.settings import MAX_SEED, check_seed, is_number
+from mtf_model.plan.settings import MAX_SEED, check_flag, check_seed, is_number
 from mtf_model.preparation import Prepared
 
 _DEFAULTS = {
@@ -38,6 +40,11 @@ class Decoding:
     top_p: float
     seed: int
     limit: int
+    early_stopping: bool = False
+
+    def beam_search(self, network: Network, steps: int) -> BeamSearch:
+        options = (self.beam_size, self.n_best, self.alpha, self.early_stopping)
+        return BeamSearch(network, steps, self.limit, *options)
 
     @property
     def sampler(self) -> Sampler | None:
@@ -67,6 +74,7 @@ def choose_decoding(prepared: Prepared, **given: Any) -> Decoding:
         top_p=_not_negative("top_p", options["top_p"]),
         seed=secrets.randbelow(MAX_SEED) if seed is None else check_seed("seed", seed),
         limit=longest or prepared.plan.lengths.targets,
+        early_stopping=check_flag("early_stopping", given.get("early_stopping", False)),
     )
     _check(decoding, has_predict_fn=settings.predict_fn is not None, alpha_given="alpha" in given)
     return decoding
@@ -95,6 +103,8 @@ def _check(decoding: Decoding, has_predict_fn: bool, alpha_given: bool) -> None:
         raise UsageError(f"{given} applies only to sampling. Give a temperature too, such as 1.0.")
     if alpha_given and beams == 1:
         raise UsageError(f"alpha={decoding.alpha} applies only to beam search. Give a beam_size.")
+    if decoding.early_stopping and beams == 1:
+        raise UsageError("early_stopping=True applies only to beam search. Give a beam_size.")
     if has_predict_fn and (beams > 1 or temperature):
         raise UsageError(
             f"beam_size={beams} and temperature={temperature} cannot apply, since predict_fn does "

@@ -8,7 +8,7 @@ from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
 from mtf_model.graph.encode import Encode
 from mtf_model.inference import batching
-from mtf_model.inference.loaded import Loaded
+from mtf_model.inference.loaded import Job, Loaded
 
 
 def hidden_states(model: Loaded, examples: Sequence[Tokens]) -> list[np.ndarray]:
@@ -21,8 +21,9 @@ def hidden_states(model: Loaded, examples: Sequence[Tokens]) -> list[np.ndarray]
         )
     states = {}
     lengths = {"inputs": model.prepared.plan.lengths.inputs}
-    for group in batching.groups(model.prepared, examples, lengths):
-        hidden = model.run(Encode(network), group.features)["hidden"]
-        for place, row in zip(group.places, hidden, strict=False):
+    groups = batching.groups(model.prepared, examples, lengths)
+    jobs = (Job(Encode(network), group.features()) for group in groups)
+    for group, outputs in zip(groups, model.run_all(jobs), strict=True):
+        for place, row in zip(group.places, outputs["hidden"], strict=False):
             states[place] = row[..., : len(examples[place]["inputs"]), :].copy()
     return [states[place] for place in range(len(examples))]

@@ -1,6 +1,8 @@
 """From inputs to output text, in the order of the inputs."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,13 +10,15 @@ import numpy as np
 
 from mtf_model.data.tokenizing import Tokenizer, Tokens, before_the_end, checked_text
 from mtf_model.data.vocabulary import EOS_ID
-from mtf_model.graph.beam import BeamSearch, length_penalty
+from mtf_model.graph.beam import length_penalty
 from mtf_model.graph.decode import Decode, UserPrediction
 from mtf_model.inference import batching, scoring
 from mtf_model.inference.decoding import Decoding
-from mtf_model.inference.loaded import Loaded
+from mtf_model.inference.loaded import Job, Loaded
 from mtf_model.notices import counted, log
 from mtf_model.progress import Progress
+
+_FEWEST_STEPS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,23 +89,39 @@ def hypotheses(
 
 
 def _outputs(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> list[list[_Output]]:
-    """Decodes with a short cache first, and again at full length only what did not end in it.
+    """Decodes with a short cache first, and again with a longer one only what did not end in it.
 
-    Every step costs time in proportion to the cache's length. The second pass repeats the first
-    exactly, random draws included, so the result is that of a single pass at full length.
+    Every step costs time in proportion to the cache's length. A later pass repeats the first
+    exactly, random draws included, so the result is that of a single pass at full length. The
+    second pass has the longest shape that the first compiled, and the third has the limit.
     """
     prepared = model.prepared
     lengths = {"inputs": prepared.plan.lengths.inputs}
     results: dict[int, list[_Output]] = {}
+    tried = [0] * len(examples)
+    longest = 0
     with Progress("Decoding", len(examples), "example") as progress:
-        for is_final in (False, True):
-            pending = [place for place in range(len(examples)) if place not in results]
-            for number, group in enumerate(batching.groups(prepared, examples, lengths, pending)):
-                steps = decoding.limit
-                if not is_final and prepared.settings.predict_fn is None:
-                    steps = batching.rounded_up(2 * group.features["inputs"].shape[1], steps)
-                rows = _decode(model, group, decoding, steps, number)
+        for is_final in (False, False, True):
+            steps_for = functools.partial(
+                _steps, decoding, is_final or bool(prepared.settings.predict_fn)
+            )
+            pending = [
+                n
+                for n, steps in enumerate(tried)
+                if n not in results and steps < steps_for(longest)
+            ]
+            groups = batching.groups(
+                prepared, examples, lengths, pending, decoding.beam_size, longest
+            )
+            all_steps = [steps_for(group.lengths["inputs"]) for group in groups]
+            jobs = map(
+                functools.partial(_job, model, decoding), groups, all_steps, itertools.count()
+            )
+            for group, steps, outputs in zip(groups, all_steps, model.run_all(jobs), strict=True):
+                longest = max(longest, group.lengths["inputs"])
+                rows = _rows(model, decoding, outputs, steps)
                 for place, (found, is_settled) in zip(group.places, rows, strict=False):
+                    tried[place] = steps
                     if is_settled or steps == decoding.limit:
                         results[place] = found
                 progress.update(len(results))
@@ -115,36 +135,41 @@ def _outputs(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> l
     return [results[place] for place in range(len(examples))]
 
 
-def _decode(
-    model: Loaded, group: batching.Group, decoding: Decoding, steps: int, number: int
-) -> Iterator[tuple[list[_Output], bool]]:
-    """Yields each row's best outputs, and whether more steps could not change them."""
+def _steps(decoding: Decoding, in_full: bool, input_length: int) -> int:
+    """Returns a cache's length that most outputs end in, for inputs padded to this length."""
+    if in_full:
+        return decoding.limit
+    # Until it is sure of the best, a search goes on long after that has ended.
+    is_exhaustive = decoding.beam_size > 1 and not decoding.early_stopping
+    steps = max(_FEWEST_STEPS, input_length * (4 if is_exhaustive else 3) // 2)
+    return decoding.limit if decoding.limit <= 1.25 * steps else steps
+
+
+def _job(model: Loaded, decoding: Decoding, group: batching.Group, steps: int, number: int) -> Job:
     network, predict_fn = model.prepared.network, model.prepared.settings.predict_fn
     if decoding.beam_size > 1:
-        search = BeamSearch(
-            network, steps, decoding.limit, decoding.beam_size, decoding.n_best, decoding.alpha
-        )
-        beams = model.run(search, group.features)
-        for row in range(group.rows):
-            found = _best_beams(
-                {name: value[row] for name, value in beams.items()}, decoding, steps
-            )
-            yield found, bool(beams["settled"][row])
-        return
-
+        return Job(decoding.beam_search(network, steps), group.features())
     if predict_fn:
         program = UserPrediction(network, predict_fn, "outputs")
-        all_ids = model.run(program, group.features, number, decoding.seed)["outputs"]
-    else:
-        is_aligned = network.model_type == "aligned"
-        draws = group.features["inputs"].shape[1] if is_aligned else steps
-        features = {**group.features, **_sampling_features(group, decoding, draws)}
-        all_ids = model.run(Decode(network, steps, decoding.sampler), features)["outputs"][
-            :, :steps
-        ]
-    for ids in all_ids:
-        output = _Output(_through_the_end(ids))
-        yield [output], output.is_ended or network.model_type == "aligned"
+        return Job(program, group.features(), number, decoding.seed)
+    draws = group.lengths["inputs"] if network.model_type == "aligned" else steps
+    features = {**group.features(), **_sampling_features(group, decoding, draws)}
+    return Job(Decode(network, steps, decoding.sampler), features)
+
+
+def _rows(
+    model: Loaded, decoding: Decoding, outputs: Mapping[str, np.ndarray], steps: int
+) -> Iterator[tuple[list[_Output], bool]]:
+    """Yields each row's best outputs, and whether more steps could not change them."""
+    for row, ids in enumerate(outputs["outputs"]):
+        if decoding.beam_size > 1:
+            beams = {name: value[row] for name, value in outputs.items()}
+            yield _best_beams(beams, decoding, steps), bool(beams["settled"])
+        else:
+            output = _Output(
+                _through_the_end(ids if model.prepared.settings.predict_fn else ids[:steps])
+            )
+            yield [output], output.is_ended or model.prepared.network.model_type == "aligned"
 
 
 def _sampling_features(

@@ -1,9 +1,12 @@
 """A model with weights, and the compiled programs that outlast each call on it."""
 
 import collections
+import concurrent.futures
 import dataclasses
+import functools
+import itertools
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -14,6 +17,18 @@ from mtf_model.notices import log
 from mtf_model.preparation import Prepared
 from mtf_model.runtime.interface import Runner, Runtime
 from mtf_model.runtime.machine import runtime_for
+
+Outputs = Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A program and a batch. The batch's `number` and the `seed` key any random numbers."""
+
+    program: Program
+    batch: Batch
+    number: int = 0
+    seed: int = 0
 
 
 class Runners:
@@ -27,32 +42,52 @@ class Runners:
         self._runners: collections.OrderedDict[object, tuple[Variables, Runner]]
         self._runners = collections.OrderedDict()
 
-    def run(
-        self,
-        prepared: Prepared,
-        weights: Weights,
-        program: Program,
-        batch: Batch,
-        step: int,
-        seed: int,
-    ) -> Mapping[str, np.ndarray]:
-        signature = signature_of(batch)
-        key = (program, tuple(signature.items()))
+    def run_all(
+        self, prepared: Prepared, weights: Weights, jobs: Iterable[Job]
+    ) -> Iterator[Outputs]:
+        """Yields each job's outputs, in order. Several may be running while the next compiles."""
         with self._lock:
-            runtime = self._runtime_for(prepared)
-            if key not in self._runners:
-                built = outline(program, signature)
-                fitted(built.variables, weights, seed)  # Refuses a mismatch before compiling.
-                if self._announce and not self._runners:
-                    prepared.announce()
-                    for sentence in prepared.configuration.unused_overrides():
-                        log.warning(sentence)
-                while len(self._runners) >= runtime.max_runners:
-                    self._runners.popitem(last=False)[1][1].close()
-                self._runners[key] = (built.variables, runtime.compile(built))
-            self._runners.move_to_end(key)
-            variables, runner = self._runners[key]
-            return runner(fitted(variables, weights, seed), batch, step, seed)
+            at_once = self._runtime_for(prepared).batches_at_once
+        running: collections.deque[concurrent.futures.Future[Outputs]] = collections.deque()
+        jobs = iter(jobs)
+        first = list(itertools.islice(jobs, 2))
+        if at_once == 1 or len(first) == 1:
+            for job in itertools.chain(first, jobs):
+                with self._lock:
+                    outputs = self._ready(prepared, weights, job)()
+                yield outputs
+            return
+        pool = concurrent.futures.ThreadPoolExecutor(at_once)
+        try:
+            for job in itertools.chain(first, jobs):
+                with self._lock:
+                    running.append(pool.submit(self._ready(prepared, weights, job)))
+                # With some waiting, no thread stands idle behind a slow batch.
+                while running and (running[0].done() or len(running) > 3 * at_once):
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _ready(self, prepared: Prepared, weights: Weights, job: Job) -> Callable[[], Outputs]:
+        signature = signature_of(job.batch)
+        key = (job.program, tuple(signature.items()))
+        runtime = self._runtime_for(prepared)
+        if key not in self._runners:
+            built = outline(job.program, signature)
+            fitted(built.variables, weights, job.seed)  # Refuses a mismatch before compiling.
+            if self._announce and not self._runners:
+                prepared.announce()
+                for sentence in prepared.configuration.unused_overrides():
+                    log.warning(sentence)
+            while len(self._runners) >= runtime.max_runners:
+                self._runners.popitem(last=False)[1][1].close()
+            self._runners[key] = (built.variables, runtime.compile(built))
+        self._runners.move_to_end(key)
+        variables, runner = self._runners[key]
+        weights = fitted(variables, weights, job.seed)
+        return functools.partial(runner, weights, job.batch, job.number, job.seed)
 
     def close(self) -> None:
         """Frees the devices of all programs and weights."""
@@ -86,8 +121,5 @@ class Loaded:
     step: int
     runners: Runners
 
-    def run(
-        self, program: Program, batch: Batch, number: int = 0, seed: int = 0
-    ) -> Mapping[str, np.ndarray]:
-        """Runs a batch. Its `number` and the `seed` key any random numbers in the program."""
-        return self.runners.run(self.prepared, self.weights, program, batch, number, seed)
+    def run_all(self, jobs: Iterable[Job]) -> Iterator[Outputs]:
+        return self.runners.run_all(self.prepared, self.weights, jobs)

@@ -14,7 +14,7 @@ from mtf_model.errors import UsageError
 from mtf_model.graph.decode import UserPrediction
 from mtf_model.graph.score import Score
 from mtf_model.inference import batching
-from mtf_model.inference.loaded import Loaded
+from mtf_model.inference.loaded import Job, Loaded
 from mtf_model.progress import Progress
 
 Texts = storage.PathLike | Sequence[str]
@@ -88,11 +88,12 @@ def log_likelihoods(
     has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
     lengths = prepared.shaper().row_lengths(has_inputs)
     scores = np.zeros(len(examples))
+    groups, done = batching.groups(prepared, examples, lengths), 0
+    jobs = (Job(program, group.features(), number) for number, group in enumerate(groups))
     with Progress("Scoring", len(examples), "example") as progress:
-        for number, group in enumerate(batching.groups(prepared, examples, lengths)):
-            outputs = model.run(program, group.features, number)
+        for group, outputs in zip(groups, model.run_all(jobs), strict=True):
             scores[group.places] = outputs["scores"][: len(group.places)]
-            progress.update(number * group.rows + len(group.places))
+            progress.update(done := done + len(group.places))
     return scores.tolist(), [int(np.sum(example["targets"] > 0)) for example in examples]
 
 

@@ -58,6 +58,10 @@ class Runtime(Protocol):
     def max_runners(self) -> int:
         """How many runners may be open at once."""
 
+    @property
+    def batches_at_once(self) -> int:
+        """How many threads should call its runners. If 1, no more than one may."""
+
     def train(self, training: Training) -> None:
         """Trains, and pauses at the last step if at no other."""
 

@@ -30,6 +30,7 @@ class EstimatorRuntime:
         self._model_dir = model_dir
         self._batch_size = plan.batch_size
         # Each runner is a session with its own copy of the weights, and a TPU takes one session.
+        self.batches_at_once = 1
         self.max_runners = 4 if plan.platform == "cpu" else 1
 
     def train(self, training: Training) -> None:

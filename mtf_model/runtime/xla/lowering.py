@@ -96,8 +96,7 @@ def tracing(
         mesh_graph.drop_unneeded(mesh.graph, built.outputs.values())
         markers.use_barriers(mesh.graph)
         markers.use_shardings(mesh.graph, program.network.mesh)
-        if platform != "tpu":
-            lookups.use_lookups(mesh.graph, program.network.mesh)
+        lookups.use_lookups(mesh.graph, program.network.mesh, on_tpu=platform == "tpu")
         yield mesh, built
 
 

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Hashable, Mapping
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +24,8 @@ from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
 from mtf_model.runtime.xla.weight_forms import Form, Forms
 from mtf_model.runtime.xla.whole_step import WholeStep
 
+_MOST_BATCHES = 8
+
 
 class XlaRuntime:
     max_runners = 32
@@ -32,6 +36,8 @@ class XlaRuntime:
         # Only training is pipelined. All else runs on the first stage's devices.
         self._placement = self._stages[0]
         self._loaded = _LoadedWeights()
+        # A decoding step's operations are too small to keep several cores busy.
+        self.batches_at_once = min(_cores(), _MOST_BATCHES) if self._placement.is_one_cpu else 1
         cache.keep_compiled_programs()
 
     def train(self, training: Training) -> None:
@@ -42,16 +48,19 @@ class XlaRuntime:
         else:
             trainer = WholeStep(outline, self._placement, training.state, self._settings.autostack)
 
-        is_inline = self._placement.platform == "cpu" and self._plan.whole_mesh.size == 1
-        with keeping_freed_memory() if is_inline else contextlib.nullcontext():
-            self._take_steps(trainer, training)
+        is_inline = self._placement.is_one_cpu and len(self._stages) == 1
+        with keeping_freed_memory(is_inline) as after_step:
+            self._take_steps(trainer, training, after_step)
 
-    def _take_steps(self, trainer: Pipeline | WholeStep, training: Training) -> None:
+    def _take_steps(
+        self, trainer: Pipeline | WholeStep, training: Training, after_step: Callable[[], None]
+    ) -> None:
         observer = training.observer
         # The host runs ahead of the devices, by up to `iterations_per_loop` steps.
         in_flight: collections.deque[tuple[int, Any]] = collections.deque()
         for step in range(training.first_step + 1, training.last_step + 1):
             in_flight.append((step, trainer.step(next(training.batches), step - 1, training.seed)))
+            after_step()
             pausing = step == training.last_step or observer.wants_state(step - 1, step)
             allowed = 0 if pausing else self._settings.iterations_per_loop - 1
             while len(in_flight) > allowed or (in_flight and _is_ready(in_flight[0][1])):
@@ -76,15 +85,17 @@ class _LoadedWeights:
     def __init__(self) -> None:
         self._identity: Hashable = None
         self._arrays: dict[Form, jax.Array] = {}
+        self._lock = threading.Lock()
 
     def get(self, weights: Weights, forms: Forms, shardings: Mapping[str, Any]) -> dict[str, Any]:
-        if weights.identity != self._identity:
-            self._identity, self._arrays = weights.identity, {}
         read = functools.lru_cache(1)(weights.read)  # A variable's forms come one after another.
-        for key, form in forms.items():
-            if form not in self._arrays:
-                self._arrays[form] = put(form.made_from(read(form.variable)), shardings[key])
-        return {key: self._arrays[form] for key, form in forms.items()}
+        with self._lock:
+            if weights.identity != self._identity:
+                self._identity, self._arrays = weights.identity, {}
+            for key, form in forms.items():
+                if form not in self._arrays:
+                    self._arrays[form] = put(form.made_from(read(form.variable)), shardings[key])
+            return {key: self._arrays[form] for key, form in forms.items()}
 
 
 class _Runner:
@@ -102,7 +113,11 @@ class _Runner:
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     def close(self) -> None:
-        self._compiled = None
+        """Does nothing: the program is freed with the last call that still holds this runner."""
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _is_ready(outputs: Mapping[str, Any]) -> bool:

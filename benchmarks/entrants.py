@@ -1,0 +1,62 @@
+"""The command that starts each contender, and the copies of T5-Small that they read."""
+
+import functools
+import pathlib
+import shutil
+import subprocess
+import sys
+from typing import Any
+
+NAME = "google-t5/t5-small"
+_HERE = pathlib.Path(__file__).parent
+
+Command = list[Any]
+
+
+class Entrants:
+    """Conversions are made when first needed, in `folder`, and are not timed."""
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        self.folder = folder
+
+    @functools.cached_property
+    def model(self) -> pathlib.Path:
+        path = self.folder / "model"
+        subprocess.run(mtf_model("import", NAME, "--model_dir", path), check=True)
+        return path
+
+    @functools.cached_property
+    def _without_vocabulary(self) -> pathlib.Path:
+        """Is for the workloads that are given as ids."""
+        left_out = shutil.ignore_patterns("mtf_model.json", "spiece.model")
+        return shutil.copytree(self.model, self.folder / "ids", ignore=left_out)
+
+    @functools.cached_property
+    def _converted(self) -> pathlib.Path:
+        path = self.folder / "ctranslate2"
+        converter = [_python("transformers"), "-m", "ctranslate2.converters.transformers"]
+        subprocess.run([*converter, "--model", NAME, "--output_dir", path], check=True)
+        shutil.copy(self.model / "spiece.model", path)
+        return path
+
+    def ours(self, workload: str, precision: str, model: Any = None) -> Command:
+        model = model or self._without_vocabulary
+        return [sys.executable, _HERE / "ours.py", workload, model, precision]
+
+    def original(self, workload: str) -> Command:
+        return [_python("original"), _HERE / "original.py", workload, self._without_vocabulary]
+
+    def transformers(self, workload: str, *arguments: Any) -> Command:
+        return [_python("transformers"), _HERE / "with_transformers.py", workload, NAME, *arguments]
+
+    def ctranslate2(self, workload: str, *arguments: Any) -> Command:
+        script = _HERE / "with_ctranslate2.py"
+        return [_python("ctranslate2"), script, workload, self._converted, *arguments]
+
+
+def mtf_model(*arguments: Any) -> Command:
+    return [sys.executable, "-m", "mtf_model", *map(str, arguments)]
+
+
+def _python(peer: str) -> pathlib.Path:
+    return _HERE.parent / f".venv-{peer}/bin/python"

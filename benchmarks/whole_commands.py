@@ -1,0 +1,121 @@
+"""The parts of the benchmark that time a whole command on real data, and check its quality."""
+
+import json
+import pathlib
+import subprocess
+import time
+
+import sacrebleu
+import workloads
+from contenders import show
+from entrants import NAME, Command, Entrants, mtf_model
+
+_LEAST_EXACT_MATCH, _MOST_BLEU_LOST = 80.0, 0.5
+
+
+def finetune(entrants: Entrants, data: pathlib.Path) -> None:
+    """Takes one epoch of Banking77. Both results are then evaluated by us, off the clock."""
+    train, test = (data / "banking77" / name for name in ("train.csv", "test.csv"))
+    ours, saved, theirs = (entrants.folder / name for name in ("tuned", "saved", "imported"))
+    shapes = (
+        "--batch_size",
+        workloads.FINETUNING_ROWS,
+        "--sequence_length",
+        workloads.FINETUNING_LENGTHS,
+    )
+    options = (
+        "--epochs",
+        1,
+        "--learning_rate",
+        workloads.FINETUNING_RATE,
+        "--precision",
+        "bfloat16",
+    )
+    our_seconds = _timed(
+        mtf_model(
+            "train", "--model_dir", ours, "--pretrained", NAME, "--data", train, *shapes, *options
+        )
+    )
+    their_seconds = _timed(entrants.transformers("finetune", train, saved))
+    show("Fine-tuning on Banking77: transformers", [our_seconds], [their_seconds])
+
+    (saved / "spiece.model").write_bytes((entrants.model / "spiece.model").read_bytes())
+    _run(mtf_model("import", saved, "--model_dir", theirs))
+    lengths = ("--sequence_length", "inputs=128,targets=32", "--batch_size", 32)
+    evaluations = (
+        mtf_model("eval", "--model_dir", model, "--data", test, "--json", *lengths)
+        for model in (ours, theirs)
+    )
+    accuracies = [json.loads(_run(command))["accuracy"] for command in evaluations]
+    _show_quality("Exact match after it", *accuracies)
+    if min(accuracies) < _LEAST_EXACT_MATCH:
+        raise SystemExit(f"A model is below {_LEAST_EXACT_MATCH}% exact match.")
+
+
+def translate(entrants: Entrants, data: pathlib.Path) -> None:
+    """Translates NTREX in int8 with beam search. Our second run finds its programs cached."""
+    task = _Translation(entrants, data)
+    search = ("--beam_size", workloads.BEAMS, "--alpha", workloads.ALPHA, "--early_stopping")
+    ours = task.ours("--quantize", "int8", *search)
+    first = _timed(ours)
+    theirs = _timed(entrants.ctranslate2("translate", "int8", task.source, task.output))
+    their_bleu = task.bleu()
+    show("Translating NTREX with beam 4, int8: CTranslate2", [first], [theirs])
+    show("The same, the second time", [_timed(ours)], [theirs])
+    _check_bleu("BLEU of those translations", task.bleu(), their_bleu)
+
+
+def quantization(entrants: Entrants, data: pathlib.Path) -> None:
+    task, scores = _Translation(entrants, data), []
+    for options in (("--quantize", "int8"), ("--precision", "float32")):
+        _run(task.ours(*options))
+        scores.append(task.bleu())
+    _check_bleu("Greedy BLEU on NTREX, int8: our float32", *scores)
+
+
+class _Translation:
+    def __init__(self, entrants: Entrants, data: pathlib.Path) -> None:
+        english, self._german = (
+            _lines(data / f"ntrex/newstest2019.{code}.txt") for code in ("en", "de")
+        )
+        self._model = entrants.model
+        self.source, self.output = entrants.folder / "source.txt", entrants.folder / "output.txt"
+        prompts = "".join(f"{workloads.TRANSLATION_PREFIX}{line}\n" for line in english)
+        self.source.write_text(prompts, encoding="utf-8")
+
+    def ours(self, *options: object) -> Command:
+        files = ("--input_file", self.source, "--output_file", self.output)
+        length = ("--sequence_length", workloads.TRANSLATION_LIMIT)
+        return mtf_model("predict", "--model_dir", self._model, *files, *length, *options)
+
+    def bleu(self) -> float:
+        return sacrebleu.corpus_bleu(_lines(self.output), [self._german]).score
+
+
+def _lines(path: pathlib.Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()
+
+
+def _run(command: Command) -> str:
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise SystemExit(
+            f"{command} ended with status {result.returncode}:\n{result.stderr[-4000:]}"
+        )
+    return result.stdout
+
+
+def _timed(command: Command) -> float:
+    start = time.perf_counter()
+    _run(command)
+    return time.perf_counter() - start
+
+
+def _show_quality(work: str, ours: float, theirs: float) -> None:
+    print(f"| {work} | {ours:.2f} | {theirs:.2f} | |", flush=True)
+
+
+def _check_bleu(work: str, ours: float, theirs: float) -> None:
+    _show_quality(work, ours, theirs)
+    if ours < theirs - _MOST_BLEU_LOST:
+        raise SystemExit(f"More than {_MOST_BLEU_LOST} BLEU was lost.")
