@@ -73,7 +73,8 @@ class AttentionCache:
             else:
                 context.constant_states[-1] = (*laid_out, memory)
         elif kind:
-            if kind == "self":
+            # A layer with a flash or sparse core did not come here for its first part.
+            if kind == "self" and len(context.new_states) - 1 in self.places:
                 k, v = context.new_states[-2:] = [self._written(x, context) for x in (k, v)]
                 if self.ancestry is not None:
                     k, v, bias, memory = self._all_slots(k, v, bias, memory, context)

@@ -117,7 +117,8 @@ def _outputs(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> l
             jobs = map(
                 functools.partial(_job, model, decoding), groups, all_steps, itertools.count()
             )
-            for group, steps, outputs in zip(groups, all_steps, model.run_all(jobs), strict=True):
+            done = model.run_all(jobs, side_by_side=True)
+            for group, steps, outputs in zip(groups, all_steps, done, strict=True):
                 longest = max(longest, group.lengths["inputs"])
                 rows = _rows(model, decoding, outputs, steps)
                 for place, (found, is_settled) in zip(group.places, rows, strict=False):

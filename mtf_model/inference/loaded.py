@@ -43,11 +43,11 @@ class Runners:
         self._runners = collections.OrderedDict()
 
     def run_all(
-        self, prepared: Prepared, weights: Weights, jobs: Iterable[Job]
+        self, prepared: Prepared, weights: Weights, jobs: Iterable[Job], side_by_side: bool
     ) -> Iterator[Outputs]:
-        """Yields each job's outputs, in order. Several may be running while the next compiles."""
+        """Yields each job's outputs, in order."""
         with self._lock:
-            at_once = self._runtime_for(prepared).batches_at_once
+            at_once = self._runtime_for(prepared).batches_at_once if side_by_side else 1
         running: collections.deque[concurrent.futures.Future[Outputs]] = collections.deque()
         jobs = iter(jobs)
         first = list(itertools.islice(jobs, 2))
@@ -121,5 +121,6 @@ class Loaded:
     step: int
     runners: Runners
 
-    def run_all(self, jobs: Iterable[Job]) -> Iterator[Outputs]:
-        return self.runners.run_all(self.prepared, self.weights, jobs)
+    def run_all(self, jobs: Iterable[Job], side_by_side: bool = False) -> Iterator[Outputs]:
+        """`side_by_side` lets several run at once, which suits decoding and takes more memory."""
+        return self.runners.run_all(self.prepared, self.weights, jobs, side_by_side)

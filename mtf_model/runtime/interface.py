@@ -60,7 +60,7 @@ class Runtime(Protocol):
 
     @property
     def batches_at_once(self) -> int:
-        """How many threads should call its runners. If 1, no more than one may."""
+        """How many batches to decode at a time. Above 1, threads may share its runners."""
 
     def train(self, training: Training) -> None:
         """Trains, and pauses at the last step if at no other."""
