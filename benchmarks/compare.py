@@ -38,12 +38,18 @@ def main() -> None:
             f"--data={flags.data} lacks {', '.join(missing)}. Give the folder that has them, or "
             f"--only {' '.join(part.__name__ for part in _CALLS)}."
         )
+    failures = []
     with tempfile.TemporaryDirectory() as folder:
         entrants = Entrants(pathlib.Path(folder))
         print("| Work: the other side | Ours | Theirs | Ratio |\n|---|---|---|---|")
         for number, part in enumerate(chosen):
             os.environ["MTF_MODEL_CACHE"] = f"{folder}/cache-{number}"
-            part(entrants, flags.turns if part in _CALLS else flags.data)
+            try:
+                part(entrants, flags.turns if part in _CALLS else flags.data)
+            except SystemExit as failure:  # The other parts are still worth having.
+                failures.append(f"{part.__name__}: {failure}")
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":
