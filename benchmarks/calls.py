@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import workloads
 from contenders import in_turns, show, started
 from entrants import Entrants
 
@@ -30,6 +31,9 @@ def train(entrants: Entrants, turns: int) -> None:
 
 
 def train_bfloat16(entrants: Entrants, turns: int) -> None:
+    if not workloads.has_bfloat16():
+        print("| Train step, bfloat16: this machine has no bfloat16 products | | | |", flush=True)
+        return
     commands = {
         "ours": entrants.ours("train", "bfloat16"),
         "transformers": entrants.transformers("train", "bfloat16"),

@@ -14,30 +14,29 @@ _LEAST_EXACT_MATCH, _MOST_BLEU_LOST = 80.0, 0.5
 
 
 def finetune(entrants: Entrants, data: pathlib.Path) -> None:
-    """Takes one epoch of Banking77. Both results are then evaluated by us, off the clock."""
+    """Trains on Banking77 with the same settings. Both results are evaluated by us, untimed."""
     train, test = (data / "banking77" / name for name in ("train.csv", "test.csv"))
     ours, saved, theirs = (entrants.folder / name for name in ("tuned", "saved", "imported"))
-    shapes = (
-        "--batch_size",
-        workloads.FINETUNING_ROWS,
-        "--sequence_length",
-        workloads.FINETUNING_LENGTHS,
+    precision = "bfloat16" if workloads.has_bfloat16() else "float32"
+    schedule = (
+        "utils.run.learning_rate_schedule = @warmup_cosine",
+        f"warmup_cosine.peak_rate = {workloads.FINETUNING_RATE}",
+        "warmup_cosine.final_fraction = 0",
+        "warmup_cosine.warmup_steps = 1",
     )
-    options = (
-        "--epochs",
-        1,
-        "--learning_rate",
-        workloads.FINETUNING_RATE,
-        "--precision",
-        "bfloat16",
-    )
-    our_seconds = _timed(
-        mtf_model(
-            "train", "--model_dir", ours, "--pretrained", NAME, "--data", train, *shapes, *options
-        )
-    )
-    their_seconds = _timed(entrants.transformers("finetune", train, saved))
-    show("Fine-tuning on Banking77: transformers", [our_seconds], [their_seconds])
+    flags = {
+        "model_dir": ours,
+        "pretrained": NAME,
+        "data": train,
+        "batch_size": workloads.FINETUNING_ROWS,
+        "sequence_length": workloads.FINETUNING_LENGTHS,
+        "steps": workloads.FINETUNING_STEPS,
+        "precision": precision,
+    }
+    arguments = [f"--{name}={value}" for name, value in flags.items()]
+    our_seconds = _timed(mtf_model("train", *arguments, *(f"--gin_param={b}" for b in schedule)))
+    their_seconds = _timed(entrants.transformers("finetune", precision, train, saved))
+    show(f"Fine-tuning on Banking77, {precision}: transformers", [our_seconds], [their_seconds])
 
     (saved / "spiece.model").write_bytes((entrants.model / "spiece.model").read_bytes())
     _run(mtf_model("import", saved, "--model_dir", theirs))

@@ -1,6 +1,7 @@
 """transformers on PyTorch as a contender, in an environment of its own."""
 
 import csv
+import itertools
 import sys
 from collections.abc import Mapping
 
@@ -18,14 +19,14 @@ class Trainer:
         self._is_narrow = precision == "bfloat16"
         self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
         parameters = self.model.to(self._device).train().parameters()
-        self._optimizer = transformers.Adafactor(parameters, lr=rate, relative_step=False)
+        self.optimizer = transformers.Adafactor(parameters, lr=rate, relative_step=False)
 
     def step(self, batch: Mapping[str, torch.Tensor]) -> float:
         with torch.autocast(self._device, torch.bfloat16, enabled=self._is_narrow):
             loss = self.model(**{name: ids.to(self._device) for name, ids in batch.items()}).loss
         loss.backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         return loss.item()
 
 
@@ -35,10 +36,11 @@ def train(name: str, precision: str) -> None:
     workloads.Turns().repeat(lambda: trainer.step({"input_ids": inputs, "labels": targets}))
 
 
-def finetune(name: str, data: str, output: str) -> None:
-    """Takes one epoch, in batches that are grouped by length and padded only to their longest."""
+def finetune(name: str, precision: str, data: str, output: str) -> None:
+    """Trains on batches that are grouped by length and padded only to their longest."""
     torch.manual_seed(0)
-    trainer = Trainer(name, "bfloat16", workloads.FINETUNING_RATE)
+    trainer, steps = Trainer(name, precision, workloads.FINETUNING_RATE), workloads.FINETUNING_STEPS
+    schedule = transformers.get_cosine_schedule_with_warmup(trainer.optimizer, 0, steps)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with open(data, newline="", encoding="utf-8") as file:
         examples = [
@@ -47,8 +49,10 @@ def finetune(name: str, data: str, output: str) -> None:
     size = workloads.FINETUNING_EXAMPLES
     sampler = LengthGroupedSampler(size, lengths=[len(each["input_ids"]) for each in examples])
     pad = transformers.DataCollatorForSeq2Seq(tokenizer)
-    for batch in torch.utils.data.DataLoader(examples, size, sampler=sampler, collate_fn=pad):
+    batches = torch.utils.data.DataLoader(examples, size, sampler=sampler, collate_fn=pad)
+    for batch in itertools.islice(batches, steps):
         trainer.step(batch)
+        schedule.step()
     trainer.model.save_pretrained(output)
 
 

@@ -7,7 +7,9 @@ This file must also run on the original's Python 3.10.
 
 import json
 import os
+import pathlib
 import resource
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -23,9 +25,10 @@ SHORT_TEXT, SHORT_LENGTHS = (
     {"inputs": 16, "targets": 16},
 )
 LEARNING_RATE = 0.001
-# Banking77 packs into about 60 examples a batch at these lengths.
-FINETUNING_ROWS, FINETUNING_LENGTHS, FINETUNING_EXAMPLES = 8, "inputs=128,targets=72", 60
-FINETUNING_RATE = 0.01
+# Banking77 packs into about 30 examples a batch at these lengths.
+FINETUNING_ROWS, FINETUNING_LENGTHS, FINETUNING_EXAMPLES = 4, "inputs=128,targets=72", 30
+# The rate falls to 0 along half a cosine.
+FINETUNING_STEPS, FINETUNING_RATE = 150, 0.01
 TRANSLATION_PREFIX, TRANSLATION_LIMIT, BEAMS, ALPHA = "translate English to German: ", 256, 4, 0.6
 # With this, every row takes all 32 greedy steps.
 NEVER_END = "Unitransformer.sample_autoregressive.never_end = True"
@@ -67,3 +70,9 @@ class Turns:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def has_bfloat16() -> bool:
+    """Whether the hardware multiplies in bfloat16. Without that, float32 is the quicker."""
+    features = set(pathlib.Path("/proc/cpuinfo").read_text().split())
+    return bool(shutil.which("nvidia-smi") or features & {"avx512_bf16", "amx_bf16", "bf16"})
