@@ -7,15 +7,31 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 
+class FixedLoop(mtf.Operation):  # type: ignore[misc]
+    """A loop of ours. It runs the operations in `body` `repeats` times, for their `results`."""
+
+    body: Sequence[Any]
+    results: Sequence[Any]
+    repeats: int
+
+
+class FusedProducts(mtf.SlicewiseOperation):  # type: ignore[misc]
+    """An operation with matrix products inside it, which the graph does not show."""
+
+    def __init__(self, *arguments: Any, name: str, flops: int) -> None:
+        super().__init__(*arguments, name=name)
+        self.flops = flops
+
+
 def walk(
-    operations: list[Any], loops: tuple[Any, ...] = ()
+    operations: Sequence[Any], loops: tuple[Any, ...] = ()
 ) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Yields every operation, those in loops too, with its enclosing loops, outermost first."""
     for operation in list(operations):
         yield operation, loops
         if isinstance(operation, mtf.WhileLoopOperation):
             yield from walk(operation._cond_ops + operation._body_ops, (*loops, operation))
-        elif hasattr(operation, "repeats"):  # A loop of ours.
+        elif isinstance(operation, FixedLoop):
             yield from walk(operation.body, (*loops, operation))
 
 
@@ -38,7 +54,7 @@ def inputs_of(operation: Any) -> list[Any]:
     """Returns an operation's inputs, and for a loop also what its body makes."""
     if isinstance(operation, mtf.WhileLoopOperation):
         return [*operation.inputs, operation._cond_output, *operation._body_outputs]
-    return [*operation.inputs, *getattr(operation, "results", ())]
+    return [*operation.inputs, *(operation.results if isinstance(operation, FixedLoop) else ())]
 
 
 def drop_unneeded(graph: Any, outputs: Iterable[Any]) -> None:

@@ -15,7 +15,7 @@ import mesh_tensorflow as mtf
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.keeping import is_offloaded, is_worth_keeping
 from mtf_model.graph.outline import Outline, Variables
-from mtf_model.graph.program import Dimensions
+from mtf_model.graph.program import Dimensions, dimensions_of
 from mtf_model.layers.markers import Barrier, ToDevice
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import BYTES, Precision
@@ -57,7 +57,7 @@ class _Array:
 
     @classmethod
     def of(cls, tensor: Any) -> "_Array":
-        return cls(tuple(map(tuple, tensor.shape.dims)), tensor.dtype.size)
+        return cls(dimensions_of(tensor), tensor.dtype.size)
 
     def slice_bytes(self, split: Split) -> int:
         sizes = (

@@ -12,14 +12,20 @@ def training_flops(outline: Outline) -> int:
     """Counts the multiplications and additions in matrix products. Lookups cost nothing."""
     assert isinstance(outline.program, TrainStep)
     microbatches = outline.program.microbatches
+
+    def repeats(loop: Any) -> int:
+        return loop.repeats if isinstance(loop, mesh_graph.FixedLoop) else microbatches
+
     return (microbatches if outline.built.staging else 1) * sum(
-        _flops(operation) * math.prod(getattr(loop, "repeats", microbatches) for loop in loops)
+        _flops(operation) * math.prod(map(repeats, loops))
         for operation, loops in outline.operations
     )
 
 
 def _flops(operation: Any) -> int:
+    if isinstance(operation, mesh_graph.FusedProducts):
+        return operation.flops
     if not mesh_graph.is_matrix_product(operation) or mesh_graph.is_lookup(operation):
-        return int(getattr(operation, "flops", 0))
+        return 0
     dimensions = {dimension for tensor in operation.inputs for dimension in tensor.shape.dims}
     return 2 * math.prod(dimension.size for dimension in dimensions)

@@ -4,7 +4,7 @@ from typing import Any
 
 import mesh_tensorflow as mtf
 
-from mtf_model.compat.mesh_graph import is_matrix_product
+from mtf_model.compat.mesh_graph import FixedLoop, FusedProducts, is_matrix_product
 from mtf_model.layers.markers import Marker, ToHost
 
 
@@ -13,7 +13,7 @@ def is_worth_keeping(operation: Any) -> bool:
     if isinstance(operation, mtf.AddOperation):
         return bool(operation.inputs[0].shape == operation.inputs[1].shape)
     is_costly = isinstance(operation, mtf.ReduceOperation | mtf.Conv2dOperation | Marker)
-    is_a_loop = hasattr(operation, "flops") or hasattr(operation, "repeats")
+    is_a_loop = isinstance(operation, FusedProducts | FixedLoop)
     return is_costly or is_a_loop or not operation.inputs or is_matrix_product(operation)
 
 

@@ -17,7 +17,7 @@ from mtf_model.compat import mesh_graph
 from mtf_model.compat.fingerprint import fingerprint
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
-from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble
+from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble, dimensions_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +145,7 @@ def outline(program: Program, signature: Signature) -> Outline:
     variables = {
         variable.name: VariableSpec(
             variable.name,
-            tuple(map(tuple, variable.shape.dims)),
+            dimensions_of(variable),
             np.dtype(variable.slice_dtype.as_numpy_dtype),
             variable.trainable,
             variable.get_master().initializer,

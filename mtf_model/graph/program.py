@@ -20,6 +20,11 @@ Batch = Mapping[str, np.ndarray]
 Dimensions = tuple[tuple[str, int], ...]
 
 
+def dimensions_of(tensor: Any) -> Dimensions:
+    """Returns the names and sizes of the dimensions of an `mtf.Tensor` or an `mtf.Variable`."""
+    return tuple(map(tuple, tensor.shape.dims))
+
+
 @dataclasses.dataclass(frozen=True)
 class FeatureSpec:
     """The named dimensions and the dtype of one input."""

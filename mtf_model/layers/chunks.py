@@ -45,7 +45,7 @@ def _placeholder(like: Any, without: Any = None) -> Any:
     return mesh_graph.apart(like.graph, lambda: mtf.zeros(like.mesh, shape, like.dtype))[0]
 
 
-class _Loop(mtf.Operation):  # type: ignore[misc]
+class _Loop(mesh_graph.FixedLoop):
     """Runs `body` for each place in `chunks`.
 
     An input with that dimension gives its placeholder one chunk, and any other gives it all. The

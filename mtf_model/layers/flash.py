@@ -11,6 +11,7 @@ from typing import Any
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
+from mtf_model.compat.mesh_graph import FusedProducts
 from mtf_model.layers.visibility import Visibility
 
 _HIDDEN = -1e9
@@ -67,27 +68,29 @@ def flash_attention(
     return mtf.transpose(FlashAttention(inputs, tiling).outputs[0], q.shape)
 
 
-class FlashAttention(mtf.SlicewiseOperation):  # type: ignore[misc]
+class FlashAttention(FusedProducts):
     """Its outputs are the attention's, and each query's log-sum-exp."""
 
     def __init__(self, inputs: list[Any], tiling: "_Tiling") -> None:
         q = inputs[0]
         shapes, dtypes = [q.shape, mtf.Shape(q.shape.dims[:-1])], [q.dtype, tf.float32]
-        super().__init__(tiling.forward, inputs, shapes, dtypes, q.shape.dims[:-2], name="flash")
+        splittable, flops = q.shape.dims[:-2], 4 * q.size * tiling.keys
+        super().__init__(
+            tiling.forward, inputs, shapes, dtypes, splittable, name="flash", flops=flops
+        )
         self.tiling = tiling
-        self.flops = 4 * q.size * tiling.keys
 
     def gradient(self, grad_ys: list[Any]) -> list[Any]:
         floats = [x for x in self.inputs if x.dtype.is_floating]
-        backward = mtf.SlicewiseOperation(
+        backward = FusedProducts(
             self.tiling.backward,
             [grad_ys[0], *self.outputs, *self.inputs],
             [x.shape for x in floats],
             [x.dtype for x in floats],
             floats[0].shape.dims[:-2],
             name="flash_gradient",
+            flops=self.flops * 5 // 2,
         )
-        backward.flops = self.flops * 5 // 2
         gradients = iter(backward.outputs)
         return [next(gradients) if x.dtype.is_floating else None for x in self.inputs]
 

@@ -25,14 +25,13 @@ from mtf_model.pipeline.network import Apply, ListNetwork
 from mtf_model.plan.plan import make_plan
 from mtf_model.plan.settings import check_settings
 from mtf_model.runtime import hosts
-from mtf_model.runtime.interface import Runner, Training
+from mtf_model.runtime.interface import Runner
 from mtf_model.runtime.machine import ThisMachine, runtime_for
 from mtf_model.storage import PathLike
 from mtf_model.training.failures import explaining_failures
-from mtf_model.training.metrics_log import MetricsLog
-from mtf_model.training.monitor import Monitor, RunFacts
-from mtf_model.training.saver import Saver
-from mtf_model.training.start import find_start, holding
+from mtf_model.training.monitor import RunFacts
+from mtf_model.training.start import find_start
+from mtf_model.training.supervision import supervised
 
 _OF_RECOMPUTATION = ("recompute", "recompute_group", "split_saved_inputs", "offload_saved_inputs")
 _SETTINGS = (
@@ -95,11 +94,8 @@ class PipelineModel:
     @quiet_loggers()
     def train(self, inputs: Any, labels: Any, steps: int) -> None:
         """Trains up to the step `steps` on shuffled arrays. Called again, it resumes."""
-        directory, settings, examples = (
-            self._directory,
-            self._settings,
-            self._arrays(inputs, labels),
-        )
+        directory, settings = self._directory, self._settings
+        examples = self._arrays(inputs, labels)
         directory.check_writable()
         start = find_start(directory, None)
         built = self._outline(examples, whole_number("steps", steps, minimum=0))
@@ -114,18 +110,10 @@ class PipelineModel:
             start.step, steps, training_flops(built), {"seed": seed}, None, len(examples)
         )
         done = start.record.get("data", {}).get("examples", 0)
-        last_good = start.step if start.is_resumed else None
-        with explaining_failures(self._plan), holding(directory, start):
-            saver = Saver(directory, settings, directory.describe_as_list, last_good)
-            monitor = Monitor(facts, settings, saver, MetricsLog(directory.path, start.step))
-            with monitor.watching():
-                if steps == start.step:
-                    monitor.save_untrained(state)
-                else:
-                    batches = monitor.feed(examples.shuffled(self._plan.batch_size, seed, done))
-                    self._runtime.train(
-                        Training(built, state, batches, start.step, steps, seed, monitor)
-                    )
+        batches = examples.shuffled(self._plan.batch_size, seed, done)
+        supervision = supervised(directory, start, settings, facts, directory.describe_as_list)
+        with explaining_failures(self._plan), supervision as monitor:
+            monitor.train(self._runtime, built, state, batches, seed)
 
     def predict(self, inputs: Any, checkpoint_step: int = -1) -> Any:
         """Returns the last layer's result for each input, as an array or a tuple of them."""

@@ -11,11 +11,13 @@ from typing import Any
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.data.stream import TrainingBatch
 from mtf_model.errors import TrainingError
+from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.notices import log
 from mtf_model.plan.settings import Settings
 from mtf_model.progress import Progress
 from mtf_model.runtime import hosts
+from mtf_model.runtime.interface import Runtime, Training
 from mtf_model.training.interruption import Interruption
 from mtf_model.training.metrics_log import MetricsLog
 from mtf_model.training.saver import Saver
@@ -23,6 +25,8 @@ from mtf_model.training.validation import Validation
 
 # A profile covers these steps of a run, counted from its first, once it has warmed up.
 _PROFILED = (2, 5)
+
+Profiling = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Monitor:
         saver: Saver,
         metrics: MetricsLog,
         validation: Validation | None = None,
-        profiling: Callable[[], contextlib.AbstractContextManager[object]] | None = None,
+        profiling: Profiling | None = None,
     ) -> None:
         self._facts, self._settings = facts, settings
         self._saver, self._metrics, self._validation = saver, metrics, validation
@@ -79,7 +83,22 @@ class Monitor:
             stack.enter_context(self._progress)
             yield
 
-    def feed(self, batches: Iterator[TrainingBatch]) -> Iterator[Batch]:
+    def train(
+        self,
+        runtime: Runtime,
+        outline: Outline,
+        state: Weights,
+        batches: Iterator[TrainingBatch],
+        seed: int,
+    ) -> None:
+        """Takes the run's steps. A run with none saves the state as it is."""
+        first, last = self._facts.first_step, self._facts.last_step
+        if first == last:
+            self._save_untrained(state)
+        else:
+            runtime.train(Training(outline, state, self._feed(batches), first, last, seed, self))
+
+    def _feed(self, batches: Iterator[TrainingBatch]) -> Iterator[Batch]:
         """Yields the features, and remembers each batch until its step is done."""
         for batch in batches:
             self._fed.append(batch)
@@ -133,7 +152,7 @@ class Monitor:
         self._speed.leave_out(time.perf_counter() - began)
         return not (has_stalled or is_interrupted)
 
-    def save_untrained(self, state: Weights) -> None:
+    def _save_untrained(self, state: Weights) -> None:
         """Saves the state of a run of no steps."""
         self._save(self._facts.first_step, state)
 

@@ -21,10 +21,9 @@ from mtf_model.preparation import Prepared
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.training.failures import explaining_failures
-from mtf_model.training.metrics_log import MetricsLog
-from mtf_model.training.monitor import Monitor, RunFacts
-from mtf_model.training.saver import Saver
-from mtf_model.training.start import Start, holding
+from mtf_model.training.monitor import Monitor, Profiling, RunFacts
+from mtf_model.training.start import Start
+from mtf_model.training.supervision import supervised
 from mtf_model.training.validation import Validation
 
 _SURVEYED = 2048
@@ -89,20 +88,13 @@ class Run:
         facts = dataclasses.replace(
             self._facts(built, last_step), stream=stream.identity, epoch_size=stream.source.size
         )
-        profiling = functools.partial(runtime.profiling, self._directory.path)
+        profile = functools.partial(runtime.profiling, self._directory.path)
+        profiling = profile if prepared.settings.profile else None
         self._announce(built, stream, last_step)
-        with explaining_failures(prepared.plan), holding(self._directory, start):
-            monitor = self._monitor(
-                facts, validation, profiling if prepared.settings.profile else None
-            )
-            with monitor.watching():
-                if last_step == start.step:
-                    monitor.save_untrained(state)
-                else:
-                    fed = monitor.feed(itertools.chain([first_batch], batches))
-                    runtime.train(
-                        Training(built, state, fed, start.step, last_step, self._seed, monitor)
-                    )
+        supervision = self._supervised(facts, validation, profiling)
+        with explaining_failures(prepared.plan), supervision as monitor:
+            batches = itertools.chain([first_batch], batches)
+            monitor.train(runtime, built, state, batches, self._seed)
         if not self._is_surveyed:
             stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
         log.info(f"Saved {self._directory.prefix(self._directory.nearest(-1))}")
@@ -115,9 +107,7 @@ class Run:
         built = self._outline(signature, last_step)
         state = start.state(built.variables, self._prepared.network.bindings, self._seed)
         end = 2**31 - 1 if last_step is None else last_step
-        stack.enter_context(holding(self._directory, start))
-        monitor = self._monitor(self._facts(built, end), None, None)
-        stack.enter_context(monitor.watching())
+        monitor = stack.enter_context(self._supervised(self._facts(built, end), None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
 
     def _stream(self, provider: Any, split: str) -> Stream:
@@ -171,17 +161,16 @@ class Run:
         }
         return RunFacts(start.step, last_step, training_flops(built), record)
 
-    def _monitor(self, facts: RunFacts, validation: Validation | None, profiling: Any) -> Monitor:
-        start, directory = self._start, self._directory
-        prepared = self._prepared
+    def _supervised(
+        self, facts: RunFacts, validation: Validation | None, profiling: Profiling | None
+    ) -> contextlib.AbstractContextManager[Monitor]:
+        directory, prepared = self._directory, self._prepared
         describe = functools.partial(
             directory.describe, prepared.operative_config, prepared.vocabularies
         )
-        saver = Saver(
-            directory, prepared.settings, describe, start.step if start.is_resumed else None
+        return supervised(
+            directory, self._start, prepared.settings, facts, describe, validation, profiling
         )
-        metrics = MetricsLog(directory.path, start.step if start.is_resumed else -1)
-        return Monitor(facts, self._prepared.settings, saver, metrics, validation, profiling)
 
     def _announce(self, built: Outline, stream: Stream, last_step: int) -> None:
         prepared = self._prepared

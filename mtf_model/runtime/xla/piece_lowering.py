@@ -16,7 +16,7 @@ from mtf_model.compat import mesh_graph
 from mtf_model.compat.eager import eagerly
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.pieces import Piece, pieces_of
-from mtf_model.graph.program import Dimensions
+from mtf_model.graph.program import dimensions_of
 from mtf_model.runtime.xla import cache, compiling, lowering
 from mtf_model.runtime.xla.placement import Placement
 from mtf_model.runtime.xla.pure_mesh import PureMesh
@@ -51,10 +51,6 @@ def compile_pieces(
         lowered = cache.lowered(lowering.cache_key(outline, platform, cuts, number), lower)
         compiled.append((piece, _compile(outline, piece, lowered, placements[piece.stage])))
     return compiled
-
-
-def dimensions_of(tensor: Any) -> Dimensions:
-    return tuple(map(tuple, tensor.shape.dims))
 
 
 def sharding_of(tensor: Any, placement: Placement) -> jax.sharding.NamedSharding:

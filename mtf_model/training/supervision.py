@@ -1,0 +1,31 @@
+"""What surrounds the steps of any run: the lease, the saver, the log and the monitor."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.plan.settings import Settings
+from mtf_model.training.metrics_log import MetricsLog
+from mtf_model.training.monitor import Monitor, Profiling, RunFacts
+from mtf_model.training.saver import Saver
+from mtf_model.training.start import Start, holding
+from mtf_model.training.validation import Validation
+
+
+@contextlib.contextmanager
+def supervised(
+    directory: ModelDirectory,
+    start: Start,
+    settings: Settings,
+    facts: RunFacts,
+    describe: Callable[[], None],
+    validation: Validation | None = None,
+    profiling: Profiling | None = None,
+) -> Iterator[Monitor]:
+    """Yields the run's monitor, and ends once all is written. `describe` is as for `Saver`."""
+    with holding(directory, start):
+        saver = Saver(directory, settings, describe, start.step if start.is_resumed else None)
+        metrics = MetricsLog(directory.path, start.step if start.is_resumed else -1)
+        monitor = Monitor(facts, settings, saver, metrics, validation, profiling)
+        with monitor.watching():
+            yield monitor
