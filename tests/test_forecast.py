@@ -1,6 +1,5 @@
 """`mtf-model plan`, and what the TPU compiler makes of our programs. Nothing here runs on a TPU."""
 
-import importlib.util
 import json
 import math
 import re
@@ -17,10 +16,6 @@ from mtf_model.graph.program import signature_of
 from mtf_model.graph.score import Score
 from mtf_model.runtime.xla.compiling import compile_inference
 from mtf_model.runtime.xla.placement import Placement
-
-needs_libtpu = pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu"), reason="libtpu is for Linux"
-)
 
 
 def test_t5_small_has_its_published_size_and_arithmetic(command):
@@ -86,7 +81,7 @@ def test_auto_takes_the_least_model_parallelism_that_fits_or_names_a_larger_slic
         plan("v5e-1")
 
 
-@needs_libtpu
+@toy.needs_libtpu
 @pytest.mark.parametrize("topology", ["v3-8", "v4-8", "v5e-1", "v5e-8", "v5p-8", "v6e-8"])
 def test_training_beam_search_and_scoring_compile(topology, untrained):
     parallelism = 1 if topology == "v5e-1" else 2
@@ -107,7 +102,7 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
         assert compiled.memory_analysis().generated_code_size_in_bytes > 0
 
 
-@needs_libtpu
+@toy.needs_libtpu
 def test_a_step_that_does_not_fit_is_reported_with_what_it_wanted():
     shapes = {"batch_size": 1024, "microbatches": 1, "sequence_length": 128}
     model = MtfModel(

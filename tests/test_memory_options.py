@@ -82,6 +82,7 @@ def test_sparse_attention_costs_in_proportion_to_the_length(data):
     assert planned(data, {}, 1024)["flops_per_step"] > 2 * long_
 
 
+@toy.needs_libtpu
 def test_a_tpu_takes_every_option_and_never_forms_the_whole_matrix(data):
     layers = {
         **SAVED,

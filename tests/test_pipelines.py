@@ -111,17 +111,24 @@ def test_24_layers_on_4_stages(data):
     assert "Stage 3 .  .  .  F0 B0 F1 B1" in str(plan)
 
 
-def test_a_pipeline_compiles_for_a_tpu_and_more_microbatches_need_no_more_memory(data, command):
+def planned_for_a_tpu(command, microbatches, *more):
     flags = ["--gin_file", "lm.tiny", "--vocab_size", 128, "--sequence_length", 128, "--json"]
     flags += ["--tpu_topology", "v5e-8", "--pipeline_stages", 2, "--model_parallelism", 2]
-    few, many = (
-        json.loads(command("plan", *flags, "--microbatches", n, "--batch_size", 4 * n, *more)[1])
-        for n, more in ((4, ["--compile"]), (32, []))
-    )
+    flags += ["--microbatches", microbatches, "--batch_size", 4 * microbatches]
+    return json.loads(command("plan", *flags, *more)[1])
+
+
+def test_more_microbatches_need_no_more_memory(command):
+    few, many = (planned_for_a_tpu(command, microbatches) for microbatches in (4, 32))
     assert few["mesh_shape"] == {"stage": 2, "batch": 2, "model": 2}
-    assert few["fits"]
-    assert few["bytes_per_device"] == max(stage["bytes_per_device"] for stage in few["stages"])
     assert many["estimated_memory"] == few["estimated_memory"]
+
+
+@toy.needs_libtpu
+def test_a_pipeline_compiles_for_a_tpu(command):
+    plan = planned_for_a_tpu(command, 4, "--compile")
+    assert plan["fits"]
+    assert plan["bytes_per_device"] == max(stage["bytes_per_device"] for stage in plan["stages"])
 
 
 @pytest.mark.parametrize(

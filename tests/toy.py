@@ -1,6 +1,7 @@
 """A task that a one-layer model learns in seconds, and ways to look at what a run left."""
 
 import csv
+import importlib.util
 import io
 import itertools
 import json
@@ -145,6 +146,11 @@ def learned(directory, step):
     for name in [name for name in found if name.endswith("/k_bias")]:
         assert np.abs(found.pop(name)).max() < 1e-6, name
     return found
+
+
+needs_libtpu = pytest.mark.skipif(
+    not importlib.util.find_spec("libtpu"), reason="Compiling for a TPU needs libtpu"
+)
 
 
 def long(*values):
