@@ -18,7 +18,14 @@ import mesh_tensorflow as mtf  # isort: skip
 IDS = seqio.PassThroughVocabulary(6, eos_id=1)
 
 
-@pytest.mark.parametrize("model_type", ["bitransformer", "lm", "delimited_lm", "aligned"])
+@pytest.mark.parametrize(
+    ("model_type", "runtime"),
+    [
+        *itertools.product(["bitransformer", "lm", "delimited_lm", "aligned"], ["xla"]),
+        *itertools.product(["bitransformer", "lm"], ["estimator"]),
+        *(toy.long(model_type, "estimator") for model_type in ("delimited_lm", "aligned")),
+    ],
+)
 def test_every_model_type_evaluates_predicts_and_scores(model_type, trained, runtime, tmp_path):
     model = MtfModel(trained(model_type), runtime=runtime, batch_size=24)
     outputs = model.generate(toy.INPUTS)

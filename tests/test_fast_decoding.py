@@ -57,7 +57,7 @@ def untrained_on_ids(folder, size, bindings=()):
 
 
 @pytest.mark.parametrize(
-    "stack", ["plain", "mixed", toy.long("one_memory_head"), toy.long("shared_kv")]
+    "stack", ["mixed", *map(toy.long, ("plain", "one_memory_head", "shared_kv"))]
 )
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_decoding_matches_mesh_tensorflows_own(stack, beam_size, tmp_path):

@@ -38,7 +38,7 @@ def reference(shared):
     return [json.loads(line) for line in (shared / "reference/distilgpt2.jsonl").open()]
 
 
-@pytest.mark.parametrize("mesh", [None, "model:2"])
+@pytest.mark.parametrize("mesh", [None, toy.long("model:2")])
 @pytest.mark.parametrize("longest", [20, toy.long(64)])
 def test_distilgpt2_gives_the_recorded_outputs(mesh, longest, imported, reference, tokenizer):
     reference = [row for row in reference if len(row["ids"]) <= longest]

@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 import toy
-from toy import assert_same_training
+from toy import assert_same_training, long
 
 from mtf_model import MtfModel
 
@@ -24,22 +24,26 @@ EXPERTS = [
     "MoE1D.group_size = 10",
     "MoE1D.second_policy_train = 'all'",
 ]
+MESHES = {
+    "batch": {"mesh_shape": "batch:4"},
+    "model": {"mesh_shape": "model:4", "autostack": False},
+    "both": {"mesh_shape": "batch:2,model:2"},
+    "fully sharded": {"mesh_shape": "batch:2,model:2", "fully_sharded": True},
+}
 
 
-@pytest.mark.parametrize("model_type", ["bitransformer", "lm"])
 @pytest.mark.parametrize(
-    "options",
+    ("model_type", "mesh"),
     [
-        {"mesh_shape": "batch:4"},
-        {"mesh_shape": "model:4", "autostack": False},
-        {"mesh_shape": "batch:2,model:2"},
-        {"mesh_shape": "batch:2,model:2", "fully_sharded": True},
+        ("bitransformer", "both"),
+        *(("lm", mesh) for mesh in ("batch", "model", "fully sharded")),
+        long("lm", "both"),
+        *(long("bitransformer", mesh) for mesh in ("batch", "model", "fully sharded")),
     ],
-    ids=["batch", "model", "both", "fully sharded"],
 )
-def test_meshes_train_as_one_device_does_with_dropout(model_type, options, five_steps):
+def test_meshes_train_as_one_device_does_with_dropout(model_type, mesh, five_steps):
     assert_same_training(
-        five_steps(model_type, DROPOUT, **options), five_steps(model_type, DROPOUT)
+        five_steps(model_type, DROPOUT, **MESHES[mesh]), five_steps(model_type, DROPOUT)
     )
 
 
@@ -48,7 +52,7 @@ def test_meshes_train_as_one_device_does_with_dropout(model_type, options, five_
     [
         ("bitransformer", {"mesh_shape": "batch:2,model:2", "runtime": "estimator"}),
         ("lm", {"mesh_shape": "model:4", "mesh_devices": [f"cpu:{n}" for n in range(4)]}),
-        ("lm", {"mesh_shape": "batch:4", "runtime": "estimator", "autostack": False}),
+        long("lm", {"mesh_shape": "batch:4", "runtime": "estimator", "autostack": False}),
     ],
     ids=["both", "model on named devices", "batch"],
 )
@@ -59,7 +63,7 @@ def test_the_estimator_splits_alike(model_type, options, five_steps):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "runtime"), [("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
+    ("model_type", "runtime"), [long("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
 )
 def test_microbatches(model_type, runtime, five_steps):
     split = five_steps(model_type, [], microbatches=2, mesh_shape="batch:2", runtime=runtime)
@@ -67,7 +71,7 @@ def test_microbatches(model_type, runtime, five_steps):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "runtime"), [("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
+    ("model_type", "runtime"), [long("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
 )
 def test_experts(model_type, runtime, five_steps):
     split = five_steps(
@@ -86,6 +90,7 @@ def test_ensembles(five_steps, runtime):
     assert toy.logged(whole, "examples")[1] == alone[3]  # Each member has batches of its own.
 
 
+@pytest.mark.parametrize("runtime", ["xla", long("estimator")])
 def test_decoding_and_scoring_on_a_mesh(trained, runtime):
     split = MtfModel(trained(), mesh_shape="batch:2,model:2", runtime=runtime, batch_size=24)
     whole = MtfModel(trained(), batch_size=24)
@@ -145,7 +150,7 @@ def from_step_0(whole, directory):
     )
 
 
-@pytest.mark.parametrize("model_type", ["bitransformer", "lm"])
+@pytest.mark.parametrize("model_type", [long("bitransformer"), "lm"])
 def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tmp_path):
     whole = five_steps(model_type, DROPOUT)
     split = from_step_0(whole, tmp_path / "split")

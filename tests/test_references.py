@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from toy import long
 
 from mtf_model import MtfModel
 
@@ -12,7 +13,7 @@ def lines(path):
     return path.read_text(encoding="utf-8").splitlines()
 
 
-@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.fixture(scope="module")
 def imported(request, shared, tmp_path_factory):
     directory = tmp_path_factory.mktemp("imported")
     MtfModel(directory).import_pretrained(request.param)
@@ -20,6 +21,17 @@ def imported(request, shared, tmp_path_factory):
     return directory, [json.loads(line) for line in lines(reference)]
 
 
+@pytest.mark.parametrize(
+    ("imported", "runtime"),
+    [
+        ("google-t5/t5-small", "xla"),
+        ("google-t5/t5-small", "estimator"),
+        ("google/flan-t5-small", "xla"),
+        long("google/flan-t5-small", "estimator"),
+    ],
+    indirect=["imported"],
+    scope="module",
+)
 def test_hub_models_match_transformers(imported, runtime):
     directory, rows = imported
     inputs, targets, greedy, scores = zip(*(row.values() for row in rows), strict=True)
