@@ -21,9 +21,11 @@ IDS = seqio.PassThroughVocabulary(6, eos_id=1)
 @pytest.mark.parametrize(
     ("model_type", "runtime"),
     [
-        *itertools.product(["bitransformer", "lm", "delimited_lm", "aligned"], ["xla"]),
-        *itertools.product(["bitransformer", "lm"], ["estimator"]),
-        *(toy.long(model_type, "estimator") for model_type in ("delimited_lm", "aligned")),
+        *itertools.product(["bitransformer", "lm"], ["xla", "estimator"]),
+        ("delimited_lm", "xla"),
+        ("aligned", "xla"),
+        toy.long("delimited_lm", "estimator"),
+        toy.long("aligned", "estimator"),
     ],
 )
 def test_every_model_type_evaluates_predicts_and_scores(model_type, trained, runtime, tmp_path):
