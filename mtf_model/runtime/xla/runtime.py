@@ -1,11 +1,10 @@
 """Runs compiled programs on JAX's devices."""
 
-import collections
 import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +20,7 @@ from mtf_model.runtime.interface import Runner, Training
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
 from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
+from mtf_model.runtime.xla.steps import take_steps
 from mtf_model.runtime.xla.weight_forms import Form, Forms
 from mtf_model.runtime.xla.whole_step import WholeStep
 
@@ -50,24 +50,7 @@ class XlaRuntime:
 
         is_inline = self._placement.is_one_cpu and len(self._stages) == 1
         with keeping_freed_memory(is_inline) as after_step:
-            self._take_steps(trainer, training, after_step)
-
-    def _take_steps(
-        self, trainer: Pipeline | WholeStep, training: Training, after_step: Callable[[], None]
-    ) -> None:
-        observer = training.observer
-        # The host runs ahead of the devices, by up to `iterations_per_loop` steps.
-        in_flight: collections.deque[tuple[int, Any]] = collections.deque()
-        for step in range(training.first_step + 1, training.last_step + 1):
-            in_flight.append((step, trainer.step(next(training.batches), step - 1, training.seed)))
-            after_step()
-            pausing = step == training.last_step or observer.wants_state(step - 1, step)
-            allowed = 0 if pausing else self._settings.iterations_per_loop - 1
-            while len(in_flight) > allowed or (in_flight and _is_ready(in_flight[0][1])):
-                done, outputs = in_flight.popleft()
-                observer.step_done(done, {name: float(value) for name, value in outputs.items()})
-            if pausing and not observer.paused(step, trainer.weights(step)):
-                return
+            take_steps(trainer, training, self._settings.iterations_per_loop, after_step)
 
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         return jax.profiler.trace(folder)
@@ -118,7 +101,3 @@ class _Runner:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _is_ready(outputs: Mapping[str, Any]) -> bool:
-    return all(value.is_ready() for value in outputs.values())

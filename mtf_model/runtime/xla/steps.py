@@ -1,0 +1,41 @@
+"""The training loop, in which the host runs ahead of the devices."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from mtf_model.checkpoint.weights import Weights
+from mtf_model.graph.program import Batch
+from mtf_model.runtime.interface import Training
+
+
+class Trainer(Protocol):
+    """A model's state on the devices, and what advances it."""
+
+    def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
+        """Starts one update, and returns its outputs, which may not be ready yet."""
+
+    def weights(self, step: int) -> Weights:
+        """Returns the state after the last update that was started."""
+
+
+def take_steps(
+    trainer: Trainer, training: Training, iterations_per_loop: int, after_step: Callable[[], None]
+) -> None:
+    """Trains, with up to `iterations_per_loop` steps started and not yet reported."""
+    observer = training.observer
+    in_flight: collections.deque[tuple[int, Any]] = collections.deque()
+    for step in range(training.first_step + 1, training.last_step + 1):
+        in_flight.append((step, trainer.step(next(training.batches), step - 1, training.seed)))
+        after_step()
+        pausing = step == training.last_step or observer.wants_state(step - 1, step)
+        allowed = 0 if pausing else iterations_per_loop - 1
+        while len(in_flight) > allowed or (in_flight and _is_ready(in_flight[0][1])):
+            done, outputs = in_flight.popleft()
+            observer.step_done(done, {name: float(value) for name, value in outputs.items()})
+        if pausing and not observer.paused(step, trainer.weights(step)):
+            return
+
+
+def _is_ready(outputs: Mapping[str, Any]) -> bool:
+    return all(value.is_ready() for value in outputs.values())
