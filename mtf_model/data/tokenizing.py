@@ -1,11 +1,11 @@
 """Text to ids and back, with an account of the characters that a vocabulary lacks."""
 
 import collections
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import seqio
 
 from mtf_model.data.byte_level import ByteLevelVocabulary
 from mtf_model.data.vocabulary import EOS_ID, Vocabularies
@@ -54,7 +54,7 @@ class Tokenizer:
 
     def _ids(self, side: str, text: Any) -> list[int]:
         vocabulary = getattr(self.vocabularies, side)
-        if isinstance(text, str) == isinstance(vocabulary, seqio.PassThroughVocabulary):
+        if isinstance(text, str) == _takes_ids(vocabulary):
             wanted = "lists of ids" if isinstance(text, str) else "strings"
             raise UsageError(f"{side} holds {text!r}, but this model's vocabulary takes {wanted}.")
         if not isinstance(text, str):
@@ -72,6 +72,12 @@ class Tokenizer:
                 if self._is_unknown[side, char]:
                     self._unknown[char] += 1
         return ids
+
+
+def _takes_ids(vocabulary: Any) -> bool:
+    # seqio takes seconds to import, and none of its vocabularies can exist before that.
+    seqio = sys.modules.get("seqio")
+    return seqio is not None and isinstance(vocabulary, seqio.PassThroughVocabulary)
 
 
 def checked_text(name: str, value: Any) -> Any:
