@@ -5,10 +5,11 @@ import secrets
 from typing import Any
 
 from mtf_model.config import selectors
-from mtf_model.errors import UsageError, whole_number
+from mtf_model.errors import UsageError
 from mtf_model.graph.beam import BeamSearch
 from mtf_model.graph.network import Network
 from mtf_model.graph.sampling import Sampler
+from mtf_model.plan import limits
 from mtf_model.plan.settings import MAX_SEED, check_flag, check_seed, is_number
 from mtf_model.preparation import Prepared
 
@@ -62,18 +63,20 @@ def choose_decoding(prepared: Prepared, **given: Any) -> Decoding:
         for name, parameter in _NAMES_IN_GIN.items():
             options[name] = bindings.take(selector, parameter, options[name])
     options.update(given)
-    longest = bindings.take(sources[-1], "max_decode_length" if has_encoder else "max_steps")
+    name_of_longest = "max_decode_length" if has_encoder else "max_steps"
+    longest = bindings.take(sources[-1], name_of_longest) or prepared.plan.lengths.targets
+    top_k = options["top_k"]
 
     seed = given.get("seed", settings.seed)
     decoding = Decoding(
-        beam_size=whole_number("beam_size", options["beam_size"]),
-        n_best=whole_number("n_best", options["n_best"]),
+        beam_size=limits.BEAMS.whole_number("beam_size", options["beam_size"]),
+        n_best=limits.BEAMS.whole_number("n_best", options["n_best"]),
         alpha=_not_negative("alpha", options["alpha"]),
         temperature=_not_negative("temperature", options["temperature"]),
-        top_k=None if options["top_k"] == -1 else whole_number("top_k", options["top_k"]),
+        top_k=None if top_k == -1 else limits.VOCABULARY.whole_number("top_k", top_k),
         top_p=_not_negative("top_p", options["top_p"]),
         seed=secrets.randbelow(MAX_SEED) if seed is None else check_seed("seed", seed),
-        limit=longest or prepared.plan.lengths.targets,
+        limit=limits.LENGTH.whole_number(f"{sources[-1]}.{name_of_longest}", longest),
         early_stopping=check_flag("early_stopping", given.get("early_stopping", False)),
     )
     _check(decoding, has_predict_fn=settings.predict_fn is not None, alpha_given="alpha" in given)

@@ -5,7 +5,8 @@ from typing import Any
 
 import gin
 
-from mtf_model.errors import UsageError, one_of, whole_number
+from mtf_model.errors import UsageError, one_of
+from mtf_model.plan import limits
 from mtf_model.plan.settings import check_flag, is_number, positive_number
 
 RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
@@ -18,15 +19,15 @@ _CHOICES = {
     "recompute": RECOMPUTATIONS,
 }
 _POSITIVE = ("norm_epsilon", "rotary_base", "init_stddev", "layer_scale")
-_LEAST = {
-    "attention_block": 1,
-    "sparse_window": 1,
-    "sparse_first_tokens": 0,
-    "feed_forward_chunk": 1,
-    "token_types": 2,
-    "token_type_separator": 1,
-    "start_token": 0,
-    "recompute_group": 0,
+_RANGES = {
+    "attention_block": (1, limits.LENGTH),
+    "sparse_window": (1, limits.LENGTH),
+    "sparse_first_tokens": (0, limits.LENGTH),
+    "feed_forward_chunk": (1, limits.LENGTH),
+    "token_types": (2, limits.TABLE),
+    "token_type_separator": (1, limits.VOCABULARY),
+    "start_token": (0, limits.VOCABULARY),
+    "recompute_group": (0, limits.LAYERS),
 }
 
 
@@ -130,8 +131,9 @@ def _check(name: str, value: Any) -> None:
         one_of(setting, value, _CHOICES[name])
     elif name in _POSITIVE:
         positive_number(setting, value)
-    elif name in _LEAST:
-        whole_number(setting, value, _LEAST[name])
+    elif name in _RANGES:
+        least, limit = _RANGES[name]
+        limit.whole_number(setting, value, least)
     elif name != "drop_path":
         check_flag(setting, value)
     elif not is_number(value) or not 0 <= value < 1:

@@ -11,7 +11,7 @@ from mtf_model.checkpoint.weights import fitted
 from mtf_model.compat import gin_internals
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config.bindings import Bindings
-from mtf_model.errors import UsageError, one_of, whole_number
+from mtf_model.errors import UsageError, one_of
 from mtf_model.forecast.stages import StageForecast, stage_figures
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.outline import Outline, outline
@@ -22,6 +22,7 @@ from mtf_model.layers.options import Layers
 from mtf_model.notices import log
 from mtf_model.pipeline.arrays import Arrays
 from mtf_model.pipeline.network import Apply, ListNetwork
+from mtf_model.plan import limits
 from mtf_model.plan.plan import make_plan
 from mtf_model.plan.settings import check_settings
 from mtf_model.runtime import hosts
@@ -78,6 +79,7 @@ class PipelineModel:
             raise UsageError(
                 f"layers holds {wrong}. Each must be a LayerSpec(cls, ...) or a function."
             )
+        limits.LAYERS.check_total("The list of layers", len(layers))
         self._directory = ModelDirectory(model_dir)
         self._definition = (list(layers), loss_fn, loss_mask)
         self._input_dims, self._label_dims = input_dims, label_dims
@@ -88,6 +90,7 @@ class PipelineModel:
         self._plan = make_plan(self._settings, ThisMachine())
         if self._plan.runtime != "xla":
             raise UsageError("A PipelineModel runs only on the xla runtime. Set runtime='xla'.")
+        self._plan.check_devices()
         self._runtime = runtime_for(self._plan, self._settings, self._directory.path)
         self._runners: dict[Any, tuple[Outline, Runner]] = {}
 
@@ -98,7 +101,7 @@ class PipelineModel:
         examples = self._arrays(inputs, labels)
         directory.check_writable()
         start = find_start(directory, None)
-        built = self._outline(examples, whole_number("steps", steps, minimum=0))
+        built = self._outline(examples, limits.STEPS.whole_number("steps", steps, minimum=0))
         seed = start.record.get("seed", 0) if settings.seed is None else settings.seed
         state = start.state(built.variables, self._bindings, seed)
         if start.is_resumed and steps <= start.step:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_model.errors import UsageError, one_of, whole_number
+from mtf_model.plan import limits
 from mtf_model.plan.mesh import Mesh
 
 DEFAULT_LENGTH = 512
@@ -36,10 +37,10 @@ def parse_lengths(sequence_length: Any) -> Lengths:
     """Reads None, one number for both, or a dict. A length left out equals the other."""
     if not isinstance(sequence_length, Mapping):
         value = DEFAULT_LENGTH if sequence_length is None else sequence_length
-        length = whole_number("sequence_length", value)
+        length = limits.LENGTH.whole_number("sequence_length", value)
         return Lengths(length, length)
     given = {
-        one_of("sequence_length's key", key, ("inputs", "targets")): whole_number(
+        one_of("sequence_length's key", key, ("inputs", "targets")): limits.LENGTH.whole_number(
             f"sequence_length[{key!r}]", value
         )
         for key, value in sequence_length.items()
@@ -70,7 +71,8 @@ def compute_batch_size(batch_size: Any, lengths: Lengths, mesh: Mesh) -> int:
             )
         rows = value // lengths.longest
     if method.endswith("replica"):
-        return rows * mesh.replicas
+        rows *= mesh.replicas
+    limits.ROWS.check_total(f"batch_size={batch_size!r}", rows)
     if rows % mesh.replicas:
         raise UsageError(
             f"batch_size={batch_size!r} gives {rows} rows, which the {mesh.replicas} replicas of "

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mtf_model.errors import UsageError, whole_number
+from mtf_model.plan import limits
 from mtf_model.plan.topology import Topology
 
 DEFAULT_LAYOUT_RULES = (
@@ -88,7 +89,8 @@ class Mesh:
 
 
 def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def parse_device(name: str) -> tuple[str, int] | None:
@@ -106,6 +108,7 @@ def parse_axes(mesh_shape: Any) -> Axes:
     )
     if len(dict(axes)) < len(axes):
         raise UsageError(f"mesh_shape={mesh_shape!r} names an axis twice. Give each one once.")
+    limits.DEVICES.check_total(f"mesh_shape={mesh_shape!r}", math.prod(size for _, size in axes))
     return axes
 
 

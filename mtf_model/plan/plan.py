@@ -4,6 +4,7 @@ import dataclasses
 from typing import Protocol
 
 from mtf_model.errors import UsageError
+from mtf_model.plan import limits
 from mtf_model.plan.batch import Lengths, compute_batch_size
 from mtf_model.plan.mesh import Axes, Mesh, axes_for, divisors
 from mtf_model.plan.precision import Precision
@@ -53,6 +54,12 @@ class Plan:
     def whole_mesh(self) -> Mesh:
         return _with_stages(self.mesh, self.stages)
 
+    def check_devices(self, hosts: int = 1) -> None:
+        """Refuses to run on more devices than a CPU can stand for. Planning for them is free."""
+        if self.platform == "cpu":
+            setting = f"With no accelerator, mesh_shape='{self.whole_mesh}'"
+            limits.VIRTUAL_DEVICES.check_total(setting, self.whole_mesh.size // hosts)
+
     def enough_microbatches(self, least: int = 1) -> int:
         """Returns a count that also keeps a pipeline busy, as far as the batch can be divided."""
         counts = divisors(self.batch_size // self.mesh.replicas)
@@ -82,6 +89,12 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
     batch_size = mesh.replicas * (settings.microbatches or 1)
     if settings.batch_size is not None:
         batch_size = compute_batch_size(settings.batch_size, lengths, mesh)
+    members = settings.ensemble_inputs or 1
+    limits.BATCH_TOKENS.check_total(
+        f"batch_size={batch_size} with sequence_length={lengths.as_dict()}"
+        + f" and ensemble_inputs={members}" * (members > 1),
+        members * batch_size * lengths.longest,
+    )
     _check_microbatches(settings.microbatches, batch_size // mesh.replicas)
 
     activations = settings.precision or ("float32" if platform == "cpu" else "bfloat16")
@@ -96,6 +109,7 @@ def _with_stages(mesh: Mesh, stages: int) -> Mesh:
 
 def stages_of(settings: Settings) -> int:
     in_mesh = dict(settings.mesh_shape or ()).get(STAGE)
+    limits.STAGES.check(f"mesh_shape's {STAGE}", in_mesh)
     stages = settings.pipeline_stages or in_mesh or 1
     if in_mesh not in (None, stages):
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import re
@@ -9,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mtf_model.errors import UsageError, one_of, whole_number
-from mtf_model.plan import mesh
+from mtf_model.plan import limits, mesh
 from mtf_model.plan.batch import Lengths, parse_lengths
 from mtf_model.plan.partition import Partition, check_partition
 from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS, QUANTIZED_FORMATS
@@ -129,10 +130,20 @@ def _function(name: str, value: Any) -> Any:
     return value
 
 
-def _functions(name: str, value: Any) -> tuple[Any, ...]:
-    return tuple(
-        _function(name, f) for f in (value if isinstance(value, list | tuple) else [value])
-    )
+def _callbacks(name: str, value: Any) -> tuple[Any, ...]:
+    callbacks = tuple(value if isinstance(value, list | tuple) else [value])
+    for callback in callbacks:
+        _function(name, callback)
+        try:
+            inspect.signature(callback, follow_wrapped=False).bind({})
+        except TypeError:
+            raise UsageError(
+                f"{name} holds {callback!r}, which cannot be called with one argument. Give it "
+                "one parameter, for the dict of a step's metrics."
+            ) from None
+        except ValueError:  # Some built-in functions do not say what they take.
+            continue
+    return callbacks
 
 
 def _variable_filter(name: str, value: Any) -> Any:
@@ -176,7 +187,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": check_seed,
     "partition": check_partition,
     "host_index": functools.partial(whole_number, minimum=0),
-    "callbacks": _functions,
+    "callbacks": _callbacks,
     "learning_rate_schedule": _schedule,
     "variable_filter": _variable_filter,
     "clip_gradient_norm": positive_number,
@@ -185,7 +196,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("autostack", "fully_sharded", "profile"), check_flag),
     **dict.fromkeys(("optimizer", "predict_fn"), _function),
     **dict.fromkeys(("precision", "weight_dtype", "checkpoint_dtype"), _format),
-    **dict.fromkeys(("ensemble_parallelism", "ensemble_inputs", "microbatches"), whole_number),
-    **dict.fromkeys(("iterations_per_loop", "save_checkpoints_steps", "log_every"), whole_number),
-    **dict.fromkeys(("validate_every", "patience", "hosts", "pipeline_stages"), whole_number),
+    "microbatches": limits.MICROBATCHES.whole_number,
+    "iterations_per_loop": limits.LOOP_STEPS.whole_number,
+    "hosts": limits.HOSTS.whole_number,
+    "pipeline_stages": limits.STAGES.whole_number,
+    **dict.fromkeys(("ensemble_parallelism", "ensemble_inputs"), limits.MEMBERS.whole_number),
+    **dict.fromkeys(("save_checkpoints_steps", "log_every"), whole_number),
+    **dict.fromkeys(("validate_every", "patience"), whole_number),
 }

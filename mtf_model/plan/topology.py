@@ -5,6 +5,7 @@ import math
 import re
 
 from mtf_model.errors import UsageError
+from mtf_model.plan import limits
 
 _GIB = 2**30
 
@@ -67,6 +68,12 @@ def parse_topology(tpu_topology: object, devices_present: int | None = None) -> 
         devices_present: The number of TPU devices attached, if any. A bare grid means two
             devices a chip, as in Mesh TensorFlow, unless this count shows one a chip.
     """
+    topology = _parsed(tpu_topology, devices_present)
+    limits.DEVICES.check_total(f"tpu_topology={tpu_topology!r}", topology.devices)
+    return topology
+
+
+def _parsed(tpu_topology: object, devices_present: int | None) -> Topology:
     text = str(tpu_topology).strip().lower()
     match = _NAME.fullmatch(text) or _GRID.fullmatch(text)
     if not match or (match["generation"] and match["generation"] not in _SPELLINGS):

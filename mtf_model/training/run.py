@@ -11,13 +11,15 @@ from mtf_model.config import selectors
 from mtf_model.data.sources import Mixture, Source, open_source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.data.tasks import TaskReader
-from mtf_model.errors import UsageError, whole_number
+from mtf_model.errors import UsageError
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
 from mtf_model.notices import counted, log
+from mtf_model.plan import limits
 from mtf_model.plan.settings import positive_number
 from mtf_model.preparation import Prepared
+from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.training.failures import explaining_failures
@@ -43,9 +45,9 @@ class RunLength:
                 f"Give one of steps and epochs, not steps={self.steps} and epochs={self.epochs}."
             )
         if self.epochs is None:
-            whole_number("steps", self.steps, minimum=0)
+            limits.STEPS.whole_number("steps", self.steps, minimum=0)
         else:
-            positive_number("epochs", self.epochs)
+            limits.EPOCHS.check("epochs", positive_number("epochs", self.epochs))
 
     def last_step(self, start: Start, stream: Stream) -> int:
         if self.steps is None:
@@ -65,6 +67,7 @@ class Run:
 
     def __init__(self, directory: ModelDirectory, prepared: Prepared, start: Start) -> None:
         self._directory, self._prepared, self._start = directory, prepared, start
+        prepared.plan.check_devices(hosts.count())
         self._is_surveyed = True
         given = prepared.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
