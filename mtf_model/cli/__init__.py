@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mtf_model.cli import legacy_flags
 from mtf_model.cli.parser import build_parser
+from mtf_model.compat import collector
 from mtf_model.compat.quiet import is_verbose, quiet_native_code
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     quiet_native_code(overrule=True)
+    if argv is None:
+        collector.take_over()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

@@ -4,20 +4,32 @@ Patches live in memory; no installed file is edited. `install` arranges for each
 applied when its library is first imported, so importing `mtf_model` loads none of them.
 """
 
+import functools
+
 from mtf_model.compat import (
+    collector,
     default_vocabulary,
+    deferred,
     estimator,
     flags,
     import_hook,
     packaging,
     quiet,
     t5_arguments,
+    t5_configurables,
     t5_package,
 )
 
 
 def install() -> None:
     """Makes tensorflow_estimator, mesh_tensorflow, gin.tf, seqio and t5 importable."""
+    for large in ("tensorflow", "jax", "seqio"):
+        import_hook.around(large, collector.paused)
+    import_hook.around("tensorflow", deferred.without_keras)
+    for importer, names in deferred.IMPORTS.items():
+        import_hook.preparing(importer, functools.partial(deferred.defer, names))
+    for registrant in ("t5", t5_configurables.MODULE):
+        import_hook.around(registrant, t5_configurables.registering_late)
     import_hook.before("tensorflow_estimator", estimator.restore_removed_internals)
     for dependent in ("mesh_tensorflow", "gin.tf", "t5"):
         import_hook.before(dependent, estimator.restore_public_names)

@@ -10,6 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
+_PACKAGE = "tensorflow_estimator.python.estimator"
 _EMBEDDING_OPTIMIZERS = (
     "Adagrad",
     "Adam",
@@ -57,30 +58,50 @@ def restore_removed_internals() -> None:
 
 
 def restore_public_names() -> None:
-    """Makes `tf.estimator` and its TPU modules resolve to tensorflow_estimator's."""
+    """Makes `tf.estimator` and its TPU modules resolve to tensorflow_estimator's, when used."""
     import tensorflow as tf
     import tensorflow.compat.v1 as tf1
     import tensorflow.compat.v2 as tf2
     from tensorflow.python.framework import ops, tensor_conversion_registry
+    from tensorflow.python.saved_model.model_utils.mode_keys import EstimatorModeKeys
 
     if "tensorflow.compat.v1.estimator" in sys.modules:
         return
     for version, holders in (("v1", [tf1, tf.compat.v1]), ("v2", [tf, tf2, tf.compat.v2])):
-        api = importlib.import_module(
-            f"tensorflow_estimator.python.estimator.api._{version}.estimator"
+        # Mesh TensorFlow reads only these as it loads, and TensorFlow itself still has them.
+        api = _alias(
+            f"{_PACKAGE}.api._{version}.estimator",
+            ModeKeys=EstimatorModeKeys,
+            SessionRunHook=tf1.train.SessionRunHook,
+            CheckpointSaverListener=tf1.train.CheckpointSaverListener,
         )
         for holder in holders:
             holder.estimator = api
     for holder_name in ("tensorflow", "tensorflow.compat.v1", "tensorflow.compat.v2"):
         sys.modules[f"{holder_name}.estimator"] = sys.modules[holder_name].estimator
     for name in ("tpu_config", "tpu_estimator"):
-        module = importlib.import_module(f"tensorflow_estimator.python.estimator.tpu.{name}")
-        _place(f"tensorflow.python.tpu.{name}", module)
+        _place(f"tensorflow.python.tpu.{name}", _alias(f"{_PACKAGE}.tpu.{name}"))
 
     # Mesh TensorFlow registers its replicated TPU variables through the old location.
     ops.register_tensor_conversion_function = (
         tensor_conversion_registry.register_tensor_conversion_function
     )
+
+
+def _alias(name: str, **members: Any) -> ModuleType:
+    """Returns a module with these members, which imports the module `name` for any other."""
+
+    def member(attribute: str) -> Any:
+        # Tools such as `inspect` ask every module for its `__file__`.
+        if attribute.startswith("__") and attribute not in ("__path__", "__all__"):
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(name), attribute)
+
+    alias = ModuleType(name)
+    vars(alias).update(
+        members, __getattr__=member, __dir__=lambda: dir(importlib.import_module(name))
+    )
+    return alias
 
 
 def _refuse_strategies(config: Any, tf_config: Any) -> NoReturn:

@@ -24,6 +24,16 @@ def before(name: str, patch: Callable[[], None]) -> None:
     _register(name, wrapper)
 
 
+def preparing(name: str, patch: _Execute) -> None:
+    """Calls `patch` with the module `name`, still empty, just before it runs."""
+
+    def wrapper(module: ModuleType, execute: _Execute) -> None:
+        patch(module)
+        execute(module)
+
+    _register(name, wrapper)
+
+
 def after(name: str, patch: _Execute) -> None:
     """Calls `patch` with the module `name` once it has run, or now if it already has."""
 

@@ -1,0 +1,100 @@
+"""Puts off the imports that other libraries make at once, and that few programs go on to use.
+
+TensorFlow alone brings in Keras, SciPy, matplotlib and Google's API client, which together take
+longer than TensorFlow does. Each is now imported when its importer first uses it. Only that one
+importer is given a stand-in: everyone else who imports the library gets the real one.
+"""
+
+import builtins
+import contextlib
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+_KERAS_1 = "tensorflow.python.keras"
+_RESOLVERS = "tensorflow.python.distribute.cluster_resolver"
+_ESTIMATOR_INPUTS = "tensorflow_estimator.python.estimator.inputs"
+_GOOGLE_CLIENTS = ("googleapiclient", "oauth2client", "oauth2client.client")
+_TFDS = ("tensorflow_datasets",)
+
+# For each importer, modules or names in them that it only calls or reads inside its functions.
+IMPORTS: Mapping[str, Collection[str]] = {
+    f"{_KERAS_1}.callbacks": ("requests",),
+    f"{_KERAS_1}.engine.training": ("h5py",),
+    f"{_KERAS_1}.engine.training_arrays_v1": ("scipy.sparse",),
+    f"{_KERAS_1}.engine.training_v1": ("scipy.sparse",),
+    f"{_KERAS_1}.saving.hdf5_format": ("h5py",),
+    f"{_KERAS_1}.saving.save": ("h5py",),
+    f"{_RESOLVERS}.gce_cluster_resolver": _GOOGLE_CLIENTS,
+    f"{_RESOLVERS}.tpu.tpu_cluster_resolver": ("cloud_tpu_client",),
+    "tensorflow.python.distribute.failure_handling.failure_handling_util": ("requests",),
+    "tensorflow.python.tpu.client.client": _GOOGLE_CLIENTS,
+    f"{_ESTIMATOR_INPUTS}.pandas_io": ("pandas",),
+    f"{_ESTIMATOR_INPUTS}.queues.feeding_functions": ("pandas",),
+    "tensorflow_text": ("tensorflow_text.python.keras",),
+    "mesh_tensorflow.transformer.dataset": _TFDS,
+    "mesh_tensorflow.transformer.utils": _TFDS,
+    "mesh_tensorflow.transformer.vocabulary": _TFDS,
+    "t5.evaluation.metrics": ("rouge_score", "sacrebleu", "scipy.stats", "sklearn.metrics"),
+}
+
+
+class _StandIn:
+    """Passes each use on to what `load` returns."""
+
+    def __init__(self, load: Callable[[], Any]) -> None:
+        vars(self)["_load"] = load
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_load"](), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._load(), name, value)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._load())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._load()(*args, **kwargs)
+
+
+def defer(names: Collection[str], importer: ModuleType) -> None:
+    """Gives a module that is about to run an `import` statement of its own, which defers `names`.
+
+    A library that is not installed still fails at once, as the importer expects.
+    """
+
+    def import_lazily(
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> Any:
+        load = functools.partial(builtins.__import__, name, globals, None, fromlist, level)
+        is_listed = name in names or any(f"{name}.{member}" in names for member in fromlist or ())
+        if level or not is_listed or not importlib.util.find_spec(name.partition(".")[0]):
+            return load()
+        if not fromlist:
+            return _StandIn(load)
+        members = {m: functools.partial(lambda m: getattr(load(), m), m) for m in fromlist}
+        return SimpleNamespace(**{member: _StandIn(get) for member, get in members.items()})
+
+    vars(importer)["__builtins__"] = {**vars(builtins), "__import__": import_lazily}
+
+
+@contextlib.contextmanager
+def without_keras() -> Iterator[None]:
+    """Keeps TensorFlow from importing Keras 3 as it loads. `tf.keras` imports it when used."""
+    name = "keras.src.optimizers"
+    if name in sys.modules:
+        yield
+        return
+    sys.modules[name] = None  # type: ignore[assignment]  # TensorFlow takes it for not installed.
+    try:
+        yield
+    finally:
+        del sys.modules[name]
