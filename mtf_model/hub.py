@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import os
+import pathlib
 import re
 import sys
 from collections.abc import Sequence
@@ -22,9 +24,29 @@ def could_be_a_name(text: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) is not None
 
 
-def download(name: str, patterns: Sequence[str]) -> str:
-    """Returns the local folder with the model's matching files, from the cache if it can."""
+def download(name: str, patterns: Sequence[str], enough: Sequence[str] = ()) -> str:
+    """Returns the local folder with the model's matching files, from the cache if it can.
+
+    Args:
+        name: The model's name on the Hub.
+        patterns: The files to fetch, of those that it has.
+        enough: If the cache has all of these files, the Hub is not asked for a newer revision.
+    """
+    folder = _cached(name) if enough else None
+    if folder and all(os.path.isfile(os.path.join(folder, file)) for file in enough):
+        return folder
     return _download(name, tuple(patterns))
+
+
+def _cached(name: str) -> str | None:
+    """Finds the revision that was fetched last. The client's own look-up is slow to import."""
+    from huggingface_hub import constants
+
+    model = pathlib.Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    try:
+        return str(model / "snapshots" / (model / "refs" / "main").read_text().strip())
+    except (OSError, ValueError):
+        return None
 
 
 # A model opens its vocabulary for every call, and should ask the Hub only once.

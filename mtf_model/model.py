@@ -8,7 +8,6 @@ from typing import Any, ParamSpec
 
 import gin
 import mesh_tensorflow as mtf
-import seqio
 
 from mtf_model import importing, storage
 from mtf_model.checkpoint.directory import ModelDirectory, is_one_step
@@ -17,11 +16,9 @@ from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
 from mtf_model.config.given import Given
 from mtf_model.data import text
-from mtf_model.data.tasks import find_task
+from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, one_of
 from mtf_model.export import EXPORT_FORMATS
-from mtf_model.export.huggingface import export_huggingface
-from mtf_model.export.saved_model import export_saved_model
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
@@ -29,7 +26,6 @@ from mtf_model.inference.opener import Opener
 from mtf_model.notices import log
 from mtf_model.plan.mesh import DEFAULT_LAYOUT_RULES
 from mtf_model.preparer import Preparer
-from mtf_model.standalone_estimator import standalone_estimator
 from mtf_model.storage import PathLike
 from mtf_model.training import lease
 from mtf_model.training.report import report
@@ -215,7 +211,7 @@ class MtfModel:
     def import_pretrained(self, source: PathLike, checkpoint_step: int | str = -1) -> None:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
         importing.check_is_free(self._directory, source)
-        model = open_pretrained(source, checkpoint_step)
+        model = open_pretrained(source, checkpoint_step, refresh=True)
         importing.write_import(
             self._directory, self._preparer.prepare(model), model, origin_name(source)
         )
@@ -268,7 +264,7 @@ class MtfModel:
                 log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
             else:
                 evaluation.write_results(folder, model.step, results)
-            metrics = evaluation.combined(results, isinstance(provider, seqio.Mixture))
+            metrics = evaluation.combined(results, is_mixture(provider))
             all_metrics.append({"step": model.step, **metrics})
             if not is_one_step(checkpoint_steps):
                 log.info(f"Step {model.step}: {evaluation.in_brief(metrics)}")
@@ -454,6 +450,8 @@ class MtfModel:
             score_in_predict_mode: Whether `predict` scores the targets, in place of decoding.
             sequence_length: The lengths of the batches, if they are not the model's.
         """
+        from mtf_model.standalone_estimator import standalone_estimator  # Slow to import.
+
         start = functools.partial(find_start, self._directory, self._initial(init_checkpoint))
         prepared = self._preparer.for_estimator(
             start().model, vocabulary, disable_tpu, sequence_length
@@ -491,6 +489,9 @@ class MtfModel:
                 has no custom ops; "huggingface" is a folder for transformers.
             sentencepiece_model_path: The older name of `vocabulary`.
         """
+        from mtf_model.export.huggingface import export_huggingface  # Slow to import.
+        from mtf_model.export.saved_model import export_saved_model
+
         trained = self._directory.open(step := self._directory.nearest(checkpoint_step))
         prepared = self._preparer.for_estimator(
             trained, vocabulary or sentencepiece_model_path, True

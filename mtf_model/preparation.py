@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 import mesh_tensorflow as mtf
-import seqio
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import search_path, selectors
 from mtf_model.config.ranking import Configuration
+from mtf_model.config.sizes import check_sizes
+from mtf_model.data.plain_vocabularies import ByteVocabulary
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.tasks import TaskReader, vocabularies_of
 from mtf_model.data.tokenizing import Tokenizer
@@ -22,6 +23,7 @@ from mtf_model.graph.program import Signature
 from mtf_model.graph.train import TrainStep
 from mtf_model.hub import T5_SMALL
 from mtf_model.notices import log, say_once
+from mtf_model.plan import limits
 from mtf_model.plan.batch import Lengths
 from mtf_model.plan.plan import Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
@@ -142,9 +144,12 @@ def prepare(
             f"{T5_SMALL} (in Python, finetune), or give a preset as --gin_file (in Python, "
             f"gin_file=). The presets are: {', '.join(search_path.presets())}."
         )
+    check_sizes(configuration.bindings)
     hosts.join(configuration.settings)
     plan = make_plan(configuration.settings, machine)
     vocabularies = _vocabularies(vocabulary, task, trained)
+    for side in (vocabularies.inputs, vocabularies.targets):
+        limits.VOCABULARY.check("The vocabulary's size", side.vocab_size)
     model_type = configuration.settings.model_type or (
         trained.model_type if trained else "bitransformer"
     )
@@ -178,7 +183,7 @@ def _vocabularies(given: Any, task: Any, trained: TrainedModel | None) -> Vocabu
         )
     if not candidates:
         log.warning("No vocabulary was given, so each byte is a token. Give one for shorter rows.")
-        return Vocabularies(*[seqio.ByteVocabulary()] * 2)
+        return Vocabularies(*[ByteVocabulary()] * 2)
 
     (first_name, first), *others = candidates.items()
     for name, other in others:

@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
-import seqio
-
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.given import Given
 from mtf_model.config.ranking import Configuration, configure
-from mtf_model.errors import UsageError, whole_number
+from mtf_model.data.vocabulary import Vocabularies
+from mtf_model.errors import UsageError
 from mtf_model.forecast import search
 from mtf_model.forecast.forecast import footprint_of
 from mtf_model.notices import log
+from mtf_model.plan import limits
 from mtf_model.plan.plan import Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
 from mtf_model.plan.topology import parse_topology
@@ -32,6 +32,13 @@ class _NoMachine:
         return "cpu", 0
 
 
+@dataclasses.dataclass(frozen=True)
+class _Size:
+    """Stands for a vocabulary when a model is only being planned."""
+
+    vocab_size: int
+
+
 class Preparer:
     def __init__(self, directory: ModelDirectory, given: Given, vocabulary: Any) -> None:
         self.given = given
@@ -40,7 +47,9 @@ class Preparer:
         self._machine = ThisMachine()
 
     def settings(self, **changes: Any) -> Settings:
-        return configure(self.given.request(**changes), self._directory.config()).settings
+        saved = self._directory.config()
+        request = self.given.request(**changes)
+        return configure(request, saved and saved.for_the_model_alone()).settings
 
     def check(self, **changes: Any) -> None:
         """Refuses settings that no model could run with."""
@@ -87,7 +96,8 @@ class Preparer:
             size = vocab_size or (trained and trained.embedding_rows) or _T5_VOCAB_SIZE
             if vocab_size is None and not trained:
                 log.info(f"No vocabulary was given, so the plan takes T5's {size:,} tokens.")
-            vocabulary = seqio.PassThroughVocabulary(whole_number("vocab_size", size))
+            stand_in = _Size(limits.VOCABULARY.whole_number("vocab_size", size))
+            vocabulary = Vocabularies(stand_in, stand_in)
         if settings.tpu_topology:
             changes["tpu"] = settings.tpu or "local"
             return self._prepare(_NoMachine(), trained, vocabulary, None, changes)

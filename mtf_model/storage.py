@@ -5,6 +5,7 @@ Local paths do not load TensorFlow, so commands that only read a file start at o
 
 import contextlib
 import glob as local_glob
+import hashlib
 import io
 import os
 import uuid
@@ -141,6 +142,14 @@ def write(path: str, content: str | bytes) -> None:
         rename(temporary, path)
     finally:
         remove(temporary)
+
+
+def in_memory(content: bytes) -> str:
+    """Returns a path, named after the content, at which TensorFlow can read it from memory."""
+    path = f"ram://mtf_model/{hashlib.sha256(content).hexdigest()}"
+    if not exists(path):
+        write(path, content)
+    return path
 
 
 def flush_to_disk(path: str) -> None:

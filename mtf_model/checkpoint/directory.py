@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mtf_model import storage
+from mtf_model import storage, strict_json
 from mtf_model.checkpoint import bundle, vocabulary_files
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import Weights
@@ -147,12 +147,12 @@ class ModelDirectory:
         self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": records})
 
     def describe_as_list(self) -> None:
-        """Is `describe` for a list of layers, which has no vocabulary and is defined in code."""
+        """Writes the manifest of a list of layers, which has no vocabulary or gin config."""
         self._write_json(self.file(MANIFEST), {"format": FORMAT})
 
     def save(self, step: int, weights: Weights, dtype: str, record: Mapping[str, Any]) -> None:
         """Writes a checkpoint, which becomes the latest only once it is whole."""
-        self._write_json(f"{self.prefix(step)}.json", record)
+        self.save_record(step, record)
         try:
             bundle.write_bundle(self.prefix(step), weights, step, dtype)
         except BaseException:
@@ -160,6 +160,10 @@ class ModelDirectory:
                 self.remove(step)
             raise
         self._point_to(step)
+
+    def save_record(self, step: int, record: Mapping[str, Any]) -> None:
+        """Writes what `record` returns, and leaves the step's weights as they are."""
+        self._write_json(f"{self.prefix(step)}.json", record)
 
     def keep_only(self, count: int, latest: int, also: int | None = None) -> None:
         """Removes all but the last `count` checkpoints up to the latest, and the step `also`."""
@@ -238,7 +242,7 @@ class ModelDirectory:
             ) from None
 
     def _write_json(self, path: str, content: Mapping[str, Any]) -> None:
-        storage.write(path, json.dumps(content, indent=2) + "\n")
+        storage.write(path, strict_json.dumps(content, indent=2) + "\n")
 
 
 def is_one_step(checkpoint_steps: Any) -> bool:

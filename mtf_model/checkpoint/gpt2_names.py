@@ -118,7 +118,7 @@ class Gpt2Architecture:
     def theirs(
         self, read: Callable[[str], np.ndarray], original_ids: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Is the inverse of `ours`."""
+        """Returns the variables as their tensors, undoing `ours`."""
         tensors = {}
         for theirs, names in self.tensors():
             parts = [read(name).ravel() if name.endswith("bias") else read(name) for name in names]

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, in which some models are
 import numpy as np
 import safetensors
 
-from mtf_model import storage
+from mtf_model import hub, storage
 from mtf_model.checkpoint import gpt2_names, t5_names
 from mtf_model.checkpoint.gpt2_names import Gpt2Architecture
 from mtf_model.checkpoint.t5_names import T5Architecture
@@ -21,6 +21,7 @@ from mtf_model.data.text import read_text
 from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 from mtf_model.errors import UsageError
 from mtf_model.notices import counted
+from mtf_model.plan import limits
 
 CONFIG = "config.json"
 _WHOLE = "model.safetensors"
@@ -29,21 +30,46 @@ FILES = (CONFIG, SENTENCEPIECE_FILE, *byte_level.FILES, _WHOLE, _INDEX, "model-*
 _MODEL_TYPES = ("t5", "mt5", "gpt2")
 
 
+def download(name: str, refresh: bool) -> str:
+    """Returns the folder of a model on the Hub. Its config is checked before its weights come.
+
+    Without `refresh`, a model that is whole in the cache is taken from there unasked.
+    """
+    folder = hub.download(name, [CONFIG], enough=[] if refresh else [CONFIG])
+    is_gpt2 = isinstance(_architecture(_read_config(folder, name), name), Gpt2Architecture)
+    whole = [CONFIG, _WHOLE, byte_level.TOKENIZER_FILE if is_gpt2 else SENTENCEPIECE_FILE]
+    return hub.download(name, FILES, enough=[] if refresh else whole)
+
+
 def open_huggingface(folder: str, name: str) -> TrainedModel:
     """Opens the model in a local folder, at step 0. `name` is what the user called it."""
     if not storage.is_local(folder):
         raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
+    config = _read_config(folder, name)
+    architecture = _architecture(config, name)
+    if isinstance(architecture, Gpt2Architecture):
+        return _open_gpt2(folder, architecture, name)
+    return _open_t5(folder, architecture, config, name)
+
+
+def _read_config(folder: str, name: str) -> dict[str, Any]:
     config = _read_json(os.path.join(folder, CONFIG))
     if config.get("model_type", "t5") not in _MODEL_TYPES:
         raise UsageError(
             f"{name} has model_type {config['model_type']!r}. Only {', '.join(_MODEL_TYPES)} "
             "models can be imported, which covers T5, T5 1.1, mT5, Flan and GPT-2."
         )
-    return (_open_gpt2 if config.get("model_type") == "gpt2" else _open_t5)(folder, config, name)
+    limits.check_huggingface_config(config, f"{name}'s {CONFIG}")
+    return config
 
 
-def _open_gpt2(folder: str, config: Mapping[str, Any], name: str) -> TrainedModel:
-    architecture = Gpt2Architecture.from_config(config, name)
+def _architecture(config: Mapping[str, Any], name: str) -> T5Architecture | Gpt2Architecture:
+    if config.get("model_type") == "gpt2":
+        return Gpt2Architecture.from_config(config, name)
+    return T5Architecture.from_config(config, name)
+
+
+def _open_gpt2(folder: str, architecture: Gpt2Architecture, name: str) -> TrainedModel:
     files = {
         key.removeprefix("transformer."): tensor
         for key, tensor in _open_tensors(folder, name).items()
@@ -66,8 +92,9 @@ def _open_gpt2(folder: str, config: Mapping[str, Any], name: str) -> TrainedMode
     )
 
 
-def _open_t5(folder: str, config: Mapping[str, Any], name: str) -> TrainedModel:
-    architecture = T5Architecture.from_config(config, name)
+def _open_t5(
+    folder: str, architecture: T5Architecture, config: Mapping[str, Any], name: str
+) -> TrainedModel:
     files = _open_tensors(folder, name)
     files = {key: tensor for key, tensor in files.items() if key not in t5_names.UNUSED}
     copies = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]

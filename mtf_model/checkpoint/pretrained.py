@@ -10,8 +10,13 @@ from mtf_model.data.vocabulary import is_hub_name
 from mtf_model.errors import UsageError, suggestion
 
 
-def open_pretrained(source: storage.PathLike, step: int | str = -1) -> TrainedModel:
-    """Opens a model directory at a step, a `model.ckpt-N` prefix, or a Hugging Face model."""
+def open_pretrained(
+    source: storage.PathLike, step: int | str = -1, refresh: bool = False
+) -> TrainedModel:
+    """Opens a model directory at a step, a `model.ckpt-N` prefix, or a Hugging Face model.
+
+    With `refresh`, the Hub is asked for its latest revision even if the cache has one.
+    """
     name = storage.as_path(source)
     directory = ModelDirectory(name)
     if directory.steps():
@@ -38,7 +43,7 @@ def open_pretrained(source: storage.PathLike, step: int | str = -1) -> TrainedMo
             f"The pretrained model {name!r} does not exist.{nearest} Give a model directory, a "
             f"checkpoint, or a Hub name such as {hub.T5_SMALL!r}."
         )
-    return huggingface.open_huggingface(hub.download(name, huggingface.FILES), name)
+    return huggingface.open_huggingface(huggingface.download(name, refresh), name)
 
 
 def origin_name(source: storage.PathLike) -> str:

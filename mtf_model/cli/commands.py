@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import json
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import mtf_model
+from mtf_model import strict_json
 from mtf_model.data import text
 from mtf_model.data.columns import parse_columns
 from mtf_model.data.files import list_files, read_examples
@@ -51,7 +51,7 @@ def evaluate(flags: Namespace) -> None:
         early_stopping=flags.early_stopping,
     )
     if flags.json:
-        print(json.dumps(metrics, default=str))
+        print(strict_json.dumps(metrics))
     else:
         width = max(map(len, metrics))
         for name, value in metrics.items():
@@ -97,7 +97,7 @@ def plan(flags: Namespace) -> None:
         flags.model_dir = flags.model_dir or empty
         options = {name: getattr(flags, name) for name in ("compile", "vocab_size", "pretrained")}
         forecast = open_model(flags).plan(**options)
-    print(json.dumps(forecast) if flags.json else forecast)
+    print(strict_json.dumps(forecast) if flags.json else forecast)
 
 
 def report(flags: Namespace) -> None:
@@ -186,5 +186,5 @@ def _write(flags: Namespace, lines: Iterable[object]) -> None:
 
 def _json(value: Any) -> str:
     """Returns readable JSON in which no character counts as a line break."""
-    written = json.dumps(value, ensure_ascii=False)
+    written = strict_json.dumps(value, ensure_ascii=False)
     return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", written)

@@ -9,18 +9,18 @@ import os
 from types import ModuleType
 from typing import Any
 
-from mtf_model import hub
+from mtf_model import hub, storage
 
 CLOUD_PATH = "gs://t5-data/vocabs/cc_all.32000/sentencepiece.model"
 _SHA256 = "d60acb128cf7b7f2536e8f38a5b18a05535c9e14c7a355904270e15b0945ea86"
 
-_local_copies: list[str] = []
+_local_copies: set[bytes] = set()
 
 
-def offer(model: bytes, path: str) -> None:
-    """Notes a local SentencePiece file, to be used for the default if it is the same."""
+def offer(model: bytes) -> None:
+    """Notes a SentencePiece model, to be used for the default if it is the same."""
     if hashlib.sha256(model).hexdigest() == _SHA256:
-        _local_copies.append(path)
+        _local_copies.add(model)
 
 
 def redirect(vocabularies: ModuleType) -> None:
@@ -29,11 +29,12 @@ def redirect(vocabularies: ModuleType) -> None:
 
     def load_without_the_cloud(path: str, *args: Any, **kwargs: Any) -> Any:
         if path == CLOUD_PATH:
-            path = _local_copies[0] if _local_copies else _download()
+            path = storage.in_memory(*_local_copies) if _local_copies else _download()
         return load(path, *args, **kwargs)
 
     vars(vocabularies)["_load_model"] = load_without_the_cloud
 
 
 def _download() -> str:
-    return os.path.join(hub.download(hub.T5_SMALL, ["spiece.model"]), "spiece.model")
+    file = "spiece.model"
+    return os.path.join(hub.download(hub.T5_SMALL, [file], enough=[file]), file)

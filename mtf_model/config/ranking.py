@@ -40,11 +40,18 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class SavedConfig:
-    """The gin text of the model's own directory, or of the one it starts from."""
+    """The gin text of the model's own directory, or of the one it starts from.
+
+    Without `with_data`, what it binds of t5's preprocessors and dataset functions may be left out.
+    """
 
     text: str
     source: str
     pretrained: bool = False
+    with_data: bool = True
+
+    def for_the_model_alone(self) -> "SavedConfig":
+        return dataclasses.replace(self, with_data=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,4 +221,6 @@ def _read_saved(saved: SavedConfig) -> Bindings:
             )
         return _is_kept_in_a_directory(key)
 
+    if not saved.with_data:
+        return reading.read_model(saved.text, saved.source).where(applies)
     return reading.read(saved.text, saved.source, reading.Origin.DIRECTORY).where(applies)

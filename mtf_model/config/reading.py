@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from gin import config_parser
 
-from mtf_model.compat import gin_internals
+from mtf_model.compat import gin_internals, t5_configurables
 from mtf_model.config import search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings
 from mtf_model.data.text import read_text
@@ -79,19 +79,25 @@ def read_file(name: str) -> Bindings:
 def read(text: str, source: str, origin: Origin) -> Bindings:
     """Returns the bindings in a text. `source` names it in messages."""
     if origin is Origin.DIRECTORY:
-        return _read_once(text, source, len(gin_internals.selectors()))
+        return _read_once(text, source, len(gin_internals.selectors()), True)
     return _Reader(origin).read(text, source)
 
 
+def read_model(text: str, source: str) -> Bindings:
+    """Reads a directory's config for a call that reads no task, and so has no use for t5's part."""
+    with t5_configurables.not_on_demand():
+        return _read_once(text, source, len(gin_internals.selectors()), False)
+
+
 @functools.lru_cache(maxsize=32)
-def _read_once(text: str, source: str, configurables: int) -> Bindings:
+def _read_once(text: str, source: str, configurables: int, with_data: bool) -> Bindings:
     """Spares every call on a directory the parsing. Importing a module may change the result."""
-    return _Reader(Origin.DIRECTORY).read(text, source)
+    return _Reader(Origin.DIRECTORY, with_data).read(text, source)
 
 
 class _Reader:
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
+    def __init__(self, origin: Origin, with_data: bool = True) -> None:
+        self._origin, self._with_data = origin, with_data
         self._values: dict[gin_internals.Key, Any] = {}
         self._imports: set[str] = set()
         self._skipped: list[str] = []
@@ -136,6 +142,8 @@ class _Reader:
     def _import(self, statement: Any, do_import: Callable[..., None], source: str) -> None:
         module = statement.module
         if self._origin is Origin.DIRECTORY and not module.startswith(_TRUSTED):
+            return
+        if not self._with_data and module.startswith("t5."):
             return
         try:
             do_import(statement)
@@ -184,7 +192,8 @@ class _Reader:
                 f"{where} binds {selector}.{parameter} = {value!r}, but {problem}{hint} Correct "
                 "the binding, or remove it if the model does not depend on it."
             )
-        self._skipped.append(f"{selector}.{parameter}" if matches else selector)
+        if matches or self._with_data:
+            self._skipped.append(f"{selector}.{parameter}" if matches else selector)
 
 
 def _nearest_selector(selector: str, cutoff: float = 0.6) -> str:

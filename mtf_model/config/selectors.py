@@ -2,6 +2,7 @@
 
 import importlib
 
+from mtf_model.compat import t5_configurables
 from mtf_model.compat.gin_internals import Key
 from mtf_model.config.bindings import MACRO
 
@@ -9,8 +10,9 @@ _UTILS = "mesh_tensorflow.transformer.utils"
 _TRANSFORMER = "mesh_tensorflow.transformer.transformer"
 
 # Importing these registers every configurable that t5's gin files name without an import.
-for _module in (_UTILS, f"{_TRANSFORMER}_layers", "t5.models.mesh_transformer", "mtf_model.layers"):
+for _module in (_UTILS, f"{_TRANSFORMER}_layers", "mtf_model.layers"):
     importlib.import_module(_module)
+t5_configurables.register_on_demand()
 
 MTF_MODEL = "t5.models.mtf_model.MtfModel"
 RUN = f"{_UTILS}.run"

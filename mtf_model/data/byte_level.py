@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import seqio
 import tensorflow as tf
-import tokenizers
 
 from mtf_model import storage
+from mtf_model.data.plain_vocabularies import up_to_the_end
+from mtf_model.data.seqio_classes import counts_as
 from mtf_model.errors import UsageError
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -24,7 +24,8 @@ FILES = (TOKENIZER_FILE, *_OLDER_FILES)
 END_OF_TEXT = "<|endoftext|>"
 
 
-class ByteLevelVocabulary(seqio.Vocabulary):  # type: ignore[misc]
+@counts_as("Vocabulary")
+class ByteLevelVocabulary:
     """Tokenizes as a `tokenizer.json` does. `extra_ids` are a model's rows that have no token.
 
     Attributes:
@@ -32,11 +33,12 @@ class ByteLevelVocabulary(seqio.Vocabulary):  # type: ignore[misc]
         original_ids: For each of our ids from 1, the tokenizer's own.
     """
 
-    eos_id, unk_id = 1, None
+    pad_id, eos_id, unk_id = 0, 1, None
 
     def __init__(self, definition: str, extra_ids: int = 0) -> None:
-        super().__init__(extra_ids)
-        self.definition = definition
+        import tokenizers
+
+        self.definition, self.extra_ids = definition, extra_ids
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -47,18 +49,19 @@ class ByteLevelVocabulary(seqio.Vocabulary):  # type: ignore[misc]
         self._our_ids = np.argsort(self.original_ids) + 1
 
     @property
-    def _base_vocab_size(self) -> int:
-        return int(self._tokenizer.get_vocab_size()) + 1
+    def vocab_size(self) -> int:
+        return int(self._tokenizer.get_vocab_size()) + 1 + self.extra_ids
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return self._our_ids[self._tokenizer.encode(text, add_special_tokens=False).ids].tolist()
 
-    def _decode(self, ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode([self.original_ids[i - 1] for i in ids if i and i > 1]))
+    def decode(self, ids: Iterable[int]) -> str:
+        theirs = [self.original_ids[i - 1] for i in up_to_the_end(ids, self.eos_id) if i > 1]
+        return str(self._tokenizer.decode(theirs))
 
-    def _encode_tf(self, text: Any) -> Any:
+    def encode_tf(self, text: Any) -> Any:
         def encode(value: bytes) -> np.ndarray:
-            return np.array(self._encode(value.decode(errors="replace")), np.int32)
+            return np.array(self.encode(value.decode(errors="replace")), np.int32)
 
         def one(value: Any) -> Any:
             return tf.ensure_shape(tf.numpy_function(encode, [value], tf.int32, False), [None])
@@ -68,9 +71,11 @@ class ByteLevelVocabulary(seqio.Vocabulary):  # type: ignore[misc]
             return one(text)
         return tf.map_fn(one, text, fn_output_signature=tf.RaggedTensorSpec([None], tf.int32, 0))
 
-    def _decode_tf(self, ids: Any) -> Any:
+    def decode_tf(self, ids: Any) -> Any:
+        ids = tf.convert_to_tensor(ids)
+
         def decode(rows: np.ndarray) -> np.ndarray:
-            texts = [self._decode(row).encode() for row in rows.reshape(-1, rows.shape[-1])]
+            texts = [self.decode(row).encode() for row in rows.reshape(-1, rows.shape[-1])]
             return np.array(texts, object).reshape(rows.shape[:-1])
 
         return tf.ensure_shape(tf.numpy_function(decode, [ids], tf.string, False), ids.shape[:-1])
@@ -85,7 +90,7 @@ class ByteLevelVocabulary(seqio.Vocabulary):  # type: ignore[misc]
 
     @functools.cached_property
     def digest(self) -> str:
-        """Is the same for tokenizers with the same tokens, however their files are written."""
+        """A hash that is the same for tokenizers with the same tokens, however written."""
         return hashlib.sha256(
             repr(sorted(self._tokenizer.get_vocab().items())).encode()
         ).hexdigest()
@@ -122,6 +127,8 @@ def byte_level(definition: str, extra_ids: int) -> ByteLevelVocabulary:
 def _definition(path: str) -> str:
     if storage.exists(path):
         return storage.read_bytes(path).decode("utf-8-sig")
+    import tokenizers
+
     older = tokenizers.ByteLevelBPETokenizer(
         *(os.path.join(os.path.dirname(path), n) for n in _OLDER_FILES)
     )

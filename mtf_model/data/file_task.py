@@ -1,26 +1,26 @@
-"""A seqio task made of data files."""
+"""A task made of data files."""
 
-import contextlib
+import inspect
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
-
-import seqio
-import t5.data
-import tensorflow as tf
+from typing import TYPE_CHECKING, Any
 
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.columns import Columns, Example, parse_columns
 from mtf_model.data.files import Files, read_examples
-from mtf_model.data.metrics import parse_metrics
+from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
 from mtf_model.errors import UsageError, one_of
 
+if TYPE_CHECKING:
+    from mtf_model.data.seqio_file_task import SeqioFileTask
 
-class FileTask(seqio.Task):  # type: ignore[misc]
+
+class FileTask:
     """A task that `MtfModel` tokenizes with the model's own vocabulary, unless it names one.
 
-    Read through seqio itself, a task that names none has T5's.
+    It has what `MtfModel` reads of a `seqio.Task`, so that a command which is given files need not
+    wait for seqio to load. `SeqioFileTask` adds the rest.
     """
 
     def __init__(
@@ -48,16 +48,28 @@ class FileTask(seqio.Task):  # type: ignore[misc]
                 f"objective={objective!r} makes inputs and targets from plain text, and {name!r} "
                 "has two columns. Choose one with --columns."
             )
-        sides = ["inputs"] * any(with_inputs.values()) + ["targets"]
-        named = vocabularies or Vocabularies(*[t5.data.get_default_vocabulary()] * 2)
-        super().__init__(
-            name,
-            seqio.FunctionDataSource(self._dataset, list(files)),
-            {side: seqio.Feature(getattr(named, side)) for side in sides},
-            preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
-            postprocess_fn=_all_answers,
-            metric_fns=parse_metrics(metrics),
-        )
+        self._name = name
+        self.sides = ["inputs"] * any(with_inputs.values()) + ["targets"]
+        self.metrics = parse_metrics(metrics)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return tuple(self.files)
+
+    @property
+    def predict_metric_fns(self) -> list[Metric]:
+        return [metric for metric in self.metrics if metric not in self.score_metric_fns]
+
+    @property
+    def score_metric_fns(self) -> list[Metric]:
+        return [m for m in self.metrics if "scores" in inspect.signature(m).parameters]
+
+    def postprocess_fn(self, text: Any, **context: Any) -> Any:
+        return all_answers(text, **context)
 
     def examples(self, split: str) -> Iterator[Example]:
         return read_examples(self.files[split], self._columns)
@@ -70,21 +82,11 @@ class FileTask(seqio.Task):  # type: ignore[misc]
     def num_input_examples(self, split: str) -> int:
         return sum(1 for _ in self.examples(split))
 
-    def _dataset(self, split: str, shuffle_files: bool, seed: int | None = None) -> Any:
-        specs = {side: tf.TensorSpec([], tf.string) for side in self.output_features}
-        specs["answers"] = tf.TensorSpec([None], tf.string)
 
-        def records() -> Iterator[dict[str, Any]]:
-            for example in self.examples(split):
-                record = {"inputs": example.inputs, "targets": example.targets[0]}
-                yield {name: record.get(name, list(example.targets)) for name in specs}
-
-        return tf.data.Dataset.from_generator(records, output_signature=specs)
-
-
-def _all_answers(text: Any, example: Any = None, is_target: bool = False) -> Any:
+def all_answers(text: Any, example: Any = None, is_target: bool = False) -> Any:
+    """Gives the metrics all of an example's right answers, if it has several."""
     if is_target and len(example["answers"]) > 1:
-        return [tf.compat.as_text(answer) for answer in example["answers"]]
+        return [a.decode() if isinstance(a, bytes) else a for a in example["answers"]]
     return text
 
 
@@ -98,7 +100,7 @@ def register_task(
     metrics: Any = "accuracy",
     vocabulary: Any = None,
     objective: str | None = None,
-) -> FileTask:
+) -> "SeqioFileTask":
     """Makes a seqio task from CSV, TSV, JSON or text files. A second call for a name replaces it.
 
     Args:
@@ -120,14 +122,9 @@ def register_task(
         raise UsageError(
             f"name={name!r} is not a name that seqio accepts. Use letters, digits, '_' and '.'."
         )
-    if name in seqio.TaskRegistry.names() and not isinstance(
-        seqio.TaskRegistry.get(name), FileTask
-    ):
-        raise UsageError(f"A seqio task named {name!r} is registered already. Choose another name.")
+    from mtf_model.data.seqio_file_task import SeqioFileTask
 
     vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
-    task = FileTask(name, files, parse_columns(columns), metrics, vocabularies, objective)
-    with contextlib.suppress(KeyError):
-        seqio.TaskRegistry.remove(name)
-    seqio.TaskRegistry.add_provider(name, task)
+    task = SeqioFileTask(name, files, parse_columns(columns), metrics, vocabularies, objective)
+    task.register()
     return task

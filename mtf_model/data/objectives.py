@@ -9,6 +9,7 @@ import seqio
 import tensorflow as tf
 from t5.data import preprocessors
 
+from mtf_model.data.plain_vocabularies import for_seqio
 from mtf_model.data.store import ExampleStore
 from mtf_model.data.vocabulary import Vocabularies
 from mtf_model.errors import UsageError
@@ -57,7 +58,7 @@ def as_seqio_task(task: Any, vocabularies: Vocabularies, lengths: Lengths, model
     return seqio.Task(
         task.name,
         seqio.FunctionDataSource(lines, task.splits),
-        {side: seqio.Feature(vocabularies.targets) for side in sides},
+        {side: seqio.Feature(for_seqio(vocabularies.targets)) for side in sides},
         [tokenize, *steps, seqio.preprocessors.append_eos_after_trim],
     )
 

@@ -1,18 +1,19 @@
-"""Finds seqio tasks and mixtures by name, and reads their examples."""
+"""Finds seqio tasks and mixtures by name, and reads their examples.
+
+seqio and t5 take seconds to import, so they are imported only for a task that needs them.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import seqio
 import tensorflow as tf
 
 from mtf_model.compat.eager import eagerly
-from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.objectives import as_seqio_task
+from mtf_model.data.seqio_classes import is_seqios
 from mtf_model.data.tokenizing import Tokenizer, Tokens
 from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
 from mtf_model.errors import UsageError, suggestion
@@ -40,6 +41,8 @@ class TaskReader:
     def _readable(self, task: Any) -> Any:
         if not isinstance(task, FileTask) or not task.objective:
             return task
+        from mtf_model.data.objectives import as_seqio_task
+
         return as_seqio_task(task, self.tokenizer.vocabularies, self.lengths, self.model_type)
 
     def records(
@@ -69,6 +72,8 @@ class TaskReader:
             raise UsageError(f"The task {task.name!r} cannot be read: {cause_of(error)}") from None
 
     def _dataset(self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None) -> Any:
+        from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
+
         return seedable_and_untrimmed(task).get_dataset(
             self.lengths.as_dict(),
             split,
@@ -88,8 +93,10 @@ def tokens_in(record: Mapping[str, Any]) -> Tokens:
 
 def find_task(name: Any) -> Any:
     """Returns the task or mixture with this name. A task or mixture is returned as it is."""
-    if isinstance(name, seqio.Task | seqio.Mixture):
+    if isinstance(name, FileTask) or is_seqios(name, "Task") or is_mixture(name):
         return name
+    import seqio
+
     known = sorted({*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()})
     if name not in known:
         listed = ", ".join(known[:_MOST_NAMES_LISTED]) + ", ..." * (len(known) > _MOST_NAMES_LISTED)
@@ -101,9 +108,18 @@ def find_task(name: Any) -> Any:
     return seqio.get_mixture_or_task(name)
 
 
+def is_mixture(provider: Any) -> bool:
+    return is_seqios(provider, "Mixture")
+
+
+def subtasks(provider: Any) -> list[Any]:
+    """Returns a task alone, or all the tasks of a mixture."""
+    return list(provider.tasks) if is_mixture(provider) else [provider]
+
+
 def _tasks_with_split(provider: Any, split: str) -> list[Any]:
     """Returns a task, or a mixture's tasks, as far as they have the split."""
-    tasks = seqio.get_subtasks(provider)
+    tasks = subtasks(provider)
     found = [task for task in tasks if split in task.splits]
     if not found:
         splits = sorted({name for task in tasks for name in task.splits})
@@ -112,7 +128,7 @@ def _tasks_with_split(provider: Any, split: str) -> list[Any]:
             "register the task with data for it."
         )
     for task in tasks:
-        if "targets" not in task.output_features:
+        if not isinstance(task, FileTask) and "targets" not in task.output_features:
             raise UsageError(
                 f"The task {task.name!r} has the features {list(task.output_features)}. Name "
                 "them 'inputs' and 'targets'."
@@ -125,7 +141,7 @@ def _tasks_with_split(provider: Any, split: str) -> list[Any]:
 def vocabularies_of(provider: Any) -> Vocabularies | None:
     """Returns the vocabularies that a task or mixture fixes, or None if it takes the model's."""
     found = None
-    for task in seqio.get_subtasks(provider):
+    for task in subtasks(provider):
         if isinstance(task, FileTask):
             own = task.vocabularies
         else:

@@ -6,12 +6,13 @@ import hashlib
 import os
 from typing import Any
 
-import seqio
 from sentencepiece import sentencepiece_model_pb2
 
 from mtf_model import hub, storage
 from mtf_model.compat import default_vocabulary
 from mtf_model.data import byte_level
+from mtf_model.data.plain_vocabularies import ByteVocabulary, SentencePieceVocabulary
+from mtf_model.data.seqio_classes import is_seqios
 from mtf_model.data.text import no_such_file
 from mtf_model.errors import UsageError
 
@@ -24,7 +25,7 @@ _VOCAB_DIVISOR = 128
 
 @dataclasses.dataclass(frozen=True)
 class Vocabularies:
-    """A `seqio.Vocabulary` for each side. They are usually the same one."""
+    """A vocabulary for each side, with the methods of seqio's. They are usually the same one."""
 
     inputs: Any
     targets: Any
@@ -43,6 +44,8 @@ def open_vocabulary(vocabulary: Any, rows: int | None = None) -> Vocabularies:
             one; "bytes"; or a pair of these, for inputs and targets.
         rows: The rows of the model's embedding table, if it has weights already.
     """
+    if isinstance(vocabulary, Vocabularies):
+        return vocabulary
     if isinstance(vocabulary, tuple | list) and len(vocabulary) == 2:
         return Vocabularies(*(_open_one(side, rows) for side in vocabulary))
     one = _open_one(vocabulary, rows)
@@ -70,13 +73,16 @@ def _open_one(vocabulary: Any, rows: int | None) -> Any:
 def _from_name(name: str, rows: int | None) -> Any:
     path = _file_in(name) if storage.is_directory(name) else name
     if name == default_vocabulary.CLOUD_PATH:
+        import seqio
+
         return seqio.SentencePieceVocabulary(name, T5_EXTRA_IDS)
     if not storage.exists(name):
         if name == "bytes":
-            return seqio.ByteVocabulary()
+            return ByteVocabulary()
         if not is_hub_name(name) or name.endswith((".model", ".spm", ".vocab", ".json")):
             raise no_such_file(path)
-        path = _file_in(hub.download(name, [SENTENCEPIECE_FILE, *byte_level.FILES]))
+        files = [SENTENCEPIECE_FILE, *byte_level.FILES]
+        path = _file_in(hub.download(name, files, enough=[SENTENCEPIECE_FILE]))
     if path.endswith(".json"):
         return byte_level.read_byte_level(path)
     if not storage.exists(path):
@@ -103,30 +109,22 @@ def read_sentencepiece(path: str, rows: int | None) -> Any:
     """Opens a SentencePiece file, with T5's extra ids if the table's rows call for them."""
     model = storage.read_bytes(path)
     try:
-        plain = sentencepiece(model, 0)
-        size = plain.vocab_size
+        size = len(sentencepiece_model_pb2.ModelProto.FromString(model).pieces)
+        needs_extra_ids = rows is not None and _padded(size) != rows == _padded(size + T5_EXTRA_IDS)
+        return sentencepiece(model, T5_EXTRA_IDS if needs_extra_ids else 0)
     except Exception:  # Protobuf and SentencePiece each raise their own errors.
         raise UsageError(
             f"vocabulary={path!r} is not a SentencePiece model. Give the binary .model file, and "
             "not the .vocab file."
         ) from None
-    if rows is not None and _padded(size) != rows == _padded(size + T5_EXTRA_IDS):
-        return sentencepiece(model, T5_EXTRA_IDS)
-    return plain
 
 
 @functools.lru_cache(maxsize=16)
 def sentencepiece(model: bytes, extra_ids: int, reverse_extra_ids: bool = True) -> Any:
-    """Returns the vocabulary for a serialized model.
-
-    seqio caches models by path, so it is given a copy in memory, named after its content. A file
-    that was replaced at the same path would otherwise go on giving its old tokens.
-    """
-    path = f"ram://mtf_model/{hashlib.sha256(model).hexdigest()}"
-    if not storage.exists(path):
-        storage.write(path, model)
-    default_vocabulary.offer(model, path)
-    return seqio.SentencePieceVocabulary(path, extra_ids, reverse_extra_ids=reverse_extra_ids)
+    """Returns the vocabulary for a serialized model."""
+    vocabulary = SentencePieceVocabulary(model, extra_ids, reverse_extra_ids)
+    default_vocabulary.offer(model)
+    return vocabulary
 
 
 def without_extra_ids(vocabulary: Any) -> Any:
@@ -136,9 +134,15 @@ def without_extra_ids(vocabulary: Any) -> Any:
     return model
 
 
+def is_sentencepiece(vocabulary: Any) -> bool:
+    return isinstance(vocabulary, SentencePieceVocabulary) or is_seqios(
+        vocabulary, "SentencePieceVocabulary"
+    )
+
+
 def tokens_of(vocabulary: Any) -> str:
     """Returns a short text that is the same for vocabularies with the same tokens."""
-    if isinstance(vocabulary, seqio.SentencePieceVocabulary):
+    if is_sentencepiece(vocabulary):
         return _digest_of_pieces(vocabulary.sp_model, vocabulary.extra_ids)
     if isinstance(vocabulary, byte_level.ByteLevelVocabulary):
         return vocabulary.digest

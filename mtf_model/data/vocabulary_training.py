@@ -10,9 +10,11 @@ from sentencepiece import sentencepiece_model_pb2
 from mtf_model import storage
 from mtf_model.data.columns import Columns
 from mtf_model.data.files import Files, read_examples
+from mtf_model.data.plain_vocabularies import add_extra_ids
 from mtf_model.data.text import MAX_RECORD_CHARACTERS, check_writable
-from mtf_model.errors import UsageError, whole_number
+from mtf_model.errors import UsageError
 from mtf_model.notices import log
+from mtf_model.plan import limits
 
 # The trainer holds its sentences in memory, so a larger file is sampled.
 _MOST_SENTENCES = 2_000_000
@@ -22,8 +24,8 @@ def train_vocabulary(
     files: Files, columns: Columns | None, size: int, extra_ids: int, path: str
 ) -> None:
     """Writes a model of at most `size` pieces, and then `extra_ids` more for span corruption."""
-    whole_number("vocab_size", size)
-    whole_number("extra_ids", extra_ids, minimum=0)
+    limits.VOCABULARY.whole_number("vocab_size", size)
+    limits.VOCABULARY.whole_number("extra_ids", extra_ids, minimum=0)
     if storage.exists(path):
         raise UsageError(f"{path} exists, and a model may depend on it. Choose another file.")
     check_writable(path)
@@ -57,9 +59,7 @@ def train_vocabulary(
 
     model = sentencepiece_model_pb2.ModelProto.FromString(trained.getvalue())
     pieces = len(model.pieces)
-    # As seqio adds them: the last id is the first sentinel.
-    for number in reversed(range(extra_ids)):
-        model.pieces.add(piece=f"▁<extra_id_{number}>", type=model.SentencePiece.USER_DEFINED)
+    add_extra_ids(model, extra_ids)
     storage.write(path, model.SerializeToString())
     if pieces < size:
         log.warning(f"The text has only enough variety for {pieces:,} pieces, and not {size:,}.")

@@ -1,5 +1,6 @@
 """Opens a directory's checkpoints for inference, and skips that while nothing has changed."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,8 @@ class Opener:
         if last and last[0] == key:
             return last[1]
         trained = self._directory.open(step)
+        if task is None and trained.config:
+            trained = dataclasses.replace(trained, config=trained.config.for_the_model_alone())
         prepared = self._preparer.prepare(trained, vocabulary, task)
         loaded = Loaded(prepared, trained.weights, step, self._runners)
         self._last = (key, loaded)
