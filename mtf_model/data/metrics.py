@@ -1,9 +1,8 @@
 """t5's metrics by name, for examples that may have several right answers."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-from t5.evaluation import metrics as t5_metrics
 
 from mtf_model.errors import UsageError, one_of
 
@@ -28,7 +27,7 @@ def parse_metrics(metrics: Any) -> list[Metric]:
 def _metric(metric: Any) -> Metric:
     if callable(metric):
         name = getattr(metric, "__name__", "")
-        if name not in NAMES or metric is not getattr(t5_metrics, name):
+        if name not in NAMES or metric is not _t5_metric(name):
             return metric  # type: ignore[no-any-return]
     else:
         name = one_of("metric", str(metric).strip().lower(), NAMES)
@@ -39,13 +38,19 @@ def _metric(metric: Any) -> Metric:
         closest = [
             p if p in right else right[0] for p, right in zip(predictions, answers, strict=True)
         ]
-        function: Metric = getattr(t5_metrics, name)
         if name in _OF_NUMBERS:
             # As in t5, a prediction that is not a number counts as -1.
-            return function([_number(t, name) for t in closest], [_number(p) for p in predictions])
-        return function(answers if name in _OF_ALL_ANSWERS else closest, list(predictions))
+            numbers = [_number(t, name) for t in closest], [_number(p) for p in predictions]
+            return _t5_metric(name)(*numbers)
+        return _t5_metric(name)(answers if name in _OF_ALL_ANSWERS else closest, list(predictions))
 
     return compute
+
+
+def _t5_metric(name: str) -> Metric:
+    """Imports t5's metrics only when one is needed, since that takes seconds."""
+    metric: Metric = getattr(importlib.import_module("t5.evaluation.metrics"), name)
+    return metric
 
 
 def _number(text: str, needed_by: str | None = None) -> float:

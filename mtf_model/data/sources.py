@@ -1,15 +1,14 @@
 """Training examples, epoch by epoch, in an order that the seed alone decides."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import seqio
 
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.store import ExampleStore
-from mtf_model.data.tasks import TaskReader, tokens_in
+from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
 from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
 from mtf_model.notices import counted, log
@@ -23,11 +22,13 @@ class Source(Protocol):
     Attributes:
         name: For messages.
         identity: Equal for sources that give the same examples in the same order.
+        contents: The start of `identity`, which does not depend on the order.
         size: The examples in an epoch, if that is known without reading them.
     """
 
     name: str
     identity: str
+    contents: str
     size: int | None
 
     def once(self) -> Iterator[Tokens]:
@@ -43,7 +44,7 @@ def open_source(provider: Any, split: str, reader: TaskReader, seed: int, shuffl
         (_Files if isinstance(task, FileTask) else _Task)(task, split, reader, seed, shuffle)
         for _, task in tasks
     ]
-    if not isinstance(provider, seqio.Mixture):
+    if not is_mixture(provider):
         return sources[0]
     with reader.bindings.active():
         rates = [provider.get_rate(task) for task, _ in tasks]
@@ -58,7 +59,8 @@ class _Files:
         self._tokenizer = reader.tokenizer
         self._seed = seed if shuffle else None
         self.name = task.describe(split)
-        self.identity = f"{self._store.digest}/{self._seed}"
+        self.contents = self._store.digest
+        self.identity = f"{self.contents}/{self._seed}"
         self.size: int | None = len(self._store)
 
     def once(self) -> Iterator[Tokens]:
@@ -80,7 +82,8 @@ class _Task:
         self._task, self._split, self._reader = task, split, reader
         self._seed, self._shuffle = seed, shuffle
         self.name = f"the task {task.name!r}"
-        self.identity = f"{task.name}/{split}/{seed}/{shuffle}"
+        self.contents = f"{task.name}/{split}"
+        self.identity = f"{self.contents}/{seed}/{shuffle}"
         self.size: int | None = None
 
     def once(self) -> Iterator[Tokens]:
@@ -90,7 +93,11 @@ class _Task:
             raise UsageError(
                 f"The split {self._split!r} of {self.name} is empty. Check its source."
             )
-        return map(tokens_in, itertools.chain([first], records))
+        return map(self._noting_text, itertools.chain([first], records))
+
+    def _noting_text(self, record: Mapping[str, Any]) -> Tokens:
+        self._reader.tokenizer.note_pretokenized(record)
+        return tokens_in(record)
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
         if skip:
@@ -112,7 +119,8 @@ class Mixture:
         self.parts, self._seed = sources, seed
         self._shares = np.array(rates, float) / sum(rates)
         self.name = f"the mixture {name!r}"
-        self.identity = f"{[source.identity for source in sources]}/{rates}/{seed}"
+        self.contents = f"{[source.identity for source in sources]}/{rates}"
+        self.identity = f"{self.contents}/{seed}"
         self.size: int | None = None
 
     def once(self) -> Iterator[Tokens]:

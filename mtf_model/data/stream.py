@@ -31,6 +31,9 @@ class Position:
     examples: int = 0
 
 
+_START = Position()
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainingBatch:
     features: Mapping[str, np.ndarray]
@@ -78,14 +81,19 @@ class Stream:
             shaped = {name: ids.reshape(*self.shape, -1) for name, ids in features.items()}
             yield TrainingBatch(shaped, positions[-1])
 
-    def steps_in(self, epochs: float) -> int:
-        """Returns the number of batches that hold so many epochs, by packing them."""
+    def steps_in(self, epochs: float, start: Position = _START, before: int = 0) -> int:
+        """Returns the number of batches from `start` that complete so many epochs, by packing them.
+
+        The first `before` of the examples that `start` counts do not count toward them.
+        """
         if isinstance(self.source, Mixture):
             raise UsageError(f"epochs={epochs} has no meaning for {self.source.name}. Give steps.")
         if self.source.size is None:
             log.info(f"Counting the examples of {self.source.name}.")
-        examples = epochs * (self.source.size or sum(1 for _ in self.source.once()))
-        places = enumerate((at for _, _, at in self._rows(Position())), 1)
+        examples = before + epochs * (self.source.size or sum(1 for _ in self.source.once()))
+        if start.examples >= examples:
+            return 0
+        places = enumerate((at for _, _, at in self._rows(start)), 1)
         rows = next(count for count, at in places if at.examples >= examples)
         return math.ceil(rows / math.prod(self.shape))
 

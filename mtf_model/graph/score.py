@@ -1,6 +1,8 @@
 """The log-likelihood of each example's targets."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import mesh_tensorflow as mtf
 
@@ -21,6 +23,24 @@ class Score:
         logits, _ = self.network.forward(self.network.build(), features, "score")
         nats, _ = self.network.cross_entropy(logits, targets)
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
+
+
+def learned_positions(network: Network) -> int | None:
+    """Returns the longest sequence that a model has position embeddings for, if it has any."""
+    tables = [s.max_length_dim.size for s in _stacks(network) if s.max_length_dim]
+    return min(tables, default=None)
+
+
+@functools.lru_cache(maxsize=4)
+def _stacks(network: Network) -> list[Any]:
+    """Returns the model's `Unitransformer`s."""
+    try:
+        with network.bindings.active():
+            model = network.build()
+    except Exception:
+        outline_of_weights(network)  # Raises the same as an error that says what to change.
+        raise
+    return [model.encoder, model.decoder] if hasattr(model, "encoder") else [model]
 
 
 def outline_of_weights(network: Network) -> Outline:

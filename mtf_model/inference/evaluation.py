@@ -2,29 +2,34 @@
 
 import contextlib
 import dataclasses
-import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import seqio
 import tensorflow as tf
 
-from mtf_model import storage
+from mtf_model import storage, strict_json
 from mtf_model.config import selectors
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.tasks import tokens_in
 from mtf_model.data.text import write_lines
 from mtf_model.data.tokenizing import Tokenizer, Tokens
 from mtf_model.errors import UsageError
+from mtf_model.graph.score import learned_positions
 from mtf_model.inference import generation, scoring
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.loaded import Loaded
+from mtf_model.notices import counted, log
 from mtf_model.plan.batch import Lengths
 from mtf_model.plan.settings import is_number
 from mtf_model.preparation import Prepared
 from mtf_model.summaries import Summaries
+
+# Attention's memory grows with the square of a length, so no example raises one beyond this.
+_MOST_ROOM = 4096
+_QUOTED_CHARACTERS = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +45,10 @@ class TaskExamples:
     @property
     def tokens(self) -> list[Tokens]:
         return [tokens_in(record) for record in self.records]
+
+    @property
+    def needs_outputs(self) -> bool:
+        return bool(self.task.predict_metric_fns) and "inputs" in self.records[0]
 
     def processed_targets(self) -> list[Any]:
         pairs = zip(self.targets, self.records, strict=True)
@@ -63,6 +72,8 @@ def read_split(prepared: Prepared, provider: Any, split: str) -> list[TaskExampl
         if most is not None and most >= 0:
             records = (record for _, record in zip(range(most), records, strict=False))
         kept = list(records)
+        for record in () if isinstance(task, FileTask) else kept:
+            reader.tokenizer.note_pretokenized(record)
         name = task.describe(split) if isinstance(task, FileTask) else f"the task {task.name!r}"
         if not kept:
             raise UsageError(f"The split {split!r} of {name} is empty. Check its source.")
@@ -79,12 +90,33 @@ def _text(record: Mapping[str, Any], side: str, tokenizer: Tokenizer) -> Any:
 
 
 def with_room_for(model: Loaded, split: Sequence[TaskExamples]) -> Loaded:
-    """Returns the model with its lengths raised as far as it takes to cut no example."""
-    records = [record for examples in split for record in examples.records]
-    longest = {side: max(len(r.get(side, ())) for r in records) for side in ("inputs", "targets")}
-    given = model.prepared.plan.lengths.as_dict()
-    lengths = Lengths(**{side: max(length, longest[side]) for side, length in given.items()})
+    """Returns the model with the lengths of `lengths_for`."""
+    lengths = lengths_for(model.prepared, split)
     return dataclasses.replace(model, prepared=model.prepared.with_lengths(lengths))
+
+
+def lengths_for(prepared: Prepared, split: Sequence[TaskExamples]) -> Lengths:
+    """Returns the lengths, raised as far as it takes to cut no example that there is room for."""
+    lengths, positions = prepared.plan.lengths.as_dict(), learned_positions(prepared.network)
+    is_joined = prepared.network.continues_prompts and "inputs" in split[0].records[0]
+    for side, other in (("targets", "inputs"), ("inputs", "targets")):
+        room = min(_MOST_ROOM, positions - lengths[other] * is_joined if positions else _MOST_ROOM)
+        room = max(room, lengths[side])
+        sizes = [[len(record.get(side, ())) for record in each.records] for each in split]
+        lengths[side] = max(
+            [lengths[side], *(n for of_task in sizes for n in of_task if n <= room)]
+        )
+        for examples, of_task in zip(split, sizes, strict=True):
+            if places := [place for place, size in enumerate(of_task) if size > room]:
+                first = places[0]
+                log.warning(
+                    f"Example {first + 1:,} of {examples.name} has {side} of {of_task[first]:,} "
+                    f"tokens, which begin {getattr(examples, side)[first][:_QUOTED_CHARACTERS]!r}. "
+                    f"The length is raised to at most {room:,} unasked, so "
+                    f"{counted(len(places), 'example')} will be cut to {lengths[side]:,}. Shorten "
+                    "or remove those, or raise sequence_length."
+                )
+    return Lengths(**lengths)
 
 
 def evaluate(
@@ -94,37 +126,50 @@ def evaluate(
 
     With `with_score`, the metrics get each target's log-likelihood in place of a prediction.
     """
-    task, tokens = examples.task, examples.tokens
-    shaper = model.prepared.shaper()
+    prepared, tokens = model.prepared, examples.tokens
+    is_decoded = examples.needs_outputs and not with_score
+    how = choose_decoding(prepared, **decoding) if is_decoded else None
+    shaper = prepared.shaper()
     shaped = [shaper.shape(example) for example in tokens]
     shaper.report_cuts(examples.name)
     scores, counts = scoring.log_likelihoods(model, shaped, use_predict_fn=with_score)
-    metrics: dict[str, Any] = {}
-
-    outputs: list[Any] = []
-    metric_fns = list(task.predict_metric_fns)
-    if with_score:
-        outputs = scores
-        metric_fns *= not isinstance(task, FileTask)  # A file's metrics compare text.
-    elif metric_fns and "inputs" in tokens[0]:
+    outputs: list[Any] = scores if with_score else []
+    if how:
         prompts = [shaper.shape({"inputs": example["inputs"]}) for example in tokens]
-        outputs = generation.generate(model, prompts, choose_decoding(model.prepared, **decoding))
-    with model.prepared.network.bindings.active():
+        outputs = generation.generate(model, prompts, how)
+    return measured(prepared, examples, outputs, scores, counts, with_score)
+
+
+def measured(
+    prepared: Prepared,
+    examples: TaskExamples,
+    outputs: list[Any],
+    scores: list[float],
+    counts: list[int],
+    with_score: bool = False,
+) -> TaskResult:
+    """Computes the metrics of the outputs, if there are any, and of the targets' scores."""
+    task = examples.task
+    metrics: dict[str, Any] = {}
+    # A file's metrics compare text.
+    has_predictions = outputs and not (with_score and isinstance(task, FileTask))
+    with prepared.network.bindings.active():
         pairs = zip(outputs, examples.records, strict=False)
         predictions = [task.postprocess_fn(output, example=record) for output, record in pairs]
         targets = examples.processed_targets()
-        for metric_fn in metric_fns if outputs else []:
+        for metric_fn in task.predict_metric_fns if has_predictions else []:
             metrics.update(metric_fn(targets, predictions))
         for metric_fn in task.score_metric_fns:
             metrics.update(metric_fn(targets, scores))
     metrics.update(
-        loss=-sum(scores) / max(1, sum(counts)), examples=len(tokens), tokens=sum(counts)
+        loss=-sum(scores) / max(1, sum(counts)), examples=len(scores), tokens=sum(counts)
     )
     return TaskResult(examples, {k: _plain(v) for k, v in metrics.items()}, outputs, predictions)
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, seqio.metrics.Scalar):
+    seqio = sys.modules.get("seqio")  # It is slow to import, and a file's metrics do without it.
+    if seqio and isinstance(value, seqio.metrics.Scalar):
         value = value.value
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
@@ -156,6 +201,6 @@ def write_results(folder: str, step: int, results: Sequence[TaskResult]) -> None
             if result.outputs:
                 write_lines(f"{start}_{step}_outputs", result.outputs)
                 write_lines(f"{start}_{step}_predictions", result.predictions)
-            record = json.dumps({"step": step, **result.metrics}, default=str)
+            record = strict_json.dumps({"step": step, **result.metrics})
             write_lines(f"{start}_{step}_metrics.json", [record])
             summaries.write(step, {f"eval/{name}/{k}": v for k, v in result.metrics.items()})

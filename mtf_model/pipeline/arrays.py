@@ -47,8 +47,9 @@ class Arrays:
     def at(self, indices: Any) -> Batch:
         return {name: array[indices] for name, array in self.rows.items()}
 
-    def shuffled(self, batch_size: int, seed: int, done: int) -> Iterator[TrainingBatch]:
-        """Yields batches for ever, after `done` examples. Each epoch has an order of its own."""
+    def shuffled(self, batch_size: int, seed: int, start: Position) -> Iterator[TrainingBatch]:
+        """Yields batches for ever, from `start`. Each epoch has an order of its own."""
+        done = start.examples
         order = functools.lru_cache(2)(
             lambda n: np.random.default_rng([seed, n]).permutation(len(self))
         )

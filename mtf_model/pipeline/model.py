@@ -1,5 +1,6 @@
 """`PipelineModel`, which trains any list of layers on arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from mtf_model.checkpoint.weights import fitted
 from mtf_model.compat import gin_internals
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config.bindings import Bindings
+from mtf_model.data.stream import Position
 from mtf_model.errors import UsageError, one_of
 from mtf_model.forecast.stages import StageForecast, stage_figures
 from mtf_model.graph.cost import training_flops
@@ -31,6 +33,7 @@ from mtf_model.runtime.machine import ThisMachine, runtime_for
 from mtf_model.storage import PathLike
 from mtf_model.training.failures import explaining_failures
 from mtf_model.training.monitor import RunFacts
+from mtf_model.training.room import check_room
 from mtf_model.training.start import find_start
 from mtf_model.training.supervision import supervised
 
@@ -112,11 +115,14 @@ class PipelineModel:
         facts = RunFacts(
             start.step, steps, training_flops(built), {"seed": seed}, None, len(examples)
         )
-        done = start.record.get("data", {}).get("examples", 0)
-        batches = examples.shuffled(self._plan.batch_size, seed, done)
+        position = Position(examples=start.record.get("data", {}).get("examples", 0))
+        batches_from = functools.partial(examples.shuffled, self._plan.batch_size, seed)
+        check_room(directory, self._plan, built.variables)
+        start.announce()
         supervision = supervised(directory, start, settings, facts, directory.describe_as_list)
         with explaining_failures(self._plan), supervision as monitor:
-            monitor.train(self._runtime, built, state, batches, seed)
+            batches = batches_from(position)
+            monitor.train(self._runtime, built, state, batches, seed, position, batches_from)
 
     def predict(self, inputs: Any, checkpoint_step: int = -1) -> Any:
         """Returns the last layer's result for each input, as an array or a tuple of them."""

@@ -27,6 +27,12 @@ class Observer(Protocol):
         The state can be read only until this returns.
         """
 
+    def cut_short(self, step: int, state: Weights) -> None:
+        """Receives the last state, as `paused` does, of a run that ends early and unasked.
+
+        Its batches ran out, or something failed between two steps.
+        """
+
 
 @dataclasses.dataclass(frozen=True)
 class Training:
@@ -63,7 +69,7 @@ class Runtime(Protocol):
         """How many batches to decode at a time. Above 1, threads may share its runners."""
 
     def train(self, training: Training) -> None:
-        """Trains, and pauses at the last step if at no other."""
+        """Trains while there are batches, and pauses at the last step if at no other."""
 
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         """Returns a context whose steps are written to a folder as a TensorBoard profile."""

@@ -12,6 +12,26 @@ from mtf_model.plan.plan import Plan
 from mtf_model.runtime import hosts
 
 
+class RunStoppedError(TrainingError):
+    """Why a run stopped and what to do. What is safe is known only once its last save has ended."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(f"{cause} {advice}")
+        self._cause, self._advice = cause, advice
+
+    def saying(self, what_is_safe: str) -> TrainingError:
+        return TrainingError(f"{self._cause} {what_is_safe} {self._advice}")
+
+
+class DivergedError(RunStoppedError):
+    """A value that is not finite. `sound_step` is the last whose weights gave a finite loss."""
+
+    def __init__(self, cause: str, sound_step: int) -> None:
+        advice = "Lower the learning rate, set clip_gradient_norm, or use precision='float32'."
+        super().__init__(cause, advice)
+        self.sound_step = sound_step
+
+
 @contextlib.contextmanager
 def explaining_failures(plan: Plan) -> Iterator[None]:
     try:

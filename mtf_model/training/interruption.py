@@ -1,40 +1,102 @@
-"""Lets Ctrl-C and SIGTERM end a run at the end of a step, once it is saved."""
+"""Holds back a signal or an error until the run has finished its step and saved it."""
 
+import collections
 import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from mtf_model.runtime import hosts
 
 _STEPS_BETWEEN_CONFERRING = 10
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A terminal that closes sends the first, and cluster schedulers the others. Each is held back only
+# where it would end the process.
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+_Item = TypeVar("_Item")
 
 
 class Interruption:
+    """What has come to end a run early. Hosts confer, so that all stop and save at one step.
+
+    Attributes:
+        signal: The signal that had come to any host when they last conferred.
+        has_failed: Whether any host had an error by then.
+        errors: This host's errors, in order.
+        is_forced: Whether a signal is ending the run at once, with nothing more saved.
+    """
+
     def __init__(self) -> None:
         self._received: int | None = None
+        self._has_polled = False
         self.signal: int | None = None
+        self.has_failed = False
+        self.errors: list[BaseException] = []
+        self.is_forced = False
+
+    @property
+    def is_due(self) -> bool:
+        return self.signal is not None or self.has_failed
 
     def poll(self, step: int) -> None:
-        """Sets `signal` if one has come to any host. Hosts confer only every few steps."""
-        is_due = hosts.count() == 1 or step % _STEPS_BETWEEN_CONFERRING == 0
-        if is_due and hosts.any_of(self._received is not None):
-            self.signal = self._received or signal.SIGTERM
+        """Confers at every step on one host, and on several at the first and then every few."""
+        if hosts.count() == 1 or step % _STEPS_BETWEEN_CONFERRING == 0 or not self._has_polled:
+            self.confer()
+        self._has_polled = True
+
+    def confer(self) -> None:
+        """Updates `signal` and `has_failed`. Every host must call this at the same point."""
+        if hosts.any_of(self._received is not None or bool(self.errors)):
+            self.has_failed = hosts.any_of(bool(self.errors))
+            if hosts.any_of(self._received is not None):
+                self.signal = self._received or signal.SIGTERM
+
+    @contextlib.contextmanager
+    def holding_errors(self) -> Iterator[None]:
+        """Adds to `errors` whatever is raised in the context, a call of `sys.exit` included."""
+        try:
+            yield
+        except BaseException as error:
+            if self.is_forced:
+                raise
+            self.errors.append(error)
+
+    def until_an_error(self, batches: Iterator[_Item]) -> Iterator[_Item]:
+        """Yields batches, and ends with the error held if one cannot be read.
+
+        One of several hosts reads ahead, so that it can take every step until they next confer.
+        """
+        margin = _STEPS_BETWEEN_CONFERRING if hosts.count() > 1 else 0
+        ahead: collections.deque[_Item] = collections.deque()
+        while True:
+            count = len(ahead)
+            with self.holding_errors(), contextlib.suppress(StopIteration):
+                ahead.append(next(batches))
+            if len(ahead) == count:
+                break
+            if len(ahead) > margin:
+                yield ahead.popleft()
+        yield from ahead
 
     @contextlib.contextmanager
     def deferred(self, has_begun: Callable[[], bool]) -> Iterator[None]:
         """Holds back the first signal until the context ends, if there is any work to lose."""
 
         def note(number: int, _: Any) -> None:
-            if self._received is not None or not has_begun():
+            # A terminal and its shell each send SIGHUP, so only the usual two count as a second.
+            if (self._received is not None and number in _SIGNALS) or not has_begun():
+                self.is_forced = True
                 _stop(number)
-            self._received = number
+            self._received = self._received or number
 
+        fatal = [number for number in _OTHER_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
         # Python lets only the main thread handle signals.
         is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+        previous = {
+            number: signal.signal(number, note) for number in (*_SIGNALS, *fatal) if is_main
+        }
         try:
             yield
         finally:

@@ -1,11 +1,10 @@
 """Writes `metrics.jsonl`, one line to a logged step, and the same figures for TensorBoard."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from mtf_model import storage
+from mtf_model import storage, strict_json
 from mtf_model.summaries import Summaries
 from mtf_model.training.metrics_file import FILE, read_metrics
 
@@ -47,4 +46,4 @@ class MetricsLog:
 
 
 def _line(record: Mapping[str, Any]) -> str:
-    return json.dumps(record, default=str) + "\n"
+    return strict_json.dumps(record) + "\n"

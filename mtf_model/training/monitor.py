@@ -3,13 +3,15 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mtf_model.checkpoint.weights import Weights
-from mtf_model.data.stream import TrainingBatch
+from mtf_model.checkpoint.weights import Weights, fitted
+from mtf_model.data.stream import Position, TrainingBatch
 from mtf_model.errors import TrainingError
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
@@ -18,8 +20,10 @@ from mtf_model.plan.settings import Settings
 from mtf_model.progress import Progress
 from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Runtime, Training
+from mtf_model.training.failures import DivergedError, RunStoppedError
 from mtf_model.training.interruption import Interruption
 from mtf_model.training.metrics_log import MetricsLog
+from mtf_model.training.repetition import Repetition
 from mtf_model.training.saver import Saver
 from mtf_model.training.validation import Validation
 
@@ -27,6 +31,7 @@ from mtf_model.training.validation import Validation
 _PROFILED = (2, 5)
 
 Profiling = Callable[[], contextlib.AbstractContextManager[object]]
+BatchesFrom = Callable[[Position], Iterator[TrainingBatch]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +53,11 @@ class RunFacts:
 
 
 class Monitor:
-    """The runtime's `Observer`. Train inside `watching`, which ends once all is written."""
+    """The runtime's `Observer`. Train inside `watching`, which ends once all is written.
+
+    No error leaves its methods while the devices hold steps that are not saved. Each is held back,
+    the run is stopped and saved as for a signal, and `watching` raises the first.
+    """
 
     def __init__(
         self,
@@ -64,24 +73,28 @@ class Monitor:
         self._profiling = profiling
         self._profile = contextlib.ExitStack()
         self._interruption = Interruption()
+        self._holding_errors = self._interruption.holding_errors
         self._progress = Progress("Training", facts.last_step, "step", facts.first_step)
         self._fed: collections.deque[TrainingBatch] = collections.deque()
         self._batch: TrainingBatch | None = None
         self._line: dict[str, Any] = {}
-        self._paused_at = facts.first_step
+        self._paused_at = self._last_done = facts.first_step
+        self._saved_positions: dict[int, Position] = {}
         self._speed = _Speed()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._interruption.deferred(lambda: bool(self._line or self._fed)))
-            stack.callback(self._saver.close)
-            stack.callback(self._metrics.close)
-            if self._validation:
-                stack.callback(self._validation.close)
-            stack.enter_context(self._profile)
-            stack.enter_context(self._progress)
-            yield
+        with self._interruption.deferred(lambda: bool(self._line or self._fed)):
+            try:
+                with self._progress:
+                    yield
+            except BaseException as error:
+                self._interruption.errors.insert(0, error)
+            validation = [self._validation] if self._validation else []
+            for part in (self._profile, *validation, self._metrics, self._saver):
+                with self._holding_errors():
+                    part.close()
+            self._raise_first_error()
 
     def train(
         self,
@@ -90,35 +103,51 @@ class Monitor:
         state: Weights,
         batches: Iterator[TrainingBatch],
         seed: int,
+        position: Position,
+        batches_from: BatchesFrom,
     ) -> None:
-        """Takes the run's steps. A run with none saves the state as it is."""
+        """Takes the run's steps, on `batches` from `position`. A run with none saves the state."""
         first, last = self._facts.first_step, self._facts.last_step
         if first == last:
-            self._save_untrained(state)
-        else:
-            runtime.train(Training(outline, state, self._feed(batches), first, last, seed, self))
+            self._save(first, state, None)
+            return
+        training = Training(outline, state, self._feed(batches), first, last, seed, self)
+        interruption, is_lost = self._interruption, True
+        # Once a step has failed on one of several hosts, they can do nothing more together.
+        with self._holding_errors() if hosts.count() == 1 else contextlib.nullcontext():
+            runtime.train(training)
+            is_lost = False
+        with self._holding_errors():
+            self._saver.wait()
+        interruption.confer()
+        if (is_lost or self._sound_step < self._last_done) and interruption.signal is None:
+            with self._holding_errors():
+                self._repeat(runtime, training, position, batches_from)
 
     def _feed(self, batches: Iterator[TrainingBatch]) -> Iterator[Batch]:
         """Yields the features, and remembers each batch until its step is done."""
-        for batch in batches:
+        needed = itertools.islice(batches, self._facts.last_step - self._facts.first_step)
+        for batch in self._interruption.until_an_error(needed):
             self._fed.append(batch)
             self._speed.start()
             yield batch.features
 
     def step_done(self, step: int, outputs: Mapping[str, float]) -> None:
-        self._saver.check()
-        for name, meaning in (("objective", "loss"), ("gradient_norm", "gradient")):
-            if not math.isfinite(outputs[name]):
-                self._saver.wait()
-                raise TrainingError(
-                    f"The {meaning} is {outputs[name]} at step {step}, so training has stopped. "
-                    f"{self._saver.what_is_safe} Lower the learning rate, set clip_gradient_norm, "
-                    "or use precision='float32'."
-                )
+        self._last_done = step
         self._batch = self._fed.popleft() if self._fed else None
-        self._line = self._describe(step, outputs)
-        speed = self._line["tokens_per_second"]
-        self._progress.update(step, f"loss {self._line['loss']:.4f}, {speed:,.0f} tokens/s")
+        with self._holding_errors():
+            self._saver.check()
+        for name, meaning in (("objective", "loss"), ("gradient_norm", "gradient")):
+            if not math.isfinite(outputs[name]) and self._sound_step == step:
+                cause = f"The {meaning} is {outputs[name]} at step {step}, so training has stopped."
+                # The weights that gave this are those of the step before.
+                self._interruption.errors.append(DivergedError(cause, step - 2))
+        if self._sound_step < step:
+            return
+        with self._holding_errors():
+            self._line = self._describe(step, outputs)
+            speed = self._line["tokens_per_second"]
+            self._progress.update(step, f"loss {self._line['loss']:.4f}, {speed:,.0f} tokens/s")
         is_due = step % self._settings.log_every == 0 or step == self._facts.last_step
         if is_due and not self._validates_at(step):
             self._log()
@@ -127,39 +156,104 @@ class Monitor:
         self._interruption.poll(step)
         is_profile_edge = self._profiling is not None and step - self._facts.first_step in _PROFILED
         return (
-            self._saves_between(previous_step, step) or self._validates_at(step) or is_profile_edge
+            self._interruption.is_due
+            or self._saves_between(previous_step, step)
+            or self._validates_at(step)
+            or is_profile_edge
         )
 
     def paused(self, step: int, state: Weights) -> bool:
-        validation, began = self._validation, time.perf_counter()
-        self._profile.close()
+        validation, interruption, began = self._validation, self._interruption, time.perf_counter()
+        with self._holding_errors():
+            self._profile.close()
         previous, self._paused_at = self._paused_at, step
+        # The save comes first, since validation may be what gets the process killed.
+        if self._saves_between(previous, step) or interruption.is_due:
+            self._save(step, state, self._position)
         is_best = has_stalled = False
         if validation and self._validates_at(step):
-            self._line.update(validation.run(step, state))
-            self._log()
+            self._validate(validation, step, state)
             is_best = validation.best is not None and validation.best["step"] == step
             has_stalled = validation.has_stalled(step)
-        is_interrupted = self._interruption.signal is not None
-        if self._saves_between(previous, step) or is_best or has_stalled:
-            self._save(step, state)
-        if has_stalled:
-            log.info(f"Stopping early at step {step}: {self._settings.best_metric} has stalled.")
-        if is_interrupted:
-            log.info(f"Interrupted. Saving step {step}: run the same command again to go on.")
-        if self._profiling and step - self._facts.first_step == _PROFILED[0]:
-            self._profile.enter_context(self._profiling())
+        interruption.confer()
+        goes_on = not (has_stalled or interruption.is_due)
+        if is_best or not goes_on:
+            self._save(step, state, self._position)
+        with self._holding_errors():
+            if has_stalled:
+                metric = self._settings.best_metric
+                log.info(f"Stopping early at step {step}: {metric} has stalled.")
+            if interruption.signal is not None and self._sound_step == step:
+                log.info(f"Interrupted. Saving step {step}: run the same command again to go on.")
+            if goes_on and self._profiling and step - self._facts.first_step == _PROFILED[0]:
+                self._profile.enter_context(self._profiling())
         self._speed.leave_out(time.perf_counter() - began)
-        return not (has_stalled or is_interrupted)
+        return goes_on
 
-    def _save_untrained(self, state: Weights) -> None:
-        """Saves the state of a run of no steps."""
-        self._save(self._facts.first_step, state)
+    def cut_short(self, step: int, state: Weights) -> None:
+        if step > self._facts.first_step and not self._interruption.is_forced:
+            self._save(step, state, self._position)
+
+    @property
+    def _position(self) -> Position | None:
+        return self._batch.after if self._batch else None
+
+    @property
+    def _sound_step(self) -> int:
+        """The last step that is fit to be saved."""
+        diverged = (e for e in self._interruption.errors if isinstance(e, DivergedError))
+        return min([self._last_done, *(error.sound_step for error in diverged)])
+
+    def _validate(self, validation: Validation, step: int, state: Weights) -> None:
+        self._interruption.confer()
+        if not self._interruption.has_failed:
+            with self._holding_errors():
+                self._line.update(validation.run(step, state))
+        if self._sound_step == step:
+            self._log()
+
+    def _repeat(
+        self, runtime: Runtime, training: Training, position: Position, batches_from: BatchesFrom
+    ) -> None:
+        """Saves the last sound step, by training again from the last checkpoint or the start."""
+        first, state, last = training.first_step, training.state, self._sound_step
+        if (latest := self._saver.latest()) and latest[0] > first:
+            first, position = latest[0], self._saved_positions[latest[0]]
+            state = fitted(training.outline.variables, latest[1], training.seed)
+        if last <= first:
+            return
+        for error in self._interruption.errors:
+            traceback.clear_frames(error.__traceback__)  # They hold the devices' memory.
+        log.warning(
+            f"Training has failed, and step {last} is the last good one. Repeating steps "
+            f"{first + 1} to {last} to save it, unless you press Ctrl-C."
+        )
+        with Progress("Repeating", last, "step", first) as progress:
+            observer = Repetition(self._save, self._interruption, progress)
+            batches = observer.feed(batches_from(position))
+            runtime.train(
+                Training(training.outline, state, batches, first, last, training.seed, observer)
+            )
+
+    def _raise_first_error(self) -> None:
+        interruption, what_is_safe = self._interruption, self._saver.what_is_safe
+        if not interruption.errors:
+            if interruption.has_failed:
+                raise TrainingError(f"An error on another host has stopped the run. {what_is_safe}")
+            return
+        first, *later = interruption.errors
+        with contextlib.suppress(OSError):  # The first error may be that nobody reads these.
+            for error in later[-1:]:
+                log.warning(f"While the run was stopping: {error}")
+            if self._line and not isinstance(first, RunStoppedError):
+                log.info(f"Training has stopped at step {self._last_done}. {what_is_safe}")
+        if isinstance(first, RunStoppedError):
+            raise first.saying(what_is_safe) from None
+        raise first
 
     def _saves_between(self, previous_step: int, step: int) -> bool:
         every = self._settings.save_checkpoints_steps
-        is_last = step >= self._facts.last_step or self._interruption.signal is not None
-        return is_last or step // every > previous_step // every
+        return step >= self._facts.last_step or step // every > previous_step // every
 
     def _validates_at(self, step: int) -> bool:
         validation = self._validation
@@ -192,24 +286,31 @@ class Monitor:
     def _log(self) -> None:
         if not hosts.is_chief():
             return
-        try:
-            self._metrics.write(self._line)
-        except OSError as error:
-            self._saver.wait()
-            raise TrainingError(
-                f"The metrics of step {self._line['step']} could not be written: {error}. "
-                f"{self._saver.what_is_safe} Free some space, and run again."
-            ) from None
-        for callback in self._settings.callbacks:
-            callback(dict(self._line))
+        with self._holding_errors():
+            try:
+                self._metrics.write(self._line)
+            except OSError as error:
+                raise RunStoppedError(
+                    f"The metrics of step {self._line['step']} could not be written: {error}.",
+                    "Free some space, and run again.",
+                ) from None
+            for callback in () if self._interruption.errors else self._settings.callbacks:
+                callback(dict(self._line))
 
-    def _save(self, step: int, state: Weights) -> None:
+    def _save(self, step: int, state: Weights, position: Position | None) -> None:
+        """Saves a step if it is sound. `position` is where its data ended."""
+        with self._holding_errors():
+            self._saver.wait()
+        if self._sound_step < step:
+            return
         record = dict(self._facts.record)
-        if self._batch:
-            record["data"] = {"stream": self._facts.stream, **dataclasses.asdict(self._batch.after)}
+        if position:
+            record["data"] = {"stream": self._facts.stream, **dataclasses.asdict(position)}
+            self._saved_positions[step] = position
         if self._validation:
             record["best"] = self._validation.best
-        self._saver.save(step, state, record, keep=(record.get("best") or {}).get("step"))
+        with self._holding_errors():
+            self._saver.save(step, state, record, keep=(record.get("best") or {}).get("step"))
 
 
 class _Speed:

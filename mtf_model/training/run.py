@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 from mtf_model.checkpoint.directory import ModelDirectory
@@ -24,6 +25,7 @@ from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.training.failures import explaining_failures
 from mtf_model.training.monitor import Monitor, Profiling, RunFacts
+from mtf_model.training.room import check_room
 from mtf_model.training.start import Start
 from mtf_model.training.supervision import supervised
 from mtf_model.training.validation import Validation
@@ -49,10 +51,13 @@ class RunLength:
         else:
             limits.EPOCHS.check("epochs", positive_number("epochs", self.epochs))
 
-    def last_step(self, start: Start, stream: Stream) -> int:
+    def last_step(self, start: Start, stream: Stream, position: Position, before: int) -> int:
+        """Returns the step to stop at. The run began after `before` of `position`'s examples."""
         if self.steps is None:
             assert self.epochs is not None
-            return start.run_start + stream.steps_in(self.epochs)
+            # The original library kept no count of examples, so its steps stand for them.
+            first = start.step if start.record else start.run_start
+            return first + stream.steps_in(self.epochs, position, before)
         last = int(self.steps) + (start.run_start if self.extra else 0)
         if last < start.step and not start.is_resumed:
             raise UsageError(
@@ -75,9 +80,11 @@ class Run:
     def train(self, provider: Any, split: str, length: RunLength) -> None:
         prepared, start = self._prepared, self._start
         stream = self._stream(provider, split)
-        last_step = length.last_step(start, stream)
+        position = self._position(stream)
+        before = self._examples_before(stream)
+        last_step = length.last_step(start, stream, position, before)
         validation = self._validation(provider)
-        batches = stream.batches(self._position(stream))
+        batches = stream.batches(position)
         first_batch = next(batches)
         built = self._outline(signature_of(first_batch.features), last_step)
         state = start.state(built.variables, prepared.network.bindings, self._seed)
@@ -87,9 +94,12 @@ class Run:
             log.info(f"{self._directory.path} is at step {start.step}, and the run is finished.")
             return
 
+        check_room(self._directory, prepared.plan, built.variables)
         runtime = runtime_for(prepared.plan, prepared.settings, self._directory.path)
         facts = dataclasses.replace(
-            self._facts(built, last_step), stream=stream.identity, epoch_size=stream.source.size
+            self._facts(built, last_step, examples_before=before),
+            stream=stream.identity,
+            epoch_size=stream.source.size,
         )
         profile = functools.partial(runtime.profiling, self._directory.path)
         profiling = profile if prepared.settings.profile else None
@@ -97,7 +107,7 @@ class Run:
         supervision = self._supervised(facts, validation, profiling)
         with explaining_failures(prepared.plan), supervision as monitor:
             batches = itertools.chain([first_batch], batches)
-            monitor.train(runtime, built, state, batches, self._seed)
+            monitor.train(runtime, built, state, batches, self._seed, position, stream.batches)
         if not self._is_surveyed:
             stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
         log.info(f"Saved {self._directory.prefix(self._directory.nearest(-1))}")
@@ -109,6 +119,8 @@ class Run:
         start = self._start
         built = self._outline(signature, last_step)
         state = start.state(built.variables, self._prepared.network.bindings, self._seed)
+        check_room(self._directory, self._prepared.plan, built.variables)
+        start.announce()
         end = 2**31 - 1 if last_step is None else last_step
         monitor = stack.enter_context(self._supervised(self._facts(built, end), None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
@@ -138,8 +150,17 @@ class Run:
         saved = dict(self._start.record.get("data") or {})
         if saved.pop("stream", stream.identity) != stream.identity:
             log.info("The data, seed or lengths are not the last run's, so the data starts afresh.")
-            return Position()
+            return Position(examples=_examples_in(self._start.record, stream))
         return Position(**saved)
+
+    def _examples_before(self, stream: Stream) -> int:
+        """Counts the examples of an earlier run in this directory, if this one began at its end."""
+        record, run_start = self._start.record, self._start.run_start
+        if not _examples_in(record, stream):
+            return 0
+        if record.get("run_start") == run_start and "examples_before" in record:
+            return int(record["examples_before"])
+        return _examples_in(self._directory.record(run_start), stream)
 
     def _validation(self, provider: Any) -> Validation | None:
         settings = self._prepared.settings
@@ -154,13 +175,14 @@ class Run:
     def _outline(self, signature: Signature, last_step: int | None) -> Outline:
         return self._prepared.train_outline(signature, self._start.run_start, last_step)
 
-    def _facts(self, built: Outline, last_step: int) -> RunFacts:
+    def _facts(self, built: Outline, last_step: int, **noted: int) -> RunFacts:
         start = self._start
         record = {
             **start.record,
             "run_start": start.run_start,
             "origin": start.origin,
             "seed": self._seed,
+            **noted,
         }
         return RunFacts(start.step, last_step, training_flops(built), record)
 
@@ -180,6 +202,7 @@ class Run:
         prepared.announce()
         for sentence in prepared.configuration.unused_overrides():
             log.warning(sentence)
+        self._start.announce()
         if last_step == self._start.step:
             return
         parameters = sum(v.size for v in built.variables.values() if v.trainable)
@@ -189,3 +212,10 @@ class Run:
             f"to {last_step}, with "
             f"{counted(prepared.plan.batch_size, 'row')} a batch. Compiling first."
         )
+
+
+def _examples_in(record: Mapping[str, Any], stream: Stream) -> int:
+    """Returns how many of a stream's examples a checkpoint was trained on, in whatever order."""
+    saved = record.get("data") or {}
+    is_same_data = str(saved.get("stream")).startswith(f"{stream.source.contents}/")
+    return int(saved["examples"]) if is_same_data else 0

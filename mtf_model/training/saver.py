@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from mtf_model import storage, strict_json
+from mtf_model.checkpoint.bundle import read_bundle
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.weights import Weights, in_memory
-from mtf_model.errors import TrainingError
+from mtf_model.notices import log
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime import hosts
+from mtf_model.training.failures import DivergedError, RunStoppedError
 
 
 class Saver:
@@ -33,16 +36,25 @@ class Saver:
         self._settings = settings
         self._describe = functools.cache(describe)
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._copied: int | None = None
         self._writing: concurrent.futures.Future[None] | None = None
 
     def save(self, step: int, state: Weights, record: Mapping[str, Any], keep: int | None) -> None:
-        """Returns once the state is in host memory. The step `keep` is spared from removal."""
+        """Returns once the state is in host memory. The step `keep` is spared from removal.
+
+        Saving a step again changes only its record, and what is kept.
+        """
         self.wait()
-        arrays = {name: state.read(name) for name in state.shapes}
-        if hosts.is_chief():
-            self._writing = self._writer.submit(self._write, step, arrays, record, keep)
-        else:
-            self.last_good = step
+        arrays = None
+        if step != self._copied:
+            arrays = {name: state.read(name) for name in state.shapes}
+            self._copied = step
+        self._writing = self._writer.submit(self._write, step, arrays, record, keep)
+
+    def latest(self) -> tuple[int, Weights] | None:
+        """Opens the directory's last checkpoint, which is the same one for every host."""
+        step = self._directory.latest_step()
+        return None if step is None else (step, read_bundle(self._directory.prefix(step)).weights)
 
     def check(self) -> None:
         """Raises if a save has failed."""
@@ -67,25 +79,46 @@ class Saver:
     def _write(
         self,
         step: int,
-        arrays: Mapping[str, np.ndarray],
+        arrays: Mapping[str, np.ndarray] | None,
         record: Mapping[str, Any],
         keep: int | None,
     ) -> None:
-        for name, array in arrays.items():
+        if arrays is None and self.last_good != step:
+            return  # The step itself could not be saved.
+        for name, array in (arrays or {}).items():
             if not np.isfinite(array).all():
-                raise TrainingError(
-                    f"{name} is not finite after step {step}, so that step was not saved. "
-                    f"{self.what_is_safe} Lower the learning rate, and run again."
+                raise DivergedError(
+                    f"{name} is not finite after step {step}, so that step was not saved.", step - 1
                 )
-        directory, settings = self._directory, self._settings
+        if not hosts.is_chief():
+            self.last_good = step
+            return
         try:
+            self._write_files(step, arrays, record, keep)
+        except OSError as passing:
+            # Network drives and object stores fail now and then, and this may be the last step.
+            try:
+                self._write_files(step, arrays, record, keep)
+            except OSError as error:
+                raise RunStoppedError(
+                    f"Step {step} could not be saved in {self._directory.path}: {error}.",
+                    "Free some space or set keep_checkpoint_max, and run again.",
+                ) from None
+            log.warning(f"Step {step} was saved at the second attempt. The first gave: {passing}.")
+
+    def _write_files(
+        self,
+        step: int,
+        arrays: Mapping[str, np.ndarray] | None,
+        record: Mapping[str, Any],
+        keep: int | None,
+    ) -> None:
+        directory, settings = self._directory, self._settings
+        if arrays is None:
+            storage.write(f"{directory.prefix(step)}.json", strict_json.dumps(record, indent=2))
+        else:
             self._describe()
             directory.save(step, in_memory("", arrays), settings.checkpoint_dtype, record)
             self.last_good = step
-            if settings.keep_checkpoint_max:
-                directory.keep_only(settings.keep_checkpoint_max, step, keep)
-        except OSError as error:
-            raise TrainingError(
-                f"Step {step} could not be saved in {directory.path}: {error}. {self.what_is_safe} "
-                "Free some space or set keep_checkpoint_max, and run again."
-            ) from None
+        if settings.keep_checkpoint_max:
+            directory.keep_only(settings.keep_checkpoint_max, step, keep)

@@ -54,6 +54,14 @@ class Start:
     def step(self) -> int:
         return self.model.step if self.model else 0
 
+    def announce(self) -> None:
+        """Says where the first weights come from."""
+        if self.model is None:
+            log.info("Starting from random weights.")
+        else:
+            verb = "Resuming" if self.is_resumed else "Starting"
+            log.info(f"{verb} from the weights of {self.model.weights.origin}.")
+
     def state(self, variables: Variables, bindings: Bindings, seed: int) -> Weights:
         """Returns each variable's first value, or refuses weights that do not fit."""
         if self.model is None:

@@ -1,22 +1,26 @@
 """Validation during a run: the metrics, the best step so far, and when to give up."""
 
-from collections.abc import Mapping
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import seqio
-
 from mtf_model.checkpoint.weights import Weights
+from mtf_model.data.tasks import is_mixture
+from mtf_model.data.tokenizing import Tokenizer
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.inference import evaluation
+from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.loaded import Loaded, Runners
 from mtf_model.notices import log
+from mtf_model.plan.settings import is_number
 from mtf_model.preparation import Prepared
 
 _COUNTS = ("examples", "tokens")
 
 
 class Validation:
-    """Evaluates a split every `every` steps.
+    """Evaluates a split every `every` steps. Making one refuses what could be known to fail.
 
     Attributes:
         best: The `step`, `metric` and `value` of the best validation so far, across resumes.
@@ -35,29 +39,24 @@ class Validation:
             )
         self.every = settings.validate_every
         self._metric, self._patience = settings.best_metric, settings.patience
-        self.best = best if best and best["metric"] == self._metric else None
+        is_comparable = best and best["metric"] == self._metric and is_number(best["value"])
+        self.best = best if is_comparable else None
         self._split = evaluation.read_split(prepared, provider, settings.validation_split)
-        self._prepared = prepared
-        self._is_mixture = isinstance(provider, seqio.Mixture)
+        self._prepared = prepared.with_lengths(evaluation.lengths_for(prepared, self._split))
+        self._is_mixture = is_mixture(provider)
         self._runners = Runners(model_dir, announce=False)
+        self._metrics_of([self._rehearsed(examples) for examples in self._split])
 
     def run(self, step: int, state: Weights) -> dict[str, Any]:
         """Returns the metrics, each named `validation_...`, and updates `best`."""
-        model = evaluation.with_room_for(
-            Loaded(self._prepared, state, step, self._runners), self._split
-        )
-        results = [evaluation.evaluate(model, examples) for examples in self._split]
-        metrics = evaluation.combined(results, self._is_mixture)
-        metrics = {k: v for k, v in metrics.items() if k.rpartition("/")[2] not in _COUNTS}
+        model = Loaded(self._prepared, state, step, self._runners)
+        metrics = self._metrics_of([evaluation.evaluate(model, each) for each in self._split])
         log.info(f"Validation at step {step}: {evaluation.in_brief(metrics)}")
-        if self._metric not in metrics:
-            raise UsageError(
-                f"best_metric={self._metric!r} is not among the task's metrics, {list(metrics)}."
-                f"{suggestion(self._metric, metrics)}"
-            )
         sign = -1 if self._metric.endswith(("loss", "_edit")) else 1
         value = metrics[self._metric]
-        if self.best is None or sign * value > sign * self.best["value"]:
+        if not is_number(value):
+            log.warning(f"{self._metric} is {value} at step {step}, so that step is not the best.")
+        elif self.best is None or sign * value > sign * self.best["value"]:
             self.best = {"step": step, "metric": self._metric, "value": value}
         return {f"validation_{name}": value for name, value in metrics.items()}
 
@@ -69,3 +68,45 @@ class Validation:
 
     def close(self) -> None:
         self._runners.close()
+
+    def _metrics_of(self, results: Sequence[evaluation.TaskResult]) -> dict[str, Any]:
+        """Returns the results as one dict, which must have a number for the best metric."""
+        metrics = evaluation.combined(results, self._is_mixture)
+        metrics = {k: v for k, v in metrics.items() if k.rpartition("/")[2] not in _COUNTS}
+        if self._metric not in metrics:
+            raise UsageError(
+                f"best_metric={self._metric!r} is not among the task's metrics, {list(metrics)}."
+                f"{suggestion(self._metric, metrics)}"
+            )
+        if not isinstance(value := metrics[self._metric], numbers.Real):
+            raise UsageError(
+                f"best_metric={self._metric!r} is a {type(value).__name__}, and only a number can "
+                "rank steps. Choose another metric."
+            )
+        return metrics
+
+    def _rehearsed(self, examples: evaluation.TaskExamples) -> evaluation.TaskResult:
+        """Computes a task's metrics with no model: its targets stand in for the outputs."""
+        prepared, tokens = self._prepared, examples.tokens
+        prepared.shaper().shape(tokens[0])
+        outputs = []
+        if examples.needs_outputs:
+            choose_decoding(prepared)
+            tokenizer = Tokenizer(prepared.vocabularies)
+            outputs = [tokenizer.decode(example["targets"]) for example in tokens]
+        counts = [len(example["targets"]) for example in tokens]
+        scores = [-float(count) for count in counts]
+        # A sound metric may fail on outputs that are all right, so wrong ones are tried as well.
+        for tried in (outputs, [*outputs[1:], *outputs[:1]]):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return evaluation.measured(prepared, examples, tried, scores, counts)
+            except UsageError:
+                raise
+            except Exception as error:
+                failure = error
+        raise UsageError(
+            f"The metrics of {examples.name} fail when they are tried on its own targets, so "
+            f"training has not begun: {type(failure).__name__}: {failure}. Mend them, or train "
+            "without validate_every."
+        ) from failure

@@ -25,16 +25,31 @@ def take_steps(
     """Trains, with up to `iterations_per_loop` steps started and not yet reported."""
     observer = training.observer
     in_flight: collections.deque[tuple[int, Any]] = collections.deque()
-    for step in range(training.first_step + 1, training.last_step + 1):
-        in_flight.append((step, trainer.step(next(training.batches), step - 1, training.seed)))
-        after_step()
-        pausing = step == training.last_step or observer.wants_state(step - 1, step)
-        allowed = 0 if pausing else iterations_per_loop - 1
+
+    def report(allowed: int) -> None:
+        """Reports the steps that are ready, and waits until at most `allowed` are left."""
         while len(in_flight) > allowed or (in_flight and _is_ready(in_flight[0][1])):
             done, outputs = in_flight.popleft()
             observer.step_done(done, {name: float(value) for name, value in outputs.items()})
-        if pausing and not observer.paused(step, trainer.weights(step)):
-            return
+
+    step = training.first_step
+    steps = range(step + 1, training.last_step + 1)
+    for step, batch in zip(steps, training.batches, strict=False):
+        try:
+            in_flight.append((step, trainer.step(batch, step - 1, training.seed)))
+        except Exception:
+            # The step may have taken the state with it, but the earlier ones count as done.
+            report(0)
+            raise
+        after_step()
+        report(iterations_per_loop - 1)
+        if step == training.last_step or observer.wants_state(step - 1, step):
+            report(0)
+            if not observer.paused(step, trainer.weights(step)):
+                return
+    if step < training.last_step:
+        report(0)
+        observer.cut_short(step, trainer.weights(step))
 
 
 def _is_ready(outputs: Mapping[str, Any]) -> bool:

@@ -1,0 +1,42 @@
+"""Refuses, before its first step, a run whose state could not be saved."""
+
+import os
+import shutil
+
+import psutil
+
+from mtf_model import storage
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.errors import UsageError
+from mtf_model.graph.outline import Variables
+from mtf_model.plan.plan import Plan
+from mtf_model.plan.precision import BYTES
+from mtf_model.runtime import hosts
+
+
+def check_room(directory: ModelDirectory, plan: Plan, variables: Variables) -> None:
+    """Checks that one checkpoint fits in this host's memory, and on the directory's disk."""
+    copied = sum(variable.size * variable.dtype.itemsize for variable in variables.values())
+    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    if copied > memory:
+        raise UsageError(
+            f"A save copies the model's state, {_megabytes(copied)}, to this host, which has "
+            f"{_megabytes(memory)} of memory. Use a smaller model or a larger host."
+        )
+    if not storage.is_local(directory.path) or not hosts.is_chief():
+        return
+    nearest = os.path.abspath(directory.path)
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    disk = shutil.disk_usage(nearest)
+    needed = sum(v.size for v in variables.values()) * BYTES[plan.precision.checkpoints]
+    # Some mounted drives report a size of 0.
+    if disk.total and needed > disk.free:
+        raise UsageError(
+            f"A checkpoint takes {_megabytes(needed)}, and the disk of model_dir="
+            f"{directory.path!r} has {_megabytes(disk.free)} free. Make room, or choose another."
+        )
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB"
