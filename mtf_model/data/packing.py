@@ -15,17 +15,23 @@ Row = Sequence[Tokens]
 
 def pack(examples: Sequence[Tokens], lengths: Mapping[str, int]) -> list[list[Tokens]]:
     """Puts each example, in order, into the first row with room for all of its features."""
+    sizes = [[len(example[name]) for name in lengths] for example in examples]
+    return [[examples[number] for number in row] for row in first_fit(sizes, lengths)]
+
+
+def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> list[list[int]]:
+    """Returns the numbers of each row's examples, given their sizes in the order of `lengths`."""
     # Mesh TensorFlow's `delimited_lm` numbers a row's examples from 1, below the targets' length.
     capacity = [*lengths.values(), max(1, lengths["targets"] - 1)]
-    room = np.tile(capacity, (len(examples), 1))
-    rows: list[list[Tokens]] = []
-    for example in examples:
-        needed = [*(len(example[name]) for name in lengths), 1]
+    room = np.tile(capacity, (len(sizes), 1))
+    rows: list[list[int]] = []
+    for number, size in enumerate(sizes):
+        needed = [*size, 1]
         place = int((room[: len(rows) + 1] >= needed).all(axis=1).argmax())
         room[place] -= needed
         if place == len(rows):
             rows.append([])
-        rows[place].append(example)
+        rows[place].append(number)
     return rows
 
 

@@ -4,11 +4,21 @@ import dataclasses
 import functools
 from typing import Any
 
+import gin
 import mesh_tensorflow as mtf
+from mesh_tensorflow.transformer import transformer, transformer_layers
 
+from mtf_model.config import selectors
+from mtf_model.config.bindings import MACRO
 from mtf_model.graph.network import Features, Network
 from mtf_model.graph.outline import Outline, outline
 from mtf_model.graph.program import Built, FeatureSpec
+
+_LAYERS_THAT_PACK = (
+    transformer_layers.SelfAttention,
+    transformer_layers.EncDecAttention,
+    transformer_layers.DenseReluDense,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +33,50 @@ class Score:
         logits, _ = self.network.forward(self.network.build(), features, "score")
         nats, _ = self.network.cross_entropy(logits, targets)
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedScore:
+    """The program that returns the `nats` of each token, and its example's number as `segments`."""
+
+    network: Network
+
+    def build(self, features: Features) -> Built:
+        features = self.network.joined(features)
+        logits, _ = self.network.forward(self.network.build(), features, "score")
+        nats, _ = self.network.cross_entropy(logits, features["targets"])
+        return Built({"nats": nats, "segments": features["targets_segmentation"]})
+
+
+def keeps_examples_apart(network: Network) -> bool:
+    """Whether an example is known to score in a packed row as it does alone.
+
+    Experts have room for only so many tokens, and convolutions and local attention see a row's
+    places. Nothing is known of a user's own layers and sublayers.
+    """
+    bound = [v for key, v in network.bindings.values.items() if selectors.is_architecture(key)]
+    return all(map(_is_mesh_tensorflows, bound)) and all(
+        type(stack) is transformer.Unitransformer
+        and type(stack.layer_stack) is transformer.LayerStack
+        and all(_class_of(layer) in _LAYERS_THAT_PACK for layer in stack.layer_stack.layers)
+        # This finds an example's inputs by counting the row's end-of-sequence tokens.
+        and (not stack.input_full_attention or network.model_type == "delimited_lm")
+        for stack in _stacks(network)
+    )
+
+
+def _class_of(layer: Any) -> type:
+    """Returns a layer's class before `Layers` changed it, in ways that mix no examples."""
+    return next(c for c in type(layer).__mro__ if not c.__module__.startswith("mtf_model.layers."))
+
+
+def _is_mesh_tensorflows(value: Any) -> bool:
+    """Whether a bound value has no function or class from elsewhere in it."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_mesh_tensorflows, value))
+    if isinstance(value, gin.config.ConfigurableReference):
+        return bool(value.configurable.selector.startswith(("mesh_tensorflow.", MACRO)))
+    return not callable(value)
 
 
 def learned_positions(network: Network) -> int | None:

@@ -17,7 +17,7 @@ _SHORTEST_ROW = 64
 # With this many examples, shorter rows may save more time than their shapes take to compile.
 _MANY, _SHORTEST_ROW_OF_MANY = 1000, 16
 # A shorter shape is compiled only if it saves this many positions.
-_WORTH_A_SHAPE = 10_000
+WORTH_A_SHAPE = 10_000
 # On a CPU, fewer sequences than this slow the products, and more wait longer for the last to end.
 _SEQUENCES_OF_MANY = 32
 
@@ -49,7 +49,7 @@ def groups(
     `predict_fn` may rely on the batch size and the lengths, so it gets exactly those.
     """
     exact = prepared.settings.predict_fn is not None
-    rows = prepared.plan.batch_size if exact else _rows(prepared, len(examples), beams)
+    rows = prepared.plan.batch_size if exact else most_rows(prepared, len(examples), beams)
     shortest = _SHORTEST_ROW_OF_MANY if len(examples) >= _MANY else _SHORTEST_ROW
 
     def size(place: int) -> int:
@@ -74,7 +74,7 @@ def _in_few_shapes(needed: Sequence[int], rows: int) -> Iterator[int]:
     """Yields a length for each batch, given those that they need, in falling order."""
     used = None
     for length, batches in collections.Counter(needed).items():
-        if used is None or (used - length) * batches * rows >= _WORTH_A_SHAPE:
+        if used is None or (used - length) * batches * rows >= WORTH_A_SHAPE:
             used = length
         yield from [used] * batches
 
@@ -87,7 +87,8 @@ def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
     return limit if limit <= 1.5 * rounded else rounded
 
 
-def _rows(prepared: Prepared, count: int, beams: int) -> int:
+def most_rows(prepared: Prepared, count: int, beams: int = 1) -> int:
+    """Returns the rows in a batch, for so many examples in all."""
     plan = prepared.plan
     if count == 1:
         return plan.mesh.replicas

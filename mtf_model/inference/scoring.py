@@ -1,8 +1,9 @@
 """The log-likelihood of given targets."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import numpy as np
 from mtf_model import storage
 from mtf_model.data.text import read_lines, write_lines
 from mtf_model.data.tokenizing import Tokenizer, Tokens, checked_text
+from mtf_model.data.vocabulary import EOS_ID
 from mtf_model.errors import UsageError
 from mtf_model.graph.decode import UserPrediction
-from mtf_model.graph.score import Score
+from mtf_model.graph.network import Network
+from mtf_model.graph.score import PackedScore, Score, keeps_examples_apart, learned_positions
 from mtf_model.inference import batching
 from mtf_model.inference.loaded import Job, Loaded
+from mtf_model.inference.packed_batching import packed_groups
 from mtf_model.progress import Progress
 
 Texts = storage.PathLike | Sequence[str]
@@ -77,24 +81,77 @@ def log_likelihoods(
     """Returns the score of each shaped example, and the number of tokens that it covers."""
     if not examples:
         return [], []
-    prepared = model.prepared
-    predict_fn = prepared.settings.predict_fn if use_predict_fn else None
-    program = (
-        UserPrediction(prepared.network, predict_fn, "scores")
-        if predict_fn
-        else Score(prepared.network)
-    )
+    prepared, network = model.prepared, model.prepared.network
     # A prompt, which shaping has made negative, lengthens a language model's rows.
     has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
     lengths = prepared.shaper().row_lengths(has_inputs)
-    scores = np.zeros(len(examples))
-    groups, done = batching.groups(prepared, examples, lengths), 0
-    jobs = (Job(program, group.features(), number) for number, group in enumerate(groups))
+    packs = prepared.settings.predict_fn is None and keeps_examples_apart(network)
+    positions = learned_positions(network)
+    is_packed = [packs and _can_share_a_row(network, each, positions) for each in examples]
+    packed = [place for place, shares in enumerate(is_packed) if shares]
+    alone = [place for place, shares in enumerate(is_packed) if not shares]
+
+    scores, done = np.zeros(len(examples)), 0
     with Progress("Scoring", len(examples), "example") as progress:
-        for group, outputs in zip(groups, model.run_all(jobs), strict=True):
-            scores[group.places] = outputs["scores"][: len(group.places)]
-            progress.update(done := done + len(group.places))
+        for places, found in itertools.chain(
+            _one_to_a_row(model, examples, lengths, alone, use_predict_fn),
+            _packed(model, examples, lengths, packed),
+        ):
+            scores[places] = found
+            progress.update(done := done + len(places))
     return scores.tolist(), [int(np.sum(example["targets"] > 0)) for example in examples]
+
+
+def _can_share_a_row(network: Network, example: Tokens, positions: int | None) -> bool:
+    """Whether an example has none of the oddities that a model would read otherwise if packed."""
+    sizes = [len(ids) for ids in example.values()]
+    # Alone, one with more tokens than there are positions is refused. Packed, it would lack them.
+    if positions and (sum(sizes) if network.continues_prompts else max(sizes)) > positions:
+        return False
+    # Alone, id 0 is padding that nothing attends to. An aligned model never reads its targets.
+    read = [example["inputs"]] if network.model_type == "aligned" else list(example.values())
+    if not all(len(ids) and ids.all() for ids in read):
+        return False
+    # A delimited model tells inputs from targets by counting a row's end-of-sequence tokens.
+    return network.model_type != "delimited_lm" or all(
+        np.flatnonzero(ids == EOS_ID).tolist() == [len(ids) - 1] for ids in read
+    )
+
+
+def _one_to_a_row(
+    model: Loaded,
+    examples: Sequence[Tokens],
+    lengths: Mapping[str, int],
+    places: list[int],
+    use_predict_fn: bool,
+) -> Iterator[tuple[Sequence[int], np.ndarray]]:
+    """Yields the places of each batch's examples, and their scores."""
+    if not places:
+        return
+    network, predict_fn = model.prepared.network, model.prepared.settings.predict_fn
+    program = (
+        UserPrediction(network, predict_fn, "scores")
+        if predict_fn and use_predict_fn
+        else Score(network)
+    )
+    groups = batching.groups(model.prepared, examples, lengths, places)
+    jobs = (Job(program, group.features(), number) for number, group in enumerate(groups))
+    for group, outputs in zip(groups, model.run_all(jobs), strict=True):
+        yield group.places, outputs["scores"][: len(group.places)]
+
+
+def _packed(
+    model: Loaded, examples: Sequence[Tokens], lengths: Mapping[str, int], places: list[int]
+) -> Iterator[tuple[Sequence[int], np.ndarray]]:
+    """Yields the places of each row's examples, and their scores."""
+    if not places:
+        return
+    groups = packed_groups(model.prepared, examples, lengths, places)
+    jobs = (Job(PackedScore(model.prepared.network), group.features()) for group in groups)
+    for group, outputs in zip(groups, model.run_all(jobs), strict=True):
+        rows = zip(group.places, outputs["segments"], outputs["nats"], strict=False)
+        for row, segments, nats in rows:
+            yield row, -np.bincount(segments, nats, len(row) + 1)[1:]
 
 
 def _texts(name: str, given: Texts) -> list[str]:

@@ -19,7 +19,7 @@ class Limit:
 
     def check(self, setting: str, value: Any) -> None:
         """Refuses a number that is above the limit."""
-        if isinstance(value, numbers.Real) and self.most < value:
+        if isinstance(value, numbers.Real) and not value <= self.most:
             raise self._error(f"{setting}={value!r}")
 
     def check_total(self, setting: str, total: int) -> None:

@@ -90,10 +90,10 @@ class Monitor:
                     yield
             except BaseException as error:
                 self._interruption.errors.insert(0, error)
-            validation = [self._validation] if self._validation else []
-            for part in (self._profile, *validation, self._metrics, self._saver):
+            validation = [self._validation.close] if self._validation else []
+            for close in (self._profile.close, *validation, self._metrics.close, self._saver.close):
                 with self._holding_errors():
-                    part.close()
+                    close()
             self._raise_first_error()
 
     def train(
