@@ -1,7 +1,9 @@
 """SavedModels and Hugging Face folders."""
 
+import io
 import json
 import os
+import pathlib
 import subprocess
 import sys
 
@@ -9,10 +11,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import sentencepiece
+import tokenizers
 import toy
 
 from mtf_model import MtfModel, UsageError
+from mtf_model.data.vocabulary import open_vocabulary
+from mtf_model.export import tokenizer_files
 
+TEXTS = ("The quick, brown fox.", "red  cat\tand \uff44og\u2026", "Gr\u00fc\u00dfe \u732b 12")
 SERVE = """
 import json, sys
 import tensorflow as tf
@@ -51,7 +57,9 @@ def test_saved_models_answer_alike_with_tensorflow_alone(trained, data, tmp_path
         model.export(tmp_path / "text"),
         model.export(tmp_path / "scores", eval_with_score=True),
     ]
-    tokenizer = sentencepiece.SentencePieceProcessor(str(data / "words.model"))
+    about = json.loads(pathlib.Path(paths[0], "assets.extra/vocabulary.json").read_text())
+    kept = f"{paths[0]}/assets.extra/{about['inputs']['file']}"
+    tokenizer = sentencepiece.SentencePieceProcessor(kept)
     input_ids = [[*tokenizer.encode(text), 1, 0, 0][:4] for text in inputs]
     request = json.dumps([*paths, inputs, targets, input_ids])
     served = subprocess.run(
@@ -79,6 +87,12 @@ def test_import_then_export_gives_back_every_tensor(name, tmp_path):
         ours[key].tobytes() == theirs[key].tobytes() and ours[key].shape == theirs[key].shape
         for key in theirs
     )
+    published = tokenizers.Tokenizer.from_file(
+        huggingface_hub.hf_hub_download(name, "tokenizer.json")
+    )
+    exported = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    for text in (*TEXTS, "The <extra_id_0> walks in <extra_id_99>."):
+        assert exported.encode(text).ids == published.encode(text).ids
     MtfModel(tmp_path / "again").import_pretrained(folder)
     assert (tmp_path / "again" / "operative_config.gin").read_text() == (
         tmp_path / "run" / "operative_config.gin"
@@ -102,11 +116,58 @@ def test_a_model_that_is_not_a_standard_t5_is_not_exported_as_one(binding, messa
         model.export(format="huggingface")
 
 
+@pytest.mark.parametrize("kind", ["unigram", "bpe", "word", "char"])
+@pytest.mark.parametrize("byte_fallback", [False, True])
+def test_tokenizer_json_gives_the_ids_of_sentencepiece(kind, byte_fallback, tmp_path):
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*toy.INPUTS, *toy.TARGETS, TEXTS[0]]),
+        model_writer=trained,
+        model_type=kind,
+        vocab_size=50 + 256 * byte_fallback,
+        hard_vocab_limit=False,
+        byte_fallback=byte_fallback,
+        minloglevel=2,
+        **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+    )
+    (tmp_path / "pieces.model").write_bytes(trained.getvalue())
+    files = tokenizer_files.for_transformers(open_vocabulary(tmp_path / "pieces.model").targets, 8)
+    exported = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
+    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue(), add_eos=True)
+    # Only `tokenizers` gives each of several unknown words in a row a token of its own.
+    for text in (*toy.TARGETS, *TEXTS[: 1 if kind == "word" else None]):
+        ids = original.encode(text)
+        assert exported.encode(text).ids == ids
+        if original.unk_id() not in ids:
+            assert exported.decode(ids) == original.decode(ids)
+
+
+def test_gpt2s_tokenizer_goes_with_an_export_in_the_models_own_ids():
+    vocabularies = open_vocabulary("distilbert/distilgpt2")
+    files = tokenizer_files.in_the_models_ids(vocabularies)
+    exported = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
+    for text in (*TEXTS, '!"<|endoftext|>'):
+        assert exported.encode(text).ids == vocabularies.inputs.encode(text)
+    assert exported.encode('!"<|endoftext|>').ids[-1] == 1
+
+
+def test_an_export_tells_transformers_how_long_an_output_may_be(untrained, tmp_path):
+    folder = MtfModel(untrained, sequence_length=40).export(tmp_path / "out", format="huggingface")
+    assert json.loads(pathlib.Path(folder, "generation_config.json").read_text()) == {
+        "decoder_start_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": 0,
+        "max_length": 41,
+    }
+
+
 IN_TRANSFORMERS = """
 import json, sys, torch, transformers
 folder, inputs, targets = json.loads(sys.argv[1])
 model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 def score(a, b):
+    a, b = tokenizer(a).input_ids, tokenizer(b).input_ids
     loss = model(input_ids=torch.tensor([a]), labels=torch.tensor([b])).loss
     return -loss.item() * len(b)
 print(json.dumps([score(a, b) for a, b in zip(inputs, targets)]))
@@ -120,10 +181,7 @@ print(json.dumps([score(a, b) for a, b in zip(inputs, targets)]))
 def test_transformers_scores_an_export_alike(preset, data, tmp_path):
     model = toy.model(tmp_path, data, gin_file=preset)
     model.train("toy", 0)
-    encode = sentencepiece.SentencePieceProcessor(str(data / "words.model"), add_eos=True).encode
-    request = json.dumps(
-        [model.export(format="huggingface"), encode(toy.INPUTS), encode(toy.TARGETS)]
-    )
+    request = json.dumps([model.export(format="huggingface"), toy.INPUTS, toy.TARGETS])
     theirs = subprocess.run(
         [os.environ["TORCH_PYTHON"], "-c", IN_TRANSFORMERS, request],
         stdout=subprocess.PIPE,

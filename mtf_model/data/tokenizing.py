@@ -1,13 +1,13 @@
 """Text to ids and back, with an account of what a vocabulary cannot read or write."""
 
 import collections
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mtf_model.data.byte_level import ByteLevelVocabulary
+from mtf_model.data.seqio_classes import is_seqios
 from mtf_model.data.vocabulary import EOS_ID, Vocabularies
 from mtf_model.errors import UsageError
 from mtf_model.notices import counted, log
@@ -105,9 +105,7 @@ def _difference(text: str, written: str) -> str:
 
 
 def _takes_ids(vocabulary: Any) -> bool:
-    # seqio takes seconds to import, and none of its vocabularies can exist before that.
-    seqio = sys.modules.get("seqio")
-    return seqio is not None and isinstance(vocabulary, seqio.PassThroughVocabulary)
+    return is_seqios(vocabulary, "PassThroughVocabulary")
 
 
 def checked_text(name: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A Hugging Face folder: config.json, model.safetensors and the tokenizer."""
+"""A Hugging Face folder: the configs, model.safetensors and the tokenizer."""
 
 import dataclasses
 import json
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-import seqio
 
 from mtf_model import storage
 from mtf_model.checkpoint.gpt2_names import Gpt2Architecture
@@ -17,10 +16,12 @@ from mtf_model.checkpoint.weights import Weights, fitted
 from mtf_model.config.architecture import bindings_of, differences
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.data import byte_level
-from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, without_extra_ids
+from mtf_model.data.vocabulary import is_sentencepiece, tokens_of
 from mtf_model.errors import UsageError
+from mtf_model.export import tokenizer_files
 from mtf_model.graph.network import Network
 from mtf_model.graph.score import outline_of_weights
+from mtf_model.plan.batch import Lengths
 from mtf_model.preparation import Prepared
 
 # The first T5 checkpoints use Mesh TensorFlow's older names for the same norms.
@@ -33,13 +34,17 @@ def export_huggingface(prepared: Prepared, weights: Weights, folder: str) -> str
     is_gpt2 = network.model_type == "lm" and isinstance(vocabulary, byte_level.ByteLevelVocabulary)
     if not is_gpt2 and network.model_type != "bitransformer":
         raise _not_standard(f"its model_type is {network.model_type!r}, without GPT-2's tokenizer")
-    if not is_gpt2 and not isinstance(vocabulary, seqio.SentencePieceVocabulary):
+    if not is_gpt2 and not is_sentencepiece(vocabulary):
         raise _not_standard("its vocabulary is not a SentencePiece model")
+    if tokens_of(prepared.vocabularies.inputs) != tokens_of(vocabulary):
+        raise _not_standard("its inputs and targets have different vocabularies")
     if storage.names_in(folder):
         raise UsageError(f"export_dir={folder!r} is not empty. Choose a new folder.")
 
     weights = fitted(outline_of_weights(network).variables, weights, seed=0)
-    tensors, files = (_gpt2 if is_gpt2 else _t5)(network, weights, vocabulary)
+    tensors, files = (_gpt2 if is_gpt2 else _t5)(
+        network, weights, vocabulary, prepared.plan.lengths
+    )
     files = {"model.safetensors": safetensors.numpy.save(tensors, {"format": "pt"}), **files}
     for name, content in files.items():
         text = json.dumps(content, indent=2) if isinstance(content, dict) else content
@@ -47,7 +52,9 @@ def export_huggingface(prepared: Prepared, weights: Weights, folder: str) -> str
     return folder
 
 
-def _t5(network: Network, weights: Weights, vocabulary: Any) -> tuple[Any, dict[str, Any]]:
+def _t5(
+    network: Network, weights: Weights, vocabulary: Any, lengths: Lengths
+) -> tuple[Any, dict[str, Any]]:
     name_here = {_newer(name): name for name in weights.shapes}
     architecture = _architecture(network, {n: weights.shapes[old] for n, old in name_here.items()})
     tensors = list(architecture.tensors())
@@ -56,17 +63,19 @@ def _t5(network: Network, weights: Weights, vocabulary: Any) -> tuple[Any, dict[
     values.update(
         {t.theirs: np.ascontiguousarray(values[t.theirs].T) for t in tensors if t.transposed}
     )
+    config = architecture.as_config()
+    special_ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
     return values, {
-        SENTENCEPIECE_FILE: without_extra_ids(vocabulary).SerializeToString(),
-        "tokenizer_config.json": {
-            "tokenizer_class": "T5Tokenizer",
-            "extra_ids": vocabulary.extra_ids,
-        },
-        "config.json": architecture.as_config(),
+        **tokenizer_files.for_transformers(vocabulary, lengths.inputs),
+        # Without this, transformers stops at 20 tokens. It counts the decoder's start token too.
+        "generation_config.json": {**special_ids, "max_length": lengths.targets + 1},
+        "config.json": config,
     }
 
 
-def _gpt2(network: Network, weights: Weights, vocabulary: Any) -> tuple[Any, dict[str, Any]]:
+def _gpt2(
+    network: Network, weights: Weights, vocabulary: Any, lengths: Lengths
+) -> tuple[Any, dict[str, Any]]:
     with network.bindings.active():
         model = network.build()
     try:
@@ -90,6 +99,12 @@ def _gpt2(network: Network, weights: Weights, vocabulary: Any) -> tuple[Any, dic
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), int(vocabulary.original_ids[0]))
     return architecture.theirs(weights.read, vocabulary.original_ids), {
         byte_level.TOKENIZER_FILE: vocabulary.definition,
+        "tokenizer_config.json": {"model_max_length": architecture.n_positions},
+        "generation_config.json": {
+            **ends,
+            "pad_token_id": ends["eos_token_id"],
+            "max_length": min(architecture.n_positions, lengths.inputs + lengths.targets),
+        },
         "config.json": {**architecture.as_config(), **ends},
     }
 

@@ -1,15 +1,19 @@
 """TensorFlow SavedModels: from text as the original's, or from ids with no custom ops."""
 
 import dataclasses
+import os
+import tempfile
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from mtf_model import storage
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.compat.eager import eagerly
 from mtf_model.data.byte_level import ByteLevelVocabulary
 from mtf_model.data.vocabulary import EOS_ID, Vocabularies
 from mtf_model.errors import UsageError
+from mtf_model.export import tokenizer_files
 from mtf_model.inference.decoding import Decoding
 from mtf_model.preparation import Prepared
 from mtf_model.standalone_estimator import standalone_estimator
@@ -56,9 +60,14 @@ def export_saved_model(
         sizes = (prepared.network.input_vocab_size, prepared.network.output_vocab_size)
         served = dataclasses.replace(prepared, vocabularies=Vocabularies(*map(_Ids, sizes)))
     estimator = standalone_estimator(directory, served, Start, decoding, scores)
-    with eagerly():
+    # A graph that takes text has its vocabulary inside it.
+    files = tokenizer_files.in_the_models_ids(prepared.vocabularies) if takes_ids else {}
+    with eagerly(), tempfile.TemporaryDirectory() as temporary:
+        assets = {name: os.path.join(temporary, name) for name in files}
+        for name, content in files.items():
+            storage.write(assets[name], content)
         path = estimator.export_saved_model(
-            folder, serving_input_fn, checkpoint_path=directory.prefix(step)
+            folder, serving_input_fn, assets, checkpoint_path=directory.prefix(step)
         )
     return str(path.decode())
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model import storage, strict_json
 from mtf_model.checkpoint.bundle import read_bundle
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.weights import Weights, in_memory
@@ -115,7 +114,7 @@ class Saver:
     ) -> None:
         directory, settings = self._directory, self._settings
         if arrays is None:
-            storage.write(f"{directory.prefix(step)}.json", strict_json.dumps(record, indent=2))
+            directory.save_record(step, record)
         else:
             self._describe()
             directory.save(step, in_memory("", arrays), settings.checkpoint_dtype, record)
