@@ -1,6 +1,7 @@
 """Text to ids and back, with an account of what a vocabulary cannot read or write."""
 
 import collections
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ Tokens = Mapping[str, np.ndarray]
 
 _MOST_CHARACTERS_NAMED = 8
 _CONTEXT = 20
+_TARGETS_KEPT = 256
 
 
 class Tokenizer:
@@ -27,6 +29,10 @@ class Tokenizer:
         self._characters = 0
         self._targets = self._altered = 0
         self._first_altered = ""
+        # Labels come again and again.
+        self._written = functools.lru_cache(_TARGETS_KEPT)(
+            lambda ids: vocabularies.targets.decode(list(ids))
+        )
 
     def encode(self, inputs: str | None, targets: str | None, end_targets: bool = True) -> Tokens:
         """Returns the ids of the sides that are given, each with an end-of-sequence token."""
@@ -88,7 +94,7 @@ class Tokenizer:
                     self._is_unknown[side, char] = unk_id in vocabulary.encode(char)
                 if self._is_unknown[side, char]:
                     self._unknown[char] += 1
-        elif side == "targets" and (written := vocabulary.decode(ids)) != text:
+        elif side == "targets" and (written := self._written(tuple(ids))) != text:
             # SentencePiece folds line breaks, tabs and runs of spaces, and normalizes Unicode.
             if not self._altered:
                 self._first_altered = _difference(text, str(written))

@@ -59,9 +59,9 @@ def _tokenizer(proto: Any, pieces: list[str], unk_id: int) -> Any:
     """Returns a SentencePiece model as a `tokenizers.Tokenizer` that also ends each text."""
     spec, end = proto.normalizer_spec, pieces[EOS_ID]
     tokenizer = tokenizers.Tokenizer(_model(proto, pieces, unk_id))
-    steps = (
-        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    )
+    steps: list[Any] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
     tokenizer.normalizer = normalizers.Sequence(steps)

@@ -8,6 +8,7 @@ from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
 from mtf_model.graph.encode import Encode
 from mtf_model.inference import batching
+from mtf_model.inference.failures import explaining_memory
 from mtf_model.inference.loaded import Job, Loaded
 
 
@@ -23,7 +24,8 @@ def hidden_states(model: Loaded, examples: Sequence[Tokens]) -> list[np.ndarray]
     lengths = {"inputs": model.prepared.plan.lengths.inputs}
     groups = batching.groups(model.prepared, examples, lengths)
     jobs = (Job(Encode(network), group.features()) for group in groups)
-    for group, outputs in zip(groups, model.run_all(jobs), strict=True):
-        for place, row in zip(group.places, outputs["hidden"], strict=False):
-            states[place] = row[..., : len(examples[place]["inputs"]), :].copy()
+    with explaining_memory(model.prepared.plan):
+        for group, outputs in zip(groups, model.run_all(jobs), strict=True):
+            for place, row in zip(group.places, outputs["hidden"], strict=False):
+                states[place] = row[..., : len(examples[place]["inputs"]), :].copy()
     return [states[place] for place in range(len(examples))]

@@ -14,6 +14,7 @@ from mtf_model.graph.beam import length_penalty
 from mtf_model.graph.decode import Decode, UserPrediction
 from mtf_model.inference import batching, scoring
 from mtf_model.inference.decoding import Decoding
+from mtf_model.inference.failures import explaining_memory
 from mtf_model.inference.loaded import Job, Loaded
 from mtf_model.notices import counted, log
 from mtf_model.progress import Progress
@@ -100,7 +101,8 @@ def _outputs(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> l
     results: dict[int, list[_Output]] = {}
     tried = [0] * len(examples)
     longest = 0
-    with Progress("Decoding", len(examples), "example") as progress:
+    progress = Progress("Decoding", len(examples), "example")
+    with explaining_memory(prepared.plan, decoding.beam_size), progress:
         for is_final in (False, False, True):
             steps_for = functools.partial(
                 _steps, decoding, is_final or bool(prepared.settings.predict_fn)

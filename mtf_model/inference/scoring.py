@@ -17,6 +17,7 @@ from mtf_model.graph.decode import UserPrediction
 from mtf_model.graph.network import Network
 from mtf_model.graph.score import PackedScore, Score, keeps_examples_apart, learned_positions
 from mtf_model.inference import batching
+from mtf_model.inference.failures import explaining_memory
 from mtf_model.inference.loaded import Job, Loaded
 from mtf_model.inference.packed_batching import packed_groups
 from mtf_model.progress import Progress
@@ -92,7 +93,10 @@ def log_likelihoods(
     alone = [place for place, shares in enumerate(is_packed) if not shares]
 
     scores, done = np.zeros(len(examples)), 0
-    with Progress("Scoring", len(examples), "example") as progress:
+    with (
+        explaining_memory(prepared.plan),
+        Progress("Scoring", len(examples), "example") as progress,
+    ):
         for places, found in itertools.chain(
             _one_to_a_row(model, examples, lengths, alone, use_predict_fn),
             _packed(model, examples, lengths, packed),

@@ -30,7 +30,7 @@ class Lengths:
         return max(self.inputs, self.targets)
 
     def as_dict(self) -> dict[str, int]:
-        return dataclasses.asdict(self)
+        return {"inputs": self.inputs, "targets": self.targets}
 
 
 def parse_lengths(sequence_length: Any) -> Lengths:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 
 import jax
-import tensorflow as tf
 
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 from mtf_model.plan.plan import Plan
 from mtf_model.runtime import hosts
+from mtf_model.runtime.memory import is_out_of_memory
 
 
 class RunStoppedError(TrainingError):
@@ -38,12 +38,12 @@ def explaining_failures(plan: Plan) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (MemoryError, tf.errors.ResourceExhaustedError) as error:
-        raise _out_of_memory(plan) from error
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if re.search("(?i)resource_exhausted|out of memory", str(error)):
+    except Exception as error:
+        if is_out_of_memory(error):
             raise _out_of_memory(plan) from error
-        if hosts.count() > 1 and re.search("(?i)gloo|nccl|connection|unavailable", str(error)):
+        is_of_the_network = re.search("(?i)gloo|nccl|connection|unavailable", str(error))
+        is_jaxs = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        if hosts.count() > 1 and is_jaxs and is_of_the_network:
             raise HostLostError from error
         raise
 

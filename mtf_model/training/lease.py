@@ -22,6 +22,7 @@ from mtf_model.errors import UsageError
 _PREFIX, _SUFFIX = "trainer-", ".lease"
 _SECONDS_BETWEEN_BEATS = 15
 _SECONDS_UNTIL_DEAD = 90
+_OF_A_DAMAGED_FILE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
 @contextlib.contextmanager
@@ -71,7 +72,7 @@ def refuse_if_held(directory: str, besides: str | None = None) -> list[str]:
         try:
             holder = json.loads(storage.read_bytes(path))
             is_alive = _is_alive(holder)
-        except (OSError, ValueError, KeyError, psutil.NoSuchProcess):
+        except (OSError, psutil.NoSuchProcess, *_OF_A_DAMAGED_FILE):
             continue
         if is_alive:
             raise UsageError(

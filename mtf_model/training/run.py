@@ -18,7 +18,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
 from mtf_model.notices import counted, log
 from mtf_model.plan import limits
-from mtf_model.plan.settings import positive_number
+from mtf_model.plan.settings import check_seed, positive_number
 from mtf_model.preparation import Prepared
 from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Training
@@ -129,7 +129,8 @@ class Run:
         prepared = self._prepared
         option = functools.partial(prepared.network.bindings.take, selectors.TRAIN_DATASET)
         reader = prepared.task_reader()
-        seed = self._seed if option("seed") is None else option("seed")
+        given = option("seed")
+        seed = self._seed if given is None else check_seed("mesh_train_dataset_fn.seed", given)
         source = open_source(provider, split, reader, seed, option("shuffle", True))
         for part in source.parts if isinstance(source, Mixture) else [source]:
             self._survey(part, reader)
