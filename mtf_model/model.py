@@ -3,13 +3,14 @@
 import functools
 import inspect
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import gin
 import mesh_tensorflow as mtf
 
-from mtf_model import importing, storage
+from mtf_model import confinement, importing, storage
 from mtf_model.checkpoint.directory import ModelDirectory, is_one_step
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.compat.quiet import quiet_loggers
@@ -24,6 +25,7 @@ from mtf_model.inference import encoding, evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.opener import Opener
 from mtf_model.notices import log
+from mtf_model.output_guard import OutputGuard
 from mtf_model.plan.mesh import DEFAULT_LAYOUT_RULES
 from mtf_model.preparer import Preparer
 from mtf_model.storage import PathLike
@@ -117,6 +119,7 @@ class MtfModel:
             given = Given(self._passed, gin_file, extra_gin_bindings)
             self._preparer = Preparer(self._directory, given, vocabulary)
             self._preparer.check()
+        self._guard = OutputGuard(self._directory, given, vocabulary)
         self._opener = Opener(self._directory, self._preparer)
 
     @property
@@ -212,9 +215,9 @@ class MtfModel:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
         importing.check_is_free(self._directory, source)
         model = open_pretrained(source, checkpoint_step, refresh=True)
-        importing.write_import(
-            self._directory, self._preparer.prepare(model), model, origin_name(source)
-        )
+        prepared = self._preparer.prepare(model)
+        self._guard.check_saving(prepared.vocabularies)
+        importing.write_import(self._directory, prepared, model, origin_name(source))
 
     @quiet_loggers()
     def eval(
@@ -249,10 +252,14 @@ class MtfModel:
         provider = find_task(mixture_or_task_name)
         folder = storage.as_path(summary_dir or self._directory.file(f"{split}_eval"))
         obstacle = storage.obstacle_to_writing(folder)
+        if not obstacle and confinement.is_inside(folder, self.model_dir):
+            obstacle = self._guard.link_among_results(folder, provider)
         if obstacle and summary_dir:
             raise UsageError(
                 f"summary_dir={folder!r} cannot be written: {obstacle}. Choose another."
             )
+        replaced = self._guard.results_in(folder, provider)
+        self._guard.check("summary_dir", replaced, task=provider, split=split)
         examples, all_metrics = None, []
         search = {"beam_size": beam_size, "early_stopping": early_stopping}
         for model in self._opener.each(checkpoint_steps, task=provider):
@@ -374,6 +381,7 @@ class MtfModel:
         for step in self._directory.select(checkpoint_steps):
             paths.append(f"{storage.as_path(output_file)}-{step}")
             text.check_writable(paths[-1])
+            self._guard.check("output_file", paths[-1:], [input_file], vocabulary)
             outputs = self.generate(
                 lines, checkpoint_step=step, seed=seed, vocabulary=vocabulary, **options
             )
@@ -415,20 +423,25 @@ class MtfModel:
         prefix = storage.as_path(scores_file) if scores_file else None
         if prefix:
             text.check_writable(f"{prefix}.scores")
+        split_name = mixture_or_task_split or "validation"
+        files = [given for given in (inputs, targets) if isinstance(given, str | os.PathLike)]
         results = []
         for model in self._opener.each(checkpoint_steps, vocabulary, provider):
+            stem = prefix and (
+                prefix if is_one_step(checkpoint_steps) else f"{prefix}-{model.step}"
+            )
+            written = [f"{stem}.{end}" for end in ("scores", "targets", "lengths") if stem]
+            self._guard.check("scores_file", written, files, vocabulary, provider, split_name)
             if provider is None:
                 scored = scoring.score_texts(model, pairs)
             else:
-                split = evaluation.read_split(
-                    model.prepared, provider, mixture_or_task_split or "validation"
-                )
+                split = evaluation.read_split(model.prepared, provider, split_name)
                 tokens = list(itertools.chain.from_iterable(task.tokens for task in split))
                 scored = scoring.score_tokens(
                     model, tokens, [t for task in split for t in task.targets]
                 )
-            if prefix:
-                scored.write(prefix if is_one_step(checkpoint_steps) else f"{prefix}-{model.step}")
+            if stem:
+                scored.write(stem)
             results.append((scored.scores, scored.targets))
         return results[0] if is_one_step(checkpoint_steps) else results
 
@@ -452,6 +465,7 @@ class MtfModel:
         """
         from mtf_model.standalone_estimator import standalone_estimator  # Slow to import.
 
+        self._directory.check_folders()
         start = functools.partial(find_start, self._directory, self._initial(init_checkpoint))
         prepared = self._preparer.for_estimator(
             start().model, vocabulary, disable_tpu, sequence_length
@@ -502,6 +516,8 @@ class MtfModel:
                     "format='huggingface' holds weights only. Leave out the decoding options."
                 )
             folder = storage.as_path(export_dir or self._directory.file(f"huggingface-{step}"))
+            if not export_dir:
+                confinement.refuse_links(folder, "give an export_dir")
             return export_huggingface(prepared, trained.weights, folder)
         decoding = choose_decoding(
             prepared, beam_size=beam_size, temperature=temperature, top_k=keep_top_k
@@ -550,6 +566,7 @@ class MtfModel:
         lease.refuse_if_held(self.model_dir)
         start = find_start(self._directory, pretrained)
         prepared = self._preparer.prepare(start.model, task=provider)
+        self._guard.check_saving(prepared.vocabularies, provider, split)
         self.close()
         Run(self._directory, prepared, start).train(provider, split, length)
 

@@ -78,7 +78,7 @@ class Prepared:
     def train_step(self, first_step: int, last_step: int | None) -> TrainStep:
         settings, network = self.settings, self.network
         self._check_offloading()
-        with network.bindings.active():
+        with network.bindings.blamed_for("serialize_num_microbatches"):
             microbatches = settings.microbatches or mtf_utils.serialize_num_microbatches(
                 mtf.Dimension("batch", self.plan.batch_size),
                 self.plan.lengths.as_dict(),
@@ -134,17 +134,16 @@ def prepare(
         task: The task or mixture that will be read, which may have a vocabulary of its own.
     """
     if not configuration.describes_a_model:
-        lacking = (
-            f"{trained.weights.origin} has no operative_config.gin beside it"
-            if trained
-            else ("There is no pretrained model to start from")
-        )
         raise UsageError(
-            f"{lacking}, and no gin file describes the model. Start from one, such as --pretrained "
-            f"{T5_SMALL} (in Python, finetune), or give a preset as --gin_file (in Python, "
-            f"gin_file=). The presets are: {', '.join(search_path.presets())}."
+            f"{_lack_of_a_config(trained)}, and no gin file describes the model. Start from one, "
+            f"such as --pretrained {T5_SMALL} (in Python, finetune), or give a preset as "
+            "--gin_file (in Python, gin_file=). The presets are: "
+            f"{', '.join(search_path.presets())}."
         )
-    check_sizes(configuration.bindings)
+    try:
+        check_sizes(configuration.bindings)
+    except UsageError as error:
+        raise UsageError(f"{error} The bindings are in {configuration.bindings.origin}.") from None
     hosts.join(configuration.settings)
     plan = make_plan(configuration.settings, machine)
     vocabularies = _vocabularies(vocabulary, task, trained)
@@ -161,7 +160,18 @@ def prepare(
         plan.mesh,
         plan.precision,
     )
+    with configuration.bindings.blamed_for("Layers"):
+        _ = network.options
     return Prepared(configuration, plan, vocabularies, network)
+
+
+def _lack_of_a_config(trained: TrainedModel | None) -> str:
+    if trained is None:
+        return "There is no pretrained model to start from"
+    if trained.config is None:
+        return f"{trained.weights.origin} has no operative_config.gin beside it"
+    state = "gives none of a model's sizes" if trained.config.text.strip() else "is empty"
+    return f"{trained.config.source} {state}"
 
 
 def _vocabularies(given: Any, task: Any, trained: TrainedModel | None) -> Vocabularies:

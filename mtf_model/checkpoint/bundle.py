@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mtf_model import storage
+from mtf_model import confinement, storage
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.compat.eager import eagerly
 from mtf_model.errors import UsageError
@@ -34,6 +34,8 @@ class Checkpoint:
 
 def read_bundle(prefix: str) -> Checkpoint:
     """Opens a checkpoint. Its tensors are read, and their checksums tested, when asked for."""
+    for path in files_of(prefix):
+        confinement.to_read(*os.path.split(path))
     with _reporting_damage(prefix):
         index = storage.read_bytes(f"{prefix}.index")
         reader = tf.train.NewCheckpointReader(prefix)
@@ -96,7 +98,7 @@ def files_of(prefix: str) -> list[str]:
     """Returns the paths of a bundle's files, the index first."""
     directory, base = os.path.split(prefix)
     starts = (f"{base}.index", f"{base}.data-", f"{base}.meta")
-    names = storage.names_in(directory)
+    names = storage.names_in(directory or ".")
     return [os.path.join(directory, n) for start in starts for n in names if n.startswith(start)]
 
 

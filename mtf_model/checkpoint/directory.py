@@ -1,15 +1,17 @@
 """The model directory. docs/model-directory.md gives its format."""
 
-import json
 import numbers
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from mtf_model import storage, strict_json
-from mtf_model.checkpoint import bundle, vocabulary_files
+from mtf_model import confinement, json_files, storage, strict_json
+from mtf_model.checkpoint import bundle, layout, records, vocabulary_files
+from mtf_model.checkpoint.layout import CONFIG as CONFIG
+from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
+from mtf_model.checkpoint.layout import POINTER as POINTER
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.config.ranking import SavedConfig
@@ -20,9 +22,6 @@ from mtf_model.errors import UsageError
 from mtf_model.notices import log
 
 FORMAT = 1
-MANIFEST = "mtf_model.json"
-CONFIG = "operative_config.gin"
-POINTER = "checkpoint"
 _INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
 _WRITTEN_BY_A_RUN = (
     "model.ckpt-",
@@ -35,6 +34,9 @@ _WRITTEN_BY_A_RUN = (
     TOKENIZER_FILE,
 )
 _SECONDS_BETWEEN_LOOKS = 1.0
+# Cut between two lines, a config is still valid gin, but of another model.
+_CONFIG_START = "# Written by mtf_model. Keep the last line, which shows that the file is whole.\n"
+_CONFIG_END = "# End of the config."
 
 
 class ModelDirectory:
@@ -63,10 +65,10 @@ class ModelDirectory:
 
     def named_step(self) -> int | None:
         """Returns the step in the `checkpoint` file, whose paths go stale if a directory moves."""
-        if not storage.exists(self.file(POINTER)):
+        if not storage.exists(path := self._to_read(POINTER)):
             return None
-        text = storage.read_bytes(self.file(POINTER)).decode(errors="replace")
-        named = re.search(r'^\W*model_checkpoint_path:.*ckpt-(\d+)"', text, re.MULTILINE)
+        text = storage.read_bytes(path).decode(errors="replace")
+        named = re.search(r'^\W*model_checkpoint_path:.*ckpt-(\d{1,18})"', text, re.MULTILINE)
         return int(named[1]) if named else None
 
     def select(self, checkpoint_steps: Any) -> Iterator[int]:
@@ -113,24 +115,31 @@ class ModelDirectory:
         vocabularies = None
         if "vocabulary" in manifest:
             vocabularies = vocabulary_files.load_vocabularies(self.path, manifest["vocabulary"])
-        elif storage.exists(self.file(SENTENCEPIECE_FILE)):
-            found = read_sentencepiece(self.file(SENTENCEPIECE_FILE), model.embedding_rows)
+        elif storage.exists(path := self._to_read(SENTENCEPIECE_FILE)):
+            found = read_sentencepiece(path, model.embedding_rows)
             vocabularies = Vocabularies(found, found)
         return TrainedModel(model.weights, model.step, model.config, vocabularies)
 
     def contents(self, step: int) -> list[bytes | None]:
         """Returns the files that decide what `open` gives. The index stands for the weights."""
         names = (CONFIG, MANIFEST, SENTENCEPIECE_FILE, TOKENIZER_FILE)
-        paths = [f"{self.prefix(step)}.index", *map(self.file, names)]
+        paths = map(self._to_read, (f"model.ckpt-{step}.index", *names))
         return [storage.read_bytes(path) if storage.exists(path) else None for path in paths]
 
     def config(self, pretrained: bool = False) -> SavedConfig | None:
-        path = self.file(CONFIG)
-        return SavedConfig(read_text(path), path, pretrained) if storage.exists(path) else None
+        if not storage.exists(path := self._to_read(CONFIG)):
+            return None
+        text = read_text(path)
+        if text.startswith(_CONFIG_START) and _CONFIG_END not in text:
+            raise UsageError(
+                f"{path} is cut short: it lacks its last line, {_CONFIG_END!r}. Restore it from a "
+                "copy, or remove it and describe the model with --gin_file."
+            )
+        return SavedConfig(text, path, pretrained)
 
     def record(self, step: int) -> dict[str, Any]:
         """Returns what was saved of the run beside a checkpoint. The original saved nothing."""
-        return self._read_json(f"{self.prefix(step)}.json")
+        return self._read_json(f"model.ckpt-{step}.json", records.check_record)
 
     def check_writable(self) -> None:
         """Refuses a directory that could not be saved to, without creating it."""
@@ -139,12 +148,23 @@ class ModelDirectory:
                 f"model_dir={self.path!r} cannot be written: {obstacle}. Choose another "
                 "model_dir. To go on from a model that is there, give it as the pretrained one."
             )
+        for path in layout.files_in(self.path):
+            confinement.refuse_links(
+                path, "give this model as the pretrained one of a new model_dir"
+            )
+            confinement.to_read(self.path, os.path.basename(path))
+        self.check_folders()
+
+    def check_folders(self) -> None:
+        """Refuses links in the folders that a run or an Estimator would write in."""
+        for path in layout.folders_in(self.path):
+            confinement.refuse_links(path, "choose another model_dir")
 
     def describe(self, operative_config: str, vocabularies: Vocabularies) -> None:
         """Writes all that the checkpoints need beside them."""
-        records = vocabulary_files.save_vocabularies(self.path, vocabularies)
-        storage.write(self.file(CONFIG), operative_config)
-        self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": records})
+        saved = vocabulary_files.save_vocabularies(self.path, vocabularies)
+        storage.write(self.file(CONFIG), f"{_CONFIG_START}{operative_config}\n{_CONFIG_END}\n")
+        self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": saved})
 
     def describe_as_list(self) -> None:
         """Writes the manifest of a list of layers, which has no vocabulary or gin config."""
@@ -178,6 +198,7 @@ class ModelDirectory:
 
     def tidy(self, latest: int, damaged: Iterable[int]) -> None:
         """Moves damaged checkpoints into `damaged/`, and removes what unfinished saves left."""
+        self.check_writable()
         for step in damaged:
             folder = self.file(f"damaged/{step}-{time.strftime('%Y%m%d-%H%M%S')}")
             storage.make_directory(folder)
@@ -185,8 +206,12 @@ class ModelDirectory:
                 if storage.exists(path):
                     storage.rename(path, os.path.join(folder, os.path.basename(path)))
             log.warning(f"The damaged checkpoint of step {step} is now in {folder}.")
-            self._point_to(latest)
         steps = self.steps()
+        # An Estimator would open whatever path the pointer holds, in this directory or not.
+        if latest in steps:
+            self._point_to(latest)
+        else:
+            storage.remove(self.file(POINTER))
         for name in storage.names_in(self.path):
             part = re.fullmatch(r"model\.ckpt-(\d+)\.(json|data-.*)", name)
             is_orphan = part and int(part[1]) > latest and int(part[1]) not in steps
@@ -223,23 +248,32 @@ class ModelDirectory:
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def _manifest(self) -> dict[str, Any]:
-        manifest = self._read_json(self.file(MANIFEST))
-        if manifest and manifest.get("format") != FORMAT:
+        return self._read_json(MANIFEST, self._check_manifest)
+
+    def _check_manifest(self, manifest: Mapping[str, Any]) -> None:
+        records.check_format(manifest)
+        if manifest["format"] != FORMAT:
             raise UsageError(
-                f"{self.path} has format {manifest.get('format')}, from a newer mtf_model. This "
+                f"{self.path} has format {manifest['format']}, from a newer mtf_model. This "
                 f"one reads format {FORMAT}: upgrade it."
             )
-        return manifest
+        records.check_vocabularies(manifest)
 
-    def _read_json(self, path: str) -> dict[str, Any]:
-        if not storage.exists(path):
+    def _to_read(self, name: str) -> str:
+        return confinement.to_read(self.path, name)
+
+    def _read_json(self, name: str, check: Callable[[Mapping[str, Any]], None]) -> dict[str, Any]:
+        if not storage.exists(path := self._to_read(name)):
             return {}
         try:
-            return dict(json.loads(storage.read_bytes(path)))
-        except (ValueError, TypeError) as error:
+            check(content := json_files.read_object(path))
+        except UsageError:
+            raise
+        except ValueError as error:
             raise bundle.DamagedCheckpointError(
                 f"{path} is damaged: {error}. Restore it from a copy."
             ) from None
+        return content
 
     def _write_json(self, path: str, content: Mapping[str, Any]) -> None:
         storage.write(path, strict_json.dumps(content, indent=2) + "\n")

@@ -1,15 +1,14 @@
 """Opens a Hugging Face T5, T5 1.1, mT5, Flan or GPT-2, from safetensors: no torch and no pickle."""
 
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, in which some models are saved.
 import numpy as np
 import safetensors
 
-from mtf_model import hub, storage
+from mtf_model import confinement, hub, json_files, storage
 from mtf_model.checkpoint import gpt2_names, t5_names
 from mtf_model.checkpoint.gpt2_names import Gpt2Architecture
 from mtf_model.checkpoint.t5_names import T5Architecture
@@ -17,9 +16,10 @@ from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.data import byte_level
-from mtf_model.data.text import read_text
+from mtf_model.data.text import no_such_file
 from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 from mtf_model.errors import UsageError
+from mtf_model.json_files import FRACTION, OBJECT, TEXT, TRUTH, WHOLE_NUMBER, check_fields
 from mtf_model.notices import counted
 from mtf_model.plan import limits
 
@@ -28,6 +28,17 @@ _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 FILES = (CONFIG, SENTENCEPIECE_FILE, *byte_level.FILES, _WHOLE, _INDEX, "model-*.safetensors")
 _MODEL_TYPES = ("t5", "mt5", "gpt2")
+_DTYPES = ("F16", "BF16", "F32", "F64")
+# A T5's null stands for its default, as does GPT-2's `n_inner`. `limits` checks the sizes' values.
+_T5_FIELDS = {
+    **dict.fromkeys(("feed_forward_proj", "dense_act_fn"), TEXT.or_null()),
+    **dict.fromkeys(("dropout_rate", "layer_norm_epsilon"), FRACTION.or_null()),
+    **dict.fromkeys(("tie_word_embeddings", "scale_decoder_outputs"), TRUTH.or_null()),
+}
+_GPT2_FIELDS = {
+    **dict.fromkeys(("vocab_size", "n_positions", "n_embd", "n_layer", "n_head"), WHOLE_NUMBER),
+    **dict.fromkeys(("resid_pdrop", "attn_pdrop", "layer_norm_epsilon"), FRACTION),
+}
 
 
 def download(name: str, refresh: bool) -> str:
@@ -53,7 +64,7 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
 
 
 def _read_config(folder: str, name: str) -> dict[str, Any]:
-    config = _read_json(os.path.join(folder, CONFIG))
+    config = _read_json(folder, CONFIG, _check_config)
     if config.get("model_type", "t5") not in _MODEL_TYPES:
         raise UsageError(
             f"{name} has model_type {config['model_type']!r}. Only {', '.join(_MODEL_TYPES)} "
@@ -61,6 +72,12 @@ def _read_config(folder: str, name: str) -> dict[str, Any]:
         )
     limits.check_huggingface_config(config, f"{name}'s {CONFIG}")
     return config
+
+
+def _check_config(config: Mapping[str, Any]) -> None:
+    kind = config.get("model_type", "t5")
+    if kind in _MODEL_TYPES:
+        check_fields(config, _GPT2_FIELDS if kind == "gpt2" else _T5_FIELDS)
 
 
 def _architecture(config: Mapping[str, Any], name: str) -> T5Architecture | Gpt2Architecture:
@@ -82,7 +99,7 @@ def _open_gpt2(folder: str, architecture: Gpt2Architecture, name: str) -> Traine
             f"{name} has no {byte_level.TOKENIZER_FILE}, which says how its word table is ordered. "
             "Put the model's tokenizer in its folder."
         )
-    path = os.path.join(folder, byte_level.TOKENIZER_FILE)
+    path = confinement.to_read(folder, byte_level.TOKENIZER_FILE)
     vocabulary = byte_level.read_byte_level(path, files[gpt2_names.WORDS].get_shape()[0])
     return TrainedModel(
         architecture.ours(files, vocabulary.original_ids, name),
@@ -121,7 +138,7 @@ def _open_t5(
     if rows % 128:
         gin_text += f"Unitransformer.vocab_divisor = {rows}\n"
     vocabularies = None
-    if os.path.exists(path := os.path.join(folder, SENTENCEPIECE_FILE)):
+    if os.path.exists(path := confinement.to_read(folder, SENTENCEPIECE_FILE)):
         vocabulary = read_sentencepiece(path, rows)
         vocabularies = Vocabularies(vocabulary, vocabulary)
     config_of_model = SavedConfig(gin_text, f"{name}'s {CONFIG}", pretrained=True)
@@ -130,10 +147,10 @@ def _open_t5(
 
 def _open_tensors(folder: str, name: str) -> dict[str, Any]:
     """Returns each tensor, as a slice that is read when it is indexed."""
-    if os.path.exists(os.path.join(folder, _WHOLE)):
+    if os.path.exists(confinement.to_read(folder, _WHOLE)):
         shards = [_WHOLE]
-    elif os.path.exists(os.path.join(folder, _INDEX)):
-        shards = sorted(set(_read_json(os.path.join(folder, _INDEX))["weight_map"].values()))
+    elif os.path.exists(confinement.to_read(folder, _INDEX)):
+        shards = sorted(set(_read_json(folder, _INDEX, _check_index)["weight_map"].values()))
     else:
         raise UsageError(
             f"{name} has no {_WHOLE}. Pickled weights such as pytorch_model.bin are not read, "
@@ -142,11 +159,16 @@ def _open_tensors(folder: str, name: str) -> dict[str, Any]:
     tensors = {}
     for shard in shards:
         try:
-            file = safetensors.safe_open(os.path.join(folder, shard), framework="numpy")
+            file = safetensors.safe_open(confinement.to_read(folder, shard), framework="numpy")
         except (OSError, safetensors.SafetensorError) as error:
             raise UsageError(f"{name}'s {shard} cannot be read: {error}. Fetch it again.") from None
         tensors.update({key: file.get_slice(key) for key in file.keys()})  # noqa: SIM118
     return tensors
+
+
+def _check_index(index: Mapping[str, Any]) -> None:
+    check_fields(index, {"weight_map": OBJECT}, required=True)
+    check_fields(index["weight_map"], dict.fromkeys(index["weight_map"], TEXT), "the file of ")
 
 
 def _account_for(
@@ -163,6 +185,13 @@ def _account_for(
                 f"{problem} {counted(len(names), 'tensor')}, such as {min(names)}. Check that "
                 "the two belong together, and that the model is whole and has no other head."
             )
+    for key, tensor in files.items():
+        shape, dtype = tensor.get_shape(), tensor.get_dtype()
+        if dtype not in _DTYPES or len(shape) not in ((2,) if key == table else (1, 2)):
+            raise UsageError(
+                f"{name}'s {key} is {dtype} of shape {shape}. Only vectors and matrices of "
+                f"{', '.join(_DTYPES)} can be imported. Use the model as it was before quantizing."
+            )
     for copy in filter(files.__contains__, copies):
         if not np.array_equal(files[copy][:], files[table][:]):
             raise UsageError(
@@ -171,8 +200,13 @@ def _account_for(
             )
 
 
-def _read_json(path: str) -> dict[str, Any]:
+def _read_json(
+    folder: str, name: str, check: Callable[[Mapping[str, Any]], None]
+) -> dict[str, Any]:
+    if not os.path.exists(path := confinement.to_read(folder, name)):
+        raise no_such_file(path)
     try:
-        return dict(json.loads(read_text(path)))
-    except (json.JSONDecodeError, TypeError) as error:
-        raise UsageError(f"{path} is not a JSON object: {error}. Fetch it again.") from None
+        check(content := json_files.read_object(path))
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}. Fetch it again.") from None
+    return content

@@ -1,10 +1,14 @@
 """How a model directory keeps its vocabularies: a record in the manifest, and perhaps a file."""
 
+import codecs
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mtf_model import storage
+from google.protobuf.message import DecodeError
+from sentencepiece import sentencepiece_model_pb2
+
+from mtf_model import confinement, storage
 from mtf_model.data import byte_level
 from mtf_model.data import vocabulary as vocabularies
 from mtf_model.data.plain_vocabularies import ByteVocabulary, SentencePieceVocabulary
@@ -15,11 +19,21 @@ from mtf_model.errors import UsageError
 
 def save_vocabularies(directory: str, both: Vocabularies) -> dict[str, Any]:
     """Writes any files that the vocabularies need, and returns their records."""
-    shared = vocabularies.tokens_of(both.inputs) == vocabularies.tokens_of(both.targets)
-    return {
-        "inputs": _save(directory, "" if shared else "inputs.", both.inputs),
-        "targets": _save(directory, "", both.targets),
-    }
+    records, files = _as_saved(both)
+    for name, content in files.items():
+        path = os.path.join(directory, name)
+        if not storage.exists(path) or storage.read_bytes(path) != content:
+            storage.write(path, content)
+    return records
+
+
+def files_lost_by_saving(directory: str, both: Vocabularies) -> Iterator[str]:
+    """Yields the files that saving would replace with something else."""
+    for name, content in _as_saved(both)[1].items():
+        if storage.exists(path := os.path.join(directory, name)):
+            present = storage.read_bytes(path)
+            if content not in (present, present.removeprefix(codecs.BOM_UTF8), _rewritten(present)):
+                yield path
 
 
 def load_vocabularies(directory: str, records: Mapping[str, Any]) -> Vocabularies | None:
@@ -28,18 +42,27 @@ def load_vocabularies(directory: str, records: Mapping[str, Any]) -> Vocabularie
     return None if inputs is None or targets is None else Vocabularies(inputs, targets)
 
 
-def _save(directory: str, prefix: str, vocabulary: Any) -> dict[str, Any]:
+def _as_saved(both: Vocabularies) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Returns the vocabularies' records, and the content of their files by name."""
+    files: dict[str, bytes] = {}
+    shared = vocabularies.tokens_of(both.inputs) == vocabularies.tokens_of(both.targets)
+    inputs = _record(both.inputs, "" if shared else "inputs.", files)
+    return {"inputs": inputs, "targets": _record(both.targets, "", files)}, files
+
+
+def _record(vocabulary: Any, prefix: str, files: dict[str, bytes]) -> dict[str, Any]:
+    """Returns a vocabulary's record, and adds any file that it needs to `files`."""
     kind = type(vocabulary)  # A subclass may tokenize otherwise, so it is not saved as its base.
     if kind in (SentencePieceVocabulary, seqio_class("SentencePieceVocabulary")):
         name = prefix + SENTENCEPIECE_FILE
-        _write(directory, name, vocabularies.without_extra_ids(vocabulary).SerializeToString())
+        files[name] = vocabularies.without_extra_ids(vocabulary).SerializeToString()
         extra_ids = vocabulary.extra_ids
         last_piece = vocabulary.tokenizer.id_to_piece(vocabulary.vocab_size - 1)
         reverse = extra_ids < 2 or last_piece.endswith("<extra_id_0>")
         return {"kind": "sentencepiece", "file": name, "extra_ids": extra_ids, "reverse": reverse}
     if kind is byte_level.ByteLevelVocabulary:
         name = prefix + byte_level.TOKENIZER_FILE
-        _write(directory, name, vocabulary.definition.encode())
+        files[name] = vocabulary.definition.encode()
         return {"kind": "byte_level", "file": name, "size": vocabulary.vocab_size}
     if kind in (ByteVocabulary, seqio_class("ByteVocabulary")):
         return {"kind": "bytes", "extra_ids": vocabulary.extra_ids}
@@ -48,15 +71,17 @@ def _save(directory: str, prefix: str, vocabulary: Any) -> dict[str, Any]:
     return {"kind": "custom", "class": kind.__qualname__}
 
 
-def _write(directory: str, name: str, content: bytes) -> None:
-    path = os.path.join(directory, name)
-    if not storage.exists(path) or storage.read_bytes(path) != content:
-        storage.write(path, content)
+def _rewritten(model: bytes) -> bytes | None:
+    """Returns a SentencePiece model as it is saved here, with its fields in protobuf's order."""
+    try:
+        return bytes(sentencepiece_model_pb2.ModelProto.FromString(model).SerializeToString())
+    except DecodeError:
+        return None
 
 
 def _load(directory: str, record: Mapping[str, Any]) -> Any:
     if record["kind"] == "sentencepiece":
-        path = os.path.join(directory, os.path.basename(record["file"]))
+        path = confinement.to_read(directory, record["file"])
         try:
             model = storage.read_bytes(path)
             vocabulary = vocabularies.sentencepiece(model, record["extra_ids"], record["reverse"])
@@ -67,7 +92,7 @@ def _load(directory: str, record: Mapping[str, Any]) -> Any:
             ) from None
         return vocabulary
     if record["kind"] == "byte_level":
-        path = os.path.join(directory, os.path.basename(record["file"]))
+        path = confinement.to_read(directory, record["file"])
         return byte_level.read_byte_level(path, record["size"] - 1)
     if record["kind"] == "bytes":
         return ByteVocabulary(record["extra_ids"])

@@ -1,12 +1,11 @@
 """The `mtf-model` command. Results go to standard output, and all else to standard error."""
 
 import importlib
-import io
 import os
 import sys
 from collections.abc import Sequence
 
-from mtf_model.cli import legacy_flags
+from mtf_model.cli import legacy_flags, streams
 from mtf_model.cli.parser import build_parser
 from mtf_model.compat import collector
 from mtf_model.compat.quiet import is_verbose, quiet_native_code
@@ -17,16 +16,13 @@ _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+    streams.prepare()
     quiet_native_code(overrule=True)
     if argv is None:
         collector.take_over()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
     except BrokenPipeError:  # As in `mtf-model data FILE | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (UsageError, TrainingError, OSError) as error:
         if is_verbose():

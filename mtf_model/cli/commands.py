@@ -5,21 +5,24 @@ import importlib
 import os
 import re
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import mtf_model
-from mtf_model import strict_json
+from mtf_model import storage, strict_json
+from mtf_model.cli import streams
 from mtf_model.data import text
-from mtf_model.data.columns import parse_columns
-from mtf_model.data.files import list_files, read_examples
+from mtf_model.data.columns import Example, parse_columns
+from mtf_model.data.files import list_files, paths_in, read_examples
 from mtf_model.errors import UsageError
 from mtf_model.plan import settings
 from mtf_model.training.report import report as plot_run
 
 _CONSTRUCTOR_FLAGS = settings.NAMES | {"vocabulary", "gin_file", "extra_gin_bindings"}
+# A plan writes nothing, so it needs only a path at which there can be no model.
+_NO_DIRECTORY = os.path.join(os.devnull, "model")
 
 
 def train(flags: Namespace) -> None:
@@ -40,6 +43,7 @@ def train(flags: Namespace) -> None:
 
 
 def evaluate(flags: Namespace) -> None:
+    streams.require_output()
     task = _task(flags, validation=flags.data)
     metrics = open_model(flags).eval(
         task,
@@ -51,26 +55,27 @@ def evaluate(flags: Namespace) -> None:
         early_stopping=flags.early_stopping,
     )
     if flags.json:
-        print(strict_json.dumps(metrics))
+        streams.write_lines([strict_json.dumps(metrics)])
     else:
         width = max(map(len, metrics))
-        for name, value in metrics.items():
-            print(f"{name:<{width}}  {f'{value:.4f}' if isinstance(value, float) else value}")
+        streams.write_lines(
+            f"{name:<{width}}  {f'{value:.4f}' if isinstance(value, float) else value}"
+            for name, value in metrics.items()
+        )
 
 
 def predict(flags: Namespace) -> None:
     lines = text.read_lines(flags.input_file)
-    _check_output(flags, reads=flags.input_file)
+    model = _open_for_output(flags, [storage.as_path(flags.input_file)])
     search = ("beam_size", "alpha", "n_best", "early_stopping")
     names = ("checkpoint_step", *search, "temperature", "top_k", "top_p")
-    outputs = open_model(flags).generate(lines, **{name: getattr(flags, name) for name in names})
+    outputs = model.generate(lines, **{name: getattr(flags, name) for name in names})
     if flags.n_best:
         outputs = [_json([dataclasses.asdict(each) for each in best]) for best in outputs]
     _write(flags, outputs)
 
 
 def score(flags: Namespace) -> None:
-    _check_output(flags)
     if flags.data:
         _refuse(flags, ("split",), "applies to --task, and not to --data")
         examples = list(read_examples(flags.data, parse_columns(flags.columns)))
@@ -78,7 +83,8 @@ def score(flags: Namespace) -> None:
         what = {"inputs": inputs, "targets": [example.targets[0] for example in examples]}
     else:
         what = {"mixture_or_task_name": _task(flags), "mixture_or_task_split": flags.split}
-    scores, _ = open_model(flags).score(checkpoint_steps=flags.checkpoint_step, **what)
+    model = _open_for_output(flags, paths_in(flags.data or []))
+    scores, _ = model.score(checkpoint_steps=flags.checkpoint_step, **what)
     _write(flags, (f"{value:.6f}" for value in scores))
 
 
@@ -89,21 +95,22 @@ def import_model(flags: Namespace) -> None:
 def export(flags: Namespace) -> None:
     decoding = (flags.beam_size, flags.temperature, flags.top_k)
     options = {"eval_with_score": flags.eval_with_score, "format": flags.format}
-    print(open_model(flags).export(flags.export_dir, flags.checkpoint_step, *decoding, **options))
+    path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, *decoding, **options)
+    streams.write_lines([path])
 
 
 def plan(flags: Namespace) -> None:
-    with tempfile.TemporaryDirectory() as empty:
-        flags.model_dir = flags.model_dir or empty
-        options = {name: getattr(flags, name) for name in ("compile", "vocab_size", "pretrained")}
-        forecast = open_model(flags).plan(**options)
-    print(strict_json.dumps(forecast) if flags.json else forecast)
+    streams.require_output()
+    flags.model_dir = flags.model_dir or _NO_DIRECTORY
+    options = {name: getattr(flags, name) for name in ("compile", "vocab_size", "pretrained")}
+    forecast = open_model(flags).plan(**options)
+    streams.write_lines([strict_json.dumps(forecast) if flags.json else forecast])
 
 
 def report(flags: Namespace) -> None:
     path = flags.output_file or os.path.join(flags.model_dir, "report.png")
-    plot_run(flags.model_dir, path)
-    print(path)
+    plot_run(storage.as_path(flags.model_dir), storage.as_path(path))
+    streams.write_lines([path])
 
 
 def vocabulary(flags: Namespace) -> None:
@@ -114,10 +121,13 @@ def vocabulary(flags: Namespace) -> None:
 
 
 def show_data(flags: Namespace) -> None:
-    for example in read_examples(flags.files, parse_columns(flags.columns)):
+    def as_json(example: Example) -> str:
         inputs = {} if example.inputs is None else {"inputs": example.inputs}
         answers = example.targets
-        print(_json({**inputs, "targets": answers if len(answers) > 1 else answers[0]}))
+        return _json({**inputs, "targets": answers if len(answers) > 1 else answers[0]})
+
+    streams.require_output()
+    streams.write_lines(map(as_json, read_examples(flags.files, parse_columns(flags.columns))))
 
 
 def open_model(flags: Namespace) -> Any:
@@ -128,12 +138,12 @@ def open_model(flags: Namespace) -> Any:
     return mtf_model.MtfModel(flags.model_dir, **given)
 
 
-def import_module(module: str) -> None:
+def import_module(module: str) -> ModuleType:
     """Imports a module by name or by its file, from the current folder too."""
     folder, name = os.path.split(module.removesuffix(".py"))
     sys.path.append(os.path.abspath(folder))
     try:
-        importlib.import_module(name)
+        return importlib.import_module(name)
     except ImportError as error:
         raise UsageError(
             f"--module_import {module} fails: {error}. Give its .py file, or install it."
@@ -168,20 +178,26 @@ def _refuse(flags: Namespace, names: Iterable[str], reason: str) -> None:
             raise UsageError(f"--{name} {reason}. Leave it out, or change the other flags.")
 
 
-def _check_output(flags: Namespace, reads: str | None = None) -> None:
+def _open_for_output(flags: Namespace, data: list[str]) -> Any:
+    """Opens the model of a command that writes to --output_file, or else to standard output."""
     if not flags.output_file:
-        return
+        streams.require_output()
+        return open_model(flags)
+    flags.output_file = storage.as_path(flags.output_file)
     text.check_writable(flags.output_file)
-    for source in filter(os.path.isfile, [reads] if reads else flags.data or []):
-        if os.path.isfile(flags.output_file) and os.path.samefile(source, flags.output_file):
-            raise UsageError(f"--output_file {flags.output_file} is the input. Choose another.")
+    model = open_model(flags)
+    modules = [getattr(import_module(name), "__file__", None) for name in flags.module_import]
+    files = [*data, *filter(None, modules)]
+    task, split = getattr(flags, "task", None), getattr(flags, "split", None) or "validation"
+    model._guard.check("--output_file", [flags.output_file], files, task=task, split=split)
+    return model
 
 
 def _write(flags: Namespace, lines: Iterable[object]) -> None:
     if flags.output_file:
         text.write_lines(flags.output_file, lines)
     else:
-        sys.stdout.writelines(f"{text.one_line(line)}\n" for line in lines)
+        streams.write_lines(map(text.one_line, lines))
 
 
 def _json(value: Any) -> str:

@@ -9,6 +9,7 @@ import seqio
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.cli import streams
 from mtf_model.cli.legacy_flags import API_FLAGS
 from mtf_model.compat.seqio_tasks import without_metrics
 from mtf_model.config import reading, selectors
@@ -99,7 +100,8 @@ class _Job:
             make_model().score(checkpoint_steps=-1 if steps is None else steps, **what)
         else:
             folder, step = self.run("export_path"), self.run("export_checkpoint_step") or -1
-            print(make_model().export(folder, step, eval_with_score=mode == "export_score"))
+            path = make_model().export(folder, step, eval_with_score=mode == "export_score")
+            streams.write_lines([path])
 
     def _task(self, *parameters: str) -> Any:
         """Returns the task that the first of these dataset functions reads, or MIXTURE_NAME."""
@@ -152,5 +154,4 @@ def _without_metrics(task: Any) -> Any:
 
 
 def show(metrics: Any) -> None:
-    for one_step in metrics if isinstance(metrics, list) else [metrics]:
-        print(in_brief(one_step))
+    streams.write_lines(map(in_brief, metrics if isinstance(metrics, list) else [metrics]))

@@ -1,6 +1,7 @@
 """`t5_mesh_transformer`: what its flags ask for, done by `MtfModel`."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import sys
@@ -10,8 +11,8 @@ from typing import Any
 import gin
 import t5.data
 
-from mtf_model import storage
-from mtf_model.cli import commands
+from mtf_model import confinement, storage
+from mtf_model.cli import commands, streams
 from mtf_model.cli.gin_job import named_task, run_gin_job, show
 from mtf_model.cli.legacy_flags import API_FLAGS
 from mtf_model.config import reading
@@ -92,11 +93,9 @@ def _model_api(flags: Namespace, options: dict[str, Any]) -> None:
         files = (flags.input_file or None, _needed(flags, "target_file"))
         model.score(*files, scores_file=_needed(flags, "output_file"), checkpoint_steps=steps)
     else:
-        print(
-            model.export(
-                flags.export_dir, steps, *decoding, eval_with_score=flags.mode == "export_score"
-            )
-        )
+        scores = flags.mode == "export_score"
+        path = model.export(flags.export_dir, steps, *decoding, eval_with_score=scores)
+        streams.write_lines([path])
 
 
 def _needed(flags: Namespace, name: str) -> Any:
@@ -108,8 +107,9 @@ def _needed(flags: Namespace, name: str) -> Any:
 def _record_command(model_dir: str) -> None:
     """Adds the command line to `commands/`, as the original does, if that can be written."""
     folder = os.path.join(model_dir, "commands")
-    count = len(storage.names_in(folder))
     with contextlib.suppress(OSError):
-        storage.write(
-            os.path.join(folder, f"command.{count}" if count else "command"), shlex.join(sys.argv)
-        )
+        taken = storage.names_in(folder)
+        names = (f"command.{n}" if n else "command" for n in itertools.count(len(taken)))
+        name = next(name for name in names if name not in taken)
+        if not confinement.link_in(folder):
+            storage.write(os.path.join(folder, name), shlex.join(sys.argv))

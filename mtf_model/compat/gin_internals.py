@@ -59,17 +59,20 @@ def render(values: Mapping[Key, Any], imports: Iterable[str]) -> str:
 
 
 @contextlib.contextmanager
-def parsing(text: str, unknown: Callable[[str], Any]) -> Iterator[tuple[Any, Callable[..., None]]]:
+def parsing(
+    text: str, stand_in: Callable[[str, list[str]], Any]
+) -> Iterator[tuple[Any, Callable[..., None]]]:
     """Yields the statements in a text, unapplied, and the function that carries out an import.
 
-    A reference to a configurable that is not registered becomes `unknown(its name)`.
+    `stand_in` is given each reference's name and the complete selectors that it could mean. What it
+    returns, unless that is None, takes the reference's place.
     """
 
     class Delegate(config.ParserDelegate):  # type: ignore[misc]
         def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
-            if len(selectors_matching(scoped_selector.rpartition("/")[2])) != 1:
-                return unknown(scoped_selector)
-            return super().configurable_reference(scoped_selector, evaluate)
+            matches = selectors_matching(scoped_selector.rpartition("/")[2])
+            other = stand_in(scoped_selector, matches)
+            return other or super().configurable_reference(scoped_selector, evaluate)
 
     with swapped_in({}, {}), config._parse_scope() as context:
         yield config_parser.ConfigParser(text, Delegate()), context.process_import

@@ -20,13 +20,22 @@ class UndefinedMacroError(UsageError):
 
 
 class Bindings:
-    """Values by (scope, complete selector, parameter). Equal bindings build equal models."""
+    """Values by (scope, complete selector, parameter). Equal bindings build equal models.
+
+    Attributes:
+        imports: The modules that their text imports.
+        sources: The files that they were read from, includes among them.
+    """
 
     def __init__(
-        self, values: Mapping[Key, Any] | None = None, imports: Iterable[str] = ()
+        self,
+        values: Mapping[Key, Any] | None = None,
+        imports: Iterable[str] = (),
+        sources: Iterable[str] = (),
     ) -> None:
         self.values = dict(values or {})
         self.imports = frozenset(imports)
+        self.sources = frozenset(sources)
         self._operative: gin_internals.Table = {}
         # Gin's references compare equal whatever their scope, so the text is compared instead.
         self._text = repr(sorted(self.values.items(), key=lambda item: item[0]))
@@ -49,6 +58,26 @@ class Bindings:
                 raise UsageError(message) from None
             raise
 
+    @property
+    def origin(self) -> str:
+        """Where the bindings were written, for a message about a bad one."""
+        return ", ".join(sorted(self.sources)) or "the gin bindings"
+
+    @contextlib.contextmanager
+    def blamed_for(self, subject: str) -> Iterator[None]:
+        """Makes these active for a library's function, whose errors then say where to look."""
+        try:
+            with self.active():
+                yield
+        except UsageError:
+            raise
+        except Exception as error:  # The library takes whatever is bound, and checks nothing.
+            cause = " ".join(str(error).partition(_GIN_CONTEXT)[0].split())
+            raise UsageError(
+                f"{subject} fails as it is configured: {type(error).__name__}: {cause}. Check its "
+                f"bindings in {self.origin}."
+            ) from error
+
     def evaluate(self, value: Any) -> Any:
         """Resolves the macros and references in a bound value."""
         for reference in gin.config.iterate_references(value):
@@ -58,10 +87,10 @@ class Bindings:
                 and (name, MACRO, "value") not in self.values
             ):
                 raise UndefinedMacroError(
-                    f"Gin refers to %{name}, which nothing defines. Bind it, as in --gin_param "
-                    f'"{name} = ...".'
+                    f"Gin refers to %{name}, which nothing defines in {self.origin}. Bind it, as "
+                    f'in --gin_param "{name} = ...".'
                 )
-        with self.active():
+        with self.blamed_for(repr(value)):
             return copy.deepcopy(value)
 
     def take(self, selector: str, parameter: str, default: Any = None) -> Any:
@@ -83,7 +112,8 @@ class Bindings:
         return gin_internals.flattened(self._operative)
 
     def where(self, keep: Callable[[Key], bool]) -> "Bindings":
-        return Bindings({k: v for k, v in self.values.items() if keep(k)}, self.imports)
+        kept = {key: value for key, value in self.values.items() if keep(key)}
+        return Bindings(kept, self.imports, self.sources)
 
     def overridden_by(self, higher: "Bindings") -> "Bindings":
         """Returns both sets in one, `higher` winning.
@@ -102,7 +132,9 @@ class Bindings:
             return not any((outer, selector, parameter) in higher.values for outer in wider)
 
         return Bindings(
-            {**self.where(survives).values, **higher.values}, self.imports | higher.imports
+            {**self.where(survives).values, **higher.values},
+            self.imports | higher.imports,
+            self.sources | higher.sources,
         )
 
 

@@ -43,6 +43,11 @@ class Given:
         ambient = self._ambient.bindings()
         return Request(arguments, self._overrides, self._files, ambient, self._used_elsewhere)
 
+    @property
+    def gin_files(self) -> frozenset[str]:
+        """The paths of the gin files that were given, and of those that they include."""
+        return self._files.sources | self._overrides.sources
+
     def note_as_used(self, keys: Iterable[Key]) -> None:
         """Keeps overrides that the caller has acted on from being reported as unused."""
         self._used_elsewhere = frozenset(keys)

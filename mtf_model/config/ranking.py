@@ -11,7 +11,7 @@ from mtf_model.compat import gin_internals, mesh_graph
 from mtf_model.compat.gin_internals import Key
 from mtf_model.config import reading, search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings, UndefinedMacroError, name_of
-from mtf_model.errors import suggestion
+from mtf_model.errors import UsageError, suggestion
 from mtf_model.notices import say_once
 from mtf_model.plan import settings as plan_settings
 from mtf_model.plan.settings import Settings
@@ -139,20 +139,30 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
         values["layout_rules"] = mesh_graph.rule_pairs(values["layout_rules"])
 
     describes = any(selectors.gives_a_size(key) for layer in layers for key in layer.values)
-    settings = plan_settings.check_settings(values)
     overrides = request.overrides.where(lambda key: key not in request.used_elsewhere)
     given_now = {
         n for layer in (ambient, request.files, request.overrides) for n in _settings_in(layer)
     }
     remembered = frozenset(written.keys() - given_now - request.arguments.keys())
+    if saved:
+        _check_remembered({name: values[name] for name in remembered}, saved)
+    settings = plan_settings.check_settings(values)
     return Configuration(settings, bindings, describes, overrides, written, remembered)
+
+
+def _check_remembered(values: dict[str, Any], saved: SavedConfig) -> None:
+    try:
+        plan_settings.check_settings(values)
+    except UsageError as error:
+        raise UsageError(f"{saved.source} gives a setting that cannot be used: {error}") from None
 
 
 @functools.cache
 def _defaults() -> Bindings:
     """Mesh TensorFlow's defaults, less the settings, for which the constructor has its own."""
     defaults = reading.read_file(search_path.DEFAULTS)
-    return defaults.where(lambda key: key[1] not in selectors.OF_SETTINGS)
+    kept = defaults.where(lambda key: key[1] not in selectors.OF_SETTINGS)
+    return Bindings(kept.values, kept.imports)  # No mistake is to be looked for in that file.
 
 
 def _setting_of(key: Key) -> str | None:

@@ -17,19 +17,12 @@ from typing import Any, NoReturn
 from gin import config_parser
 
 from mtf_model.compat import gin_internals, t5_configurables
-from mtf_model.config import search_path, selectors
+from mtf_model.config import allowed, search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings
 from mtf_model.data.text import read_text
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.notices import say_once
 
-# A directory may come from anywhere, so its config imports only from these packages.
-_TRUSTED = (
-    "mesh_tensorflow.",
-    "mtf_model.layers",
-    "t5.data.preprocessors",
-    "t5.models.mesh_transformer",
-)
 _SLIP = 0.88
 _IGNORED: contextvars.ContextVar[Callable[[str, bool], bool]] = contextvars.ContextVar(
     "ignored", default=lambda selector, is_known: False
@@ -56,7 +49,20 @@ class Unknown:
             "--module_import, or with a gin binding 'import the_module'."
         )
 
-    __deepcopy__ = fail
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        """Fails, since gin copies each value as it passes it to a configurable."""
+        self.fail()
+
+
+class _Forbidden(Unknown):
+    """A reference that a directory may not make. Published configs hold some, unused."""
+
+    def fail(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(
+            f"{self.source} refers to @{self.name}, which is no part of a model. A directory's "
+            "config may call only layers, optimizers, schedules, preprocessors and what your own "
+            "modules define. Remove that binding, or give it yourself with --gin_param."
+        )
 
 
 @contextlib.contextmanager
@@ -101,26 +107,29 @@ class _Reader:
         self._values: dict[gin_internals.Key, Any] = {}
         self._imports: set[str] = set()
         self._skipped: list[str] = []
+        self._sources: set[str] = set()
 
     def read(self, text: str, source: str) -> Bindings:
         self._read(text, (source,))
         if self._skipped:
             names = ", ".join(dict.fromkeys(self._skipped))
             say_once(f"Skipped in {source}, as unknown here and no part of the model: {names}.")
-        return Bindings(self._values, self._imports)
+        return Bindings(self._values, self._imports, self._sources)
 
     def _read(self, text: str, sources: tuple[str, ...]) -> None:
         source = sources[-1]
-        unknown = functools.partial(self._unknown, source=source)
+        if text.strip():
+            self._sources.add(source)
+        stand_in = functools.partial(self._stand_in, source=source)
         try:
-            with gin_internals.parsing(text, unknown) as (statements, do_import):
+            with gin_internals.parsing(text, stand_in) as (statements, do_import):
                 for statement in statements:
                     if isinstance(statement, config_parser.BindingStatement):
                         self._bind(statement, f"{source}, line {statement.location.line_num}")
                     elif isinstance(statement, config_parser.ImportStatement):
                         self._import(statement, do_import, source)
                     elif isinstance(statement, config_parser.IncludeStatement):
-                        path = search_path.find(statement.filename, beside=source)
+                        path = self._included(statement.filename, sources)
                         if path in sources:
                             raise UsageError(f"{source} includes {path} in a circle. Remove one.")
                         self._read(read_text(path), (*sources, path))
@@ -133,7 +142,15 @@ class _Reader:
                 "quotes around text."
             ) from None
 
-    def _unknown(self, name: str, source: str) -> Unknown:
+    def _included(self, name: str, sources: tuple[str, ...]) -> str:
+        if self._origin is Origin.DIRECTORY:
+            return search_path.find_for_a_directory(name, config=sources[0], beside=sources[-1])
+        return search_path.find(name, beside=sources[-1])
+
+    def _stand_in(self, name: str, matches: list[str], source: str) -> Unknown | None:
+        if len(matches) == 1:
+            is_allowed = self._origin is not Origin.DIRECTORY or allowed.may_call(matches[0])
+            return None if is_allowed else _Forbidden(name, source)
         reference = Unknown(name, source)
         if self._origin is Origin.OVERRIDE:
             reference.fail()
@@ -141,7 +158,7 @@ class _Reader:
 
     def _import(self, statement: Any, do_import: Callable[..., None], source: str) -> None:
         module = statement.module
-        if self._origin is Origin.DIRECTORY and not module.startswith(_TRUSTED):
+        if self._origin is Origin.DIRECTORY and not allowed.may_import(module):
             return
         if not self._with_data and module.startswith("t5."):
             return
@@ -165,7 +182,8 @@ class _Reader:
             return
         matches = gin_internals.selectors_matching(selector)
         if len(matches) == 1 and gin_internals.takes(matches[0], parameter):
-            self._values[scope, matches[0], parameter] = value
+            if self._origin is not Origin.DIRECTORY or allowed.may_bind(matches[0]):
+                self._values[scope, matches[0], parameter] = value
             return
 
         if not matches:

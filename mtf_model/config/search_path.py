@@ -4,7 +4,7 @@ import importlib.util
 import os
 import pathlib
 
-from mtf_model import storage
+from mtf_model import confinement, storage
 from mtf_model.compat import gin_internals
 from mtf_model.errors import UsageError, suggestion
 
@@ -55,4 +55,27 @@ def find(name: str, beside: str | None = None) -> str:
     raise UsageError(
         f"The gin file {name!r}{included} is not a file, a preset or one of t5's."
         f"{suggestion(name, known)} The presets are: {', '.join(presets())}."
+    )
+
+
+def find_for_a_directory(name: str, config: str, beside: str) -> str:
+    """Returns the path of a file that a directory's `config` includes, directly or not.
+
+    It must be one of the libraries' gin files, or lie in the directory.
+    """
+    is_a_presets = any(confinement.is_inside(beside, library) for library in FOLDERS)
+    # A Hugging Face model's config is made here, and so has no folder.
+    own = [os.path.dirname(config)] if storage.exists(config) and not is_a_presets else []
+    file = name.removesuffix(".gin") + ".gin"
+    if confinement.is_relative(name):
+        paths = [confinement.to_read(folder, file) for folder in own]
+        paths += [os.path.join(library, file) for library in FOLDERS]
+        if os.path.dirname(name) in ("gin", "models"):
+            paths.append(str(PRESETS / os.path.basename(file)))
+        for path in paths:
+            if path != beside and storage.exists(path):
+                return path
+    raise UsageError(
+        f"{beside} includes {name!r}. A directory's config may include only a preset, one of t5's "
+        "files, or a .gin file in the directory. Copy it there, or remove the line."
     )

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mtf_model import storage
+from mtf_model import confinement, storage
 from mtf_model.data.plain_vocabularies import up_to_the_end
 from mtf_model.data.seqio_classes import counts_as
 from mtf_model.errors import UsageError
@@ -100,6 +100,8 @@ def read_byte_level(path: str, rows: int | None = None) -> ByteLevelVocabulary:
     """Opens a `tokenizer.json`, for a model that has `rows` tokens of its own if that is given."""
     try:
         vocabulary = byte_level(_definition(path), 0)
+    except UsageError:
+        raise
     except Exception as error:  # The library raises plain Exceptions.
         raise UsageError(
             f"{path} is not a GPT-2 tokenizer: {error}. Give a tokenizer.json such as "
@@ -130,7 +132,7 @@ def _definition(path: str) -> str:
     import tokenizers
 
     older = tokenizers.ByteLevelBPETokenizer(
-        *(os.path.join(os.path.dirname(path), n) for n in _OLDER_FILES)
+        *(confinement.to_read(os.path.dirname(path), n) for n in _OLDER_FILES)
     )
     older.add_special_tokens([END_OF_TEXT])
     return str(older.to_str())

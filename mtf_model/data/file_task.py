@@ -1,5 +1,6 @@
 """A task made of data files."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Iterator, Mapping
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.columns import Columns, Example, parse_columns
-from mtf_model.data.files import Files, read_examples
+from mtf_model.data.files import Files, paths_in, read_examples
 from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
 from mtf_model.errors import UsageError, one_of
@@ -59,6 +60,13 @@ class FileTask:
     @property
     def splits(self) -> tuple[str, ...]:
         return tuple(self.files)
+
+    @property
+    def paths(self) -> Iterator[str]:
+        """The files of all splits, less those of a split that has since been removed."""
+        for files in self.files.values():
+            with contextlib.suppress(UsageError):
+                yield from paths_in(files)
 
     @property
     def predict_metric_fns(self) -> list[Metric]:

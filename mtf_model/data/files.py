@@ -51,6 +51,12 @@ def list_files(files: Files) -> list[str | Parallel]:
     raise no_such_file(path)
 
 
+def paths_in(files: Files) -> list[str]:
+    """Returns the path of every file that `read_examples` would open."""
+    sources = list_files(files)
+    return [p for s in sources for p in ((s,) if isinstance(s, str) else (s.inputs, s.targets))]
+
+
 def read_examples(files: Files, columns: Columns | None) -> Iterator[Example]:
     """Yields the examples in order. All of them have inputs, or none do."""
     has_inputs = None

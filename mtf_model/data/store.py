@@ -3,12 +3,12 @@
 import array
 import hashlib
 import json
-import tempfile
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from mtf_model.data.columns import Example
+from mtf_model.data.temporary import temporary_copy
 
 
 class ExampleStore:
@@ -19,15 +19,19 @@ class ExampleStore:
     """
 
     def __init__(self, examples: Iterable[Example]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._offsets = array.array("q", [0])
         digest = hashlib.sha256()
-        for example in examples:
-            record = json.dumps([example.inputs, example.targets]).encode()
-            digest.update(record)
-            self._offsets.append(self._offsets[-1] + self._file.write(record))
+
+        def records() -> Iterator[bytes]:
+            for example in examples:
+                record = json.dumps([example.inputs, example.targets]).encode()
+                digest.update(record)
+                self._offsets.append(self._offsets[-1] + len(record))
+                yield record
+
+        self._file = temporary_copy(records(), "the training data")
+        weakref.finalize(self, self._file.close)
         self.digest = digest.hexdigest()[:16]
 
     def __len__(self) -> int:

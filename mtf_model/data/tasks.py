@@ -4,6 +4,7 @@ seqio and t5 take seconds to import, so they are imported only for a task that n
 """
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.seqio_classes import is_seqios
 from mtf_model.data.tokenizing import Tokenizer, Tokens
-from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
+from mtf_model.data.vocabulary import Vocabularies, files_named_by, open_vocabulary
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.notices import log
 from mtf_model.plan.batch import Lengths
@@ -136,6 +137,18 @@ def _tasks_with_split(provider: Any, split: str) -> list[Any]:
         if task not in found:
             log.info(f"The task {task.name!r} has no split {split!r}, so it is left out.")
     return found
+
+
+def files_of(provider: Any, split: str) -> Iterator[str]:
+    """Yields the files that a task or mixture is known to read. A function's cannot be known."""
+    for task in subtasks(provider):
+        if isinstance(task, FileTask):
+            yield from task.paths
+            yield from task.vocabularies.files if task.vocabularies else ()
+            continue
+        yield from files_named_by([f.vocabulary for f in task.output_features.values()])
+        if is_seqios(task.source, "FileDataSource") and split in task.splits:
+            yield from map(os.fspath, task.source.list_shards(split))
 
 
 def vocabularies_of(provider: Any) -> Vocabularies | None:

@@ -5,14 +5,13 @@ import contextlib
 import gzip
 import io
 import os
-import shutil
 import sys
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from mtf_model import storage
+from mtf_model.data.temporary import temporary_copy
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.notices import log
 
@@ -132,11 +131,12 @@ def _opener(path: str) -> Callable[[], IO[bytes]]:
             raise UsageError(f"{path!r} is a folder. Name a file in it.")
         if not storage.is_local(path) or os.path.isfile(path):
             return lambda: storage.open_binary(path)
+    elif sys.stdin is None:
+        raise UsageError("The file '-' is standard input, which is closed. Name a file instead.")
     # A pipe can be read only once, so it is kept in a file that lives as long as the opener.
-    copy = tempfile.NamedTemporaryFile()  # noqa: SIM115
     with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as pipe:
-        shutil.copyfileobj(pipe, copy)
-    copy.flush()
+        chunks = iter(lambda: pipe.read(_CHUNK), b"")
+        copy = temporary_copy(chunks, "standard input" if path == "-" else path, named=True)
     return lambda: open(copy.name, "rb")
 
 

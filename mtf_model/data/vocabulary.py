@@ -8,11 +8,11 @@ from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
 
-from mtf_model import hub, storage
+from mtf_model import confinement, hub, storage
 from mtf_model.compat import default_vocabulary
 from mtf_model.data import byte_level
 from mtf_model.data.plain_vocabularies import ByteVocabulary, SentencePieceVocabulary
-from mtf_model.data.seqio_classes import is_seqios
+from mtf_model.data.seqio_classes import is_seqios, seqio_class
 from mtf_model.data.text import no_such_file
 from mtf_model.errors import UsageError
 
@@ -25,10 +25,15 @@ _VOCAB_DIVISOR = 128
 
 @dataclasses.dataclass(frozen=True)
 class Vocabularies:
-    """A vocabulary for each side, with the methods of seqio's. They are usually the same one."""
+    """A vocabulary for each side, with the methods of seqio's. They are usually the same one.
+
+    Attributes:
+        files: The paths by which a user named them, which no output may replace.
+    """
 
     inputs: Any
     targets: Any
+    files: tuple[str, ...] = dataclasses.field(default=(), compare=False, kw_only=True)
 
     def same_tokens_as(self, other: "Vocabularies") -> bool:
         """Whether the two agree on what each id means, extra ids aside."""
@@ -47,9 +52,22 @@ def open_vocabulary(vocabulary: Any, rows: int | None = None) -> Vocabularies:
     if isinstance(vocabulary, Vocabularies):
         return vocabulary
     if isinstance(vocabulary, tuple | list) and len(vocabulary) == 2:
-        return Vocabularies(*(_open_one(side, rows) for side in vocabulary))
-    one = _open_one(vocabulary, rows)
-    return Vocabularies(one, one)
+        inputs, targets = (_open_one(side, rows) for side in vocabulary)
+    else:
+        inputs = targets = _open_one(vocabulary, rows)
+    return Vocabularies(inputs, targets, files=tuple(files_named_by(vocabulary)))
+
+
+def files_named_by(vocabulary: Any) -> list[str]:
+    """Returns the paths that `open_vocabulary` might read for what a user gave."""
+    if isinstance(vocabulary, tuple | list):
+        return [path for side in vocabulary for path in files_named_by(side)]
+    if type(vocabulary) is seqio_class("SentencePieceVocabulary"):
+        vocabulary = vocabulary.sentencepiece_model_file
+    if not isinstance(vocabulary, str | os.PathLike):
+        return []
+    path = storage.as_path(vocabulary)
+    return [path, *(os.path.join(path, name) for name in (SENTENCEPIECE_FILE, *byte_level.FILES))]
 
 
 def _open_one(vocabulary: Any, rows: int | None) -> Any:
@@ -94,9 +112,9 @@ def _from_name(name: str, rows: int | None) -> Any:
 
 
 def _file_in(folder: str) -> str:
-    path = os.path.join(folder, SENTENCEPIECE_FILE)
+    path = confinement.to_read(folder, SENTENCEPIECE_FILE)
     is_byte_level = not storage.exists(path) and byte_level.is_in(folder)
-    return os.path.join(folder, byte_level.TOKENIZER_FILE) if is_byte_level else path
+    return confinement.to_read(folder, byte_level.TOKENIZER_FILE) if is_byte_level else path
 
 
 def is_hub_name(name: str) -> bool:
@@ -114,7 +132,7 @@ def read_sentencepiece(path: str, rows: int | None) -> Any:
         return sentencepiece(model, T5_EXTRA_IDS if needs_extra_ids else 0)
     except Exception:  # Protobuf and SentencePiece each raise their own errors.
         raise UsageError(
-            f"vocabulary={path!r} is not a SentencePiece model. Give the binary .model file, and "
+            f"The vocabulary {path} is not a SentencePiece model. Give the binary .model file, and "
             "not the .vocab file."
         ) from None
 

@@ -5,7 +5,8 @@ import math
 import os
 from typing import Any
 
-from mtf_model import storage
+from mtf_model import confinement, overwrites, storage
+from mtf_model.checkpoint import layout
 from mtf_model.errors import UsageError, one_of
 from mtf_model.training.metrics_file import FILE, read_metrics
 
@@ -15,11 +16,13 @@ _COLUMNS = 3
 
 def report(model_dir: str, output_file: str | None = None) -> Any:
     """Returns a matplotlib Figure of the run, and writes it if there is an `output_file`."""
+    if output_file:
+        overwrites.refuse("output_file", [output_file], layout.files_in(model_dir))
+        if confinement.is_inside(output_file, model_dir):
+            confinement.refuse_links(output_file, "choose another output_file")
     records = read_metrics(model_dir)
     if not records:
-        raise UsageError(
-            f"{model_dir!r} has no {FILE} to plot. Train there first, or check the path."
-        )
+        raise _nothing_to_plot(model_dir)
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -61,6 +64,16 @@ def report(model_dir: str, output_file: str | None = None) -> Any:
         )
         storage.write(output_file, _rendered(figure, kind))
     return figure
+
+
+def _nothing_to_plot(model_dir: str) -> UsageError:
+    path = os.path.join(model_dir, FILE)
+    if not storage.exists(path):
+        return UsageError(
+            f"{model_dir!r} has no {FILE} to plot. Train there first, or check the path."
+        )
+    state = "is cut short or damaged" if storage.read_bytes(path).strip() else "is empty"
+    return UsageError(f"{path} {state}, and has no whole line to plot. Restore it from a copy.")
 
 
 def _rendered(figure: Any, kind: str) -> bytes:

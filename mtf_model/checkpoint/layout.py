@@ -1,0 +1,39 @@
+"""The names of a model directory's files. Nothing here loads TensorFlow."""
+
+import os
+import re
+
+from mtf_model import storage
+
+MANIFEST = "mtf_model.json"
+CONFIG = "operative_config.gin"
+POINTER = "checkpoint"
+
+_VOCABULARIES = re.compile(r"(inputs\.)?(spiece\.model|tokenizer\.json)")
+_FILES = re.compile(
+    r"checkpoint|operative_config\.gin|mtf_model\.json|metrics\.jsonl|graph\.pbtxt"
+    f"|{_VOCABULARIES.pattern}"
+    r"|model\.ckpt-\d+\..+|trainer-.+\.lease|events\.out\.tfevents\..+"
+)
+# For damaged checkpoints, profiles, and the results of `Estimator.evaluate`.
+_FOLDERS = re.compile(r"damaged|plugins|eval")
+
+
+def files_in(directory: str) -> list[str]:
+    """Returns the paths in a directory that bear the name of a file that training writes."""
+    return _matching(directory, _FILES)
+
+
+def folders_in(directory: str) -> list[str]:
+    """Returns the paths in a directory that bear the name of a folder that training writes in."""
+    return _matching(directory, _FOLDERS)
+
+
+def is_a_vocabulary(path: str) -> bool:
+    return _VOCABULARIES.fullmatch(os.path.basename(path)) is not None
+
+
+def _matching(directory: str, names: re.Pattern[str]) -> list[str]:
+    return [
+        os.path.join(directory, n) for n in filter(names.fullmatch, storage.names_in(directory))
+    ]

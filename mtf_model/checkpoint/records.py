@@ -1,0 +1,64 @@
+"""What the manifest and a checkpoint's record may hold. Each check raises a ValueError."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_model.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields, whole_number_up_to
+from mtf_model.plan import limits
+from mtf_model.plan.settings import MAX_SEED
+
+_COUNT = whole_number_up_to(2**63 - 1)
+_STEP = whole_number_up_to(limits.STEPS.most)
+_TOKENS = whole_number_up_to(limits.VOCABULARY.most)
+_SIZE = whole_number_up_to(limits.VOCABULARY.most, least=1)
+_FILE = Kind("a file's name", lambda name: TEXT.accepts(name) and name != "")
+_NUMBER = Kind("a number", lambda value: isinstance(value, int | float))
+
+_VOCABULARIES = {
+    "sentencepiece": {"file": _FILE, "extra_ids": _TOKENS, "reverse": TRUTH},
+    "byte_level": {"file": _FILE, "size": _SIZE},
+    "bytes": {"extra_ids": _TOKENS},
+    "ids": {"size": _SIZE, "eos_id": _TOKENS.or_null()},
+    "custom": {},
+}
+_KIND = Kind(f"one of {list(_VOCABULARIES)}", lambda kind: kind in list(_VOCABULARIES))
+
+_RECORD = {
+    "run_start": _STEP,
+    "origin": TEXT.or_null(),
+    "seed": whole_number_up_to(MAX_SEED),
+    "examples_before": _COUNT,
+    "data": OBJECT,
+    "best": OBJECT.or_null(),
+}
+_POSITION = {
+    "stream": TEXT.or_null(),
+    **dict.fromkeys(("epoch", "index", "rows", "examples"), _COUNT),
+}
+_BEST = {"step": _STEP, "metric": TEXT, "value": _NUMBER.or_null()}
+
+
+def check_format(manifest: Mapping[str, Any]) -> None:
+    check_fields(manifest, {"format": whole_number_up_to(2**16, least=1)}, required=True)
+
+
+def check_vocabularies(manifest: Mapping[str, Any]) -> None:
+    if "vocabulary" not in manifest:
+        return
+    check_fields(manifest, {"vocabulary": OBJECT})
+    sides = dict.fromkeys(("inputs", "targets"), OBJECT)
+    check_fields(manifest["vocabulary"], sides, "vocabulary.", required=True)
+    for side in sides:
+        record, within = manifest["vocabulary"][side], f"vocabulary.{side}."
+        check_fields(record, {"kind": _KIND}, within, required=True)
+        check_fields(record, _VOCABULARIES[record["kind"]], within, required=True)
+
+
+def check_record(record: Mapping[str, Any]) -> None:
+    check_fields(record, _RECORD)
+    position = record.get("data", {})
+    check_fields(position, _POSITION, "data.")
+    if strays := position.keys() - _POSITION.keys():
+        raise ValueError(f"data.{min(strays)} is no part of a place in the data")
+    if record.get("best"):
+        check_fields(record["best"], _BEST, "best.", required=True)
