@@ -17,7 +17,7 @@ import pytest
 import seqio
 import toy
 
-from mtf_model import MtfModel, TrainingError, UsageError, register_task
+from mtf_model import TrainingError, UsageError, register_task
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.data import packing
 from mtf_model.inference import scoring
@@ -381,8 +381,8 @@ def test_epochs_from_a_directorys_own_checkpoint_are_extra(data, tmp_path):
 
 
 def test_a_run_says_where_its_weights_come_from(undisturbed, data, tmp_path, notices):
-    MtfModel(tmp_path).train("toy", 4, init_checkpoint=undisturbed / "model.ckpt-4")
-    assert f"Starting from the weights of {undisturbed}/model.ckpt-4." in notices
+    model(tmp_path, data).train("toy", 5, init_checkpoint=undisturbed / "model.ckpt-4")
+    assert f"The weights come from {undisturbed}/model.ckpt-4." in " ".join(notices)
 
 
 @pytest.mark.parametrize("target", ["rot\nblau", "rot\tblau", "rot  blau", "\uff52ot"])

@@ -118,7 +118,7 @@ class PipelineModel:
         position = Position(examples=start.record.get("data", {}).get("examples", 0))
         batches_from = functools.partial(examples.shuffled, self._plan.batch_size, seed)
         check_room(directory, self._plan, built.variables)
-        start.announce()
+        log.info(start.provenance)
         supervision = supervised(directory, start, settings, facts, directory.describe_as_list)
         with explaining_failures(self._plan), supervision as monitor:
             batches = batches_from(position)

@@ -120,7 +120,7 @@ class Run:
         built = self._outline(signature, last_step)
         state = start.state(built.variables, self._prepared.network.bindings, self._seed)
         check_room(self._directory, self._prepared.plan, built.variables)
-        start.announce()
+        log.info(start.provenance)
         end = 2**31 - 1 if last_step is None else last_step
         monitor = stack.enter_context(self._supervised(self._facts(built, end), None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
@@ -203,15 +203,16 @@ class Run:
         prepared.announce()
         for sentence in prepared.configuration.unused_overrides():
             log.warning(sentence)
-        self._start.announce()
         if last_step == self._start.step:
+            log.info(self._start.provenance)
             return
         parameters = sum(v.size for v in built.variables.values() if v.trainable)
         log.info(
             f"Training {parameters:,} parameters on {stream.source.name}, "
             f"{'resuming ' * self._start.is_resumed}from step {self._start.step} "
             f"to {last_step}, with "
-            f"{counted(prepared.plan.batch_size, 'row')} a batch. Compiling first."
+            f"{counted(prepared.plan.batch_size, 'row')} a batch. "
+            f"{self._start.provenance} Compiling first."
         )
 
 

@@ -54,13 +54,12 @@ class Start:
     def step(self) -> int:
         return self.model.step if self.model else 0
 
-    def announce(self) -> None:
-        """Says where the first weights come from."""
+    @property
+    def provenance(self) -> str:
+        """A sentence that says where the first weights come from."""
         if self.model is None:
-            log.info("Starting from random weights.")
-        else:
-            verb = "Resuming" if self.is_resumed else "Starting"
-            log.info(f"{verb} from the weights of {self.model.weights.origin}.")
+            return "The weights start at random."
+        return f"The weights come from {self.model.weights.origin}."
 
     def state(self, variables: Variables, bindings: Bindings, seed: int) -> Weights:
         """Returns each variable's first value, or refuses weights that do not fit."""
@@ -132,7 +131,7 @@ def _last_whole_checkpoint(directory: ModelDirectory) -> Start:
 def _selected(weights: Weights, variables: Variables, bindings: Bindings) -> Weights:
     """Applies Mesh TensorFlow's gin hooks, which choose and rename what a checkpoint gives."""
     pattern = bindings.take(selectors.MODEL_FN, "init_variable_filter") or ""
-    with bindings.active():
+    with bindings.blamed_for("init_checkpoint_variable_mapping or should_load_variable"):
         wanted = filter(mtf_utils.should_load_variable, variables)
         theirs = {name: mtf_utils.init_checkpoint_variable_mapping(name) for name in wanted}
     if not pattern and theirs == {name: name for name in variables}:
