@@ -1,7 +1,10 @@
 """Progress on standard error: a bar in a terminal or notebook, and an occasional line in a log."""
 
+import contextlib
 import logging
+import threading
 import time
+from collections.abc import Iterator
 from typing import Self
 
 from tqdm import tqdm
@@ -11,6 +14,18 @@ from mtf_model.notices import is_watched, log
 _SECONDS_BETWEEN_LINES = 15.0
 # Work that is over sooner than this shows nothing, unless it has figures to report.
 _SECONDS_UNSEEN = 2.0
+
+
+@contextlib.contextmanager
+def waiting(activity: str) -> Iterator[None]:
+    """Says what a person is waiting for, if the wait turns out to be long enough to notice."""
+    timer = threading.Timer(_SECONDS_UNSEEN, log.info, [f"{activity}."])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Progress:

@@ -8,8 +8,14 @@ import tensorflow.compat.v1 as tf
 
 
 class FixedLoop(mtf.Operation):  # type: ignore[misc]
-    """A loop of ours. It runs the operations in `body` `repeats` times, for their `results`."""
+    """A loop of ours. It runs the operations in `body` once for each place in `chunks`.
 
+    An input with that dimension gives its placeholder one chunk, and any other gives it all. The
+    first of the `results` is stacked along `chunks`, and the others are summed.
+    """
+
+    chunks: Any
+    placeholders: Sequence[Any]
     body: Sequence[Any]
     results: Sequence[Any]
     repeats: int
@@ -55,19 +61,6 @@ def inputs_of(operation: Any) -> list[Any]:
     if isinstance(operation, mtf.WhileLoopOperation):
         return [*operation.inputs, operation._cond_output, *operation._body_outputs]
     return [*operation.inputs, *(operation.results if isinstance(operation, FixedLoop) else ())]
-
-
-def drop_unneeded(graph: Any, outputs: Iterable[Any]) -> None:
-    """Removes what no output, variable or assignment needs, which would only slow the tracing."""
-    operations = [operation for operation, _ in walk(graph.operations)]
-    lasting = [op for op in operations if isinstance(op, mtf.Variable | mtf.Assign)]
-    needed = needed_for([*lasting, *(tensor.operation for tensor in outputs)])
-    lists = [graph.operations]
-    for operation in operations:
-        if isinstance(operation, mtf.WhileLoopOperation):
-            lists += [operation._cond_ops, operation._body_ops]
-    for each in lists:
-        each[:] = [operation for operation in each if operation in needed]
 
 
 def downstream(operations: Iterable[Any], tensors: Iterable[Any]) -> list[Any]:

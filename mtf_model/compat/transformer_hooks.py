@@ -19,7 +19,8 @@ join_inputs_and_targets = mtf_utils._dynamic_text2self
 
 
 @contextlib.contextmanager
-def _replaced(holder: Any, name: str, replacement: Any) -> Iterator[None]:
+def replaced(holder: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replaces an attribute for the length of the context."""
     original = getattr(holder, name)
     setattr(holder, name, replacement)
     try:
@@ -41,7 +42,7 @@ def watching_loss(
         watch(logits, targets)
         return compute(context, logits, targets, vocab_dim)
 
-    return _replaced(stack, "_compute_loss", compute_and_watch)
+    return replaced(stack, "_compute_loss", compute_and_watch)
 
 
 def editing_logits(
@@ -56,12 +57,12 @@ def editing_logits(
     def call_and_edit(context: Any, *args: Any, **kwargs: Any) -> Any:
         return edit(context, call(context, *args, **kwargs))
 
-    return _replaced(stack, "_call_internal", call_and_edit)
+    return replaced(stack, "_call_internal", call_and_edit)
 
 
 def wrapping_attention(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Sends dot-product attention through `wrapper(attention, *its_arguments)`."""
-    return _replaced(attention, "attention", functools.partial(wrapper, attention.attention))
+    return replaced(attention, "attention", functools.partial(wrapper, attention.attention))
 
 
 def wrapping_beam_search(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
@@ -70,7 +71,7 @@ def wrapping_beam_search(wrapper: Callable[..., Any]) -> contextlib.AbstractCont
     `Unitransformer.beam_search` drops the scores and all but the best beam, and takes no prompt.
     """
     search = mtf.beam_search.beam_search
-    return _replaced(
+    return replaced(
         mtf.beam_search, "beam_search", lambda *args, **kwargs: wrapper(search, *args, **kwargs)
     )
 
@@ -97,14 +98,14 @@ def steering_beam_search(
             carried[:] = state[len(inputs) :]
             return [*after_step(*body(*state[: len(inputs)])), *carried]
 
-        with _replaced(namespace, "while_loop", while_loop):
+        with replaced(namespace, "while_loop", while_loop):
             final_state.extend(while_loop(go_on, carrying, [*inputs, *carried], **options))
         return final_state
 
-    with _replaced(namespace, "while_loop", loop):
+    with replaced(namespace, "while_loop", loop):
         yield final_state
 
 
 def finite_masks() -> contextlib.AbstractContextManager[None]:
     """Makes attention's masks work in float16 too."""
-    return _replaced(attention, "visibility_mask_to_attention_bias", transformer_parts.mask_as_bias)
+    return replaced(attention, "visibility_mask_to_attention_bias", transformer_parts.mask_as_bias)

@@ -19,7 +19,6 @@ from mtf_model.plan.mesh import Mesh
 from mtf_model.preparation import Prepared
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.placement import devices_for, stage_placements
-from mtf_model.runtime.xla.stacking import Stacks
 
 # Only the schedule's constants depend on where a run ends.
 _ANY_LAST_STEP = 1000
@@ -159,10 +158,8 @@ def _add_compiled(figures: Forecast, prepared: Prepared, built: Outline) -> None
         if plan.stages > 1:
             compiled = compile_stages(built, placements, figures["stages"])
         else:
-            stacks = Stacks.of(built.variables, plan.mesh, settings.autostack)
-            compiled = compiler.read_figures(
-                compiling.compile_training(built, placements[0], stacks)
-            )
+            program, _ = compiling.compile_training(built, placements[0], settings.autostack)
+            compiled = compiler.read_figures(program)
     except jax.errors.JaxRuntimeError as error:
         if (wanted := compiler.bytes_wanted(error)) is None:
             raise

@@ -17,7 +17,7 @@ from mtf_model.plan import pipeline_schedule
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.partition import parameters_of
 from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD
-from mtf_model.runtime.xla.piece_lowering import compile_pieces
+from mtf_model.runtime.xla.compiling import compile_pieces
 from mtf_model.runtime.xla.placement import Placement
 
 _MOST_SLOTS_DRAWN = 28

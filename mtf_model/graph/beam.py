@@ -15,6 +15,7 @@ from mtf_model.graph.attention_cache import AttentionCache
 from mtf_model.graph.decode import prompt_lengths, with_room_to_continue
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built
+from mtf_model.layers.kernels import elementwise
 
 # Beam search marks an empty place with about -INF; no real hypothesis scores near it.
 _NO_HYPOTHESIS = -mtf.beam_search.INF / 2
@@ -23,6 +24,10 @@ _NO_HYPOTHESIS = -mtf.beam_search.INF / 2
 def length_penalty(length: Any, alpha: float) -> Any:
     """Returns what beam search divides a hypothesis's log-likelihood by, to rank it."""
     return ((5.0 + length) / 6.0) ** alpha
+
+
+def _length_penalty(_: Any, alpha: float, length: Any) -> Any:
+    return length_penalty(length, alpha)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +170,5 @@ class BeamSearch:
         last_wanted = mtf.constant(finished_scores.mesh, self.n_best - 1, dtype=tf.int32)
         to_beat = mtf.gather(finished_scores, last_wanted, beam)
         length = step if self.early_stopping else mtf.constant(step.mesh, self.limit)
-        penalty = mtf.cwise(
-            functools.partial(length_penalty, alpha=self.alpha), [mtf.to_float(length)]
-        )
+        penalty = elementwise(_length_penalty, [mtf.to_float(length)], self.alpha)
         return mtf.greater(to_beat, at_best / penalty)

@@ -5,7 +5,7 @@ The functions here lower such a product as a gather, and its gradient as a scatt
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
@@ -17,26 +17,44 @@ from mtf_model.plan.mesh import Mesh
 _SMALLEST_TABLE = 256
 
 
-def use_lookups(graph: Any, mesh: Mesh, on_tpu: bool = False) -> None:
-    """Replaces the one-hot products in an `mtf.Graph` whose table no mesh axis splits by row.
+class Lookup(NamedTuple):
+    """A product that is `other[ids]`, or with `is_gradient` the sums of `other` for each id."""
+
+    ids: Any
+    other: Any
+    is_gradient: bool
+
+
+def lookup_in(operation: Any, mesh: Mesh, on_tpu: bool = False) -> Lookup | None:
+    """Recognises a one-hot product whose table no mesh axis splits by row.
 
     `on_tpu` is for XLA, which can split a gather itself. Gradients then stay products: by the
     compiler's figures a scatter is little quicker, and needs a float32 all-reduce of its own.
     """
-    for operation, _ in mesh_graph.walk(graph.operations):
-        if not isinstance(operation, mtf.EinsumOperation) or len(operation.inputs) != 2:
+    inputs = operation.inputs
+    if not isinstance(operation, mtf.EinsumOperation) or len(inputs) != 2:
+        return None
+    for one_hot, other in (inputs, inputs[::-1]):
+        if not mesh_graph.is_plain_one_hot(one_hot.operation):
             continue
-        for one_hot, other in (operation.inputs, operation.inputs[::-1]):
-            if not mesh_graph.is_plain_one_hot(one_hot.operation):
-                continue
-            (ids,), rows = one_hot.operation.inputs, one_hot.shape.dims[-1]
-            if rows.size < _SMALLEST_TABLE or (mesh.ways(rows.name) > 1 and not on_tpu):
-                continue
-            (output,) = operation.outputs
-            if _is_lookup(ids, rows, table=other, result=output):
-                mesh_graph.lower_with(operation, functools.partial(_gather, ids, other, output))
-            elif not on_tpu and _is_lookup(ids, rows, table=output, result=other):
-                mesh_graph.lower_with(operation, functools.partial(_scatter, ids, other, output))
+        (ids,), rows = one_hot.operation.inputs, one_hot.shape.dims[-1]
+        if rows.size < _SMALLEST_TABLE or (mesh.ways(rows.name) > 1 and not on_tpu):
+            continue
+        (output,) = operation.outputs
+        if _is_lookup(ids, rows, table=other, result=output):
+            return Lookup(ids, other, is_gradient=False)
+        if not on_tpu and _is_lookup(ids, rows, table=output, result=other):
+            return Lookup(ids, other, is_gradient=True)
+    return None
+
+
+def use_lookups(graph: Any, mesh: Mesh) -> None:
+    """Has TensorFlow lower the lookups in an `mtf.Graph` as gathers and scatters."""
+    for operation, _ in mesh_graph.walk(graph.operations):
+        if lookup := lookup_in(operation, mesh):
+            lower = _scatter if lookup.is_gradient else _gather
+            arguments = (lookup.ids, lookup.other, *operation.outputs)
+            mesh_graph.lower_with(operation, functools.partial(lower, *arguments))
 
 
 def _is_lookup(ids: Any, rows: Any, table: Any, result: Any) -> bool:

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph
 from mtf_model.graph.program import Built
+from mtf_model.layers.kernels import elementwise
 from mtf_model.plan.precision import Precision
 
 _FIRST_SCALE, _LARGEST_SCALE = 2.0**15, 2.0**24
@@ -76,9 +77,9 @@ class LossScale:
 
 
 def _chosen(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """Is `mtf.where` for a scalar condition, which that turns into NaN by multiplying."""
-    return mtf.cwise(_select, [if_true, if_false, condition])
+    """Selects by a scalar condition. `mtf.where` multiplies, and so would pass on a NaN."""
+    return elementwise(_select, [if_true, if_false, condition])
 
 
-def _select(if_true: Any, if_false: Any, condition: Any) -> Any:
-    return tf.where_v2(condition, if_true, if_false)
+def _select(xp: Any, if_true: Any, if_false: Any, condition: Any) -> Any:
+    return xp.where(condition, if_true, if_false)

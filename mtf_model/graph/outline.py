@@ -3,10 +3,9 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import gc
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -14,7 +13,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph
-from mtf_model.compat.fingerprint import fingerprint
+from mtf_model.compat.quick_building import building_quickly
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
 from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble, dimensions_of
@@ -71,15 +70,19 @@ class Outline:
 
     Attributes:
         operations: Each `mtf.Operation` that an output or update needs, with its enclosing loops.
-        fingerprint: Returns a digest of what the graph computes, or None if that is not known.
+        graph: The `mtf.Graph`.
+        placeholders: The `tf.Tensor` that the graph imports for each feature.
+        step: The placeholder that schedules and optimizers find as TensorFlow's global step.
     """
 
     program: Program
     signature: Signature
     variables: Variables
     operations: Sequence[tuple[Any, tuple[Any, ...]]]
-    fingerprint: Callable[[], str | None]
     built: Built
+    graph: Any
+    placeholders: Mapping[str, Any]
+    step: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +95,7 @@ class _Master:
 
 
 @contextlib.contextmanager
-def without_tf_variables() -> Iterator[None]:
+def _without_tf_variables() -> Iterator[None]:
     """Keeps the `mtf.Variable`s made in this context from making TensorFlow variables."""
 
     def get(getter: Any, name: str, initializer: Any = None, **_: Any) -> _Master:
@@ -117,13 +120,15 @@ def without_collecting() -> Iterator[None]:
 @without_collecting()
 def outline(program: Program, signature: Signature) -> Outline:
     """Builds a program, and refuses it if its mesh cannot split it evenly."""
-    with tf.Graph().as_default() as tf_graph, without_tf_variables():
+    with tf.Graph().as_default(), _without_tf_variables():
         step = tf.placeholder(tf.int64, [])
         tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, step)
         features = {name: tf.placeholder(s.dtype, s.shape, name) for name, s in signature.items()}
         graph = mtf.Graph()
         try:
-            built = assemble(program, mtf.Mesh(graph, "mesh"), features, step, step)
+            # One thread at a time can have bindings active.
+            with program.network.bindings.active(), building_quickly():
+                built = assemble(program, mtf.Mesh(graph, "mesh"), features)
         except UsageError:
             raise
         except (
@@ -154,12 +159,8 @@ def outline(program: Program, signature: Signature) -> Outline:
         for variable in graph.all_variables
     }
     needed = mesh_graph.needed_for([*built.updates, *(t.operation for t in built.outputs.values())])
-    digest = functools.cache(
-        functools.partial(fingerprint, [op for op, _ in operations], tf_graph, dict(built.outputs))
-    )
-    return Outline(
-        program, signature, variables, [p for p in operations if p[0] in needed], digest, built
-    )
+    operations = [pair for pair in operations if pair[0] in needed]
+    return Outline(program, signature, variables, operations, built, graph, features, step)
 
 
 def _check_layout(program: Program, shapes: set[Any]) -> None:

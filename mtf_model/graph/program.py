@@ -9,7 +9,6 @@ import numpy as np
 
 from mtf_model.compat import transformer_hooks
 from mtf_model.config.bindings import Bindings
-from mtf_model.graph import randomness
 from mtf_model.graph.network import Features
 from mtf_model.layers.cuts import Cuts
 from mtf_model.plan.mesh import Mesh
@@ -111,17 +110,13 @@ def signature_of(batch: Mapping[str, Any]) -> Signature:
     }
 
 
-def assemble(
-    program: Program, mesh: Any, features: Mapping[str, Any], step: Any, seed: Any
-) -> Built:
+def assemble(program: Program, mesh: Any, features: Mapping[str, Any]) -> Built:
     """Builds a program on an `mtf.Mesh`, ready to be lowered.
 
     Args:
         program: What to build.
         mesh: An `mtf.Mesh` on a new `mtf.Graph`.
         features: `tf.Tensor`s of known shapes, whole rather than sliced.
-        step: A scalar integer `tf.Tensor`. It and `seed` key all random numbers.
-        seed: The same.
     """
     imported = {
         name: mtf.import_fully_replicated(mesh, features[name], _shape(spec), name=name)
@@ -131,7 +126,6 @@ def assemble(
         built = program.build(imported)
     # Only a tensor that no mesh axis splits can leave a TPU.
     outputs = {name: mtf.anonymize(tensor) for name, tensor in built.outputs.items()}
-    randomness.key_all(mesh.graph, step, seed, built.staging and built.staging.microbatch)
     return dataclasses.replace(built, outputs=outputs)
 
 

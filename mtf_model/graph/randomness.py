@@ -8,6 +8,7 @@ is the same on every device and which a partitioner can split.
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,13 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph
 from mtf_model.errors import UsageError
+from mtf_model.layers.kernels import Kernel
 
 # The shifts and multipliers of MurmurHash3's finalizer, which permutes the 32-bit integers.
 _ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
 _LAST_SHIFT = 16
 # The bits that each format holds exactly, so that no draw rounds up to 1.
-_BITS = {tf.bfloat16: 8, tf.float16: 11}
+_BITS = {"bfloat16": 8, "float16": 11}
 
 
 def name_key(name: str) -> int:
@@ -29,63 +31,86 @@ def name_key(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=4).digest()) >> 1
 
 
-def key_all(graph: Any, step: Any, seed: Any, microbatch: Any = None) -> None:
-    """Makes every random operation in an `mtf.Graph` lower to a keyed draw.
+def draw_of(operation: Any) -> tuple[Kernel, list[Any]]:
+    """Returns the kernel of an `mtf.RandomOperation`, and its offset and scale.
 
-    A graph for one `microbatch` draws what that turn of a loop over all of them would.
+    The kernel takes `(offset, scale, name_key, seed, step, *iterations)`, with an iteration for
+    each loop around the operation, outermost first.
     """
-    key = _folded(_mixed(tf.cast(seed, tf.uint32)), step)
+    function, options = mesh_graph.distribution(operation)
+    (output,) = operation.outputs
+    if function is tf.random.normal:
+        kind, placing = "normal", [options.get("mean", 0.0), options.get("stddev", 1.0)]
+    elif function is tf.random.uniform:
+        low, high = options.get("minval", 0), options.get("maxval")
+        kind = "integer" if output.dtype.is_integer else "uniform"
+        placing = [low, (1 if high is None else high) - low]
+    else:
+        raise UsageError(
+            f"The operation {operation.name} draws from a distribution that cannot be "
+            "seeded. Build it from mtf.random_uniform or mtf.random_normal."
+        )
+    return Kernel(_draw, kind, tuple(output.shape.to_integer_list), output.dtype.name), placing
+
+
+def key_all(graph: Any, step: Any, seed: Any) -> None:
+    """Makes every random operation in an `mtf.Graph` lower to a keyed draw in TensorFlow."""
     iteration_of = functools.cache(mesh_graph.count_iterations)
     for operation, loops in list(mesh_graph.walk(graph.operations)):
         if isinstance(operation, mtf.RandomOperation):
-            if mesh_graph.distribution(operation)[0] not in (tf.random.normal, tf.random.uniform):
-                raise UsageError(
-                    f"The operation {operation.name} draws from a distribution that cannot be "
-                    "seeded. Build it from mtf.random_uniform or mtf.random_normal."
-                )
-            iterations = [*filter(None, [microbatch]), *map(iteration_of, loops)]
-            mesh_graph.lower_with(operation, functools.partial(_lower, operation, key, iterations))
+            lower = functools.partial(_lower, operation, seed, step, [*map(iteration_of, loops)])
+            mesh_graph.lower_with(operation, lower)
 
 
-def _lower(operation: Any, key: Any, iterations: Sequence[Any], lowering: Any) -> None:
-    for iteration in iterations:
-        key = _folded(key, lowering.tensors[iteration].tensor_list[0])
-    (output,) = operation.outputs
-    index = tf.reshape(tf.range(output.size), output.shape.to_integer_list)
-    # The name is mixed in first, so that no two draws are one sequence at different offsets.
+def _lower(operation: Any, seed: Any, step: Any, iterations: Sequence[Any], lowering: Any) -> None:
+    (output,), (kernel, placing) = operation.outputs, draw_of(operation)
     name = tf.constant(name_key(operation.name), tf.uint32)
-    bits = _folded(_folded(name, index), key)
-    values = _distributed(bits, output.dtype, *mesh_graph.distribution(operation))
+    counters = [lowering.tensors[iteration].tensor_list[0] for iteration in iterations]
+    values = kernel(*placing, name, seed, step, *counters)
     lowering.set_tensor_lowering(
         output, lowering.mesh_impl(output).import_tf_tensor(output, values)
     )
 
 
-def _folded(key: Any, value: Any) -> Any:
-    return _mixed(tf.bitwise.bitwise_xor(key, tf.cast(value, tf.uint32)))
+def _draw(
+    xp: Any,
+    kind: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    offset: Any,
+    scale: Any,
+    name: Any,
+    seed: Any,
+    *counters: Any,
+) -> Any:
+    key = _mixed(xp, xp.astype(seed, "uint32"))
+    for counter in counters:
+        key = _folded(xp, key, counter)
+    index = xp.reshape(xp.arange(math.prod(shape)), shape)
+    # The name is mixed in first, so that no two draws are one sequence at different offsets.
+    bits = _folded(xp, _folded(xp, name, index), key)
 
+    def top(count: int, dtype: str) -> Any:
+        shifted = xp.right_shift(bits, xp.scalar(32 - count, "uint32"))
+        return xp.astype(xp.astype(shifted, "int32"), dtype)
 
-def _mixed(bits: Any) -> Any:
-    for shift, multiplier in _ROUNDS:
-        bits = tf.multiply(_shifted_in(bits, shift), tf.constant(multiplier, tf.uint32))
-    return _shifted_in(bits, _LAST_SHIFT)
-
-
-def _shifted_in(bits: Any, shift: int) -> Any:
-    return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, shift))
-
-
-def _top(bits: Any, count: int, dtype: Any) -> Any:
-    return tf.cast(tf.cast(tf.bitwise.right_shift(bits, 32 - count), tf.int32), dtype)
-
-
-def _distributed(bits: Any, dtype: Any, function: Any, options: dict[str, Any]) -> Any:
-    if function is tf.random.normal:
-        standard = tf.math.ndtri((_top(bits, 23, tf.float32) + 0.5) * 2.0**-23)
-        return tf.cast(standard, dtype) * options.get("stddev", 1.0) + options.get("mean", 0.0)
-    low, high = options.get("minval", 0), options.get("maxval")
-    if dtype.is_integer:
-        return low + _top(bits, 31, dtype) % (high - low)
+    if kind == "normal":
+        return xp.astype(xp.ndtri((top(23, "float32") + 0.5) * 2.0**-23), dtype) * scale + offset
+    if kind == "integer":
+        return top(31, dtype) % scale + offset
     count = _BITS.get(dtype, 24)
-    values = _top(bits, count, dtype) * 2.0**-count
-    return values if high is None and low == 0 else low + values * ((high or 1) - low)
+    return top(count, dtype) * 2.0**-count * scale + offset
+
+
+def _folded(xp: Any, key: Any, value: Any) -> Any:
+    return _mixed(xp, xp.bitwise_xor(key, xp.astype(value, "uint32")))
+
+
+def _mixed(xp: Any, bits: Any) -> Any:
+    for shift, multiplier in _ROUNDS:
+        bits = _shifted_in(xp, bits, shift) * xp.scalar(multiplier, "uint32")
+    return _shifted_in(xp, bits, _LAST_SHIFT)
+
+
+def _shifted_in(xp: Any, bits: Any, shift: int) -> Any:
+    return xp.bitwise_xor(bits, xp.right_shift(bits, xp.scalar(shift, "uint32")))

@@ -11,6 +11,7 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 from mtf_model.graph.network import Features
+from mtf_model.layers.kernels import Kernel
 
 # The bits of a float32 below its sign and the top of its exponent, which is clear below 2.0.
 _BITS_OF_A_PROBABILITY = 30
@@ -34,42 +35,44 @@ class Sampler:
         whole = mtf.rename_dimension(scaled, vocab.name, "whole_vocab")
         rows = mtf.Shape(whole.shape.dims[:-1])
         return mtf.slicewise(
-            self._choose,
+            Kernel(_choose, self.top_k, self.uses_top_p),
             [whole, mtf.broadcast(draws, rows), mtf.broadcast(features["top_p"], rows)],
             output_shape=rows,
             output_dtype=tf.int32,
             splittable_dims=rows.dims,
         )
 
-    def _choose(self, logits: Any, draws: Any, top_p: Any) -> Any:
-        weights = tf.nn.softmax(logits)
-        if self.top_k is not None and self.top_k < logits.shape[-1]:
-            weights = _at_least(weights, tf.math.top_k(weights, self.top_k).values[..., -1:])
-        if self.uses_top_p:
-            weights = _at_least(weights, _nucleus_floor(weights, top_p[..., tf.newaxis]))
-        cumulative = tf.cumsum(weights, axis=-1)
-        # Rounding can make a running sum creep over a token of weight 0, so those are ruled out.
-        allowed = weights > 0
-        total = tf.reduce_max(tf.where_v2(allowed, cumulative, 0.0), axis=-1, keepdims=True)
-        reached = tf.logical_and(allowed, cumulative >= draws[..., tf.newaxis] * total)
-        size = int(logits.shape[-1])
-        return tf.reduce_min(tf.where_v2(reached, tf.range(size), size - 1), axis=-1)
+
+def _choose(
+    xp: Any, top_k: int | None, uses_top_p: bool, logits: Any, draws: Any, top_p: Any
+) -> Any:
+    weights, size = xp.softmax(logits), xp.shape(logits)[-1]
+    if top_k is not None and top_k < size:
+        weights = _at_least(xp, weights, xp.largest(weights, top_k)[..., -1:])
+    if uses_top_p:
+        weights = _at_least(xp, weights, _nucleus_floor(xp, weights, top_p[..., None]))
+    cumulative = xp.cumsum(weights, -1)
+    # Rounding can make a running sum creep over a token of weight 0, so those are ruled out.
+    allowed = weights > 0
+    total = xp.max(xp.where(allowed, cumulative, 0.0), -1, keepdims=True)
+    reached = allowed & (cumulative >= draws[..., None] * total)
+    return xp.min(xp.where(reached, xp.arange(size), size - 1), -1)
 
 
-def _at_least(weights: Any, floor: Any) -> Any:
-    return tf.where_v2(weights >= floor, weights, 0.0)
+def _at_least(xp: Any, weights: Any, floor: Any) -> Any:
+    return xp.where(weights >= floor, weights, 0.0)
 
 
-def _nucleus_floor(weights: Any, top_p: Any) -> Any:
+def _nucleus_floor(xp: Any, weights: Any, top_p: Any) -> Any:
     """Returns the largest weight such that those at or above it hold `top_p` of the total.
 
     Positive floats sort as their bit patterns do, so the answer is found exactly, a bit at a
     time. That is far quicker than sorting a vocabulary.
     """
-    needed = top_p * tf.reduce_sum(weights, axis=-1, keepdims=True)
-    floor = tf.zeros_like(needed, tf.int32)
+    needed = top_p * xp.sum(weights, -1, keepdims=True)
+    floor = xp.zeros(xp.shape(needed), "int32")
     for bit in reversed(range(_BITS_OF_A_PROBABILITY)):
         raised = floor + (1 << bit)
-        kept = _at_least(weights, tf.bitcast(raised, tf.float32))
-        floor = tf.where_v2(tf.reduce_sum(kept, axis=-1, keepdims=True) >= needed, raised, floor)
-    return tf.bitcast(floor, tf.float32)
+        kept = _at_least(xp, weights, xp.bitcast(raised, "float32"))
+        floor = xp.where(xp.sum(kept, -1, keepdims=True) >= needed, raised, floor)
+    return xp.bitcast(floor, "float32")

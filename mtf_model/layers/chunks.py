@@ -46,11 +46,7 @@ def _placeholder(like: Any, without: Any = None) -> Any:
 
 
 class _Loop(mesh_graph.FixedLoop):
-    """Runs `body` for each place in `chunks`.
-
-    An input with that dimension gives its placeholder one chunk, and any other gives it all. The
-    first of the `results` is stacked along `chunks`, and the others are summed.
-    """
+    """The loop over chunks, with its gradient and its lowering to TensorFlow."""
 
     def __init__(
         self,

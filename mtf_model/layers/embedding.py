@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import transformer_parts
 from mtf_model.layers.examples import example_starts, take
+from mtf_model.layers.kernels import Kernel
 from mtf_model.layers.markers import Resplit
 from mtf_model.layers.options import Layers
 
@@ -81,12 +82,14 @@ def _separators_before(ids: Any, separator: int, context: Any) -> Any:
         return mtf.to_int32(count)
 
     length = context.length_dim
-    running = mtf.slicewise(_running_sum, [is_separator], splittable_dims=ids.shape.dims[:-1])
+    running = mtf.slicewise(
+        Kernel(_sum_of_earlier), [is_separator], splittable_dims=ids.shape.dims[:-1]
+    )
     if context.mode == "first_part":
         context.record_new_states([mtf.gather(running, context.initial_position, length)])
     starts = example_starts(context, context.sequence_id)
     return mtf.to_int32(running - take(running, starts, length, (ids.shape - length).dims))
 
 
-def _running_sum(x: Any) -> Any:
-    return tf.cumsum(x, axis=-1, exclusive=True)
+def _sum_of_earlier(xp: Any, x: Any) -> Any:
+    return xp.cumsum(x, -1) - x

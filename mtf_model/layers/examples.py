@@ -1,10 +1,11 @@
 """Where each example lies in a packed row, at a cost that is linear in the length."""
 
-import functools
 from typing import Any
 
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
+
+from mtf_model.layers.kernels import Kernel
 
 
 def example_starts(context: Any, sequence_id: Any) -> Any:
@@ -29,7 +30,7 @@ def take(x: Any, indices: Any, dim: Any, batch_dims: list[Any]) -> Any:
     rest = (x.shape - batch_dims - dim).dims
     indices = mtf.broadcast(indices, [*batch_dims, *(indices.shape - batch_dims)])
     return mtf.slicewise(
-        functools.partial(_gather, len(batch_dims)),
+        Kernel(_gather, len(batch_dims)),
         [mtf.broadcast(x, [*batch_dims, dim, *rest]), indices],
         output_shape=indices.shape + rest,
         splittable_dims=[*batch_dims, *rest],
@@ -37,6 +38,5 @@ def take(x: Any, indices: Any, dim: Any, batch_dims: list[Any]) -> Any:
     )
 
 
-def _gather(batch_rank: int, x: Any, indices: Any) -> Any:
-    inside = tf.clip_by_value(indices, 0, x.shape[batch_rank] - 1)
-    return tf.gather(x, inside, axis=batch_rank, batch_dims=batch_rank)
+def _gather(xp: Any, batch_rank: int, x: Any, indices: Any) -> Any:
+    return xp.gather(x, xp.clip(indices, 0, xp.shape(x)[batch_rank] - 1), batch_rank)

@@ -7,6 +7,7 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 from mtf_model.errors import UsageError
+from mtf_model.layers.kernels import Kernel
 
 
 def fused_layer_norm(
@@ -17,7 +18,7 @@ def fused_layer_norm(
 
 
 def mixed_fused_layer_norm(x: Any, dims: Any, scale: Any, bias: Any, epsilon: float = 1e-6) -> Any:
-    """Is `fused_layer_norm` with an output in the dtype of `scale`."""
+    """Works as `fused_layer_norm` does, with an output in the dtype of `scale`."""
     if scale is None or bias is None:
         raise UsageError(
             "mixed_fused_layer_norm takes its output's dtype from its parameters, so it needs both "
@@ -39,11 +40,11 @@ def _fused(x: Any, dims: list[Any], scale: Any, bias: Any, epsilon: float, dtype
         mtf.transpose(p, [d for d in x.shape.dims if d in p.shape.dims]) for p in (scale, bias)
     )
     axes, not_in_scale, not_in_bias = [
-        [axis for axis, d in enumerate(x.shape.dims) if d not in shape.dims]
+        tuple(axis for axis, d in enumerate(x.shape.dims) if d not in shape.dims)
         for shape in (others, scale.shape, bias.shape)
     ]
     return mtf.slicewise(
-        functools.partial(_forward, axes, not_in_scale, not_in_bias, epsilon, dtype),
+        Kernel(_forward, axes, not_in_scale, not_in_bias, epsilon, dtype.name),
         [x, scale, bias],
         output_shape=[x.shape, others, others],
         output_dtype=[dtype, tf.float32, tf.float32],
@@ -54,24 +55,25 @@ def _fused(x: Any, dims: list[Any], scale: Any, bias: Any, epsilon: float, dtype
 
 
 def _forward(
-    axes: list[int],
-    not_in_scale: list[int],
-    not_in_bias: list[int],
+    xp: Any,
+    axes: tuple[int, ...],
+    not_in_scale: tuple[int, ...],
+    not_in_bias: tuple[int, ...],
     epsilon: float,
-    dtype: Any,
+    dtype: str,
     x: Any,
     scale: Any,
     bias: Any,
 ) -> tuple[Any, Any, Any]:
-    wide = tf.cast(x, tf.float32)
-    mean, variance = tf.nn.moments(wide, axes, keepdims=True)
-    inverse = tf.math.rsqrt(variance + epsilon)
-    y = (wide - mean) * inverse * _widened(scale, not_in_scale) + _widened(bias, not_in_bias)
-    return tf.cast(y, dtype), tf.squeeze(mean, axes), tf.squeeze(inverse, axes)
+    def widened(parameter: Any, lacking: tuple[int, ...]) -> Any:
+        return functools.reduce(xp.expand_dims, lacking, xp.astype(parameter, "float32"))
 
-
-def _widened(parameter: Any, axes: list[int]) -> Any:
-    return functools.reduce(tf.expand_dims, axes, tf.cast(parameter, tf.float32))
+    wide = xp.astype(x, "float32")
+    mean = xp.mean(wide, axes, keepdims=True)
+    centred = wide - mean
+    inverse = xp.rsqrt(xp.mean(centred * centred, axes, keepdims=True) + epsilon)
+    y = centred * inverse * widened(scale, not_in_scale) + widened(bias, not_in_bias)
+    return xp.astype(y, dtype), xp.squeeze(mean, axes), xp.squeeze(inverse, axes)
 
 
 def _gradient(operation: Any, dy: Any, *_: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """Operations that change no value, and tell a compiler when and where tensors should exist.
 
-As they stand they pass their inputs through. `graph/markers.py` turns them into XLA's own.
+TensorFlow passes their inputs through. The xla runtime has a rule for each.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,5 @@
 """AdamW (Loshchilov and Hutter, 2019). Mesh TensorFlow's Adam leaves its moments biased."""
 
-import functools
 import math
 import re
 from typing import Any
@@ -9,6 +8,7 @@ import gin
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
+from mtf_model.layers.kernels import elementwise
 from mtf_model.layers.learning_rate_schedules import warmup_cosine
 
 
@@ -52,13 +52,13 @@ class AdamW(mtf.optimize.Optimizer):  # type: ignore[misc]
             moment = slot(name, var.shape)
             new = moment * beta + value * (1 - beta)
             assignments.append(mtf.assign(moment, new))
-            unbiased.append(new / mtf.cwise(functools.partial(_filled, beta), [steps]))
+            unbiased.append(new / elementwise(_bias_correction, [steps], beta) if beta else new)
         update = unbiased[0] / (mtf.sqrt(unbiased[1]) + self._epsilon)
         if self._weight_decay and not re.search(self._no_decay, var.name):
             update += mtf.to_float(var.value) * self._weight_decay
         return [*assignments, mtf.assign_sub(var, update * self._rate)]
 
 
-def _filled(beta: float, steps: Any) -> Any:
+def _bias_correction(xp: Any, beta: float, steps: Any) -> Any:
     """Returns `1 - beta ** steps`, without the rounding of a difference of near equals."""
-    return -tf.math.expm1(steps * math.log(beta)) if beta else tf.ones_like(steps)
+    return -xp.expm1(steps * math.log(beta))

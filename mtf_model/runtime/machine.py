@@ -8,7 +8,7 @@ import tensorflow as tf
 from mtf_model.compat import jax_devices
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
-from mtf_model.runtime.estimator.runtime import EstimatorRuntime
+from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Runtime
 from mtf_model.runtime.xla.runtime import XlaRuntime
 
@@ -34,5 +34,8 @@ class ThisMachine:
 
 def runtime_for(plan: Plan, settings: Settings, model_dir: str) -> Runtime:
     if plan.runtime == "estimator":
+        plan.check_devices(hosts.count())
+        from mtf_model.runtime.estimator.runtime import EstimatorRuntime  # It is slow to import.
+
         return EstimatorRuntime(plan, settings, model_dir)
     return XlaRuntime(plan, settings)

@@ -1,6 +1,7 @@
 """Lowers a program in an Estimator's `model_fn`, and moves values in and out of its variables."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.checkpoint.bundle import groups_of
 from mtf_model.checkpoint.weights import Weights
-from mtf_model.graph import lookups, markers
+from mtf_model.compat import mesh_graph, xla_markers
+from mtf_model.graph import lookups, randomness
 from mtf_model.graph.program import Program, assemble
+from mtf_model.layers.markers import Barrier
 from mtf_model.plan.settings import Settings
 
 _BYTES_PER_TRANSFER = 2**28
@@ -91,10 +94,11 @@ def lower(
     # updates race against its reads.
     with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
         mesh = mtf.Mesh(mtf.Graph(), "mesh", placer)
-        built = assemble(program, mesh, features, step, seed)
+        built = assemble(program, mesh, features)
+        randomness.key_all(mesh.graph, step, seed)
         masters = {variable.name: variable.get_master() for variable in mesh.graph.all_variables}
         if on_tpu:
-            markers.use_barriers(mesh.graph)
+            _use_barriers(mesh.graph)
         else:
             lookups.use_lookups(mesh.graph, network.mesh)
         with network.bindings.active():
@@ -105,6 +109,14 @@ def lower(
         [lowering.lowered_operation(update) for update in built.updates],
         masters,
     )
+
+
+def _use_barriers(graph: Any) -> None:
+    """Turns each `Barrier` into XLA's own, for a graph that the TPU's compiler will get."""
+    for operation, _ in mesh_graph.walk(graph.operations):
+        if isinstance(operation, Barrier):
+            lower = functools.partial(operation.lower_as, xla_markers.barrier)
+            mesh_graph.lower_with(operation, lower)
 
 
 def _tpu_mesh(network: Any, context: Any, model_parallelism: Any) -> tuple[Any, Any]:

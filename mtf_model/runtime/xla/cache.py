@@ -10,18 +10,21 @@ import importlib.metadata
 import os
 import pathlib
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import tensorflow as tf
 
 import mtf_model
 from mtf_model import storage
+from mtf_model.compat import jax_cache
 from mtf_model.runtime import hosts
 
 _MOST_LOWERED_PROGRAMS = 500
 _MOST_COMPILED_BYTES = 2 * 2**30
 _DIGEST_BYTES = 32
+_OPTIONS_OF_LOWERING = ("jax_default_matmul_precision", "jax_use_shardy_partitioner")
 
 
 def folder() -> pathlib.Path | None:
@@ -33,12 +36,15 @@ def folder() -> pathlib.Path | None:
     ).expanduser()
 
 
-def lowered(key: str | None, lower: Callable[[], jax.export.Exported]) -> jax.export.Exported:
+def lowered(key: str, lower: Callable[[], jax.export.Exported]) -> jax.export.Exported:
     """Returns the program stored under a key. One that is absent or damaged is lowered afresh."""
     root = folder()
-    if key is None or root is None:
+    if root is None:
         return lower()
-    path = root / "lowered" / hashlib.sha256(f"{_code_version()}/{key}".encode()).hexdigest()
+    options = [jax.config.values[name] for name in _OPTIONS_OF_LOWERING]
+    path = (
+        root / "lowered" / hashlib.sha256(f"{_code_version()}/{options}/{key}".encode()).hexdigest()
+    )
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
@@ -53,6 +59,14 @@ def lowered(key: str | None, lower: Callable[[], jax.export.Exported]) -> jax.ex
             old.unlink()
     # Read back, so that JAX's cache is given the same program now as on the next start.
     return jax.export.deserialize(serialized)
+
+
+def compiled(
+    program: jax.stages.Lowered, options: Mapping[str, Any] | None = None
+) -> jax.stages.Compiled:
+    """Compiles a program, or loads it from JAX's cache. A damaged entry there is replaced."""
+    with jax_cache.replacing_damaged_entries():
+        return program.compile(dict(options) if options else None)
 
 
 def keep_compiled_programs() -> None:

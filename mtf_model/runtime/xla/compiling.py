@@ -1,19 +1,21 @@
-"""Compiles a lowered program for a placement, with or without the devices being there."""
+"""Compiles a program for a placement, with or without the devices being there."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from mtf_model.graph.outline import Outline
-from mtf_model.graph.program import Batch
+from mtf_model.graph.pieces import Piece, pieces_of
+from mtf_model.graph.program import Batch, dimensions_of
 from mtf_model.layers.markers import ToHost
-from mtf_model.runtime.xla.lowering import lower_inference, lower_training
+from mtf_model.progress import waiting
+from mtf_model.runtime.xla import cache
+from mtf_model.runtime.xla.lowering.programs import lower_inference, lower_piece, lower_training
 from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.stacking import Stacks
 from mtf_model.runtime.xla.weight_forms import Forms
-from mtf_model.runtime.xla.weight_products import WeightProducts
 
 Arrays = Mapping[str, Any]
 
@@ -21,55 +23,80 @@ Arrays = Mapping[str, Any]
 _SPARING_MEMORY: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limit": 1}
 
 
-def compile_training(outline: Outline, placement: Placement, stacks: Stacks) -> jax.stages.Compiled:
+def compile_training(
+    outline: Outline, placement: Placement, autostack: bool
+) -> tuple[jax.stages.Compiled, Stacks]:
     """Compiles `(buffers, batch, step, seed) -> (buffers, outputs)`, which reuses the buffers."""
-    lowered = lower_training(outline, placement.platform)
+    with waiting("Compiling the train step"):
+        lowered, stacks = lower_training(outline, placement.without_devices(), autostack)
+        arguments = _arguments(lowered, placement)
 
-    def train_step(buffers: Arrays, batch: Arrays, step: Any, seed: Any) -> tuple[Arrays, Arrays]:
-        state = stacks.unstack(buffers)
-        assigned, outputs = lowered.call(state, batch, step, seed)
-        return stacks.stack({**state, **assigned}), outputs
+        def train_step(*arguments: Any) -> Any:
+            return lowered.call(*arguments)
 
-    buffers = {
-        name: abstract_variable(placement, stacks.dimensions(name), outline.variables[name].dtype)
-        for name in stacks.members
-    }
-    results = ({name: buffer.sharding for name, buffer in buffers.items()}, placement.everywhere)
-    jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
-    offloads = any(isinstance(operation, ToHost) for operation, _ in outline.operations)
-    options = _SPARING_MEMORY if offloads and placement.platform == "tpu" else None
-    return jitted.lower(buffers, *abstract_inputs(outline, placement)).compile(options)
+        results = (_shardings(arguments[0]), placement.everywhere)
+        jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
+        offloads = any(isinstance(operation, ToHost) for operation, _ in outline.operations)
+        options = _SPARING_MEMORY if offloads and placement.platform == "tpu" else None
+        return cache.compiled(jitted.lower(*arguments), options), stacks
 
 
 def compile_inference(
     outline: Outline, placement: Placement, quantize: str | None = None
 ) -> tuple[jax.stages.Compiled, Forms]:
-    """Compiles `(state, batch, step, seed) -> outputs`, and returns what `state` must hold."""
-    products = WeightProducts(placement.is_one_cpu, quantize)
-    forms = products.forms(outline)
-    state = {
-        key: abstract_variable(
-            placement, form.dimensions(outline.variables[form.variable].dimensions), form.dtype
+    """Compiles `(weights, batch, step, seed) -> outputs`, and returns what `weights` must hold."""
+    sizes = (f"{name} {' x '.join(map(str, s.shape))}" for name, s in outline.signature.items())
+    with waiting(f"Compiling the model for {', '.join(sizes)}"):
+        lowered, forms = lower_inference(outline, placement.without_devices(), quantize)
+        jitted = jax.jit(lowered.call, out_shardings=placement.everywhere, keep_unused=True)
+        return cache.compiled(jitted.lower(*_arguments(lowered, placement))), forms
+
+
+def compile_pieces(
+    outline: Outline, placements: Sequence[Placement]
+) -> list[tuple[Piece, jax.stages.Compiled]]:
+    """Compiles each piece of a pipeline for its stage's devices, as a function of this form:
+
+    `((assigned, sums), read, taken, batch, step, seed) -> ((assigned, sums), given, outputs)`
+
+    `assigned` and `read` are variables. The first argument's buffers are reused.
+    """
+    with waiting("Compiling the pipeline's stages"):
+        pieces = pieces_of(outline.built, len(placements))
+        return [(p, _compile_piece(outline, p, placements[p.stage])) for p in pieces]
+
+
+def _compile_piece(outline: Outline, piece: Piece, placement: Placement) -> jax.stages.Compiled:
+    lowered = lower_piece(outline, piece, placement.without_devices())
+
+    def run(changing: tuple[Arrays, Arrays], read: Arrays, taken: Arrays, *inputs: Any) -> Any:
+        state, sums = changing
+        assigned, given, added, outputs = lowered.call({**state, **read}, taken, *inputs)
+        return (assigned, jax.tree.map(jax.numpy.add, sums, added)), given, outputs
+
+    def abstract(tensor: Any) -> jax.ShapeDtypeStruct:
+        sharding = placement.of_tensor(dimensions_of(tensor))
+        return jax.ShapeDtypeStruct(
+            tensor.shape.to_integer_list, tensor.dtype.name, sharding=sharding
         )
-        for key, form in forms.items()
-    }
-    lowered = lower_inference(outline, placement.platform, products, state)
-    jitted = jax.jit(lowered.call, out_shardings=placement.everywhere, keep_unused=True)
-    return jitted.lower(state, *abstract_inputs(outline, placement)).compile(), forms
+
+    read, *others = _arguments(lowered, placement)
+    assigned = {name: read.pop(name) for name in piece.assigned}
+    gives, sums = ({n: abstract(t) for n, t in g.items()} for g in (piece.gives, piece.adds))
+    results = (*_shardings(((assigned, sums), gives)), placement.everywhere)
+    jitted = jax.jit(run, out_shardings=results, donate_argnums=0, keep_unused=True)
+    return cache.compiled(jitted.lower((assigned, sums), read, *others))
 
 
-def abstract_variable(placement: Placement, dimensions: Any, dtype: Any) -> jax.ShapeDtypeStruct:
-    shape = [size for _, size in dimensions]
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=placement.of_variable(dimensions))
+def _arguments(lowered: jax.export.Exported, placement: Placement) -> tuple[Any, ...]:
+    """Returns the shapes of a program's arguments, with its shardings on these devices."""
+    pairs = zip(lowered.in_avals, lowered.in_shardings_jax(placement.everywhere.mesh), strict=True)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x, sharding in pairs]
+    return jax.tree.unflatten(lowered.in_tree, shapes)[0]
 
 
-def abstract_inputs(outline: Outline, placement: Placement) -> tuple[Arrays, Any, Any]:
-    batch = {
-        name: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=placement.of_feature(s.dimensions))
-        for name, s in outline.signature.items()
-    }
-    scalar = jax.ShapeDtypeStruct((), np.int32, sharding=placement.everywhere)
-    return batch, scalar, scalar
+def _shardings(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, arrays)
 
 
 def placed_inputs(compiled: Any, batch: Batch, step: int, seed: int) -> Any:

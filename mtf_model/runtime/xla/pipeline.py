@@ -20,9 +20,9 @@ from mtf_model.graph.keeping import is_offloaded
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.pieces import Piece
 from mtf_model.graph.pipelined import MICROBATCH, NORM, UPDATE, PipelinedStep
-from mtf_model.graph.program import Batch
+from mtf_model.graph.program import Batch, dimensions_of
 from mtf_model.plan.pipeline_schedule import BACKWARD, passes
-from mtf_model.runtime.xla.piece_lowering import compile_pieces, sharding_of
+from mtf_model.runtime.xla.compiling import compile_pieces
 from mtf_model.runtime.xla.placement import Placement, put
 
 
@@ -123,7 +123,7 @@ class Pipeline:
 
     def _send(self, name: str, microbatch: int | None, value: jax.Array, tensor: Any) -> None:
         for reader in self._readers[name]:
-            sharding = sharding_of(tensor, reader.placement)
+            sharding = reader.sharding_of(tensor)
             if is_offloaded(tensor):
                 sharding = sharding.with_memory_kind("pinned_host")
             reader.inbox.put(((name, microbatch), _copy(value, sharding)))
@@ -156,18 +156,21 @@ class _Stage:
         self.summed.update(piece.adds)
         self.assigned += piece.assigned
 
+    def sharding_of(self, tensor: Any) -> jax.sharding.NamedSharding:
+        return self.placement.of_tensor(dimensions_of(tensor))
+
     def zeros(self) -> dict[str, jax.Array]:
         """Returns a zero for each of the sums that this stage adds to."""
         if self._zeros is None:
             shapes = {name: tensor.shape.to_integer_list for name, tensor in self.summed.items()}
             self._zeros = jax.jit(
                 lambda: {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()},
-                out_shardings={n: sharding_of(t, self.placement) for n, t in self.summed.items()},
+                out_shardings={n: self.sharding_of(t) for n, t in self.summed.items()},
             )
         return dict(self._zeros()) if self.summed else {}
 
     def receive(self, name: str, microbatch: int | None, tensor: Any) -> jax.Array:
-        return _copy(self.wait_for((name, microbatch)), sharding_of(tensor, self.placement))
+        return _copy(self.wait_for((name, microbatch)), self.sharding_of(tensor))
 
     def wait_for(self, key: Hashable) -> jax.Array:
         while key not in self._received:

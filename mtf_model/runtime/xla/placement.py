@@ -14,17 +14,24 @@ from mtf_model.graph.program import Dimensions
 from mtf_model.plan.mesh import Mesh, parse_device
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
+from mtf_model.runtime import hosts
 
 
 class Placement:
-    """A mesh on particular devices."""
+    """A mesh on particular devices. Given only their platform, it serves to lower for them."""
 
-    def __init__(self, mesh: Mesh, devices: Sequence[Any], fully_sharded: bool) -> None:
-        self.mesh = mesh
-        self.platform: str = devices[0].platform
-        self._fully_sharded = fully_sharded
+    def __init__(self, mesh: Mesh, devices: Sequence[Any] | str, fully_sharded: bool) -> None:
+        self.mesh, self.fully_sharded = mesh, fully_sharded
         names, sizes = zip(*mesh.axes or [("batch", 1)], strict=True)
-        self._jax_mesh = jax.sharding.Mesh(_arranged(devices, sizes), names)
+        kinds = (jax.sharding.AxisType.Auto,) * len(names)  # XLA infers what is not constrained.
+        self.abstract_mesh = jax.sharding.AbstractMesh(sizes, names, kinds)
+        self._jax_mesh: Any = self.abstract_mesh
+        self.platform = devices if isinstance(devices, str) else _platform_of(devices)
+        if not isinstance(devices, str):
+            self._jax_mesh = jax.sharding.Mesh(_arranged(devices, sizes), names, kinds)
+
+    def without_devices(self) -> "Placement":
+        return Placement(self.mesh, self.platform, self.fully_sharded)
 
     @property
     def is_one_cpu(self) -> bool:
@@ -37,8 +44,17 @@ class Placement:
     def of_feature(self, dimensions: Dimensions) -> jax.sharding.NamedSharding:
         return self._sharding([self.mesh.axis_of(name) for name, _ in dimensions])
 
-    def of_variable(self, dimensions: Dimensions) -> jax.sharding.NamedSharding:
-        return self._sharding(self.mesh.split_of_variable(dimensions, self._fully_sharded))
+    def of_variable(
+        self, dimensions: Dimensions, stacked: bool = False
+    ) -> jax.sharding.NamedSharding:
+        """With `stacked`, the array has one more dimension in front, which is never split."""
+        axes = self.mesh.split_of_variable(dimensions, self.fully_sharded)
+        return self._sharding([None, *axes] if stacked else axes)
+
+    def of_tensor(self, dimensions: Dimensions) -> jax.sharding.NamedSharding:
+        """Returns how an activation, or a weight's gradient, is split."""
+        is_activation = "batch" in dict(dimensions)
+        return self.of_feature(dimensions) if is_activation else self.of_variable(dimensions)
 
     def _sharding(self, axes: Sequence[Any]) -> jax.sharding.NamedSharding:
         return jax.sharding.NamedSharding(self._jax_mesh, jax.sharding.PartitionSpec(*axes))
@@ -66,6 +82,7 @@ def devices_for(plan: Plan, settings: Settings) -> list[Any]:
     if settings.mesh_devices:
         return _named_devices(settings.mesh_devices)
     if plan.platform == "cpu":
+        plan.check_devices(hosts.count())
         count = plan.whole_mesh.size
         return jax_devices.inline_cpu() if count == 1 else jax_devices.virtual_cpus(count)
     devices = jax_devices.default_devices()
@@ -95,9 +112,13 @@ def _named_devices(names: Sequence[str]) -> list[Any]:
     return [found[index] for _, index in places]
 
 
+def _platform_of(devices: Sequence[Any]) -> str:
+    return devices[0].platform
+
+
 def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     """Arranges devices so that on a TPU the later mesh axes get the fastest links."""
-    if devices[0].platform == "tpu":
+    if _platform_of(devices) == "tpu":
         # JAX refuses devices that are only part of a slice. They stay in their own order.
         with contextlib.suppress(AssertionError, ValueError, NotImplementedError):
             return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)

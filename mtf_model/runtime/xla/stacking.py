@@ -1,57 +1,62 @@
-"""`autostack`: small variables of one shape share a buffer, so that a step has fewer arguments.
+"""The buffers that hold a model's variables while it trains.
 
-As in Mesh TensorFlow, it applies only to a mesh of several devices, where every variable costs a
-buffer on each.
+A scan over blocks needs each weight stacked with its twins in the other blocks. With `autostack`,
+small variables of one shape share a buffer too, so that a step has fewer arguments. As in Mesh
+TensorFlow, that is only for a mesh of several devices, where every variable costs a buffer on each.
 """
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Variables
-from mtf_model.graph.program import Dimensions
-from mtf_model.plan.mesh import Mesh
+from mtf_model.runtime.xla.placement import Placement, put
 
 _LARGEST_STACKED = 2**12
 
 
 @dataclasses.dataclass(frozen=True)
 class Stacks:
-    """The buffers that hold a model's variables. A stack is named after its first member."""
+    """The names of the variables in each buffer. A buffer is named after its first member."""
 
     variables: Variables
-    members: Mapping[str, list[str]]
+    members: Mapping[str, Sequence[str]]
 
     @classmethod
-    def of(cls, variables: Variables, mesh: Mesh, autostack: bool) -> "Stacks":
+    def of(
+        cls, variables: Variables, scanned: Sequence[Sequence[str]], autostack: bool
+    ) -> "Stacks":
+        """`scanned` has every variable, in a group with those that scans need beside it."""
         groups: dict[Any, list[str]] = collections.defaultdict(list)
-        for name, variable in variables.items():
-            stacked = autostack and mesh.size > 1 and variable.size <= _LARGEST_STACKED
-            groups[(variable.dimensions, variable.dtype) if stacked else name].append(name)
+        for names in scanned:
+            first = variables[names[0]]
+            is_small = autostack and len(names) == 1 and first.size <= _LARGEST_STACKED
+            groups[(first.dimensions, first.dtype) if is_small else first.name] += names
         return cls(variables, {names[0]: names for names in groups.values()})
 
-    def dimensions(self, buffer: str) -> Dimensions:
-        count = len(self.members[buffer])
-        return (("stacked", count),) * (count > 1) + self.variables[buffer].dimensions
+    def sharding(self, buffer: str, placement: Placement) -> jax.sharding.NamedSharding:
+        return placement.of_variable(
+            self.variables[buffer].dimensions, len(self.members[buffer]) > 1
+        )
 
-    def read(self, buffer: str, weights: Weights) -> np.ndarray:
-        values = [weights.read(name) for name in self.members[buffer]]
-        return np.stack(values) if len(values) > 1 else values[0]
-
-    def stack(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            buffer: jnp.stack([state[name] for name in names]) if len(names) > 1 else state[buffer]
-            for buffer, names in self.members.items()
+    def load(self, buffer: str, weights: Weights, sharding: jax.sharding.Sharding) -> jax.Array:
+        """Reads one variable at a time, and keeps on the host only what its own devices need."""
+        names, first = self.members[buffer], self.variables[buffer]
+        if len(names) == 1:
+            return put(weights.read(buffer), sharding)
+        shape = (len(names), *first.shape)
+        indices = sharding.addressable_devices_indices_map(shape).values()
+        shards = {
+            repr(index): (index[1:], np.empty(sharding.shard_shape(shape), first.dtype))
+            for index in filter(None, indices)
         }
-
-    def unstack(self, buffers: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: buffers[buffer][index] if len(names) > 1 else buffers[buffer]
-            for buffer, names in self.members.items()
-            for index, name in enumerate(names)
-        }
+        for row, name in enumerate(names):
+            value = weights.read(name)
+            for index, shard in shards.values():
+                shard[row] = value[index]
+        return jax.make_array_from_callback(shape, sharding, lambda index: shards[repr(index)][1])

@@ -10,8 +10,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.runtime import hosts
 from mtf_model.runtime.xla import compiling
-from mtf_model.runtime.xla.placement import Placement, put
-from mtf_model.runtime.xla.stacking import Stacks
+from mtf_model.runtime.xla.placement import Placement
 
 
 class WholeStep:
@@ -20,12 +19,10 @@ class WholeStep:
     def __init__(
         self, outline: Outline, placement: Placement, state: Weights, autostack: bool
     ) -> None:
-        self._stacks = Stacks.of(outline.variables, placement.mesh, autostack)
-        self._compiled = compiling.compile_training(outline, placement, self._stacks)
+        self._compiled, self._stacks = compiling.compile_training(outline, placement, autostack)
         shardings = self._compiled.input_shardings[0][0]
-        self._buffers = {
-            name: put(self._stacks.read(name, state), s) for name, s in shardings.items()
-        }
+        self._buffers = {name: self._stacks.load(name, state, s) for name, s in shardings.items()}
+        self._is_one_cpu = placement.is_one_cpu
 
     def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
         """Starts one update, and returns its outputs, which may not be ready yet."""
@@ -39,9 +36,15 @@ class WholeStep:
 
         def read(name: str) -> np.ndarray:
             buffer, index = places[name]
+            array = self._buffers[buffer]
             # A copy, since a view would keep the next step from reusing the buffer.
-            value = hosts.whole(self._buffers[buffer])
-            return value[index] if len(members[buffer]) > 1 else value
+            if len(members[buffer]) == 1:
+                return hosts.whole(array)
+            return (
+                np.array(np.asarray(array)[index])
+                if self._is_one_cpu
+                else hosts.whole(array[index])
+            )
 
         shapes = {name: variable.shape for name, variable in self._stacks.variables.items()}
         return Weights(f"the weights at step {step}", shapes, read)

@@ -1,0 +1,75 @@
+"""Spares Mesh TensorFlow the bookkeeping that only a TensorFlow graph which will run has use for.
+
+The Mesh TensorFlow graph comes out the same, names included. It is built in half the time, and in
+a time that grows with the depth and not with its square.
+"""
+
+import bisect
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+from tensorflow.python.ops import variable_scope
+
+from mtf_model.compat.transformer_hooks import replaced
+
+_NO_SCOPE = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def building_quickly() -> Iterator[None]:
+    """Applies to the default `tf.Graph`, which must be new. No other thread may be building."""
+    scopes = variable_scope.get_variable_scope_store()
+    _index_by_name(scopes)
+    # Each operation works these out twice, and only auto_mtf reads those that are all splittable.
+    unknown = (frozenset[str](), frozenset[str]())
+    with (
+        replaced(mtf.ops, "tf", _TensorFlow(scopes)),
+        replaced(mtf.Operation, "_initialize_all_dimensions_as_splittable", lambda _: unknown),
+    ):
+        yield
+
+
+class _TensorFlow:
+    """Stands for `tf` in Mesh TensorFlow's operations."""
+
+    def __init__(self, scopes: Any) -> None:
+        self._graph, self._scopes = tf.get_default_graph(), scopes
+        self._constant = functools.lru_cache(None, typed=True)(tf.convert_to_tensor)
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(tf, name))
+
+    def name_scope(self, *_: Any, **__: Any) -> Any:
+        return _NO_SCOPE
+
+    def get_variable_scope(self) -> Any:
+        return self._scopes.current_scope
+
+    def convert_to_tensor(self, value: Any, dtype: Any = None) -> Any:
+        if isinstance(value, tf.Tensor) and dtype is None:
+            return value
+        is_number = isinstance(value, int | float) and tf.get_default_graph() is self._graph
+        return (self._constant if is_number else tf.convert_to_tensor)(value, dtype)
+
+
+def _index_by_name(scopes: Any) -> None:
+    """On leaving a variable scope, TensorFlow searches all others for those that lie within it."""
+    names: list[str] = []
+    open_scope = scopes.open_variable_scope
+
+    def open_and_note(name: str) -> None:
+        place = bisect.bisect_left(names, name)
+        if names[place : place + 1] != [name]:
+            names.insert(place, name)
+        open_scope(name)
+
+    def close_those_within(name: str) -> None:
+        # "0" is the character after "/".
+        low, high = (bisect.bisect_left(names, name + end) for end in "/0")
+        scopes.variable_scopes_count.update(dict.fromkeys(names[low:high], 0))
+
+    scopes.open_variable_scope, scopes.close_variable_subscopes = open_and_note, close_those_within

@@ -1,0 +1,180 @@
+"""Arranges a function's nodes so that each block of layers is one run, like those of the others.
+
+Work on the batch keeps the order in which it was built. The rest moves around it: what all blocks
+share goes first, a weight is prepared just before its use, and its update follows its gradient.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from mtf_model.runtime.xla.lowering import primitives
+from mtf_model.runtime.xla.lowering.nodes import Call, Function, Node, Type, Value, While, needed
+
+_Item = TypeVar("_Item")
+
+# A node's turn is the place of the work on the batch that it follows, or else one of these.
+_FIRST, _WHEN_NEEDED = -2, -1
+# What is asked for this often is taken to belong to all blocks, and not to one.
+_SHARED = 3
+_FEWEST_TERMS = 4
+_DEEPEST_RECOMPUTATION = 32
+_UNARY = (primitives.cast, primitives.unary)
+_CHEAP = (*_UNARY, primitives.elementwise, primitives.broadcast, primitives.reshape)
+
+
+def ordered(function: Function, for_a_scan: bool) -> Function:
+    """Returns the same function in that order.
+
+    A scan stores whatever a later loop reads of it. So `for_a_scan`, cheap values are computed
+    again where they are needed, as a compiler does on its own for layers that are written out.
+    """
+    rewrite = functools.partial(ordered, for_a_scan=for_a_scan)
+    nodes = [n.rewritten(rewrite) if isinstance(n, While) else n for n in function.nodes]
+    nodes = _in_turns(nodes, function.results)
+    if for_a_scan:
+        nodes = _with_recomputation(nodes)
+    return dataclasses.replace(function, nodes=needed(nodes, function.results))
+
+
+def _in_turns(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
+    turns: dict[Node, int] = {}
+    sums, partial_sums = _long_sums(nodes, results)
+    totals = {node.outputs[0] for node in sums}
+
+    def turn_of(value: Value) -> int:
+        if value in totals:  # What follows from a total alone would lengthen the last block.
+            return len(nodes)
+        if value.node in turns:
+            return turns[value.node]
+        is_weight = value.is_state or (value.node and not value.node.call.has_batch)
+        return _WHEN_NEEDED if is_weight else _FIRST
+
+    for place, node in enumerate(nodes):
+        if node in sums:
+            terms = _rare_ones_last(sums[node], lambda term: term.node and term.node.call)
+            for part in _running_sum(node, sorted(terms, key=turn_of)):
+                turns[part] = max(map(turn_of, part.inputs))
+        elif node in partial_sums:
+            continue
+        elif isinstance(node, While) or (node.call.has_batch and node.copies < _SHARED):
+            turns[node] = place
+        else:
+            turn = max(map(turn_of, node.inputs), default=_FIRST)
+            turns[node] = _FIRST if turn == _WHEN_NEEDED and node.copies >= _SHARED else turn
+
+    groups = collections.defaultdict(list)
+    for node, turn in turns.items():
+        groups[turn].append(node)
+    last_ones = []
+    for turn in sorted(groups.keys() - {_WHEN_NEEDED}):
+        read = {value.node for node in groups[turn] for value in node.inputs}
+        last_ones += _rare_ones_last([n for n in groups[turn] if n not in read], lambda n: n.call)
+    return _depth_first([*last_ones, *(value.node for value in results)], set(turns))
+
+
+def _rare_ones_last(items: list[_Item], kind_of: Callable[[_Item], object]) -> list[_Item]:
+    """Moves what only one block has, such as T5's table of biases, from among the others."""
+    counts = collections.Counter(map(kind_of, items))
+    return sorted(items, key=lambda item: counts[kind_of(item)] < _SHARED)
+
+
+def _depth_first(roots: Iterable[Node | None], waiting: set[Node]) -> list[Node]:
+    """Returns the roots in order, each just after those of its sources that are still waiting."""
+    order = []
+    for root in roots:
+        pending = [(root, False)]
+        while pending:
+            node, is_ready = pending.pop()
+            if node is not None and is_ready:
+                order.append(node)
+            elif node in waiting:
+                waiting.remove(node)
+                pending.append((node, True))
+                pending += [(v.node, False) for v in reversed(node.inputs) if v.node in waiting]
+    return order
+
+
+def _long_sums(
+    nodes: Sequence[Node], results: Sequence[Value]
+) -> tuple[dict[Node, list[Value]], set[Node]]:
+    """Finds the sums with a term from each block, such as a shared tensor's gradient.
+
+    Returns:
+        The terms of each, by its last addition; and all of the earlier additions.
+    """
+    uses = collections.Counter([*results, *(value for node in nodes for value in node.inputs)])
+    chains: dict[Node, list[Node]] = {}
+    for node in nodes:
+        if _is_sum_of_equals(node.call) and not node.inputs[1].is_state:
+            before = node.inputs[0]
+            goes_on = before.node in chains and before.node.call is node.call and uses[before] == 1
+            chains[node] = chains.pop(before.node) if before.node and goes_on else []
+            chains[node].append(node)
+    long_ones = [chain for chain in chains.values() if len(chain) + 1 >= _FEWEST_TERMS]
+    sums = {c[-1]: [c[0].inputs[0], *(node.inputs[1] for node in c)] for c in long_ones}
+    return sums, {node for chain in long_ones for node in chain[:-1]}
+
+
+def _is_sum_of_equals(call: Call) -> bool:
+    is_sum = call.function is primitives.elementwise and call.settings == ("add",)
+    return is_sum and call.inputs == call.outputs * 2
+
+
+def _running_sum(last: Node, terms: Sequence[Value]) -> list[Node]:
+    """Returns a sum that begins at zero, so that the first block has an addition like the rest."""
+    (total,) = last.call.outputs
+    zero = Value(Type((), total.dtype), np.zeros((), jnp.dtype(total.dtype)))
+    parts = [Node(Call(primitives.broadcast, (), (zero.type,), (total,)), [zero], last.is_backward)]
+    for number, term in enumerate(terms, 1):
+        outputs = last.outputs if number == len(terms) else None
+        parts.append(Node(last.call, [*parts[-1].outputs, term], last.is_backward, outputs))
+    return parts
+
+
+def _with_recomputation(nodes: Sequence[Node]) -> list[Node]:
+    """Gives the backward pass its own cheap values, and each reader of a weight its own cast."""
+    kept = _worth_keeping(nodes)
+    result: list[Node] = []
+    again: dict[Value, Value] = {}
+
+    def for_reader(value: Value, is_backward: bool, depth: int) -> Value:
+        node = value.node
+        if node is None or node.call.function not in _CHEAP or node.copies >= _SHARED:
+            return value
+        if is_backward and value in again:
+            return again[value]
+        is_own = node.call.function in _UNARY and not node.call.has_batch
+        is_earlier = is_backward and not node.is_backward and value not in kept
+        if depth == _DEEPEST_RECOMPUTATION or not (is_own or is_earlier):
+            return value
+        inputs = [for_reader(source, is_backward, depth + 1) for source in node.inputs]
+        result.append(Node(node.call, inputs, is_backward))
+        if not is_own:
+            again[value] = result[-1].outputs[0]
+        return result[-1].outputs[0]
+
+    for node in nodes:
+        # A barrier is there to hold exactly the values that the graph gave it.
+        if not isinstance(node, While) and node.call.function is not primitives.barrier:
+            node.inputs = [for_reader(value, node.is_backward, 0) for value in node.inputs]
+        result.append(node)
+    return result
+
+
+def _worth_keeping(nodes: Sequence[Node]) -> set[Value]:
+    """Returns the residual stream, and what the backward passes of several blocks read."""
+    forward = [node for node in nodes if not node.is_backward]
+    uses = collections.Counter(value for node in forward for value in node.inputs)
+    sums = [node for node in forward if _is_sum_of_equals(node.call)]
+    readers = collections.Counter((v, n.call) for n in nodes if n.is_backward for v in n.inputs)
+    return {
+        *(value for node in sums for value in node.outputs),
+        *(value for node in sums for value in node.inputs if uses[value] > 1),
+        *(value for (value, _), count in readers.items() if count >= _SHARED),
+    }

@@ -1,0 +1,132 @@
+"""The rule for an einsum, which may be a broadcast product, a lookup or a matrix product."""
+
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from mtf_model.graph import lookups
+from mtf_model.runtime.xla.lowering import primitives
+from mtf_model.runtime.xla.lowering.jax_arrays import JaxArrays
+from mtf_model.runtime.xla.lowering.nodes import Call, Type, Value
+from mtf_model.runtime.xla.lowering.translation import Translation, type_of
+
+
+def einsum(translation: Translation, operation: Any) -> Sequence[Value]:
+    inputs, output = operation.inputs, type_of(operation.outputs[0])
+    shapes = [tuple(x.shape) for x in inputs]
+    every = dict.fromkeys(dim for shape in shapes for dim in shape)
+    kept = Type(tuple([dim for dim in output.dims if dim in every]), output.dtype)
+    whole = next((dims for dims in (kept.dims, *shapes) if len(dims) == len(every)), None)
+    target = translation.target
+
+    if whole is None and (
+        lookup := lookups.lookup_in(operation, target.mesh, on_tpu=target.platform == "tpu")
+    ):
+        function = _scatter if lookup.is_gradient else _gather
+        return translation.add(function, (), [lookup.other, lookup.ids], [output])
+    if whole is None and operation.outputs[0].dtype.is_floating:
+        (result,) = _matrix_product(translation, inputs, kept)
+    else:
+        product = Type(tuple(every) if whole is None else whole, output.dtype)
+        (result,) = translation.add(primitives.elementwise, ("multiply",), inputs, [product])
+        if product != kept:
+            (result,) = translation.add(primitives.reduce, ("SUM",), [result], [kept])
+    if kept != output:
+        return translation.add(primitives.broadcast, (), [result], [output])
+    return [result]
+
+
+def _matrix_product(translation: Translation, inputs: list[Any], output: Type) -> Sequence[Value]:
+    """Chooses the precision. On a TPU the highest takes six passes, and on a GPU it rules out TF32.
+
+    A float32 product gets it, unless an operand has only been widened from a bfloat16 model's
+    activations, as attention's queries and keys are. If all have, they are multiplied as they were.
+    """
+    narrow = [_before_widening(translation, x) for x in inputs]
+    if all(narrow):
+        inputs = narrow
+    is_exact = output.dtype != "bfloat16" and not any(narrow)
+    settings = (is_exact, translation.target.platform == "cpu")
+    return translation.add(_dot, settings, inputs, [output])
+
+
+def _before_widening(translation: Translation, tensor: Any) -> Value | None:
+    node = translation.values[tensor].node
+    if node is None or node.call.function is not primitives.cast:
+        return None
+    dtype = node.call.inputs[0].dtype
+    if not dtype == translation.target.activations == "bfloat16":
+        return None
+    (source,) = node.inputs
+    wanted = Type(tuple(tensor.shape), dtype)
+    if source.type == wanted:
+        return source
+    return translation.add(primitives.reshape, (), [source], [wanted])[0]
+
+
+def _dot(call: Call, is_exact: bool, on_cpu: bool, *arrays: Any) -> Any:
+    (wanted, dtype), sides = call.outputs[0], [t.dims for t in call.inputs]
+    precision = lax.Precision.HIGHEST if is_exact else None
+    if len(sides) != 2 or not set(sides[0]) ^ set(sides[1]) <= set(wanted):
+        every = dict.fromkeys(dim for dims in sides for dim in dims)
+        letters = dict(zip(every, string.ascii_letters, strict=False))
+        *terms, result = ("".join(map(letters.__getitem__, dims)) for dims in (*sides, wanted))
+        equation = f"{','.join(terms)}->{result}"
+        return jnp.einsum(equation, *arrays, precision=precision, preferred_element_type=dtype)
+
+    # The operand that gives the output its last dimension goes on the right.
+    pairs = sorted(zip(sides, arrays, strict=True), key=lambda pair: set(wanted[-1:]) <= {*pair[0]})
+    (left, a), (right, b) = pairs
+    batch = [dim for dim in wanted if dim in left and dim in right]
+    summed = [dim for dim in left if dim not in wanted]
+    order = (*batch, *(dim for dim in left + right if dim not in batch + summed))
+    if on_cpu and a.dtype != jnp.float16:
+        (a, a_by_row), (b, b_by_row) = (_matrices(*pair, batch, summed) for pair in pairs)
+        product = JaxArrays.matmul(a, b, a_by_row, not b_by_row).reshape(
+            [size for _, size in order]
+        )
+        return lax.convert_element_type(_reordered(product, order, wanted), dtype)
+    numbers = [[[*map(side.index, dims)] for side in (left, right)] for dims in (summed, batch)]
+    return primitives.aligned(lax.dot_general(a, b, numbers, precision, dtype), order, wanted)
+
+
+def _matrices(dims: Sequence[Any], x: Any, batch: list[Any], summed: list[Any]) -> tuple[Any, bool]:
+    """Returns an operand as a batch of matrices, and whether it is their rows that are summed."""
+    own = [dim for dim in dims if dim not in batch + summed]
+    by_row = [dim for dim in dims if dim not in batch][-1:] == own[-1:]
+    groups = [*([dim] for dim in batch), *((summed, own) if by_row else (own, summed))]
+    x = _reordered(x, dims, [dim for group in groups for dim in group])
+    return lax.reshape(x, [math.prod(size for _, size in group) for group in groups]), by_row
+
+
+def transposed(x: Any, axes: Sequence[int]) -> Any:
+    """Transposes, to a result that XLA on a CPU takes to be row-major.
+
+    Otherwise all that follows inherits the permuted layout, and a product that reads it is given
+    neither a narrow kernel nor one that transposes as it goes.
+    """
+    if list(axes) == sorted(axes):
+        return x
+    return lax.squeeze(lax.transpose(lax.expand_dims(x, [x.ndim]), [len(axes), *axes]), [0])
+
+
+def _reordered(x: Any, dims: Sequence[Any], wanted: Sequence[Any]) -> Any:
+    return transposed(x, [dims.index(dim) for dim in wanted])
+
+
+def _gather(_: Call, table: Any, ids: Any) -> Any:
+    # The one-hot vector of an id outside the table is all zeros.
+    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _scatter(call: Call, values: Any, ids: Any) -> Any:
+    (output,) = call.outputs
+    # The sums are in float32, as a product's would be.
+    dtype = "float32" if output.dtype in primitives.NARROW_FLOATS else output.dtype
+    zeros = primitives.zeros(Type(output.dims, dtype))
+    sums = zeros.at[ids].add(values.astype(dtype), mode="drop", wrap_negative_indices=False)
+    return lax.convert_element_type(sums, output.dtype)

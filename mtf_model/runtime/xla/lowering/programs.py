@@ -1,0 +1,243 @@
+"""Lowers a train step, an inference program or a piece of a pipeline to StableHLO."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import mesh_tensorflow as mtf
+
+from mtf_model.compat import mesh_graph
+from mtf_model.errors import UsageError
+from mtf_model.graph.outline import Outline, without_collecting
+from mtf_model.graph.pieces import Piece
+from mtf_model.graph.pipelined import MICROBATCH
+from mtf_model.layers.markers import ToHost
+from mtf_model.runtime.xla import cache
+from mtf_model.runtime.xla.lowering import rules
+from mtf_model.runtime.xla.lowering.nodes import Function, Type, Value, all_nodes, digest
+from mtf_model.runtime.xla.lowering.ordering import ordered
+from mtf_model.runtime.xla.lowering.repeats import stacks_for, with_repeats
+from mtf_model.runtime.xla.lowering.tracing import Scope
+from mtf_model.runtime.xla.lowering.translation import COUNTER, Rule, Target, Translation, type_of
+from mtf_model.runtime.xla.lowering.weight_products import WeightProducts
+from mtf_model.runtime.xla.placement import Placement
+from mtf_model.runtime.xla.stacking import Stacks
+from mtf_model.runtime.xla.weight_forms import Forms
+
+# A run of fewer blocks is written out, which compiles about as soon and runs no slower.
+_SHORTEST_SCAN = 4
+_EXPORT_PLATFORMS = {"gpu": "cuda"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Array:
+    """An argument or a result: one value or a stack of several, and an argument's sharding."""
+
+    values: Sequence[Value]
+    sharding: Any = None
+
+    @property
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        count, first = len(self.values), self.values[0].type
+        shape = (count, *first.shape) if count > 1 else first.shape
+        return jax.ShapeDtypeStruct(shape, first.dtype, sharding=self.sharding)
+
+
+@without_collecting()
+def lower_training(
+    outline: Outline, placement: Placement, autostack: bool
+) -> tuple[jax.export.Exported, Stacks]:
+    """Returns `(buffers, batch, step, seed) -> (buffers, outputs)`, and what the buffers hold."""
+    assignments = [
+        op for op, _ in mesh_graph.walk(outline.graph.operations) if isinstance(op, mtf.Assign)
+    ]
+    offloads = placement.platform != "cpu" and any(
+        isinstance(operation, ToHost) for operation, _ in outline.operations
+    )
+    lowering = _Lowering(outline, placement, rules.rule_for, offloads)
+    translation, before = lowering.translation, lowering.variables()
+    with lowering.translating():
+        outputs = lowering.translate(outline.built.outputs, assignments)
+    after = translation.state
+    updates = {after[name]: value for name, value in before.items() if after[name] is not value}
+    scans = not offloads and not _sums_gradients_late(outline, placement)
+    function = lowering.finish(
+        [*before.values()], [*after.values(), *outputs.values()], updates, scans
+    )
+
+    name_of = {value: name for name, value in before.items()}
+    scanned = [[name_of[v] for v in group] for group in stacks_for(function, [*name_of])]
+    stacks = Stacks.of(outline.variables, scanned, autostack and placement.mesh.size > 1)
+    buffers = {
+        buffer: _Array([before[name] for name in names], stacks.sharding(buffer, placement))
+        for buffer, names in stacks.members.items()
+    }
+    updated = {b: _Array([after[name] for name in names]) for b, names in stacks.members.items()}
+    return lowering.exported(function, (buffers,), (updated, _arrays(outputs))), stacks
+
+
+def _sums_gradients_late(outline: Outline, placement: Placement) -> bool:
+    """Whether replicas can exchange their gradients once, after all of their microbatches.
+
+    XLA moves that all-reduce out of the loop over microbatches, but not out of a scan inside it.
+    """
+    has_loop = any(isinstance(op, mtf.WhileLoopOperation) for op, _ in outline.operations)
+    return has_loop and placement.mesh.replicas > 1 and not placement.fully_sharded
+
+
+@without_collecting()
+def lower_inference(
+    outline: Outline, placement: Placement, quantize: str | None = None
+) -> tuple[jax.export.Exported, Forms]:
+    """Returns `(weights, batch, step, seed) -> outputs`, and the form of each of the weights.
+
+    Its blocks are never scanned: a decoding step is bound by reading the weights, which a scan
+    would also copy, and all of a model's programs share one set of them on the devices.
+    """
+    products = WeightProducts(outline.variables, placement.is_one_cpu, quantize)
+    lowering = _Lowering(outline, placement, products.rule_for)
+    lowering.translation.state = {v.name: products.plain(v) for v in outline.graph.all_variables}
+    with lowering.translating():
+        outputs = lowering.translate(outline.built.outputs)
+    read = set(lowering.translation.function([], [*outputs.values()]).free_values())
+    forms = {form: value for form, value in sorted(products.values.items()) if value in read}
+    if quantize and not any(form.dtype == quantize for form in forms):
+        raise UsageError(
+            f"quantize={quantize!r} applies to weights of two dimensions, and this model "
+            "multiplies by none, as an ensemble does not. Leave it out."
+        )
+    function = lowering.finish([*forms.values()], [*outputs.values()])
+    weights = {f.key: _Array([v], placement.of_variable(v.type.dims)) for f, v in forms.items()}
+    exported = lowering.exported(function, (weights,), _arrays(outputs))
+    return exported, {form.key: form for form in forms}
+
+
+@without_collecting()
+def lower_piece(outline: Outline, piece: Piece, placement: Placement) -> jax.export.Exported:
+    """Returns `(state, taken, batch, step, seed) -> (assigned, given, added, outputs)`."""
+    lowering = _Lowering(outline, placement, rules.rule_for)
+    translation, before = lowering.translation, lowering.variables()
+    taken = {name: Value(type_of(tensor)) for name, tensor in piece.takes.items()}
+    translation.values.update({piece.takes[name]: value for name, value in taken.items()})
+    if outline.built.staging and outline.built.staging.microbatch:
+        translation.counters.append(lowering.batch[MICROBATCH])
+    changes = [
+        (variable, update.assign_fn, tensor)
+        for update in outline.built.updates
+        for variable, tensor in zip(update.variables, update.inputs, strict=True)
+        if variable.name in piece.assigned
+    ]
+    groups = (piece.gives, piece.adds, piece.outputs)
+    with lowering.translating():
+        wanted = [*(t for group in groups for t in group.values()), *(t for _, _, t in changes)]
+        lowering.translate(dict(enumerate(wanted)))
+        for change in changes:
+            rules.assign(translation, *change)
+    results = (
+        {name: translation.state[name] for name in piece.assigned},
+        *({name: translation.values[tensor] for name, tensor in g.items()} for g in groups),
+    )
+    state = {
+        n: _Array([before[n]], placement.of_variable(before[n].type.dims)) for n in piece.variables
+    }
+    arguments = {n: _Array([v], placement.of_tensor(v.type.dims)) for n, v in taken.items()}
+    function = lowering.finish(
+        [*(before[name] for name in state), *taken.values()],
+        [value for group in results for value in group.values()],
+    )
+    return lowering.exported(function, (state, arguments), tuple(map(_arrays, results)))
+
+
+def _arrays(values: Mapping[str, Value]) -> dict[str, _Array]:
+    return {name: _Array([value]) for name, value in values.items()}
+
+
+class _Lowering:
+    """The steps that all programs share. Their last arguments are the batch, the step, the seed."""
+
+    def __init__(
+        self,
+        outline: Outline,
+        placement: Placement,
+        rule_for: Callable[[Any], Rule],
+        offloads: bool = False,
+    ) -> None:
+        self._outline, self._placement = outline, placement
+        activations = outline.program.network.precision.activations
+        self._target = Target(placement.platform, placement.mesh, activations, offloads)
+        self.batch = {n: Value(Type(s.dimensions, s.dtype)) for n, s in outline.signature.items()}
+        self._step, self._seed = Value(COUNTER), Value(COUNTER)
+        self.translation = Translation(self._target, rule_for)
+        self.translation.counters = [self._seed, self._step]
+        self.translation.placeholders = {
+            outline.step.op: self._step,
+            **{outline.placeholders[name].op: value for name, value in self.batch.items()},
+        }
+
+    def variables(self) -> dict[str, Value]:
+        """Makes each variable an argument, in the dtype that it is stored in."""
+        values = {
+            name: Value(Type(variable.dimensions, variable.dtype.name), is_state=True)
+            for name, variable in self._outline.variables.items()
+        }
+        self.translation.state = dict(values)
+        return values
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        """Gives a user's own `lower` the graph and the bindings that it was built under."""
+        with self._outline.step.graph.as_default(), self._outline.program.network.bindings.active():
+            yield
+
+    def translate(self, tensors: Mapping[Any, Any], roots: Sequence[Any] = ()) -> dict[Any, Value]:
+        """Translates all that some tensors and operations need, beyond the values at hand."""
+        values = self.translation.values
+        makers = [tensor.operation for tensor in tensors.values() if tensor not in values]
+        wanted = mesh_graph.needed_for([*roots, *makers], values)
+        self.translation.run(self._outline.graph.operations, wanted)
+        return {name: values[tensor] for name, tensor in tensors.items()}
+
+    def finish(
+        self,
+        arguments: list[Value],
+        results: list[Value],
+        updates: Mapping[Value, Value] | None = None,
+        scans: bool = False,
+    ) -> Function:
+        """Returns the function of these arguments and the common ones, with its blocks shared."""
+        arguments = [*arguments, *self.batch.values(), self._step, self._seed]
+        function = self.translation.function(arguments, results, updates)
+        self._key = (digest(function), scans, self._target)
+        calls = {node.call for node in all_nodes(function)}
+        self._has_64_bits = any(t.dtype.endswith("64") for call in calls for t in call.outputs)
+        if self._target.offloads:  # The TPU's compiler is only known to offload written-out layers.
+            return function
+        return with_repeats(ordered(function, scans), _SHORTEST_SCAN if scans else None)
+
+    def exported(
+        self, function: Function, arguments: tuple[Any, ...], results: Any
+    ) -> jax.export.Exported:
+        """Returns the finished function, between two trees of `_Array`s, by way of the cache."""
+        placement = self._placement
+        batch = {n: _Array([v], placement.of_feature(v.type.dims)) for n, v in self.batch.items()}
+        counters = [_Array([value], placement.everywhere) for value in (self._step, self._seed)]
+        arguments = (*arguments, batch, *counters)
+        abstract = jax.tree.map(lambda array: array.abstract, arguments)
+
+        def program(*arrays: Any) -> Any:
+            scope = Scope()
+            jax.tree.map(lambda a, array: scope.bind(a.values, array), arguments, arrays)
+            with jax.sharding.use_abstract_mesh(placement.abstract_mesh):
+                scope.run(function)
+                return jax.tree.map(lambda array: scope.read(array.values), results)
+
+        def lower() -> jax.export.Exported:
+            platform = _EXPORT_PLATFORMS.get(placement.platform, placement.platform)
+            with jax.enable_x64(self._has_64_bits):
+                export = jax.export.export(jax.jit(program, keep_unused=True), platforms=[platform])
+                return export(*abstract)
+
+        interface = (abstract, jax.tree.structure(results))
+        return cache.lowered(repr((self._key, interface)), lower)

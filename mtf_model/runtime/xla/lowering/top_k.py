@@ -1,0 +1,46 @@
+"""The rule for the largest few values along a dimension."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from mtf_model.compat import mesh_operations
+from mtf_model.runtime.xla.lowering import primitives
+from mtf_model.runtime.xla.lowering.nodes import Call, Value
+from mtf_model.runtime.xla.lowering.translation import Translation
+
+_BLOCK = 128
+_FEWEST_BLOCKS_FOR_EACH = 8
+
+
+def top_k(translation: Translation, operation: Any) -> Sequence[Value]:
+    settings = (*mesh_operations.settings(operation), translation.target.is_one_cpu)
+    return translation.add(_top_k, settings, operation.inputs, operation.outputs)
+
+
+def _top_k(call: Call, among: Any, on_one_cpu: bool, x: Any) -> Any:
+    *rows, (_, k) = call.outputs[0].dims
+    x = primitives.aligned(x, call.inputs[0].dims, (*rows, among))
+    blocks, rest = divmod(among.size, _BLOCK)
+    if on_one_cpu and not rest and blocks >= _FEWEST_BLOCKS_FOR_EACH * k:
+        return _by_blocks(x, k)
+    if k == 1:
+        return jnp.max(x, -1, keepdims=True), lax.argmax(x, x.ndim - 1, "int32")[..., None]
+    return lax.top_k(x, k)
+
+
+def _by_blocks(x: Any, k: int) -> tuple[Any, Any]:
+    """Suits a CPU, where XLA's top-k compares values one at a time, but maxima are vectorized.
+
+    The k largest values lie in the k blocks with the largest maxima.
+    """
+    *rows, _ = x.shape
+    blocks = x.reshape(*rows, -1, _BLOCK)
+    # In their own order, so that of equal values the first is taken, as it would be without blocks.
+    chosen = -lax.top_k(-lax.top_k(jnp.max(blocks, -1), k)[1], k)[0]
+    candidates = jnp.take_along_axis(blocks, chosen[..., None], -2, mode="clip")
+    largest, places = lax.top_k(candidates.reshape(*rows, -1), k)
+    starts = jnp.take_along_axis(chosen, places // _BLOCK, -1, mode="clip") * _BLOCK
+    return largest, starts + places % _BLOCK
