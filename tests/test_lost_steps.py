@@ -242,33 +242,59 @@ def test_a_callback_that_raises_on_the_estimator_runtime(undisturbed, data, tmp_
     assert saved["data"]["examples"] == toy.logged(undisturbed, "examples")[2]
 
 
+@pytest.mark.long
+def test_a_run_that_diverges_on_the_estimator_runtime(undisturbed, data, tmp_path):
+    def spike(step):
+        return tf.where(tf.equal(step, 6), 1e30, 0.01)
+
+    run = model(tmp_path, data, runtime="estimator", learning_rate_schedule=spike)
+    with pytest.raises(TrainingError, match=r"at step 8.* checkpoint is \S+ckpt-6\."):
+        run.train("toy", STEPS)
+    saved = json.loads((tmp_path / "model.ckpt-6.json").read_text())
+    assert saved["data"]["examples"] == toy.logged(undisturbed, "examples")[5]
+
+
 FAILING_HOST = """
-import sys, mtf_model
-folder, data, address, index = sys.argv[1:]
+import sys, mtf_model, tensorflow as tf
+folder, data, address, fault, index = sys.argv[1:]
+options = {
+    "callback": {"callbacks": [lambda record: 1 / (record["step"] - 3)]},
+    "spike": {"learning_rate_schedule": lambda step: tf.where(tf.equal(step, 6), 1e30, 0.01)},
+}
 model = mtf_model.MtfModel(
     folder, mesh_shape="batch:2", fully_sharded=True, coordinator=address, hosts=2,
-    host_index=int(index), log_every=1, callbacks=[lambda record: 1 / (record["step"] - 3)],
+    host_index=int(index), log_every=1, **options[fault],
 )
 model.train(mtf_model.register_task("toy", train=data), 1000)
 """
 
 
-@pytest.mark.long
-def test_an_error_on_one_host_has_all_save_together(undisturbed, data, tmp_path):
-    model(tmp_path, data).train("toy", 0)
+def errors_of_two_hosts(folder, data, fault):
+    model(folder, data).train("toy", 0)
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-    command = [sys.executable, "-c", FAILING_HOST, tmp_path, data / "train.csv", address]
+    command = [sys.executable, "-c", FAILING_HOST, folder, data / "train.csv", address, fault]
     hosts = [subprocess.Popen([*command, n], stderr=subprocess.PIPE, text=True) for n in "01"]
     try:
-        first, second = (host.communicate(timeout=300)[1] for host in hosts)
+        return [host.communicate(timeout=300)[1] for host in hosts]
     finally:
         for host in hosts:
             host.kill()
-    step = toy.steps(tmp_path)[-1]
+
+
+@pytest.mark.long
+def test_an_error_on_one_host_has_all_save_together(data, tmp_path):
+    first, second = errors_of_two_hosts(tmp_path, data, "callback")
     assert "ZeroDivisionError" in first
     assert f"another host has stopped the run. The last good checkpoint is {tmp_path}" in second
-    assert step == toy.logged(tmp_path, "step")[-1] >= 3
+    assert toy.steps(tmp_path)[-1] == toy.logged(tmp_path, "step")[-1] >= 3
+
+
+@pytest.mark.long
+def test_hosts_that_diverge_recover_the_last_finite_step_together(data, tmp_path):
+    for errors in errors_of_two_hosts(tmp_path, data, "spike"):
+        assert f"The last good checkpoint is {tmp_path}/model.ckpt-6." in errors
+    assert toy.steps(tmp_path) == [0, 6]
 
 
 def broken(targets, predictions):

@@ -18,9 +18,9 @@ _LENGTH_THAT_DOUBLES_THE_COST = 3072
 _WINDOW = 1024
 # Rows up to this long are tried even for short examples, since they leave smaller gaps.
 _ROOMY_ROW = 128
-# Examples that cost more than this many times what they need are divided by length, at one of these
-# quantiles.
-_TOLERATED, _QUANTILES = 1.2, (0.5, 0.75, 0.9, 0.99)
+# Examples that cost more than this many times what they need are divided by length, near one of
+# these quantiles.
+_TOLERATED, _QUANTILES = 1.2, (0.25, 0.5, 0.75, 0.9, 0.99)
 # A batch has at least so many positions a side. It grows while there are enough batches for the
 # filler in the last not to matter.
 _FEW_POSITIONS, _ENOUGH_BATCHES = 512, 16
@@ -80,15 +80,25 @@ def _divided(tier: _Tier, sizes: np.ndarray, tier_of: Callable[[np.ndarray], _Ti
     needed = _cost(own)
     if tier.cost < max(_TOLERATED * needed, needed + batching.WORTH_A_SHAPE):
         return [tier]
-    ranked = np.argsort((own / own.mean(axis=0)).max(axis=1), kind="stable")
     halves = [
-        [tier_of(tier.places[np.sort(half)]) for half in np.split(ranked, [cut])]
-        for cut in sorted({int(quantile * len(ranked)) for quantile in _QUANTILES} - {0})
+        [tier_of(tier.places[is_short]), tier_of(tier.places[~is_short])]
+        for is_short in _cuts(own)
+        if 0 < is_short.sum() < len(own)
     ]
     best = min(halves, key=lambda pair: sum(half.cost for half in pair), default=[tier])
     if sum(half.cost for half in best) + batching.WORTH_A_SHAPE > tier.cost:
         return [tier]
     return [part for half in best for part in _divided(half, sizes, tier_of)]
+
+
+def _cuts(sizes: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields ways to pick the shorter examples, each as a flag for every example."""
+    relative = (sizes / sizes.mean(axis=0)).max(axis=1)
+    yield from (relative <= cut for cut in np.quantile(relative, _QUANTILES))
+    # An example that has a row to itself gains only from a row that it just fits.
+    longest = sizes.max(axis=1)
+    rungs = {_on_the_ladder(cut) for cut in np.quantile(longest, _QUANTILES)}
+    yield from (longest <= rung for rung in sorted(rungs))
 
 
 def _tier(sizes: np.ndarray, limits: RowLengths, unit: int, places: np.ndarray) -> _Tier:
