@@ -13,6 +13,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from mtf_model import UsageError, layers
+from mtf_model.checkpoint.weights import in_memory
 from mtf_model.compat import jax_devices
 from mtf_model.config.bindings import Bindings
 from mtf_model.graph import randomness, sampling
@@ -21,6 +22,7 @@ from mtf_model.graph.program import Built, FeatureSpec
 from mtf_model.layers import cuts, examples, markers
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import Precision
+from mtf_model.plan.settings import Settings
 from mtf_model.runtime.xla import compiling
 from mtf_model.runtime.xla.lowering import programs, rules, tf_pieces
 from mtf_model.runtime.xla.placement import Placement
@@ -69,7 +71,8 @@ class Draw:
         return self.imported(values, dims, tf.int32)
 
     def imported(self, values, dims, dtype):
-        return mtf.import_tf_tensor(self.mesh, tf.constant(values, dtype), mtf.Shape(dims))
+        x = mtf.import_tf_tensor(self.mesh, tf.constant(values, dtype), mtf.Shape(dims))
+        return markers.Barrier([x]).outputs[0]  # Or XLA would work it all out as it compiles.
 
     def with_gradients(self, *results):
         arriving = [
@@ -304,6 +307,43 @@ def variables(d):
     return [*results, value * 2]
 
 
+@case(draws=1)
+def repeated_blocks(d):
+    """Trains stacks whose blocks are nearly alike, in ways that a scan must not get wrong."""
+    batch, channels = mtf.Dimension("batch", 2), mtf.Dimension("channels", 3)
+    hidden, results = mtf.Dimension("hidden", 4), []
+
+    def weight(name, dims):
+        first = tf.constant_initializer(d.numbers.normal(0, 0.5, [dim.size for dim in dims]))
+        return mtf.get_variable(d.mesh, name, dims, initializer=first)
+
+    for oddity in ("none", "constant", "function", "skip", "first", "tied", "output", "frozen"):
+        depth, known = d.random.randint(4, 7), len(d.mesh.graph.trainable_variables)
+        odd, xs = d.random.randrange(1, depth), [d.tensor([batch, channels])]
+        shared = weight(f"{oddity}/shared", [channels])
+        for block in range(depth):
+            here = oddity if block == odd else None
+            name = f"{oddity}/{block - (here == 'tied')}"
+            y = xs[-1] * (1 + block / 9 if oddity == "constant" else 0.9) * shared
+            for part in "abc":
+                up, down = (weight(name + part + way, [channels, hidden]) for way in ("up", "down"))
+                h = mtf.einsum([y, up], [batch, hidden])
+                h = mtf.sigmoid(h) if here == "function" else mtf.tanh(h)
+                y = mtf.einsum([mtf.dropout(h, True, rate=0.2), down], [batch, channels]) + y
+            skipped = {"skip": xs[max(0, block - 1)], "first": xs[min(1, block)]}
+            xs.append(y * 0.5 + skipped.get(oddity, xs[-1]))
+        loss = mtf.reduce_mean(mtf.square(xs[-1]))
+        trained = d.mesh.graph.trainable_variables[known:]
+        trained = [v for v in trained if not v.name.startswith(f"frozen/{odd}")]
+        for variable, gradient in zip(
+            trained, mtf.gradients([loss], [v.value for v in trained]), strict=True
+        ):
+            slot = weight(f"{variable.name}_slot", variable.shape)
+            mtf.assign(slot, slot * 0.9 + gradient)
+        results += [loss, xs[odd if oddity == "output" else -1]]
+    return results
+
+
 class Doubled(mtf.Operation):
     """An operation of a user's own."""
 
@@ -327,7 +367,7 @@ def a_users_own_tensorflow(d):
     x, step = d.tensor(), tf.cast(tf.train.get_global_step(), tf.float32)
     schedule = tf.cond(step < 5, lambda: step, lambda: 1 / step)
     floats = [mtf.cwise(lambda y: tf.math.erf(y) * step, [x]), x * schedule]
-    pair = mtf.slicewise(lambda y: (tf.floor(y), y > 0), [x], [x.shape] * 2, [x.dtype, tf.bool])
+    pair = mtf.slicewise(lambda y: (tf.floor(y), y > 0), [x], [x.shape] * 2, [x.dtype, tf.bool], [])
     wide = mtf.cast(d.integers(d.some(), 1, 9), tf.int64) * 2**40 // (2**39 + 1)
     return [
         *d.with_gradients(*floats),
@@ -389,17 +429,27 @@ def outline_of(program):
 
 
 def in_jax(program, platform):
-    """Runs on the CPU what is lowered for a platform, since each has its own forms of some rules."""
+    """Runs on the CPU what is lowered for a platform. Each has its own form of some rules."""
     built, mesh = outline_of(program), program.mesh
     placement = Placement(mesh, jax_devices.inline_cpu(), False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(placement, "without_devices", lambda: Placement(mesh, platform, False))
         patch.setattr(programs, "_EXPORT_PLATFORMS", {platform: "cpu"})
-        compiled, _ = compiling.compile_training(built, placement, False)
-    state = {name: variable.initial_value(0) for name, variable in built.variables.items()}
+        compiled, stacks = compiling.compile_training(built, placement, Settings())
+    assert any(len(names) > 1 for names in stacks.members.values()) == (
+        program.function is repeated_blocks
+    )
+    first = {
+        name: np.broadcast_to(variable.initializer.value, variable.shape).astype(np.float32)
+        for name, variable in built.variables.items()
+    }
+    shardings = compiled.input_shardings[0][0]
+    buffers = {name: stacks.load(name, in_memory("", first), s) for name, s in shardings.items()}
     inputs = compiling.placed_inputs(compiled, {"unused": np.zeros((), np.int32)}, STEP, SEED)
-    state, outputs = compiled(state, *inputs)
-    return jax.tree.map(np.asarray, {**outputs, **state})
+    buffers, outputs = jax.tree.map(np.asarray, compiled(buffers, *inputs))
+    for buffer, names in stacks.members.items():
+        outputs.update(zip(names, buffers[buffer] if names[1:] else [buffers[buffer]], strict=True))
+    return outputs
 
 
 # Sums are taken in another order, and XLA rounds a narrow result once where TensorFlow may round

@@ -13,12 +13,14 @@ import jax
 from mtf_model.compat import jax_devices
 from mtf_model.errors import UsageError
 from mtf_model.plan.topology import Topology
+from mtf_model.runtime.xla.lowering.tracing import SCAN_SCOPE
 
 _COLLECTIVE = re.compile(
     r"= (?P<shapes>[^=\n]*?) "
     r"(?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)"
-    r"(?P<phase>-start|-done)?\("
+    r"(?P<phase>-start|-done)?\((?P<rest>.*)"
 )
+_SCAN = re.compile(rf"{SCAN_SCOPE}(\d+)/while/body")
 _SHAPE = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
 
 
@@ -28,7 +30,7 @@ class Compiled:
 
     Attributes:
         collectives: For each kind, the `count` of them in the program and the `bytes` they give.
-            One inside a loop is counted once.
+            One in a scan over blocks counts for each block, and one in any other loop once.
         flops: All of its arithmetic, with a loop's body counted once.
         text: The optimized program, as HLO.
     """
@@ -53,7 +55,8 @@ def read_figures(program: jax.stages.Compiled) -> Compiled:
                 int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))
                 for bits, dims in shapes
             )
-            collectives[match["kind"]].update(count=1, bytes=sum(sizes))
+            turns = math.prod(map(int, _SCAN.findall(match["rest"])))
+            collectives[match["kind"]].update(count=turns, bytes=turns * sum(sizes))
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
     counts = {kind: dict(figures) for kind, figures in collectives.items()}

@@ -14,7 +14,7 @@ from mtf_model.forecast.footprint import Footprint, Split
 from mtf_model.forecast.stages import compile_stages, stage_figures, stage_lines
 from mtf_model.forecast.table import aligned, gibibytes
 from mtf_model.graph.outline import Outline, outline
-from mtf_model.graph.program import FeatureSpec, Signature
+from mtf_model.graph.program import Signature, packed_signature
 from mtf_model.plan.mesh import Mesh
 from mtf_model.preparation import Prepared
 from mtf_model.runtime.xla import cache, compiling
@@ -158,7 +158,7 @@ def _add_compiled(figures: Forecast, prepared: Prepared, built: Outline) -> None
         if plan.stages > 1:
             compiled = compile_stages(built, placements, figures["stages"])
         else:
-            program, _ = compiling.compile_training(built, placements[0], settings.autostack)
+            program, _ = compiling.compile_training(built, placements[0], settings)
             compiled = compiler.read_figures(program)
     except jax.errors.JaxRuntimeError as error:
         if (wanted := compiler.bytes_wanted(error)) is None:
@@ -190,10 +190,5 @@ def _device_bytes(prepared: Prepared) -> int | None:
 
 def _signature(prepared: Prepared, rows: int) -> Signature:
     """Returns the signature of packed training batches. A language model's have no prompts."""
-    members = prepared.settings.ensemble_inputs
-    leading = (*([("ensemble", members)] if members else []), ("batch", rows))
     lengths = prepared.shaper().row_lengths(has_inputs=False)
-    names = sorted(
-        (side + end, side) for side in lengths for end in ("", "_position", "_segmentation")
-    )
-    return {name: FeatureSpec((*leading, ("length", lengths[side]))) for name, side in names}
+    return packed_signature(lengths, rows, prepared.settings.ensemble_inputs)

@@ -138,10 +138,12 @@ def outline(program: Program, signature: Signature) -> Outline:
             ArithmeticError,
             LookupError,
             AttributeError,
+            AssertionError,
         ) as error:
             raise UsageError(
                 f"The model cannot be built as it is configured: {type(error).__name__}: "
-                f"{' '.join(str(error).split())}. Check the gin bindings that this names."
+                f"{' '.join(str(error).split())}. Check the bindings in "
+                f"{program.network.bindings.origin}."
             ) from error
 
     operations = list(mesh_graph.walk(graph.operations))

@@ -110,6 +110,15 @@ def signature_of(batch: Mapping[str, Any]) -> Signature:
     }
 
 
+def packed_signature(lengths: Mapping[str, int], rows: int, members: int | None) -> Signature:
+    """Returns the signature of packed training batches, for each of an ensemble's `members`."""
+    leading = (*([("ensemble", members)] if members else []), ("batch", rows))
+    names = sorted(
+        (side + end, side) for side in lengths for end in ("", "_position", "_segmentation")
+    )
+    return {name: FeatureSpec((*leading, ("length", lengths[side]))) for name, side in names}
+
+
 def assemble(program: Program, mesh: Any, features: Mapping[str, Any]) -> Built:
     """Builds a program on an `mtf.Mesh`, ready to be lowered.
 

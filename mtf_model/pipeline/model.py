@@ -41,7 +41,7 @@ _OF_RECOMPUTATION = ("recompute", "recompute_group", "split_saved_inputs", "offl
 _SETTINGS = (
     *("pipeline_stages", "partition", "microbatches", "batch_size", "seed"),
     *("tpu", "tpu_topology", "model_parallelism", "mesh_shape", "layout_rules", "mesh_devices"),
-    *("runtime", "fully_sharded", "precision", "weight_dtype", "checkpoint_dtype"),
+    *("runtime", "fully_sharded", "scan_layers", "precision", "weight_dtype", "checkpoint_dtype"),
     *("optimizer", "learning_rate_schedule", "variable_filter", "clip_gradient_norm"),
     *("save_checkpoints_steps", "keep_checkpoint_max", "log_every", "callbacks"),
 )

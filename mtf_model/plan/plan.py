@@ -138,6 +138,11 @@ def _runtime(settings: Settings, machine: Machine, stages: int) -> str:
             "fully_sharded=True needs the xla runtime, and this run takes the estimator one. "
             "Leave it out, or set runtime='xla' on the machine that has the devices."
         )
+    if settings.scan_layers and (runtime != "xla" or stages > 1):
+        raise UsageError(
+            "scan_layers=True needs the xla runtime and no pipeline, and this run has "
+            f"runtime={runtime!r} and pipeline_stages={stages}. Leave it out, or change those."
+        )
     if settings.quantize and runtime != "xla":
         raise UsageError(
             f"quantize={settings.quantize!r} needs the xla runtime, and neither the estimator one "

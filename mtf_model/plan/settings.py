@@ -39,6 +39,7 @@ class Settings:
     runtime: str = "auto"
     autostack: bool = True
     fully_sharded: bool = False
+    scan_layers: bool | None = None
     iterations_per_loop: int = 100
     coordinator: str | None = None
     hosts: int | None = None
@@ -193,7 +194,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "clip_gradient_norm": positive_number,
     # As in TensorFlow's Saver, 0 keeps every checkpoint.
     "keep_checkpoint_max": lambda name, value: whole_number(name, value, minimum=0) or None,
-    **dict.fromkeys(("autostack", "fully_sharded", "profile"), check_flag),
+    **dict.fromkeys(("autostack", "fully_sharded", "scan_layers", "profile"), check_flag),
     **dict.fromkeys(("optimizer", "predict_fn"), _function),
     **dict.fromkeys(("precision", "weight_dtype", "checkpoint_dtype"), _format),
     "microbatches": limits.MICROBATCHES.whole_number,

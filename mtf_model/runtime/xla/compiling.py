@@ -10,6 +10,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.pieces import Piece, pieces_of
 from mtf_model.graph.program import Batch, dimensions_of
 from mtf_model.layers.markers import ToHost
+from mtf_model.plan.settings import Settings
 from mtf_model.progress import waiting
 from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.lowering.programs import lower_inference, lower_piece, lower_training
@@ -24,11 +25,11 @@ _SPARING_MEMORY: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limi
 
 
 def compile_training(
-    outline: Outline, placement: Placement, autostack: bool
+    outline: Outline, placement: Placement, settings: Settings
 ) -> tuple[jax.stages.Compiled, Stacks]:
     """Compiles `(buffers, batch, step, seed) -> (buffers, outputs)`, which reuses the buffers."""
     with waiting("Compiling the train step"):
-        lowered, stacks = lower_training(outline, placement.without_devices(), autostack)
+        lowered, stacks = lower_training(outline, placement.without_devices(), settings)
         arguments = _arguments(lowered, placement)
 
         def train_step(*arguments: Any) -> Any:

@@ -46,7 +46,7 @@ class XlaRuntime:
         if len(self._stages) > 1:
             trainer = Pipeline(outline, self._stages, training.state)
         else:
-            trainer = WholeStep(outline, self._placement, training.state, self._settings.autostack)
+            trainer = WholeStep(outline, self._placement, training.state, self._settings)
 
         is_inline = self._placement.is_one_cpu and len(self._stages) == 1
         with keeping_freed_memory(is_inline) as after_step:

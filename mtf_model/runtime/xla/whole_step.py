@@ -8,6 +8,7 @@ import numpy as np
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
+from mtf_model.plan.settings import Settings
 from mtf_model.runtime import hosts
 from mtf_model.runtime.xla import compiling
 from mtf_model.runtime.xla.placement import Placement
@@ -17,9 +18,9 @@ class WholeStep:
     """A model's state on the devices, and the compiled step that advances it."""
 
     def __init__(
-        self, outline: Outline, placement: Placement, state: Weights, autostack: bool
+        self, outline: Outline, placement: Placement, state: Weights, settings: Settings
     ) -> None:
-        self._compiled, self._stacks = compiling.compile_training(outline, placement, autostack)
+        self._compiled, self._stacks = compiling.compile_training(outline, placement, settings)
         shardings = self._compiled.input_shardings[0][0]
         self._buffers = {name: self._stacks.load(name, state, s) for name, s in shardings.items()}
         self._is_one_cpu = placement.is_one_cpu

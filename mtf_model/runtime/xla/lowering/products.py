@@ -120,7 +120,7 @@ def _reordered(x: Any, dims: Sequence[Any], wanted: Sequence[Any]) -> Any:
 
 def _gather(_: Call, table: Any, ids: Any) -> Any:
     # The one-hot vector of an id outside the table is all zeros.
-    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return jnp.asarray(table).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _scatter(call: Call, values: Any, ids: Any) -> Any:

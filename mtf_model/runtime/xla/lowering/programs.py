@@ -14,8 +14,9 @@ from mtf_model.graph.outline import Outline, without_collecting
 from mtf_model.graph.pieces import Piece
 from mtf_model.graph.pipelined import MICROBATCH
 from mtf_model.layers.markers import ToHost
+from mtf_model.plan.settings import Settings
 from mtf_model.runtime.xla import cache
-from mtf_model.runtime.xla.lowering import rules
+from mtf_model.runtime.xla.lowering import rules, tf_pieces
 from mtf_model.runtime.xla.lowering.nodes import Function, Type, Value, all_nodes, digest
 from mtf_model.runtime.xla.lowering.ordering import ordered
 from mtf_model.runtime.xla.lowering.repeats import stacks_for, with_repeats
@@ -47,7 +48,7 @@ class _Array:
 
 @without_collecting()
 def lower_training(
-    outline: Outline, placement: Placement, autostack: bool
+    outline: Outline, placement: Placement, settings: Settings
 ) -> tuple[jax.export.Exported, Stacks]:
     """Returns `(buffers, batch, step, seed) -> (buffers, outputs)`, and what the buffers hold."""
     assignments = [
@@ -62,14 +63,14 @@ def lower_training(
         outputs = lowering.translate(outline.built.outputs, assignments)
     after = translation.state
     updates = {after[name]: value for name, value in before.items() if after[name] is not value}
-    scans = not offloads and not _sums_gradients_late(outline, placement)
+    shortest_scan = _shortest_scan(outline, placement, settings.scan_layers, offloads)
     function = lowering.finish(
-        [*before.values()], [*after.values(), *outputs.values()], updates, scans
+        [*before.values()], [*after.values(), *outputs.values()], updates, shortest_scan
     )
 
     name_of = {value: name for name, value in before.items()}
     scanned = [[name_of[v] for v in group] for group in stacks_for(function, [*name_of])]
-    stacks = Stacks.of(outline.variables, scanned, autostack and placement.mesh.size > 1)
+    stacks = Stacks.of(outline.variables, scanned, settings.autostack and placement.mesh.size > 1)
     buffers = {
         buffer: _Array([before[name] for name in names], stacks.sharding(buffer, placement))
         for buffer, names in stacks.members.items()
@@ -78,25 +79,36 @@ def lower_training(
     return lowering.exported(function, (buffers,), (updated, _arrays(outputs))), stacks
 
 
-def _sums_gradients_late(outline: Outline, placement: Placement) -> bool:
-    """Whether replicas can exchange their gradients once, after all of their microbatches.
-
-    XLA moves that all-reduce out of the loop over microbatches, but not out of a scan inside it.
-    """
+def _shortest_scan(
+    outline: Outline, placement: Placement, scan_layers: bool | None, offloads: bool
+) -> int | None:
+    """Returns the fewest equal blocks that are scanned, or None if all are written out."""
+    if scan_layers and offloads:
+        raise UsageError(
+            "scan_layers=True cannot apply with activations that are offloaded to the host. Leave "
+            "it out, or recompute without offloading."
+        )
+    if scan_layers is not None:
+        return 2 if scan_layers else None
+    # Replicas exchange their gradients once a step only if XLA can move that all-reduce out of the
+    # loop over microbatches, and a scan inside that loop would hide it.
     has_loop = any(isinstance(op, mtf.WhileLoopOperation) for op, _ in outline.operations)
-    return has_loop and placement.mesh.replicas > 1 and not placement.fully_sharded
+    sums_late = has_loop and placement.mesh.replicas > 1 and not placement.fully_sharded
+    return None if offloads or sums_late else _SHORTEST_SCAN
 
 
 @without_collecting()
 def lower_inference(
-    outline: Outline, placement: Placement, quantize: str | None = None
+    outline: Outline, placement: Placement, quantize: str | None = None, keeps_layouts: bool = False
 ) -> tuple[jax.export.Exported, Forms]:
     """Returns `(weights, batch, step, seed) -> outputs`, and the form of each of the weights.
 
     Its blocks are never scanned: a decoding step is bound by reading the weights, which a scan
-    would also copy, and all of a model's programs share one set of them on the devices.
+    would also copy, and all of a model's programs share one set of them on the devices. With
+    `keeps_layouts`, no weight is asked for transposed.
     """
-    products = WeightProducts(outline.variables, placement.is_one_cpu, quantize)
+    reorders = placement.is_one_cpu and not keeps_layouts
+    products = WeightProducts(outline.variables, reorders, quantize)
     lowering = _Lowering(outline, placement, products.rule_for)
     lowering.translation.state = {v.name: products.plain(v) for v in outline.graph.all_variables}
     with lowering.translating():
@@ -204,17 +216,17 @@ class _Lowering:
         arguments: list[Value],
         results: list[Value],
         updates: Mapping[Value, Value] | None = None,
-        scans: bool = False,
+        shortest_scan: int | None = None,
     ) -> Function:
         """Returns the function of these arguments and the common ones, with its blocks shared."""
         arguments = [*arguments, *self.batch.values(), self._step, self._seed]
         function = self.translation.function(arguments, results, updates)
-        self._key = (digest(function), scans, self._target)
+        self._key = (digest(function), shortest_scan, self._target)
         calls = {node.call for node in all_nodes(function)}
         self._has_64_bits = any(t.dtype.endswith("64") for call in calls for t in call.outputs)
         if self._target.offloads:  # The TPU's compiler is only known to offload written-out layers.
             return function
-        return with_repeats(ordered(function, scans), _SHORTEST_SCAN if scans else None)
+        return with_repeats(ordered(function, for_a_scan=bool(shortest_scan)), shortest_scan)
 
     def exported(
         self, function: Function, arguments: tuple[Any, ...], results: Any
@@ -236,8 +248,11 @@ class _Lowering:
         def lower() -> jax.export.Exported:
             platform = _EXPORT_PLATFORMS.get(placement.platform, placement.platform)
             with jax.enable_x64(self._has_64_bits):
-                export = jax.export.export(jax.jit(program, keep_unused=True), platforms=[platform])
-                return export(*abstract)
+                return jax.export.export(
+                    jax.jit(program, keep_unused=True),
+                    platforms=[platform],
+                    disabled_checks=tf_pieces.XLA_OPERATIONS,
+                )(*abstract)
 
         interface = (abstract, jax.tree.structure(results))
         return cache.lowered(repr((self._key, interface)), lower)

@@ -22,6 +22,12 @@ from mtf_model.runtime.xla.lowering import primitives
 from mtf_model.runtime.xla.lowering.nodes import Call, Type, Value
 from mtf_model.runtime.xla.lowering.translation import Translation, type_of
 
+# TensorFlow writes the operations that XLA has and StableHLO lacks as calls of these names.
+XLA_OPERATIONS = [
+    jax.export.DisabledSafetyCheck.custom_call(f"mhlo.{name}")
+    for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh", "tan", "topk")
+]
+
 
 def imported(translation: Translation, x: Any, wanted: Type) -> Value:
     """Returns a `tf.Tensor` of the graph that is being translated as a value of a type."""
@@ -149,7 +155,7 @@ def _exported(piece: _Piece, inputs: tuple[Any, ...]) -> jax.export.Exported:
     export = jax.export.export(
         jax.jit(jax2tf.call_tf(function, has_side_effects=False)),
         platforms=["cpu"],
-        disabled_checks=[jax.export.DisabledSafetyCheck.platform()],
+        disabled_checks=[jax.export.DisabledSafetyCheck.platform(), *XLA_OPERATIONS],
     )
     # While TF32 is off, TensorFlow marks its products so that no device rounds their operands.
     used_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
