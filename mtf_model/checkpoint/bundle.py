@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import math
+import numbers
 import os
 from collections.abc import Iterator, Mapping
 
@@ -14,6 +15,7 @@ from mtf_model import confinement, storage
 from mtf_model.checkpoint.weights import Weights
 from mtf_model.compat.eager import eagerly
 from mtf_model.errors import UsageError
+from mtf_model.plan import limits
 
 STEP = "global_step"
 # A data file holds about this much, so that no more is in memory twice while it is written.
@@ -40,7 +42,8 @@ def read_bundle(prefix: str) -> Checkpoint:
         index = storage.read_bytes(f"{prefix}.index")
         reader = tf.train.NewCheckpointReader(prefix)
         shapes = {n: tuple(shape) for n, shape in reader.get_variable_to_shape_map().items()}
-        step = int(reader.get_tensor(STEP)) if shapes.pop(STEP, None) is not None else 0
+        dtypes = reader.get_variable_to_dtype_map()
+        step = 0 if shapes.pop(STEP, None) is None else _as_step(reader.get_tensor(STEP))
         # Reading the small tensors opens the data files, which then outlast their removal by a
         # trainer that is saving beside us.
         for name in (name for name, shape in shapes.items() if math.prod(shape) <= _SMALL):
@@ -48,11 +51,19 @@ def read_bundle(prefix: str) -> Checkpoint:
 
     def read(name: str) -> np.ndarray:
         with _reporting_damage(prefix):
+            if dtypes[name] == tf.string:
+                raise ValueError(f"{name} holds text in place of numbers")
             return np.asarray(reader.get_tensor(name))
 
     # The index holds a checksum of every tensor, so it stands for their values.
     identity = hashlib.sha256(index).hexdigest()
     return Checkpoint(prefix, step, Weights(prefix, dict(sorted(shapes.items())), read, identity))
+
+
+def _as_step(value: object) -> int:
+    if not isinstance(value, numbers.Integral) or not 0 <= int(value) <= limits.STEPS.most:
+        raise ValueError(f"its {STEP}, {value!r}, is not a number of steps")
+    return int(value)
 
 
 def write_bundle(prefix: str, weights: Weights, step: int, dtype: str) -> None:
@@ -124,7 +135,7 @@ def groups_of(shapes: Mapping[str, tuple[int, ...]], limit: int) -> Iterator[lis
 def _reporting_damage(prefix: str) -> Iterator[None]:
     try:
         yield
-    except (tf.errors.OpError, OSError, RuntimeError, IndexError) as error:
+    except (tf.errors.OpError, OSError, RuntimeError, IndexError, ValueError) as error:
         cause = str(getattr(error, "message", error)).splitlines()[0]
         raise DamagedCheckpointError(
             f"The checkpoint {prefix} cannot be read: {cause}. Copy its files again, or choose "
