@@ -44,6 +44,7 @@ def test_the_main_job_is_offline_and_free_of_log_noise(runtime, trained, data, t
     )
     assert (training.returncode, training.stdout) == (0, "")
     starts = [line.split(" ")[0] for line in training.stderr.splitlines()]
+    starts = [start for start in starts if start != "Compiling"]  # Said only after a long wait.
     assert starts == ["Using", "Training", "Training", "Training", "Saved"], training.stderr
     assert f"the {runtime} runtime" in training.stderr
     assert "step 404/404, loss" in training.stderr

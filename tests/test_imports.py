@@ -18,23 +18,24 @@ FORMAT_1 = pathlib.Path(__file__).parent / "fixtures" / "format-1"
 UNNEEDED = {
     *("t5", "seqio", "tensorflow_datasets", "tensorflow_estimator", "tensorflow_text", "keras"),
     *("pandas", "matplotlib", "sklearn", "h5py", "requests", "googleapiclient", "httpx"),
+    "tensorflow._api.v2.feature_column",
 }
 COMMANDS = """
 import json, sys
 from mtf_model.cli import main
-for arguments in json.loads(sys.argv[1]):
-    assert main(arguments) == 0
+for sys.argv[1:] in json.loads(sys.argv[1]):
+    assert main() == 0
 print(json.dumps(list(sys.modules)))
 """
 
 
 def run_in_one_process(*commands):
-    """Returns the commands' lines of output, and the packages that they loaded."""
+    """Returns the commands' lines of output, and the modules that they loaded."""
     program = [sys.executable, "-c", COMMANDS, json.dumps(commands, default=str)]
     result = subprocess.run(program, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     *lines, modules = result.stdout.splitlines()
-    return lines, {name.partition(".")[0] for name in json.loads(modules)}
+    return lines, set(json.loads(modules))
 
 
 def test_predicting_importing_and_training_on_a_file_load_no_t5_or_seqio(trained, data, tmp_path):
@@ -58,7 +59,25 @@ def test_predicting_importing_and_training_on_a_file_load_no_t5_or_seqio(trained
     assert (lines[0], lines[2]) == ("rot katze", "rot katze")
     assert toy.steps(tmp_path / "tuned") == [1]
     assert "mesh_tensorflow" in loaded
-    assert not loaded & UNNEEDED
+    assert loaded & UNNEEDED == set()
+
+
+NAMESPACES = """
+import importlib, sys
+from mtf_model.cli import main
+sys.argv[1:] = ["data", "missing.csv"]
+main()
+import tensorflow as tf
+assert "tensorflow._api.v2.image" not in sys.modules
+import tensorflow_estimator
+for name in ("distribute", "lite", "image", "compat.v1.distribute", "__internal__.tracking"):
+    real = sys.modules[f"tensorflow._api.v2.{name}"]
+    assert dir(eval(f"tf.{name}")) == dir(real), name
+"""
+
+
+def test_a_commands_tensorflow_is_whole_once_another_library_needs_it():
+    subprocess.run([sys.executable, "-c", NAMESPACES], check=True)
 
 
 LATE_USES = """

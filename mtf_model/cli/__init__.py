@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mtf_model.cli import legacy_flags, streams
 from mtf_model.cli.parser import build_parser
-from mtf_model.compat import collector
+from mtf_model.compat import collector, tensorflow_api
 from mtf_model.compat.quiet import is_verbose, quiet_native_code
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 
@@ -15,11 +15,12 @@ _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status."""
+    """Runs one command, and returns the exit status. With no `argv`, the process is its alone."""
     streams.prepare()
     quiet_native_code(overrule=True)
     if argv is None:
         collector.take_over()
+        tensorflow_api.load_on_demand()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
     except BrokenPipeError:  # As in `mtf-model data FILE | head`.

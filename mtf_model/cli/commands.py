@@ -13,6 +13,7 @@ from typing import Any
 import mtf_model
 from mtf_model import storage, strict_json
 from mtf_model.cli import streams
+from mtf_model.compat import tensorflow_api
 from mtf_model.data import text
 from mtf_model.data.columns import Example, parse_columns
 from mtf_model.data.files import list_files, paths_in, read_examples
@@ -140,6 +141,7 @@ def open_model(flags: Namespace) -> Any:
 
 def import_module(module: str) -> ModuleType:
     """Imports a module by name or by its file, from the current folder too."""
+    tensorflow_api.load_whole()
     folder, name = os.path.split(module.removesuffix(".py"))
     sys.path.append(os.path.abspath(folder))
     try:

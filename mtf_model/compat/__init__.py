@@ -45,6 +45,7 @@ def install() -> None:
     ):
         import_hook.after(reader, flags.read_without_parsing)
     # On some processors it announces oneDNN as it loads, before it has read its log level.
-    import_hook.around("tensorflow", quiet.quiet_native_writes)
+    for announcer in ("tensorflow", "tensorflow.python.profiler.profiler_client"):
+        import_hook.around(announcer, quiet.quiet_native_writes)
     import_hook.around("libtpu", quiet.quiet_libtpu)
     quiet.quiet_native_code()

@@ -46,7 +46,7 @@ class _StandIn:
     """Passes each use on to what `load` returns."""
 
     def __init__(self, load: Callable[[], Any]) -> None:
-        vars(self)["_load"] = load
+        vars(self)["_load"] = functools.cache(load)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_load"](), name)
@@ -62,28 +62,60 @@ class _StandIn:
 
 
 def defer(names: Collection[str], importer: ModuleType) -> None:
-    """Gives a module that is about to run an `import` statement of its own, which defers `names`.
+    """Has a module that is about to run put off its imports of these modules and of their members.
 
     A library that is not installed still fails at once, as the importer expects.
     """
 
-    def import_lazily(
+    def stand_in(name: str, members: Sequence[str]) -> Any:
+        is_listed = name in names or any(f"{name}.{member}" in names for member in members)
+        if not is_listed or not importlib.util.find_spec(name.partition(".")[0]):
+            return None
+        load = functools.partial(builtins.__import__, name, fromlist=members)
+        if not members:
+            return _StandIn(load)
+        loads = {m: functools.partial(lambda m: getattr(load(), m), m) for m in members}
+        return _with_stand_ins(loads)
+
+    _intercept_imports(importer, stand_in)
+
+
+def defer_submodules(
+    package: str, besides: Collection[str], unloaded: list[str], importer: ModuleType
+) -> None:
+    """As `defer`, for each `from package import submodule`. It adds their names to `unloaded`."""
+
+    def stand_in(name: str, members: Sequence[str]) -> Any:
+        modules = {member: f"{name}.{member}" for member in members}
+        if name != package or not modules or set(modules.values()) & set(besides):
+            return None
+        unloaded.extend(modules.values())
+        load = importlib.import_module
+        return _with_stand_ins({m: functools.partial(load, full) for m, full in modules.items()})
+
+    _intercept_imports(importer, stand_in)
+
+
+def _with_stand_ins(loads: Mapping[str, Callable[[], Any]]) -> SimpleNamespace:
+    return SimpleNamespace(**{member: _StandIn(load) for member, load in loads.items()})
+
+
+def _intercept_imports(importer: ModuleType, stand_in: Callable[[str, Sequence[str]], Any]) -> None:
+    """Gives one module an `import` statement that takes what `stand_in` returns, unless None."""
+
+    def import_statement(
         name: str,
         globals: Any = None,
         locals: Any = None,
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> Any:
-        load = functools.partial(builtins.__import__, name, globals, None, fromlist, level)
-        is_listed = name in names or any(f"{name}.{member}" in names for member in fromlist or ())
-        if level or not is_listed or not importlib.util.find_spec(name.partition(".")[0]):
-            return load()
-        if not fromlist:
-            return _StandIn(load)
-        members = {m: functools.partial(lambda m: getattr(load(), m), m) for m in fromlist}
-        return SimpleNamespace(**{member: _StandIn(get) for member, get in members.items()})
+        found = None if level else stand_in(name, fromlist or ())
+        if found is None:
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        return found
 
-    vars(importer)["__builtins__"] = {**vars(builtins), "__import__": import_lazily}
+    vars(importer)["__builtins__"] = {**vars(builtins), "__import__": import_statement}
 
 
 @contextlib.contextmanager
