@@ -1,4 +1,4 @@
-"""Loads TensorFlow's namespaces, such as `tf.feature_column` and `tf.image`, when they are first used.
+"""Loads TensorFlow's namespaces, such as `tf.image`, when they are first used.
 
 That saves a command most of a second. It is not done for a script, whose TensorFlow is its own, and
 the rest is loaded before any library or user's module that may count on what they register.
