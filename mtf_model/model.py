@@ -113,6 +113,7 @@ class MtfModel:
         patience: int | None = None,
         callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
         profile: bool = False,
+        scan_layers: bool | None = None,
     ) -> None:
         self._directory = ModelDirectory(model_dir)
         with quiet_loggers():

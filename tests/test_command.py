@@ -147,3 +147,11 @@ def test_mistakes_about_a_directory_do_not_create_one(command, copy_of_trained, 
     assert "wrong size" in errors
     assert "it has 384 tokens, and shared/embedding has 128" in errors
     assert not new.exists()
+
+
+def test_the_scan_layers_flags_reach_the_plan_and_outrank_gin(command):
+    plan = ("plan", "--gin_file", "t5.1.0.tiny", "--runtime", "estimator")
+    in_gin = ("--gin_param", "MtfModel.scan_layers = True")
+    for flags in (["--scan_layers"], in_gin):
+        assert "scan_layers=True needs the xla runtime" in command(*plan, *flags)[2]
+    assert command(*plan, *in_gin, "--no_scan_layers")[0] == 0

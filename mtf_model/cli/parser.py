@@ -304,6 +304,19 @@ def _hardware(parser: argparse.ArgumentParser) -> None:
     add("--layout_rules", metavar="RULES", help="such as batch:batch,heads:model")
     add("--mesh_devices", metavar="A,B", help="such as gpu:0,gpu:1")
     add("--fully_sharded", action="store_true", default=None, help="split weights among replicas")
+    add(
+        "--scan_layers",
+        action="store_true",
+        default=None,
+        help="compile equal blocks once, as a loop; default only in a deep model",
+    )
+    add(
+        "--no_scan_layers",
+        dest="scan_layers",
+        action="store_false",
+        default=None,
+        help="compile every block by itself",
+    )
     add("--coordinator", metavar="HOST:PORT", help="the first of several hosts; not for a TPU pod")
     add("--hosts", type=int, metavar="N", help="the number of hosts")
     add("--host_index", type=int, metavar="N", help="this host's number, from 0")
