@@ -43,15 +43,17 @@ def einsum(translation: Translation, operation: Any) -> Sequence[Value]:
 def _matrix_product(translation: Translation, inputs: list[Any], output: Type) -> Sequence[Value]:
     """Chooses the precision. On a TPU the highest takes six passes, and on a GPU it rules out TF32.
 
-    A float32 product gets it, unless an operand has only been widened from a bfloat16 model's
-    activations, as attention's queries and keys are. If all have, they are multiplied as they were.
+    A float32 product gets it, unless its operands have only been widened from a bfloat16 model's
+    activations, as attention's queries and keys are, or it is the gradient of such a product.
     """
-    narrow = [_before_widening(translation, x) for x in inputs]
-    if all(narrow):
-        inputs = narrow
-    is_exact = output.dtype != "bfloat16" and not any(narrow)
-    settings = (is_exact, translation.target.platform == "cpu")
-    return translation.add(_dot, settings, inputs, [output])
+    target, narrow = translation.target, [_before_widening(translation, x) for x in inputs]
+    is_narrow = output.dtype == "bfloat16" or (any if translation.is_backward else all)(narrow)
+    settings = (not is_narrow, target.platform == "cpu")
+    if target.is_one_cpu and output.dtype == "bfloat16" and "batch" not in dict(output.dims):
+        # A weight's gradient is rounded in a node of its own, which an optimizer can go round.
+        wide = translation.add(dot, settings, inputs, [Type(output.dims, "float32")])
+        return translation.add(primitives.cast, (), wide, [output])
+    return translation.add(dot, settings, narrow if all(narrow) else inputs, [output])
 
 
 def _before_widening(translation: Translation, tensor: Any) -> Value | None:
@@ -68,7 +70,7 @@ def _before_widening(translation: Translation, tensor: Any) -> Value | None:
     return translation.add(primitives.reshape, (), [source], [wanted])[0]
 
 
-def _dot(call: Call, is_exact: bool, on_cpu: bool, *arrays: Any) -> Any:
+def dot(call: Call, is_exact: bool, on_cpu: bool, *arrays: Any) -> Any:
     (wanted, dtype), sides = call.outputs[0], [t.dims for t in call.inputs]
     precision = lax.Precision.HIGHEST if is_exact else None
     if len(sides) != 2 or not set(sides[0]) ^ set(sides[1]) <= set(wanted):

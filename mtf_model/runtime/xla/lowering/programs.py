@@ -29,6 +29,9 @@ from mtf_model.runtime.xla.weight_forms import Forms
 
 # A run of fewer blocks is written out, which compiles about as soon and runs no slower.
 _SHORTEST_SCAN = 4
+# With 16-bit activations a CPU's step is a tenth slower in a scan, which has to copy each block's
+# rows. That is worth it only where the blocks would take long to compile.
+_SHORTEST_NARROW_SCAN_ON_A_CPU = 13
 _EXPORT_PLATFORMS = {"gpu": "cuda"}
 
 
@@ -94,7 +97,14 @@ def _shortest_scan(
     # loop over microbatches, and a scan inside that loop would hide it.
     has_loop = any(isinstance(op, mtf.WhileLoopOperation) for op, _ in outline.operations)
     sums_late = has_loop and placement.mesh.replicas > 1 and not placement.fully_sharded
-    return None if offloads or sums_late else _SHORTEST_SCAN
+    if offloads or sums_late:
+        return None
+    is_narrow = outline.program.network.precision.activations != "float32"
+    return (
+        _SHORTEST_NARROW_SCAN_ON_A_CPU
+        if is_narrow and placement.platform == "cpu"
+        else _SHORTEST_SCAN
+    )
 
 
 @without_collecting()

@@ -17,7 +17,14 @@ from mtf_model.layers.cuts import LayerStart
 from mtf_model.layers.kernels import Kernel
 from mtf_model.layers.recomputation import Recomputed
 from mtf_model.notices import say_once
-from mtf_model.runtime.xla.lowering import convolutions, loops, primitives, products, tf_pieces
+from mtf_model.runtime.xla.lowering import (
+    convolutions,
+    cpu_savings,
+    loops,
+    primitives,
+    products,
+    tf_pieces,
+)
 from mtf_model.runtime.xla.lowering.nodes import Call, Type, Value
 from mtf_model.runtime.xla.lowering.top_k import top_k
 from mtf_model.runtime.xla.lowering.translation import Rule, Translation, type_of
@@ -77,9 +84,18 @@ def _function_of(operation: Any) -> _Function | None:
 
 
 def _slicewise(translation: Translation, operation: Any) -> Values:
-    if known := _function_of(operation):
-        return translation.add(*known, operation.inputs, operation.outputs)
-    return tf_pieces.any_operation(translation, operation)
+    known = _function_of(operation)
+    if known is None:
+        return tf_pieces.any_operation(translation, operation)
+    may_save = known[0] is primitives.cast and translation.target.is_one_cpu
+    saving = may_save and cpu_savings.unrounded(translation, operation)
+    return saving or translation.add(*known, operation.inputs, operation.outputs)
+
+
+def _reduce(translation: Translation, operation: Any) -> Values:
+    may_save = settings(operation) == ("SUM",) and translation.target.is_one_cpu
+    saving = may_save and cpu_savings.sum_before_offset(translation, operation)
+    return saving or _calling(primitives.reduce)(translation, operation)
 
 
 def _generic_gradient(translation: Translation, operation: Any) -> Values:
@@ -233,7 +249,7 @@ RULES: Mapping[type, Rule] = {
     mtf.RandomOperation: _random,
     mtf.RangeOperation: _calling(primitives.iota),
     mtf.ReadVariable: _read,
-    mtf.ReduceOperation: _calling(primitives.reduce),
+    mtf.ReduceOperation: _reduce,
     mtf.ReshapeOperation: _reshape,
     mtf.ScalarAddOperation: functools.partial(_with_scalar, "add"),
     mtf.ScalarMultiplyOperation: functools.partial(_with_scalar, "multiply"),
