@@ -15,17 +15,20 @@ import workloads
 from mtf_model import MtfModel
 
 
-def train(model_dir: str, precision: str) -> None:
+def random_task() -> seqio.Task:
     def rows(split: str, shuffle_files: bool) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(workloads.train_batch()).repeat()
 
+    feature = seqio.Feature(seqio.PassThroughVocabulary(workloads.VOCAB_SIZE, eos_id=1))
+    source = seqio.FunctionDataSource(rows, ["train"])
+    return seqio.Task("random", source, {"inputs": feature, "targets": feature})
+
+
+def train(model_dir: str, precision: str) -> None:
     def between_steps(record: dict) -> None:
         turns.end(record["loss"])
         turns.begin()
 
-    feature = seqio.Feature(seqio.PassThroughVocabulary(workloads.VOCAB_SIZE, eos_id=1))
-    source = seqio.FunctionDataSource(rows, ["train"])
-    task = seqio.Task("random", source, {"inputs": feature, "targets": feature})
     turns = workloads.Turns()
     model = MtfModel(
         tempfile.mkdtemp(dir=model_dir),
@@ -39,7 +42,7 @@ def train(model_dir: str, precision: str) -> None:
         callbacks=[between_steps],
     )
     turns.begin()
-    model.train(task, 10**6, model_dir)
+    model.train(random_task(), 10**6, model_dir)
 
 
 def decode(model_dir: str, precision: str) -> None:
@@ -86,7 +89,11 @@ def products(_: str, precision: str) -> None:
 
 
 def compiling(layers: str, precision: str) -> None:
-    """Traces and compiles the train step of T5-Small at another depth, with no cache."""
+    """Builds, lowers and compiles the train step of T5-Small at another depth, with no cache."""
+    from mtf_model.export.stablehlo import train_outline
+    from mtf_model.runtime.xla.compiling import compile_training
+    from mtf_model.runtime.xla.placement import Placement, devices_for
+
     os.environ["MTF_MODEL_CACHE"] = "off"
     model = MtfModel(
         "unused",
@@ -96,7 +103,14 @@ def compiling(layers: str, precision: str) -> None:
         sequence_length=workloads.TRAIN_LENGTHS,
         precision=precision,
     )
-    workloads.Turns().repeat(lambda: model.plan(compile=True)["parameters"])
+    # `plan(compile=True)` would also build a second graph, for its estimates.
+    prepared = model._preparer.for_planning(None, None)
+    placement = Placement(prepared.plan.mesh, devices_for(prepared.plan, prepared.settings), False)
+
+    def build_lower_and_compile() -> None:
+        compile_training(train_outline(prepared, 0, 10**6), placement, prepared.settings)
+
+    workloads.Turns().repeat(build_lower_and_compile)
 
 
 if __name__ == "__main__":

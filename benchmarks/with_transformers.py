@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import pathlib
 import sys
 from collections.abc import Mapping
 
@@ -14,24 +15,36 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 class Trainer:
     """As for ours, the weights are float32, and `precision` is that of the activations."""
 
-    def __init__(self, name: str, precision: str, rate: float) -> None:
+    def __init__(self, model: torch.nn.Module, precision: str, rate: float) -> None:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._is_narrow = precision == "bfloat16"
-        self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+        self.model = model
         parameters = self.model.to(self._device).train().parameters()
         self.optimizer = transformers.Adafactor(parameters, lr=rate, relative_step=False)
 
-    def step(self, batch: Mapping[str, torch.Tensor]) -> float:
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._is_narrow):
-            loss = self.model(**{name: ids.to(self._device) for name, ids in batch.items()}).loss
-        loss.backward()
+    def step(self, *microbatches: Mapping[str, torch.Tensor]) -> float:
+        losses = []
+        for batch in microbatches:
+            with torch.autocast(self._device, torch.bfloat16, enabled=self._is_narrow):
+                outputs = self.model(**{name: ids.to(self._device) for name, ids in batch.items()})
+            losses.append(outputs.loss / len(microbatches))
+            losses[-1].backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss.item()
+        return sum(losses).item()
+
+
+def _pretrained(name: str) -> torch.nn.Module:
+    return transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+
+
+def _rows(data: str) -> list[list[str]]:
+    with open(data, newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))[1:]
 
 
 def train(name: str, precision: str) -> None:
-    trainer = Trainer(name, precision, workloads.LEARNING_RATE)
+    trainer = Trainer(_pretrained(name), precision, workloads.LEARNING_RATE)
     inputs, targets = (torch.tensor(ids).long() for ids in workloads.train_batch().values())
     workloads.Turns().repeat(lambda: trainer.step({"input_ids": inputs, "labels": targets}))
 
@@ -39,13 +52,11 @@ def train(name: str, precision: str) -> None:
 def finetune(name: str, precision: str, data: str, output: str) -> None:
     """Trains on batches that are grouped by length and padded only to their longest."""
     torch.manual_seed(0)
-    trainer, steps = Trainer(name, precision, workloads.FINETUNING_RATE), workloads.FINETUNING_STEPS
+    trainer = Trainer(_pretrained(name), precision, workloads.FINETUNING_RATE)
+    steps = workloads.FINETUNING_STEPS
     schedule = transformers.get_cosine_schedule_with_warmup(trainer.optimizer, 0, steps)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    with open(data, newline="", encoding="utf-8") as file:
-        examples = [
-            tokenizer(text, text_target=label) for text, label in list(csv.reader(file))[1:]
-        ]
+    examples = [tokenizer(text, text_target=label) for text, label in _rows(data)]
     size = workloads.FINETUNING_EXAMPLES
     sampler = LengthGroupedSampler(size, lengths=[len(each["input_ids"]) for each in examples])
     pad = transformers.DataCollatorForSeq2Seq(tokenizer)
@@ -56,6 +67,27 @@ def finetune(name: str, precision: str, data: str, output: str) -> None:
     trainer.model.save_pretrained(output)
 
 
+def first_step(name: str, data: str) -> None:
+    """Takes one step on a batch of the train workload's shape, and tokenizes only that batch."""
+    trainer = Trainer(_pretrained(name), "float32", workloads.LEARNING_RATE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    sides = zip(*_rows(data)[: workloads.TRAIN_ROWS], strict=True)
+    inputs, targets = (
+        tokenizer(list(texts), padding="max_length", max_length=length, return_tensors="pt")
+        for texts, length in zip(sides, workloads.TRAIN_LENGTHS.values(), strict=True)
+    )
+    loss = trainer.step({**inputs, "labels": targets["input_ids"]})
+    print(f"\n{workloads.FIRST_STEP}1, loss {loss}", file=sys.stderr)
+
+
+def predict(name: str, file: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(pathlib.Path(file).read_text().strip(), return_tensors="pt")
+    (ids,) = _pretrained(name).generate(**inputs, max_new_tokens=512)
+    print(tokenizer.decode(ids, skip_special_tokens=True))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(workloads.cores())
-    {"train": train, "finetune": finetune}[sys.argv[1]](*sys.argv[2:])
+    jobs = {job.__name__: job for job in (train, finetune, first_step, predict)}
+    jobs[sys.argv[1]](*sys.argv[2:])

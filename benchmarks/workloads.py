@@ -25,6 +25,8 @@ SHORT_TEXT, SHORT_LENGTHS = (
     {"inputs": 16, "targets": 16},
 )
 LEARNING_RATE = 0.001
+# How the line begins in which a command reports its first step.
+FIRST_STEP = "Training step 1/"
 # Banking77 packs into about 30 examples a batch at these lengths.
 FINETUNING_ROWS, FINETUNING_LENGTHS, FINETUNING_EXAMPLES = 4, "inputs=128,targets=72", 30
 # The rate falls to 0 along half a cosine.

@@ -18,8 +18,8 @@ from mtf_model.config import search_path, selectors
 from mtf_model.config.given import Given
 from mtf_model.data import text
 from mtf_model.data.tasks import find_task, is_mixture
-from mtf_model.errors import UsageError, one_of
-from mtf_model.export import EXPORT_FORMATS
+from mtf_model.errors import UsageError
+from mtf_model.export.request import ExportRequest, export
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
@@ -487,49 +487,37 @@ class MtfModel:
         eval_with_score: bool = False,
         *,
         format: str = "saved_model",
+        program: str | None = None,
+        steps: int | None = None,
         sentencepiece_model_path: PathLike | None = None,
     ) -> str:
         """Writes the model for use elsewhere, and returns the folder that holds it.
 
         Args:
-            export_dir: A SavedModel gets a new folder in here, or else in `model_dir`. A Hugging
-                Face model goes straight into it, or else into `<model_dir>/huggingface-<step>`.
+            export_dir: A SavedModel gets a new folder in here, or else in `model_dir`. The other
+                formats go straight into it, or else into `<model_dir>/huggingface-<step>` or
+                `<model_dir>/stablehlo-<program>-<step>`.
             checkpoint_step: -1 for the latest, a step, or "best".
-            beam_size: As for `generate`. A SavedModel's way of decoding is fixed in its graph.
+            beam_size: As for `generate`. An exported program's way of decoding is fixed.
             temperature: The same.
             keep_top_k: The same.
             vocabulary: For a directory that does not keep its own.
-            eval_with_score: Whether a SavedModel scores targets, in place of decoding.
+            eval_with_score: Whether the export scores targets, in place of decoding.
             format: "saved_model" takes up to `batch_size` texts; "saved_model_ids" takes ids and
-                has no custom ops; "huggingface" is a folder for transformers.
+                has no custom ops; "huggingface" is a folder for transformers; "stablehlo" is a
+                program for JAX alone, on a CPU, a GPU or a TPU.
+            program: For "stablehlo": "decode", which is the default, "score" or "train".
+            steps: For a train program, the step at which its schedule ends.
             sentencepiece_model_path: The older name of `vocabulary`.
         """
-        from mtf_model.export.huggingface import export_huggingface  # Slow to import.
-        from mtf_model.export.saved_model import export_saved_model
-
-        trained = self._directory.open(step := self._directory.nearest(checkpoint_step))
-        prepared = self._preparer.for_estimator(
-            trained, vocabulary or sentencepiece_model_path, True
+        request = ExportRequest(
+            format, beam_size, temperature, keep_top_k, eval_with_score, program, steps
         )
-        if one_of("format", format, EXPORT_FORMATS) == "huggingface":
-            if beam_size or temperature or keep_top_k or eval_with_score:
-                raise UsageError(
-                    "format='huggingface' holds weights only. Leave out the decoding options."
-                )
-            folder = storage.as_path(export_dir or self._directory.file(f"huggingface-{step}"))
-            if not export_dir:
-                confinement.refuse_links(folder, "give an export_dir")
-            return export_huggingface(prepared, trained.weights, folder)
-        decoding = choose_decoding(
-            prepared, beam_size=beam_size, temperature=temperature, top_k=keep_top_k
+        step, vocabulary = (
+            self._directory.nearest(checkpoint_step),
+            vocabulary or sentencepiece_model_path,
         )
-        folder, takes_ids = (
-            storage.as_path(export_dir or self.model_dir),
-            format == "saved_model_ids",
-        )
-        return export_saved_model(
-            self._directory, prepared, step, folder, decoding, eval_with_score, takes_ids
-        )
+        return export(self._directory, self._preparer, step, vocabulary, export_dir, request)
 
     @quiet_loggers()
     def plan(

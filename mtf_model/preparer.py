@@ -76,15 +76,19 @@ class Preparer:
             changes["sequence_length"] = lengths
         if on_one_cpu:
             changes.update(tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False)
-            changes.update(pipeline_stages=1, partition=None)
+            changes.update(pipeline_stages=1, partition=None, scan_layers=False)
             changes["precision"] = self.settings().precision or "float32"
         return self.prepare(trained, vocabulary, **changes)
+
+    def for_one_program(self, trained: TrainedModel, vocabulary: Any) -> Prepared:
+        """Prepares for the xla runtime with no pipeline, and for the topology if one is named."""
+        changes = {"runtime": "xla", "pipeline_stages": 1, "partition": None}
+        return self._for_any_hardware(trained, vocabulary, changes)
 
     def for_planning(
         self, trained: TrainedModel | None, vocab_size: int | None, **changes: Any
     ) -> Prepared:
         """Prepares for the topology if one is named, TPU or no TPU. It needs no vocabulary."""
-        settings = self.settings(**changes)
         trained = trained or self._latest()
         vocabulary = None
         has_own = self._vocabulary is not None or (trained is not None and trained.vocabularies)
@@ -98,6 +102,12 @@ class Preparer:
                 log.info(f"No vocabulary was given, so the plan takes T5's {size:,} tokens.")
             stand_in = _Size(limits.VOCABULARY.whole_number("vocab_size", size))
             vocabulary = Vocabularies(stand_in, stand_in)
+        return self._for_any_hardware(trained, vocabulary, changes)
+
+    def _for_any_hardware(
+        self, trained: TrainedModel | None, vocabulary: Any, changes: dict[str, Any]
+    ) -> Prepared:
+        settings = self.settings(**changes)
         if settings.tpu_topology:
             changes["tpu"] = settings.tpu or "local"
             return self._prepare(_NoMachine(), trained, vocabulary, None, changes)

@@ -94,8 +94,12 @@ def import_model(flags: Namespace) -> None:
 
 
 def export(flags: Namespace) -> None:
+    if flags.format != "stablehlo":
+        of_the_mesh = ("tpu_topology", "model_parallelism", "mesh_shape", "layout_rules")
+        others = ("precision", "weight_dtype", "fully_sharded", "scan_layers")
+        _refuse(flags, of_the_mesh + others, "applies only to --format stablehlo")
     decoding = (flags.beam_size, flags.temperature, flags.top_k)
-    options = {"eval_with_score": flags.eval_with_score, "format": flags.format}
+    options = {n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps")}
     path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, *decoding, **options)
     streams.write_lines([path])
 

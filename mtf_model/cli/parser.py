@@ -7,7 +7,7 @@ from typing import Any
 from mtf_model import __version__
 from mtf_model.cli import commands, values
 from mtf_model.data import OBJECTIVES
-from mtf_model.export import EXPORT_FORMATS
+from mtf_model.export import EXPORT_FORMATS, PROGRAMS
 from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS, QUANTIZED_FORMATS
 from mtf_model.plan.settings import MODEL_TYPES, RUNTIMES
 
@@ -66,8 +66,8 @@ def build_parser() -> argparse.ArgumentParser:
     command(
         "export",
         commands.export,
-        "Write a model as a TensorFlow SavedModel or a Hugging Face folder.",
-        *(_model_dir, _exporting, _checkpoint, _model),
+        "Write a model as a TensorFlow SavedModel, a Hugging Face folder or StableHLO.",
+        *(_model_dir, _exporting, _checkpoint, _model, _mesh),
     )
     command(
         "plan",
@@ -199,6 +199,8 @@ def _exporting(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--format", choices=EXPORT_FORMATS, default="saved_model", help="default saved_model")
     add("--export_dir", metavar="DIR", help="default inside --model_dir")
+    add("--program", choices=PROGRAMS, help="for stablehlo; default decode")
+    add("--steps", type=int, metavar="N", help="the step at which a train program's schedule ends")
     add("--eval_with_score", action="store_true", help="serve scores in place of outputs")
     add("--beam_size", type=int, metavar="N", help="default greedy decoding")
     add("--temperature", type=float, metavar="T", help="sample; 1.0 follows the model")
@@ -282,15 +284,10 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="for weights, data order, dropout and sampling")
 
 
-def _hardware(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("hardware").add_argument
-    add("--runtime", choices=RUNTIMES, help="default auto")
+def _mesh(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("mesh and precision").add_argument
     add("--precision", choices=ACTIVATION_FORMATS, help="default float32 on a CPU, else bfloat16")
     add("--weight_dtype", choices=FORMATS, help="of the weights in memory; default float32")
-    add("--tpu", metavar="NAME", help="local on a TPU VM or Colab, a name, or grpc://HOST:PORT")
-    add("--tpu_zone", metavar="ZONE", help="where the named TPU is")
-    add("--gcp_project", metavar="PROJECT", help="whose the named TPU is")
-    add("--tpu_job_name", metavar="NAME", help="the job of the TPU's workers")
     add("--tpu_topology", metavar="SLICE", help="such as v3-8 or v5e:2x4")
     add(
         "--model_parallelism",
@@ -299,10 +296,7 @@ def _hardware(parser: argparse.ArgumentParser) -> None:
         help="devices that share one copy of the model, or auto",
     )
     add("--mesh_shape", metavar="SHAPE", help="such as batch:2,model:2")
-    add("--pipeline_stages", type=int, metavar="N", help="split the layers among N sets of devices")
-    add("--partition", metavar="HOW", help="parameters (default), uniform, type:REGEX, or as 4,9")
     add("--layout_rules", metavar="RULES", help="such as batch:batch,heads:model")
-    add("--mesh_devices", metavar="A,B", help="such as gpu:0,gpu:1")
     add("--fully_sharded", action="store_true", default=None, help="split weights among replicas")
     add(
         "--scan_layers",
@@ -317,6 +311,19 @@ def _hardware(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="compile every block by itself",
     )
+
+
+def _hardware(parser: argparse.ArgumentParser) -> None:
+    _mesh(parser)
+    add = parser.add_argument_group("hardware").add_argument
+    add("--runtime", choices=RUNTIMES, help="default auto")
+    add("--tpu", metavar="NAME", help="local on a TPU VM or Colab, a name, or grpc://HOST:PORT")
+    add("--tpu_zone", metavar="ZONE", help="where the named TPU is")
+    add("--gcp_project", metavar="PROJECT", help="whose the named TPU is")
+    add("--tpu_job_name", metavar="NAME", help="the job of the TPU's workers")
+    add("--pipeline_stages", type=int, metavar="N", help="split the layers among N sets of devices")
+    add("--partition", metavar="HOW", help="parameters (default), uniform, type:REGEX, or as 4,9")
+    add("--mesh_devices", metavar="A,B", help="such as gpu:0,gpu:1")
     add("--coordinator", metavar="HOST:PORT", help="the first of several hosts; not for a TPU pod")
     add("--hosts", type=int, metavar="N", help="the number of hosts")
     add("--host_index", type=int, metavar="N", help="this host's number, from 0")

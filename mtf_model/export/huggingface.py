@@ -38,8 +38,6 @@ def export_huggingface(prepared: Prepared, weights: Weights, folder: str) -> str
         raise _not_standard("its vocabulary is not a SentencePiece model")
     if tokens_of(prepared.vocabularies.inputs) != tokens_of(vocabulary):
         raise _not_standard("its inputs and targets have different vocabularies")
-    if storage.names_in(folder):
-        raise UsageError(f"export_dir={folder!r} is not empty. Choose a new folder.")
 
     weights = fitted(outline_of_weights(network).variables, weights, seed=0)
     tensors, files = (_gpt2 if is_gpt2 else _t5)(

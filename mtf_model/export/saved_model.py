@@ -11,7 +11,7 @@ from mtf_model import storage
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.compat.eager import eagerly
 from mtf_model.data.byte_level import ByteLevelVocabulary
-from mtf_model.data.vocabulary import EOS_ID, Vocabularies
+from mtf_model.data.vocabulary import EOS_ID, Vocabularies, is_sentencepiece
 from mtf_model.errors import UsageError
 from mtf_model.export import tokenizer_files
 from mtf_model.inference.decoding import Decoding
@@ -74,7 +74,12 @@ def export_saved_model(
 
 def _tokenized(texts: Any, side: str, prepared: Prepared) -> Any:
     """Returns padded ids, ended and cut as `generate` and `score` would have them."""
-    ids = tf.cast(getattr(prepared.vocabularies, side).encode_tf(tf.strings.strip(texts)), tf.int32)
+    vocabulary, texts = getattr(prepared.vocabularies, side), tf.strings.strip(texts)
+    if is_sentencepiece(vocabulary):
+        ids = tf.cast(vocabulary.encode_tf(texts), tf.int32)
+    else:  # seqio promises only that a vocabulary encodes one text.
+        row = tf.RaggedTensorSpec([None], tf.int32, ragged_rank=0)
+        ids = tf.map_fn(vocabulary.encode_tf, texts, fn_output_signature=row)
     length = getattr(prepared.plan.lengths, side)
     if prepared.network.model_type == "lm":
         return (ids[:, -length:] if side == "inputs" else ids[:, :length]).to_tensor()

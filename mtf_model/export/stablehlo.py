@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from mtf_model import storage
-from mtf_model.checkpoint.weights import Weights, fitted
-from mtf_model.errors import UsageError
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.checkpoint.weights import fitted
+from mtf_model.errors import UsageError, whole_number
 from mtf_model.export import tokenizer_files
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.decode import Decode, UserPrediction
@@ -62,36 +63,57 @@ def _rows(prepared: Prepared, length: int, dtype: str = "int32") -> FeatureSpec:
 
 
 def export_stablehlo(
-    prepared: Prepared, built: Outline, weights: Weights, facts: Mapping[str, Any], folder: str
+    prepared: Prepared,
+    trained: TrainedModel,
+    record: Mapping[str, Any],
+    folder: str,
+    program: str,
+    steps: int | None,
+    decoding: Decoding,
 ) -> str:
-    """Writes a program's folder. `facts` has its name as `program`, its `step` and its `seed`."""
-    if storage.names_in(folder):
-        raise UsageError(f"export_dir={folder!r} is not empty. Choose a new folder.")
-    weights = fitted(built.variables, weights, facts["seed"])
+    """Writes a program's folder. `record` is what was saved of the run beside the checkpoint."""
+    if quantize := prepared.settings.quantize:
+        raise UsageError(f"quantize={quantize!r} cannot apply to an export. Leave it out.")
+    if steps is not None:
+        last_step = whole_number("steps", steps, minimum=trained.step + 1)
+        built = train_outline(prepared, record.get("run_start", 0), last_step)
+    else:
+        built = (
+            score_outline(prepared) if program == "score" else decode_outline(prepared, decoding)
+        )
+    seed = record.get("seed", 0) if prepared.settings.seed is None else prepared.settings.seed
+    weights = fitted(built.variables, trained.weights, seed)
+
     files: dict[str, str | bytes] = {}
+    buffers = {}
     for name, platform in _PLATFORMS.items():
         placement = Placement(prepared.plan.mesh, platform, prepared.settings.fully_sharded)
         exported, members = _lowered(prepared, built, placement)
         files[f"{name}.stablehlo"] = bytes(exported.serialize())
-
-    (buffers, *_), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+        (arrays, *_), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+        buffers[name] = {
+            buffer: {"variables": names, "dtype": arrays[buffer].dtype.name}
+            for buffer, names in members.items()
+        }
+    shapes = {name: built.variables[name].shape for names in members.values() for name in names}
     about = {
-        **facts,
+        "program": program,
+        "step": trained.step,
+        "seed": seed,
         "mesh": dict(placement.abstract_mesh.shape),
         "precision": prepared.plan.precision.activations,
         "features": {n: {"shape": s.shape, "dtype": s.dtype} for n, s in built.signature.items()},
         "outputs": sorted(built.built.outputs),
-        "variables": {n: built.variables[n].shape for names in members.values() for n in names},
-        "buffers": {
-            name: {"variables": names, "dtype": buffers[name].dtype.name}
-            for name, names in members.items()
-        },
+        "variables": shapes,
+        "buffers": buffers,
     }
-    if built.built.updates:
+    if program == "decode" and decoding.sampler:
+        about["sampling"] = {"temperature": decoding.temperature, "top_p": decoding.top_p}
+    if program == "train":
         about["flops_per_step"] = training_flops(built)
     archive = io.BytesIO()
-    # NumPy's files have no bfloat16.
-    np.savez(archive, **{name: _storable(weights.read(name)) for name in about["variables"]})
+    values: dict[str, Any] = {name: _storable(weights.read(name)) for name in shapes}
+    np.savez(archive, **values)
     runner = importlib.resources.files("mtf_model.export") / "stablehlo_program.py"
     files.update(tokenizer_files.in_the_models_ids(prepared.vocabularies))
     files.update({"variables.npz": archive.getvalue(), "program.py": runner.read_bytes()})
@@ -105,7 +127,7 @@ def export_stablehlo(
 def _lowered(
     prepared: Prepared, built: Outline, placement: Placement
 ) -> tuple[jax.export.Exported, Mapping[str, Sequence[str]]]:
-    """Returns the program for one platform, and its buffers' variables, which are alike for all."""
+    """Returns the program for one platform, and the variables in each of its buffers."""
     if built.built.updates:
         exported, stacks = lower_training(built, placement, prepared.settings)
         return exported, stacks.members
@@ -114,4 +136,5 @@ def _lowered(
 
 
 def _storable(value: np.ndarray) -> np.ndarray:
+    """Widens bfloat16, which NumPy's files cannot hold."""
     return value.astype(np.float32) if value.dtype.name == "bfloat16" else value

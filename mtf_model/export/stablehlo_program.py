@@ -43,8 +43,8 @@ class Program:
         (buffers, *self._shardings), _ = jax.tree.unflatten(exported.in_tree, shardings)
 
         values = np.load(folder / "variables.npz") if variables is None else variables
-        self._buffers = {}
-        for name, buffer in self.about["buffers"].items():
+        self._buffers, self._contents = {}, self.about["buffers"][platform]
+        for name, buffer in self._contents.items():
             members = [values[member].astype(buffer["dtype"]) for member in buffer["variables"]]
             whole = np.stack(members) if len(members) > 1 else members[0]
             self._buffers[name] = jax.device_put(whole, buffers[name])
@@ -54,8 +54,19 @@ class Program:
     def __call__(
         self, features: Mapping[str, Any], seed: int | None = None
     ) -> dict[str, jax.Array]:
-        """Returns the outputs for a batch. `seed` keys dropout, and is by default the run's."""
-        wanted = self.about["features"]
+        """Returns the outputs for a batch. `seed` keys dropout and sampling.
+
+        Its default is the run's. A program that samples also takes `draws`, `temperature` and
+        `top_p` as features, if they are given.
+        """
+        wanted, seed = self.about["features"], self.about["seed"] if seed is None else seed
+        if sampling := self.about.get("sampling"):
+            rows, steps = wanted["draws"]["shape"]
+            draws = [
+                np.random.default_rng([seed, n]).random(steps, np.float32) for n in range(rows)
+            ]
+            options = {name: np.full(rows, value) for name, value in sampling.items()}
+            features = {"draws": draws, **options, **features}
         shapes = {name: list(np.shape(value)) for name, value in features.items()}
         if shapes != (exported := {name: each["shape"] for name, each in wanted.items()}):
             raise ValueError(
@@ -63,11 +74,7 @@ class Program:
                 "them with zeros, or export it with another batch_size or sequence_length."
             )
         batch = {name: np.asarray(value, wanted[name]["dtype"]) for name, value in features.items()}
-        inputs = [
-            batch,
-            np.int32(self.step),
-            np.int32(self.about["seed"] if seed is None else seed),
-        ]
+        inputs = [batch, np.int32(self.step), np.int32(seed)]
         outputs = self._call(self._buffers, *jax.device_put(inputs, self._shardings))
         if self._trains:
             (self._buffers, outputs), self.step = outputs, self.step + 1
@@ -75,8 +82,8 @@ class Program:
 
     def variables(self) -> dict[str, np.ndarray]:
         """Returns the variables as they are now, under their names in a checkpoint."""
-        found = {}
-        for name, buffer in self.about["buffers"].items():
+        found: dict[str, np.ndarray] = {}
+        for name, buffer in self._contents.items():
             value, names = np.array(self._buffers[name]), buffer["variables"]
             found.update(zip(names, value if len(names) > 1 else [value], strict=True))
         return found
