@@ -3,7 +3,7 @@
 from typing import Any
 
 import workloads
-from contenders import in_turns, show, started
+from contenders import in_turns, show
 from entrants import Entrants
 
 # The matrix products of one step of the training workload, as `mtf-model plan` counts them.
@@ -13,21 +13,20 @@ TRAIN_FLOPS = 200_722_612_224
 def train(entrants: Entrants, turns: int) -> None:
     commands = {
         "ours": entrants.ours("train", "float32"),
+        "released": entrants.released(entrants.ours("train", "float32")),
         "original": entrants.original("train"),
         "transformers": entrants.transformers("train", "float32"),
         "limit": entrants.ours("products", "float32"),
     }
-    ours, original, transformers, limit = in_turns(commands, turns).values()
+    ours, released, original, transformers, limit = in_turns(commands, turns).values()
     _check_losses(ours, transformers)
+    _beside_the_release("float32", ours, released)
     show("Train step, float32: the original", ours.seconds, original.seconds)
     show("Train step, float32: transformers", ours.seconds, transformers.seconds)
     least = [TRAIN_FLOPS / rate for rate in limit.values("result")]
     show("Train step, float32: the limit", ours.seconds, least)
-    peaks = ([contender.replies[-1]["peak"] / 2**20] for contender in (ours, original))
-    show("Peak memory in training: the original", *peaks, unit="GiB")
-    show("Start to first step: the original", [ours.start_up], [original.start_up])
-    with started(commands["ours"]) as again:
-        show("The same, the second time", [again.start_up], [original.start_up])
+    show("Peak memory, float32: the original", _peak(ours), _peak(original), unit="GiB")
+    show("A script's start to its first step: the original", [ours.start_up], [original.start_up])
 
 
 def train_bfloat16(entrants: Entrants, turns: int) -> None:
@@ -36,10 +35,12 @@ def train_bfloat16(entrants: Entrants, turns: int) -> None:
         return
     commands = {
         "ours": entrants.ours("train", "bfloat16"),
+        "released": entrants.released(entrants.ours("train", "bfloat16")),
         "transformers": entrants.transformers("train", "bfloat16"),
     }
-    ours, transformers = in_turns(commands, turns).values()
+    ours, released, transformers = in_turns(commands, turns).values()
     _check_losses(ours, transformers)
+    _beside_the_release("bfloat16", ours, released)
     show("Train step, bfloat16: transformers", ours.seconds, transformers.seconds)
 
 
@@ -70,12 +71,16 @@ def short(entrants: Entrants, turns: int) -> None:
     show("The same, with ours in int8", our_int8.seconds, theirs.seconds)
 
 
-def depth(entrants: Entrants, _: int) -> None:
-    seconds = []
-    for layers in (6, 24):
-        with started(entrants.ours("compiling", "float32", layers)) as contender:
-            seconds.append([contender.replies[0]["seconds"]])
-    show("Tracing and compiling 6 layers: 24 layers", *seconds)
+def _beside_the_release(precision: str, ours: Any, released: Any) -> None:
+    our, their = (contender.replies[0]["result"] for contender in (ours, released))
+    if abs(our / their - 1) > (1e-5 if precision == "float32" else 0.01):
+        raise SystemExit(f"The first loss is {our}, and the last release's is {their}.")
+    show(f"Train step, {precision}: the last release", ours.seconds, released.seconds)
+    show(f"Peak memory, {precision}: the last release", _peak(ours), _peak(released), unit="GiB")
+
+
+def _peak(contender: Any) -> list[float]:
+    return [contender.replies[-1]["peak"] / 2**20]
 
 
 def _check_outputs(ours: Any, *others: Any) -> None:

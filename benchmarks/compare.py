@@ -6,11 +6,26 @@ import pathlib
 import tempfile
 
 import calls
+import scoring_work
+import starting
 import whole_commands
 from entrants import Entrants
 
-_CALLS = (calls.train, calls.train_bfloat16, calls.decode, calls.short, calls.depth)
-_COMMANDS = (whole_commands.finetune, whole_commands.translate, whole_commands.quantization)
+_CALLS = (
+    calls.train,
+    calls.train_bfloat16,
+    calls.decode,
+    calls.short,
+    starting.one_line,
+    starting.depth,
+)
+_COMMANDS = (
+    starting.first_step,
+    scoring_work.scoring,
+    whole_commands.finetune,
+    whole_commands.translate,
+    whole_commands.quantization,
+)
 _DATA_FILES = (
     "banking77/train.csv",
     "banking77/test.csv",

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 NAME = "google-t5/t5-small"
+LAST_RELEASE = "6cfa9e3"
 _HERE = pathlib.Path(__file__).parent
 
 Command = list[Any]
@@ -39,6 +40,19 @@ class Entrants:
         shutil.copy(self.model / "spiece.model", path)
         return path
 
+    @functools.cached_property
+    def _release(self) -> pathlib.Path:
+        archive = self.folder / "release.tar"
+        subprocess.run(
+            ["git", "archive", "-o", archive, LAST_RELEASE], cwd=_HERE.parent, check=True
+        )
+        shutil.unpack_archive(archive, self.folder / "release", filter="data")
+        return self.folder / "release"
+
+    def released(self, command: Command) -> Command:
+        """Returns one of our commands as the last release runs it, in the same environment."""
+        return ["env", f"PYTHONPATH={self._release}", *command]
+
     def ours(self, workload: str, precision: str, model: Any = None) -> Command:
         model = model or self._without_vocabulary
         return [sys.executable, _HERE / "ours.py", workload, model, precision]
@@ -55,7 +69,8 @@ class Entrants:
 
 
 def mtf_model(*arguments: Any) -> Command:
-    return [sys.executable, "-m", "mtf_model", *map(str, arguments)]
+    # Without -P, a checkout in the current folder would come before PYTHONPATH.
+    return [sys.executable, "-P", "-m", "mtf_model", *map(str, arguments)]
 
 
 def _python(peer: str) -> pathlib.Path:

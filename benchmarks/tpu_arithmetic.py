@@ -34,6 +34,7 @@ def main() -> None:
             model_parallelism=ways,
             batch_size=ROWS,
             microbatches=1,  # The compiler would count a loop's body once.
+            scan_layers=False,
             sequence_length={"inputs": INPUTS, "targets": TARGETS},
         ).plan(compile=True, vocab_size=VOCAB_SIZE)
         flops = plan["compiled_flops"]

@@ -39,13 +39,13 @@ def finetune(entrants: Entrants, data: pathlib.Path) -> None:
     show(f"Fine-tuning on Banking77, {precision}: transformers", [our_seconds], [their_seconds])
 
     (saved / "spiece.model").write_bytes((entrants.model / "spiece.model").read_bytes())
-    _run(mtf_model("import", saved, "--model_dir", theirs))
+    output_of(mtf_model("import", saved, "--model_dir", theirs))
     lengths = ("--sequence_length", "inputs=128,targets=32", "--batch_size", 32)
     evaluations = (
         mtf_model("eval", "--model_dir", model, "--data", test, "--json", *lengths)
         for model in (ours, theirs)
     )
-    accuracies = [json.loads(_run(command))["accuracy"] for command in evaluations]
+    accuracies = [json.loads(output_of(command))["accuracy"] for command in evaluations]
     _show_quality("Exact match after it", *accuracies)
     if min(accuracies) < _LEAST_EXACT_MATCH:
         raise SystemExit(f"A model is below {_LEAST_EXACT_MATCH}% exact match.")
@@ -67,7 +67,7 @@ def translate(entrants: Entrants, data: pathlib.Path) -> None:
 def quantization(entrants: Entrants, data: pathlib.Path) -> None:
     task, scores = _Translation(entrants, data), []
     for options in (("--quantize", "int8"), ("--precision", "float32")):
-        _run(task.ours(*options))
+        output_of(task.ours(*options))
         scores.append(task.bleu())
     _check_bleu("Greedy BLEU on NTREX, int8: our float32", *scores)
 
@@ -95,7 +95,7 @@ def _lines(path: pathlib.Path) -> list[str]:
     return path.read_text(encoding="utf-8").splitlines()
 
 
-def _run(command: Command) -> str:
+def output_of(command: Command) -> str:
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise SystemExit(
@@ -106,7 +106,7 @@ def _run(command: Command) -> str:
 
 def _timed(command: Command) -> float:
     start = time.perf_counter()
-    _run(command)
+    output_of(command)
     return time.perf_counter() - start
 
 
