@@ -137,6 +137,8 @@ def _transformers(
         decoder_start_token_id=0,
     )
     model = transformers.T5ForConditionalGeneration(config)
+    # transformers 5 ties a new model's logits to its embedding, whatever the config says.
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     trainer = Trainer(model, "bfloat16", workloads.LEARNING_RATE)
     count = json.loads((flags.folder / "benchmark.json").read_text())["microbatches"]
     inputs, labels = (

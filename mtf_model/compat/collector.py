@@ -24,14 +24,21 @@ def take_over() -> None:
 
 
 @contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Surrounds an import. In our own process, what it made is never searched afterwards either."""
+def without_collecting() -> Iterator[None]:
+    """Pauses the collector, which would search a growing graph of objects again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if _owns_the_process:
-            gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Surrounds an import. In our own process, what it made is never searched afterwards either."""
+    with without_collecting():
+        yield
+        if _owns_the_process:
+            gc.freeze()

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +12,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph
+from mtf_model.compat.collector import without_collecting
 from mtf_model.compat.quick_building import building_quickly
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
 from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble, dimensions_of
+from mtf_model.progress import waiting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,18 +106,7 @@ def _without_tf_variables() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """Pauses the garbage collector, which would search a growing graph again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
+@waiting("Building the model's graph")
 @without_collecting()
 def outline(program: Program, signature: Signature) -> Outline:
     """Builds a program, and refuses it if its mesh cannot split it evenly."""

@@ -212,7 +212,7 @@ class Run:
             f"{'resuming ' * self._start.is_resumed}from step {self._start.step} "
             f"to {last_step}, with "
             f"{counted(prepared.plan.batch_size, 'row')} a batch. "
-            f"{self._start.provenance} Compiling first."
+            f"{self._start.provenance}"
         )
 
 

@@ -16,6 +16,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
+from mtf_model.progress import waiting
 from mtf_model.runtime.interface import Runner, Training
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
@@ -75,9 +76,11 @@ class _LoadedWeights:
         with self._lock:
             if weights.identity != self._identity:
                 self._identity, self._arrays = weights.identity, {}
-            for key, form in forms.items():
-                if form not in self._arrays:
-                    self._arrays[form] = put(form.made_from(read(form.variable)), shardings[key])
+            if lacking := [form for form in forms.values() if form not in self._arrays]:
+                with waiting(f"Loading {weights.origin}"):
+                    for form in lacking:
+                        value = form.made_from(read(form.variable))
+                        self._arrays[form] = put(value, shardings[form.key])
             return {key: self._arrays[form] for key, form in forms.items()}
 
 

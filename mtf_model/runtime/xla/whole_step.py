@@ -9,6 +9,7 @@ from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
 from mtf_model.plan.settings import Settings
+from mtf_model.progress import waiting
 from mtf_model.runtime import hosts
 from mtf_model.runtime.xla import compiling
 from mtf_model.runtime.xla.placement import Placement
@@ -22,7 +23,8 @@ class WholeStep:
     ) -> None:
         self._compiled, self._stacks = compiling.compile_training(outline, placement, settings)
         shardings = self._compiled.input_shardings[0][0]
-        self._buffers = {name: self._stacks.load(name, state, s) for name, s in shardings.items()}
+        with waiting(f"Loading {state.origin}"):
+            self._buffers = {n: self._stacks.load(n, state, s) for n, s in shardings.items()}
         self._is_one_cpu = placement.is_one_cpu
 
     def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:

@@ -9,8 +9,9 @@ import jax
 import mesh_tensorflow as mtf
 
 from mtf_model.compat import mesh_graph
+from mtf_model.compat.collector import without_collecting
 from mtf_model.errors import UsageError
-from mtf_model.graph.outline import Outline, without_collecting
+from mtf_model.graph.outline import Outline
 from mtf_model.graph.pieces import Piece
 from mtf_model.graph.pipelined import MICROBATCH
 from mtf_model.layers.markers import ToHost

@@ -73,7 +73,8 @@ def any_operation(translation: Translation, operation: Any) -> Sequence[Value]:
         given[placeholder.op] = translation.values[source]
     for step in steps:
         step.lower(lowering)
-    results = [lowering.tensors[y].to_laid_out_tensor().tensor_list[0] for y in operation.outputs]
+    laid_out = (lowering.tensors[y].to_laid_out_tensor() for y in operation.outputs)
+    results = [tf.convert_to_tensor(each.tensor_list[0]) for each in laid_out]
     types = [*map(type_of, operation.outputs)]
     return _add_piece(translation, results, given, types, operation.name) if results else []
 
@@ -101,7 +102,7 @@ def _add_piece(
     types: Sequence[Type],
     origin: str,
 ) -> Sequence[Value]:
-    operations = [*dict.fromkeys(tf.convert_to_tensor(result).op for result in results)]
+    operations = [*dict.fromkeys(result.op for result in results)]
     names = {operation: f"n{number}" for number, operation in enumerate(operations)}
     graph = tf.GraphDef()
     for operation in operations:  # The list grows as it is read.
