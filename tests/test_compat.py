@@ -40,6 +40,11 @@ for runtime in ("xla", "estimator"):
                   sentencepiece_model_path=data + "/words.model")
     model.score(["red"], ["rot"], scores_file=f"{out}/{runtime}/scored")
 model.export(f"{out}/export")
+
+# This schedule has a tf.cond, which here would be of TensorFlow 1's kind.
+slanted = mesh_tensorflow.transformer.learning_rate_schedules.slanted_triangular
+model = t5.models.MtfModel(f"{out}/slanted", None, learning_rate_schedule=slanted, log_every=1)
+model.finetune("old", 20, start)
 """
 
 
@@ -54,6 +59,8 @@ def test_an_old_script_with_tensorflow_1_behaviour_runs_on_both_runtimes(trained
     expected, _ = MtfModel(xla).score(["red"], ["rot"])
     np.testing.assert_allclose(np.loadtxt(estimator / "scored.scores"), expected[0], 0, 1e-4)
     assert len(list((tmp_path / "export").glob("*/saved_model.pb"))) == 1
+    rates = np.interp(range(20), [0, 2, 20], [0.01 / 32, 0.01, 0.01 / 32])
+    np.testing.assert_allclose(toy.logged(tmp_path / "slanted", "learning_rate"), rates, 1e-5)
 
 
 def test_no_two_locked_packages_ship_one_file():

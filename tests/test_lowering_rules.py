@@ -367,6 +367,7 @@ def a_users_own_tensorflow(d):
     x, step = d.tensor(), tf.cast(tf.train.get_global_step(), tf.float32)
     schedule = tf.cond(step < 5, lambda: step, lambda: 1 / step)
     floats = [mtf.cwise(lambda y: tf.math.erf(y) * step, [x]), x * schedule]
+    floats += [mtf.cwise(lambda y: tf.gather(y, [0] * y.shape[0]), [x])]  # A sparse gradient.
     pair = mtf.slicewise(lambda y: (tf.floor(y), y > 0), [x], [x.shape] * 2, [x.dtype, tf.bool], [])
     wide = mtf.cast(d.integers(d.some(), 1, 9), tf.int64) * 2**40 // (2**39 + 1)
     return [
@@ -493,6 +494,17 @@ def test_every_operation_of_mesh_tensorflow_has_a_rule_and_every_rule_a_case():
     }
 
 
+def test_a_users_function_may_hold_an_eager_tensor():
+    three = tf.constant(3.0)
+
+    def tripled(d):
+        x = d.tensor()
+        return [x, x * three, mtf.cwise(lambda y: tf.multiply(y, three), [x])]
+
+    x, *results = in_jax(Case(tripled, 1, "float32"), "cpu").values()
+    np.testing.assert_array_equal(results, [x * 3] * 2)
+
+
 def assigning_in_a_loop(d):
     count = mtf.get_variable(d.mesh, "count", [], initializer=tf.zeros_initializer())
 
@@ -509,7 +521,10 @@ def beyond_xla(d):
 
 @pytest.mark.parametrize(
     ("build", "message"),
-    [(assigning_in_a_loop, "count is assigned inside a loop"), (beyond_xla, "code of mine")],
+    [
+        (assigning_in_a_loop, "count is assigned inside a loop"),
+        (beyond_xla, "code of mine.*AsString"),
+    ],
 )
 def test_what_cannot_be_lowered_is_named(build, message):
     with pytest.raises(UsageError, match=f"{message}.*runtime='estimator'"):

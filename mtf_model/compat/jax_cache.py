@@ -11,6 +11,8 @@ from typing import Any
 
 from jax._src import compilation_cache, lru_cache
 
+from mtf_model.compat.replacing import replaced
+
 _LOCK = threading.RLock()
 
 
@@ -28,8 +30,5 @@ def replacing_damaged_entries() -> Iterator[None]:
 
     with _LOCK:
         read = compilation_cache.get_executable_and_time
-        compilation_cache.get_executable_and_time = read_or_remove
-        try:
+        with replaced(compilation_cache, "get_executable_and_time", read_or_remove):
             yield
-        finally:
-            compilation_cache.get_executable_and_time = read

@@ -14,7 +14,7 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import variable_scope
 
-from mtf_model.compat.transformer_hooks import replaced
+from mtf_model.compat.replacing import replaced
 
 _NO_SCOPE = contextlib.nullcontext()
 
@@ -50,7 +50,7 @@ class _TensorFlow:
         return self._scopes.current_scope
 
     def convert_to_tensor(self, value: Any, dtype: Any = None) -> Any:
-        if isinstance(value, tf.Tensor) and dtype is None:
+        if tf.is_symbolic_tensor(value) and dtype is None:
             return value
         is_number = isinstance(value, int | float) and tf.get_default_graph() is self._graph
         return (self._constant if is_number else tf.convert_to_tensor)(value, dtype)

@@ -13,20 +13,10 @@ from mesh_tensorflow.transformer import attention
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.compat import transformer_parts
+from mtf_model.compat.replacing import replaced
 
 # Joins each example's inputs and targets into one sequence, for `delimited_lm`.
 join_inputs_and_targets = mtf_utils._dynamic_text2self
-
-
-@contextlib.contextmanager
-def replaced(holder: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Replaces an attribute for the length of the context."""
-    original = getattr(holder, name)
-    setattr(holder, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(holder, name, original)
 
 
 def watching_loss(

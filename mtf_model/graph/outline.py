@@ -13,6 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph
 from mtf_model.compat.collector import without_collecting
+from mtf_model.compat.control_flow import control_flow_version
 from mtf_model.compat.quick_building import building_quickly
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
@@ -117,7 +118,7 @@ def outline(program: Program, signature: Signature) -> Outline:
         graph = mtf.Graph()
         try:
             # One thread at a time can have bindings active.
-            with program.network.bindings.active(), building_quickly():
+            with program.network.bindings.active(), building_quickly(), control_flow_version(2):
                 built = assemble(program, mtf.Mesh(graph, "mesh"), features)
         except UsageError:
             raise

@@ -10,6 +10,8 @@ import mesh_tensorflow as mtf
 
 from mtf_model.compat import mesh_graph
 from mtf_model.compat.collector import without_collecting
+from mtf_model.compat.control_flow import control_flow_version
+from mtf_model.compat.eager import capturing_eager_tensors
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.pieces import Piece
@@ -211,7 +213,13 @@ class _Lowering:
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
         """Gives a user's own `lower` the graph and the bindings that it was built under."""
-        with self._outline.step.graph.as_default(), self._outline.program.network.bindings.active():
+        graph, bindings = self._outline.step.graph, self._outline.program.network.bindings
+        with (
+            graph.as_default(),
+            bindings.active(),
+            control_flow_version(2),
+            capturing_eager_tensors(graph),
+        ):
             yield
 
     def translate(self, tensors: Mapping[Any, Any], roots: Sequence[Any] = ()) -> dict[Any, Value]:

@@ -165,7 +165,7 @@ def _exported(piece: _Piece, inputs: tuple[Any, ...]) -> jax.export.Exported:
         with eagerly(), tf.init_scope():
             return export(*(jax.ShapeDtypeStruct(*each) for each in inputs))
     except ValueError as error:
-        cause = " ".join(str(error.__cause__ or error).split())[:400]
+        cause = " ".join(str(error).rpartition("TensorFlow exception: ")[2].split())[:400]
         raise UsageError(
             f"XLA cannot compile the TensorFlow code of {piece.origin}: {cause}. Write it with "
             "operations that XLA has, or use runtime='estimator'."

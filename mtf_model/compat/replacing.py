@@ -1,0 +1,16 @@
+"""Patches another library for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def replaced(holder: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replaces an attribute for the length of the context."""
+    original = getattr(holder, name)
+    setattr(holder, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(holder, name, original)
