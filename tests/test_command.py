@@ -44,7 +44,8 @@ def test_the_main_job_is_offline_and_free_of_log_noise(runtime, trained, data, t
     )
     assert (training.returncode, training.stdout) == (0, "")
     starts = [line.split(" ")[0] for line in training.stderr.splitlines()]
-    starts = [start for start in starts if start != "Compiling"]  # Said only after a long wait.
+    after_a_long_wait = ("Building", "Compiling", "Loading")
+    starts = [start for start in starts if start not in after_a_long_wait]
     assert starts == ["Using", "Training", "Training", "Training", "Saved"], training.stderr
     assert f"the {runtime} runtime" in training.stderr
     assert "step 404/404, loss" in training.stderr
@@ -130,8 +131,18 @@ def test_a_mistake_exits_with_2_and_changes_nothing(
     status, output, errors = command(*filled, "--model_dir", copy_of_trained)
     assert (status, output) == (2, "")
     assert message in errors.splitlines()[-1]
-    assert "Compiling" not in errors
+    assert " a batch." not in errors  # No run was announced.
     assert toy.snapshot(copy_of_trained) == before
+
+
+def test_a_long_wait_is_said_to_be_for_something(untrained, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("mtf_model.progress._SECONDS_UNSEEN", 0)
+    (tmp_path / "lines.txt").write_text("red cat\n")
+    _, _, errors = command(
+        "predict", "--model_dir", untrained, "--input_file", tmp_path / "lines.txt"
+    )
+    assert "Building the model's graph." in errors
+    assert "Compiling the model for inputs 1 x 12." in errors
 
 
 def test_mistakes_about_a_directory_do_not_create_one(command, copy_of_trained, data, tmp_path):
