@@ -7,6 +7,7 @@ import itertools
 import json
 import pathlib
 import random
+import re
 
 import numpy as np
 import pytest
@@ -102,7 +103,11 @@ def logged(directory, name):
 
 
 def steps(directory):
-    return sorted(int(path.name[11:-6]) for path in pathlib.Path(directory).glob("*.index"))
+    """Returns the saved steps. A save that is under way has files of other names."""
+    names = (
+        re.fullmatch(r"model\.ckpt-(\d+)\.index", p.name) for p in pathlib.Path(directory).glob("*")
+    )
+    return sorted(int(name[1]) for name in names if name)
 
 
 def snapshot(directory):
