@@ -90,7 +90,7 @@ def products(_: str, precision: str) -> None:
 
 def compiling(layers: str, precision: str) -> None:
     """Builds, lowers and compiles the train step of T5-Small at another depth, with no cache."""
-    from mtf_model.export.stablehlo import train_outline
+    from mtf_model.convert.stablehlo import train_outline
     from mtf_model.runtime.xla.compiling import compile_training
     from mtf_model.runtime.xla.placement import Placement, devices_for
 
@@ -104,11 +104,11 @@ def compiling(layers: str, precision: str) -> None:
         precision=precision,
     )
     # `plan(compile=True)` would also build a second graph, for its estimates.
-    prepared = model._preparer.for_planning(None, None)
-    placement = Placement(prepared.plan.mesh, devices_for(prepared.plan, prepared.settings), False)
+    spec = model._builder.for_planning(None, None)
+    placement = Placement(spec.plan.mesh, devices_for(spec.plan, spec.settings), False)
 
     def build_lower_and_compile() -> None:
-        compile_training(train_outline(prepared, 0, 10**6), placement, prepared.settings)
+        compile_training(train_outline(spec, 0, 10**6), placement, spec.settings)
 
     workloads.Turns().repeat(build_lower_and_compile)
 

@@ -12,7 +12,7 @@ _MOST_WORK = 1.3
 
 def scoring(entrants: Entrants, data: pathlib.Path) -> None:
     """Scores Banking77's test set and NTREX with the default batch size and lengths."""
-    from mtf_model.data.files import read_examples
+    from mtf_model.data.files.examples import read_examples
 
     intents = list(read_examples(data / "banking77/test.csv", None))
     english, german = (
@@ -38,17 +38,19 @@ def _flops(model_dir: pathlib.Path, inputs: list[str], targets: list[str]) -> tu
     import sentencepiece
 
     from mtf_model import MtfModel
-    from mtf_model.inference.loaded import Job, Loaded
+    from mtf_model.assembly.loaded_model import Job, LoadedModel
 
     rows_of: collections.Counter[tuple[int, int]] = collections.Counter()
-    run_all = Loaded.run_all
+    run_all = LoadedModel.run_all
 
     def counted(job: Job) -> Job:
         (rows, of_inputs), (_, of_targets) = job.batch["inputs"].shape, job.batch["targets"].shape
         rows_of[of_inputs, of_targets] += rows
         return job
 
-    with mock.patch.object(Loaded, "run_all", lambda self, jobs: run_all(self, map(counted, jobs))):
+    with mock.patch.object(
+        LoadedModel, "run_all", lambda self, jobs: run_all(self, map(counted, jobs))
+    ):
         MtfModel(model_dir).score(inputs, targets)
     encode = sentencepiece.SentencePieceProcessor(str(model_dir / "spiece.model")).encode
     pairs = zip(encode(inputs), encode(targets), strict=True)

@@ -1,6 +1,7 @@
 """The errors that users are meant to read, and the pieces their messages share."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Iterable
 from typing import Any
@@ -46,3 +47,19 @@ def one_of(setting: str, value: Any, known: Iterable[str]) -> str:
             + suggestion(str(value), choices)
         )
     return str(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if not is_number(value) or value <= 0:
+        raise UsageError(f"{name}={value!r} must be a number above 0.")
+    return float(value)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{name}={value!r} must be True or False.")
+    return bool(value)

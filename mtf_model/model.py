@@ -10,25 +10,25 @@ from typing import Any, ParamSpec
 import gin
 import mesh_tensorflow as mtf
 
-from mtf_model import confinement, importing, storage
+from mtf_model.assembly.loader import ModelLoader
+from mtf_model.assembly.output_guard import OutputGuard
+from mtf_model.assembly.spec_builder import SpecBuilder
 from mtf_model.checkpoint.directory import ModelDirectory, is_one_step
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
 from mtf_model.config.given import Given
-from mtf_model.data import text
+from mtf_model.convert import importing
+from mtf_model.convert.export import ExportRequest, export
 from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError
-from mtf_model.export.request import ExportRequest, export
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
-from mtf_model.inference.opener import Opener
-from mtf_model.notices import log
-from mtf_model.output_guard import OutputGuard
 from mtf_model.plan.mesh import DEFAULT_LAYOUT_RULES
-from mtf_model.preparer import Preparer
-from mtf_model.storage import PathLike
+from mtf_model.system import confinement, storage, text
+from mtf_model.system.notices import log
+from mtf_model.system.storage import PathLike
 from mtf_model.training import lease
 from mtf_model.training.report import report
 from mtf_model.training.run import Run, RunLength
@@ -118,10 +118,10 @@ class MtfModel:
         self._directory = ModelDirectory(model_dir)
         with quiet_loggers():
             given = Given(self._passed, gin_file, extra_gin_bindings)
-            self._preparer = Preparer(self._directory, given, vocabulary)
-            self._preparer.check()
+            self._builder = SpecBuilder(self._directory, given, vocabulary)
+            self._builder.check()
         self._guard = OutputGuard(self._directory, given, vocabulary)
-        self._opener = Opener(self._directory, self._preparer)
+        self._loader = ModelLoader(self._directory, self._builder)
 
     @property
     def model_dir(self) -> str:
@@ -130,7 +130,7 @@ class MtfModel:
     @property
     def batch_size(self) -> int:
         """The rows in a global batch. Assign a number or a (method, value) pair to change it."""
-        return self._preparer.plan().batch_size
+        return self._builder.plan().batch_size
 
     @batch_size.setter
     def batch_size(self, batch_size: int | tuple[str, int]) -> None:
@@ -138,7 +138,7 @@ class MtfModel:
 
     @property
     def sequence_length(self) -> dict[str, int]:
-        return self._preparer.plan().lengths.as_dict()
+        return self._builder.plan().lengths.as_dict()
 
     @sequence_length.setter
     def sequence_length(self, sequence_length: int | Mapping[str, int]) -> None:
@@ -147,12 +147,12 @@ class MtfModel:
     @property
     def mesh_shape(self) -> Any:
         """The mesh, as an `mtf.Shape`."""
-        return mtf.convert_to_shape(list(self._preparer.plan().whole_mesh.axes))
+        return mtf.convert_to_shape(list(self._builder.plan().whole_mesh.axes))
 
     @property
     def layout_rules(self) -> Any:
         """The layout, as `mtf.LayoutRules`."""
-        return mtf.LayoutRules(self._preparer.plan().mesh.rules)
+        return mtf.LayoutRules(self._builder.plan().mesh.rules)
 
     # Scripts written for the original read these.
     _model_dir, _batch_size, _sequence_length = model_dir, batch_size, sequence_length
@@ -216,9 +216,9 @@ class MtfModel:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
         importing.check_is_free(self._directory, source)
         model = open_pretrained(source, checkpoint_step, refresh=True)
-        prepared = self._preparer.prepare(model)
-        self._guard.check_saving(prepared.vocabularies)
-        importing.write_import(self._directory, prepared, model, origin_name(source))
+        spec = self._builder.prepare(model)
+        self._guard.check_saving(spec.vocabularies)
+        importing.write_import(self._directory, spec, model, origin_name(source))
 
     @quiet_loggers()
     def eval(
@@ -263,8 +263,8 @@ class MtfModel:
         self._guard.check("summary_dir", replaced, task=provider, split=split)
         examples, all_metrics = None, []
         search = {"beam_size": beam_size, "early_stopping": early_stopping}
-        for model in self._opener.each(checkpoint_steps, task=provider):
-            examples = examples or evaluation.read_split(model.prepared, provider, split)
+        for model in self._loader.each(checkpoint_steps, task=provider):
+            examples = examples or evaluation.read_split(model.spec, provider, split)
             if compute_sequence_length:
                 model = evaluation.with_room_for(model, examples)
             results = [evaluation.evaluate(model, e, eval_with_score, **search) for e in examples]
@@ -316,10 +316,10 @@ class MtfModel:
             For each input, its text; or its `Hypothesis` with `return_scores`; or with `n_best`,
             a list of `Hypothesis`, best first. For one text as `inputs`, just its result.
         """
-        model = self._opener.one(checkpoint_step, vocabulary)
+        model = self._loader.one(checkpoint_step, vocabulary)
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         search = {"n_best": n_best, "alpha": alpha, "early_stopping": early_stopping}
-        decoding = choose_decoding(model.prepared, beam_size=beam_size, **search, **sampling)
+        decoding = choose_decoding(model.spec, beam_size=beam_size, **search, **sampling)
         prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
         results: Sequence[Any]
         if n_best or return_scores:
@@ -341,7 +341,7 @@ class MtfModel:
 
         The arguments are as for `generate`. The last token is the end-of-sequence token.
         """
-        model = self._opener.one(checkpoint_step, vocabulary)
+        model = self._loader.one(checkpoint_step, vocabulary)
         prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
         states = encoding.hidden_states(model, prompts)
         return states[0] if isinstance(inputs, str) else states
@@ -427,7 +427,7 @@ class MtfModel:
         split_name = mixture_or_task_split or "validation"
         files = [given for given in (inputs, targets) if isinstance(given, str | os.PathLike)]
         results = []
-        for model in self._opener.each(checkpoint_steps, vocabulary, provider):
+        for model in self._loader.each(checkpoint_steps, vocabulary, provider):
             stem = prefix and (
                 prefix if is_one_step(checkpoint_steps) else f"{prefix}-{model.step}"
             )
@@ -436,7 +436,7 @@ class MtfModel:
             if provider is None:
                 scored = scoring.score_texts(model, pairs)
             else:
-                split = evaluation.read_split(model.prepared, provider, split_name)
+                split = evaluation.read_split(model.spec, provider, split_name)
                 tokens = list(itertools.chain.from_iterable(task.tokens for task in split))
                 scored = scoring.score_tokens(
                     model, tokens, [t for task in split for t in task.targets]
@@ -464,15 +464,13 @@ class MtfModel:
             score_in_predict_mode: Whether `predict` scores the targets, in place of decoding.
             sequence_length: The lengths of the batches, if they are not the model's.
         """
-        from mtf_model.standalone_estimator import standalone_estimator  # Slow to import.
+        from mtf_model.training.estimator import standalone_estimator  # Slow to import.
 
         self._directory.check_folders()
         start = functools.partial(find_start, self._directory, self._initial(init_checkpoint))
-        prepared = self._preparer.for_estimator(
-            start().model, vocabulary, disable_tpu, sequence_length
-        )
+        spec = self._builder.for_estimator(start().model, vocabulary, disable_tpu, sequence_length)
         return standalone_estimator(
-            self._directory, prepared, start, choose_decoding(prepared), score_in_predict_mode
+            self._directory, spec, start, choose_decoding(spec), score_in_predict_mode
         )
 
     @quiet_loggers()
@@ -517,7 +515,7 @@ class MtfModel:
             self._directory.nearest(checkpoint_step),
             vocabulary or sentencepiece_model_path,
         )
-        return export(self._directory, self._preparer, step, vocabulary, export_dir, request)
+        return export(self._directory, self._builder, step, vocabulary, export_dir, request)
 
     @quiet_loggers()
     def plan(
@@ -537,7 +535,7 @@ class MtfModel:
             pretrained: The model that would be fine-tuned.
         """
         trained = open_pretrained(pretrained) if pretrained else None
-        return forecast(self._preparer.for_planning(trained, vocab_size), compile)
+        return forecast(self._builder.for_planning(trained, vocab_size), compile)
 
     def report(self, output_file: PathLike | None = None) -> Any:
         """Returns a matplotlib Figure of the run's curves, and writes it if given a file's name."""
@@ -545,7 +543,7 @@ class MtfModel:
 
     def close(self) -> None:
         """Frees the weights and programs that are kept between calls. The model stays usable."""
-        self._opener.close()
+        self._loader.close()
 
     def _train(
         self, task: Any, split: str, length: RunLength, pretrained: Pretrained | None
@@ -554,18 +552,18 @@ class MtfModel:
         self._directory.check_writable()
         lease.refuse_if_held(self.model_dir)
         start = find_start(self._directory, pretrained)
-        prepared = self._preparer.prepare(start.model, task=provider)
-        self._guard.check_saving(prepared.vocabularies, provider, split)
+        spec = self._builder.prepare(start.model, task=provider)
+        self._guard.check_saving(spec.vocabularies, provider, split)
         self.close()
-        Run(self._directory, prepared, start).train(provider, split, length)
+        Run(self._directory, spec, start).train(provider, split, length)
 
     def _initial(self, init_checkpoint: PathLike | None) -> Pretrained | None:
-        source = init_checkpoint or self._preparer.settings().init_checkpoint
+        source = init_checkpoint or self._builder.settings().init_checkpoint
         return Pretrained(source) if source else None
 
     def _change(self, **changes: Any) -> None:
-        self._preparer.check(**changes)  # A value that is refused leaves the model as it was.
-        self._preparer.given.arguments.update(changes)
+        self._builder.check(**changes)  # A value that is refused leaves the model as it was.
+        self._builder.given.arguments.update(changes)
 
 
 gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)

@@ -18,6 +18,8 @@ import mtf_model
 
 import mesh_tensorflow as mtf  # isort: skip
 
+ROOT = pathlib.Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
 # Adafactor magnifies the rounding noise in a gradient that should be zero, and SGD does not. Under
 # SGD the first step's change in the weights is also the gradient itself, times the rate.
 SGD = {"optimizer": mtf.optimize.SgdOptimizer, "learning_rate_schedule": 0.5, "batch_size": 8}

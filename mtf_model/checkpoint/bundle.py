@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mtf_model import confinement, storage
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.compat.eager import eagerly
 from mtf_model.errors import UsageError
+from mtf_model.graph.weights import Weights
 from mtf_model.plan import limits
+from mtf_model.system import confinement, storage
 
 STEP = "global_step"
 # A data file holds about this much, so that no more is in memory twice while it is written.

@@ -7,19 +7,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from mtf_model import confinement, json_files, storage, strict_json
 from mtf_model.checkpoint import bundle, layout, records, vocabulary_files
 from mtf_model.checkpoint.layout import CONFIG as CONFIG
 from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
 from mtf_model.checkpoint.layout import POINTER as POINTER
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.config.ranking import SavedConfig
-from mtf_model.data.byte_level import TOKENIZER_FILE
-from mtf_model.data.text import read_text
-from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 from mtf_model.errors import UsageError
-from mtf_model.notices import log
+from mtf_model.graph.weights import Weights
+from mtf_model.system import confinement, json_files, storage, strict_json
+from mtf_model.system.notices import log
+from mtf_model.system.text import read_text
+from mtf_model.vocabulary.byte_level import TOKENIZER_FILE
+from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 
 FORMAT = 1
 _INDEX = re.compile(r"model\.ckpt-(\d+)\.index")

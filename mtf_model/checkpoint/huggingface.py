@@ -8,20 +8,20 @@ import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, in which some models are
 import numpy as np
 import safetensors
 
-from mtf_model import confinement, hub, json_files, storage
-from mtf_model.checkpoint import gpt2_names, t5_names
-from mtf_model.checkpoint.gpt2_names import Gpt2Architecture
-from mtf_model.checkpoint.t5_names import T5Architecture
+from mtf_model.architectures import gpt2, t5
+from mtf_model.architectures.gpt2 import Gpt2Architecture
+from mtf_model.architectures.t5 import T5Architecture
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.config.ranking import SavedConfig
-from mtf_model.data import byte_level
-from mtf_model.data.text import no_such_file
-from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 from mtf_model.errors import UsageError
-from mtf_model.json_files import FRACTION, OBJECT, TEXT, TRUTH, WHOLE_NUMBER, check_fields
-from mtf_model.notices import counted
+from mtf_model.graph.weights import Weights
 from mtf_model.plan import limits
+from mtf_model.system import confinement, hub, json_files, storage
+from mtf_model.system.json_files import FRACTION, OBJECT, TEXT, TRUTH, WHOLE_NUMBER, check_fields
+from mtf_model.system.notices import counted
+from mtf_model.system.text import no_such_file
+from mtf_model.vocabulary import byte_level
+from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 
 CONFIG = "config.json"
 _WHOLE = "model.safetensors"
@@ -90,17 +90,17 @@ def _open_gpt2(folder: str, architecture: Gpt2Architecture, name: str) -> Traine
     files = {
         key.removeprefix("transformer."): tensor
         for key, tensor in _open_tensors(folder, name).items()
-        if not gpt2_names.UNUSED.search(key)
+        if not gpt2.UNUSED.search(key)
     }
     used = {theirs for theirs, _ in architecture.tensors()}
-    _account_for(files, used, gpt2_names.WORDS, [t5_names.OUTPUT_PROJECTION], name)
+    _account_for(files, used, gpt2.WORDS, [t5.OUTPUT_PROJECTION], name)
     if not byte_level.is_in(folder):
         raise UsageError(
             f"{name} has no {byte_level.TOKENIZER_FILE}, which says how its word table is ordered. "
             "Put the model's tokenizer in its folder."
         )
     path = confinement.to_read(folder, byte_level.TOKENIZER_FILE)
-    vocabulary = byte_level.read_byte_level(path, files[gpt2_names.WORDS].get_shape()[0])
+    vocabulary = byte_level.read_byte_level(path, files[gpt2.WORDS].get_shape()[0])
     return TrainedModel(
         architecture.ours(files, vocabulary.original_ids, name),
         0,
@@ -113,15 +113,15 @@ def _open_t5(
     folder: str, architecture: T5Architecture, config: Mapping[str, Any], name: str
 ) -> TrainedModel:
     files = _open_tensors(folder, name)
-    files = {key: tensor for key, tensor in files.items() if key not in t5_names.UNUSED}
-    copies = [*t5_names.EMBEDDING_COPIES, *[t5_names.OUTPUT_PROJECTION] * architecture.tied]
+    files = {key: tensor for key, tensor in files.items() if key not in t5.UNUSED}
+    copies = [*t5.EMBEDDING_COPIES, *[t5.OUTPUT_PROJECTION] * architecture.tied]
     if "shared.weight" not in files:
         # Saving keeps one name for a tensor that has several.
         for alias in filter(files.__contains__, copies):
             files["shared.weight"] = files[alias]
     if config.get("tie_word_embeddings") and "shared.weight" in files:
         # transformers 5 can share the table without T5 1.0's scaling, which is untied here.
-        files.setdefault(t5_names.OUTPUT_PROJECTION, files["shared.weight"])
+        files.setdefault(t5.OUTPUT_PROJECTION, files["shared.weight"])
     used = {tensor.ours: tensor for tensor in architecture.tensors()}
     _account_for(files, {tensor.theirs for tensor in used.values()}, "shared.weight", copies, name)
 

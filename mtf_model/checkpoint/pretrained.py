@@ -2,12 +2,12 @@
 
 import os
 
-from mtf_model import hub, storage
 from mtf_model.checkpoint import huggingface
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.data.vocabulary import is_hub_name
 from mtf_model.errors import UsageError, suggestion
+from mtf_model.system import hub, storage
+from mtf_model.vocabulary.vocabularies import is_hub_name
 
 
 def open_pretrained(

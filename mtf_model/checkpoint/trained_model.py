@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.config.ranking import SavedConfig
-from mtf_model.data.vocabulary import Vocabularies
+from mtf_model.graph.weights import Weights
+from mtf_model.vocabulary.vocabularies import Vocabularies
 
 
 @dataclasses.dataclass(frozen=True)

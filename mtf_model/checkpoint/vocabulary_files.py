@@ -8,13 +8,13 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
-from mtf_model import confinement, storage
-from mtf_model.data import byte_level
-from mtf_model.data import vocabulary as vocabularies
-from mtf_model.data.plain_vocabularies import ByteVocabulary, SentencePieceVocabulary
-from mtf_model.data.seqio_classes import seqio_class
-from mtf_model.data.vocabulary import SENTENCEPIECE_FILE, Vocabularies
+from mtf_model.compat.seqio_classes import seqio_class
 from mtf_model.errors import UsageError
+from mtf_model.system import confinement, storage
+from mtf_model.vocabulary import byte_level
+from mtf_model.vocabulary import vocabularies as vocabularies
+from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
+from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies
 
 
 def save_vocabularies(directory: str, both: Vocabularies) -> dict[str, Any]:

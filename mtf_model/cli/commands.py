@@ -11,14 +11,13 @@ from types import ModuleType
 from typing import Any
 
 import mtf_model
-from mtf_model import storage, strict_json
 from mtf_model.cli import streams
 from mtf_model.compat import tensorflow_api
-from mtf_model.data import text
-from mtf_model.data.columns import Example, parse_columns
-from mtf_model.data.files import list_files, paths_in, read_examples
+from mtf_model.data.files.columns import Example, parse_columns
+from mtf_model.data.files.examples import list_files, paths_in, read_examples
 from mtf_model.errors import UsageError
 from mtf_model.plan import settings
+from mtf_model.system import storage, strict_json, text
 from mtf_model.training.report import report as plot_run
 
 _CONSTRUCTOR_FLAGS = settings.NAMES | {"vocabulary", "gin_file", "extra_gin_bindings"}

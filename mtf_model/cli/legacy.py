@@ -11,13 +11,13 @@ from typing import Any
 import gin
 import t5.data
 
-from mtf_model import confinement, storage
 from mtf_model.cli import commands, streams
 from mtf_model.cli.gin_job import named_task, run_gin_job, show
 from mtf_model.cli.legacy_flags import API_FLAGS
 from mtf_model.config import reading
 from mtf_model.errors import UsageError, one_of
 from mtf_model.model import MtfModel
+from mtf_model.system import confinement, storage
 
 _HARDWARE_FLAGS = (
     "tpu",

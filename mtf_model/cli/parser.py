@@ -6,8 +6,8 @@ from typing import Any
 
 from mtf_model import __version__
 from mtf_model.cli import commands, values
+from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
 from mtf_model.data import OBJECTIVES
-from mtf_model.export import EXPORT_FORMATS, PROGRAMS
 from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS, QUANTIZED_FORMATS
 from mtf_model.plan.settings import MODEL_TYPES, RUNTIMES
 

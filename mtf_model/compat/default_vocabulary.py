@@ -9,7 +9,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from mtf_model import hub, storage
+from mtf_model.system import hub, storage
 
 CLOUD_PATH = "gs://t5-data/vocabs/cc_all.32000/sentencepiece.model"
 _SHA256 = "d60acb128cf7b7f2536e8f38a5b18a05535c9e14c7a355904270e15b0945ea86"

@@ -12,9 +12,9 @@ from mtf_model.compat.gin_internals import Key
 from mtf_model.config import reading, search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings, UndefinedMacroError, name_of
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.notices import say_once
 from mtf_model.plan import settings as plan_settings
 from mtf_model.plan.settings import Settings
+from mtf_model.system.notices import say_once
 
 # What a model directory remembers of its settings. Hardware, paths and the task are not among them.
 _OF_A_PRETRAINED_MODEL = frozenset({"model_type", "sequence_length", "optimizer"})

@@ -19,9 +19,9 @@ from gin import config_parser
 from mtf_model.compat import gin_internals, t5_configurables
 from mtf_model.config import allowed, search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings
-from mtf_model.data.text import read_text
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.notices import say_once
+from mtf_model.system.notices import say_once
+from mtf_model.system.text import read_text
 
 _SLIP = 0.88
 _IGNORED: contextvars.ContextVar[Callable[[str, bool], bool]] = contextvars.ContextVar(

@@ -4,9 +4,9 @@ import importlib.util
 import os
 import pathlib
 
-from mtf_model import confinement, storage
 from mtf_model.compat import gin_internals
 from mtf_model.errors import UsageError, suggestion
+from mtf_model.system import confinement, storage
 
 
 def _folder_of(package: str) -> pathlib.Path:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mtf_model.data import OBJECTIVES
-from mtf_model.data.columns import Columns, Example, parse_columns
-from mtf_model.data.files import Files, paths_in, read_examples
+from mtf_model.data.files.columns import Columns, Example, parse_columns
+from mtf_model.data.files.examples import Files, paths_in, read_examples
 from mtf_model.data.metrics import Metric, parse_metrics
-from mtf_model.data.vocabulary import Vocabularies, open_vocabulary
 from mtf_model.errors import UsageError, one_of
+from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
 
 if TYPE_CHECKING:
     from mtf_model.data.seqio_file_task import SeqioFileTask

@@ -9,11 +9,11 @@ import seqio
 import tensorflow as tf
 from t5.data import preprocessors
 
-from mtf_model.data.plain_vocabularies import for_seqio
-from mtf_model.data.store import ExampleStore
-from mtf_model.data.vocabulary import Vocabularies
+from mtf_model.data.files.store import ExampleStore
 from mtf_model.errors import UsageError
 from mtf_model.plan.batch import Lengths
+from mtf_model.vocabulary.plain import for_seqio
+from mtf_model.vocabulary.vocabularies import Vocabularies
 
 # The defaults of t5's `span_corruption`.
 _SPANS = {"noise_density": 0.15, "mean_noise_span_length": 3.0}

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mtf_model.data.tokenizing import Tokens
+from mtf_model.vocabulary.tokenizing import Tokens
 
 Row = Sequence[Tokens]
 

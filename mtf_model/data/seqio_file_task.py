@@ -9,9 +9,9 @@ import t5.data
 import tensorflow as tf
 
 from mtf_model.data.file_task import FileTask, all_answers
-from mtf_model.data.plain_vocabularies import for_seqio
-from mtf_model.data.vocabulary import Vocabularies
 from mtf_model.errors import UsageError
+from mtf_model.vocabulary.plain import for_seqio
+from mtf_model.vocabulary.vocabularies import Vocabularies
 
 
 class SeqioFileTask(seqio.Task, FileTask):  # type: ignore[misc]

@@ -4,11 +4,11 @@ import collections
 
 import numpy as np
 
-from mtf_model.data.tokenizing import Tokens
-from mtf_model.data.vocabulary import EOS_ID
 from mtf_model.errors import UsageError
-from mtf_model.notices import counted, log
 from mtf_model.plan.batch import Lengths
+from mtf_model.system.notices import counted, log
+from mtf_model.vocabulary.tokenizing import Tokens
+from mtf_model.vocabulary.vocabularies import EOS_ID
 
 
 class Shaper:

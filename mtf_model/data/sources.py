@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.store import ExampleStore
+from mtf_model.data.files.store import ExampleStore
 from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
-from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
-from mtf_model.notices import counted, log
+from mtf_model.system.notices import counted, log
+from mtf_model.vocabulary.tokenizing import Tokens
 
 _CHOICES_PER_BLOCK = 4096
 

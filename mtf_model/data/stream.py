@@ -10,9 +10,9 @@ import numpy as np
 from mtf_model.data import packing
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.sources import Mixture, Source
-from mtf_model.data.tokenizing import Tokens
 from mtf_model.errors import UsageError
-from mtf_model.notices import log
+from mtf_model.system.notices import log
+from mtf_model.vocabulary.tokenizing import Tokens
 
 # Examples are packed this many at a time. Changing it changes every saved position.
 WINDOW = 1024

@@ -12,15 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from mtf_model.compat.eager import eagerly
+from mtf_model.compat.seqio_classes import is_seqios
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.seqio_classes import is_seqios
-from mtf_model.data.tokenizing import Tokenizer, Tokens
-from mtf_model.data.vocabulary import Vocabularies, files_named_by, open_vocabulary
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.notices import log
 from mtf_model.plan.batch import Lengths
-from mtf_model.storage import cause_of
+from mtf_model.system.notices import log
+from mtf_model.system.storage import cause_of
+from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
+from mtf_model.vocabulary.vocabularies import Vocabularies, files_named_by, open_vocabulary
 
 _MOST_NAMES_LISTED = 12
 

@@ -2,26 +2,20 @@
 
 import collections
 import dataclasses
-import functools
 import re
 from typing import Any
 
 import jax
 import psutil
 
+from mtf_model.assembly.footprint import ANY_LAST_STEP, Split, footprint_of
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.forecast import compiler
-from mtf_model.forecast.footprint import Footprint, Split
 from mtf_model.forecast.stages import compile_stages, stage_figures, stage_lines
-from mtf_model.forecast.table import aligned, gibibytes
-from mtf_model.graph.outline import Outline, outline
-from mtf_model.graph.program import Signature, packed_signature
-from mtf_model.plan.mesh import Mesh
-from mtf_model.preparation import Prepared
+from mtf_model.graph.outline import Outline
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.placement import devices_for, stage_placements
-
-# Only the schedule's constants depend on where a run ends.
-_ANY_LAST_STEP = 1000
+from mtf_model.system.figures import aligned, gibibytes
 
 
 class Forecast(dict[str, Any]):
@@ -79,27 +73,11 @@ class Forecast(dict[str, Any]):
         return [("Weight", "Count", "Shape", "Split"), *rows]
 
 
-def footprint_of(prepared: Prepared) -> Footprint:
-    step = prepared.train_step(0, _ANY_LAST_STEP)
-    # The model axis stays, since a masked vocabulary is padded to suit it.
-    mesh = prepared.plan.mesh
-    kept = mesh.axis_of("vocab") if prepared.network.tokens_before_masked_padding else None
-    axes = tuple(axis for axis in mesh.axes if axis[0] == kept)
-    alone = dataclasses.replace(prepared.network, mesh=Mesh(axes, mesh.rules))
-    program = dataclasses.replace(step, network=alone, microbatches=1)
-    return _footprint(program, tuple(_signature(prepared, rows=1).items()))
-
-
-@functools.lru_cache(maxsize=2)
-def _footprint(program: Any, signature: Any) -> Footprint:
-    return Footprint(outline(program, dict(signature)), program.network.precision)
-
-
-def forecast(prepared: Prepared, compile: bool) -> Forecast:
-    plan, settings = prepared.plan, prepared.settings
-    footprint = footprint_of(prepared)
+def forecast(spec: ModelSpec, compile: bool) -> Forecast:
+    plan, settings = spec.plan, spec.settings
+    footprint = footprint_of(spec)
     plan.mesh.check_splits(footprint.sizes)
-    microbatches = prepared.train_step(0, _ANY_LAST_STEP).microbatches
+    microbatches = spec.train_step(0, ANY_LAST_STEP).microbatches
     split = Split(plan.mesh, plan.batch_size, microbatches, settings.fully_sharded)
     memory = footprint.memory(split)
     weights = {name: v for name, v in footprint.variables.items() if v.trainable}
@@ -114,7 +92,7 @@ def forecast(prepared: Prepared, compile: bool) -> Forecast:
         tpu_topology=plan.topology.name if plan.topology else None,
         devices=plan.whole_mesh.size,
         mesh_shape=dict(plan.whole_mesh.axes),
-        model_type=prepared.network.model_type,
+        model_type=spec.network.model_type,
         precision=plan.precision.activations,
         sequence_length=plan.lengths.as_dict(),
         batch_size=plan.batch_size,
@@ -125,15 +103,15 @@ def forecast(prepared: Prepared, compile: bool) -> Forecast:
         estimated_bytes_per_device=memory.total,
         estimated_memory=dataclasses.asdict(memory),
         estimated_bytes_sent=footprint.communication(split),
-        device_bytes=_device_bytes(prepared),
-        reason=prepared.reason,
+        device_bytes=_device_bytes(spec),
+        reason=spec.reason,
         weights={
             n: {"shape": dict(v.dimensions), "split": split_of(v)} for n, v in weights.items()
         },
     )
     if not compile and plan.stages == 1:
         return figures
-    built = prepared.train_outline(_signature(prepared, plan.batch_size), 0, _ANY_LAST_STEP)
+    built = spec.train_outline(spec.packed_signature(plan.batch_size), 0, ANY_LAST_STEP)
     if plan.stages > 1:
         figures.update(stage_figures(built, settings.fully_sharded))
         largest = max(figures["stages"], key=lambda stage: stage["estimated_bytes_per_device"])
@@ -143,12 +121,12 @@ def forecast(prepared: Prepared, compile: bool) -> Forecast:
         between = max(stage["bytes_to_other_stages"] for stage in figures["stages"])
         figures["estimated_bytes_sent"] = figures["estimated_bytes_sent"] // plan.stages + between
     if compile:
-        _add_compiled(figures, prepared, built)
+        _add_compiled(figures, spec, built)
     return figures
 
 
-def _add_compiled(figures: Forecast, prepared: Prepared, built: Outline) -> None:
-    plan, settings = prepared.plan, prepared.settings
+def _add_compiled(figures: Forecast, spec: ModelSpec, built: Outline) -> None:
+    plan, settings = spec.plan, spec.settings
     devices = (
         compiler.simulated_devices(plan.topology) if plan.topology else devices_for(plan, settings)
     )
@@ -177,18 +155,12 @@ def _add_compiled(figures: Forecast, prepared: Prepared, built: Outline) -> None
     )
 
 
-def _device_bytes(prepared: Prepared) -> int | None:
-    plan = prepared.plan
+def _device_bytes(spec: ModelSpec) -> int | None:
+    plan = spec.plan
     if plan.topology and plan.topology.generation:
         return plan.topology.generation.bytes_per_device
     if plan.platform == "cpu":
         return int(psutil.virtual_memory().total // plan.whole_mesh.size)
     if plan.runtime == "xla" and plan.platform == "gpu":
-        return (devices_for(plan, prepared.settings)[0].memory_stats() or {}).get("bytes_limit")
+        return (devices_for(plan, spec.settings)[0].memory_stats() or {}).get("bytes_limit")
     return None
-
-
-def _signature(prepared: Prepared, rows: int) -> Signature:
-    """Returns the signature of packed training batches. A language model's have no prompts."""
-    lengths = prepared.shaper().row_lengths(has_inputs=False)
-    return packed_signature(lengths, rows, prepared.settings.ensemble_inputs)

@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mtf_model.forecast import compiler
-from mtf_model.forecast.table import aligned, gibibytes
 from mtf_model.graph.keeping import is_offloaded
 from mtf_model.graph.outline import Outline
-from mtf_model.graph.pieces import Piece, pieces_of
-from mtf_model.graph.pipelined import PipelinedStep
 from mtf_model.graph.program import Dimensions, dimensions_of
+from mtf_model.graph.stages.pieces import Piece, pieces_of
+from mtf_model.graph.stages.pipelined import PipelinedStep
 from mtf_model.plan import pipeline_schedule
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.partition import parameters_of
 from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD
 from mtf_model.runtime.xla.compiling import compile_pieces
 from mtf_model.runtime.xla.placement import Placement
+from mtf_model.system.figures import aligned, gibibytes
 
 _MOST_SLOTS_DRAWN = 28
 

@@ -5,7 +5,7 @@ from typing import Any
 import mesh_tensorflow as mtf
 
 from mtf_model.compat.mesh_graph import FixedLoop, FusedProducts, is_matrix_product
-from mtf_model.layers.markers import Marker, ToHost
+from mtf_model.layers.compiler_hints import Marker, ToHost
 
 
 def is_worth_keeping(operation: Any) -> bool:

@@ -18,7 +18,7 @@ from mtf_model.compat.quick_building import building_quickly
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
 from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble, dimensions_of
-from mtf_model.progress import waiting
+from mtf_model.system.progress import waiting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.data.packing import padded_batch
-from mtf_model.data.tokenizing import Tokens
-from mtf_model.preparation import Prepared
+from mtf_model.vocabulary.tokenizing import Tokens
 
 # Unless there is just one example, batches have this many rows, or 4, 16, ... times as many,
 # up to the batch size if one was given.
@@ -36,7 +36,7 @@ class Group:
 
 
 def groups(
-    prepared: Prepared,
+    spec: ModelSpec,
     examples: Sequence[Tokens],
     lengths: Mapping[str, int],
     places: Sequence[int] | None = None,
@@ -48,8 +48,8 @@ def groups(
     No feature is longer than in `lengths`, or shorter than `at_least` if it need not be. A user's
     `predict_fn` may rely on the batch size and the lengths, so it gets exactly those.
     """
-    exact = prepared.settings.predict_fn is not None
-    rows = prepared.plan.batch_size if exact else most_rows(prepared, len(examples), beams)
+    exact = spec.settings.predict_fn is not None
+    rows = spec.plan.batch_size if exact else most_rows(spec, len(examples), beams)
     shortest = _SHORTEST_ROW_OF_MANY if len(examples) >= _MANY else _SHORTEST_ROW
 
     def size(place: int) -> int:
@@ -87,18 +87,18 @@ def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
     return limit if limit <= 1.5 * rounded else rounded
 
 
-def most_rows(prepared: Prepared, count: int, beams: int = 1) -> int:
+def most_rows(spec: ModelSpec, count: int, beams: int = 1) -> int:
     """Returns the rows in a batch, for so many examples in all."""
-    plan = prepared.plan
+    plan = spec.plan
     if count == 1:
         return plan.mesh.replicas
     # A batch size that the directory remembers was chosen for training, perhaps on a whole pod.
-    is_remembered = "batch_size" in prepared.configuration.remembered
-    is_given = prepared.settings.batch_size is not None and not is_remembered
+    is_remembered = "batch_size" in spec.configuration.remembered
+    is_given = spec.settings.batch_size is not None and not is_remembered
     if count >= _MANY and not is_given and plan.platform == "cpu" and plan.mesh.size == 1:
         return max(1, _SEQUENCES_OF_MANY // beams)
     few = _FEW_ROWS + -_FEW_ROWS % plan.mesh.replicas
-    if prepared.settings.batch_size is None:
+    if spec.settings.batch_size is None:
         return few
     most = plan.batch_size if is_given else min(plan.batch_size, 4 * few)
     rows = few

@@ -4,14 +4,14 @@ import dataclasses
 import secrets
 from typing import Any
 
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.config import selectors
-from mtf_model.errors import UsageError
-from mtf_model.graph.beam import BeamSearch
+from mtf_model.errors import UsageError, check_flag, is_number
+from mtf_model.graph.decoding.beam import BeamSearch
+from mtf_model.graph.decoding.sampling import Sampler
 from mtf_model.graph.network import Network
-from mtf_model.graph.sampling import Sampler
 from mtf_model.plan import limits
-from mtf_model.plan.settings import MAX_SEED, check_flag, check_seed, is_number
-from mtf_model.preparation import Prepared
+from mtf_model.plan.settings import MAX_SEED, check_seed
 
 _DEFAULTS = {
     "beam_size": 1,
@@ -52,11 +52,11 @@ class Decoding:
         return Sampler(self.top_k, self.top_p < 1) if self.temperature else None
 
 
-def choose_decoding(prepared: Prepared, **given: Any) -> Decoding:
+def choose_decoding(spec: ModelSpec, **given: Any) -> Decoding:
     """Takes each option from `given` if it is not None, then from gin, and else its default."""
     given = {name: value for name, value in given.items() if value is not None}
-    bindings, settings = prepared.network.bindings, prepared.settings
-    has_encoder = prepared.network.model_type == "bitransformer"
+    bindings, settings = spec.network.bindings, spec.settings
+    has_encoder = spec.network.model_type == "bitransformer"
     sources = (selectors.DECODE,) if has_encoder else (selectors.DECODE, selectors.SAMPLE)
     options = dict(_DEFAULTS)
     for selector in sources:
@@ -64,7 +64,7 @@ def choose_decoding(prepared: Prepared, **given: Any) -> Decoding:
             options[name] = bindings.take(selector, parameter, options[name])
     options.update(given)
     name_of_longest = "max_decode_length" if has_encoder else "max_steps"
-    longest = bindings.take(sources[-1], name_of_longest) or prepared.plan.lengths.targets
+    longest = bindings.take(sources[-1], name_of_longest) or spec.plan.lengths.targets
     top_k = options["top_k"]
 
     seed = given.get("seed", settings.seed)

@@ -10,22 +10,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mtf_model import storage, strict_json
+from mtf_model.assembly.loaded_model import LoadedModel
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.config import selectors
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.tasks import tokens_in
-from mtf_model.data.text import write_lines
-from mtf_model.data.tokenizing import Tokenizer, Tokens
-from mtf_model.errors import UsageError
+from mtf_model.errors import UsageError, is_number
 from mtf_model.graph.score import learned_positions
 from mtf_model.inference import generation, scoring
 from mtf_model.inference.decoding import choose_decoding
-from mtf_model.inference.loaded import Loaded
-from mtf_model.notices import counted, log
 from mtf_model.plan.batch import Lengths
-from mtf_model.plan.settings import is_number
-from mtf_model.preparation import Prepared
-from mtf_model.summaries import Summaries
+from mtf_model.system import storage, strict_json
+from mtf_model.system.notices import counted, log
+from mtf_model.system.summaries import Summaries
+from mtf_model.system.text import write_lines
+from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
 
 # Attention's memory grows with the square of a length, so no example raises one beyond this.
 _MOST_ROOM = 4096
@@ -63,9 +62,9 @@ class TaskResult:
     predictions: list[Any]
 
 
-def read_split(prepared: Prepared, provider: Any, split: str) -> list[TaskExamples]:
-    reader = prepared.task_reader(selectors.EVAL_DATASET)
-    most = prepared.network.bindings.take(selectors.EVAL_DATASET, "num_eval_examples")
+def read_split(spec: ModelSpec, provider: Any, split: str) -> list[TaskExamples]:
+    reader = spec.task_reader(selectors.EVAL_DATASET)
+    most = spec.network.bindings.take(selectors.EVAL_DATASET, "num_eval_examples")
     found = []
     for _, task in reader.tasks(provider, split):
         records = reader.records(task, split, seed=0, shuffle=False)
@@ -89,16 +88,16 @@ def _text(record: Mapping[str, Any], side: str, tokenizer: Tokenizer) -> Any:
     return tokenizer.decode(record[side], side) if side in record else ""
 
 
-def with_room_for(model: Loaded, split: Sequence[TaskExamples]) -> Loaded:
+def with_room_for(model: LoadedModel, split: Sequence[TaskExamples]) -> LoadedModel:
     """Returns the model with the lengths of `lengths_for`."""
-    lengths = lengths_for(model.prepared, split)
-    return dataclasses.replace(model, prepared=model.prepared.with_lengths(lengths))
+    lengths = lengths_for(model.spec, split)
+    return dataclasses.replace(model, spec=model.spec.with_lengths(lengths))
 
 
-def lengths_for(prepared: Prepared, split: Sequence[TaskExamples]) -> Lengths:
+def lengths_for(spec: ModelSpec, split: Sequence[TaskExamples]) -> Lengths:
     """Returns the lengths, raised as far as it takes to cut no example that there is room for."""
-    lengths, positions = prepared.plan.lengths.as_dict(), learned_positions(prepared.network)
-    is_joined = prepared.network.continues_prompts and "inputs" in split[0].records[0]
+    lengths, positions = spec.plan.lengths.as_dict(), learned_positions(spec.network)
+    is_joined = spec.network.continues_prompts and "inputs" in split[0].records[0]
     for side, other in (("targets", "inputs"), ("inputs", "targets")):
         room = min(_MOST_ROOM, positions - lengths[other] * is_joined if positions else _MOST_ROOM)
         room = max(room, lengths[side])
@@ -120,16 +119,16 @@ def lengths_for(prepared: Prepared, split: Sequence[TaskExamples]) -> Lengths:
 
 
 def evaluate(
-    model: Loaded, examples: TaskExamples, with_score: bool = False, **decoding: Any
+    model: LoadedModel, examples: TaskExamples, with_score: bool = False, **decoding: Any
 ) -> TaskResult:
     """Computes the loss and the task's metrics.
 
     With `with_score`, the metrics get each target's log-likelihood in place of a prediction.
     """
-    prepared, tokens = model.prepared, examples.tokens
+    spec, tokens = model.spec, examples.tokens
     is_decoded = examples.needs_outputs and not with_score
-    how = choose_decoding(prepared, **decoding) if is_decoded else None
-    shaper = prepared.shaper()
+    how = choose_decoding(spec, **decoding) if is_decoded else None
+    shaper = spec.shaper()
     shaped = [shaper.shape(example) for example in tokens]
     shaper.report_cuts(examples.name)
     scores, counts = scoring.log_likelihoods(model, shaped, use_predict_fn=with_score)
@@ -137,11 +136,11 @@ def evaluate(
     if how:
         prompts = [shaper.shape({"inputs": example["inputs"]}) for example in tokens]
         outputs = generation.generate(model, prompts, how)
-    return measured(prepared, examples, outputs, scores, counts, with_score)
+    return measured(spec, examples, outputs, scores, counts, with_score)
 
 
 def measured(
-    prepared: Prepared,
+    spec: ModelSpec,
     examples: TaskExamples,
     outputs: list[Any],
     scores: list[float],
@@ -153,7 +152,7 @@ def measured(
     metrics: dict[str, Any] = {}
     # A file's metrics compare text.
     has_predictions = outputs and not (with_score and isinstance(task, FileTask))
-    with prepared.network.bindings.active():
+    with spec.network.bindings.active():
         pairs = zip(outputs, examples.records, strict=False)
         predictions = [task.postprocess_fn(output, example=record) for output, record in pairs]
         targets = examples.processed_targets()

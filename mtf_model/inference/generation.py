@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.data.tokenizing import Tokenizer, Tokens, before_the_end, checked_text
-from mtf_model.data.vocabulary import EOS_ID
-from mtf_model.graph.beam import length_penalty
-from mtf_model.graph.decode import Decode, UserPrediction
+from mtf_model.assembly.loaded_model import Job, LoadedModel
+from mtf_model.graph.decoding.beam import length_penalty
+from mtf_model.graph.decoding.decode import Decode, UserPrediction
 from mtf_model.inference import batching, scoring
 from mtf_model.inference.decoding import Decoding
 from mtf_model.inference.failures import explaining_memory
-from mtf_model.inference.loaded import Job, Loaded
-from mtf_model.notices import counted, log
-from mtf_model.progress import Progress
+from mtf_model.system.notices import counted, log
+from mtf_model.system.progress import Progress
+from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens, before_the_end, checked_text
+from mtf_model.vocabulary.vocabularies import EOS_ID
 
 _FEWEST_STEPS = 32
 
@@ -49,9 +49,9 @@ class _Output:
         return self.ids[-1:] == [EOS_ID]
 
 
-def encode_prompts(model: Loaded, inputs: Iterable[str]) -> list[Tokens]:
+def encode_prompts(model: LoadedModel, inputs: Iterable[str]) -> list[Tokens]:
     """Tokenizes and shapes inputs, with a warning for whatever that loses."""
-    tokenizer, shaper = Tokenizer(model.prepared.vocabularies), model.prepared.shaper()
+    tokenizer, shaper = Tokenizer(model.spec.vocabularies), model.spec.shaper()
     prompts = [
         shaper.shape(tokenizer.encode(checked_text("inputs", each), None)) for each in inputs
     ]
@@ -60,26 +60,26 @@ def encode_prompts(model: Loaded, inputs: Iterable[str]) -> list[Tokens]:
     return prompts
 
 
-def generate(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> list[Any]:
+def generate(model: LoadedModel, examples: Sequence[Tokens], decoding: Decoding) -> list[Any]:
     """Returns the best output for each example, which has been shaped and has only inputs."""
-    tokenizer = Tokenizer(model.prepared.vocabularies)
+    tokenizer = Tokenizer(model.spec.vocabularies)
     return [tokenizer.decode(best.ids) for best, *_ in _outputs(model, examples, decoding)]
 
 
 def hypotheses(
-    model: Loaded, examples: Sequence[Tokens], decoding: Decoding
+    model: LoadedModel, examples: Sequence[Tokens], decoding: Decoding
 ) -> list[list[Hypothesis]]:
     """Returns the `n_best` outputs for each example, best first, with their scores."""
     outputs = _outputs(model, examples, decoding)
     if decoding.beam_size == 1:
-        shaper = model.prepared.shaper()
+        shaper = model.spec.shaper()
         pairs = [
             shaper.shape({**example, "targets": np.array(only.ids, np.int32)})
             for example, (only,) in zip(examples, outputs, strict=True)
         ]
         scores, _ = scoring.log_likelihoods(model, pairs)
         outputs = [[_Output(only.ids, s)] for (only,), s in zip(outputs, scores, strict=True)]
-    tokenizer = Tokenizer(model.prepared.vocabularies)
+    tokenizer = Tokenizer(model.spec.vocabularies)
 
     def hypothesis(output: _Output) -> Hypothesis:
         assert output.score is not None
@@ -89,32 +89,32 @@ def hypotheses(
     return [[hypothesis(output) for output in best] for best in outputs]
 
 
-def _outputs(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> list[list[_Output]]:
+def _outputs(
+    model: LoadedModel, examples: Sequence[Tokens], decoding: Decoding
+) -> list[list[_Output]]:
     """Decodes with a short cache first, and again with a longer one only what did not end in it.
 
     Every step costs time in proportion to the cache's length. A later pass repeats the first
     exactly, random draws included, so the result is that of a single pass at full length. The
     second pass has the longest shape that the first compiled, and the third has the limit.
     """
-    prepared = model.prepared
-    lengths = {"inputs": prepared.plan.lengths.inputs}
+    spec = model.spec
+    lengths = {"inputs": spec.plan.lengths.inputs}
     results: dict[int, list[_Output]] = {}
     tried = [0] * len(examples)
     longest = 0
     progress = Progress("Decoding", len(examples), "example")
-    with explaining_memory(prepared.plan, decoding.beam_size), progress:
+    with explaining_memory(spec.plan, decoding.beam_size), progress:
         for is_final in (False, False, True):
             steps_for = functools.partial(
-                _steps, decoding, is_final or bool(prepared.settings.predict_fn)
+                _steps, decoding, is_final or bool(spec.settings.predict_fn)
             )
             pending = [
                 n
                 for n, steps in enumerate(tried)
                 if n not in results and steps < steps_for(longest)
             ]
-            groups = batching.groups(
-                prepared, examples, lengths, pending, decoding.beam_size, longest
-            )
+            groups = batching.groups(spec, examples, lengths, pending, decoding.beam_size, longest)
             all_steps = [steps_for(group.lengths["inputs"]) for group in groups]
             jobs = map(
                 functools.partial(_job, model, decoding), groups, all_steps, itertools.count()
@@ -130,7 +130,7 @@ def _outputs(model: Loaded, examples: Sequence[Tokens], decoding: Decoding) -> l
                 progress.update(len(results))
 
     unended = sum(not best.is_ended for best, *_ in results.values())
-    if unended and prepared.network.model_type != "aligned" and not prepared.settings.predict_fn:
+    if unended and spec.network.model_type != "aligned" and not spec.settings.predict_fn:
         log.warning(
             f"{unended:,} of {counted(len(examples), 'output')} hit the limit of {decoding.limit} "
             "tokens before ending. Raise sequence_length's targets to let them go on."
@@ -148,8 +148,10 @@ def _steps(decoding: Decoding, in_full: bool, input_length: int) -> int:
     return decoding.limit if decoding.limit <= 1.25 * steps else steps
 
 
-def _job(model: Loaded, decoding: Decoding, group: batching.Group, steps: int, number: int) -> Job:
-    network, predict_fn = model.prepared.network, model.prepared.settings.predict_fn
+def _job(
+    model: LoadedModel, decoding: Decoding, group: batching.Group, steps: int, number: int
+) -> Job:
+    network, predict_fn = model.spec.network, model.spec.settings.predict_fn
     if decoding.beam_size > 1:
         return Job(decoding.beam_search(network, steps), group.features())
     if predict_fn:
@@ -161,7 +163,7 @@ def _job(model: Loaded, decoding: Decoding, group: batching.Group, steps: int, n
 
 
 def _rows(
-    model: Loaded, decoding: Decoding, outputs: Mapping[str, np.ndarray], steps: int
+    model: LoadedModel, decoding: Decoding, outputs: Mapping[str, np.ndarray], steps: int
 ) -> Iterator[tuple[list[_Output], bool]]:
     """Yields each row's best outputs, and whether more steps could not change them."""
     for row, ids in enumerate(outputs["outputs"]):
@@ -170,9 +172,9 @@ def _rows(
             yield _best_beams(beams, decoding, steps), bool(beams["settled"])
         else:
             output = _Output(
-                _through_the_end(ids if model.prepared.settings.predict_fn else ids[:steps])
+                _through_the_end(ids if model.spec.settings.predict_fn else ids[:steps])
             )
-            yield [output], output.is_ended or model.prepared.network.model_type == "aligned"
+            yield [output], output.is_ended or model.spec.network.model_type == "aligned"
 
 
 def _sampling_features(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.data import packing
-from mtf_model.data.tokenizing import Tokens
 from mtf_model.inference import batching
-from mtf_model.preparation import Prepared
+from mtf_model.vocabulary.tokenizing import Tokens
 
 # In a row this long, attention costs about as much as all else does for T5-Small.
 _LENGTH_THAT_DOUBLES_THE_COST = 3072
@@ -54,11 +54,11 @@ class _Tier:
 
 
 def packed_groups(
-    prepared: Prepared, examples: Sequence[Tokens], limits: RowLengths, places: Sequence[int]
+    spec: ModelSpec, examples: Sequence[Tokens], limits: RowLengths, places: Sequence[int]
 ) -> list[PackedGroup]:
     """Returns the examples at `places`. No row is longer than the longest of `limits`."""
     sizes = np.array([[len(example[side]) for side in limits] for example in examples])
-    tier_of = functools.partial(_tier, sizes, limits, prepared.plan.mesh.ways("length"))
+    tier_of = functools.partial(_tier, sizes, limits, spec.plan.mesh.ways("length"))
     # A file is often sorted, and a window should hold examples of every kind.
     mixed = np.random.default_rng(0).permutation(places)
     found = []
@@ -68,7 +68,7 @@ def packed_groups(
             for window in np.split(tier.places, range(_WINDOW, len(tier.places), _WINDOW))
             for row in _packed(sizes[window], tier.lengths)
         ]
-        count = _rows_in_a_batch(prepared, len(places), len(rows), tier.lengths, limits)
+        count = _rows_in_a_batch(spec, len(places), len(rows), tier.lengths, limits)
         for start in range(0, len(rows), count):
             found.append(PackedGroup(rows[start : start + count], count, tier.lengths, examples))
     return found
@@ -145,13 +145,13 @@ def _packed(sizes: np.ndarray, lengths: RowLengths) -> list[list[int]]:
 
 
 def _rows_in_a_batch(
-    prepared: Prepared, examples: int, needed: int, lengths: RowLengths, limits: RowLengths
+    spec: ModelSpec, examples: int, needed: int, lengths: RowLengths, limits: RowLengths
 ) -> int:
     """Returns a number of rows that the replicas divide."""
-    replicas = prepared.plan.mesh.replicas
+    replicas = spec.plan.mesh.replicas
     # A side that is longer than its limit gets fewer rows, and so takes no more memory.
     share = min(1, *(limits[side] / length for side, length in lengths.items()))
-    most = max(1, int(batching.most_rows(prepared, examples) * share) // replicas)
+    most = max(1, int(batching.most_rows(spec, examples) * share) // replicas)
     rows = math.ceil(_FEW_POSITIONS / max(lengths.values()) / replicas)
     while 2 * rows * replicas * _ENOUGH_BATCHES <= needed:
         rows *= 2

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model import storage
-from mtf_model.data.text import read_lines, write_lines
-from mtf_model.data.tokenizing import Tokenizer, Tokens, checked_text
-from mtf_model.data.vocabulary import EOS_ID
+from mtf_model.assembly.loaded_model import Job, LoadedModel
 from mtf_model.errors import UsageError
-from mtf_model.graph.decode import UserPrediction
+from mtf_model.graph.decoding.decode import UserPrediction
 from mtf_model.graph.network import Network
 from mtf_model.graph.score import PackedScore, Score, keeps_examples_apart, learned_positions
 from mtf_model.inference import batching
 from mtf_model.inference.failures import explaining_memory
-from mtf_model.inference.loaded import Job, Loaded
 from mtf_model.inference.packed_batching import packed_groups
-from mtf_model.progress import Progress
+from mtf_model.system import storage
+from mtf_model.system.progress import Progress
+from mtf_model.system.text import read_lines, write_lines
+from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens, checked_text
+from mtf_model.vocabulary.vocabularies import EOS_ID
 
 Texts = storage.PathLike | Sequence[str]
 
@@ -59,17 +59,17 @@ def pair_up(inputs: Texts | None, targets: Texts) -> list[tuple[str | None, str]
     return [(left[place * len(left) // len(right)], target) for place, target in enumerate(right)]
 
 
-def score_texts(model: Loaded, pairs: Sequence[tuple[str | None, str]]) -> Scored:
-    tokenizer = Tokenizer(model.prepared.vocabularies)
+def score_texts(model: LoadedModel, pairs: Sequence[tuple[str | None, str]]) -> Scored:
+    tokenizer = Tokenizer(model.spec.vocabularies)
     # As in the original, a plain language model's text is scored with no end-of-sequence token.
-    end_targets = model.prepared.network.model_type != "lm"
+    end_targets = model.spec.network.model_type != "lm"
     examples = [tokenizer.encode(inputs, targets, end_targets) for inputs, targets in pairs]
     tokenizer.report_unknown_characters("the text to score")
     return score_tokens(model, examples, [targets for _, targets in pairs])
 
 
-def score_tokens(model: Loaded, examples: Sequence[Tokens], targets: list[Any]) -> Scored:
-    shaper = model.prepared.shaper()
+def score_tokens(model: LoadedModel, examples: Sequence[Tokens], targets: list[Any]) -> Scored:
+    shaper = model.spec.shaper()
     shaped = [shaper.shape(example) for example in examples]
     shaper.report_cuts("the text to score")
     scores, lengths = log_likelihoods(model, shaped, use_predict_fn=True)
@@ -77,16 +77,16 @@ def score_tokens(model: Loaded, examples: Sequence[Tokens], targets: list[Any]) 
 
 
 def log_likelihoods(
-    model: Loaded, examples: Sequence[Tokens], use_predict_fn: bool = False
+    model: LoadedModel, examples: Sequence[Tokens], use_predict_fn: bool = False
 ) -> tuple[list[float], list[int]]:
     """Returns the score of each shaped example, and the number of tokens that it covers."""
     if not examples:
         return [], []
-    prepared, network = model.prepared, model.prepared.network
+    spec, network = model.spec, model.spec.network
     # A prompt, which shaping has made negative, lengthens a language model's rows.
     has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
-    lengths = prepared.shaper().row_lengths(has_inputs)
-    packs = prepared.settings.predict_fn is None and keeps_examples_apart(network)
+    lengths = spec.shaper().row_lengths(has_inputs)
+    packs = spec.settings.predict_fn is None and keeps_examples_apart(network)
     positions = learned_positions(network)
     is_packed = [packs and _can_share_a_row(network, each, positions) for each in examples]
     packed = [place for place, shares in enumerate(is_packed) if shares]
@@ -94,7 +94,7 @@ def log_likelihoods(
 
     scores, done = np.zeros(len(examples)), 0
     with (
-        explaining_memory(prepared.plan),
+        explaining_memory(spec.plan),
         Progress("Scoring", len(examples), "example") as progress,
     ):
         for places, found in itertools.chain(
@@ -123,7 +123,7 @@ def _can_share_a_row(network: Network, example: Tokens, positions: int | None) -
 
 
 def _one_to_a_row(
-    model: Loaded,
+    model: LoadedModel,
     examples: Sequence[Tokens],
     lengths: Mapping[str, int],
     places: list[int],
@@ -132,26 +132,26 @@ def _one_to_a_row(
     """Yields the places of each batch's examples, and their scores."""
     if not places:
         return
-    network, predict_fn = model.prepared.network, model.prepared.settings.predict_fn
+    network, predict_fn = model.spec.network, model.spec.settings.predict_fn
     program = (
         UserPrediction(network, predict_fn, "scores")
         if predict_fn and use_predict_fn
         else Score(network)
     )
-    groups = batching.groups(model.prepared, examples, lengths, places)
+    groups = batching.groups(model.spec, examples, lengths, places)
     jobs = (Job(program, group.features(), number) for number, group in enumerate(groups))
     for group, outputs in zip(groups, model.run_all(jobs), strict=True):
         yield group.places, outputs["scores"][: len(group.places)]
 
 
 def _packed(
-    model: Loaded, examples: Sequence[Tokens], lengths: Mapping[str, int], places: list[int]
+    model: LoadedModel, examples: Sequence[Tokens], lengths: Mapping[str, int], places: list[int]
 ) -> Iterator[tuple[Sequence[int], np.ndarray]]:
     """Yields the places of each row's examples, and their scores."""
     if not places:
         return
-    groups = packed_groups(model.prepared, examples, lengths, places)
-    jobs = (Job(PackedScore(model.prepared.network), group.features()) for group in groups)
+    groups = packed_groups(model.spec, examples, lengths, places)
+    jobs = (Job(PackedScore(model.spec.network), group.features()) for group in groups)
     for group, outputs in zip(groups, model.run_all(jobs), strict=True):
         rows = zip(group.places, outputs["segments"], outputs["nats"], strict=False)
         for row, segments, nats in rows:

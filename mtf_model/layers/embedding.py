@@ -6,9 +6,9 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import transformer_parts
+from mtf_model.layers.compiler_hints import Resplit
 from mtf_model.layers.examples import example_starts, take
 from mtf_model.layers.kernels import Kernel
-from mtf_model.layers.markers import Resplit
 from mtf_model.layers.options import Layers
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import gin
 
-from mtf_model.errors import UsageError, one_of
+from mtf_model.errors import UsageError, check_flag, is_number, one_of, positive_number
 from mtf_model.plan import limits
-from mtf_model.plan.settings import check_flag, is_number, positive_number
 
 RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
 _CHOICES = {

@@ -12,8 +12,8 @@ import mesh_tensorflow as mtf
 
 from mtf_model.compat import mesh_graph
 from mtf_model.errors import UsageError, one_of
+from mtf_model.layers.compiler_hints import Barrier, Marker, Resplit, ToDevice, ToHost
 from mtf_model.layers.flash import FlashAttention
-from mtf_model.layers.markers import Barrier, Marker, Resplit, ToDevice, ToHost
 from mtf_model.layers.options import RECOMPUTATIONS, Layers
 
 

@@ -8,7 +8,6 @@ import gin
 import numpy as np
 
 from mtf_model.checkpoint.directory import ModelDirectory
-from mtf_model.checkpoint.weights import fitted
 from mtf_model.compat import gin_internals
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config.bindings import Bindings
@@ -17,20 +16,21 @@ from mtf_model.errors import UsageError, one_of
 from mtf_model.forecast.stages import StageForecast, stage_figures
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.outline import Outline, outline
-from mtf_model.graph.pipelined import training_outline
 from mtf_model.graph.program import signature_of
+from mtf_model.graph.stages.pipelined import training_outline
 from mtf_model.graph.train import TrainStep
+from mtf_model.graph.weights import fitted
 from mtf_model.layers.options import Layers
-from mtf_model.notices import log
 from mtf_model.pipeline.arrays import Arrays
 from mtf_model.pipeline.network import Apply, ListNetwork
 from mtf_model.plan import limits
 from mtf_model.plan.plan import make_plan
 from mtf_model.plan.settings import check_settings
 from mtf_model.runtime import hosts
-from mtf_model.runtime.interface import Runner
+from mtf_model.runtime.interface import CompiledProgram
 from mtf_model.runtime.machine import ThisMachine, runtime_for
-from mtf_model.storage import PathLike
+from mtf_model.system.notices import log
+from mtf_model.system.storage import PathLike
 from mtf_model.training.failures import explaining_failures
 from mtf_model.training.monitor import RunFacts
 from mtf_model.training.room import check_room
@@ -95,7 +95,7 @@ class PipelineModel:
             raise UsageError("A PipelineModel runs only on the xla runtime. Set runtime='xla'.")
         self._plan.check_devices()
         self._runtime = runtime_for(self._plan, self._settings, self._directory.path)
-        self._runners: dict[Any, tuple[Outline, Runner]] = {}
+        self._programs: dict[Any, tuple[Outline, CompiledProgram]] = {}
 
     @quiet_loggers()
     def train(self, inputs: Any, labels: Any, steps: int) -> None:
@@ -173,10 +173,10 @@ class PipelineModel:
         rows = np.arange(self._plan.batch_size)
         signature = signature_of(examples.at(rows * 0))
         key = repr((signature, examples.dimensions))
-        if key not in self._runners:
+        if key not in self._programs:
             built = outline(Apply(self._network(examples)), signature)
-            self._runners[key] = (built, self._runtime.compile(built))
-        built, runner = self._runners[key]
+            self._programs[key] = (built, self._runtime.compile(built))
+        built, runner = self._programs[key]
         weights = fitted(built.variables, weights, seed=0)
         parts = [
             runner(weights, examples.at((start + rows) % len(examples)), 0, 0)

@@ -3,13 +3,18 @@
 import dataclasses
 import functools
 import inspect
-import math
-import numbers
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mtf_model.errors import UsageError, one_of, whole_number
+from mtf_model.errors import (
+    UsageError,
+    check_flag,
+    is_number,
+    one_of,
+    positive_number,
+    whole_number,
+)
 from mtf_model.plan import limits, mesh
 from mtf_model.plan.batch import Lengths, parse_lengths
 from mtf_model.plan.partition import Partition, check_partition
@@ -102,16 +107,6 @@ def check_seed(name: str, value: Any) -> int:
     return int(value)
 
 
-def positive_number(name: str, value: Any) -> float:
-    if not is_number(value) or value <= 0:
-        raise UsageError(f"{name}={value!r} must be a number above 0.")
-    return float(value)
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
 def _schedule(name: str, value: Any) -> Any:
     factors = value if isinstance(value, list | tuple) else [value]
     if not factors or not all(callable(f) or (is_number(f) and f >= 0) for f in factors):
@@ -163,12 +158,6 @@ def _devices(name: str, value: Any) -> tuple[str, ...] | None:
     if not isinstance(devices, list | tuple) or not all(isinstance(d, str) for d in devices):
         raise UsageError(f"{name}={value!r} must list device names, such as ['gpu:0', 'gpu:1'].")
     return tuple(devices) or None
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise UsageError(f"{name}={value!r} must be True or False.")
-    return bool(value)
 
 
 def _format(name: str, value: Any) -> str:

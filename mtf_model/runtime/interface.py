@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
+from mtf_model.graph.weights import Weights
 
 
 class Observer(Protocol):
@@ -47,7 +47,7 @@ class Training:
     observer: Observer
 
 
-class Runner(Protocol):
+class CompiledProgram(Protocol):
     """A program that changes no variable, compiled for one signature."""
 
     def __call__(
@@ -61,7 +61,7 @@ class Runner(Protocol):
 
 class Runtime(Protocol):
     @property
-    def max_runners(self) -> int:
+    def max_programs(self) -> int:
         """How many runners may be open at once."""
 
     @property
@@ -74,5 +74,5 @@ class Runtime(Protocol):
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         """Returns a context whose steps are written to a folder as a TensorBoard profile."""
 
-    def compile(self, outline: Outline) -> Runner:
+    def compile(self, outline: Outline) -> CompiledProgram:
         """Prepares a program for any number of calls."""

@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 
-from mtf_model import storage
 from mtf_model.errors import UsageError
+from mtf_model.system import storage
 
 _PREFIX, _SUFFIX = "trainer-", ".lease"
 _SECONDS_BETWEEN_BEATS = 15

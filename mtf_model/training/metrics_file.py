@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from mtf_model import confinement, storage
-from mtf_model.notices import counted, log
+from mtf_model.system import confinement, storage
+from mtf_model.system.notices import counted, log
 
 FILE = "metrics.jsonl"
 

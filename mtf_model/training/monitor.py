@@ -10,16 +10,16 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mtf_model.checkpoint.weights import Weights, fitted
 from mtf_model.data.stream import Position, TrainingBatch
 from mtf_model.errors import TrainingError
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
-from mtf_model.notices import log
+from mtf_model.graph.weights import Weights, fitted
 from mtf_model.plan.settings import Settings
-from mtf_model.progress import Progress
 from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Runtime, Training
+from mtf_model.system.notices import log
+from mtf_model.system.progress import Progress
 from mtf_model.training.failures import DivergedError, RunStoppedError
 from mtf_model.training.interruption import Interruption
 from mtf_model.training.metrics_log import MetricsLog

@@ -8,10 +8,10 @@ checkpoint and the same batches give the same state again.
 import collections
 from collections.abc import Callable, Iterator, Mapping
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.data.stream import Position, TrainingBatch
 from mtf_model.graph.program import Batch
-from mtf_model.progress import Progress
+from mtf_model.graph.weights import Weights
+from mtf_model.system.progress import Progress
 from mtf_model.training.interruption import Interruption
 
 

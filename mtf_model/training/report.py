@@ -5,9 +5,9 @@ import math
 import os
 from typing import Any
 
-from mtf_model import confinement, overwrites, storage
 from mtf_model.checkpoint import layout
 from mtf_model.errors import UsageError, one_of
+from mtf_model.system import confinement, overwrites, storage
 from mtf_model.training.metrics_file import FILE, read_metrics
 
 _CURVES = ("learning_rate", "gradient_norm", "tokens_per_second")

@@ -5,13 +5,13 @@ import shutil
 
 import psutil
 
-from mtf_model import storage
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Variables
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.precision import BYTES
 from mtf_model.runtime import hosts
+from mtf_model.system import storage
 
 
 def check_room(directory: ModelDirectory, plan: Plan, variables: Variables) -> None:

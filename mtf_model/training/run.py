@@ -7,22 +7,22 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.config import selectors
 from mtf_model.data.sources import Mixture, Source, open_source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.data.tasks import TaskReader
-from mtf_model.errors import UsageError
+from mtf_model.errors import UsageError, positive_number
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
-from mtf_model.notices import counted, log
 from mtf_model.plan import limits
-from mtf_model.plan.settings import check_seed, positive_number
-from mtf_model.preparation import Prepared
+from mtf_model.plan.settings import check_seed
 from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
+from mtf_model.system.notices import counted, log
 from mtf_model.training.failures import explaining_failures
 from mtf_model.training.monitor import Monitor, Profiling, RunFacts
 from mtf_model.training.room import check_room
@@ -70,15 +70,15 @@ class RunLength:
 class Run:
     """One model's training in one directory, from one start."""
 
-    def __init__(self, directory: ModelDirectory, prepared: Prepared, start: Start) -> None:
-        self._directory, self._prepared, self._start = directory, prepared, start
-        prepared.plan.check_devices(hosts.count())
+    def __init__(self, directory: ModelDirectory, spec: ModelSpec, start: Start) -> None:
+        self._directory, self._spec, self._start = directory, spec, start
+        spec.plan.check_devices(hosts.count())
         self._is_surveyed = True
-        given = prepared.settings.seed
+        given = spec.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
 
     def train(self, provider: Any, split: str, length: RunLength) -> None:
-        prepared, start = self._prepared, self._start
+        spec, start = self._spec, self._start
         stream = self._stream(provider, split)
         position = self._position(stream)
         before = self._examples_before(stream)
@@ -87,25 +87,25 @@ class Run:
         batches = stream.batches(position)
         first_batch = next(batches)
         built = self._outline(signature_of(first_batch.features), last_step)
-        state = start.state(built.variables, prepared.network.bindings, self._seed)
+        state = start.state(built.variables, spec.network.bindings, self._seed)
         if start.is_resumed and (
             last_step <= start.step or (validation and validation.has_stalled(start.step))
         ):
             log.info(f"{self._directory.path} is at step {start.step}, and the run is finished.")
             return
 
-        check_room(self._directory, prepared.plan, built.variables)
-        runtime = runtime_for(prepared.plan, prepared.settings, self._directory.path)
+        check_room(self._directory, spec.plan, built.variables)
+        runtime = runtime_for(spec.plan, spec.settings, self._directory.path)
         facts = dataclasses.replace(
             self._facts(built, last_step, examples_before=before),
             stream=stream.identity,
             epoch_size=stream.source.size,
         )
         profile = functools.partial(runtime.profiling, self._directory.path)
-        profiling = profile if prepared.settings.profile else None
+        profiling = profile if spec.settings.profile else None
         self._announce(built, stream, last_step)
         supervision = self._supervised(facts, validation, profiling)
-        with explaining_failures(prepared.plan), supervision as monitor:
+        with explaining_failures(spec.plan), supervision as monitor:
             batches = itertools.chain([first_batch], batches)
             monitor.train(runtime, built, state, batches, self._seed, position, stream.batches)
         if not self._is_surveyed:
@@ -118,29 +118,29 @@ class Run:
         """Sets up a run whose batches come from the caller's Estimator, until `stack` closes."""
         start = self._start
         built = self._outline(signature, last_step)
-        state = start.state(built.variables, self._prepared.network.bindings, self._seed)
-        check_room(self._directory, self._prepared.plan, built.variables)
+        state = start.state(built.variables, self._spec.network.bindings, self._seed)
+        check_room(self._directory, self._spec.plan, built.variables)
         log.info(start.provenance)
         end = 2**31 - 1 if last_step is None else last_step
         monitor = stack.enter_context(self._supervised(self._facts(built, end), None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
 
     def _stream(self, provider: Any, split: str) -> Stream:
-        prepared = self._prepared
-        option = functools.partial(prepared.network.bindings.take, selectors.TRAIN_DATASET)
-        reader = prepared.task_reader()
+        spec = self._spec
+        option = functools.partial(spec.network.bindings.take, selectors.TRAIN_DATASET)
+        reader = spec.task_reader()
         given = option("seed")
         seed = self._seed if given is None else check_seed("mesh_train_dataset_fn.seed", given)
         source = open_source(provider, split, reader, seed, option("shuffle", True))
         for part in source.parts if isinstance(source, Mixture) else [source]:
             self._survey(part, reader)
-        members = prepared.settings.ensemble_inputs
-        shape = (*([members] if members else []), prepared.plan.batch_size)
-        return Stream(source, prepared.shaper(), shape, option("pack", True))
+        members = spec.settings.ensemble_inputs
+        shape = (*([members] if members else []), spec.plan.batch_size)
+        return Stream(source, spec.shaper(), shape, option("pack", True))
 
     def _survey(self, source: Source, reader: TaskReader) -> None:
         """Warns of what is cut or unknown: in all of a file, and at the start of any other task."""
-        shaper = self._prepared.shaper()
+        shaper = self._spec.shaper()
         examples = itertools.islice(source.once(), source.size or _SURVEYED)
         is_whole = sum(1 for _ in map(shaper.shape, examples)) < _SURVEYED or source.size
         shaper.report_cuts(source.name if is_whole else f"the start of {source.name}")
@@ -164,17 +164,17 @@ class Run:
         return _examples_in(self._directory.record(run_start), stream)
 
     def _validation(self, provider: Any) -> Validation | None:
-        settings = self._prepared.settings
+        settings = self._spec.settings
         if settings.validate_every:
             return Validation(
-                self._prepared, provider, self._directory.path, self._start.record.get("best")
+                self._spec, provider, self._directory.path, self._start.record.get("best")
             )
         if settings.patience or settings.best_metric != "loss":
             raise UsageError("patience and best_metric need validation. Give validate_every too.")
         return None
 
     def _outline(self, signature: Signature, last_step: int | None) -> Outline:
-        return self._prepared.train_outline(signature, self._start.run_start, last_step)
+        return self._spec.train_outline(signature, self._start.run_start, last_step)
 
     def _facts(self, built: Outline, last_step: int, **noted: int) -> RunFacts:
         start = self._start
@@ -190,18 +190,16 @@ class Run:
     def _supervised(
         self, facts: RunFacts, validation: Validation | None, profiling: Profiling | None
     ) -> contextlib.AbstractContextManager[Monitor]:
-        directory, prepared = self._directory, self._prepared
-        describe = functools.partial(
-            directory.describe, prepared.operative_config, prepared.vocabularies
-        )
+        directory, spec = self._directory, self._spec
+        describe = functools.partial(directory.describe, spec.operative_config, spec.vocabularies)
         return supervised(
-            directory, self._start, prepared.settings, facts, describe, validation, profiling
+            directory, self._start, spec.settings, facts, describe, validation, profiling
         )
 
     def _announce(self, built: Outline, stream: Stream, last_step: int) -> None:
-        prepared = self._prepared
-        prepared.announce()
-        for sentence in prepared.configuration.unused_overrides():
+        spec = self._spec
+        spec.announce()
+        for sentence in spec.configuration.unused_overrides():
             log.warning(sentence)
         if last_step == self._start.step:
             log.info(self._start.provenance)
@@ -211,7 +209,7 @@ class Run:
             f"Training {parameters:,} parameters on {stream.source.name}, "
             f"{'resuming ' * self._start.is_resumed}from step {self._start.step} "
             f"to {last_step}, with "
-            f"{counted(prepared.plan.batch_size, 'row')} a batch. "
+            f"{counted(spec.plan.batch_size, 'row')} a batch. "
             f"{self._start.provenance}"
         )
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from mtf_model.checkpoint.bundle import read_bundle
 from mtf_model.checkpoint.directory import ModelDirectory
-from mtf_model.checkpoint.weights import Weights, in_memory
-from mtf_model.notices import log
+from mtf_model.graph.weights import Weights, in_memory
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime import hosts
+from mtf_model.system.notices import log
 from mtf_model.training.failures import DivergedError, RunStoppedError
 
 

@@ -8,19 +8,19 @@ from typing import Any
 
 from mesh_tensorflow.transformer import utils as mtf_utils
 
-from mtf_model import storage
 from mtf_model.checkpoint.bundle import DamagedCheckpointError
 from mtf_model.checkpoint.directory import POINTER, ModelDirectory
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.checkpoint.weights import Weights, fitted
 from mtf_model.config import selectors
 from mtf_model.config.architecture import bindings_of, differences
 from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Variables
-from mtf_model.notices import log
+from mtf_model.graph.weights import Weights, fitted
 from mtf_model.runtime import hosts
+from mtf_model.system import storage
+from mtf_model.system.notices import log
 from mtf_model.training import lease
 
 

@@ -5,16 +5,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtf_model.checkpoint.weights import Weights
+from mtf_model.assembly.loaded_model import LoadedModel, ProgramCache
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.data.tasks import is_mixture
-from mtf_model.data.tokenizing import Tokenizer
-from mtf_model.errors import UsageError, suggestion
+from mtf_model.errors import UsageError, is_number, suggestion
+from mtf_model.graph.weights import Weights
 from mtf_model.inference import evaluation
 from mtf_model.inference.decoding import choose_decoding
-from mtf_model.inference.loaded import Loaded, Runners
-from mtf_model.notices import log
-from mtf_model.plan.settings import is_number
-from mtf_model.preparation import Prepared
+from mtf_model.system.notices import log
+from mtf_model.vocabulary.tokenizing import Tokenizer
 
 _COUNTS = ("examples", "tokens")
 
@@ -27,11 +26,11 @@ class Validation:
     """
 
     def __init__(
-        self, prepared: Prepared, provider: Any, model_dir: str, best: Mapping[str, Any] | None
+        self, spec: ModelSpec, provider: Any, model_dir: str, best: Mapping[str, Any] | None
     ) -> None:
-        settings = prepared.settings
+        settings = spec.settings
         assert settings.validate_every
-        if prepared.plan.runtime == "estimator" and settings.tpu:
+        if spec.plan.runtime == "estimator" and settings.tpu:
             raise UsageError(
                 f"validate_every={settings.validate_every} needs a second session, and a TPU under "
                 "the estimator runtime takes one. Use runtime='xla' on the TPU VM, or run eval "
@@ -41,15 +40,15 @@ class Validation:
         self._metric, self._patience = settings.best_metric, settings.patience
         is_comparable = best and best["metric"] == self._metric and is_number(best["value"])
         self.best = best if is_comparable else None
-        self._split = evaluation.read_split(prepared, provider, settings.validation_split)
-        self._prepared = prepared.with_lengths(evaluation.lengths_for(prepared, self._split))
+        self._split = evaluation.read_split(spec, provider, settings.validation_split)
+        self._spec = spec.with_lengths(evaluation.lengths_for(spec, self._split))
         self._is_mixture = is_mixture(provider)
-        self._runners = Runners(model_dir, announce=False)
+        self._programs = ProgramCache(model_dir, announce=False)
         self._metrics_of([self._rehearsed(examples) for examples in self._split])
 
     def run(self, step: int, state: Weights) -> dict[str, Any]:
         """Returns the metrics, each named `validation_...`, and updates `best`."""
-        model = Loaded(self._prepared, state, step, self._runners)
+        model = LoadedModel(self._spec, state, step, self._programs)
         metrics = self._metrics_of([evaluation.evaluate(model, each) for each in self._split])
         log.info(f"Validation at step {step}: {evaluation.in_brief(metrics)}")
         sign = -1 if self._metric.endswith(("loss", "_edit")) else 1
@@ -67,7 +66,7 @@ class Validation:
         return bool(step // self.every - self.best["step"] // self.every >= self._patience)
 
     def close(self) -> None:
-        self._runners.close()
+        self._programs.close()
 
     def _metrics_of(self, results: Sequence[evaluation.TaskResult]) -> dict[str, Any]:
         """Returns the results as one dict, which must have a number for the best metric."""
@@ -87,12 +86,12 @@ class Validation:
 
     def _rehearsed(self, examples: evaluation.TaskExamples) -> evaluation.TaskResult:
         """Computes a task's metrics with no model: its targets stand in for the outputs."""
-        prepared, tokens = self._prepared, examples.tokens
-        prepared.shaper().shape(tokens[0])
+        spec, tokens = self._spec, examples.tokens
+        spec.shaper().shape(tokens[0])
         outputs = []
         if examples.needs_outputs:
-            choose_decoding(prepared)
-            tokenizer = Tokenizer(prepared.vocabularies)
+            choose_decoding(spec)
+            tokenizer = Tokenizer(spec.vocabularies)
             outputs = [tokenizer.decode(example["targets"]) for example in tokens]
         counts = [len(example["targets"]) for example in tokens]
         scores = [-float(count) for count in counts]
@@ -100,7 +99,7 @@ class Validation:
         for tried in (outputs, [*outputs[1:], *outputs[:1]]):
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    return evaluation.measured(prepared, examples, tried, scores, counts)
+                    return evaluation.measured(spec, examples, tried, scores, counts)
             except UsageError:
                 raise
             except Exception as error:

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.checkpoint.bundle import groups_of
-from mtf_model.checkpoint.weights import Weights
-from mtf_model.compat import mesh_graph, xla_markers
+from mtf_model.compat import mesh_graph, xla_barrier
 from mtf_model.graph import lookups, randomness
 from mtf_model.graph.program import Program, assemble
-from mtf_model.layers.markers import Barrier
+from mtf_model.graph.weights import Weights
+from mtf_model.layers.compiler_hints import Barrier
 from mtf_model.plan.settings import Settings
 
 _BYTES_PER_TRANSFER = 2**28
@@ -115,7 +115,7 @@ def _use_barriers(graph: Any) -> None:
     """Turns each `Barrier` into XLA's own, for a graph that the TPU's compiler will get."""
     for operation, _ in mesh_graph.walk(graph.operations):
         if isinstance(operation, Barrier):
-            lower = functools.partial(operation.lower_as, xla_markers.barrier)
+            lower = functools.partial(operation.lower_as, xla_barrier.barrier)
             mesh_graph.lower_with(operation, lower)
 
 

@@ -12,16 +12,16 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch, signature_of
+from mtf_model.graph.weights import Weights
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.estimator.factory import make_estimator
 from mtf_model.runtime.estimator.feed import Feed
 from mtf_model.runtime.estimator.lowering import lower
 from mtf_model.runtime.estimator.training import training_spec
-from mtf_model.runtime.interface import Runner, Training
+from mtf_model.runtime.interface import CompiledProgram, Training
 
 
 class EstimatorRuntime:
@@ -31,7 +31,7 @@ class EstimatorRuntime:
         self._batch_size = plan.batch_size
         # Each runner is a session with its own copy of the weights, and a TPU takes one session.
         self.batches_at_once = 1
-        self.max_runners = 4 if plan.platform == "cpu" else 1
+        self.max_programs = 4 if plan.platform == "cpu" else 1
 
     def train(self, training: Training) -> None:
         def model_fn(features: Any, mode: str, params: Any) -> Any:
@@ -48,11 +48,11 @@ class EstimatorRuntime:
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         return tf2.profiler.experimental.Profile(folder)  # type: ignore[no-any-return]
 
-    def compile(self, outline: Outline) -> Runner:
-        return _Runner(outline, self._settings, self._model_dir)
+    def compile(self, outline: Outline) -> CompiledProgram:
+        return _CompiledProgram(outline, self._settings, self._model_dir)
 
 
-class _Runner:
+class _CompiledProgram:
     """Keeps a `_Prediction` going for as long as the weights stay the same."""
 
     def __init__(self, outline: Outline, settings: Settings, model_dir: str) -> None:

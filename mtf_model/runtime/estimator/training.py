@@ -8,9 +8,9 @@ from typing import Any
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.compat.sessions import before_closing
 from mtf_model.errors import TrainingError
+from mtf_model.graph.weights import Weights
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.estimator.lowering import Lowered, lower
 from mtf_model.runtime.interface import Training

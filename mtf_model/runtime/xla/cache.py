@@ -16,10 +16,9 @@ from typing import Any
 import jax
 import tensorflow as tf
 
-import mtf_model
-from mtf_model import storage
 from mtf_model.compat import jax_cache
 from mtf_model.runtime import hosts
+from mtf_model.system import storage
 
 _MOST_LOWERED_PROGRAMS = 500
 _MOST_COMPILED_BYTES = 2 * 2**30
@@ -89,7 +88,7 @@ def keep_compiled_programs() -> None:
 def _code_version() -> str:
     versions = [importlib.metadata.version(name) for name in ("mesh-tensorflow", "jax", "jaxlib")]
     digest = hashlib.sha256(repr([tf.__version__, *versions]).encode())
-    for source in sorted(pathlib.Path(mtf_model.__file__).parent.rglob("*.py")):
+    for source in sorted(pathlib.Path(__file__).parents[2].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

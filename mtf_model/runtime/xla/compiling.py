@@ -7,16 +7,16 @@ import jax
 import numpy as np
 
 from mtf_model.graph.outline import Outline
-from mtf_model.graph.pieces import Piece, pieces_of
 from mtf_model.graph.program import Batch, dimensions_of
-from mtf_model.layers.markers import ToHost
+from mtf_model.graph.stages.pieces import Piece, pieces_of
+from mtf_model.layers.compiler_hints import ToHost
 from mtf_model.plan.settings import Settings
-from mtf_model.progress import waiting
 from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.lowering.programs import lower_inference, lower_piece, lower_training
 from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.stacking import Stacks
 from mtf_model.runtime.xla.weight_forms import Forms
+from mtf_model.system.progress import waiting
 
 Arrays = Mapping[str, Any]
 

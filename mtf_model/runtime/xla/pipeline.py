@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.errors import TrainingError
 from mtf_model.graph.keeping import is_offloaded
 from mtf_model.graph.outline import Outline
-from mtf_model.graph.pieces import Piece
-from mtf_model.graph.pipelined import MICROBATCH, NORM, UPDATE, PipelinedStep
 from mtf_model.graph.program import Batch, dimensions_of
+from mtf_model.graph.stages.pieces import Piece
+from mtf_model.graph.stages.pipelined import MICROBATCH, NORM, UPDATE, PipelinedStep
+from mtf_model.graph.weights import Weights
 from mtf_model.plan.pipeline_schedule import BACKWARD, passes
 from mtf_model.runtime.xla.compiling import compile_pieces
 from mtf_model.runtime.xla.placement import Placement, put

@@ -10,26 +10,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.compat.heap import keeping_freed_memory
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
+from mtf_model.graph.weights import Weights
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
-from mtf_model.progress import waiting
-from mtf_model.runtime.interface import Runner, Training
+from mtf_model.runtime.interface import CompiledProgram, Training
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
 from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
 from mtf_model.runtime.xla.steps import take_steps
 from mtf_model.runtime.xla.weight_forms import Form, Forms
 from mtf_model.runtime.xla.whole_step import WholeStep
+from mtf_model.system.progress import waiting
 
 _MOST_BATCHES = 8
 
 
 class XlaRuntime:
-    max_runners = 32
+    max_programs = 32
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._plan, self._settings = plan, settings
@@ -56,11 +56,11 @@ class XlaRuntime:
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         return jax.profiler.trace(folder)
 
-    def compile(self, outline: Outline) -> Runner:
+    def compile(self, outline: Outline) -> CompiledProgram:
         compiled, forms = compiling.compile_inference(
             outline, self._placement, self._settings.quantize
         )
-        return _Runner(compiled, forms, self._loaded)
+        return _CompiledProgram(compiled, forms, self._loaded)
 
 
 class _LoadedWeights:
@@ -84,7 +84,7 @@ class _LoadedWeights:
             return {key: self._arrays[form] for key, form in forms.items()}
 
 
-class _Runner:
+class _CompiledProgram:
     def __init__(self, compiled: Any, forms: Forms, loaded: _LoadedWeights) -> None:
         self._compiled = compiled
         self._shardings = compiled.input_shardings[0][0]

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Variables
+from mtf_model.graph.weights import Weights
 from mtf_model.runtime.xla.placement import Placement, put
 
 _LARGEST_STACKED = 2**12

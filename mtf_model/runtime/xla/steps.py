@@ -4,8 +4,8 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.program import Batch
+from mtf_model.graph.weights import Weights
 from mtf_model.runtime.interface import Training
 
 

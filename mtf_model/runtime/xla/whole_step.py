@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.checkpoint.weights import Weights
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch
+from mtf_model.graph.weights import Weights
 from mtf_model.plan.settings import Settings
-from mtf_model.progress import waiting
 from mtf_model.runtime import hosts
 from mtf_model.runtime.xla import compiling
 from mtf_model.runtime.xla.placement import Placement
+from mtf_model.system.progress import waiting
 
 
 class WholeStep:

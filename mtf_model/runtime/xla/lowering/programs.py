@@ -14,9 +14,9 @@ from mtf_model.compat.control_flow import control_flow_version
 from mtf_model.compat.eager import capturing_eager_tensors
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Outline
-from mtf_model.graph.pieces import Piece
-from mtf_model.graph.pipelined import MICROBATCH
-from mtf_model.layers.markers import ToHost
+from mtf_model.graph.stages.pieces import Piece
+from mtf_model.graph.stages.pipelined import MICROBATCH
+from mtf_model.layers.compiler_hints import ToHost
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.lowering import rules, tf_pieces

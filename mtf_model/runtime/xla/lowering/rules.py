@@ -12,11 +12,10 @@ from mtf_model.compat import mesh_graph, mesh_operations
 from mtf_model.compat.mesh_operations import settings
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
-from mtf_model.layers import markers
+from mtf_model.layers import compiler_hints
 from mtf_model.layers.cuts import LayerStart
 from mtf_model.layers.kernels import Kernel
 from mtf_model.layers.recomputation import Recomputed
-from mtf_model.notices import say_once
 from mtf_model.runtime.xla.lowering import (
     convolutions,
     cpu_savings,
@@ -28,6 +27,7 @@ from mtf_model.runtime.xla.lowering import (
 from mtf_model.runtime.xla.lowering.nodes import Call, Type, Value
 from mtf_model.runtime.xla.lowering.top_k import top_k
 from mtf_model.runtime.xla.lowering.translation import Rule, Translation, type_of
+from mtf_model.system.notices import say_once
 
 Values = Sequence[Value]
 _Function = tuple[Callable[..., Any], tuple[Hashable, ...]]
@@ -267,12 +267,12 @@ RULES: Mapping[type, Rule] = {
     # Our own operations.
     LayerStart: _passing_through,
     Recomputed: _passing_through,
-    markers.Barrier: _calling(primitives.barrier),
-    markers.Marker: _passing_through,
-    markers.Resplit: _resplit,
-    markers.ToDevice: functools.partial(_move, False),
-    markers.ToHost: functools.partial(_move, True),
-    markers.Written: _written,
+    compiler_hints.Barrier: _calling(primitives.barrier),
+    compiler_hints.Marker: _passing_through,
+    compiler_hints.Resplit: _resplit,
+    compiler_hints.ToDevice: functools.partial(_move, False),
+    compiler_hints.ToHost: functools.partial(_move, True),
+    compiler_hints.Written: _written,
     mesh_graph.FixedLoop: loops.fixed_loop,
 }
 

@@ -1,0 +1,1 @@
+"""Hugging Face's model families, one to a file."""

@@ -1,0 +1,42 @@
+"""Opens a directory's checkpoints for inference, and skips that while nothing has changed."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from mtf_model.assembly.loaded_model import LoadedModel, ProgramCache
+from mtf_model.assembly.spec_builder import SpecBuilder
+from mtf_model.checkpoint.directory import ModelDirectory
+
+
+class ModelLoader:
+    def __init__(self, directory: ModelDirectory, builder: SpecBuilder) -> None:
+        self._directory, self._builder = directory, builder
+        self._programs = ProgramCache(directory.path)
+        self._last: tuple[object, LoadedModel] | None = None
+
+    def one(self, checkpoint_step: Any, vocabulary: Any = None) -> LoadedModel:
+        return self._open(self._directory.nearest(checkpoint_step), vocabulary, None)
+
+    def each(
+        self, checkpoint_steps: Any, vocabulary: Any = None, task: Any = None
+    ) -> Iterator[LoadedModel]:
+        steps = self._directory.select(checkpoint_steps)
+        return (self._open(step, vocabulary, task) for step in steps)
+
+    def close(self) -> None:
+        self._last = None
+        self._programs.close()
+
+    def _open(self, step: int, vocabulary: Any, task: Any) -> LoadedModel:
+        given = (self._builder.given.request(), type(vocabulary), vocabulary, task)
+        key, last = (step, self._directory.contents(step), given), self._last
+        if last and last[0] == key:
+            return last[1]
+        trained = self._directory.open(step)
+        if task is None and trained.config:
+            trained = dataclasses.replace(trained, config=trained.config.for_the_model_alone())
+        spec = self._builder.prepare(trained, vocabulary, task)
+        loaded = LoadedModel(spec, trained.weights, step, self._programs)
+        self._last = (key, loaded)
+        return loaded

@@ -1,0 +1,211 @@
+"""Brings a model's settings, plan, vocabulary and network together, for one call of a method."""
+
+import dataclasses
+from typing import Any
+
+import mesh_tensorflow as mtf
+from mesh_tensorflow.transformer import utils as mtf_utils
+
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.config import search_path, selectors
+from mtf_model.config.ranking import Configuration
+from mtf_model.config.sizes import check_sizes
+from mtf_model.data.shaping import Shaper
+from mtf_model.data.tasks import TaskReader, vocabularies_of
+from mtf_model.errors import UsageError
+from mtf_model.graph.network import Network
+from mtf_model.graph.outline import Outline
+from mtf_model.graph.program import Signature, packed_signature
+from mtf_model.graph.stages.pipelined import training_outline
+from mtf_model.graph.train import TrainStep
+from mtf_model.plan import limits
+from mtf_model.plan.batch import Lengths
+from mtf_model.plan.plan import Machine, Plan, make_plan
+from mtf_model.plan.settings import Settings
+from mtf_model.runtime import hosts
+from mtf_model.system.hub import T5_SMALL
+from mtf_model.system.notices import log, say_once
+from mtf_model.vocabulary.plain import ByteVocabulary
+from mtf_model.vocabulary.tokenizing import Tokenizer
+from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    """A model that is ready to be built. `reason` says why its mesh was chosen, if it was."""
+
+    configuration: Configuration
+    plan: Plan
+    vocabularies: Vocabularies
+    network: Network
+    reason: str | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.configuration.settings
+
+    @property
+    def operative_config(self) -> str:
+        return self.configuration.operative_config(self.network.model_type, self.plan.batch_size)
+
+    @property
+    def summary(self) -> str:
+        plan, quantize = self.plan, self.settings.quantize
+        products = f", with {quantize} products in inference" if quantize else ""
+        return (
+            f"Using the {plan.runtime} runtime on {plan.platform.upper()} ({plan.whole_mesh}), "
+            f"in {plan.precision.activations}{products}."
+        )
+
+    def with_lengths(self, lengths: Lengths) -> "ModelSpec":
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, lengths=lengths))
+
+    def shaper(self) -> Shaper:
+        return Shaper(self.network.model_type, self.plan.lengths)
+
+    def packed_signature(self, rows: int) -> Signature:
+        """Returns the signature of packed training batches. A language model's have no prompts."""
+        lengths = self.shaper().row_lengths(has_inputs=False)
+        return packed_signature(lengths, rows, self.settings.ensemble_inputs)
+
+    def task_reader(self, dataset_fn: str = selectors.TRAIN_DATASET) -> TaskReader:
+        """Returns a reader that follows the gin bindings of one of t5's dataset functions."""
+        bindings = self.network.bindings
+        use_cached = bindings.take(dataset_fn, "use_cached", False)
+        return TaskReader(
+            bindings,
+            self.plan.lengths,
+            self.network.model_type,
+            Tokenizer(self.vocabularies),
+            use_cached,
+        )
+
+    def train_step(self, first_step: int, last_step: int | None) -> TrainStep:
+        settings, network = self.settings, self.network
+        self._check_offloading()
+        with network.bindings.blamed_for("serialize_num_microbatches"):
+            microbatches = settings.microbatches or mtf_utils.serialize_num_microbatches(
+                mtf.Dimension("batch", self.plan.batch_size),
+                self.plan.lengths.as_dict(),
+                network.mesh_shape,
+                network.layout_rules,
+            )
+        if settings.microbatches is None:
+            microbatches = self.plan.enough_microbatches(microbatches)
+        return TrainStep.of(network, settings, microbatches, first_step, last_step)
+
+    def train_outline(
+        self, signature: Signature, first_step: int, last_step: int | None
+    ) -> Outline:
+        step = self.train_step(first_step, last_step)
+        return training_outline(step, signature, self.plan.stages, self.settings.partition)
+
+    def _check_offloading(self) -> None:
+        for option in filter(None, (options.offloading for options in self.network.options)):
+            if self.plan.runtime != "xla":
+                raise UsageError(
+                    f"{option} needs the xla runtime, and this run takes the estimator one. Set "
+                    "runtime='xla', or recompute without offloading."
+                )
+            if self.plan.platform == "cpu":
+                say_once(f"A CPU's memory is the host's, so {option} has nothing to move here.")
+
+    def announce(self) -> None:
+        log.info(" ".join(filter(None, [self.summary, self.reason])))
+        for notice in self.plan.notices:
+            log.warning(notice)
+        is_t5 = self.network.model_type == "bitransformer"
+        if is_t5 and self.plan.precision.activations == "float16":
+            log.warning(
+                "T5's published weights were trained in bfloat16, and their activations overflow "
+                "in float16. With those, use precision='bfloat16' or 'float32'."
+            )
+
+
+def prepare(
+    configuration: Configuration,
+    machine: Machine,
+    trained: TrainedModel | None,
+    vocabulary: Any = None,
+    task: Any = None,
+) -> ModelSpec:
+    """Checks everything that can be checked without building a graph.
+
+    Args:
+        configuration: What the user gave, ranked with the config of `trained`.
+        machine: The devices at hand.
+        trained: The weights that will be loaded, if any.
+        vocabulary: A vocabulary that the user gave.
+        task: The task or mixture that will be read, which may have a vocabulary of its own.
+    """
+    if not configuration.describes_a_model:
+        raise UsageError(
+            f"{_lack_of_a_config(trained)}, and no gin file describes the model. Start from one, "
+            f"such as --pretrained {T5_SMALL} (in Python, finetune), or give a preset as "
+            "--gin_file (in Python, gin_file=). The presets are: "
+            f"{', '.join(search_path.presets())}."
+        )
+    try:
+        check_sizes(configuration.bindings)
+    except UsageError as error:
+        raise UsageError(f"{error} The bindings are in {configuration.bindings.origin}.") from None
+    hosts.join(configuration.settings)
+    plan = make_plan(configuration.settings, machine)
+    vocabularies = _vocabularies(vocabulary, task, trained)
+    for side in (vocabularies.inputs, vocabularies.targets):
+        limits.VOCABULARY.check("The vocabulary's size", side.vocab_size)
+    model_type = configuration.settings.model_type or (
+        trained.model_type if trained else "bitransformer"
+    )
+    network = Network(
+        configuration.bindings,
+        model_type,
+        vocabularies.inputs.vocab_size,
+        vocabularies.targets.vocab_size,
+        plan.mesh,
+        plan.precision,
+    )
+    with configuration.bindings.blamed_for("Layers"):
+        _ = network.options
+    return ModelSpec(configuration, plan, vocabularies, network)
+
+
+def _lack_of_a_config(trained: TrainedModel | None) -> str:
+    if trained is None:
+        return "There is no pretrained model to start from"
+    if trained.config is None:
+        return f"{trained.weights.origin} has no operative_config.gin beside it"
+    state = "gives none of a model's sizes" if trained.config.text.strip() else "is empty"
+    return f"{trained.config.source} {state}"
+
+
+def _vocabularies(given: Any, task: Any, trained: TrainedModel | None) -> Vocabularies:
+    """Returns the one vocabulary that the model, the task and the user agree on."""
+    candidates = {}
+    if trained and trained.vocabularies:
+        candidates[f"that of {trained.weights.origin}"] = trained.vocabularies
+    if task is not None and (own := vocabularies_of(task)):
+        candidates[f"that of the task {task.name!r}"] = own
+    if given is not None:
+        candidates[f"vocabulary={given!s}"] = open_vocabulary(
+            given, trained.embedding_rows if trained else None
+        )
+
+    if not candidates and trained:
+        raise UsageError(
+            f"{trained.weights.origin} does not come with its vocabulary. Give the one it was "
+            f"trained with as --vocabulary (in Python, vocabulary=). T5's own is {T5_SMALL!r}."
+        )
+    if not candidates:
+        log.warning("No vocabulary was given, so each byte is a token. Give one for shorter rows.")
+        return Vocabularies(*[ByteVocabulary()] * 2)
+
+    (first_name, first), *others = candidates.items()
+    for name, other in others:
+        if not first.same_tokens_as(other):
+            raise UsageError(
+                f"Two vocabularies have different tokens: {name} ({other.targets.vocab_size:,} "
+                f"tokens) and {first_name} ({first.targets.vocab_size:,}). Use the latter "
+                "throughout, or train from scratch in a new model_dir."
+            )
+    return first

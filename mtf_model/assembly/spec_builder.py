@@ -1,0 +1,161 @@
+"""Prepares one model again and again: for each call, with that call's weights, task and changes."""
+
+import dataclasses
+from typing import Any
+
+from mtf_model.assembly import mesh_search
+from mtf_model.assembly.footprint import footprint_of
+from mtf_model.assembly.spec import ModelSpec, prepare
+from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.config.given import Given
+from mtf_model.config.ranking import Configuration, configure
+from mtf_model.errors import UsageError
+from mtf_model.plan import limits
+from mtf_model.plan.plan import Machine, Plan, make_plan
+from mtf_model.plan.settings import Settings
+from mtf_model.plan.topology import parse_topology
+from mtf_model.runtime import hosts
+from mtf_model.runtime.machine import ThisMachine
+from mtf_model.system.notices import log
+from mtf_model.vocabulary.vocabularies import Vocabularies
+
+_T5_VOCAB_SIZE = 32100
+
+
+class _NoMachine:
+    """Stands for the machine when a TPU is only being planned for."""
+
+    has_tpu_chips = False
+
+    def accelerators(self, runtime: str) -> tuple[str, int]:
+        return "cpu", 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Size:
+    """Stands for a vocabulary when a model is only being planned."""
+
+    vocab_size: int
+
+
+class SpecBuilder:
+    def __init__(self, directory: ModelDirectory, given: Given, vocabulary: Any) -> None:
+        self.given = given
+        self._directory = directory
+        self._vocabulary = vocabulary
+        self._machine = ThisMachine()
+
+    def settings(self, **changes: Any) -> Settings:
+        saved = self._directory.config()
+        request = self.given.request(**changes)
+        return configure(request, saved and saved.for_the_model_alone()).settings
+
+    def check(self, **changes: Any) -> None:
+        """Refuses settings that no model could run with."""
+        if not _is_automatic(self.settings(**changes)):
+            self.plan(**changes)
+
+    def plan(self, **changes: Any) -> Plan:
+        settings = self.settings(**changes)
+        if _is_automatic(settings):
+            return self.for_planning(None, None, **changes).plan
+        hosts.join(settings)
+        return make_plan(settings, self._machine)
+
+    def prepare(
+        self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
+    ) -> ModelSpec:
+        return self._prepare(self._machine, trained, vocabulary, task, changes)
+
+    def for_estimator(
+        self, trained: TrainedModel | None, vocabulary: Any, on_one_cpu: bool, lengths: Any = None
+    ) -> ModelSpec:
+        changes: dict[str, Any] = {"runtime": "estimator", "batch_size": self.plan().batch_size}
+        if lengths is not None:
+            changes["sequence_length"] = lengths
+        if on_one_cpu:
+            changes.update(tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False)
+            changes.update(pipeline_stages=1, partition=None, scan_layers=False)
+            changes["precision"] = self.settings().precision or "float32"
+        return self.prepare(trained, vocabulary, **changes)
+
+    def for_one_program(self, trained: TrainedModel, vocabulary: Any) -> ModelSpec:
+        """Prepares for the xla runtime with no pipeline, and for the topology if one is named."""
+        changes = {"runtime": "xla", "pipeline_stages": 1, "partition": None}
+        return self._for_any_hardware(trained, vocabulary, changes)
+
+    def for_planning(
+        self, trained: TrainedModel | None, vocab_size: int | None, **changes: Any
+    ) -> ModelSpec:
+        """Prepares for the topology if one is named, TPU or no TPU. It needs no vocabulary."""
+        trained = trained or self._latest()
+        vocabulary = None
+        has_own = self._vocabulary is not None or (trained is not None and trained.vocabularies)
+        if vocab_size is not None and has_own:
+            raise UsageError(
+                f"vocab_size={vocab_size} stands in for a vocabulary, and there is one. Omit it."
+            )
+        if not has_own:
+            size = vocab_size or (trained and trained.embedding_rows) or _T5_VOCAB_SIZE
+            if vocab_size is None and not trained:
+                log.info(f"No vocabulary was given, so the plan takes T5's {size:,} tokens.")
+            stand_in = _Size(limits.VOCABULARY.whole_number("vocab_size", size))
+            vocabulary = Vocabularies(stand_in, stand_in)
+        return self._for_any_hardware(trained, vocabulary, changes)
+
+    def _for_any_hardware(
+        self, trained: TrainedModel | None, vocabulary: Any, changes: dict[str, Any]
+    ) -> ModelSpec:
+        settings = self.settings(**changes)
+        if settings.tpu_topology:
+            changes["tpu"] = settings.tpu or "local"
+            return self._prepare(_NoMachine(), trained, vocabulary, None, changes)
+        return self._prepare(self._machine, trained, vocabulary, None, changes)
+
+    def _latest(self) -> TrainedModel | None:
+        step = self._directory.latest_step()
+        return None if step is None else self._directory.open(step)
+
+    def _prepare(
+        self,
+        machine: Machine,
+        trained: TrainedModel | None,
+        vocabulary: Any,
+        task: Any,
+        changes: dict[str, Any],
+    ) -> ModelSpec:
+        vocabulary = self._vocabulary if vocabulary is None else vocabulary
+
+        def configured(**more: Any) -> Configuration:
+            request = self.given.request(**{**changes, **more})
+            return configure(request, trained.config if trained else None)
+
+        def with_changes(**more: Any) -> ModelSpec:
+            return prepare(configured(**more), machine, trained, vocabulary, task)
+
+        configuration = configured()
+        settings = configuration.settings
+        if not _is_automatic(settings):
+            return prepare(configuration, machine, trained, vocabulary, task)
+        if not settings.tpu_topology:
+            raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
+        if (settings.pipeline_stages or 1) > 1:
+            raise UsageError(
+                f"model_parallelism='auto' does not search with pipeline_stages="
+                f"{settings.pipeline_stages}. Give a number: `mtf-model plan` shows what it needs."
+            )
+        alone = with_changes(mesh_shape="", batch_size=1, microbatches=1)
+        choice = mesh_search.choose(
+            footprint_of(alone), settings, parse_topology(settings.tpu_topology)
+        )
+        chosen = with_changes(
+            model_parallelism=choice.model_parallelism, microbatches=choice.microbatches
+        )
+        return dataclasses.replace(chosen, reason=choice.reason)
+
+
+def _is_automatic(settings: Settings) -> bool:
+    return bool(
+        settings.model_parallelism == "auto" and settings.tpu and settings.mesh_shape is None
+    )

@@ -1,0 +1,138 @@
+"""A train, score or decode program as StableHLO for the CPU, CUDA and TPUs, with its variables."""
+
+import importlib.resources
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtf_model.assembly.spec import ModelSpec
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.convert import tokenizer_files
+from mtf_model.errors import UsageError, whole_number
+from mtf_model.graph.cost import training_flops
+from mtf_model.graph.decoding.decode import Decode, UserPrediction
+from mtf_model.graph.outline import Outline, outline
+from mtf_model.graph.program import FeatureSpec, packed_signature
+from mtf_model.graph.score import Score
+from mtf_model.graph.weights import fitted
+from mtf_model.inference.decoding import Decoding
+from mtf_model.runtime.xla.lowering.programs import lower_inference, lower_training
+from mtf_model.runtime.xla.placement import Placement
+from mtf_model.system import storage
+
+_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
+
+
+def train_outline(spec: ModelSpec, first_step: int, last_step: int) -> Outline:
+    """Outlines a step on packed rows, of a run between two steps."""
+    lengths = spec.shaper().row_lengths(has_inputs=False)
+    rows, members = spec.plan.batch_size, spec.settings.ensemble_inputs
+    return spec.train_outline(packed_signature(lengths, rows, members), first_step, last_step)
+
+
+def score_outline(spec: ModelSpec) -> Outline:
+    network, predict_fn = spec.network, spec.settings.predict_fn
+    program = UserPrediction(network, predict_fn, "scores") if predict_fn else Score(network)
+    lengths = spec.shaper().row_lengths(has_inputs=False)
+    return outline(program, {side: _rows(spec, length) for side, length in lengths.items()})
+
+
+def decode_outline(spec: ModelSpec, decoding: Decoding) -> Outline:
+    network, predict_fn = spec.network, spec.settings.predict_fn
+    length = spec.plan.lengths.inputs
+    signature = {"inputs": _rows(spec, length)}
+    if decoding.beam_size > 1:
+        return outline(decoding.beam_search(network, decoding.limit), signature)
+    if predict_fn:
+        return outline(UserPrediction(network, predict_fn, "outputs"), signature)
+    if decoding.sampler:
+        draws = length if network.model_type == "aligned" else decoding.limit
+        signature["draws"] = _rows(spec, draws, "float32")
+        for name in ("temperature", "top_p"):
+            signature[name] = FeatureSpec((("batch", spec.plan.batch_size),), "float32")
+    return outline(Decode(network, decoding.limit, decoding.sampler), signature)
+
+
+def _rows(spec: ModelSpec, length: int, dtype: str = "int32") -> FeatureSpec:
+    return FeatureSpec((("batch", spec.plan.batch_size), ("length", length)), dtype)
+
+
+def export_stablehlo(
+    spec: ModelSpec,
+    trained: TrainedModel,
+    record: Mapping[str, Any],
+    folder: str,
+    program: str,
+    steps: int | None,
+    decoding: Decoding,
+) -> str:
+    """Writes a program's folder. `record` is what was saved of the run beside the checkpoint."""
+    if quantize := spec.settings.quantize:
+        raise UsageError(f"quantize={quantize!r} cannot apply to an export. Leave it out.")
+    if steps is not None:
+        last_step = whole_number("steps", steps, minimum=trained.step + 1)
+        built = train_outline(spec, record.get("run_start", 0), last_step)
+    else:
+        built = score_outline(spec) if program == "score" else decode_outline(spec, decoding)
+    seed = record.get("seed", 0) if spec.settings.seed is None else spec.settings.seed
+    weights = fitted(built.variables, trained.weights, seed)
+
+    files: dict[str, str | bytes] = {}
+    buffers = {}
+    for name, platform in _PLATFORMS.items():
+        placement = Placement(spec.plan.mesh, platform, spec.settings.fully_sharded)
+        exported, members = _lowered(spec, built, placement)
+        files[f"{name}.stablehlo"] = bytes(exported.serialize())
+        (arrays, *_), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+        buffers[name] = {
+            buffer: {"variables": names, "dtype": arrays[buffer].dtype.name}
+            for buffer, names in members.items()
+        }
+    shapes = {name: built.variables[name].shape for names in members.values() for name in names}
+    about = {
+        "program": program,
+        "step": trained.step,
+        "seed": seed,
+        "mesh": dict(placement.abstract_mesh.shape),
+        "precision": spec.plan.precision.activations,
+        "features": {n: {"shape": s.shape, "dtype": s.dtype} for n, s in built.signature.items()},
+        "outputs": sorted(built.built.outputs),
+        "variables": shapes,
+        "buffers": buffers,
+    }
+    if program == "decode" and decoding.sampler:
+        about["sampling"] = {"temperature": decoding.temperature, "top_p": decoding.top_p}
+    if program == "train":
+        about["flops_per_step"] = training_flops(built)
+    archive = io.BytesIO()
+    values: dict[str, Any] = {name: _storable(weights.read(name)) for name in shapes}
+    np.savez(archive, **values)
+    runner = importlib.resources.files("mtf_model.convert") / "stablehlo_program.py"
+    files.update(tokenizer_files.in_the_models_ids(spec.vocabularies))
+    files.update({"variables.npz": archive.getvalue(), "program.py": runner.read_bytes()})
+    # It comes last, so that a folder which has it is whole.
+    files["program.json"] = json.dumps(about, indent=2)
+    for name, content in files.items():
+        storage.write(os.path.join(folder, name), content)
+    return folder
+
+
+def _lowered(
+    spec: ModelSpec, built: Outline, placement: Placement
+) -> tuple[jax.export.Exported, Mapping[str, Sequence[str]]]:
+    """Returns the program for one platform, and the variables in each of its buffers."""
+    if built.built.updates:
+        exported, stacks = lower_training(built, placement, spec.settings)
+        return exported, stacks.members
+    exported, forms = lower_inference(built, placement, keeps_layouts=True)
+    return exported, {key: [form.variable] for key, form in forms.items()}
+
+
+def _storable(value: np.ndarray) -> np.ndarray:
+    """Widens bfloat16, which NumPy's files cannot hold."""
+    return value.astype(np.float32) if value.dtype.name == "bfloat16" else value

@@ -1,0 +1,1 @@
+"""Reads examples from data files."""

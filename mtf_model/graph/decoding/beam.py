@@ -1,0 +1,174 @@
+"""Mesh TensorFlow's beam search, with its n best hypotheses, for models with prompts too."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+from mtf_model.compat import transformer_hooks
+from mtf_model.errors import UsageError
+from mtf_model.graph.decoding.decode import prompt_lengths, with_room_to_continue
+from mtf_model.graph.decoding.kv_cache import AttentionCache
+from mtf_model.graph.network import Features, Network, decoder_of
+from mtf_model.graph.program import Built
+from mtf_model.layers.kernels import elementwise
+
+# Beam search marks an empty place with about -INF; no real hypothesis scores near it.
+_NO_HYPOTHESIS = -mtf.beam_search.INF / 2
+
+
+def length_penalty(length: Any, alpha: float) -> Any:
+    """Returns what beam search divides a hypothesis's log-likelihood by, to rank it."""
+    return ((5.0 + length) / 6.0) ** alpha
+
+
+def _length_penalty(_: Any, alpha: float, length: Any) -> Any:
+    return length_penalty(length, alpha)
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSearch:
+    """The program that searches for the best outputs for `inputs`.
+
+    Its outputs, best first: `finished_ids` and `live_ids`, [batch, beam, length]; the former's
+    `finished_scores`, divided by the length penalty, and `finished_found`, 0 for an empty place;
+    and the latter's `live_log_probs`. `settled`, [batch], is 1 where no longer search could change
+    the `n_best`. `outputs`, [batch, length], is the best hypothesis.
+
+    Attributes:
+        steps: Where this search gives up.
+        limit: The length up to which a hypothesis would be accepted, at least `steps`.
+        early_stopping: Whether a row is settled once no live beam would be among the best if it
+            ended now. Otherwise that takes until none could be, however long it grew.
+    """
+
+    network: Network
+    steps: int
+    limit: int
+    beam_size: int
+    n_best: int
+    alpha: float
+    early_stopping: bool = False
+
+    def build(self, features: Features) -> Built:
+        model = self.network.build()
+        inputs = features["inputs"]
+        if self.network.model_type == "aligned" or decoder_of(model).input_full_attention:
+            raise UsageError(
+                f"beam_size={self.beam_size} needs a model that reads strictly left to right, and "
+                "aligned models and those with input_full_attention do not. Use beam_size=1."
+            )
+        if self.beam_size >= self.network.output_vocab_size:
+            raise UsageError(
+                f"beam_size={self.beam_size} must be below the vocabulary's size, "
+                f"{self.network.output_vocab_size}, or the first step cannot fill the beams."
+            )
+        outputs: dict[str, Any] = {}
+        cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
+        search = functools.partial(self._search, outputs, cache)
+        if self.network.continues_prompts:
+            with cache.active():
+                outputs["outputs"] = self._continue(model, inputs, search)
+        else:
+            with cache.active(), transformer_hooks.wrapping_beam_search(search):
+                outputs["outputs"] = model.decode(
+                    inputs,
+                    variable_dtype=self.network.variable_dtype,
+                    beam_size=self.beam_size,
+                    temperature=0.0,
+                    sampling_keep_top_k=-1,
+                    max_decode_length=self.steps,
+                )
+        return Built(outputs)
+
+    def _continue(self, model: Any, prompts: Any, search: Callable[..., Any]) -> Any:
+        """Searches from the end of each prompt, with the prompt already in the cache."""
+        padded = with_room_to_continue(model, prompts, self.steps)
+        batch, length = padded.shape.dims
+        beams = mtf.broadcast(padded, [batch, mtf.Dimension("beam", self.beam_size), length])
+        start = prompt_lengths(beams)
+        contexts = []
+
+        def remember(context: Any, logits: Any) -> Any:
+            contexts.append(context)
+            return logits
+
+        def search_after_prompt(
+            beam_search: Any, logits_fn: Any, _: Any, alpha: float, **options: Any
+        ) -> Any:
+            def logits_after_prompt(step: Any, ids: Any, states: Any) -> Any:
+                whole = beams + mtf.dynamic_shift(ids, start, length, wrap=False)
+                return logits_fn(start + step, whole, states)
+
+            options["states"] = contexts[0].new_states
+            return search(beam_search, logits_after_prompt, mtf.zeros_like(beams), alpha, **options)
+
+        with (
+            transformer_hooks.editing_logits(model, remember),
+            transformer_hooks.wrapping_beam_search(search_after_prompt),
+        ):
+            return model.beam_search(beams, None, variable_dtype=self.network.variable_dtype)
+
+    def _search(
+        self,
+        outputs: dict[str, Any],
+        cache: AttentionCache,
+        beam_search: Any,
+        logits_fn: Any,
+        initial_ids: Any,
+        _: float,
+        **options: Any,
+    ) -> Any:
+        # Given a layout, the search keeps two tokens a beam and vocabulary slice, which makes its
+        # result depend on the mesh. It is exact here, unless the user asks for that shortcut.
+        if "num_prefilter" not in gin.get_bindings(beam_search):
+            options["num_prefilter"] = None
+            if self.network.mesh.ways("vocab") == 1:
+                options["layout"] = None
+        kept, others = cache.apart(options["states"])
+        options["states"] = [cache.first_ancestry(initial_ids), *others]
+
+        def logits_with_cache(step: Any, ids: Any, states: Any) -> Any:
+            cache.ancestry = states[0]
+            logits, new_states = logits_fn(step, ids, cache.together(kept, states[1:]))
+            kept[:], new_others = cache.apart(new_states)
+            return logits, [cache.ancestry, *new_others]
+
+        with transformer_hooks.steering_beam_search(self._goes_on, self._closed, kept) as state:
+            result = beam_search(logits_with_cache, initial_ids, self.alpha, **options)
+        live_ids, live_log_probs, finished_ids, finished_scores = state[1:5]
+        outputs.update(
+            live_ids=live_ids,
+            live_log_probs=live_log_probs,
+            finished_ids=finished_ids,
+            finished_scores=finished_scores,
+            finished_found=mtf.to_int32(mtf.greater(finished_scores, _NO_HYPOTHESIS)),
+            settled=mtf.to_int32(self._settled(*state)),
+        )
+        return result
+
+    def _goes_on(self, step: Any, *state: Any) -> Any:
+        settled = self._settled(step, *state)
+        return mtf.logical_and(mtf.less(step, self.steps), mtf.logical_not(mtf.reduce_all(settled)))
+
+    def _closed(self, *state: Any) -> list[Any]:
+        """Ends the live beams of a row that has stopped early, so that its batch cannot matter."""
+        step, live_ids, live_log_probs, *others = state
+        if self.early_stopping:
+            live_log_probs -= mtf.to_float(self._settled(*state)) * mtf.beam_search.INF
+        return [step, live_ids, live_log_probs, *others]
+
+    def _settled(self, step: Any, *state: Any) -> Any:
+        """Whether the best live beam cannot reach the n best."""
+        live_log_probs, finished_scores = state[1], state[3]
+        beam = live_log_probs.shape.dims[-1]
+        at_best = mtf.reduce_max(live_log_probs, reduced_dim=beam)
+        last_wanted = mtf.constant(finished_scores.mesh, self.n_best - 1, dtype=tf.int32)
+        to_beat = mtf.gather(finished_scores, last_wanted, beam)
+        length = step if self.early_stopping else mtf.constant(step.mesh, self.limit)
+        penalty = elementwise(_length_penalty, [mtf.to_float(length)], self.alpha)
+        return mtf.greater(to_beat, at_best / penalty)

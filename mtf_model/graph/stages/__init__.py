@@ -1,0 +1,1 @@
+"""Pipeline parallelism: cuts a training step's graph into the programs of its stages."""

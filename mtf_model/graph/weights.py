@@ -1,0 +1,113 @@
+"""Named tensors that are read one at a time, and how they are matched to a model's variables."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import numpy as np
+
+from mtf_model.errors import UsageError
+from mtf_model.graph.outline import Variables
+from mtf_model.system.notices import counted, log
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """Tensors under Mesh TensorFlow's variable names, wherever they are kept.
+
+    Attributes:
+        origin: Where they come from, for messages.
+        shapes: The shape of each.
+        read: Returns one by name.
+        identity: Equal for two `Weights` only if their values are.
+    """
+
+    origin: str
+    shapes: Mapping[str, tuple[int, ...]]
+    read: Callable[[str], np.ndarray]
+    identity: Hashable = dataclasses.field(default_factory=object)
+
+
+def in_memory(origin: str, arrays: Mapping[str, np.ndarray]) -> Weights:
+    return Weights(
+        origin, {name: array.shape for name, array in arrays.items()}, arrays.__getitem__
+    )
+
+
+def fitted(
+    variables: Variables, source: Weights | None, seed: int, partial: bool = False
+) -> Weights:
+    """Returns a value for each variable, in its dtype: the source's, or else its initial one.
+
+    Args:
+        variables: What the model has.
+        source: What was saved, if anything. It may lack optimizer state.
+        seed: Decides the initial values.
+        partial: Whether the source may also lack weights, as a pretrained model may.
+    """
+    saved = source.shapes if source else {}
+    if source:
+        _check(variables, source, partial)
+
+    def read(name: str) -> np.ndarray:
+        if source and name in saved:
+            value = _resized(np.asarray(source.read(name)), variables[name].shape)
+            return value.astype(variables[name].dtype, copy=False)
+        return variables[name].initial_value(seed)
+
+    shapes = {name: variable.shape for name, variable in variables.items()}
+    if source is None:
+        return Weights("the initial weights", shapes, read)
+    return Weights(source.origin, shapes, read, source.identity)
+
+
+def _resized(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if value.shape == shape:
+        return value
+    kept = value[tuple(map(slice, shape))]
+    return np.pad(kept, [(0, size - has) for size, has in zip(shape, kept.shape, strict=True)])
+
+
+def _check(variables: Variables, source: Weights, partial: bool) -> None:
+    weights = [name for name, variable in variables.items() if variable.trainable]
+    reshaped = [n for n, v in variables.items() if not v.accepts(source.shapes.get(n, v.shape))]
+    missing = [name for name in weights if name not in source.shapes]
+    advice = (
+        "Leave out the gin settings or model_type that change the architecture, or train from "
+        "scratch in a new model_dir."
+    )
+    for name in reshaped:
+        sizes = zip(variables[name].dimensions, source.shapes[name], strict=False)
+        changed = [(*dimension, saved) for dimension, saved in sizes if dimension[1] != saved]
+        if [dimension for dimension, _, _ in changed] == ["vocab"]:
+            raise UsageError(
+                f"The vocabulary is the wrong size for {source.origin}: once padded it has "
+                f"{changed[0][1]:,} tokens, and {name} has {changed[0][2]:,}. Give the vocabulary "
+                "that the model was trained with, and as many extra ids."
+            )
+    if reshaped:
+        name = reshaped[0]
+        model_shape = ", ".join(f"{d}={size}" for d, size in variables[name].dimensions)
+        raise UsageError(
+            f"The model does not match {source.origin}: {name} has shape [{model_shape}] in the "
+            f"model and {list(source.shapes[name])} there "
+            f"({counted(len(reshaped), 'variable')} in all). {advice}"
+        )
+    if missing and (not partial or len(missing) == len(weights)):
+        raise UsageError(f"{source.origin} lacks {_some(missing)} that the model has. {advice}")
+    if missing:
+        log.warning(f"{source.origin} lacks {_some(missing)}, which will start from scratch.")
+
+    unused = [n for n in source.shapes if n not in variables and not is_optimizer_state(n)]
+    if unused and not partial:
+        raise UsageError(f"{source.origin} has {_some(unused)} that the model lacks. {advice}")
+    if unused:
+        log.warning(f"The model has no use for {_some(unused)} of {source.origin}.")
+
+
+def is_optimizer_state(name: str) -> bool:
+    """Whether a saved tensor is named as Mesh TensorFlow's optimizers name their state."""
+    return "_slot_" in name or name.endswith(("/adam_m", "/adam_v", "_momentum_v"))
+
+
+def _some(names: Sequence[str]) -> str:
+    return f"{counted(len(names), 'weight')} ({', '.join(names[:2])}{', ...' * (len(names) > 2)})"

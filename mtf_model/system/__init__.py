@@ -1,0 +1,1 @@
+"""The machine: files, downloads, and what is written for a person to read."""

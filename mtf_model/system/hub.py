@@ -1,0 +1,66 @@
+"""Fetches the few files that a model needs from the Hugging Face Hub."""
+
+import contextlib
+import functools
+import io
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Sequence
+
+from mtf_model.errors import UsageError
+from mtf_model.system.notices import is_watched
+
+T5_SMALL = "google-t5/t5-small"
+
+
+class DownloadError(UsageError):
+    """A model that the Hub does not have, or that cannot be reached."""
+
+
+def could_be_a_name(text: str) -> bool:
+    """Whether text has the form of a model's name, so that it is worth asking the Hub."""
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) is not None
+
+
+def download(name: str, patterns: Sequence[str], enough: Sequence[str] = ()) -> str:
+    """Returns the local folder with the model's matching files, from the cache if it can.
+
+    Args:
+        name: The model's name on the Hub.
+        patterns: The files to fetch, of those that it has.
+        enough: If the cache has all of these files, the Hub is not asked for a newer revision.
+    """
+    folder = _cached(name) if enough else None
+    if folder and all(os.path.isfile(os.path.join(folder, file)) for file in enough):
+        return folder
+    return _download(name, tuple(patterns))
+
+
+def _cached(name: str) -> str | None:
+    """Finds the revision that was fetched last. The client's own look-up is slow to import."""
+    from huggingface_hub import constants
+
+    model = pathlib.Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    try:
+        return str(model / "snapshots" / (model / "refs" / "main").read_text().strip())
+    except (OSError, ValueError):
+        return None
+
+
+# A model opens its vocabulary for every call, and should ask the Hub only once.
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...]) -> str:
+    import huggingface_hub  # Slow to import, and needed only here.
+
+    try:
+        # The client draws its progress bars even into a log.
+        with contextlib.redirect_stderr(sys.stderr if is_watched() else io.StringIO()):
+            return str(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise DownloadError(
+            f"{name!r} is not a local folder, and it cannot be downloaded from the Hugging Face "
+            f"Hub: {cause}. Check the name and the connection, or give a folder."
+        ) from None

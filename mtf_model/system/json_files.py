@@ -1,0 +1,57 @@
+"""Reads the JSON files of a model's folder, and says what is wrong with a damaged one."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from mtf_model.system import storage
+
+
+class Kind(NamedTuple):
+    """What a field may hold, in words and as a test."""
+
+    description: str
+    accepts: Callable[[Any], bool]
+
+    def or_null(self) -> "Kind":
+        return Kind(f"{self.description} or null", lambda v: v is None or self.accepts(v))
+
+
+def whole_number_up_to(most: int, least: int = 0) -> Kind:
+    return Kind(
+        f"a whole number from {least} to {most:,}", lambda v: type(v) is int and least <= v <= most
+    )
+
+
+TEXT = Kind("text", lambda value: isinstance(value, str) and "\0" not in value)
+TRUTH = Kind("true or false", lambda value: isinstance(value, bool))
+OBJECT = Kind("an object", lambda value: isinstance(value, dict))
+WHOLE_NUMBER = Kind("a whole number", lambda value: type(value) is int)
+FRACTION = Kind("a number from 0 to 1", lambda v: type(v) in (int, float) and 0 <= v <= 1)
+
+
+def read_object(path: str) -> dict[str, Any]:
+    """Returns the object in a file. Damage is a ValueError, for the caller to name the file."""
+    content = storage.read_bytes(path)
+    if not content.strip():
+        raise ValueError("it is empty")
+    try:
+        value = json.loads(content)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"it holds {reprlib.repr(value)} in place of a JSON object")
+    return value
+
+
+def check_fields(
+    fields: Mapping[str, Any], kinds: Mapping[str, Kind], within: str = "", required: bool = False
+) -> None:
+    """Raises a ValueError for the first field that is not of its kind. `within` is their path."""
+    for name, kind in kinds.items():
+        if name not in fields and required:
+            raise ValueError(f"it lacks {within}{name}")
+        if name in fields and not kind.accepts(fields[name]):
+            value = reprlib.repr(fields[name])
+            raise ValueError(f"{within}{name} is {value}, and must be {kind.description}")

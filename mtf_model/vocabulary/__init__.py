@@ -1,0 +1,1 @@
+"""Vocabularies and tokenizers: from text to ids and back."""

@@ -1,0 +1,37 @@
+"""Executes the notebooks in a kernel, with their settings made small."""
+
+import nbclient
+import nbformat
+import toy
+
+NOTEBOOKS = toy.ROOT / "notebooks"
+
+
+def execute(name, folder, **settings):
+    """Returns the outputs of a notebook, with values replaced after its settings cell."""
+    notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
+    heading = next(
+        n for n, cell in enumerate(notebook.cells) if cell.source.startswith("## Settings")
+    )
+    notebook.cells[heading + 1].source += "".join(f"\n{k} = {v!r}" for k, v in settings.items())
+    nbclient.NotebookClient(
+        notebook, timeout=600, resources={"metadata": {"path": folder}}
+    ).execute()
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def test_fine_tuning(trained, data, tmp_path):
+    outputs = execute(
+        "finetune.ipynb", tmp_path, PRETRAINED=str(trained()), DATA=str(data / "test.csv"), STEPS=3
+    )
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert sum(output.get("text", "").count("(wanted ") for output in outputs) == 8
+    assert "'step': 403" in outputs[-1]["data"]["text/plain"]
+
+
+def test_planning(tmp_path):
+    outputs = execute("plan.ipynb", tmp_path, PRESET="t5.1.0.tiny")
+    assert any(
+        "sends the least" in output.get("data", {}).get("text/plain", "") for output in outputs
+    )
+    assert sum(output.get("text", "").count("GiB a device") for output in outputs) == 4

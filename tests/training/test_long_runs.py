@@ -1,0 +1,324 @@
+"""Resuming, faults on the real command, validation, and what a run records."""
+
+import collections
+import json
+import os
+import pathlib
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import seqio
+import toy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mtf_model import MtfModel, TrainingError, UsageError
+from mtf_model.data.shaping import Shaper
+from mtf_model.data.stream import Position, Stream
+from mtf_model.plan.batch import Lengths
+
+ROOT = toy.ROOT
+
+
+@pytest.fixture(scope="module")
+def undisturbed(data, tmp_path_factory):
+    """Twelve steps with dropout, saved at every fourth. Later runs reuse its compiled step."""
+    path = tmp_path_factory.mktemp("undisturbed")
+    options = {"model_type": "lm", "learning_rate_schedule": 0.01, "save_checkpoints_steps": 4}
+    toy.model(path, data, ["dropout_rate = 0.1"], **options).train("toy", 12)
+    return path
+
+
+@pytest.fixture
+def run(undisturbed, tmp_path):
+    return pathlib.Path(shutil.copytree(undisturbed, tmp_path / "run"))
+
+
+def training(run, data, steps):
+    return [
+        "train",
+        "--model_dir",
+        run,
+        "--data",
+        data / "train.csv",
+        "--steps",
+        steps,
+        "--log_every",
+        1,
+    ]
+
+
+def spawn(arguments, **options):
+    command = [sys.executable, "-m", "mtf_model", *map(str, arguments)]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+
+
+def test_killing_a_trainer_changes_nothing():
+    subprocess.run(
+        [sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills", "4"], check=True
+    )
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "no data", "no index"])
+def test_a_damaged_checkpoint_is_set_aside(damage, run, undisturbed, data, command):
+    (shard,) = run.glob("model.ckpt-12.data*")
+    content = shard.read_bytes()
+    {
+        "truncated": lambda: shard.write_bytes(content[:1000]),
+        "flipped": lambda: shard.write_bytes(content[:-1] + bytes([content[-1] ^ 1])),
+        "no data": shard.unlink,
+        "no index": (run / "model.ckpt-12.index").unlink,
+    }[damage]()
+    status, _, errors = command(*training(run, data, 12))
+    assert status == 0
+    assert "Going on from step 8" in errors
+    assert len(list(run.glob("damaged/12-*/model.ckpt-12.*"))) >= 2
+    toy.assert_close(toy.tensors(run), toy.tensors(undisturbed), 0)
+    assert toy.logged(run, "loss") == toy.logged(undisturbed, "loss")
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(run, data, command):
+    for index in run.glob("*.index"):
+        index.unlink()
+    before = toy.snapshot(run)
+    status, _, errors = command(*training(run, data, 12), "--gin_file", "lm.tiny")
+    assert status == 2
+    assert "model.ckpt-12.index is missing" in errors
+    assert toy.snapshot(run) == before
+
+
+def test_a_second_trainer_is_refused_readers_are_not_and_sigterm_saves(run, data, command):
+    trainer = spawn(training(run, data, 10**6))
+    try:
+        while len((run / "metrics.jsonl").read_text().splitlines()) < 15 and trainer.poll() is None:
+            time.sleep(0.05)
+        status, _, errors = command(*training(run, data, 20))
+        assert status == 2
+        assert f"Another trainer is using {run}: process {trainer.pid}" in errors
+        assert command("score", "--model_dir", run, "--data", data / "test.csv")[0] == 0
+        trainer.terminate()
+        _, errors = trainer.communicate(timeout=120)
+    finally:
+        trainer.kill()
+    assert trainer.returncode == 128 + signal.SIGTERM
+    assert toy.steps(run)[-1] == toy.logged(run, "step")[-1] >= 15
+    assert not list(run.glob("*.lease"))
+
+
+def test_ctrl_c_saves_at_the_end_of_the_step(run, runtime):
+    def press(record):
+        if record["step"] == 14:
+            signal.raise_signal(signal.SIGINT)
+
+    model = MtfModel(run, runtime=runtime, callbacks=[press], log_every=1, iterations_per_loop=1)
+    with pytest.raises(KeyboardInterrupt):
+        model.train("toy", 100)
+    assert toy.steps(run)[-1] == toy.logged(run, "step")[-1] in (14, 15)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(run, undisturbed, data):
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+
+    trainer = spawn(
+        [*training(run, data, 14), "--keep_checkpoint_max", 1], preexec_fn=limit_file_size
+    )
+    _, errors = trainer.communicate(timeout=300)
+    assert trainer.returncode == 1
+    assert "Step 14 could not be saved" in errors
+    assert f"The last good checkpoint is {run}/model.ckpt-12" in errors
+    assert "Traceback" not in errors
+    assert sorted(p.name for p in run.glob("model*")) == sorted(
+        p.name for p in undisturbed.glob("model*")
+    )
+    toy.assert_close(toy.tensors(run), toy.tensors(undisturbed), 0)
+
+
+def test_a_read_only_directory_is_refused(run, data, command):
+    # Root can write anywhere but in the kernel's own folders.
+    folder = pathlib.Path("/sys/kernel/run") if os.geteuid() == 0 else run
+    run.chmod(0o555)
+    status, _, errors = command(*training(folder, data, 14), "--pretrained", run)
+    run.chmod(0o755)
+    assert status == 2
+    assert "cannot be written" in errors
+
+
+def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(run, data, command, runtime):
+    flags = ("--learning_rate", 1e30, "--runtime", runtime, "--save_every", 4)
+    status, _, errors = command(*training(run, data, 30), *flags)
+    assert status == 1
+    assert "at step 14, so training has stopped" in errors
+    assert f"The last good checkpoint is {run}/model.ckpt-12" in errors
+    assert toy.steps(run) == [4, 8, 12]
+
+
+def test_running_out_of_memory_names_the_settings(data, tmp_path):
+    model = toy.model(tmp_path, data, model_type="lm", batch_size=1, sequence_length=400_000)
+    with pytest.raises(TrainingError, match=r"ran out of memory with batch_size=1 .* microbatches"):
+        model.train(toy.task(tmp_path, toy.TEST), 1)
+
+
+def test_a_newer_format_is_refused(run):
+    manifest = json.loads((run / "mtf_model.json").read_text())
+    (run / "mtf_model.json").write_text(json.dumps({**manifest, "format": 2}))
+    with pytest.raises(UsageError, match="format 2, from a newer mtf_model"):
+        MtfModel(run).generate("red")
+
+
+def test_a_format_1_directory_opens_and_resumes(data, tmp_path):
+    fixture = ROOT / "tests" / "fixtures" / "format-1"
+    run = shutil.copytree(fixture / "model", tmp_path / "run")
+    expected = json.loads((fixture / "expected.json").read_text())
+    model = MtfModel(run, log_every=1)
+    assert model.score(toy.INPUTS[:4], toy.TARGETS[:4])[0] == pytest.approx(
+        expected["scores"], abs=1e-4
+    )
+    model.train("toy", 6)
+    assert toy.logged(run, "loss") == pytest.approx(expected["losses"], abs=1e-4)
+
+
+def test_a_run_on_an_object_store_resumes_exactly(undisturbed, data):
+    options = {"model_type": "lm", "learning_rate_schedule": 0.01, "keep_checkpoint_max": 1}
+    toy.tf.io.gfile.copy(str(data / "train.csv"), "ram://train.csv", overwrite=True)
+    task = toy.mtf_model.register_task("remote", train="ram://train.csv")
+    for steps in (5, 12):
+        toy.model("ram://run", data, ["dropout_rate = 0.1"], **options).train(task, steps)
+    toy.assert_close(toy.tensors("ram://run", 12), toy.tensors(undisturbed), 0)
+    assert toy.tf.io.gfile.glob("ram://run/*.index") == ["ram://run/model.ckpt-12.index"]
+    with toy.tf.io.gfile.GFile("ram://run/metrics.jsonl") as file:
+        assert [json.loads(line)["loss"] for line in file] == toy.logged(undisturbed, "loss")
+
+
+def test_a_mixture_with_a_dataset_fn_resumes_exactly(undisturbed, data, tmp_path, notices):
+    def rows(split, shuffle_files):
+        return toy.tf.data.Dataset.from_tensor_slices(
+            {"inputs": toy.INPUTS, "targets": toy.TARGETS}
+        )
+
+    feature = seqio.Feature(seqio.SentencePieceVocabulary(str(data / "words.model")))
+    steps = [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos]
+    task = seqio.Task(
+        "other",
+        seqio.FunctionDataSource(rows, ["train"]),
+        dict.fromkeys(("inputs", "targets"), feature),
+        steps,
+    )
+    mixture = seqio.Mixture("both", [task, "toy"], default_rate=1.0)
+    # 90 steps go past the first window of examples.
+    for name, stops in (("straight", [100]), ("stopped", [90, 100])):
+        for stop in stops:
+            MtfModel(tmp_path / name, batch_size=4, learning_rate_schedule=0.01).finetune(
+                mixture, stop, undisturbed
+            )
+    toy.assert_close(toy.tensors(tmp_path / "stopped"), toy.tensors(tmp_path / "straight"), 0)
+    assert any(line.startswith("Replaying") for line in notices)
+
+
+def test_validation_keeps_the_best_checkpoint_and_stops_early(
+    trained, runtime, data, tmp_path, command
+):
+    """Training on wrong answers makes the first validation the best."""
+    wrong = toy.write_csv(tmp_path / "wrong.csv", [(text, "rot") for text, _ in toy.TRAIN])
+    run = tmp_path / "run"
+    flags = [
+        *("train", "--model_dir", run, "--pretrained", trained(), "--data", wrong, "--steps", 100),
+        *("--validation", data / "test.csv", "--validate_every", 3, "--patience", 2, "--profile"),
+        *(
+            "--keep_checkpoint_max",
+            1,
+            "--learning_rate",
+            0.03,
+            "--runtime",
+            runtime,
+            "--batch_size",
+            16,
+        ),
+    ]
+    assert command(*flags)[0] == 0
+    validated = [
+        s
+        for s, loss in zip(toy.logged(run, "step"), toy.logged(run, "validation_loss"), strict=True)
+        if loss
+    ]
+    assert validated == [402, 405, 408]
+    best = validated[0]
+    assert toy.steps(run) == [best, 408]
+    metrics = MtfModel(run, runtime=runtime).eval("toy", "best")
+    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
+    assert (first["validation_loss"], first["validation_accuracy"]) == pytest.approx(
+        (metrics["loss"], metrics["accuracy"])
+    )
+    assert list(run.glob("plugins/profile/*/*.xplane.pb"))
+    assert "the run is finished" in command(*flags)[2]
+    assert command("report", "--model_dir", run)[1] == f"{run}/report.png\n"
+    assert (run / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_tensorboard_and_the_report_carry_what_was_logged(undisturbed):
+    (events,) = undisturbed.glob("events.*")
+    found = collections.defaultdict(list)
+    for event in toy.tf.compat.v1.train.summary_iterator(str(events)):
+        for value in event.summary.value:
+            found[value.tag].append(value.simple_value)
+    for name in (
+        "loss",
+        "learning_rate",
+        "gradient_norm",
+        "tokens_per_second",
+        "padding",
+        "flops_per_second",
+    ):
+        assert found[name] == pytest.approx(toy.logged(undisturbed, name), rel=1e-5)
+    assert MtfModel(undisturbed).report().axes[0].lines[0].get_ydata().tolist() == toy.logged(
+        undisturbed, "loss"
+    )
+
+
+class Numbered:
+    """Examples whose tokens all equal the example's own number, from 2."""
+
+    name = identity = "numbered"
+
+    def __init__(self, sizes):
+        self.sizes, self.size = sizes, len(sizes)
+
+    def epoch(self, number, skip=0):
+        for n, (inputs, targets) in list(enumerate(self.sizes, 2))[skip:]:
+            yield {"inputs": np.full(inputs, n), "targets": np.full(targets, n)}
+
+
+@settings(derandomize=True, deadline=None, max_examples=25, database=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 6)), min_size=1, max_size=40),
+    st.integers(1, 60),
+    st.data(),
+)
+def test_packing_gives_every_token_once_an_epoch_from_any_position(pattern, repeats, draw):
+    sizes = pattern * repeats
+    stream = Stream(Numbered(sizes), Shaper("bitransformer", Lengths(9, 6)), (1,))
+    batches = stream.batches(Position())
+    epoch = [next(batches) for _ in range(stream.steps_in(1))]
+    for side, place in (("inputs", 0), ("targets", 1)):
+        ids, segments, positions = (
+            np.concatenate([b.features[side + end] for b in epoch])
+            for end in ("", "_segmentation", "_position")
+        )
+        assert collections.Counter(ids[ids > 0].tolist()) == {
+            n: size[place] for n, size in enumerate(sizes, 2)
+        }
+        assert ((segments > 0) == (ids > 0)).all()
+        assert np.sum((positions == 0) & (ids > 0)) == len(sizes)
+
+    stop = draw.draw(st.integers(0, len(epoch) - 1))
+    following = epoch[stop + 1] if stop + 1 < len(epoch) else next(batches)
+    resumed = next(stream.batches(epoch[stop].after))
+    assert resumed.after == following.after
+    np.testing.assert_array_equal(resumed.features["targets"], following.features["targets"])
