@@ -5,7 +5,7 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import gin
 import mesh_tensorflow as mtf
@@ -25,7 +25,7 @@ from mtf_model.errors import UsageError
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, evaluation, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
-from mtf_model.plan.mesh import DEFAULT_LAYOUT_RULES
+from mtf_model.plan.settings import Arguments
 from mtf_model.system import confinement, storage, text
 from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
@@ -37,17 +37,26 @@ from mtf_model.training.start import Pretrained, find_start
 _Parameters = ParamSpec("_Parameters")
 
 
-def _noting_arguments(init: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
-    """Sets `_passed` to the arguments that the caller gave, which, unlike defaults, outrank gin."""
-    signature = inspect.signature(init)
+def _taking(
+    declared: Callable[_Parameters, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Parameters], None]]:
+    """Gives a constructor the signature of a dataclass, for callers, gin and type checkers alike.
 
-    @functools.wraps(init)
-    def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
-        passed = dict(signature.bind(*args, **kwargs).arguments)
-        passed.pop("self")._passed = passed
-        init(*args, **kwargs)
+    The constructor receives only the arguments that were passed. Those outrank gin, and defaults
+    do not.
+    """
+    signature = inspect.signature(vars(declared)["__init__"])
 
-    return wrapper
+    def decorate(init: Callable[..., None]) -> Callable[..., None]:
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            passed = signature.bind(self, *args, **kwargs).arguments
+            init(passed.pop("self"), passed)
+
+        __init__.__qualname__ = init.__qualname__
+        vars(__init__)["__signature__"] = signature
+        return __init__
+
+    return decorate
 
 
 class MtfModel:
@@ -58,66 +67,12 @@ class MtfModel:
     loads no weights, contacts no TPU and creates no file.
     """
 
-    _passed: dict[str, Any]
-
-    @_noting_arguments
-    def __init__(
-        self,
-        model_dir: PathLike,
-        tpu: str | None = None,
-        tpu_job_name: str | None = None,
-        tpu_zone: str | None = None,
-        gcp_project: str | None = None,
-        tpu_topology: str = "v2-8",
-        model_parallelism: Any = 8,
-        batch_size: int | tuple[str, int] = ("sequences_per_batch", 1),
-        sequence_length: int | Mapping[str, int] | None = None,
-        model_type: str = "bitransformer",
-        layout_rules: Any = DEFAULT_LAYOUT_RULES,
-        mesh_shape: Any = None,
-        mesh_devices: Sequence[str] | None = None,
-        autostack: bool = True,
-        learning_rate_schedule: Any = None,
-        keep_checkpoint_max: int | None = None,
-        save_checkpoints_steps: int = 5000,
-        optimizer: Callable[..., Any] | None = None,
-        predict_fn: Callable[..., Any] | None = None,
-        variable_filter: str | Callable[[Any], Any] | None = None,
-        ensemble_inputs: int | None = None,
-        iterations_per_loop: int = 100,
-        extra_gin_bindings: str | Sequence[str] | None = None,
-        *,
-        vocabulary: Any = None,
-        init_checkpoint: PathLike | None = None,
-        gin_file: PathLike | Sequence[PathLike] | None = None,
-        runtime: str = "auto",
-        seed: int | None = None,
-        precision: str | None = None,
-        weight_dtype: str = "float32",
-        checkpoint_dtype: str = "float32",
-        quantize: str | None = None,
-        layers: Mapping[str, Any] | None = None,
-        microbatches: int | None = None,
-        pipeline_stages: int | None = None,
-        partition: str | Sequence[int] | None = None,
-        ensemble_parallelism: int | None = None,
-        fully_sharded: bool = False,
-        coordinator: str | None = None,
-        hosts: int | None = None,
-        host_index: int | None = None,
-        clip_gradient_norm: float | None = None,
-        log_every: int = 10,
-        validate_every: int | None = None,
-        validation_split: str = "validation",
-        best_metric: str = "loss",
-        patience: int | None = None,
-        callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
-        profile: bool = False,
-        scan_layers: bool | None = None,
-    ) -> None:
-        self._directory = ModelDirectory(model_dir)
+    @_taking(Arguments)
+    def __init__(self, passed: Mapping[str, Any]) -> None:
+        self._directory = ModelDirectory(passed["model_dir"])
+        vocabulary = passed.get("vocabulary")
         with quiet_loggers():
-            given = Given(self._passed, gin_file, extra_gin_bindings)
+            given = Given(passed, passed.get("gin_file"), passed.get("extra_gin_bindings"))
             self._builder = SpecBuilder(self._directory, given, vocabulary)
             self._builder.check()
         self._guard = OutputGuard(self._directory, given, vocabulary)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_model.plan import limits
-from mtf_model.plan.settings import MAX_SEED
+from mtf_model.plan.checks import MAX_SEED
 from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields, whole_number_up_to
 
 _COUNT = whole_number_up_to(2**63 - 1)

@@ -11,7 +11,7 @@ from typing import Any
 import gin
 import t5.data
 
-from mtf_model.cli import commands, streams
+from mtf_model.cli import model_flags, streams
 from mtf_model.cli.gin_job import named_task, run_gin_job, show
 from mtf_model.cli.legacy_flags import API_FLAGS
 from mtf_model.config import reading
@@ -31,7 +31,7 @@ _HARDWARE_FLAGS = (
 
 def run(flags: Namespace) -> None:
     for module in flags.module_import:
-        commands.import_module(module)
+        model_flags.import_module(module)
     if flags.t5_tfds_data_dir:
         t5.data.set_tfds_data_dir_override(flags.t5_tfds_data_dir)
     t5.data.add_global_cache_dirs(flags.additional_task_cache_dirs)

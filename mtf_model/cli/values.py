@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+from collections.abc import Callable
 from typing import Any
 
 
@@ -41,3 +42,10 @@ def _integer(number: str, text: str, examples: str) -> int:
 
 def _not_like(text: str, examples: str) -> argparse.ArgumentTypeError:
     return argparse.ArgumentTypeError(f"{text!r} must be like {examples}")
+
+
+SETTINGS: dict[str, Callable[[str], Any]] = {
+    "batch_size": batch_size,
+    "model_parallelism": model_parallelism,
+    "sequence_length": sequence_length,
+}

@@ -22,7 +22,7 @@ class Given:
         # None stands for "not given", but for `tpu`, where it is how to ask for no TPU.
         self.arguments = {
             name: value
-            for name, value in passed.items()
+            for name, value in settings.without_aliases(passed).items()
             if name in settings.NAMES and (value is not None or name == "tpu")
         }
         self._ambient = Ambient()

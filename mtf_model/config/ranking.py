@@ -13,12 +13,13 @@ from mtf_model.config import reading, search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings, UndefinedMacroError, name_of
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.plan import settings as plan_settings
+from mtf_model.plan.declaration import Kept
 from mtf_model.plan.settings import Settings
 from mtf_model.system.notices import say_once
 
 # What a model directory remembers of its settings. Hardware, paths and the task are not among them.
-_OF_A_PRETRAINED_MODEL = frozenset({"model_type", "sequence_length", "optimizer"})
-_OF_A_RUN = _OF_A_PRETRAINED_MODEL | {"batch_size", "learning_rate_schedule", "variable_filter"}
+_OF_A_PRETRAINED_MODEL = plan_settings.names_kept(Kept.FOR_THE_MODEL)
+_OF_A_RUN = plan_settings.names_kept(Kept.FOR_THE_MODEL, Kept.FOR_THE_RUN)
 _RUN_LENGTH = ("total_train_steps", "start_step")
 _DTYPE_SETTINGS = {
     "activation_dtype": "precision",
@@ -171,6 +172,7 @@ def _setting_of(key: Key) -> str | None:
     if scope or selector not in selectors.OF_SETTINGS:
         return None
     name = _DTYPE_SETTINGS.get(parameter) if selector == selectors.VARIABLE_DTYPE else parameter
+    name = plan_settings.ALIASES.get(name or "", name)
     return name if name in plan_settings.NAMES else None
 
 

@@ -10,8 +10,7 @@ from mtf_model.errors import UsageError, check_flag, is_number
 from mtf_model.graph.decoding.beam import BeamSearch
 from mtf_model.graph.decoding.sampling import Sampler
 from mtf_model.graph.network import Network
-from mtf_model.plan import limits
-from mtf_model.plan.settings import MAX_SEED, check_seed
+from mtf_model.plan import checks, limits
 
 _DEFAULTS = {
     "beam_size": 1,
@@ -75,7 +74,7 @@ def choose_decoding(spec: ModelSpec, **given: Any) -> Decoding:
         temperature=_not_negative("temperature", options["temperature"]),
         top_k=None if top_k == -1 else limits.VOCABULARY.whole_number("top_k", top_k),
         top_p=_not_negative("top_p", options["top_p"]),
-        seed=secrets.randbelow(MAX_SEED) if seed is None else check_seed("seed", seed),
+        seed=secrets.randbelow(checks.MAX_SEED) if seed is None else checks.seed("seed", seed),
         limit=limits.LENGTH.whole_number(f"{sources[-1]}.{name_of_longest}", longest),
         early_stopping=check_flag("early_stopping", given.get("early_stopping", False)),
     )

@@ -1,93 +1,367 @@
-"""A model's settings once arguments and gin have been ranked, each checked on its own."""
+"""Every setting of `MtfModel`, each declared once.
+
+To add one, add a field to `_Ranked` and read it from `Settings`. It is then an argument of the
+constructor, a gin binding, a flag if it has a group, and a row of docs/reference.md once
+`scripts/write_reference.py` has been run.
+"""
 
 import dataclasses
-import functools
-import inspect
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mtf_model.errors import (
-    UsageError,
-    check_flag,
-    is_number,
-    one_of,
-    positive_number,
-    whole_number,
-)
-from mtf_model.plan import limits, mesh
+from mtf_model.errors import UsageError, check_flag, positive_number, whole_number
+from mtf_model.plan import checks, limits, mesh
 from mtf_model.plan.batch import Lengths, parse_lengths
+from mtf_model.plan.declaration import Group, Kept, declaration_of, setting
 from mtf_model.plan.partition import Partition, check_partition
 from mtf_model.plan.precision import ACTIVATION_FORMATS, FORMATS, QUANTIZED_FORMATS
+from mtf_model.system.storage import PathLike
 
 MODEL_TYPES = ("bitransformer", "lm", "delimited_lm", "aligned")
 RUNTIMES = ("auto", "xla", "estimator")
-MAX_SEED = 2**31 - 1
 _DEFAULT_RULES = mesh.parse_rules(mesh.DEFAULT_LAYOUT_RULES)
 _DEFAULT_LENGTHS = parse_lengths(None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """The settings that `MtfModel` documents. None stands for one that nobody gave."""
+class _Ranked:
+    """The settings that an argument, gin or a model directory may give, in that order of rank.
 
-    tpu: str | None = None
-    tpu_job_name: str | None = None
-    tpu_zone: str | None = None
-    gcp_project: str | None = None
-    tpu_topology: str | None = None
+    Those before `KW_ONLY` are in the order of the original's arguments.
+    """
+
+    tpu: str | None = setting(
+        "`local` on a TPU VM or in Colab, a TPU's name, or `grpc://host:port`",
+        check=lambda _, value: value or None,
+        group=Group.HARDWARE,
+        metavar="NAME",
+    )
+    tpu_job_name: str | None = setting(
+        "The job of a named TPU's workers", group=Group.HARDWARE, metavar="NAME"
+    )
+    tpu_zone: str | None = setting("The zone of a named TPU", group=Group.HARDWARE, metavar="ZONE")
+    gcp_project: str | None = setting(
+        "The project of a named TPU", group=Group.HARDWARE, metavar="PROJECT"
+    )
+    tpu_topology: str = setting(
+        "The slice, such as `v3-8` or `v5e:2x4`. It applies with a `tpu`, and in `plan`",
+        default="v2-8",
+        group=Group.MESH,
+        metavar="SLICE",
+    )
+    model_parallelism: Any = setting(
+        "Tensor parallelism: the devices that share one copy of the model, a hierarchical tiling, "
+        "or `auto`",
+        default=8,
+        group=Group.MESH,
+        metavar="N",
+    )
+    batch_size: int | tuple[str, int] = setting(
+        "Rows in a global batch, or a [method and a value](#batch-sizes)",
+        default=("sequences_per_batch", 1),
+        default_text="1 row for each replica and microbatch",
+        group=Group.MODEL,
+        metavar="N|tokens_per_batch=N",
+        kept=Kept.FOR_THE_RUN,
+    )
+    sequence_length: int | Mapping[str, int] | None = setting(
+        "Tokens in a row: one number, or one each for `inputs` and `targets`",
+        check=lambda _, value: parse_lengths(value),
+        default_text="512",
+        group=Group.MODEL,
+        metavar="N|inputs=N,targets=N",
+        kept=Kept.FOR_THE_MODEL,
+    )
+    model_type: str = setting(
+        "The [kind of model](#model-types)",
+        default="bitransformer",
+        choices=MODEL_TYPES,
+        default_text='The pretrained model\'s, or `"bitransformer"`',
+        group=Group.MODEL,
+        kept=Kept.FOR_THE_MODEL,
+    )
+    layout_rules: Any = setting(
+        "Pairs of a tensor dimension and a mesh axis, such as `batch:batch,heads:model`",
+        default=mesh.DEFAULT_LAYOUT_RULES,
+        check=lambda _, value: mesh.parse_rules(value),
+        default_text="Mesh TensorFlow's",
+        group=Group.MESH,
+        metavar="RULES",
+    )
+    mesh_shape: Any = setting(
+        "The mesh's axes, such as `batch:2,model:2`. It outranks the topology",
+        check=lambda _, value: mesh.parse_axes(value),
+        group=Group.MESH,
+        metavar="SHAPE",
+    )
+    mesh_devices: Sequence[str] | None = setting(
+        "A device for each place in the mesh, such as `gpu:0,gpu:1`",
+        check=checks.devices,
+        group=Group.HARDWARE,
+        metavar="A,B",
+    )
+    autostack: bool = setting(
+        "On several devices, keeps small variables of one shape in one buffer",
+        default=True,
+        check=check_flag,
+    )
+    learning_rate_schedule: Any = setting(
+        "A number, a function of `step`, or a list of both kinds to multiply",
+        check=checks.schedule,
+        default_text="The noam schedule",
+        kept=Kept.FOR_THE_RUN,
+    )
+    keep_checkpoint_max: int | None = setting(
+        "How many of the latest checkpoints to keep. The best one is kept besides",
+        check=checks.count_or_all,
+        default_text="All",
+        group=Group.TRAINING,
+    )
+    save_checkpoints_steps: int = setting(
+        "Steps between checkpoints. The last step is always saved", default=5000, check=whole_number
+    )
+    optimizer: Callable[..., Any] | None = setting(
+        "Called with `learning_rate=`, it returns an `mtf.optimize.Optimizer`",
+        check=checks.function,
+        default_text="Adafactor",
+        kept=Kept.FOR_THE_MODEL,
+    )
+    predict_fn: Callable[..., Any] | None = setting(
+        "Takes `(model, features, variable_dtype)`, and returns ids, or scores in `score`",
+        check=checks.function,
+    )
+    variable_filter: str | Callable[[Any], Any] | None = setting(
+        "A regular expression, or in Python a predicate, that picks the variables to train",
+        check=checks.variable_filter,
+        default_text="All",
+        group=Group.TRAINING,
+        metavar="REGEX",
+        kept=Kept.FOR_THE_RUN,
+    )
+    ensemble_inputs: int | None = setting(
+        "Gives each of this many members of an ensemble its own batches",
+        check=limits.MEMBERS.whole_number,
+    )
+    iterations_per_loop: int = setting(
+        "Steps in one TPU loop on `estimator`. On `xla`, how far the host may run ahead",
+        default=100,
+        check=limits.LOOP_STEPS.whole_number,
+        group=Group.TRAINING,
+    )
+
+    _: dataclasses.KW_ONLY
+    init_checkpoint: PathLike | None = setting(
+        "Where `train` takes its first weights and step from"
+    )
+    runtime: str = setting(
+        "What [runs the graph](hardware.md)", default="auto", choices=RUNTIMES, group=Group.HARDWARE
+    )
+    seed: int | None = setting(
+        "Decides the first weights, the order of the data, dropout and samples",
+        check=checks.seed,
+        default_text="0, and a fresh one for sampling",
+        group=Group.MODEL,
+    )
+    precision: str | None = setting(
+        "The format of activations. On `xla`, float32 means full-precision products",
+        choices=ACTIVATION_FORMATS,
+        default_text="float32 on a CPU, or else bfloat16",
+        group=Group.MESH,
+    )
+    weight_dtype: str = setting(
+        "The format of the weights in memory. In bfloat16, small updates are lost",
+        default="float32",
+        choices=FORMATS,
+        group=Group.MESH,
+    )
+    checkpoint_dtype: str = setting(
+        "The format of the weights on disk. With bfloat16, a resumed run is not exact",
+        default="float32",
+        choices=FORMATS,
+        group=Group.TRAINING,
+    )
+    quantize: str | None = setting(
+        "Multiplies in [8-bit integers](#int8), which is quicker and less exact",
+        choices=QUANTIZED_FORMATS,
+        group=Group.INFERENCE,
+    )
+    microbatches: int | None = setting(
+        "Gradient accumulation: the parts of a batch that run in turn",
+        check=limits.MICROBATCHES.whole_number,
+        default_text="One for each 2,048 tokens of a replica",
+        group=Group.TRAINING,
+    )
+    pipeline_stages: int | None = setting(
+        "[Pipeline parallelism](pipelines.md): splits the layers among this many sets of devices",
+        check=limits.STAGES.whole_number,
+        default_text="1",
+        group=Group.HARDWARE,
+    )
+    partition: str | Sequence[int] | None = setting(
+        "How stages share the layers: `parameters`, `uniform`, `type:REGEX`, or as in `4,9`",
+        check=check_partition,
+        default_text='`"parameters"`',
+        group=Group.HARDWARE,
+        metavar="HOW",
+    )
+    ensemble_parallelism: int | None = setting(
+        "The size of the [mesh's](hardware.md#meshes) `ensemble` axis",
+        check=limits.MEMBERS.whole_number,
+    )
+    fully_sharded: bool = setting(
+        "[FSDP](hardware.md#meshes): splits the weights and optimizer state among the replicas",
+        default=False,
+        check=check_flag,
+        group=Group.MESH,
+    )
+    coordinator: str | None = setting(
+        "The first of [several hosts](hardware.md#several-hosts). A TPU pod needs none",
+        group=Group.HARDWARE,
+        metavar="HOST:PORT",
+    )
+    hosts: int | None = setting(
+        "The number of hosts", check=limits.HOSTS.whole_number, group=Group.HARDWARE
+    )
+    host_index: int | None = setting(
+        "This host's number, from 0", check=checks.index, group=Group.HARDWARE
+    )
+    clip_gradient_norm: float | None = setting(
+        "The largest global norm of the gradients",
+        check=positive_number,
+        group=Group.TRAINING,
+        metavar="NORM",
+    )
+    log_every: int = setting(
+        "Steps between the lines of `metrics.jsonl`",
+        default=10,
+        check=whole_number,
+        group=Group.WATCHING,
+    )
+    validate_every: int | None = setting(
+        "Steps between [validations](training.md). The last step is validated too",
+        check=whole_number,
+        default_text="Never, or at each save with `--validation`",
+        group=Group.WATCHING,
+    )
+    validation_split: str = setting("The split to validate on", default="validation")
+    best_metric: str = setting(
+        "The metric that picks the best checkpoint",
+        default="loss",
+        group=Group.WATCHING,
+        metavar="NAME",
+    )
+    patience: int | None = setting(
+        "Early stopping: ends a run after this many validations with no new best",
+        check=whole_number,
+        group=Group.WATCHING,
+    )
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]] = setting(
+        "Functions that are [called](training.md) with the metrics of each logged step",
+        default=(),
+        check=checks.callbacks,
+    )
+    profile: bool = setting(
+        "Writes a trace of a few steps for TensorBoard",
+        default=False,
+        check=check_flag,
+        group=Group.WATCHING,
+    )
+    scan_layers: bool | None = setting(
+        "Whether a train step [compiles equal blocks once](hardware.md#compiling), as a loop",
+        check=check_flag,
+        default_text="Only in a deep model",
+        group=Group.MESH,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Directory:
+    model_dir: PathLike = setting(
+        "A local folder, or any path that `tf.io.gfile` opens", default=dataclasses.MISSING
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments(_Ranked, _Directory):
+    """The signature of `MtfModel`: its directory, the ranked settings, and those below."""
+
+    extra_gin_bindings: str | Sequence[str] | None = setting(
+        "Gin bindings, such as `dropout_rate=0`"
+    )
+
+    _: dataclasses.KW_ONLY
+    gin_file: PathLike | Sequence[PathLike] | None = setting(
+        "A gin file, or a [preset](configuration.md) such as `t5.1.1.small`. There may be several"
+    )
+    vocabulary: Any = setting(
+        "The [vocabulary](data.md#vocabularies): a SentencePiece model, a Hub name or `bytes`",
+        default_text="The model's or the task's",
+        group=Group.MODEL,
+        metavar="FILE",
+    )
+    layers: Mapping[str, Any] | None = setting("A dict of [layer and memory options](layers.md)")
+    learning_rate: float | None = setting(
+        "A constant learning rate",
+        alias_of="learning_rate_schedule",
+        group=Group.TRAINING,
+        metavar="RATE",
+    )
+    save_every: int | None = setting(
+        "Steps between checkpoints", alias_of="save_checkpoints_steps", group=Group.TRAINING
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(_Ranked):
+    """The settings once they are ranked and checked.
+
+    Those repeated here have a narrower type once checked, or are None when nobody gave them, since
+    their default depends on the hardware or the model.
+    """
+
+    tpu_topology: str | None = None  # type: ignore[assignment]
     model_parallelism: Any = None
-    ensemble_parallelism: int | None = None
-    mesh_shape: mesh.Axes | None = None
-    layout_rules: mesh.Rules = _DEFAULT_RULES
-    mesh_devices: tuple[str, ...] | None = None
-    runtime: str = "auto"
-    autostack: bool = True
-    fully_sharded: bool = False
-    scan_layers: bool | None = None
-    iterations_per_loop: int = 100
-    coordinator: str | None = None
-    hosts: int | None = None
-    host_index: int | None = None
-
-    model_type: str | None = None
     batch_size: Any = None
-    sequence_length: Lengths = _DEFAULT_LENGTHS
-    microbatches: int | None = None
-    pipeline_stages: int | None = None
+    model_type: str | None = None  # type: ignore[assignment]
+    sequence_length: Lengths = _DEFAULT_LENGTHS  # type: ignore[assignment]
+    layout_rules: mesh.Rules = _DEFAULT_RULES
+    mesh_shape: mesh.Axes | None = None
+    mesh_devices: tuple[str, ...] | None = None
     partition: Partition | None = None
-    ensemble_inputs: int | None = None
-    precision: str | None = None
-    weight_dtype: str = "float32"
-    checkpoint_dtype: str = "float32"
-    quantize: str | None = None
-    seed: int | None = None
-
-    learning_rate_schedule: Any = None
-    optimizer: Callable[..., Any] | None = None
-    variable_filter: str | Callable[[Any], Any] | None = None
-    clip_gradient_norm: float | None = None
-    predict_fn: Callable[..., Any] | None = None
-    init_checkpoint: str | None = None
-    keep_checkpoint_max: int | None = None
-    save_checkpoints_steps: int = 5000
-    log_every: int = 10
-    validate_every: int | None = None
-    validation_split: str = "validation"
-    best_metric: str = "loss"
-    patience: int | None = None
-    callbacks: tuple[Callable[[dict[str, Any]], Any], ...] = ()
-    profile: bool = False
 
 
-NAMES = frozenset(field.name for field in dataclasses.fields(Settings))
+FIELDS = {field.name: field for field in dataclasses.fields(Arguments)}
+NAMES = frozenset(field.name for field in dataclasses.fields(_Ranked))
+ALIASES = {
+    name: alias for name, field in FIELDS.items() if (alias := declaration_of(field).alias_of)
+}
+
+
+def names_kept(*reaches: Kept) -> frozenset[str]:
+    """Returns the settings that a model directory remembers that far."""
+    return frozenset(n for n, field in FIELDS.items() if declaration_of(field).kept in reaches)
+
+
+def without_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values under their settings' own names."""
+    renamed = {name: value for name, value in values.items() if name not in ALIASES}
+    for alias, name in ALIASES.items():
+        if values.get(alias) is None:
+            continue
+        if values.get(name) is not None:
+            raise UsageError(
+                f"{alias}={values[alias]!r} and {name}={values[name]!r} are two names for one "
+                "setting. Give one of them."
+            )
+        renamed[name] = declaration_of(FIELDS[name]).checked(alias, values[alias])
+    return renamed
 
 
 def check_settings(values: Mapping[str, Any]) -> Settings:
     """Returns the settings in their one internal form, or raises for the first that is wrong."""
     settings = Settings(
         **{
-            name: _CHECKS[name](name, value) if name in _CHECKS else value
+            name: declaration_of(FIELDS[name]).checked(name, value)
             for name, value in values.items()
             if value is not None
         }
@@ -99,98 +373,3 @@ def check_settings(values: Mapping[str, Any]) -> Settings:
             "address and a free port, the number of hosts, and this one's index, from 0."
         )
     return settings
-
-
-def check_seed(name: str, value: Any) -> int:
-    if whole_number(name, value, minimum=0) > MAX_SEED:
-        raise UsageError(f"{name}={value} is too large. Use a number from 0 to {MAX_SEED}.")
-    return int(value)
-
-
-def _schedule(name: str, value: Any) -> Any:
-    factors = value if isinstance(value, list | tuple) else [value]
-    if not factors or not all(callable(f) or (is_number(f) and f >= 0) for f in factors):
-        raise UsageError(
-            f"{name}={value!r} must be a number that is not negative, a function of `step` such "
-            "as those in mesh_tensorflow.transformer.learning_rate_schedules, or a list of both "
-            "kinds to multiply."
-        )
-    if isinstance(value, list | tuple):
-        return tuple(value)
-    return value if callable(value) else float(value)
-
-
-def _function(name: str, value: Any) -> Any:
-    if not callable(value):
-        raise UsageError(f"{name}={value!r} must be a function or a class, not yet called.")
-    return value
-
-
-def _callbacks(name: str, value: Any) -> tuple[Any, ...]:
-    callbacks = tuple(value if isinstance(value, list | tuple) else [value])
-    for callback in callbacks:
-        _function(name, callback)
-        try:
-            inspect.signature(callback, follow_wrapped=False).bind({})
-        except TypeError:
-            raise UsageError(
-                f"{name} holds {callback!r}, which cannot be called with one argument. Give it "
-                "one parameter, for the dict of a step's metrics."
-            ) from None
-        except ValueError:  # Some built-in functions do not say what they take.
-            continue
-    return callbacks
-
-
-def _variable_filter(name: str, value: Any) -> Any:
-    if callable(value):
-        return value
-    try:
-        return re.compile(value).pattern
-    except (re.error, TypeError) as error:
-        raise UsageError(
-            f"{name}={value!r} must be a regular expression or a function of a variable: {error}."
-        ) from None
-
-
-def _devices(name: str, value: Any) -> tuple[str, ...] | None:
-    devices = value.split(",") if isinstance(value, str) else value
-    if not isinstance(devices, list | tuple) or not all(isinstance(d, str) for d in devices):
-        raise UsageError(f"{name}={value!r} must list device names, such as ['gpu:0', 'gpu:1'].")
-    return tuple(devices) or None
-
-
-def _format(name: str, value: Any) -> str:
-    known = ACTIVATION_FORMATS if name == "precision" else FORMATS
-    return one_of(name, getattr(value, "name", value), known)
-
-
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "tpu": lambda _, value: value or None,
-    "mesh_shape": lambda _, value: mesh.parse_axes(value),
-    "layout_rules": lambda _, value: mesh.parse_rules(value),
-    "mesh_devices": _devices,
-    "runtime": functools.partial(one_of, known=RUNTIMES),
-    "model_type": functools.partial(one_of, known=MODEL_TYPES),
-    "sequence_length": lambda _, value: parse_lengths(value),
-    "quantize": functools.partial(one_of, known=QUANTIZED_FORMATS),
-    "seed": check_seed,
-    "partition": check_partition,
-    "host_index": functools.partial(whole_number, minimum=0),
-    "callbacks": _callbacks,
-    "learning_rate_schedule": _schedule,
-    "variable_filter": _variable_filter,
-    "clip_gradient_norm": positive_number,
-    # As in TensorFlow's Saver, 0 keeps every checkpoint.
-    "keep_checkpoint_max": lambda name, value: whole_number(name, value, minimum=0) or None,
-    **dict.fromkeys(("autostack", "fully_sharded", "scan_layers", "profile"), check_flag),
-    **dict.fromkeys(("optimizer", "predict_fn"), _function),
-    **dict.fromkeys(("precision", "weight_dtype", "checkpoint_dtype"), _format),
-    "microbatches": limits.MICROBATCHES.whole_number,
-    "iterations_per_loop": limits.LOOP_STEPS.whole_number,
-    "hosts": limits.HOSTS.whole_number,
-    "pipeline_stages": limits.STAGES.whole_number,
-    **dict.fromkeys(("ensemble_parallelism", "ensemble_inputs"), limits.MEMBERS.whole_number),
-    **dict.fromkeys(("save_checkpoints_steps", "log_every"), whole_number),
-    **dict.fromkeys(("validate_every", "patience"), whole_number),
-}

@@ -17,8 +17,7 @@ from mtf_model.errors import UsageError, positive_number
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
-from mtf_model.plan import limits
-from mtf_model.plan.settings import check_seed
+from mtf_model.plan import checks, limits
 from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
@@ -130,7 +129,7 @@ class Run:
         option = functools.partial(spec.network.bindings.take, selectors.TRAIN_DATASET)
         reader = spec.task_reader()
         given = option("seed")
-        seed = self._seed if given is None else check_seed("mesh_train_dataset_fn.seed", given)
+        seed = self._seed if given is None else checks.seed("mesh_train_dataset_fn.seed", given)
         source = open_source(provider, split, reader, seed, option("shuffle", True))
         for part in source.parts if isinstance(source, Mixture) else [source]:
             self._survey(part, reader)

@@ -1,0 +1,27 @@
+"""Print a file's examples as JSON Lines."""
+
+from argparse import ArgumentParser, Namespace
+
+from mtf_model.cli import (
+    data_flags,
+    output,
+    streams,
+)
+from mtf_model.data.files.columns import Example, parse_columns
+from mtf_model.data.files.examples import read_examples
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help=data_flags.DATA_HELP)
+    data_flags.add_reading(parser)
+
+
+def run(flags: Namespace) -> None:
+    streams.require_output()
+    streams.write_lines(map(_as_json, read_examples(flags.files, parse_columns(flags.columns))))
+
+
+def _as_json(example: Example) -> str:
+    inputs = {} if example.inputs is None else {"inputs": example.inputs}
+    answers = example.targets
+    return output.json_line({**inputs, "targets": answers if len(answers) > 1 else answers[0]})

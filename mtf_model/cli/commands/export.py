@@ -1,0 +1,35 @@
+"""Write a model as a TensorFlow SavedModel, a Hugging Face folder or StableHLO."""
+
+from argparse import ArgumentParser, Namespace
+
+from mtf_model.cli import (
+    decoding_flags,
+    model_flags,
+    setting_flags,
+    streams,
+)
+from mtf_model.cli.model_flags import open_model, refuse
+from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
+from mtf_model.plan.declaration import Group
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    model_flags.add_directory(parser)
+    add = parser.add_argument
+    add("--format", choices=EXPORT_FORMATS, default="saved_model", help="Default: saved_model")
+    add("--export_dir", metavar="DIR", help="Default: inside --model_dir")
+    add("--program", choices=PROGRAMS, help="For stablehlo. Default: decode")
+    add("--steps", type=int, metavar="N", help="The step at which a train program's schedule ends")
+    add("--eval_with_score", action="store_true", help="Serve scores in place of outputs")
+    decoding_flags.add_decoding(parser, "beam_size", "temperature", "top_k")
+    model_flags.add_checkpoint(parser)
+    model_flags.add_model(parser, Group.MESH)
+
+
+def run(flags: Namespace) -> None:
+    if flags.format != "stablehlo":
+        refuse(flags, setting_flags.names_in(Group.MESH), "applies only to --format stablehlo")
+    decoding = (flags.beam_size, flags.temperature, flags.top_k)
+    options = {n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps")}
+    path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, *decoding, **options)
+    streams.write_lines([path])

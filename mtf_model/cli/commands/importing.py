@@ -1,0 +1,21 @@
+"""Make a model directory from a pretrained model."""
+
+from argparse import ArgumentParser, Namespace
+
+from mtf_model.cli import (
+    model_flags,
+    setting_flags,
+)
+from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=PRETRAINED_HELP)
+    model_flags.add_directory(parser)
+    model_flags.add_checkpoint(parser)
+    setting_flags.add_flag(parser, "checkpoint_dtype")
+    model_flags.add_model(parser)
+
+
+def run(flags: Namespace) -> None:
+    open_model(flags).import_pretrained(flags.source, flags.checkpoint_step)

@@ -1,0 +1,35 @@
+"""Show what a training run would use, without running it."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+from mtf_model.cli import (
+    model_flags,
+    setting_flags,
+    streams,
+)
+from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model
+from mtf_model.plan.declaration import Group
+from mtf_model.system import strict_json
+
+# A plan writes nothing, so it needs only a path at which there can be no model.
+_NO_DIRECTORY = os.path.join(os.devnull, "model")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model_dir", metavar="DIR", help="A model to plan for")
+    add("--pretrained", metavar="NAME_OR_DIR", help=PRETRAINED_HELP)
+    add("--vocab_size", type=int, metavar="N", help="Stands in for a vocabulary. Default: 32100")
+    add("--compile", action="store_true", help="Add the compiler's own figures")
+    add("--json", action="store_true", help="Print one JSON object")
+    setting_flags.add_flag(parser, "microbatches")
+    model_flags.add_model(parser, Group.MESH, Group.HARDWARE)
+
+
+def run(flags: Namespace) -> None:
+    streams.require_output()
+    flags.model_dir = flags.model_dir or _NO_DIRECTORY
+    options = {name: getattr(flags, name) for name in ("compile", "vocab_size", "pretrained")}
+    forecast = open_model(flags).plan(**options)
+    streams.write_lines([strict_json.dumps(forecast) if flags.json else forecast])

@@ -1,0 +1,35 @@
+"""Print the log-likelihood of each example's targets, in nats."""
+
+from argparse import ArgumentParser, Namespace
+
+from mtf_model.cli import (
+    model_flags,
+    output,
+    task_flags,
+)
+from mtf_model.cli.model_flags import refuse
+from mtf_model.data.files.columns import parse_columns
+from mtf_model.data.files.examples import paths_in, read_examples
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    model_flags.add_directory(parser)
+    output.add_output_file(parser)
+    task_flags.add_examples(parser)
+    model_flags.add_inference(parser)
+
+
+def run(flags: Namespace) -> None:
+    if flags.data:
+        refuse(flags, ("split",), "applies to --task, and not to --data")
+        examples = list(read_examples(flags.data, parse_columns(flags.columns)))
+        inputs = None if examples[0].inputs is None else [example.inputs for example in examples]
+        what = {"inputs": inputs, "targets": [example.targets[0] for example in examples]}
+    else:
+        what = {
+            "mixture_or_task_name": task_flags.task_of(flags),
+            "mixture_or_task_split": flags.split,
+        }
+    model = output.open_for_output(flags, paths_in(flags.data or []))
+    scores, _ = model.score(checkpoint_steps=flags.checkpoint_step, **what)
+    output.write(flags, (f"{value:.6f}" for value in scores))

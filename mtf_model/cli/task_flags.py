@@ -1,0 +1,75 @@
+"""The flags that name a command's examples, and the task that they give."""
+
+import os
+import re
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from mtf_model.cli import data_flags
+from mtf_model.cli.model_flags import refuse
+from mtf_model.data import OBJECTIVES
+from mtf_model.data.files.columns import parse_columns
+from mtf_model.data.files.examples import list_files
+
+
+def add_examples(parser: ArgumentParser) -> Any:
+    """Adds the section of flags that `eval` and `score` have too, and returns it."""
+    group = parser.add_argument_group("data")
+    source = group.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "--data", nargs="+", action="extend", metavar="FILE", help=data_flags.DATA_HELP
+    )
+    source.add_argument("--task", metavar="NAME", help="A seqio task or mixture")
+    group.add_argument("--split", help="The split of --task. Default: train, or else validation")
+    data_flags.add_reading(group)
+    return group
+
+
+def add_training_examples(parser: ArgumentParser) -> None:
+    group = add_examples(parser)
+    group.add_argument(
+        "--objective", choices=OBJECTIVES, help="Pre-train on the plain text of --data"
+    )
+    group.add_argument(
+        "--validation", nargs="+", metavar="FILE", help="Data to validate on, with --data"
+    )
+    add_metrics(group)
+
+
+def add_metrics(parser: Any) -> None:
+    parser.add_argument("--metrics", metavar="A,B", help="Such as bleu,rouge. Default: accuracy")
+
+
+def training_task(flags: Namespace) -> Any:
+    if flags.data and not validates(flags):
+        refuse(
+            flags, ("validate_every", "metrics", "patience", "best_metric"), "needs --validation"
+        )
+    return task_of(flags, train=flags.data, validation=flags.validation)
+
+
+def validates(flags: Namespace) -> bool:
+    """Whether the flags of `train` give data to validate on."""
+    return bool(flags.validation)
+
+
+def task_of(flags: Namespace, **files: Any) -> Any:
+    """Returns the name of --task, or a task made of the files and named after the first."""
+    if flags.task:
+        refuse(
+            flags,
+            ("columns", "metrics", "validation", "objective"),
+            "applies to --data, and not to --task",
+        )
+        return flags.task
+    refuse(flags, ("split",), "applies to --task, and not to --data")
+    columns = parse_columns(flags.columns)
+    for given in filter(None, files.values()):
+        list_files(given)
+    name = re.sub(r"\W", "_", os.path.basename(flags.data[0]).partition(".")[0]) or "data"
+    from mtf_model.data.file_task import FileTask
+
+    splits = {split: given for split, given in files.items() if given}
+    return FileTask(
+        name, splits, columns, flags.metrics or "accuracy", None, getattr(flags, "objective", None)
+    )

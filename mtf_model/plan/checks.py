@@ -1,0 +1,77 @@
+"""The checks of single settings. Each takes a name and a value, and returns the value to use."""
+
+import inspect
+import re
+from typing import Any
+
+from mtf_model.errors import UsageError, is_number, whole_number
+
+MAX_SEED = 2**31 - 1
+
+
+def seed(name: str, value: Any) -> int:
+    if whole_number(name, value, minimum=0) > MAX_SEED:
+        raise UsageError(f"{name}={value} is too large. Use a number from 0 to {MAX_SEED}.")
+    return int(value)
+
+
+def schedule(name: str, value: Any) -> Any:
+    factors = value if isinstance(value, list | tuple) else [value]
+    if not factors or not all(callable(f) or (is_number(f) and f >= 0) for f in factors):
+        raise UsageError(
+            f"{name}={value!r} must be a number that is not negative, a function of `step` such "
+            "as those in mesh_tensorflow.transformer.learning_rate_schedules, or a list of both "
+            "kinds to multiply."
+        )
+    if isinstance(value, list | tuple):
+        return tuple(value)
+    return value if callable(value) else float(value)
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise UsageError(f"{name}={value!r} must be a function or a class, not yet called.")
+    return value
+
+
+def callbacks(name: str, value: Any) -> tuple[Any, ...]:
+    listed = tuple(value if isinstance(value, list | tuple) else [value])
+    for callback in listed:
+        function(name, callback)
+        try:
+            inspect.signature(callback, follow_wrapped=False).bind({})
+        except TypeError:
+            raise UsageError(
+                f"{name} holds {callback!r}, which cannot be called with one argument. Give it "
+                "one parameter, for the dict of a step's metrics."
+            ) from None
+        except ValueError:  # Some built-in functions do not say what they take.
+            continue
+    return listed
+
+
+def variable_filter(name: str, value: Any) -> Any:
+    if callable(value):
+        return value
+    try:
+        return re.compile(value).pattern
+    except (re.error, TypeError) as error:
+        raise UsageError(
+            f"{name}={value!r} must be a regular expression or a function of a variable: {error}."
+        ) from None
+
+
+def devices(name: str, value: Any) -> tuple[str, ...] | None:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(d, str) for d in names):
+        raise UsageError(f"{name}={value!r} must list device names, such as ['gpu:0', 'gpu:1'].")
+    return tuple(names) or None
+
+
+def index(name: str, value: Any) -> int:
+    return whole_number(name, value, minimum=0)
+
+
+def count_or_all(name: str, value: Any) -> int | None:
+    """As in TensorFlow's Saver, 0 means all, and so does None."""
+    return whole_number(name, value, minimum=0) or None
