@@ -12,7 +12,7 @@ _MOST_WORK = 1.3
 
 def scoring(entrants: Entrants, data: pathlib.Path) -> None:
     """Scores Banking77's test set and NTREX with the default batch size and lengths."""
-    from mtf_model.data.files.examples import read_examples
+    from mtf_model.data.files import read_examples
 
     intents = list(read_examples(data / "banking77/test.csv", None))
     english, german = (

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.files.columns import Columns, Example, parse_columns
 from mtf_model.data.files.examples import Files, paths_in, read_examples
+from mtf_model.data.files.reading import Reading
 from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.errors import UsageError, one_of
 from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
@@ -80,7 +81,7 @@ class FileTask:
         return all_answers(text, **context)
 
     def examples(self, split: str) -> Iterator[Example]:
-        return read_examples(self.files[split], self._columns)
+        return read_examples(self.files[split], Reading(self._columns))
 
     def describe(self, split: str) -> str:
         """Returns what to call a split in a message."""

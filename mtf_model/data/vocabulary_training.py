@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from mtf_model.data.files.columns import Columns
 from mtf_model.data.files.examples import Files, read_examples
+from mtf_model.data.files.reading import Reading
 from mtf_model.errors import UsageError
 from mtf_model.plan import limits
 from mtf_model.system import storage
@@ -20,9 +20,7 @@ from mtf_model.vocabulary.plain import add_extra_ids
 _MOST_SENTENCES = 2_000_000
 
 
-def train_vocabulary(
-    files: Files, columns: Columns | None, size: int, extra_ids: int, path: str
-) -> None:
+def train_vocabulary(files: Files, reading: Reading, size: int, extra_ids: int, path: str) -> None:
     """Writes a model of at most `size` pieces, and then `extra_ids` more for span corruption."""
     limits.VOCABULARY.whole_number("vocab_size", size)
     limits.VOCABULARY.whole_number("extra_ids", extra_ids, minimum=0)
@@ -31,7 +29,7 @@ def train_vocabulary(
     check_writable(path)
 
     def sentences() -> Iterator[str]:
-        for example in read_examples(files, columns):
+        for example in read_examples(files, reading):
             yield from filter(None, (example.inputs, *example.targets))
 
     # The trainer would swallow a reading error, so the files are read through once first.

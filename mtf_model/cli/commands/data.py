@@ -7,7 +7,7 @@ from mtf_model.cli import (
     output,
     streams,
 )
-from mtf_model.data.files.columns import Example, parse_columns
+from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import read_examples
 
 
@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     streams.require_output()
-    streams.write_lines(map(_as_json, read_examples(flags.files, parse_columns(flags.columns))))
+    streams.write_lines(map(_as_json, read_examples(flags.files, data_flags.reading_of(flags))))
 
 
 def _as_json(example: Example) -> str:

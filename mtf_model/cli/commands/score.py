@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 from mtf_model.cli import (
+    data_flags,
     model_flags,
     output,
     task_flags,
 )
 from mtf_model.cli.model_flags import refuse
-from mtf_model.data.files.columns import parse_columns
 from mtf_model.data.files.examples import paths_in, read_examples
 
 
@@ -22,7 +22,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     if flags.data:
         refuse(flags, ("split",), "applies to --task, and not to --data")
-        examples = list(read_examples(flags.data, parse_columns(flags.columns)))
+        examples = list(read_examples(flags.data, data_flags.reading_of(flags)))
         inputs = None if examples[0].inputs is None else [example.inputs for example in examples]
         what = {"inputs": inputs, "targets": [example.targets[0] for example in examples]}
     else:

@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace
 from mtf_model.cli import (
     data_flags,
 )
-from mtf_model.data.files.columns import parse_columns
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -20,5 +19,5 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     from mtf_model.data.vocabulary_training import train_vocabulary
 
-    columns = parse_columns(flags.columns)
-    train_vocabulary(flags.data, columns, flags.vocab_size, flags.extra_ids, flags.output_file)
+    reading = data_flags.reading_of(flags)
+    train_vocabulary(flags.data, reading, flags.vocab_size, flags.extra_ids, flags.output_file)

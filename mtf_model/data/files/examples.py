@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 
 from mtf_model.data.files.columns import Columns, Example
 from mtf_model.data.files.json_records import read_json
+from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.tables import read_table
 from mtf_model.errors import UsageError
 from mtf_model.system import storage
@@ -57,10 +59,19 @@ def paths_in(files: Files) -> list[str]:
     return [p for s in sources for p in ((s,) if isinstance(s, str) else (s.inputs, s.targets))]
 
 
-def read_examples(files: Files, columns: Columns | None) -> Iterator[Example]:
-    """Yields the examples in order. All of them have inputs, or none do."""
+def read_examples(
+    data: Files, reading: Reading, notices: list[tuple[int, str]] | None = None
+) -> Iterator[Example]:
+    """Yields the examples in order. All of them have inputs, or none do.
+
+    At the end of each file it logs how the file was read. If `notices` is a list, those lines go
+    there instead, as arguments for `log.log`.
+    """
+    if unknown := reading.given().keys() - {"columns"}:
+        raise UsageError(f"{sorted(unknown)} cannot be applied yet. Leave them out.")
+    columns = reading.columns
     has_inputs = None
-    for source in list_files(files):
+    for source in list_files(data):
         count = empty = 0
         for example in _read(source, columns):
             if has_inputs not in (None, example.inputs is not None):
@@ -75,7 +86,11 @@ def read_examples(files: Files, columns: Columns | None) -> Iterator[Example]:
         if not count:
             raise UsageError(f"{source} holds no examples. Give a file with at least one row.")
         if empty:
-            log.warning(f"{source}: {counted(empty, 'example')} with empty inputs or targets kept.")
+            text = f"{source}: {counted(empty, 'example')} with empty inputs or targets kept."
+            if notices is None:
+                log.warning(text)
+            else:
+                notices.append((logging.WARNING, text))
 
 
 def _read(source: str | Parallel, columns: Columns | None) -> Iterator[Example]:

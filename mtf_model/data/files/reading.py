@@ -1,0 +1,80 @@
+"""What a user can say about how data is read."""
+
+import codecs
+import dataclasses
+from typing import Any
+
+from mtf_model.data.files.columns import Columns, parse_columns
+from mtf_model.errors import UsageError, check_flag
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """Settings for `read_examples`, checked as they are given. What is None is found from the data.
+
+    Attributes:
+        columns: The names or numbers of the inputs' and targets' columns, or the targets' alone.
+        template: Makes the inputs from columns, as in "question: {qText}". False or "" says that
+            there is none, even if a model has saved one.
+        target_template: The same for the targets.
+        header: Whether a table's first row holds the columns' names.
+        delimiter: The character between a table's fields.
+        encoding: The name of a text file's encoding.
+    """
+
+    columns: Columns | None = None
+    template: str | None = None
+    target_template: str | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            object.__setattr__(self, name, _CHECKS[name](name, value))
+
+    def given(self) -> dict[str, Any]:
+        """Returns the settings that are not None, as keywords for `Reading`."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(Reading))
+
+
+def _template(name: str, value: Any) -> str:
+    if value is not False and not isinstance(value, str):
+        raise UsageError(f"{name}={value!r} must be text, such as 'question: {{text}}', or False.")
+    return value or ""
+
+
+def _delimiter(name: str, value: Any) -> str:
+    character = _DELIMITER_NAMES.get(value, value) if isinstance(value, str) else ""
+    if len(character) != 1 or character in '"\r\n':
+        raise UsageError(
+            f"{name}={value!r} must be one character, and not a quote or a line break. Use one "
+            "such as ';', or the word tab."
+        )
+    return character
+
+
+def _encoding(name: str, value: Any) -> str:
+    try:
+        "".encode(value)
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(
+            f"{name}={value!r} is not a text encoding that Python knows. Use a name such as utf-8, "
+            "utf-16, cp1252 or shift_jis."
+        ) from None
+    return codecs.lookup(value).name
+
+
+_CHECKS: dict[str, Any] = {
+    "columns": lambda _, value: parse_columns(value),
+    "template": _template,
+    "target_template": _template,
+    "header": check_flag,
+    "delimiter": _delimiter,
+    "encoding": _encoding,
+}
