@@ -90,8 +90,12 @@ def one_line(value: object) -> str:
 
 def write_lines(path: str, values: Iterable[object]) -> None:
     """Writes UTF-8 with exactly one line for each value."""
+    write_text(path, "".join(f"{one_line(value)}\n" for value in values))
+
+
+def write_text(path: str, text: str) -> None:
     try:
-        storage.write(path, "".join(f"{one_line(value)}\n" for value in values))
+        storage.write(path, text)
     except OSError as error:
         raise _cannot_write(path, error.strerror or str(error)) from None
 
