@@ -12,6 +12,7 @@ import seqio
 import tensorflow as tf
 import workloads
 
+import mtf_model
 from mtf_model import MtfModel
 
 
@@ -114,5 +115,8 @@ def compiling(layers: str, precision: str) -> None:
 
 
 if __name__ == "__main__":
+    # Release 0.1.0 has no such function, and tunes the allocator without being asked.
+    if hasattr(mtf_model, "tune_process"):
+        mtf_model.tune_process()
     jobs = {job.__name__: job for job in (train, decode, short, products, compiling)}
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mtf_model import compat
+from mtf_model.compat.process import tune_process
 from mtf_model.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from mtf_model.model import MtfModel
 
 __version__ = "0.1.0"
-__all__ = ["Hypothesis", "MtfModel", "TrainingError", "UsageError", "register_task"]
+__all__ = ["Hypothesis", "MtfModel", "TrainingError", "UsageError", "register_task", "tune_process"]
 
 _HOME_OF = {
     "Hypothesis": "mtf_model.inference.generation",

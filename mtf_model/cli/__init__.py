@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mtf_model.cli import legacy_flags, streams
 from mtf_model.cli.parser import build_parser
-from mtf_model.compat import collector, tensorflow_api
+from mtf_model.compat import process, tensorflow_api
 from mtf_model.compat.quiet import is_verbose, quiet_native_code
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     streams.prepare()
     quiet_native_code(overrule=True)
     if argv is None:
-        collector.take_over()
+        process.take_over()
         tensorflow_api.load_on_demand()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))

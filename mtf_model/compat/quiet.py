@@ -1,4 +1,8 @@
-"""Keeps other libraries' log noise off standard error. `MTF_MODEL_VERBOSE=1` lets it through."""
+"""Keeps other libraries' log noise off standard error. `MTF_MODEL_VERBOSE=1` lets it through.
+
+As a library, this package only sets log levels and filters. Standard error itself is redirected
+only in the command's own process, since that hides whatever else is written meanwhile.
+"""
 
 import contextlib
 import io
@@ -6,6 +10,8 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
+
+from mtf_model.compat import process
 
 _NOISY_LOGGERS = ("tensorflow", "absl")
 _NOISY_MODULES = r"(tensorflow|tensorflow_estimator|mesh_tensorflow|oauth2client|googleapiclient)\b"
@@ -18,7 +24,8 @@ def is_verbose() -> bool:
 def quiet_native_code(overrule: bool = False) -> None:
     """Sets the levels that TensorFlow's C++ code reads when it is loaded, if they are not set.
 
-    The command overrules a level, since any parent that has imported TensorFlow passes one down.
+    The command passes `overrule`, since it inherits a level from any parent that has imported
+    TensorFlow.
     """
     if not is_verbose():
         if overrule or "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
@@ -28,7 +35,7 @@ def quiet_native_code(overrule: bool = False) -> None:
 
 @contextlib.contextmanager
 def quiet_loggers() -> Iterator[None]:
-    """Drops the deprecation notices, several to each operation, that Estimator's code gives off.
+    """Drops the deprecation notices that Estimator's code logs, several for each operation.
 
     Errors are dropped too: TPUEstimator logs each one that it is about to raise.
     """
@@ -52,19 +59,25 @@ def quiet_loggers() -> Iterator[None]:
 @contextlib.contextmanager
 def quiet_libtpu() -> Iterator[None]:
     """Drops the tip about tcmalloc that libtpu prints when JAX imports it, TPU or no TPU."""
-    with contextlib.nullcontext() if is_verbose() else contextlib.redirect_stderr(io.StringIO()):
+    with contextlib.redirect_stderr(io.StringIO()) if _may_redirect() else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
 def quiet_native_writes() -> Iterator[None]:
     """Drops what C++ code writes straight to standard error, as libtpu does when it starts."""
+    if not _may_redirect():
+        yield
+        return
     saved = os.dup(2)
     try:
-        if not is_verbose():
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
         yield
     finally:
         os.dup2(saved, 2)
         os.close(saved)
+
+
+def _may_redirect() -> bool:
+    return process.is_ours() and not is_verbose()
