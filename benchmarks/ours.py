@@ -105,7 +105,7 @@ def compiling(layers: str, precision: str) -> None:
         precision=precision,
     )
     # `plan(compile=True)` would also build a second graph, for its estimates.
-    spec = model._builder.for_planning(None, None)
+    spec = model._workspace.builder.for_planning(None, None)
     placement = Placement(spec.plan.mesh, devices_for(spec.plan, spec.settings), False)
 
     def build_lower_and_compile() -> None:

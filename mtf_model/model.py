@@ -1,62 +1,29 @@
-"""`MtfModel`, the front over everything else."""
+"""`MtfModel`. Each method says what it takes, and passes the call on to the job that does it."""
 
-import functools
-import inspect
-import itertools
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gin
 import mesh_tensorflow as mtf
 
-from mtf_model.assembly.loader import ModelLoader
-from mtf_model.assembly.output_guard import OutputGuard
-from mtf_model.assembly.spec_builder import SpecBuilder
-from mtf_model.checkpoint.directory import ModelDirectory, is_one_step
-from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
+from mtf_model.assembly.workspace import Workspace
+from mtf_model.checkpoint.pretrained import open_pretrained
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
-from mtf_model.config.given import Given
 from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
-from mtf_model.data.tasks import find_task, is_mixture
-from mtf_model.errors import UsageError
 from mtf_model.forecast.forecast import Forecast, forecast
-from mtf_model.inference import encoding, evaluation, generation, scoring
+from mtf_model.inference import encoding, generation, scoring
 from mtf_model.inference.decoding import choose_decoding
+from mtf_model.inference.eval_request import EvalRequest, evaluate_checkpoints
+from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
+from mtf_model.plan.declaration import taking
 from mtf_model.plan.settings import Arguments
-from mtf_model.system import confinement, storage, text
-from mtf_model.system.notices import log
+from mtf_model.system import storage, text
 from mtf_model.system.storage import PathLike
-from mtf_model.training import lease
+from mtf_model.training import launch
 from mtf_model.training.report import report
-from mtf_model.training.run import Run, RunLength
-from mtf_model.training.start import Pretrained, find_start
-
-_Parameters = ParamSpec("_Parameters")
-
-
-def _taking(
-    declared: Callable[_Parameters, object],
-) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Parameters], None]]:
-    """Gives a constructor the signature of a dataclass, for callers, gin and type checkers alike.
-
-    The constructor receives only the arguments that were passed. Those outrank gin, and defaults
-    do not.
-    """
-    signature = inspect.signature(vars(declared)["__init__"])
-
-    def decorate(init: Callable[..., None]) -> Callable[..., None]:
-        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-            passed = signature.bind(self, *args, **kwargs).arguments
-            init(passed.pop("self"), passed)
-
-        __init__.__qualname__ = init.__qualname__
-        vars(__init__)["__signature__"] = signature
-        return __init__
-
-    return decorate
+from mtf_model.training.run import RunLength
 
 
 class MtfModel:
@@ -67,47 +34,41 @@ class MtfModel:
     loads no weights, contacts no TPU and creates no file.
     """
 
-    @_taking(Arguments)
+    @taking(Arguments)
     def __init__(self, passed: Mapping[str, Any]) -> None:
-        self._directory = ModelDirectory(passed["model_dir"])
-        vocabulary = passed.get("vocabulary")
         with quiet_loggers():
-            given = Given(passed, passed.get("gin_file"), passed.get("extra_gin_bindings"))
-            self._builder = SpecBuilder(self._directory, given, vocabulary)
-            self._builder.check()
-        self._guard = OutputGuard(self._directory, given, vocabulary)
-        self._loader = ModelLoader(self._directory, self._builder)
+            self._workspace = Workspace(passed)
 
     @property
     def model_dir(self) -> str:
-        return self._directory.path
+        return self._workspace.directory.path
 
     @property
     def batch_size(self) -> int:
         """The rows in a global batch. Assign a number or a (method, value) pair to change it."""
-        return self._builder.plan().batch_size
+        return self._workspace.builder.plan().batch_size
 
     @batch_size.setter
     def batch_size(self, batch_size: int | tuple[str, int]) -> None:
-        self._change(batch_size=batch_size)
+        self._workspace.builder.change(batch_size=batch_size)
 
     @property
     def sequence_length(self) -> dict[str, int]:
-        return self._builder.plan().lengths.as_dict()
+        return self._workspace.builder.plan().lengths.as_dict()
 
     @sequence_length.setter
     def sequence_length(self, sequence_length: int | Mapping[str, int]) -> None:
-        self._change(sequence_length=sequence_length)
+        self._workspace.builder.change(sequence_length=sequence_length)
 
     @property
     def mesh_shape(self) -> Any:
         """The mesh, as an `mtf.Shape`."""
-        return mtf.convert_to_shape(list(self._builder.plan().whole_mesh.axes))
+        return mtf.convert_to_shape(list(self._workspace.builder.plan().whole_mesh.axes))
 
     @property
     def layout_rules(self) -> Any:
         """The layout, as `mtf.LayoutRules`."""
-        return mtf.LayoutRules(self._builder.plan().mesh.rules)
+        return mtf.LayoutRules(self._workspace.builder.plan().mesh.rules)
 
     # Scripts written for the original read these.
     _model_dir, _batch_size, _sequence_length = model_dir, batch_size, sequence_length
@@ -134,7 +95,8 @@ class MtfModel:
             epochs: The passes to make over the split, in place of `steps`.
         """
         length = RunLength(steps, epochs, extra=False)
-        self._train(mixture_or_task_name, split, length, self._initial(init_checkpoint))
+        pretrained = launch.initial_checkpoint(self._workspace, init_checkpoint)
+        launch.train(self._workspace, mixture_or_task_name, split, length, pretrained)
 
     @quiet_loggers()
     def finetune(
@@ -157,23 +119,14 @@ class MtfModel:
             split: The split to train on.
             epochs: The passes to make over the split, in place of `finetune_steps`.
         """
-        if pretrained_model_dir is None:
-            raise UsageError(
-                "finetune needs pretrained_model_dir. Use train to start from scratch."
-            )
-        pretrained = Pretrained(pretrained_model_dir, pretrained_checkpoint_step)
-        self._train(
-            mixture_or_task_name, split, RunLength(finetune_steps, epochs, True), pretrained
-        )
+        pretrained = launch.model_to_finetune(pretrained_model_dir, pretrained_checkpoint_step)
+        length = RunLength(finetune_steps, epochs, extra=True)
+        launch.train(self._workspace, mixture_or_task_name, split, length, pretrained)
 
     @quiet_loggers()
     def import_pretrained(self, source: PathLike, checkpoint_step: int | str = -1) -> None:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
-        importing.check_is_free(self._directory, source)
-        model = open_pretrained(source, checkpoint_step, refresh=True)
-        spec = self._builder.prepare(model)
-        self._guard.check_saving(spec.vocabularies)
-        importing.write_import(self._directory, spec, model, origin_name(source))
+        importing.import_pretrained(self._workspace, source, checkpoint_step)
 
     @quiet_loggers()
     def eval(
@@ -205,33 +158,12 @@ class MtfModel:
             A dict of `step`, `loss` and the metrics, which a mixture names "task/metric". For
             several checkpoints, a list of such dicts.
         """
-        provider = find_task(mixture_or_task_name)
-        folder = storage.as_path(summary_dir or self._directory.file(f"{split}_eval"))
-        obstacle = storage.obstacle_to_writing(folder)
-        if not obstacle and confinement.is_inside(folder, self.model_dir):
-            obstacle = self._guard.link_among_results(folder, provider)
-        if obstacle and summary_dir:
-            raise UsageError(
-                f"summary_dir={folder!r} cannot be written: {obstacle}. Choose another."
-            )
-        replaced = self._guard.results_in(folder, provider)
-        self._guard.check("summary_dir", replaced, task=provider, split=split)
-        examples, all_metrics = None, []
-        search = {"beam_size": beam_size, "early_stopping": early_stopping}
-        for model in self._loader.each(checkpoint_steps, task=provider):
-            examples = examples or evaluation.read_split(model.spec, provider, split)
-            if compute_sequence_length:
-                model = evaluation.with_room_for(model, examples)
-            results = [evaluation.evaluate(model, e, eval_with_score, **search) for e in examples]
-            if obstacle:
-                log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
-            else:
-                evaluation.write_results(folder, model.step, results)
-            metrics = evaluation.combined(results, is_mixture(provider))
-            all_metrics.append({"step": model.step, **metrics})
-            if not is_one_step(checkpoint_steps):
-                log.info(f"Step {model.step}: {evaluation.in_brief(metrics)}")
-        return all_metrics[0] if is_one_step(checkpoint_steps) else all_metrics
+        request = EvalRequest(
+            split, summary_dir, eval_with_score, compute_sequence_length, beam_size, early_stopping
+        )
+        return evaluate_checkpoints(
+            self._workspace, mixture_or_task_name, checkpoint_steps, request
+        )
 
     @quiet_loggers()
     def generate(
@@ -271,17 +203,12 @@ class MtfModel:
             For each input, its text; or its `Hypothesis` with `return_scores`; or with `n_best`,
             a list of `Hypothesis`, best first. For one text as `inputs`, just its result.
         """
-        model = self._loader.one(checkpoint_step, vocabulary)
+        model = self._workspace.loader.one(checkpoint_step, vocabulary)
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         search = {"n_best": n_best, "alpha": alpha, "early_stopping": early_stopping}
         decoding = choose_decoding(model.spec, beam_size=beam_size, **search, **sampling)
-        prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
-        results: Sequence[Any]
-        if n_best or return_scores:
-            ranked = generation.hypotheses(model, prompts, decoding)
-            results = ranked if n_best else [best for best, *_ in ranked]
-        else:
-            results = generation.generate(model, prompts, decoding)
+        texts = [inputs] if isinstance(inputs, str) else inputs
+        results = generation.answer(model, texts, decoding, bool(n_best), return_scores)
         return results[0] if isinstance(inputs, str) else results
 
     @quiet_loggers()
@@ -296,7 +223,7 @@ class MtfModel:
 
         The arguments are as for `generate`. The last token is the end-of-sequence token.
         """
-        model = self._loader.one(checkpoint_step, vocabulary)
+        model = self._workspace.loader.one(checkpoint_step, vocabulary)
         prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
         states = encoding.hidden_states(model, prompts)
         return states[0] if isinstance(inputs, str) else states
@@ -334,10 +261,10 @@ class MtfModel:
             "early_stopping": early_stopping,
         }
         paths = []
-        for step in self._directory.select(checkpoint_steps):
+        for step in self._workspace.directory.select(checkpoint_steps):
             paths.append(f"{storage.as_path(output_file)}-{step}")
             text.check_writable(paths[-1])
-            self._guard.check("output_file", paths[-1:], [input_file], vocabulary)
+            self._workspace.guard.check("output_file", paths[-1:], [input_file], vocabulary)
             outputs = self.generate(
                 lines, checkpoint_step=step, seed=seed, vocabulary=vocabulary, **options
             )
@@ -371,35 +298,10 @@ class MtfModel:
             The scores and the targets' texts, as two lists. For several checkpoints, a list of
             such pairs.
         """
-        has_task = mixture_or_task_name is not None
-        if has_task == (targets is not None) or (has_task and inputs is not None):
-            raise UsageError("Give score either inputs and targets, or mixture_or_task_name.")
-        provider = find_task(mixture_or_task_name) if has_task else None
-        pairs = [] if targets is None else scoring.pair_up(inputs, targets)
-        prefix = storage.as_path(scores_file) if scores_file else None
-        if prefix:
-            text.check_writable(f"{prefix}.scores")
-        split_name = mixture_or_task_split or "validation"
-        files = [given for given in (inputs, targets) if isinstance(given, str | os.PathLike)]
-        results = []
-        for model in self._loader.each(checkpoint_steps, vocabulary, provider):
-            stem = prefix and (
-                prefix if is_one_step(checkpoint_steps) else f"{prefix}-{model.step}"
-            )
-            written = [f"{stem}.{end}" for end in ("scores", "targets", "lengths") if stem]
-            self._guard.check("scores_file", written, files, vocabulary, provider, split_name)
-            if provider is None:
-                scored = scoring.score_texts(model, pairs)
-            else:
-                split = evaluation.read_split(model.spec, provider, split_name)
-                tokens = list(itertools.chain.from_iterable(task.tokens for task in split))
-                scored = scoring.score_tokens(
-                    model, tokens, [t for task in split for t in task.targets]
-                )
-            if stem:
-                scored.write(stem)
-            results.append((scored.scores, scored.targets))
-        return results[0] if is_one_step(checkpoint_steps) else results
+        request = ScoreRequest(
+            inputs, targets, mixture_or_task_name, mixture_or_task_split, scores_file
+        )
+        return score_checkpoints(self._workspace, checkpoint_steps, vocabulary, request)
 
     @quiet_loggers()
     def estimator(
@@ -421,11 +323,13 @@ class MtfModel:
         """
         from mtf_model.training.estimator import standalone_estimator  # Slow to import.
 
-        self._directory.check_folders()
-        start = functools.partial(find_start, self._directory, self._initial(init_checkpoint))
-        spec = self._builder.for_estimator(start().model, vocabulary, disable_tpu, sequence_length)
         return standalone_estimator(
-            self._directory, spec, start, choose_decoding(spec), score_in_predict_mode
+            self._workspace,
+            vocabulary,
+            init_checkpoint,
+            score_in_predict_mode,
+            disable_tpu,
+            sequence_length,
         )
 
     @quiet_loggers()
@@ -466,11 +370,8 @@ class MtfModel:
         request = ExportRequest(
             format, beam_size, temperature, keep_top_k, eval_with_score, program, steps
         )
-        step, vocabulary = (
-            self._directory.nearest(checkpoint_step),
-            vocabulary or sentencepiece_model_path,
-        )
-        return export(self._directory, self._builder, step, vocabulary, export_dir, request)
+        vocabulary = vocabulary or sentencepiece_model_path
+        return export(self._workspace, checkpoint_step, vocabulary, export_dir, request)
 
     @quiet_loggers()
     def plan(
@@ -490,7 +391,7 @@ class MtfModel:
             pretrained: The model that would be fine-tuned.
         """
         trained = open_pretrained(pretrained) if pretrained else None
-        return forecast(self._builder.for_planning(trained, vocab_size), compile)
+        return forecast(self._workspace.builder.for_planning(trained, vocab_size), compile)
 
     def report(self, output_file: PathLike | None = None) -> Any:
         """Returns a matplotlib Figure of the run's curves, and writes it if given a file's name."""
@@ -498,27 +399,7 @@ class MtfModel:
 
     def close(self) -> None:
         """Frees the weights and programs that are kept between calls. The model stays usable."""
-        self._loader.close()
-
-    def _train(
-        self, task: Any, split: str, length: RunLength, pretrained: Pretrained | None
-    ) -> None:
-        provider = find_task(task)
-        self._directory.check_writable()
-        lease.refuse_if_held(self.model_dir)
-        start = find_start(self._directory, pretrained)
-        spec = self._builder.prepare(start.model, task=provider)
-        self._guard.check_saving(spec.vocabularies, provider, split)
-        self.close()
-        Run(self._directory, spec, start).train(provider, split, length)
-
-    def _initial(self, init_checkpoint: PathLike | None) -> Pretrained | None:
-        source = init_checkpoint or self._builder.settings().init_checkpoint
-        return Pretrained(source) if source else None
-
-    def _change(self, **changes: Any) -> None:
-        self._builder.check(**changes)  # A value that is refused leaves the model as it was.
-        self._builder.given.arguments.update(changes)
+        self._workspace.loader.close()
 
 
 gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)

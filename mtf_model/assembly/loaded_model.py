@@ -85,9 +85,9 @@ class ProgramCache:
                 self._programs.popitem(last=False)[1][1].close()
             self._programs[key] = (built.variables, runtime.compile(built))
         self._programs.move_to_end(key)
-        variables, runner = self._programs[key]
+        variables, program = self._programs[key]
         weights = fitted(variables, weights, job.seed)
-        return functools.partial(runner, weights, job.batch, job.number, job.seed)
+        return functools.partial(program, weights, job.batch, job.number, job.seed)
 
     def close(self) -> None:
         """Frees the devices of all programs and weights."""
@@ -114,7 +114,7 @@ class ProgramCache:
 
 @dataclasses.dataclass(frozen=True)
 class LoadedModel:
-    """A prepared model with the weights of one step."""
+    """A `ModelSpec` with the weights of one step, ready to run inference programs."""
 
     spec: ModelSpec
     weights: Weights

@@ -1,4 +1,4 @@
-"""Opens a directory's checkpoints for inference, and skips that while nothing has changed."""
+"""Opens a directory's checkpoints for inference, and reuses the last while nothing has changed."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class ModelLoader:
         trained = self._directory.open(step)
         if task is None and trained.config:
             trained = dataclasses.replace(trained, config=trained.config.for_the_model_alone())
-        spec = self._builder.prepare(trained, vocabulary, task)
+        spec = self._builder.build(trained, vocabulary, task)
         loaded = LoadedModel(spec, trained.weights, step, self._programs)
         self._last = (key, loaded)
         return loaded

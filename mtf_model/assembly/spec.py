@@ -1,4 +1,4 @@
-"""Brings a model's settings, plan, vocabulary and network together, for one call of a method."""
+"""`ModelSpec`: a model's settings, plan, vocabulary and network, which is all but its weights."""
 
 import dataclasses
 from typing import Any
@@ -32,7 +32,7 @@ from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
 
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
-    """A model that is ready to be built. `reason` says why its mesh was chosen, if it was."""
+    """All that it takes to build a model's graphs. `reason` explains an automatic mesh."""
 
     configuration: Configuration
     plan: Plan
@@ -122,7 +122,7 @@ class ModelSpec:
             )
 
 
-def prepare(
+def make_spec(
     configuration: Configuration,
     machine: Machine,
     trained: TrainedModel | None,

@@ -1,11 +1,11 @@
-"""Prepares one model again and again: for each call, with that call's weights, task and changes."""
+"""Makes a `ModelSpec` for each call, from the model's arguments and the call's weights and task."""
 
 import dataclasses
 from typing import Any
 
 from mtf_model.assembly import mesh_search
 from mtf_model.assembly.footprint import footprint_of
-from mtf_model.assembly.spec import ModelSpec, prepare
+from mtf_model.assembly.spec import ModelSpec, make_spec
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.given import Given
@@ -40,6 +40,8 @@ class _Size:
 
 
 class SpecBuilder:
+    """Ranks the settings afresh each time, since gin and the directory may change between calls."""
+
     def __init__(self, directory: ModelDirectory, given: Given, vocabulary: Any) -> None:
         self.given = given
         self._directory = directory
@@ -56,6 +58,11 @@ class SpecBuilder:
         if not _is_automatic(self.settings(**changes)):
             self.plan(**changes)
 
+    def change(self, **changes: Any) -> None:
+        """Changes arguments for all later calls. A value that is refused changes nothing."""
+        self.check(**changes)
+        self.given.arguments.update(changes)
+
     def plan(self, **changes: Any) -> Plan:
         settings = self.settings(**changes)
         if _is_automatic(settings):
@@ -63,10 +70,10 @@ class SpecBuilder:
         hosts.join(settings)
         return make_plan(settings, self._machine)
 
-    def prepare(
+    def build(
         self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
     ) -> ModelSpec:
-        return self._prepare(self._machine, trained, vocabulary, task, changes)
+        return self._build(self._machine, trained, vocabulary, task, changes)
 
     def for_estimator(
         self, trained: TrainedModel | None, vocabulary: Any, on_one_cpu: bool, lengths: Any = None
@@ -78,17 +85,17 @@ class SpecBuilder:
             changes.update(tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False)
             changes.update(pipeline_stages=1, partition=None, scan_layers=False)
             changes["precision"] = self.settings().precision or "float32"
-        return self.prepare(trained, vocabulary, **changes)
+        return self.build(trained, vocabulary, **changes)
 
     def for_one_program(self, trained: TrainedModel, vocabulary: Any) -> ModelSpec:
-        """Prepares for the xla runtime with no pipeline, and for the topology if one is named."""
+        """Returns a spec for the xla runtime with no pipeline, on the topology if one is named."""
         changes = {"runtime": "xla", "pipeline_stages": 1, "partition": None}
         return self._for_any_hardware(trained, vocabulary, changes)
 
     def for_planning(
         self, trained: TrainedModel | None, vocab_size: int | None, **changes: Any
     ) -> ModelSpec:
-        """Prepares for the topology if one is named, TPU or no TPU. It needs no vocabulary."""
+        """Returns a spec for any named topology, TPU or no TPU. It needs no vocabulary."""
         trained = trained or self._latest()
         vocabulary = None
         has_own = self._vocabulary is not None or (trained is not None and trained.vocabularies)
@@ -110,14 +117,14 @@ class SpecBuilder:
         settings = self.settings(**changes)
         if settings.tpu_topology:
             changes["tpu"] = settings.tpu or "local"
-            return self._prepare(_NoMachine(), trained, vocabulary, None, changes)
-        return self._prepare(self._machine, trained, vocabulary, None, changes)
+            return self._build(_NoMachine(), trained, vocabulary, None, changes)
+        return self._build(self._machine, trained, vocabulary, None, changes)
 
     def _latest(self) -> TrainedModel | None:
         step = self._directory.latest_step()
         return None if step is None else self._directory.open(step)
 
-    def _prepare(
+    def _build(
         self,
         machine: Machine,
         trained: TrainedModel | None,
@@ -132,12 +139,12 @@ class SpecBuilder:
             return configure(request, trained.config if trained else None)
 
         def with_changes(**more: Any) -> ModelSpec:
-            return prepare(configured(**more), machine, trained, vocabulary, task)
+            return make_spec(configured(**more), machine, trained, vocabulary, task)
 
         configuration = configured()
         settings = configuration.settings
         if not _is_automatic(settings):
-            return prepare(configuration, machine, trained, vocabulary, task)
+            return make_spec(configuration, machine, trained, vocabulary, task)
         if not settings.tpu_topology:
             raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
         if (settings.pipeline_stages or 1) > 1:

@@ -55,7 +55,7 @@ class _Job:
     def model(self, model_dir: str, options: dict[str, Any]) -> MtfModel:
         """Makes the model, which will not report as unused the bindings that were read here."""
         model = MtfModel(model_dir, **options)
-        model._builder.given.note_as_used(self._bindings.used())
+        model._workspace.builder.given.note_as_used(self._bindings.used())
         return model
 
     def vocabulary(self) -> Any:

@@ -25,7 +25,9 @@ def open_for_output(flags: Namespace, data: list[str]) -> Any:
     modules = [getattr(import_module(name), "__file__", None) for name in flags.module_import]
     files = [*data, *filter(None, modules)]
     task, split = getattr(flags, "task", None), getattr(flags, "split", None) or "validation"
-    model._guard.check("--output_file", [flags.output_file], files, task=task, split=split)
+    model._workspace.guard.check(
+        "--output_file", [flags.output_file], files, task=task, split=split
+    )
     return model
 
 

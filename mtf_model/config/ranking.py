@@ -20,6 +20,8 @@ from mtf_model.system.notices import say_once
 # What a model directory remembers of its settings. Hardware, paths and the task are not among them.
 _OF_A_PRETRAINED_MODEL = plan_settings.names_kept(Kept.FOR_THE_MODEL)
 _OF_A_RUN = plan_settings.names_kept(Kept.FOR_THE_MODEL, Kept.FOR_THE_RUN)
+# A function for one of these that is not imported is no obstacle to predicting.
+_CALLED_ONLY_IN_TRAINING = ("learning_rate_schedule", "optimizer", "loss_fn")
 _RUN_LENGTH = ("total_train_steps", "start_step")
 _DTYPE_SETTINGS = {
     "activation_dtype": "precision",
@@ -85,7 +87,9 @@ class Configuration:
         }
         for name, value in remembered.items():
             if value is not None:
-                values["", selectors.RUN, name] = value
+                is_the_originals = name in gin_internals.parameters_of(selectors.RUN)
+                home = selectors.RUN if is_the_originals else selectors.MTF_MODEL
+                values["", home, name] = value
         values = {key: gin_internals.as_reference(value) for key, value in values.items()}
         return gin_internals.render(
             values, self.bindings.imports | {selectors.RUN.rpartition(".")[0]}
@@ -189,8 +193,7 @@ def _settings_in(layer: Bindings) -> dict[str, Any]:
 
 
 def _evaluate(bindings: Bindings, name: str, value: Any) -> Any:
-    # A schedule or an optimizer that is not imported is no obstacle to predicting.
-    if isinstance(value, reading.Unknown) and name in ("learning_rate_schedule", "optimizer"):
+    if isinstance(value, reading.Unknown) and name in _CALLED_ONLY_IN_TRAINING:
         return value.fail
     try:
         return bindings.evaluate(value)

@@ -4,8 +4,7 @@ import dataclasses
 from typing import Any
 
 from mtf_model.assembly.spec import ModelSpec
-from mtf_model.assembly.spec_builder import SpecBuilder
-from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.assembly.workspace import Workspace
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
 from mtf_model.errors import UsageError, one_of
 from mtf_model.inference.decoding import Decoding, choose_decoding
@@ -61,14 +60,15 @@ class ExportRequest:
 
 
 def export(
-    directory: ModelDirectory,
-    builder: SpecBuilder,
-    step: int,
+    workspace: Workspace,
+    checkpoint_step: int | str,
     vocabulary: Any,
     export_dir: storage.PathLike | None,
     request: ExportRequest,
 ) -> str:
     """Writes the export, and returns its folder. Each writer is slow to import."""
+    directory, builder = workspace.directory, workspace.builder
+    step = directory.nearest(checkpoint_step)
 
     def folder(default: str) -> str:
         path = storage.as_path(export_dir or directory.file(default))

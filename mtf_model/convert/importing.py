@@ -1,27 +1,26 @@
 """Writes a model from another format or directory into a model directory of its own."""
 
-from mtf_model.assembly.spec import ModelSpec
-from mtf_model.checkpoint.directory import ModelDirectory
-from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.assembly.workspace import Workspace
+from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.errors import UsageError
 from mtf_model.graph.score import outline_of_weights
 from mtf_model.graph.weights import fitted
 from mtf_model.system.notices import log
+from mtf_model.system.storage import PathLike
 
 
-def check_is_free(directory: ModelDirectory, source: object) -> None:
+def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: int | str) -> None:
+    """Saves the model at step 0, once its graph is seen to use every tensor and lack none."""
+    directory = workspace.directory
     directory.check_writable()
     if directory.steps():
         raise UsageError(
             f"model_dir={directory.path!r} holds a model already, which importing {source} would "
             "replace. Choose a new model_dir."
         )
-
-
-def write_import(
-    directory: ModelDirectory, spec: ModelSpec, model: TrainedModel, origin: str
-) -> None:
-    """Saves the model at step 0, once its graph is seen to use every tensor and lack none."""
+    model, origin = open_pretrained(source, checkpoint_step, refresh=True), origin_name(source)
+    spec = workspace.builder.build(model)
+    workspace.guard.check_saving(spec.vocabularies)
     variables = outline_of_weights(spec.network).variables
     weights = fitted(variables, model.weights, seed=0)
     try:

@@ -60,6 +60,17 @@ def encode_prompts(model: LoadedModel, inputs: Iterable[str]) -> list[Tokens]:
     return prompts
 
 
+def answer(
+    model: LoadedModel, inputs: Iterable[str], decoding: Decoding, ranked: bool, scored: bool
+) -> Sequence[Any]:
+    """Returns each input's best text, its `Hypothesis` if `scored`, or several if `ranked`."""
+    prompts = encode_prompts(model, inputs)
+    if not ranked and not scored:
+        return generate(model, prompts, decoding)
+    found = hypotheses(model, prompts, decoding)
+    return found if ranked else [best for best, *_ in found]
+
+
 def generate(model: LoadedModel, examples: Sequence[Tokens], decoding: Decoding) -> list[Any]:
     """Returns the best output for each example, which has been shaped and has only inputs."""
     tokenizer = Tokenizer(model.spec.vocabularies)

@@ -2,10 +2,13 @@
 
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from mtf_model.errors import one_of
+
+_Parameters = ParamSpec("_Parameters")
 
 
 class Group(enum.Enum):
@@ -85,3 +88,25 @@ def default_text_of(field: dataclasses.Field[Any]) -> str | None:
     if field.default in (None, (), dataclasses.MISSING):
         return None
     return f'`"{field.default}"`' if isinstance(field.default, str) else str(field.default)
+
+
+def taking(
+    declared: Callable[_Parameters, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Parameters], None]]:
+    """Gives a constructor the signature of a dataclass, for callers, gin and type checkers alike.
+
+    The constructor receives only the arguments that were passed. Those outrank gin, and defaults
+    do not.
+    """
+    signature = inspect.signature(vars(declared)["__init__"])
+
+    def decorate(init: Callable[..., None]) -> Callable[..., None]:
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            passed = signature.bind(self, *args, **kwargs).arguments
+            init(passed.pop("self"), passed)
+
+        __init__.__qualname__ = init.__qualname__
+        vars(__init__)["__signature__"] = signature
+        return __init__
+
+    return decorate

@@ -272,6 +272,12 @@ class _Ranked:
         default_text="Only in a deep model",
         group=Group.MESH,
     )
+    loss_fn: Callable[..., Any] | None = setting(
+        "The training objective, as a [function of a microbatch](guides/extend.md)",
+        check=checks.function,
+        default_text="Cross-entropy",
+        kept=Kept.FOR_THE_RUN,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

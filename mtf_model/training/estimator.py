@@ -5,23 +5,24 @@ It takes and returns the same features as the original's.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtf_model.assembly.spec import ModelSpec
-from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.assembly.workspace import Workspace
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.graph.outline import Variables
 from mtf_model.graph.program import signature_of
 from mtf_model.graph.weights import Weights
-from mtf_model.inference.decoding import Decoding
+from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.estimator import InferenceModel
 from mtf_model.runtime.estimator.factory import make_estimator
 from mtf_model.runtime.estimator.training import training_spec
+from mtf_model.system.storage import PathLike
+from mtf_model.training.launch import initial_checkpoint
 from mtf_model.training.run import Run
-from mtf_model.training.start import Start
+from mtf_model.training.start import find_start
 
 
 @dataclasses.dataclass
@@ -34,25 +35,31 @@ class _TrainCall:
 
 
 def standalone_estimator(
-    directory: ModelDirectory,
-    spec: ModelSpec,
-    find_start: Callable[[], Start],
-    decoding: Decoding,
+    workspace: Workspace,
+    vocabulary: Any,
+    init_checkpoint: PathLike | None,
     scores: bool,
+    on_one_cpu: bool,
+    lengths: Any,
 ) -> Any:
     """Returns the Estimator. With `scores`, its predictions are log-likelihoods of targets."""
+    directory = workspace.directory
+    directory.check_folders()
+    pretrained = initial_checkpoint(workspace, init_checkpoint)
+    trained = find_start(directory, pretrained).model
+    spec = workspace.builder.for_estimator(trained, vocabulary, on_one_cpu, lengths)
     call = _TrainCall()
 
     def unsaved(variables: Variables, seed: int) -> tuple[Weights, int]:
-        start = find_start()
+        start = find_start(directory, pretrained)
         return start.state(variables, spec.network.bindings, seed), start.step
 
-    inference = InferenceModel(spec, decoding, scores, unsaved)
+    inference = InferenceModel(spec, choose_decoding(spec), scores, unsaved)
 
     def model_fn(features: dict[str, Any], mode: str, params: Mapping[str, Any]) -> Any:
         if mode != tf.estimator.ModeKeys.TRAIN:
             return inference.model_fn(features, mode, params)
-        features, start = inference.shaped(features, mode), find_start()
+        features, start = inference.shaped(features, mode), find_start(directory, pretrained)
         last_step = call.max_steps if call.steps is None else start.step + call.steps
         run = Run(directory, spec, start)
         training = run.for_own_batches(signature_of(features), last_step, call.cleanup)

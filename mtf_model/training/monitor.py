@@ -273,6 +273,7 @@ class Monitor:
             "tokens_per_second": round(tokens_per_second, 1),
             "flops_per_second": round(steps_per_second * self._facts.flops_per_step),
         }
+        line.update({name: outputs[name] for name in outputs if name.startswith("objective/")})
         if "loss_scale" in outputs:
             line.update(loss_scale=outputs["loss_scale"], skipped=bool(outputs["skipped"]))
         if batch:

@@ -90,7 +90,7 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
     assert plan["fits"]
     assert bool(plan["collectives"]) == (topology != "v5e-1")
 
-    spec = model._builder.for_planning(None, None)
+    spec = model._workspace.builder.for_planning(None, None)
     devices = simulated_devices(spec.plan.topology)
     assert len(devices) == plan["devices"]
     placement, ids = Placement(spec.plan.mesh, devices, False), np.zeros((8, 12), np.int32)

@@ -18,7 +18,7 @@ SLICE = {"tpu_topology": "v5e-8", "model_parallelism": 2, "batch_size": 8}
 
 def prepared_on(platform, data, bindings=(), **options):
     model = toy.model("unused", data, bindings, **{**SLICE, **options})
-    spec = model._builder.for_planning(None, None)
+    spec = model._workspace.builder.for_planning(None, None)
     return spec, Placement(spec.plan.mesh, platform, spec.settings.fully_sharded)
 
 

@@ -1,0 +1,64 @@
+"""A call of `eval`: evaluates each checkpoint that it names, and saves the results."""
+
+import dataclasses
+from typing import Any
+
+from mtf_model.assembly.workspace import Workspace
+from mtf_model.checkpoint.directory import is_one_step
+from mtf_model.data.tasks import find_task, is_mixture
+from mtf_model.errors import UsageError
+from mtf_model.inference import evaluation
+from mtf_model.system import confinement, storage
+from mtf_model.system.notices import log
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalRequest:
+    """The options of `MtfModel.eval`."""
+
+    split: str
+    summary_dir: storage.PathLike | None
+    with_score: bool
+    raises_lengths: bool
+    beam_size: int | None
+    early_stopping: bool
+
+
+def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: EvalRequest) -> Any:
+    provider = find_task(task)
+    folder, obstacle = _results_folder(workspace, provider, request)
+    search = {"beam_size": request.beam_size, "early_stopping": request.early_stopping}
+    examples, all_metrics = None, []
+    for model in workspace.loader.each(steps, task=provider):
+        examples = examples or evaluation.read_split(model.spec, provider, request.split)
+        if request.raises_lengths:
+            model = evaluation.with_room_for(model, examples)
+        results = [evaluation.evaluate(model, e, request.with_score, **search) for e in examples]
+        if obstacle:
+            log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
+        else:
+            evaluation.write_results(folder, model.step, results)
+        metrics = evaluation.combined(results, is_mixture(provider))
+        all_metrics.append({"step": model.step, **metrics})
+        if not is_one_step(steps):
+            log.info(f"Step {model.step}: {evaluation.in_brief(metrics)}")
+    return all_metrics[0] if is_one_step(steps) else all_metrics
+
+
+def _results_folder(
+    workspace: Workspace, provider: Any, request: EvalRequest
+) -> tuple[str, str | None]:
+    """Returns the folder for the results, and why it cannot be written, if it cannot.
+
+    A read-only model directory can still be evaluated, but a `summary_dir` must take the results.
+    """
+    directory, guard = workspace.directory, workspace.guard
+    folder = storage.as_path(request.summary_dir or directory.file(f"{request.split}_eval"))
+    obstacle = storage.obstacle_to_writing(folder)
+    if not obstacle and confinement.is_inside(folder, directory.path):
+        obstacle = guard.link_among_results(folder, provider)
+    if obstacle and request.summary_dir:
+        raise UsageError(f"summary_dir={folder!r} cannot be written: {obstacle}. Choose another.")
+    replaced = guard.results_in(folder, provider)
+    guard.check("summary_dir", replaced, task=provider, split=request.split)
+    return folder, obstacle

@@ -1,0 +1,36 @@
+"""From a call of `train` or `finetune` to a run."""
+
+from typing import Any
+
+from mtf_model.assembly.workspace import Workspace
+from mtf_model.data.tasks import find_task
+from mtf_model.errors import UsageError
+from mtf_model.system.storage import PathLike
+from mtf_model.training import lease
+from mtf_model.training.run import Run, RunLength
+from mtf_model.training.start import Pretrained, find_start
+
+
+def train(
+    workspace: Workspace, task: Any, split: str, length: RunLength, pretrained: Pretrained | None
+) -> None:
+    provider, directory = find_task(task), workspace.directory
+    directory.check_writable()
+    lease.refuse_if_held(directory.path)
+    start = find_start(directory, pretrained)
+    spec = workspace.builder.build(start.model, task=provider)
+    workspace.guard.check_saving(spec.vocabularies, provider, split)
+    workspace.loader.close()
+    Run(directory, spec, start).train(provider, split, length)
+
+
+def initial_checkpoint(workspace: Workspace, given: PathLike | None) -> Pretrained | None:
+    """Returns the call's `init_checkpoint`, or else the model's, if either has one."""
+    source = given or workspace.builder.settings().init_checkpoint
+    return Pretrained(source) if source else None
+
+
+def model_to_finetune(source: PathLike | None, step: int | str) -> Pretrained:
+    if source is None:
+        raise UsageError("finetune needs pretrained_model_dir. Use train to start from scratch.")
+    return Pretrained(source, step)
