@@ -15,6 +15,7 @@ from mtf_model.compat.seqio_tasks import without_metrics
 from mtf_model.config import reading, selectors
 from mtf_model.config.bindings import Bindings
 from mtf_model.config.given import Given
+from mtf_model.data.files.reading import Reading
 from mtf_model.data.seqio_file_task import SeqioFileTask
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError, one_of
@@ -113,7 +114,7 @@ class _Job:
         if selector == _TSV_DATASET:
             path = self._bindings.take(selector, "filename")
             files = dict.fromkeys(("train", self.run("dataset_split", "train")), path)
-            return SeqioFileTask("tsv", files, ("1", "2"), "accuracy", vocabularies=None)
+            return SeqioFileTask("tsv", files, Reading(("1", "2")), "accuracy", vocabularies=None)
         if selector not in (None, selectors.TRAIN_DATASET, selectors.EVAL_DATASET):
             raise UsageError(
                 f"The dataset function {function!r} makes its own batches, which this command does "

@@ -8,8 +8,11 @@ from typing import Any
 from mtf_model.cli import data_flags
 from mtf_model.cli.model_flags import refuse
 from mtf_model.data import OBJECTIVES
-from mtf_model.data.files.columns import parse_columns
 from mtf_model.data.files.examples import list_files
+from mtf_model.data.files.reading import NAMES
+from mtf_model.data.holdout import parse_holdout
+
+_OF_DATA = (*NAMES, "metrics", "validation", "validation_share", "validation_seed", "objective")
 
 
 def add_examples(parser: ArgumentParser) -> Any:
@@ -22,7 +25,20 @@ def add_examples(parser: ArgumentParser) -> Any:
     source.add_argument("--task", metavar="NAME", help="A seqio task or mixture")
     group.add_argument("--split", help="The split of --task. Default: train, or else validation")
     data_flags.add_reading(group)
+    add_holdout(group)
     return group
+
+
+def add_holdout(parser: Any) -> None:
+    parser.add_argument(
+        "--validation_share",
+        type=float,
+        metavar="SHARE",
+        help="The share of --data, such as 0.1, that train holds out and other commands then take",
+    )
+    parser.add_argument(
+        "--validation_seed", type=int, metavar="N", help="Decides which rows those are. Default: 0"
+    )
 
 
 def add_training_examples(parser: ArgumentParser) -> None:
@@ -43,33 +59,35 @@ def add_metrics(parser: Any) -> None:
 def training_task(flags: Namespace) -> Any:
     if flags.data and not validates(flags):
         refuse(
-            flags, ("validate_every", "metrics", "patience", "best_metric"), "needs --validation"
+            flags,
+            ("validate_every", "metrics", "patience", "best_metric"),
+            "needs --validation or --validation_share",
         )
     return task_of(flags, train=flags.data, validation=flags.validation)
 
 
 def validates(flags: Namespace) -> bool:
     """Whether the flags of `train` give data to validate on."""
-    return bool(flags.validation)
+    return bool(flags.validation) or flags.validation_share is not None
 
 
 def task_of(flags: Namespace, **files: Any) -> Any:
     """Returns the name of --task, or a task made of the files and named after the first."""
     if flags.task:
-        refuse(
-            flags,
-            ("columns", "metrics", "validation", "objective"),
-            "applies to --data, and not to --task",
-        )
+        refuse(flags, _OF_DATA, "applies to --data, and not to --task")
         return flags.task
     refuse(flags, ("split",), "applies to --task, and not to --data")
-    columns = parse_columns(flags.columns)
-    for given in filter(None, files.values()):
+    reading = data_flags.reading_of(flags)
+    holdout = parse_holdout(flags.validation_share, flags.validation_seed)
+    if holdout:
+        refuse(flags, ("validation",), "cannot go with --validation_share")
+        files = {"train": flags.data}
+    splits = {split: given for split, given in files.items() if given}
+    for given in splits.values():
         list_files(given)
     name = re.sub(r"\W", "_", os.path.basename(flags.data[0]).partition(".")[0]) or "data"
     from mtf_model.data.file_task import FileTask
 
-    splits = {split: given for split, given in files.items() if given}
-    return FileTask(
-        name, splits, columns, flags.metrics or "accuracy", None, getattr(flags, "objective", None)
-    )
+    objective = getattr(flags, "objective", None)
+    metrics = getattr(flags, "metrics", None) or "accuracy"
+    return FileTask(name, splits, reading, metrics, None, objective, holdout)

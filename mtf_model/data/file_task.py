@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mtf_model.data import OBJECTIVES
-from mtf_model.data.files.columns import Columns, Example, parse_columns
+from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import Files, paths_in, read_examples
 from mtf_model.data.files.reading import Reading
+from mtf_model.data.holdout import Holdout, Notices, parse_holdout
 from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.errors import UsageError, one_of
+from mtf_model.system.notices import log
 from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
 
 if TYPE_CHECKING:
@@ -29,17 +31,28 @@ class FileTask:
         self,
         name: str,
         files: Mapping[str, Files],
-        columns: Columns | None,
+        reading: Reading,
         metrics: Any,
         vocabularies: Vocabularies | None,
         objective: str | None = None,
+        holdout: Holdout | None = None,
     ) -> None:
         self.objective = objective and one_of("objective", objective, OBJECTIVES)
-        self.files = files
-        self.vocabularies = vocabularies
-        self._columns = columns
+        self.files = dict(files)
+        self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
+        self._told: set[tuple[int, str]] = set()
+        if holdout:
+            if "validation" in files or "train" not in files:
+                raise UsageError(
+                    f"validation_share={holdout.share} takes the validation rows of {name!r} from "
+                    "its training data. Give training data, and no validation data."
+                )
+            self.files["validation"] = self.files["train"]
         # Reading one example now reports a missing file or column where the task is defined.
-        with_inputs = {split: next(self.examples(split)).inputs is not None for split in files}
+        with_inputs = {
+            split: next(read_examples(self.files[split], reading, [])).inputs is not None
+            for split in files
+        }
         if len(set(with_inputs.values())) > 1:
             raise UsageError(
                 f"The splits of {name!r} differ in whether they have inputs ({with_inputs}). Give "
@@ -81,12 +94,30 @@ class FileTask:
         return all_answers(text, **context)
 
     def examples(self, split: str) -> Iterator[Example]:
-        return read_examples(self.files[split], Reading(self._columns))
+        """Yields a split's examples, and then says how they were read."""
+        notices: Notices = []
+        yield from self.read(split, notices)
+        self.tell(notices)
+
+    def read(self, split: str, notices: Notices) -> Iterator[Example]:
+        """Yields a split's examples, and leaves in `notices` what there is to say about them."""
+        examples = read_examples(self.files[split], self.reading, notices)
+        if not self.holdout or split == "test":
+            return examples
+        return self.holdout.split(examples, split == "validation", self.describe("train"), notices)
+
+    def tell(self, notices: Notices) -> None:
+        """Logs the notices that are new, since one command may read a file several times."""
+        for notice in notices:
+            if notice not in self._told:
+                self._told.add(notice)
+                log.log(*notice)
 
     def describe(self, split: str) -> str:
         """Returns what to call a split in a message."""
         files = self.files[split]
-        return ", ".join(map(str, files)) if isinstance(files, list | tuple) else str(files)
+        name = ", ".join(map(str, files)) if isinstance(files, list | tuple) else str(files)
+        return f"the held-out rows of {name}" if self.holdout and split == "validation" else name
 
     def num_input_examples(self, split: str) -> int:
         return sum(1 for _ in self.examples(split))
@@ -109,6 +140,13 @@ def register_task(
     metrics: Any = "accuracy",
     vocabulary: Any = None,
     objective: str | None = None,
+    template: str | None = None,
+    target_template: str | None = None,
+    header: bool | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    validation_share: float | None = None,
+    validation_seed: int | None = None,
 ) -> "SeqioFileTask":
     """Makes a seqio task from CSV, TSV, JSON or text files. A second call for a name replaces it.
 
@@ -122,6 +160,13 @@ def register_task(
         metrics: Names of t5's metrics, such as "bleu" and "rouge", or seqio metric functions.
         vocabulary: As for `MtfModel`. By default the task takes the model's.
         objective: To pre-train on plain text: "span_corruption", "prefix_lm" or "lm".
+        template: Makes the inputs from columns, as in "question: {text}".
+        target_template: The same for the targets.
+        header: Whether a table's first row names its columns. By default that is detected.
+        delimiter: The character between a table's fields. By default it is detected.
+        encoding: The encoding of a text file. By default it is detected.
+        validation_share: The share of `train`'s rows to hold out, in place of `validation`.
+        validation_seed: Decides which rows those are. The default is 0, whatever a run's seed.
     """
     splits = {"train": train, "validation": validation, "test": test}
     files = {split: given for split, given in splits.items() if given is not None}
@@ -134,6 +179,8 @@ def register_task(
     from mtf_model.data.seqio_file_task import SeqioFileTask
 
     vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
-    task = SeqioFileTask(name, files, parse_columns(columns), metrics, vocabularies, objective)
+    reading = Reading(columns, template, target_template, header, delimiter, encoding)
+    holdout = parse_holdout(validation_share, validation_seed)
+    task = SeqioFileTask(name, files, reading, metrics, vocabularies, objective, holdout)
     task.register()
     return task

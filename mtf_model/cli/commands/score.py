@@ -20,14 +20,14 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    if flags.data:
+    if flags.data and flags.validation_share is None and flags.validation_seed is None:
         refuse(flags, ("split",), "applies to --task, and not to --data")
         examples = list(read_examples(flags.data, data_flags.reading_of(flags)))
         inputs = None if examples[0].inputs is None else [example.inputs for example in examples]
         what = {"inputs": inputs, "targets": [example.targets[0] for example in examples]}
     else:
         what = {
-            "mixture_or_task_name": task_flags.task_of(flags),
+            "mixture_or_task_name": task_flags.task_of(flags, validation=flags.data),
             "mixture_or_task_split": flags.split,
         }
     model = output.open_for_output(flags, paths_in(flags.data or []))
