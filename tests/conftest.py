@@ -21,12 +21,27 @@ SHARED = pathlib.Path(__file__).resolve().parents[2] / "shared"
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
+    parser.addoption("--quick", action="store_true", help="run only the tests marked quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: a cheap and telling test, run with --quick")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    def is_wanted(item):
+        if item.get_closest_marker("long") and not config.getoption("--long"):
+            return False
+        return bool(item.get_closest_marker("quick")) or not config.getoption("--quick")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def require(is_there, reason):
+    """Skips a test that needs something which this machine lacks. In CI, it fails instead."""
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 @pytest.fixture(params=["xla", "estimator"])
@@ -36,11 +51,16 @@ def runtime(request):
 
 @pytest.fixture(scope="session")
 def shared():
-    if not SHARED.is_dir():
-        if os.environ.get("CI") == "true":
-            pytest.fail(f"CI needs the reference data in {SHARED}")
-        pytest.skip(f"The reference data is not in {SHARED}")
+    require(SHARED.is_dir(), f"The reference data is not in {SHARED}")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def torch_python():
+    """A Python that has torch and transformers, and not this package."""
+    python = os.environ.get("TORCH_PYTHON", str(toy.ROOT / ".venv-torch/bin/python"))
+    require(shutil.which(python), f"There is no {python}. Run scripts/environment --torch")
+    return python
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import pathlib
 import subprocess
 import sys
@@ -173,34 +172,3 @@ def test_an_export_tells_transformers_how_long_an_output_may_be(untrained, tmp_p
         "pad_token_id": 0,
         "max_length": 41,
     }
-
-
-IN_TRANSFORMERS = """
-import json, sys, torch, transformers
-folder, inputs, targets = json.loads(sys.argv[1])
-model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
-tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-def score(a, b):
-    a, b = tokenizer(a).input_ids, tokenizer(b).input_ids
-    loss = model(input_ids=torch.tensor([a]), labels=torch.tensor([b])).loss
-    return -loss.item() * len(b)
-print(json.dumps([score(a, b) for a, b in zip(inputs, targets)]))
-"""
-
-
-@pytest.mark.skipif(
-    "TORCH_PYTHON" not in os.environ, reason="set TORCH_PYTHON to a Python with torch"
-)
-@pytest.mark.parametrize("preset", ["t5.1.0.tiny", "t5.1.1.tiny"])
-def test_transformers_scores_an_export_alike(preset, data, tmp_path):
-    model = toy.model(tmp_path, data, gin_file=preset)
-    model.train("toy", 0)
-    request = json.dumps([model.export(format="huggingface"), toy.INPUTS, toy.TARGETS])
-    theirs = subprocess.run(
-        [os.environ["TORCH_PYTHON"], "-c", IN_TRANSFORMERS, request],
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    np.testing.assert_allclose(
-        json.loads(theirs.stdout), model.score(toy.INPUTS, toy.TARGETS)[0], 0, 1e-3
-    )
