@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pathlib
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -23,6 +24,10 @@ import tensorflow as tf  # isort: skip
 
 STEPS_PER_KILL = 40
 SAVE_EVERY = 4
+# A trainer that is to be killed must not finish first, however busy the machine is.
+NEVER = 10**6
+# So the schedule cannot depend on where a run stops. It still changes at every step.
+SCHEDULE = {"total_train_steps": NEVER, "warmup_steps": 1, "multiplier": 0.05}
 
 
 def start(folder: pathlib.Path, name: str, steps: int) -> multiprocessing.process.BaseProcess:
@@ -31,6 +36,7 @@ def start(folder: pathlib.Path, name: str, steps: int) -> multiprocessing.proces
         *("--gin_file", "t5.1.0.tiny", "--gin_param", "num_layers=1", "--vocabulary", "bytes"),
         *("--batch_size", 4, "--sequence_length", 24, "--log_every", 1),
         *("--save_every", SAVE_EVERY, "--keep_checkpoint_max", 2),
+        *(f"--gin_param=learning_rate_schedule_noam.{k}={v}" for k, v in SCHEDULE.items()),
     ]
 
     def train() -> None:
@@ -53,18 +59,23 @@ def is_saving(run: pathlib.Path) -> bool:
     return any(run.glob("model.ckpt-*partial*"))
 
 
-def kill_once(folder: pathlib.Path, steps: int, generator: random.Random) -> bool:
+def last_saved(run: pathlib.Path) -> int:
+    names = (re.fullmatch(r"model\.ckpt-(\d+)\.index", path.name) for path in run.glob("*"))
+    return max((int(name[1]) for name in names if name), default=0)
+
+
+def kill_once(folder: pathlib.Path, generator: random.Random) -> bool:
     """Kills a trainer as it starts, as it trains, or as it saves. Returns whether it was saving."""
     run, moment = (
         folder / "killed",
         generator.choice(["starting", "training", "training", "saving", "saving"]),
     )
-    before = set(run.glob("*.index"))
-    process = start(folder, "killed", steps)
+    before = last_saved(run)
+    process = start(folder, "killed", NEVER)
     if moment == "starting":
         time.sleep(generator.uniform(0, 1))
     else:
-        while process.is_alive() and set(run.glob("*.index")) <= before:
+        while process.is_alive() and last_saved(run) <= before:
             time.sleep(0.002)
         time.sleep(generator.uniform(0, 0.05))
         while moment == "saving" and process.is_alive() and not is_saving(run):
@@ -90,7 +101,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
-    generator, steps = random.Random(flags.seed), STEPS_PER_KILL * (flags.kills + 2)
+    generator = random.Random(flags.seed)
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(scratch)
@@ -103,9 +114,10 @@ def main() -> None:
             "inputs,targets\n" + "".join(f"{a}+{b},{a + b}\n" for a, b in sums)
         )
 
-        finish(folder, "undisturbed", steps)
-        inside_saves = sum(kill_once(folder, steps, generator) for _ in range(flags.kills))
-        finish(folder, "killed", steps)
+        inside_saves = sum(kill_once(folder, generator) for _ in range(flags.kills))
+        steps = max(STEPS_PER_KILL * (flags.kills + 2), last_saved(folder / "killed") + SAVE_EVERY)
+        for name in ("killed", "undisturbed"):
+            finish(folder, name, steps)
         if outcome(folder / "killed") != outcome(folder / "undisturbed"):
             sys.exit("The killed run ended with other weights or losses.")
         if leftovers := [

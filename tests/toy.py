@@ -87,6 +87,18 @@ def model(path, data, bindings=(), **options):
     return mtf_model.MtfModel(path, **{**defaults, **options})
 
 
+def steady_model(path, data, **options):
+    """Returns a language model at a constant rate, so that runs of any length share one program."""
+    options = {"model_type": "lm", "learning_rate_schedule": 0.01, **options}
+    return model(path, data, ["dropout_rate = 0.1"], **options)
+
+
+def with_metrics(data, metrics=(), validation=None):
+    """Registers the toy task as "steps", with other metrics or another validation file."""
+    files = {"train": data / "train.csv", "validation": validation or data / "test.csv"}
+    return mtf_model.register_task("steps", **files, metrics=metrics)
+
+
 def tensors(directory, step=None):
     """Reads a checkpoint with TensorFlow's own reader."""
     latest = step is None and tf.train.latest_checkpoint(str(directory))

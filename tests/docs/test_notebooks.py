@@ -1,8 +1,12 @@
 """Executes the notebooks in a kernel, with their settings made small."""
 
+import tempfile
+
 import nbclient
 import nbformat
 import toy
+from processes import PATIENCE
+from traitlets.config import Config
 
 NOTEBOOKS = toy.ROOT / "notebooks"
 
@@ -14,9 +18,12 @@ def execute(name, folder, **settings):
         n for n, cell in enumerate(notebook.cells) if cell.source.startswith("## Settings")
     )
     notebook.cells[heading + 1].source += "".join(f"\n{k} = {v!r}" for k, v in settings.items())
-    nbclient.NotebookClient(
-        notebook, timeout=600, resources={"metadata": {"path": folder}}
-    ).execute()
+    # By default the client drops outputs that are 4 seconds late, and picks ports in a race.
+    waits = dict.fromkeys(("timeout", "startup_timeout", "iopub_timeout"), PATIENCE)
+    with tempfile.TemporaryDirectory() as sockets:
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
+        resources = {"metadata": {"path": folder}}
+        nbclient.NotebookClient(notebook, resources=resources, config=config, **waits).execute()
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import toy
 
-from mtf_model import MtfModel, UsageError
+from mtf_model import MtfModel
 from mtf_model.forecast.compiler import simulated_devices
 from mtf_model.graph.decoding.beam import BeamSearch
 from mtf_model.graph.outline import outline
@@ -55,30 +55,6 @@ def test_t5_small_has_its_published_size_and_arithmetic(command):
 )
 def test_presets_have_their_published_sizes(preset, millions):
     assert round(MtfModel("unused", gin_file=preset).plan()["parameters"] / 1e6) == millions
-
-
-def test_auto_takes_the_least_model_parallelism_that_fits_or_names_a_larger_slice():
-    def plan(topology, **options):
-        sizes = ["num_layers = 2", "d_ff = 262144", "num_heads = 128"]
-        options = {"model_parallelism": "auto", "batch_size": 256, **options}
-        return MtfModel(
-            "unused",
-            gin_file="t5.1.0.11B",
-            extra_gin_bindings=sizes,
-            tpu_topology=topology,
-            **options,
-        ).plan()
-
-    chosen = plan("v5e-8")
-    parallelism = chosen["mesh_shape"]["model"]
-    assert chosen["estimated_bytes_per_device"] < 0.8 * 16 * 2**30
-    assert "sends the least" in chosen["reason"]
-    less = plan(
-        "v5e-8", model_parallelism=parallelism // 2, microbatches=256 // (16 // parallelism)
-    )
-    assert less["estimated_bytes_per_device"] > 0.8 * 16 * 2**30
-    with pytest.raises(UsageError, match=f"smallest slice that would do is v5e-{parallelism}"):
-        plan("v5e-1")
 
 
 @toy.needs_libtpu

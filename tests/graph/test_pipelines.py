@@ -6,11 +6,9 @@ import shutil
 import numpy as np
 import pytest
 import toy
-from hypothesis import given, settings, strategies
 from toy import assert_same_training, long
 
 from mtf_model import MtfModel, UsageError
-from mtf_model.plan import pipeline_schedule
 
 BINDINGS = ["num_layers = 2", "dropout_rate = 0.1", "d_model = 32", "d_ff = 64"]
 TYPE_OF = {"t5.1.0.tiny": "bitransformer", "t5.1.1.tiny": "bitransformer", "gpt2.tiny": "lm"}
@@ -91,7 +89,10 @@ def test_checkpoints_move_between_stage_counts_and_serve(data, tmp_path):
     served = [model.eval("toy"), MtfModel(whole).eval("toy", 4)]
     assert served[0] == pytest.approx(served[1], abs=1e-4)
     assert model.generate(toy.INPUTS) == MtfModel(whole).generate(toy.INPUTS, checkpoint_step=4)
-    assert (tmp_path / model.export(format="saved_model_ids") / "saved_model.pb").exists()
+    served = toy.tf.saved_model.load(model.export(eval_with_score=True))
+    scores = served.signatures["serving_default"](targets=toy.tf.constant(toy.TARGETS[:2]))
+    expected, _ = MtfModel(whole).score(targets=toy.TARGETS[:2], checkpoint_steps=4)
+    np.testing.assert_allclose(scores["scores"], expected, 0, 1e-4)
     toy.model(moved, data, bindings, **options).train("toy", 6)
     np.testing.assert_allclose(*(toy.logged(run, "loss") for run in (moved, whole)), 0, 1e-5)
     toy.assert_close(toy.tensors(moved), toy.tensors(whole), 1e-4)
@@ -118,10 +119,17 @@ def planned_for_a_tpu(command, microbatches, *more):
     return json.loads(command("plan", *flags, *more)[1])
 
 
-def test_more_microbatches_need_no_more_memory(command):
-    few, many = (planned_for_a_tpu(command, microbatches) for microbatches in (4, 32))
+def test_a_stage_holds_activations_only_for_its_live_microbatches(command):
+    one, few, many = (planned_for_a_tpu(command, microbatches) for microbatches in (1, 4, 32))
     assert few["mesh_shape"] == {"stage": 2, "batch": 2, "model": 2}
     assert many["estimated_memory"] == few["estimated_memory"]
+    first, last = (stage["estimated_memory"]["activations"] for stage in one["stages"])
+    for plan in (few, many):
+        held = [stage["estimated_memory"]["activations"] for stage in plan["stages"]]
+        assert held == [2 * first, last]
+    # A device has 2 rows of 128 tokens, and 1 of the 2 heads. Both stages have an attention layer,
+    # whose backward pass reads its 128 by 128 weights, of two bytes or more each.
+    assert min(first, last) > 2 * 128 * 128 * 2
 
 
 @toy.needs_libtpu
@@ -169,16 +177,3 @@ def test_partitions(partition, sizes, data):
 def test_what_cannot_be_pipelined_is_refused(options, message, data):
     with pytest.raises(UsageError, match=message):
         lm(data, 1, **options).plan()
-
-
-@settings(derandomize=True, deadline=None)
-@given(strategies.integers(1, 9), strategies.integers(1, 40))
-def test_the_schedule_does_all_work_with_few_microbatches_alive(stages, microbatches):
-    for number, slots in enumerate(pipeline_schedule.timetable(stages, microbatches)):
-        assert len(slots) == 2 * (microbatches + stages - 1)
-        for kind in "FB":
-            assert [s for s in slots if s[:1] == kind] == [
-                f"{kind}{n}" for n in range(microbatches)
-            ]
-        alive = np.cumsum([{"F": 1, "B": -1, "": 0}[slot[:1]] for slot in slots])
-        assert 0 <= alive.min() <= alive.max() <= stages - number

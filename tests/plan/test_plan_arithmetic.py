@@ -1,5 +1,7 @@
 """Topologies, meshes and batch sizes, against Mesh TensorFlow and the published tables."""
 
+import ast
+import importlib.metadata
 import inspect
 import math
 
@@ -25,13 +27,15 @@ def on_tpu(topology, model_parallelism=1, **options):
 def test_the_constructor_keeps_the_originals_order_and_defaults():
     parameters = inspect.signature(MtfModel).parameters.values()
     positional = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
-    assert list(positional) == [
-        *("model_dir", "tpu", "tpu_job_name", "tpu_zone", "gcp_project", "tpu_topology"),
-        *("model_parallelism", "batch_size", "sequence_length", "model_type", "layout_rules"),
-        *("mesh_shape", "mesh_devices", "autostack", "learning_rate_schedule"),
-        *("keep_checkpoint_max", "save_checkpoints_steps", "optimizer", "predict_fn"),
-        *("variable_filter", "ensemble_inputs", "iterations_per_loop", "extra_gin_bindings"),
-    ]
+    # Importing the original's module gives our class, so its signature is read from its source.
+    source = importlib.metadata.distribution("t5").locate_file("t5/models/mtf_model.py").read_text()
+    theirs = next(
+        n.args for n in ast.walk(ast.parse(source)) if getattr(n, "name", 0) == "__init__"
+    )
+    names = [argument.arg for argument in theirs.args[1:]]
+    # The original has no default for its first two arguments. Here `tpu` may be left out.
+    defaults = [inspect.Parameter.empty, None, *map(ast.literal_eval, theirs.defaults)]
+    assert list(positional.items()) == list(zip(names, defaults, strict=True))
     model = MtfModel("unused", "my-tpu")
     assert model.mesh_shape == mtf_utils.tpu_mesh_shape("v2-8", 8)
     assert (model.batch_size, model.sequence_length) == (1, {"inputs": 512, "targets": 512})

@@ -50,11 +50,11 @@ def test_a_program_is_traced_once_and_again_if_its_file_is_damaged(
 
 
 def test_the_layout_rules_are_part_of_the_key(data, tmp_path, monkeypatch):
+    """No weight or input has the dimension `whole_vocab`, so only the rules tell these apart."""
     monkeypatch.setenv("MTF_MODEL_CACHE", str(tmp_path))
     options = {"model_type": "lm", "mesh_shape": "model:2", "layers": {"gather_logits": True}}
-    for rules in ("vocab:model", "d_ff:model", "d_ff:model"):
+    for rules in ("vocab:model", "vocab:model,whole_vocab:model", "vocab:model"):
         plan = toy.model("unused", data, layout_rules=rules, **options).plan(compile=True)
-        # Only logits that are split have to be gathered.
         assert ("all-gather" in plan["collectives"]) == (rules == "vocab:model")
     assert len(list((tmp_path / "lowered").iterdir())) == 2
 

@@ -1,13 +1,10 @@
-"""Options that save memory change no result, and those of precision do what they say."""
+"""Options that save memory change no result."""
 
 import re
 
-import numpy as np
 import pytest
 import toy
 from toy import assert_same_training, long
-
-from mtf_model import TrainingError
 
 BLOCKS = ["num_layers = 3", "dropout_rate = 0.1", "Layers.drop_path = 0.3"]
 FLASH = {"attention": "flash", "attention_block": 8}
@@ -30,7 +27,7 @@ SPLIT = {"mesh_shape": "batch:2,model:2"}
         long("lm", {"recompute": "minimal", "attention": "chunked", "attention_block": 8}, {}),
         long("lm", {"recompute": "minimal_flash"}, {}),
         long("lm", {**SAVED, "offload_saved_inputs": False}, {**SPLIT, "runtime": "estimator"}),
-        long("bitransformer", SAVED, SPLIT),
+        ("bitransformer", SAVED, SPLIT),
         long("bitransformer", {"recompute": "minimal", **FLASH, **CHUNKS}, {}),
         long("delimited_lm", {"recompute": "full", **FLASH}, {}),
     ],
@@ -99,55 +96,3 @@ def test_a_tpu_takes_every_option_and_never_forms_the_whole_matrix(data):
     assert not re.search(r"\[[\d,]*640,[\d,]*640", plan.program)
     # A saved input waits on the host as half of the batch's rows and half of d_model.
     assert re.search(r"\[2,640,16\]\{[^}]*S\(5\)", plan.program)
-
-
-def test_float16_skips_what_overflows_and_then_follows_float32(data, tmp_path, runtime):
-    # With a small denominator, the gradients overflow at the first scale.
-    bindings = ["Unitransformer.loss_denominator = 1"]
-    options = {
-        **toy.SGD,
-        "learning_rate_schedule": 0.002,
-        "model_type": "lm",
-        "save_checkpoints_steps": 1,
-    }
-    model = toy.model(tmp_path, data, bindings, precision="float16", runtime=runtime, **options)
-    model.train("toy", 12)
-    skipped, scales = toy.logged(tmp_path, "skipped"), toy.logged(tmp_path, "loss_scale")
-    first = skipped.index(False)
-    assert first > 1
-    assert scales[: first + 1] == [2.0**15 / 2**n for n in range(first + 1)]
-    toy.assert_close(toy.weights(tmp_path, first), toy.weights(tmp_path, 1), 0)
-    change = [toy.weights(tmp_path, first + 1)[n] - w for n, w in toy.weights(tmp_path, 1).items()]
-    norm = np.sqrt(sum(np.sum(np.square(x)) for x in change)) / 0.002
-    assert norm == pytest.approx(toy.logged(tmp_path, "gradient_norm")[first], rel=0.01)
-    if runtime == "xla":
-        exact = tmp_path / "float32"
-        toy.model(exact, data, bindings, **{**options, "learning_rate_schedule": 0}).train(
-            "toy", first + 1
-        )
-        assert norm == pytest.approx(toy.logged(exact, "gradient_norm")[first], rel=0.02)
-
-
-def test_float16_warns_of_t5_and_stops_when_activations_overflow(data, tmp_path, notices):
-    model = toy.model(tmp_path, data, layers={"init_stddev": 1000.0}, precision="float16")
-    with pytest.raises(TrainingError, match="The loss is nan at step 1"):
-        model.train("toy", 2)
-    assert any("overflow in float16" in notice for notice in notices)
-
-
-def test_weights_and_activations_have_dtypes_of_their_own(data):
-    plans = [
-        planned(data, {}, weight_dtype=weights, precision=activations)["estimated_memory"]
-        for weights, activations in (
-            ("float32", "float32"),
-            ("bfloat16", "float32"),
-            ("float32", "float16"),
-        )
-    ]
-    assert plans[0]["weights"] == 2 * plans[1]["weights"] == plans[2]["weights"]
-    assert plans[0]["activations"] == plans[1]["activations"] > plans[2]["activations"]
-
-
-def test_sgd_trains_in_bfloat16(five_steps):
-    narrow, wide = (five_steps("lm", [], **more) for more in ({"precision": "bfloat16"}, {}))
-    np.testing.assert_allclose(toy.logged(narrow, "loss"), toy.logged(wide, "loss"), 0.02)

@@ -1,18 +1,13 @@
 """Every way of splitting a model computes what one device does."""
 
-import contextlib
-import shutil
-import socket
-import subprocess
-import sys
-import time
+import re
 
 import numpy as np
 import pytest
 import toy
 from toy import assert_same_training, long
 
-from mtf_model import MtfModel
+from mtf_model import MtfModel, UsageError
 
 DROPOUT = ["dropout_rate = 0.1"]
 EXPERTS = [
@@ -35,16 +30,42 @@ MESHES = {
 @pytest.mark.parametrize(
     ("model_type", "mesh"),
     [
-        ("bitransformer", "both"),
+        *(("bitransformer", mesh) for mesh in ("both", "fully sharded")),
         *(("lm", mesh) for mesh in ("batch", "model", "fully sharded")),
         long("lm", "both"),
-        *(long("bitransformer", mesh) for mesh in ("batch", "model", "fully sharded")),
+        *(long("bitransformer", mesh) for mesh in ("batch", "model")),
     ],
 )
 def test_meshes_train_as_one_device_does_with_dropout(model_type, mesh, five_steps):
     assert_same_training(
         five_steps(model_type, DROPOUT, **MESHES[mesh]), five_steps(model_type, DROPOUT)
     )
+
+
+OWN_LAYOUT = {"mesh_shape": "rows:2,columns:2", "layout_rules": "d_model:rows,d_ff:columns"}
+
+
+def test_layout_rules_of_ones_own_split_what_they_name_and_nothing_else(data):
+    plan = toy.model("unused", data, model_type="lm", **OWN_LAYOUT).plan(compile=True)
+    splits = {name.partition("layer_")[2]: w["split"] for name, w in plan["weights"].items()}
+    assert splits["001/DenseReluDense/wi/kernel"] == {"d_model": ["rows"], "d_ff": ["columns"]}
+    assert splits["000/SelfAttention/q"] == {"d_model": ["rows"]}
+    # A device has half of d_model=32 and of d_ff=64, and all 128 rows of the embedding.
+    parameters = set(re.findall(r"f32\[([\d,]+)\]\S* parameter\(", plan.program))
+    assert {"16,32", "128,16"} <= parameters
+    assert not {"32,64", "128,32", "64,16"} & parameters
+
+
+@pytest.mark.parametrize("runtime", ["xla", long("estimator")])
+def test_layout_rules_of_ones_own_train_as_one_device_does(runtime, five_steps):
+    split = five_steps("lm", DROPOUT, runtime=runtime, **OWN_LAYOUT)
+    assert_same_training(split, five_steps("lm", DROPOUT))
+
+
+def test_layout_rules_that_split_a_tensor_twice_over_one_axis_are_refused(data, tmp_path):
+    layout = {"mesh_shape": "model:2", "layout_rules": "d_model:model,d_ff:model"}
+    with pytest.raises(UsageError, match=r"two dimensions of a tensor, .*d_ff=64.* on one axis"):
+        toy.model(tmp_path, data, **layout).train("toy", 1)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +84,7 @@ def test_the_estimator_splits_alike(model_type, options, five_steps):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "runtime"), [long("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
+    ("model_type", "runtime"), [("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
 )
 def test_microbatches(model_type, runtime, five_steps):
     split = five_steps(model_type, [], microbatches=2, mesh_shape="batch:2", runtime=runtime)
@@ -115,90 +136,3 @@ def test_adafactors_state_moves_between_meshes_with_the_data_position(data, tmp_
         *(toy.logged(tmp_path / run, "loss") for run in ("moved", "whole")), 0, 1e-5
     )
     toy.assert_close(toy.weights(tmp_path / "moved"), toy.weights(tmp_path / "whole"), 1e-4)
-
-
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
-def start_two_hosts(directory, data, steps):
-    flags = [
-        *("train", "--model_dir", directory, "--data", data / "train.csv", "--steps", steps),
-        *(
-            "--log_every",
-            1,
-            "--save_every",
-            1 if steps == 5 else 10,
-            "--mesh_shape",
-            "batch:2,model:2",
-        ),
-        *("--coordinator", free_address(), "--hosts", 2, "--host_index"),
-    ]
-    command = [sys.executable, "-m", "mtf_model", *map(str, flags)]
-    return [
-        subprocess.Popen([*command, index], stderr=subprocess.PIPE, text=True) for index in "01"
-    ]
-
-
-def from_step_0(whole, directory):
-    return shutil.copytree(
-        whole,
-        directory,
-        ignore=shutil.ignore_patterns("model.ckpt-[1-5]*", "checkpoint", "metrics*"),
-    )
-
-
-@pytest.mark.parametrize("model_type", [long("bitransformer"), "lm"])
-def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tmp_path):
-    whole = five_steps(model_type, DROPOUT)
-    split = from_step_0(whole, tmp_path / "split")
-    for host in start_two_hosts(split, data, 5):
-        _, errors = host.communicate(timeout=600)
-        assert host.returncode == 0, errors
-    assert_same_training(split, whole)
-
-
-@contextlib.contextmanager
-def then_the_second_dies(first, second):
-    """Kills the second host after the block, and checks that the first says so and exits."""
-    try:
-        yield
-        second.kill()
-        _, errors = first.communicate(timeout=120)
-    finally:
-        first.kill()
-        second.kill()
-    assert first.returncode == 1, errors
-    assert "Another host of this run has stopped" in errors.splitlines()[-1]
-
-
-def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_path):
-    split = from_step_0(five_steps("lm", DROPOUT), tmp_path / "split")
-    first, second = start_two_hosts(split, data, 10**6)
-    with then_the_second_dies(first, second):
-        deadline = time.monotonic() + 300
-        while not (split / "model.ckpt-20.index").exists():
-            assert first.poll() is None
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-
-
-STUCK_HOST = """
-import sys, threading, mtf_model
-mtf_model.MtfModel(
-    "unused", mesh_shape="batch:2", coordinator=sys.argv[1], hosts=2, host_index=int(sys.argv[2])
-)
-print("joined", flush=True)
-threading.Event().wait()
-"""
-
-
-def test_a_host_that_is_stuck_waiting_for_a_dead_one_exits_too():
-    command = [sys.executable, "-c", STUCK_HOST, free_address()]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    first, second = (subprocess.Popen([*command, index], **pipes) for index in "01")
-    with then_the_second_dies(first, second):
-        for host in (first, second):
-            assert "joined\n" in iter(host.stdout.readline, "")

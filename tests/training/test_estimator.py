@@ -62,7 +62,7 @@ def test_training_matches_mesh_tensorflows_own_estimator(model_type, data, tmp_p
     toy.assert_close(toy.weights(tmp_path / "ours", 3), toy.weights(tmp_path / "theirs", 3), 1e-5)
 
 
-def test_it_trains_from_scratch_on_the_default_schedule(data, tmp_path):
+def test_it_trains_from_scratch_on_the_default_schedule(untrained, data, tmp_path):
     model = toy.model(
         tmp_path, data, iterations_per_loop=7, keep_checkpoint_max=2, tpu_job_name="job"
     )
@@ -72,7 +72,10 @@ def test_it_trains_from_scratch_on_the_default_schedule(data, tmp_path):
     estimator.train(batches(data, pack=True)[1], steps=20)
     assert toy.logged(tmp_path, "learning_rate")[-3:] == pytest.approx([0.01, 0.01, 0.005])
     assert estimator.latest_checkpoint() == str(tmp_path / "model.ckpt-20")
-    assert len(MtfModel(tmp_path).score(["red"], ["rot"])[0]) == 1
+    scores = [
+        sum(MtfModel(folder).score(toy.INPUTS, toy.TARGETS)[0]) for folder in (untrained, tmp_path)
+    ]
+    assert scores[1] > 0.8 * scores[0]  # It began with the weights of `untrained`.
 
 
 def test_it_predicts_scores_and_evaluates_as_the_model_does(copy_of_trained, data):

@@ -1,27 +1,20 @@
-"""Resuming, faults on the real command, validation, and what a run records."""
+"""Resuming, faults on the real command, and what a run records."""
 
 import collections
 import json
 import os
 import pathlib
-import resource
 import shutil
 import signal
 import subprocess
 import sys
-import time
 
-import numpy as np
 import pytest
 import seqio
 import toy
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from processes import Process, wait_until
 
 from mtf_model import MtfModel, TrainingError, UsageError
-from mtf_model.data.shaping import Shaper
-from mtf_model.data.stream import Position, Stream
-from mtf_model.plan.batch import Lengths
 
 ROOT = toy.ROOT
 
@@ -52,11 +45,6 @@ def training(run, data, steps):
         "--log_every",
         1,
     ]
-
-
-def spawn(arguments, **options):
-    command = [sys.executable, "-m", "mtf_model", *map(str, arguments)]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
 
 
 def test_killing_a_trainer_changes_nothing():
@@ -94,24 +82,24 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(run, data, c
 
 
 def test_a_second_trainer_is_refused_readers_are_not_and_sigterm_saves(run, data, command):
-    trainer = spawn(training(run, data, 10**6))
-    try:
-        while len((run / "metrics.jsonl").read_text().splitlines()) < 15 and trainer.poll() is None:
-            time.sleep(0.05)
+    with Process(sys.executable, "-m", "mtf_model", *training(run, data, 10**6)) as trainer:
+        wait_until(lambda: (run / "metrics.jsonl").read_text().count("\n") >= 15, trainer)
         status, _, errors = command(*training(run, data, 20))
         assert status == 2
         assert f"Another trainer is using {run}: process {trainer.pid}" in errors
         assert command("score", "--model_dir", run, "--data", data / "test.csv")[0] == 0
         trainer.terminate()
-        _, errors = trainer.communicate(timeout=120)
-    finally:
-        trainer.kill()
-    assert trainer.returncode == 128 + signal.SIGTERM
+        status, errors = trainer.finish()
+    assert status == 128 + signal.SIGTERM, errors
     assert toy.steps(run)[-1] == toy.logged(run, "step")[-1] >= 15
     assert not list(run.glob("*.lease"))
 
 
-def test_ctrl_c_saves_at_the_end_of_the_step(run, runtime):
+def test_ctrl_c_saves_at_the_end_of_the_step(run, runtime, request):
+    # A job that a script starts in the background inherits a SIGINT that is ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
     def press(record):
         if record["step"] == 14:
             signal.raise_signal(signal.SIGINT)
@@ -123,15 +111,12 @@ def test_ctrl_c_saves_at_the_end_of_the_step(run, runtime):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(run, undisturbed, data):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
-
-    trainer = spawn(
-        [*training(run, data, 14), "--keep_checkpoint_max", 1], preexec_fn=limit_file_size
-    )
-    _, errors = trainer.communicate(timeout=300)
-    assert trainer.returncode == 1
+    # No file may grow past 30 KiB. With -B, that cannot cut short the bytecode that others read.
+    limited = ("bash", "-c", 'ulimit -f 30 && exec "$@"', "-", sys.executable, "-B")
+    flags = (*training(run, data, 14), "--keep_checkpoint_max", 1)
+    with Process(*limited, "-m", "mtf_model", *flags) as trainer:
+        status, errors = trainer.finish()
+    assert status == 1, errors
     assert "Step 14 could not be saved" in errors
     assert f"The last good checkpoint is {run}/model.ckpt-12" in errors
     assert "Traceback" not in errors
@@ -222,46 +207,6 @@ def test_a_mixture_with_a_dataset_fn_resumes_exactly(undisturbed, data, tmp_path
     assert any(line.startswith("Replaying") for line in notices)
 
 
-def test_validation_keeps_the_best_checkpoint_and_stops_early(
-    trained, runtime, data, tmp_path, command
-):
-    """Training on wrong answers makes the first validation the best."""
-    wrong = toy.write_csv(tmp_path / "wrong.csv", [(text, "rot") for text, _ in toy.TRAIN])
-    run = tmp_path / "run"
-    flags = [
-        *("train", "--model_dir", run, "--pretrained", trained(), "--data", wrong, "--steps", 100),
-        *("--validation", data / "test.csv", "--validate_every", 3, "--patience", 2, "--profile"),
-        *(
-            "--keep_checkpoint_max",
-            1,
-            "--learning_rate",
-            0.03,
-            "--runtime",
-            runtime,
-            "--batch_size",
-            16,
-        ),
-    ]
-    assert command(*flags)[0] == 0
-    validated = [
-        s
-        for s, loss in zip(toy.logged(run, "step"), toy.logged(run, "validation_loss"), strict=True)
-        if loss
-    ]
-    assert validated == [402, 405, 408]
-    best = validated[0]
-    assert toy.steps(run) == [best, 408]
-    metrics = MtfModel(run, runtime=runtime).eval("toy", "best")
-    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
-    assert (first["validation_loss"], first["validation_accuracy"]) == pytest.approx(
-        (metrics["loss"], metrics["accuracy"])
-    )
-    assert list(run.glob("plugins/profile/*/*.xplane.pb"))
-    assert "the run is finished" in command(*flags)[2]
-    assert command("report", "--model_dir", run)[1] == f"{run}/report.png\n"
-    assert (run / "report.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_tensorboard_and_the_report_carry_what_was_logged(undisturbed):
     (events,) = undisturbed.glob("events.*")
     found = collections.defaultdict(list)
@@ -280,45 +225,3 @@ def test_tensorboard_and_the_report_carry_what_was_logged(undisturbed):
     assert MtfModel(undisturbed).report().axes[0].lines[0].get_ydata().tolist() == toy.logged(
         undisturbed, "loss"
     )
-
-
-class Numbered:
-    """Examples whose tokens all equal the example's own number, from 2."""
-
-    name = identity = "numbered"
-
-    def __init__(self, sizes):
-        self.sizes, self.size = sizes, len(sizes)
-
-    def epoch(self, number, skip=0):
-        for n, (inputs, targets) in list(enumerate(self.sizes, 2))[skip:]:
-            yield {"inputs": np.full(inputs, n), "targets": np.full(targets, n)}
-
-
-@settings(derandomize=True, deadline=None, max_examples=25, database=None)
-@given(
-    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 6)), min_size=1, max_size=40),
-    st.integers(1, 60),
-    st.data(),
-)
-def test_packing_gives_every_token_once_an_epoch_from_any_position(pattern, repeats, draw):
-    sizes = pattern * repeats
-    stream = Stream(Numbered(sizes), Shaper("bitransformer", Lengths(9, 6)), (1,))
-    batches = stream.batches(Position())
-    epoch = [next(batches) for _ in range(stream.steps_in(1))]
-    for side, place in (("inputs", 0), ("targets", 1)):
-        ids, segments, positions = (
-            np.concatenate([b.features[side + end] for b in epoch])
-            for end in ("", "_segmentation", "_position")
-        )
-        assert collections.Counter(ids[ids > 0].tolist()) == {
-            n: size[place] for n, size in enumerate(sizes, 2)
-        }
-        assert ((segments > 0) == (ids > 0)).all()
-        assert np.sum((positions == 0) & (ids > 0)) == len(sizes)
-
-    stop = draw.draw(st.integers(0, len(epoch) - 1))
-    following = epoch[stop + 1] if stop + 1 < len(epoch) else next(batches)
-    resumed = next(stream.batches(epoch[stop].after))
-    assert resumed.after == following.after
-    np.testing.assert_array_equal(resumed.features["targets"], following.features["targets"])

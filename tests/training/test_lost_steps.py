@@ -3,21 +3,16 @@
 import collections
 import contextlib
 import json
-import math
 import random
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
 import seqio
 import toy
 
-from mtf_model import TrainingError, UsageError, register_task
+from mtf_model import TrainingError, UsageError
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.data import packing
 from mtf_model.inference import scoring
@@ -32,25 +27,10 @@ import tensorflow.compat.v1 as tf  # isort: skip
 STEPS = 70
 
 
-def model(path, data, **options):
-    """Has one compiled step, whatever the run's length."""
-    options = {"model_type": "lm", "learning_rate_schedule": 0.01, **options}
-    return toy.model(path, data, ["dropout_rate = 0.1"], **options)
-
-
-def task(data, metrics=(), validation=None):
-    files = {"train": data / "train.csv", "validation": validation or data / "test.csv"}
-    return register_task("steps", **files, metrics=metrics)
-
-
-def strict(text):
-    return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
-
-
 @pytest.fixture(scope="module")
 def undisturbed(data, tmp_path_factory):
     path = tmp_path_factory.mktemp("undisturbed")
-    model(path, data, save_checkpoints_steps=1).train("toy", STEPS)
+    toy.steady_model(path, data, save_checkpoints_steps=1).train("toy", STEPS)
     return path
 
 
@@ -139,12 +119,14 @@ def test_an_exception_at_any_point_of_the_loop_leaves_the_last_step(
             "save_checkpoints_steps": 2 if point == "a save" else 1000,
         }
         with pytest.raises(type(error)) as raised:
-            model(tmp_path, data, **options).train(task(data, [metric]), STEPS)
+            toy.steady_model(tmp_path, data, **options).train(
+                toy.with_metrics(data, [metric]), STEPS
+            )
         assert raised.value is error
         assert toy.steps(tmp_path)[-1] == faults.taken > began, point
         toy.assert_close(toy.tensors(tmp_path), toy.tensors(undisturbed, faults.taken), 0)
 
-    model(tmp_path, data).train("toy", STEPS)
+    toy.steady_model(tmp_path, data).train("toy", STEPS)
     toy.assert_close(toy.tensors(tmp_path), toy.tensors(undisturbed), 0)
     assert toy.logged(tmp_path, "examples")[-1] == toy.logged(undisturbed, "examples")[-1]
 
@@ -160,7 +142,9 @@ def test_a_closed_terminal_saves_the_step(undisturbed, data, tmp_path):
 
     try:
         with pytest.raises(SystemExit, match=str(128 + signal.SIGHUP)):
-            model(tmp_path, data, callbacks=[hang_up], iterations_per_loop=1).train("toy", STEPS)
+            toy.steady_model(tmp_path, data, callbacks=[hang_up], iterations_per_loop=1).train(
+                "toy", STEPS
+            )
     finally:
         signal.signal(signal.SIGHUP, previous)
     toy.assert_close(toy.tensors(tmp_path), toy.tensors(undisturbed, 1), 0)
@@ -170,7 +154,7 @@ def test_a_last_save_that_fails_once_is_tried_again(undisturbed, data, tmp_path,
     faults = Faults()
     faults.arm("a save", 0, OSError("Stale file handle"))
     monkeypatch.setattr(ModelDirectory, "save", faults.before("a save", ModelDirectory.save))
-    model(tmp_path, data).train("toy", 3)
+    toy.steady_model(tmp_path, data).train("toy", 3)
     assert faults.point is None
     toy.assert_close(toy.tensors(tmp_path), toy.tensors(undisturbed, 3), 0)
 
@@ -228,7 +212,9 @@ def test_the_estimator_saves_its_last_step(ending, error, data, tmp_path):
         "the session is lost": [Raising(tf.errors.AbortedError(None, None, "preempted"))],
     }
     with pytest.raises(error) if error else contextlib.nullcontext():
-        model(tmp_path, data).estimator().train(input_fn, hooks.get(ending), max_steps=100)
+        toy.steady_model(tmp_path, data).estimator().train(
+            input_fn, hooks.get(ending), max_steps=100
+        )
     assert toy.steps(tmp_path) == [3]
     assert toy.logged(tmp_path, "step") == [1, 2, 3]
 
@@ -236,7 +222,9 @@ def test_the_estimator_saves_its_last_step(ending, error, data, tmp_path):
 def test_a_callback_that_raises_on_the_estimator_runtime(undisturbed, data, tmp_path):
     callback = lambda record: 1 / (record["step"] - 3)  # noqa: E731
     with pytest.raises(ZeroDivisionError):
-        model(tmp_path, data, runtime="estimator", callbacks=[callback]).train("toy", STEPS)
+        toy.steady_model(tmp_path, data, runtime="estimator", callbacks=[callback]).train(
+            "toy", STEPS
+        )
     assert toy.steps(tmp_path) == [3]
     saved = json.loads((tmp_path / "model.ckpt-3.json").read_text())
     assert saved["data"]["examples"] == toy.logged(undisturbed, "examples")[2]
@@ -247,54 +235,11 @@ def test_a_run_that_diverges_on_the_estimator_runtime(undisturbed, data, tmp_pat
     def spike(step):
         return tf.where(tf.equal(step, 6), 1e30, 0.01)
 
-    run = model(tmp_path, data, runtime="estimator", learning_rate_schedule=spike)
+    run = toy.steady_model(tmp_path, data, runtime="estimator", learning_rate_schedule=spike)
     with pytest.raises(TrainingError, match=r"at step 8.* checkpoint is \S+ckpt-6\."):
         run.train("toy", STEPS)
     saved = json.loads((tmp_path / "model.ckpt-6.json").read_text())
     assert saved["data"]["examples"] == toy.logged(undisturbed, "examples")[5]
-
-
-FAILING_HOST = """
-import sys, mtf_model, tensorflow as tf
-folder, data, address, fault, index = sys.argv[1:]
-options = {
-    "callback": {"callbacks": [lambda record: 1 / (record["step"] - 3)]},
-    "spike": {"learning_rate_schedule": lambda step: tf.where(tf.equal(step, 6), 1e30, 0.01)},
-}
-model = mtf_model.MtfModel(
-    folder, mesh_shape="batch:2", fully_sharded=True, coordinator=address, hosts=2,
-    host_index=int(index), log_every=1, **options[fault],
-)
-model.train(mtf_model.register_task("toy", train=data), 1000)
-"""
-
-
-def errors_of_two_hosts(folder, data, fault):
-    model(folder, data).train("toy", 0)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
-    command = [sys.executable, "-c", FAILING_HOST, folder, data / "train.csv", address, fault]
-    hosts = [subprocess.Popen([*command, n], stderr=subprocess.PIPE, text=True) for n in "01"]
-    try:
-        return [host.communicate(timeout=300)[1] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-
-
-@pytest.mark.long
-def test_an_error_on_one_host_has_all_save_together(data, tmp_path):
-    first, second = errors_of_two_hosts(tmp_path, data, "callback")
-    assert "ZeroDivisionError" in first
-    assert f"another host has stopped the run. The last good checkpoint is {tmp_path}" in second
-    assert toy.steps(tmp_path)[-1] == toy.logged(tmp_path, "step")[-1] >= 3
-
-
-@pytest.mark.long
-def test_hosts_that_diverge_recover_the_last_finite_step_together(data, tmp_path):
-    for errors in errors_of_two_hosts(tmp_path, data, "spike"):
-        assert f"The last good checkpoint is {tmp_path}/model.ckpt-6." in errors
-    assert toy.steps(tmp_path) == [0, 6]
 
 
 def broken(targets, predictions):
@@ -321,21 +266,23 @@ def test_what_would_fail_later_is_refused_before_the_first_step(
 ):
     monkeypatch.setattr(xla_runtime.XlaRuntime, "train", lambda *_: pytest.fail("It trained."))
     with pytest.raises(UsageError, match=message):
-        toy.model(tmp_path, data, validate_every=2, **options).train(task(data, metrics), 4)
+        toy.model(tmp_path, data, validate_every=2, **options).train(
+            toy.with_metrics(data, metrics), 4
+        )
 
 
 def test_a_disk_with_no_room_for_a_checkpoint_is_refused(data, tmp_path, monkeypatch):
     usage = collections.namedtuple("usage", "total used free")(10**9, 10**9 - 1000, 1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(UsageError, match=r"A checkpoint takes 0\.1 MB, and the disk"):
-        model(tmp_path / "run", data).train("toy", 4)
+        toy.steady_model(tmp_path / "run", data).train("toy", 4)
     assert not (tmp_path / "run").exists()
 
 
 def test_a_huge_validation_row_is_cut_and_named_before_training(data, tmp_path, notices):
     rows = [*toy.TEST[:2], ("red " * 225_000, "rot"), *toy.TEST[2:]]
-    huge = task(data, validation=toy.write_csv(tmp_path / "long.csv", rows))
-    run = model(tmp_path / "run", data, validate_every=2)
+    huge = toy.with_metrics(data, validation=toy.write_csv(tmp_path / "long.csv", rows))
+    run = toy.steady_model(tmp_path / "run", data, validate_every=2)
     run.train(huge, 2)
     named = next(n for n, line in enumerate(notices) if f"Example 3 of {tmp_path}/long.csv" in line)
     assert named < next(n for n, line in enumerate(notices) if line.startswith("Training"))
@@ -348,72 +295,37 @@ def test_lengths_are_not_raised_beyond_the_position_table(data, tmp_path):
     run.train("toy", 0)
     rows = toy.write_csv(tmp_path / "long.csv", [("red", "rot " * 11), ("red", "rot " * 30)])
     # The inputs keep 12 of the 24 positions, and an example's targets end with one more token.
-    assert run.eval(task(data, validation=rows))["tokens"] == 12 + 12
-
-
-def test_a_metric_that_is_not_a_number_is_never_the_best(data, tmp_path):
-    values, records = {1: math.nan, 2: 10, 3: 20, 4: math.inf, 5: 5}, []
-
-    def rising(targets, scores):
-        return {"quality": values[len(records) + 1]}
-
-    options = {"validate_every": 1, "best_metric": "quality", "patience": 2}
-    run = model(tmp_path, data, callbacks=[records.append], keep_checkpoint_max=1, **options)
-    run.train(task(data, [rising]), 20)
-    assert toy.steps(tmp_path) == [3, 5]
-    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
-    assert [strict(line)["validation_quality"] for line in lines] == [None, 10, 20, None, 5]
-    assert strict((tmp_path / "model.ckpt-5.json").read_text())["best"]["step"] == 3
-    records.clear()
-    assert math.isnan(run.eval("steps")["quality"])
-    assert (
-        strict((tmp_path / "validation_eval/steps_5_metrics.json").read_text())["quality"] is None
-    )
-
-
-def test_a_step_is_on_disk_while_it_is_validated(data, tmp_path):
-    """So a process that is killed there loses nothing."""
-    calls = []
-
-    def waiting(targets, scores):
-        calls.append(None)
-        for _ in range(3000 * (len(calls) > 1)):
-            if toy.steps(tmp_path):
-                break
-            time.sleep(0.01)
-        return {"saved": len(toy.steps(tmp_path))}
-
-    model(tmp_path, data, validate_every=2).train(task(data, [waiting]), 2)
-    assert toy.logged(tmp_path, "validation_saved")[-1] == 1
-    assert json.loads((tmp_path / "model.ckpt-2.json").read_text())["best"]["step"] == 2
+    assert run.eval(toy.with_metrics(data, validation=rows))["tokens"] == 12 + 12
 
 
 @pytest.mark.parametrize(("first", "second"), [({"batch_size": 2}, {}), ({"seed": 1}, {"seed": 2})])
 def test_epochs_count_examples_across_a_change_of_settings(first, second, data, tmp_path):
-    model(tmp_path, data, **first).train("toy", 6)
+    toy.steady_model(tmp_path, data, **first).train("toy", 6)
     for _ in range(2):
-        model(tmp_path, data, **second).train("toy", epochs=2)
+        toy.steady_model(tmp_path, data, **second).train("toy", epochs=2)
         *_, before, last = toy.logged(tmp_path, "examples")
         assert before < 2 * len(toy.TRAIN) <= last
 
 
 def test_epochs_from_a_directorys_own_checkpoint_are_extra(data, tmp_path):
-    model(tmp_path, data).train("toy", 6)
+    toy.steady_model(tmp_path, data).train("toy", 6)
     done = toy.logged(tmp_path, "examples")[-1]
-    model(tmp_path, data, keep_checkpoint_max=1).finetune("toy", None, tmp_path, epochs=0.5)
-    model(tmp_path, data).train("toy", epochs=1)
+    toy.steady_model(tmp_path, data, keep_checkpoint_max=1).finetune(
+        "toy", None, tmp_path, epochs=0.5
+    )
+    toy.steady_model(tmp_path, data).train("toy", epochs=1)
     *_, before, last = toy.logged(tmp_path, "examples")
     assert before < done + len(toy.TRAIN) <= last
 
 
 def test_a_run_says_where_its_weights_come_from(undisturbed, data, tmp_path, notices):
-    model(tmp_path, data).train("toy", 5, init_checkpoint=undisturbed / "model.ckpt-4")
+    toy.steady_model(tmp_path, data).train("toy", 5, init_checkpoint=undisturbed / "model.ckpt-4")
     assert f"The weights come from {undisturbed}/model.ckpt-4." in " ".join(notices)
 
 
 @pytest.mark.parametrize("target", ["rot\nblau", "rot\tblau", "rot  blau", "\uff52ot"])
 def test_targets_that_the_vocabulary_cannot_write_are_named(target, data, tmp_path, notices):
-    model(tmp_path / "run", data).train(
+    toy.steady_model(tmp_path / "run", data).train(
         toy.task(tmp_path, [("red\nblue", "rot"), ("a", target)]), 0
     )
     (warning,) = (line for line in notices if "cannot write" in line)

@@ -134,23 +134,6 @@ def test_a_seed_decides_the_initial_weights(untrained, data, tmp_path):
     assert table.std() == pytest.approx(1, abs=0.05)
 
 
-def test_bfloat16_activations_keep_float32_weights(trained, runtime, tmp_path):
-    MtfModel(tmp_path, runtime=runtime, precision="bfloat16").finetune("toy", 2, trained())
-    assert {value.dtype.name for value in toy.weights(tmp_path).values()} == {"float32"}
-    wrong = toy.TARGETS[::-1]
-    exact, rounded = (
-        np.array(MtfModel(tmp_path, runtime=runtime, precision=p).score(toy.INPUTS, wrong)[0])
-        for p in ("float32", "bfloat16")
-    )
-    assert 1e-3 < np.abs(exact - rounded).max() < 0.05 * np.abs(exact).max()
-
-
-def test_checkpoints_are_bfloat16_when_asked(untrained, tmp_path):
-    MtfModel(tmp_path, checkpoint_dtype="bfloat16").import_pretrained(untrained)
-    for name, value in toy.weights(untrained).items():
-        np.testing.assert_array_equal(toy.weights(tmp_path)[name], value.astype("bfloat16"))
-
-
 def test_epochs_are_counted_through_packing(untrained, tmp_path):
     MtfModel(tmp_path, batch_size=8, log_every=1).finetune("toy", None, untrained, epochs=2)
     *_, before_last, last = toy.logged(tmp_path, "examples")

@@ -1,0 +1,53 @@
+"""The stream of packed batches gives every token once an epoch, and resumes at any batch."""
+
+import collections
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mtf_model.data.shaping import Shaper
+from mtf_model.data.stream import Position, Stream
+from mtf_model.plan.batch import Lengths
+
+
+class Numbered:
+    """Examples whose tokens all equal the example's own number, from 2."""
+
+    name = identity = "numbered"
+
+    def __init__(self, sizes):
+        self.sizes, self.size = sizes, len(sizes)
+
+    def epoch(self, number, skip=0):
+        for n, (inputs, targets) in list(enumerate(self.sizes, 2))[skip:]:
+            yield {"inputs": np.full(inputs, n), "targets": np.full(targets, n)}
+
+
+@settings(derandomize=True, deadline=None, max_examples=25, database=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 6)), min_size=1, max_size=40),
+    st.integers(1, 60),
+    st.data(),
+)
+def test_packing_gives_every_token_once_an_epoch_from_any_position(pattern, repeats, draw):
+    sizes = pattern * repeats
+    stream = Stream(Numbered(sizes), Shaper("bitransformer", Lengths(9, 6)), (1,))
+    batches = stream.batches(Position())
+    epoch = [next(batches) for _ in range(stream.steps_in(1))]
+    for side, place in (("inputs", 0), ("targets", 1)):
+        ids, segments, positions = (
+            np.concatenate([b.features[side + end] for b in epoch])
+            for end in ("", "_segmentation", "_position")
+        )
+        assert collections.Counter(ids[ids > 0].tolist()) == {
+            n: size[place] for n, size in enumerate(sizes, 2)
+        }
+        assert ((segments > 0) == (ids > 0)).all()
+        assert np.sum((positions == 0) & (ids > 0)) == len(sizes)
+
+    stop = draw.draw(st.integers(0, len(epoch) - 1))
+    following = epoch[stop + 1] if stop + 1 < len(epoch) else next(batches)
+    resumed = next(stream.batches(epoch[stop].after))
+    assert resumed.after == following.after
+    np.testing.assert_array_equal(resumed.features["targets"], following.features["targets"])
