@@ -7,11 +7,29 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 
-class FixedLoop(mtf.Operation):  # type: ignore[misc]
-    """A loop of ours. It runs the operations in `body` once for each place in `chunks`.
+class Operation(mtf.Operation):  # type: ignore[misc]
+    """A base for our operations. Mesh TensorFlow's own has subclasses set its private fields."""
 
-    An input with that dimension gives its placeholder one chunk, and any other gives it all. The
-    first of the `results` is stacked along `chunks`, and the others are summed.
+    def __init__(
+        self, inputs: Sequence[Any], output_types: Iterable[tuple[Any, Any]], name: str
+    ) -> None:
+        """`output_types` has the shape and the dtype of each output."""
+        super().__init__(list(inputs), name=name)
+        self._outputs = [
+            mtf.Tensor(self, shape, dtype, index=index)
+            for index, (shape, dtype) in enumerate(output_types)
+        ]
+
+    def add_inputs(self, tensors: Iterable[Any]) -> None:
+        self._inputs.extend(tensors)
+
+
+class FixedLoop(Operation):
+    """A loop that runs the operations in `body` once for each index of the dimension `chunks`.
+
+    Each input has a placeholder that the body reads. If the input has the dimension `chunks`, the
+    placeholder holds one chunk of it, and otherwise all of it. The first of the body's `results`
+    is stacked along `chunks`, and the others are summed over the iterations.
     """
 
     chunks: Any
@@ -154,6 +172,11 @@ def rule_pairs(layout_rules: Any) -> Any:
 def variables_of(operation: Any) -> list[Any]:
     """Returns the variables that a ReadVariable reads, or that an Assign writes."""
     return list(operation._variables) if isinstance(operation, mtf.Assign) else [operation._var]
+
+
+def alias_variables(graph: Any, variables: Mapping[str, Any]) -> None:
+    """Makes `mtf.get_variable` return existing variables when it is asked for these new names."""
+    graph.name_to_variable.update(variables)
 
 
 def drop_variables(graph: Any, variables: Container[Any]) -> None:

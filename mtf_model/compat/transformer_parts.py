@@ -33,6 +33,45 @@ def set_loss_fn(stack: Any, loss_fn: Callable[..., Any]) -> None:
     stack._loss_fn = loss_fn
 
 
+def set_positions(stack: Any, is_learned: bool, longest: int) -> None:
+    """Gives a Unitransformer a learned table of `longest` positions, or no absolute positions."""
+    stack.positional_embedding = is_learned
+    stack.sinusoid_positional_embedding = False
+    stack.max_length_dim = mtf.Dimension("max_length", longest) if is_learned else None
+
+
+def round_up_vocabulary(stack: Any, multiple: int) -> None:
+    """Rounds up the sizes of a Unitransformer's vocabulary dimensions."""
+    for name in ("input_vocab_dim", "output_vocab_dim"):
+        if dim := getattr(stack, name):
+            setattr(stack, name, mtf.Dimension(dim.name, dim.size + -dim.size % multiple))
+
+
+def take_logits_from_embedding(stack: Any) -> bool:
+    """Has a Unitransformer ask its embedding for the logits. Returns whether it did already."""
+    was_tied = stack.shared_embedding_and_softmax_weights
+    stack.shared_embedding_and_softmax_weights = True
+    return was_tied
+
+
+def set_relative_attention(layer: Any, kind: str | None) -> None:
+    layer.relative_attention_type = kind
+
+
+def mix_in(layer: Any, mixin: type, **attributes: Any) -> None:
+    """Makes a layer an instance of a subclass of `mixin` and of its own class, in that order.
+
+    The subclass has the name of the layer's class, since variables are named after that.
+    """
+    members = {**attributes, "__module__": mixin.__module__}
+    layer.__class__ = type(type(layer).__name__, (mixin, type(layer)), members)
+
+
+def wrap_layer_call(layer: Any, wrapper: Callable[..., Any]) -> None:
+    """Sends each call of one layer through `wrapper(call, context, x)`."""
+    layer.call = functools.partial(wrapper, layer.call)
+
+
 def wrap_call(stack: Any, wrapper: Callable[..., Any]) -> None:
     """Sends each pass of a Unitransformer through `wrapper(call, context, inputs, [targets])`."""
     stack._call_internal = functools.partial(wrapper, stack._call_internal)

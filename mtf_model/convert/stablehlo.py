@@ -15,9 +15,9 @@ from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.convert import tokenizer_files
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.graph.cost import training_flops
-from mtf_model.graph.decoding.decode import Decode, UserPrediction
+from mtf_model.graph.decoding.decode import UserPrediction
 from mtf_model.graph.outline import Outline, outline
-from mtf_model.graph.program import FeatureSpec, packed_signature
+from mtf_model.graph.program import FeatureSpec
 from mtf_model.graph.score import Score
 from mtf_model.graph.weights import fitted
 from mtf_model.inference.decoding import Decoding
@@ -30,9 +30,7 @@ _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
 
 def train_outline(spec: ModelSpec, first_step: int, last_step: int) -> Outline:
     """Outlines a step on packed rows, of a run between two steps."""
-    lengths = spec.shaper().row_lengths(has_inputs=False)
-    rows, members = spec.plan.batch_size, spec.settings.ensemble_inputs
-    return spec.train_outline(packed_signature(lengths, rows, members), first_step, last_step)
+    return spec.train_outline(spec.packed_signature(spec.plan.batch_size), first_step, last_step)
 
 
 def score_outline(spec: ModelSpec) -> Outline:
@@ -43,19 +41,14 @@ def score_outline(spec: ModelSpec) -> Outline:
 
 
 def decode_outline(spec: ModelSpec, decoding: Decoding) -> Outline:
-    network, predict_fn = spec.network, spec.settings.predict_fn
     length = spec.plan.lengths.inputs
     signature = {"inputs": _rows(spec, length)}
-    if decoding.beam_size > 1:
-        return outline(decoding.beam_search(network, decoding.limit), signature)
-    if predict_fn:
-        return outline(UserPrediction(network, predict_fn, "outputs"), signature)
     if decoding.sampler:
-        draws = length if network.model_type == "aligned" else decoding.limit
+        draws = length if spec.network.model_type == "aligned" else decoding.limit
         signature["draws"] = _rows(spec, draws, "float32")
         for name in ("temperature", "top_p"):
             signature[name] = FeatureSpec((("batch", spec.plan.batch_size),), "float32")
-    return outline(Decode(network, decoding.limit, decoding.sampler), signature)
+    return outline(decoding.program(spec, decoding.limit), signature)
 
 
 def _rows(spec: ModelSpec, length: int, dtype: str = "int32") -> FeatureSpec:

@@ -8,8 +8,8 @@ from mtf_model.assembly.spec import ModelSpec
 from mtf_model.config import selectors
 from mtf_model.errors import UsageError, check_flag, is_number
 from mtf_model.graph.decoding.beam import BeamSearch
+from mtf_model.graph.decoding.decode import Decode, UserPrediction
 from mtf_model.graph.decoding.sampling import Sampler
-from mtf_model.graph.network import Network
 from mtf_model.plan import checks, limits
 
 _DEFAULTS = {
@@ -42,9 +42,14 @@ class Decoding:
     limit: int
     early_stopping: bool = False
 
-    def beam_search(self, network: Network, steps: int) -> BeamSearch:
-        options = (self.beam_size, self.n_best, self.alpha, self.early_stopping)
-        return BeamSearch(network, steps, self.limit, *options)
+    def program(self, spec: ModelSpec, steps: int) -> BeamSearch | Decode | UserPrediction:
+        """Returns the program that decodes in this way, for at most `steps` tokens."""
+        if predict_fn := spec.settings.predict_fn:
+            return UserPrediction(spec.network, predict_fn, "outputs")
+        if self.beam_size > 1:
+            options = (self.beam_size, self.n_best, self.alpha, self.early_stopping)
+            return BeamSearch(spec.network, steps, self.limit, *options)
+        return Decode(spec.network, steps, self.sampler)
 
     @property
     def sampler(self) -> Sampler | None:

@@ -89,20 +89,12 @@ class InferenceModel:
         return shaped
 
     def _program(self, mode: str) -> Program:
-        network, predict_fn, how = (
-            self.spec.network,
-            self.spec.settings.predict_fn,
-            self.decoding,
-        )
+        network, predict_fn = self.spec.network, self.spec.settings.predict_fn
         if mode == _Modes.EVAL:
             return TokenMetrics(network)
-        if predict_fn:
-            return UserPrediction(network, predict_fn, "scores" if self.scores else "outputs")
         if self.scores:
-            return Score(network)
-        if how.beam_size > 1:
-            return how.beam_search(network, how.limit)
-        return Decode(network, how.limit, how.sampler)
+            return UserPrediction(network, predict_fn, "scores") if predict_fn else Score(network)
+        return self.decoding.program(self.spec, self.decoding.limit)
 
     def _draws(self, inputs: Any) -> dict[str, Any]:
         if not self.decoding.sampler:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mtf_model.assembly.loaded_model import Job, LoadedModel
 from mtf_model.graph.decoding.beam import length_penalty
-from mtf_model.graph.decoding.decode import Decode, UserPrediction
+from mtf_model.graph.decoding.decode import UserPrediction
 from mtf_model.inference import batching, scoring
 from mtf_model.inference.decoding import Decoding
 from mtf_model.inference.failures import explaining_memory
@@ -162,15 +162,12 @@ def _steps(decoding: Decoding, in_full: bool, input_length: int) -> int:
 def _job(
     model: LoadedModel, decoding: Decoding, group: batching.Group, steps: int, number: int
 ) -> Job:
-    network, predict_fn = model.spec.network, model.spec.settings.predict_fn
-    if decoding.beam_size > 1:
-        return Job(decoding.beam_search(network, steps), group.features())
-    if predict_fn:
-        program = UserPrediction(network, predict_fn, "outputs")
+    program = decoding.program(model.spec, steps)
+    if isinstance(program, UserPrediction):
         return Job(program, group.features(), number, decoding.seed)
-    draws = group.lengths["inputs"] if network.model_type == "aligned" else steps
+    draws = group.lengths["inputs"] if model.spec.network.model_type == "aligned" else steps
     features = {**group.features(), **_sampling_features(group, decoding, draws)}
-    return Job(Decode(network, steps, decoding.sampler), features)
+    return Job(program, features)
 
 
 def _rows(

@@ -28,9 +28,10 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
     is_self = not isinstance(layer, transformer_layers.EncDecAttention)
     if options.positions:
         is_relative = is_self and options.positions == "relative"
-        layer.relative_attention_type = "bias_shared" if is_relative else None
-    is_sparse = (
-        is_self and {"none": 0, "all": 1, "interspersed": block % 2}[options.sparse_attention]
+        transformer_parts.set_relative_attention(layer, "bias_shared" if is_relative else None)
+    is_sparse = is_self and (
+        options.sparse_attention == "all"
+        or (options.sparse_attention == "interspersed" and block % 2 == 1)
     )
     is_rotary = is_self and options.positions == "rotary"
     if is_sparse or options.attention != "dense":
@@ -44,8 +45,7 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
         raise _cannot(layer, "positions" if is_rotary else "attention_bias", options, "projections")
 
     sparsity = Sparsity(options.sparse_window, options.sparse_first_tokens) if is_sparse else None
-    settings = {"options": options, "sparsity": sparsity, "is_self": is_self}
-    layer.__class__ = type(type(layer).__name__, (_Adapted, type(layer)), settings)
+    transformer_parts.mix_in(layer, _Adapted, options=options, sparsity=sparsity, is_self=is_self)
 
 
 def _check_core(layer: Any, option: str, options: Layers, is_self: bool) -> None:
@@ -53,7 +53,8 @@ def _check_core(layer: Any, option: str, options: Layers, is_self: bool) -> None
         raise _cannot(layer, option, options, "call")
     for name in filter(functools.partial(getattr, layer), _DENSE_ONLY):
         raise _cannot(layer, option, options, name)
-    if layer.relative_attention_type not in (None, *["bias", "bias_shared"] * is_self):
+    supported = (None, "bias", "bias_shared") if is_self else (None,)
+    if layer.relative_attention_type not in supported:
         raise _cannot(layer, option, options, "relative_attention_type")
 
 

@@ -56,11 +56,11 @@ class _Loop(mesh_graph.FixedLoop):
         results: Sequence[Any],
         chunks: Any,
     ) -> None:
-        super().__init__(inputs, name="chunks")
+        stacked, *summed = results
+        types = [(mtf.Shape([chunks, *stacked.shape]), stacked.dtype)]
+        super().__init__(inputs, types + [(x.shape, x.dtype) for x in summed], "chunks")
         self.placeholders, self.body, self.results = placeholders, body, results
         self.chunks, self.repeats = chunks, chunks.size
-        shapes = [mtf.Shape([chunks, *results[0].shape]), *(r.shape for r in results[1:])]
-        self._outputs = [mtf.Tensor(self, s, r.dtype) for s, r in zip(shapes, results, strict=True)]
 
     def gradient(self, grad_ys: list[Any]) -> list[Any]:
         (dy,) = grad_ys

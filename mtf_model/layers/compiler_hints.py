@@ -9,13 +9,14 @@ from typing import Any
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
+from mtf_model.compat import mesh_graph
 
-class Marker(mtf.Operation):  # type: ignore[misc]
+
+class Marker(mesh_graph.Operation):
     """Has an output for each input, with the same value."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
-        super().__init__(list(inputs), name=type(self).__name__)
-        self._outputs = [mtf.Tensor(self, x.shape, x.dtype, index=n) for n, x in enumerate(inputs)]
+        super().__init__(inputs, [(x.shape, x.dtype) for x in inputs], type(self).__name__)
 
     def gradient(self, grad_ys: list[Any]) -> list[Any]:
         return grad_ys

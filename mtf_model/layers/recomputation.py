@@ -122,7 +122,7 @@ class Recomputed(Marker):
         offloaded: list[Any],
     ) -> None:
         super().__init__(results)
-        self._inputs = [*results, *read, *saved.values()]
+        self.add_inputs([*read, *saved.values()])
         self.region, self.read, self.region_outputs = region, read, list(outputs)
         self.saved, self.offloaded = list(saved), offloaded
 

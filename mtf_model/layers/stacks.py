@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -78,10 +77,8 @@ class _Stack:
     def _adapt_ends(self, is_float16: bool) -> None:
         stack, options = self._stack, self._options
         if options.positions:
-            is_learned = options.positions == "learned"
-            stack.positional_embedding, stack.sinusoid_positional_embedding = is_learned, False
             longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
-            stack.max_length_dim = mtf.Dimension("max_length", longest) if is_learned else None
+            transformer_parts.set_positions(stack, options.positions == "learned", longest)
         if options.mask_padded_vocabulary and stack.mesh_shape is not None:
             self._pad_vocabulary()
 
@@ -97,8 +94,7 @@ class _Stack:
         if not has_own_fn and (changes_loss or reads_other_logits or is_float16):
             transformer_parts.set_loss_fn(stack, functools.partial(loss.objective, options))
 
-        is_tied = stack.shared_embedding_and_softmax_weights
-        stack.shared_embedding_and_softmax_weights = True  # `Embedding` makes all logits.
+        is_tied = transformer_parts.take_logits_from_embedding(stack)
         transformer_parts.wrap_call(stack, functools.partial(self._call, is_tied))
 
     def _pad_vocabulary(self) -> None:
@@ -107,9 +103,7 @@ class _Stack:
         ways = mtf.tensor_dim_to_mesh_dim_size(
             stack.layout, stack.mesh_shape, stack.input_vocab_dim
         )
-        for name in ("input_vocab_dim", "output_vocab_dim"):
-            if dim := getattr(stack, name):
-                setattr(stack, name, mtf.Dimension(dim.name, math.ceil(dim.size / ways) * ways))
+        transformer_parts.round_up_vocabulary(stack, ways)
 
     def _call(self, is_tied: bool, call: Callable[..., Any], context: Any, *ids: Any) -> Any:
         stack = self._stack
@@ -138,8 +132,9 @@ class _Stack:
                 adapt_attention(layer, options, place // self._per_block)
         if options.chunked_feed_forward:
             self._need("chunked_feed_forward", dense, "a DenseReluDense layer")
+            in_chunks = functools.partial(_in_chunks, options.feed_forward_chunk)
             for layer in dense:
-                layer.call = functools.partial(_in_chunks, layer.call, options.feed_forward_chunk)
+                transformer_parts.wrap_layer_call(layer, in_chunks)
 
     def _adapt_sublayers(self, is_float16: bool) -> None:
         options, layer_stack = self._options, self._stack.layer_stack
@@ -224,7 +219,7 @@ def _name_of(sublayer: Any) -> str:
     return str(getattr(sublayer, "__name__", ""))
 
 
-def _in_chunks(call: Callable[..., Any], size: int, context: Any, x: Any) -> Any:
+def _in_chunks(size: int, call: Callable[..., Any], context: Any, x: Any) -> Any:
     if context.mode == "incremental":
         return call(context, x)
 

@@ -10,6 +10,7 @@ import gin
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
+from mtf_model.compat import mesh_graph
 from mtf_model.errors import UsageError
 
 
@@ -97,7 +98,7 @@ class TiedLayerSpec(LayerSpec):
         found, scope = _surroundings(), f"{tf.get_variable_scope().name}/"
         variables = found.mesh.graph.name_to_variable
         shared = found.tied.setdefault(self.key, {})
-        variables.update({scope + name: variable for name, variable in shared.items()})
+        mesh_graph.alias_variables(found.mesh.graph, {scope + n: v for n, v in shared.items()})
         layer = self.cls(*self.args, **self.kwargs)
         result = self.forward_fn(layer, x) if self.forward_fn else layer(x)
 

@@ -5,12 +5,13 @@ It takes and returns the same features as the original's.
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from mtf_model.assembly.workspace import Workspace
+from mtf_model.compat.estimator_calls import around_train
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.graph.outline import Variables
 from mtf_model.graph.program import signature_of
@@ -66,19 +67,13 @@ def standalone_estimator(
         return training_spec(training, features, spec.settings, params)
 
     estimator = make_estimator(model_fn, spec.settings, directory.path, spec.plan.batch_size)
-    train = estimator.train
 
-    def train_to_a_known_step(
-        input_fn: Any,
-        hooks: Any = None,
-        steps: int | None = None,
-        max_steps: int | None = None,
-        saving_listeners: Any = None,
-    ) -> Any:
+    @contextlib.contextmanager
+    def noting_the_last_step(steps: int | None, max_steps: int | None) -> Iterator[None]:
         with quiet_loggers(), contextlib.ExitStack() as call.cleanup:
             call.steps, call.max_steps = steps, max_steps
-            return train(input_fn, hooks, steps, max_steps, saving_listeners)
+            yield
 
-    # The schedule needs to know where a run ends, and Estimator forbids subclasses to override.
-    estimator.train = train_to_a_known_step
+    # The learning rate schedule needs to know where a run ends.
+    around_train(estimator, noting_the_last_step)
     return estimator

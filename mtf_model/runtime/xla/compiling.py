@@ -9,10 +9,14 @@ import numpy as np
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch, dimensions_of
 from mtf_model.graph.stages.pieces import Piece, pieces_of
-from mtf_model.layers.compiler_hints import ToHost
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.xla import cache
-from mtf_model.runtime.xla.lowering.programs import lower_inference, lower_piece, lower_training
+from mtf_model.runtime.xla.lowering.programs import (
+    lower_inference,
+    lower_piece,
+    lower_training,
+    offloads_activations,
+)
 from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.stacking import Stacks
 from mtf_model.runtime.xla.weight_forms import Forms
@@ -37,7 +41,7 @@ def compile_training(
 
         results = (_shardings(arguments[0]), placement.everywhere)
         jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
-        offloads = any(isinstance(operation, ToHost) for operation, _ in outline.operations)
+        offloads = offloads_activations(outline, placement)
         options = _SPARING_MEMORY if offloads and placement.platform == "tpu" else None
         return cache.compiled(jitted.lower(*arguments), options), stacks
 

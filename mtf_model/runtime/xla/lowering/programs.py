@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -52,6 +52,21 @@ class _Array:
         return jax.ShapeDtypeStruct(shape, first.dtype, sharding=self.sharding)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Finished:
+    """A translated program, ready to be traced.
+
+    Attributes:
+        function: Its nodes, with each run of equal blocks as one.
+        cache_key: Equal for two programs only if they lower to the same StableHLO.
+        has_64_bits: Whether any value needs JAX's 64-bit mode.
+    """
+
+    function: Function
+    cache_key: Hashable
+    has_64_bits: bool
+
+
 @without_collecting()
 def lower_training(
     outline: Outline, placement: Placement, settings: Settings
@@ -60,9 +75,7 @@ def lower_training(
     assignments = [
         op for op, _ in mesh_graph.walk(outline.graph.operations) if isinstance(op, mtf.Assign)
     ]
-    offloads = placement.platform != "cpu" and any(
-        isinstance(operation, ToHost) for operation, _ in outline.operations
-    )
+    offloads = offloads_activations(outline, placement)
     lowering = _Lowering(outline, placement, rules.rule_for, offloads)
     translation, before = lowering.translation, lowering.variables()
     with lowering.translating():
@@ -70,19 +83,26 @@ def lower_training(
     after = translation.state
     updates = {after[name]: value for name, value in before.items() if after[name] is not value}
     shortest_scan = _shortest_scan(outline, placement, settings.scan_layers, offloads)
-    function = lowering.finish(
+    finished = lowering.finish(
         [*before.values()], [*after.values(), *outputs.values()], updates, shortest_scan
     )
 
     name_of = {value: name for name, value in before.items()}
-    scanned = [[name_of[v] for v in group] for group in stacks_for(function, [*name_of])]
+    groups = stacks_for(finished.function, [*name_of])
+    scanned = [[name_of[value] for value in group] for group in groups]
     stacks = Stacks.of(outline.variables, scanned, settings.autostack and placement.mesh.size > 1)
     buffers = {
         buffer: _Array([before[name] for name in names], stacks.sharding(buffer, placement))
         for buffer, names in stacks.members.items()
     }
     updated = {b: _Array([after[name] for name in names]) for b, names in stacks.members.items()}
-    return lowering.exported(function, (buffers,), (updated, _arrays(outputs))), stacks
+    return lowering.exported(finished, (buffers,), (updated, _arrays(outputs))), stacks
+
+
+def offloads_activations(outline: Outline, placement: Placement) -> bool:
+    """Returns whether a train step moves activations to host memory, as it never does on a CPU."""
+    is_asked_for = any(isinstance(operation, ToHost) for operation, _ in outline.operations)
+    return is_asked_for and placement.platform != "cpu"
 
 
 def _shortest_scan(
@@ -133,9 +153,9 @@ def lower_inference(
             f"quantize={quantize!r} applies to weights of two dimensions, and this model "
             "multiplies by none, as an ensemble does not. Leave it out."
         )
-    function = lowering.finish([*forms.values()], [*outputs.values()])
+    finished = lowering.finish([*forms.values()], [*outputs.values()])
     weights = {f.key: _Array([v], placement.of_variable(v.type.dims)) for f, v in forms.items()}
-    exported = lowering.exported(function, (weights,), _arrays(outputs))
+    exported = lowering.exported(finished, (weights,), _arrays(outputs))
     return exported, {form.key: form for form in forms}
 
 
@@ -168,11 +188,11 @@ def lower_piece(outline: Outline, piece: Piece, placement: Placement) -> jax.exp
         n: _Array([before[n]], placement.of_variable(before[n].type.dims)) for n in piece.variables
     }
     arguments = {n: _Array([v], placement.of_tensor(v.type.dims)) for n, v in taken.items()}
-    function = lowering.finish(
+    finished = lowering.finish(
         [*(before[name] for name in state), *taken.values()],
         [value for group in results for value in group.values()],
     )
-    return lowering.exported(function, (state, arguments), tuple(map(_arrays, results)))
+    return lowering.exported(finished, (state, arguments), tuple(map(_arrays, results)))
 
 
 def _arrays(values: Mapping[str, Value]) -> dict[str, _Array]:
@@ -236,21 +256,23 @@ class _Lowering:
         results: list[Value],
         updates: Mapping[Value, Value] | None = None,
         shortest_scan: int | None = None,
-    ) -> Function:
-        """Returns the function of these arguments and the common ones, with its blocks shared."""
+    ) -> _Finished:
+        """Returns the program that takes these arguments, then the batch, the step and the seed."""
         arguments = [*arguments, *self.batch.values(), self._step, self._seed]
         function = self.translation.function(arguments, results, updates)
-        self._key = (digest(function), shortest_scan, self._target)
+        cache_key = (digest(function), shortest_scan, self._target)
         calls = {node.call for node in all_nodes(function)}
-        self._has_64_bits = any(t.dtype.endswith("64") for call in calls for t in call.outputs)
-        if self._target.offloads:  # The TPU's compiler is only known to offload written-out layers.
-            return function
-        return with_repeats(ordered(function, for_a_scan=bool(shortest_scan)), shortest_scan)
+        has_64_bits = any(t.dtype.endswith("64") for call in calls for t in call.outputs)
+        if (
+            not self._target.offloads
+        ):  # The TPU's compiler is only known to offload unrolled layers.
+            function = with_repeats(ordered(function, bool(shortest_scan)), shortest_scan)
+        return _Finished(function, cache_key, has_64_bits)
 
     def exported(
-        self, function: Function, arguments: tuple[Any, ...], results: Any
+        self, finished: _Finished, arguments: tuple[Any, ...], results: Any
     ) -> jax.export.Exported:
-        """Returns the finished function, between two trees of `_Array`s, by way of the cache."""
+        """Returns the StableHLO, cached. `arguments` and `results` are trees of `_Array`s."""
         placement = self._placement
         batch = {n: _Array([v], placement.of_feature(v.type.dims)) for n, v in self.batch.items()}
         counters = [_Array([value], placement.everywhere) for value in (self._step, self._seed)]
@@ -261,12 +283,12 @@ class _Lowering:
             scope = Scope()
             jax.tree.map(lambda a, array: scope.bind(a.values, array), arguments, arrays)
             with jax.sharding.use_abstract_mesh(placement.abstract_mesh):
-                scope.run(function)
+                scope.run(finished.function)
                 return jax.tree.map(lambda array: scope.read(array.values), results)
 
         def lower() -> jax.export.Exported:
             platform = _EXPORT_PLATFORMS.get(placement.platform, placement.platform)
-            with jax.enable_x64(self._has_64_bits):
+            with jax.enable_x64(finished.has_64_bits):
                 return jax.export.export(
                     jax.jit(program, keep_unused=True),
                     platforms=[platform],
@@ -274,4 +296,4 @@ class _Lowering:
                 )(*abstract)
 
         interface = (abstract, jax.tree.structure(results))
-        return cache.lowered(repr((self._key, interface)), lower)
+        return cache.lowered(repr((finished.cache_key, interface)), lower)

@@ -40,9 +40,13 @@ def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
 class Scope:
     """The array, or the row of a stack, that holds each value so far."""
 
-    def __init__(self, outer: "Scope | None" = None) -> None:
-        self._arrays: dict[Value, Any] = dict(outer._arrays) if outer else {}
-        self._rows: dict[Value, tuple[_Stack, int]] = dict(outer._rows) if outer else {}
+    def __init__(
+        self,
+        arrays: Mapping[Value, Any] | None = None,
+        rows: Mapping[Value, tuple[_Stack, int]] | None = None,
+    ) -> None:
+        """Copies the bindings of an enclosing scope, if they are given."""
+        self._arrays, self._rows = dict(arrays or {}), dict(rows or {})
 
     def bind(self, group: Sequence[Value], array: Any) -> None:
         """Takes the array of one value, or the stack of several."""
@@ -70,10 +74,11 @@ class Scope:
 
     def call(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
         """Runs a function in a scope of its own, within this one."""
-        inner = Scope(self)
-        inner._arrays.update(zip(function.arguments, arguments, strict=True))
+        inner = Scope(self._arrays, self._rows)
+        for argument, array in zip(function.arguments, arguments, strict=True):
+            inner.bind([argument], array)
         inner.run(function)
-        return [*map(inner._array, function.results)]
+        return [inner.read([result]) for result in function.results]
 
     def _array(self, value: Value) -> Any:
         if value.constant is not None:
@@ -126,7 +131,7 @@ class Scope:
                 scope.bind([values[place] for place in group], array)
 
         def after(function: Function, state: Sequence[Any]) -> Scope:
-            scope = Scope(self)
+            scope = Scope(self._arrays, self._rows)
             unpack(scope, function.arguments, state)
             scope.run(function)
             return scope
