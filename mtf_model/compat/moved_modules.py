@@ -33,6 +33,7 @@ _NEW_PATHS = {
     "graph.sampling": "graph.decoding.sampling",
     "hub": "system.hub",
     "importing": "convert.importing",
+    "layers.loss": "graph.objectives.cross_entropy",
     "layers.markers": "layers.compiler_hints",
     "notices": "system.notices",
     "progress": "system.progress",

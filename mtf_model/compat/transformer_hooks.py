@@ -19,20 +19,22 @@ from mtf_model.compat.replacing import replaced
 join_inputs_and_targets = mtf_utils._dynamic_text2self
 
 
-def watching_loss(
-    stack: Any, watch: Callable[[Any, Any], None]
+def diverting_loss(
+    stack: Any, receive: Callable[[Any, Any, Any], None]
 ) -> contextlib.AbstractContextManager[None]:
-    """Calls `watch(logits, targets)` with what a Unitransformer computes its objective from.
+    """Hands a Unitransformer's loss to `receive(logits, targets, loss)`, and not to its caller.
 
-    For an ensemble these are each member's logits, where `call_simple` returns their mixture.
+    The loss that `call_simple` returns is then only the layers' auxiliary losses. For an ensemble,
+    `receive` gets each member's logits, whereas `call_simple` returns their mixture.
     """
     compute = stack._compute_loss
 
-    def compute_and_watch(context: Any, logits: Any, targets: Any, vocab_dim: Any) -> Any:
-        watch(logits, targets)
-        return compute(context, logits, targets, vocab_dim)
+    def compute_and_divert(context: Any, logits: Any, targets: Any, vocab_dim: Any) -> Any:
+        loss = compute(context, logits, targets, vocab_dim)
+        receive(logits, targets, loss)
+        return mtf.zeros_like(loss)
 
-    return replaced(stack, "_compute_loss", compute_and_watch)
+    return replaced(stack, "_compute_loss", compute_and_divert)
 
 
 def editing_logits(

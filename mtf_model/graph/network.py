@@ -12,9 +12,9 @@ from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.compat import transformer_hooks
 from mtf_model.config.bindings import Bindings
+from mtf_model.graph.objectives import cross_entropy
 from mtf_model.layers import stacks
 from mtf_model.layers.cuts import Cuts
-from mtf_model.layers.loss import note_whole_batch
 from mtf_model.layers.options import Layers, bound_options
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import Precision
@@ -65,8 +65,13 @@ class Network:
         is_masked = all(options.mask_padded_vocabulary for options in self.options)
         return min(self.input_vocab_size, self.output_vocab_size) if is_masked else None
 
-    def build(self, cuts: Cuts | None = None) -> Any:
-        """Returns a new `Bitransformer` or `Unitransformer`."""
+    def build(self, cuts: Cuts | None = None, whole_targets: Any = None) -> Any:
+        """Returns a new `Bitransformer` or `Unitransformer`.
+
+        Args:
+            cuts: Marks where each layer begins, for a pipeline.
+            whole_targets: The whole batch's targets, if the model will be given only a microbatch.
+        """
         model = mtf_utils.build_model(
             self.model_type,
             self.input_vocab_size,
@@ -74,26 +79,10 @@ class Network:
             self.layout_rules,
             self.mesh_shape,
         )
-        return stacks.adapt(model, cuts, self.precision.activations == "float16")
-
-    def losses(
-        self, features: Features, whole: Features, microbatches: int, cuts: Cuts | None = None
-    ) -> dict[str, Any]:
-        """Returns a microbatch's share of the `objective`, `cross_entropy` and `target_tokens`.
-
-        `whole` is the batch that it is a part of. Both are `joined`.
-        """
-        model = self.build(cuts)
-        sums: dict[str, Any] = {}
-
-        def measure(logits: Any, targets: Any) -> None:
-            nats, counts = self.cross_entropy(logits, targets)
-            sums.update(cross_entropy=mtf.reduce_sum(nats), target_tokens=mtf.reduce_sum(counts))
-
-        note_whole_batch(decoder_of(model), whole["targets"])
-        with transformer_hooks.watching_loss(decoder_of(model), measure):
-            _, objective = self.forward(model, features, "train", microbatches)
-        return {"objective": mtf.to_float(objective), **sums}
+        is_float16 = self.precision.activations == "float16"
+        stacks.adapt(model, cuts, is_float16)
+        cross_entropy.install(decoder_of(model), self.options[-1], is_float16, whole_targets)
+        return model
 
     def joined(self, features: Features) -> Features:
         """Returns the features as this model type reads them: one sequence, if it has only one."""

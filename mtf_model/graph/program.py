@@ -10,7 +10,6 @@ import numpy as np
 from mtf_model.compat import transformer_hooks
 from mtf_model.config.bindings import Bindings
 from mtf_model.graph.network import Features
-from mtf_model.layers.cuts import Cuts
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.partition import Layer
 from mtf_model.plan.precision import Precision
@@ -82,10 +81,6 @@ class Model(Protocol):
     def tokens_before_masked_padding(self) -> int | None: ...
 
     def joined(self, features: Features) -> Features: ...
-
-    def losses(
-        self, features: Features, whole: Features, microbatches: int, cuts: Cuts | None = None
-    ) -> dict[str, Any]: ...
 
 
 class Program(Protocol):

@@ -11,9 +11,16 @@ import tensorflow.compat.v1 as tf
 from mtf_model.errors import UsageError
 from mtf_model.graph.loss_scale import LossScale
 from mtf_model.graph.network import Features
+from mtf_model.graph.objectives.cross_entropy import cross_entropy
+from mtf_model.graph.objectives.microbatch import TransformerLosses
 from mtf_model.graph.program import Built, Model
 from mtf_model.graph.schedule import Schedule
+from mtf_model.layers.cuts import Cuts
 from mtf_model.plan.settings import Settings
+
+# Takes the network, a microbatch's features, the whole batch's, the number of microbatches, and a
+# pipeline's cuts. Returns the microbatch's share of the `objective`, and of the sums to log.
+Losses = Callable[[Any, Features, Features, int, Cuts | None], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +29,17 @@ class TrainStep:
 
     Its outputs are scalars: `objective`, `learning_rate`, `gradient_norm`, `target_tokens`, and
     `cross_entropy` summed over those tokens. In float16 there are also `loss_scale` and `skipped`.
+    An objective's own metrics are named `objective/NAME`.
 
     Attributes:
         optimizer: Called with `learning_rate=`; returns an `mtf.optimize.Optimizer`.
+        microbatches: The number of parts of the batch, for gradient accumulation.
         variable_filter: A regex or a predicate that picks the `mtf.Variable`s to train.
         clip_gradient_norm: The gradients are scaled down to at most this global norm.
     """
 
     network: Model
+    losses: Losses
     schedule: Schedule
     optimizer: Callable[..., Any]
     microbatches: int = 1
@@ -44,8 +54,12 @@ class TrainStep:
         microbatches: int,
         first_step: int,
         last_step: int | None,
+        losses: Losses | None = None,
     ) -> "TrainStep":
-        """Returns the program for a run over these steps, which its schedule depends on."""
+        """Returns the program for a run over these steps, which its schedule depends on.
+
+        `losses` is for a network that is not a transformer, and so takes no `settings.loss_fn`.
+        """
         optimizer = settings.optimizer or mtf.optimize.AdafactorOptimizer
         rule = settings.learning_rate_schedule
         if rule is None:
@@ -53,6 +67,7 @@ class TrainStep:
         schedule = Schedule(rule, first_step, last_step)
         return cls(
             network,
+            losses or TransformerLosses(settings.loss_fn or cross_entropy),
             schedule,
             optimizer,
             microbatches,
@@ -66,7 +81,7 @@ class TrainStep:
         graph, scale = targets.graph, LossScale.of(targets.mesh, self.network.precision)
 
         def losses(microbatch: Features) -> dict[str, Any]:
-            sums = self.network.losses(microbatch, whole, self.microbatches)
+            sums = self.losses(self.network, microbatch, whole, self.microbatches, None)
             return {"loss": scale.scaled(sums["objective"]) if scale else sums["objective"], **sums}
 
         if self.microbatches > 1:

@@ -11,7 +11,7 @@ from mesh_tensorflow.transformer import transformer, transformer_layers
 
 from mtf_model.compat import mesh_graph, transformer_parts
 from mtf_model.errors import UsageError
-from mtf_model.layers import branches, loss
+from mtf_model.layers import branches
 from mtf_model.layers.attention import adapt_attention
 from mtf_model.layers.chunks import map_chunks
 from mtf_model.layers.cuts import Cuts
@@ -43,7 +43,7 @@ def adapt(model: Any, cuts: Cuts | None = None, is_float16: bool = False) -> Any
     Args:
         model: The model.
         cuts: Is told where each layer begins, for a pipeline.
-        is_float16: Whether activations are float16, in which plain norms and losses overflow.
+        is_float16: Whether activations are float16, in which Mesh TensorFlow's norms overflow.
     """
     if not hasattr(model, "encoder"):
         _Stack(model, cuts, is_float16)
@@ -67,33 +67,20 @@ class _Stack:
         if self._options == Layers() and not cuts and not is_float16:
             return
         self._per_block = stack.layer_stack.num_layers // max(1, self._blocks)
-        self._adapt_ends(is_float16)
+        self._adapt_ends()
         self._adapt_layers()
         self._adapt_sublayers(is_float16)
 
     def initializing(self) -> Any:
         return initializing(self._options, self._blocks)
 
-    def _adapt_ends(self, is_float16: bool) -> None:
+    def _adapt_ends(self) -> None:
         stack, options = self._stack, self._options
         if options.positions:
             longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
             transformer_parts.set_positions(stack, options.positions == "learned", longest)
         if options.mask_padded_vocabulary and stack.mesh_shape is not None:
             self._pad_vocabulary()
-
-        has_own_fn, has_denominator = transformer_parts.own_objective(stack)
-        changes_loss = options.loss != "mesh" or options.float32_loss is not None
-        if (has_own_fn and changes_loss) or (has_denominator and options.loss != "mesh"):
-            raise UsageError(
-                f"Layers.loss={options.loss!r} and float32_loss={options.float32_loss} cannot "
-                f"apply with Unitransformer.{'loss_fn' if has_own_fn else 'loss_denominator'}. "
-                "Leave out one or the other."
-            )
-        reads_other_logits = options.mask_padded_vocabulary or options.gather_logits
-        if not has_own_fn and (changes_loss or reads_other_logits or is_float16):
-            transformer_parts.set_loss_fn(stack, functools.partial(loss.objective, options))
-
         is_tied = transformer_parts.take_logits_from_embedding(stack)
         transformer_parts.wrap_call(stack, functools.partial(self._call, is_tied))
 

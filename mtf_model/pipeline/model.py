@@ -163,7 +163,8 @@ class PipelineModel:
     def _outline(self, examples: Arrays, last_step: int) -> Outline:
         settings, plan = self._settings, self._plan
         microbatches = settings.microbatches or plan.enough_microbatches()
-        step = TrainStep.of(self._network(examples), settings, microbatches, 0, last_step)
+        network = self._network(examples)
+        step = TrainStep.of(network, settings, microbatches, 0, last_step, ListNetwork.losses)
         signature = signature_of(examples.at([0] * plan.batch_size))
         return training_outline(step, signature, plan.stages, settings.partition)
 

@@ -18,7 +18,7 @@ from mtf_model.graph.loss_scale import LossScale
 from mtf_model.graph.network import Features
 from mtf_model.graph.outline import Outline, outline
 from mtf_model.graph.program import Built, FeatureSpec, Model, Signature, Staging
-from mtf_model.graph.train import TrainStep, squared_norm
+from mtf_model.graph.train import Losses, TrainStep, squared_norm
 from mtf_model.layers.compiler_hints import Marker
 from mtf_model.layers.cuts import Cuts, LayerStart
 from mtf_model.plan import partition
@@ -34,7 +34,7 @@ def training_outline(
     """Returns the outline of a step, cut into stages if there are several."""
     if stages == 1:
         return outline(step, signature)
-    survey = outline(_Survey(step.network), signature).built.staging
+    survey = outline(_Survey(step.network, step.losses), signature).built.staging
     assert survey is not None
     boundaries = partition.boundaries(survey.layers, stages, "parameters" if how is None else how)
     pipelined = PipelinedStep(**vars(step), boundaries=boundaries)
@@ -53,10 +53,11 @@ class _Survey:
     """The program that only finds a model's layers."""
 
     network: Model
+    losses: Losses
 
     def build(self, features: Features) -> Built:
         joined = self.network.joined(features)
-        sums = self.network.losses(joined, joined, 1, Cuts())
+        sums = self.losses(self.network, joined, joined, 1, Cuts())
         return Built(sums, staging=Staging(_layers(joined["targets"].graph)[0]))
 
 
@@ -78,7 +79,8 @@ class PipelinedStep(TrainStep):
         whole = self.network.joined({n: x for n, x in features.items() if n != MICROBATCH})
         graph, scale = index.graph, LossScale.of(index.mesh, self.network.precision)
         microbatch = {name: self._select(x, index) for name, x in whole.items()}
-        sums = self.network.losses(microbatch, whole, self.microbatches, Cuts(self.boundaries))
+        cuts = Cuts(self.boundaries)
+        sums = self.losses(self.network, microbatch, whole, self.microbatches, cuts)
         loss = scale.scaled(sums["objective"]) if scale else sums["objective"]
         sums = {name: Summed(value).outputs[0] for name, value in sums.items()}
 

@@ -1,0 +1,95 @@
+"""The default objective: cross-entropy, with label smoothing and z-loss.
+
+Mesh TensorFlow computes it inside a `Unitransformer`, unless `Layers` or float16 call for another
+denominator or precision. Either way it is vocabulary-parallel: each device sums over its own slice
+of the logits.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import transformer
+
+from mtf_model.compat import transformer_parts
+from mtf_model.errors import UsageError
+from mtf_model.layers.embedding import real_tokens
+from mtf_model.layers.options import Layers
+
+if TYPE_CHECKING:
+    from mtf_model.graph.objectives.microbatch import Microbatch
+
+
+def cross_entropy(batch: "Microbatch") -> Any:
+    """Returns the microbatch's share of the model's own loss."""
+    return batch.forward().cross_entropy
+
+
+def install(stack: Any, options: Layers, is_float16: bool, whole_targets: Any = None) -> None:
+    """Gives a new `Unitransformer` our cross-entropy, where Mesh TensorFlow's would not do.
+
+    Args:
+        stack: The stack that produces the logits.
+        options: That stack's `Layers`.
+        is_float16: Whether activations are float16, in which a batch's summed loss overflows.
+        whole_targets: The whole batch's targets, if the stack will be given only a microbatch.
+    """
+    has_own_fn, has_denominator = transformer_parts.own_objective(stack)
+    changes_loss = options.loss != "mesh" or options.float32_loss is not None
+    if (has_own_fn and changes_loss) or (has_denominator and options.loss != "mesh"):
+        raise UsageError(
+            f"Layers.loss={options.loss!r} and float32_loss={options.float32_loss} cannot "
+            f"apply with Unitransformer.{'loss_fn' if has_own_fn else 'loss_denominator'}. "
+            "Leave out one or the other."
+        )
+    changes_logits = options.mask_padded_vocabulary or options.gather_logits
+    if not has_own_fn and (changes_loss or changes_logits or is_float16):
+        transformer_parts.set_loss_fn(stack, functools.partial(_loss, options, whole_targets))
+
+
+def token_weights(stack: Any, targets: Any) -> Any:
+    """Returns float32 1 for each target token that is trained on, and 0 for padding and prompts."""
+    counts = mtf.greater(targets, 0)
+    if stack.loss_on_targets_only:
+        counts = mtf.logical_and(
+            counts, mtf.logical_not(transformer.delimited_lm_inputs_mask(targets))
+        )
+    return mtf.to_float(counts)
+
+
+def token_count(stack: Any, targets: Any) -> Any:
+    """Returns the denominator of a mean over target tokens, which is at least 1.
+
+    For an ensemble it is the count for one member. As in Mesh TensorFlow, the objective is then
+    the sum of the members' means.
+    """
+    weights = token_weights(stack, targets)
+    members = stack.ensemble_dim.size if stack.ensemble_dim in weights.shape.dims else 1
+    return mtf.maximum(mtf.reduce_sum(weights) / members, 1.0)
+
+
+def _loss(
+    options: Layers, whole_targets: Any, stack: Any, context: Any, logits: Any, targets: Any, _: Any
+) -> Any:
+    """Returns a float32 scalar. From `stack` on, the arguments are those of a stack's `loss_fn`."""
+    is_mean = options.loss == "masked_mean"
+    in_float32 = options.float32_loss
+    if in_float32 is None:
+        in_float32 = is_mean or logits.dtype == tf.float16
+    logits = mtf.to_float(logits) if in_float32 else logits
+    vocab = logits.shape.dims[-1]
+
+    wanted = mtf.one_hot(mtf.maximum(targets, 0), vocab, dtype=logits.dtype)
+    if smoothing := stack.label_smoothing:
+        spread = 1 / vocab.size
+        if options.mask_padded_vocabulary:
+            is_real = mtf.cast(real_tokens(stack, vocab, logits.mesh), logits.dtype)
+            spread = is_real / (stack.output_vocab_size_unpadded - 1)
+        wanted = wanted * (1 - smoothing) + spread * smoothing
+    z_loss = stack.z_loss if context.train else 0.0
+    nats = mtf.layers.softmax_cross_entropy_with_logits(logits, wanted, vocab, z_loss)
+    total = mtf.reduce_sum(mtf.to_float(nats) * token_weights(stack, targets))
+    if is_mean:
+        return total / token_count(stack, whole_targets or targets)
+    return total / stack.loss_denominator(targets, context.num_microbatches)
