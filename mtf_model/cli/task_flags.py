@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from mtf_model.cli import data_flags
-from mtf_model.cli.model_flags import refuse
+from mtf_model.cli.model_flags import import_module, refuse
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.files.examples import list_files
 from mtf_model.data.files.reading import NAMES
@@ -23,7 +23,10 @@ def add_examples(parser: ArgumentParser) -> Any:
         "--data", nargs="+", action="extend", metavar="FILE", help=data_flags.DATA_HELP
     )
     source.add_argument("--task", metavar="NAME", help="A seqio task or mixture")
-    group.add_argument("--split", help="The split of --task. Default: train, or else validation")
+    source.add_argument("--mixture", metavar="FILE", help="A JSON or TOML file of sources to mix")
+    group.add_argument(
+        "--split", help="The split of --task or --mixture. Default: train, or else validation"
+    )
     data_flags.add_reading(group)
     add_holdout(group)
     return group
@@ -57,7 +60,7 @@ def add_metrics(parser: Any) -> None:
 
 
 def training_task(flags: Namespace) -> Any:
-    if flags.data and not validates(flags):
+    if flags.data and not flags.validation and flags.validation_share is None:
         refuse(
             flags,
             ("validate_every", "metrics", "patience", "best_metric"),
@@ -66,16 +69,23 @@ def training_task(flags: Namespace) -> Any:
     return task_of(flags, train=flags.data, validation=flags.validation)
 
 
-def validates(flags: Namespace) -> bool:
-    """Whether the flags of `train` give data to validate on."""
-    return bool(flags.validation) or flags.validation_share is not None
+def validates(task: Any) -> bool:
+    """Whether what `training_task` returned has data that the user gave to validate on."""
+    return not isinstance(task, str) and "validation" in task.splits
 
 
 def task_of(flags: Namespace, **files: Any) -> Any:
-    """Returns the name of --task, or a task made of the files and named after the first."""
+    """Returns the name of --task, the --mixture, or a task of the files, named after the first."""
     if flags.task:
         refuse(flags, _OF_DATA, "applies to --data, and not to --task")
         return flags.task
+    if flags.mixture is not None:
+        refuse(flags, _OF_DATA, "applies to --data, and a mixture's file sets it for each source")
+        from mtf_model.data.tasks import find_mixture
+
+        for module in flags.module_import:  # It may register a task that the file names.
+            import_module(module)
+        return find_mixture(flags.mixture)
     refuse(flags, ("split",), "applies to --task, and not to --data")
     reading = data_flags.reading_of(flags)
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)

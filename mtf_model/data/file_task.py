@@ -64,7 +64,7 @@ class FileTask:
                 "has two columns. Choose one with --columns."
             )
         self._name = name
-        self.sides = ["inputs"] * any(with_inputs.values()) + ["targets"]
+        self.sides = ["inputs", "targets"] if any(with_inputs.values()) else ["targets"]
         self.metrics = parse_metrics(metrics)
 
     @property
@@ -92,6 +92,13 @@ class FileTask:
 
     def postprocess_fn(self, text: Any, **context: Any) -> Any:
         return all_answers(text, **context)
+
+    def with_reading(self, reading: Reading) -> "FileTask":
+        """Returns a task of the same name and data that reads it in another way."""
+        files = {k: v for k, v in self.files.items() if not self.holdout or k != "validation"}
+        return FileTask(
+            self.name, files, reading, self.metrics, self.vocabularies, self.objective, self.holdout
+        )
 
     def examples(self, split: str) -> Iterator[Example]:
         """Yields a split's examples, and then says how they were read."""
@@ -128,6 +135,13 @@ def all_answers(text: Any, example: Any = None, is_target: bool = False) -> Any:
     if is_target and len(example["answers"]) > 1:
         return [a.decode() if isinstance(a, bytes) else a for a in example["answers"]]
     return text
+
+
+def check_name(name: Any) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.:#]+", name):
+        raise UsageError(
+            f"name={name!r} is not a name that seqio accepts. Use letters, digits, '_' and '.'."
+        )
 
 
 def register_task(
@@ -172,10 +186,7 @@ def register_task(
     files = {split: given for split, given in splits.items() if given is not None}
     if not files:
         raise UsageError(f"The task {name!r} has no data. Give train=, validation= or test=.")
-    if not isinstance(name, str) or not re.fullmatch(r"[\w.:#]+", name):
-        raise UsageError(
-            f"name={name!r} is not a name that seqio accepts. Use letters, digits, '_' and '.'."
-        )
+    check_name(name)
     from mtf_model.data.seqio_file_task import SeqioFileTask
 
     vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)

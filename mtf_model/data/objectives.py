@@ -1,7 +1,7 @@
 """Pre-training on plain text, with t5's own preprocessors."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,18 @@ from mtf_model.vocabulary.vocabularies import Vocabularies
 _SPANS = {"noise_density": 0.15, "mean_noise_span_length": 3.0}
 
 
-def as_seqio_task(task: Any, vocabularies: Vocabularies, lengths: Lengths, model_type: str) -> Any:
-    """Returns a file task that has an objective as a plain seqio task, for one model."""
+class ObjectiveTask(seqio.Task):  # type: ignore[misc]
+    """A seqio task over plain text. `text_of` returns a split's lines, which it reads once."""
+
+    def __init__(self, text_of: Callable[[str], ExampleStore], *args: Any) -> None:
+        super().__init__(*args)
+        self.text_of = text_of
+
+
+def as_seqio_task(
+    task: Any, vocabularies: Vocabularies, lengths: Lengths, model_type: str
+) -> ObjectiveTask:
+    """Returns a file task that has an objective as a seqio task, for one model."""
     if (task.objective == "lm") != (model_type == "lm") or model_type == "aligned":
         raise UsageError(
             f"objective={task.objective!r} does not suit model_type={model_type!r}. 'lm' goes with "
@@ -55,7 +65,8 @@ def as_seqio_task(task: Any, vocabularies: Vocabularies, lengths: Lengths, model
 
     tokenize = functools.partial(seqio.preprocessors.tokenize, copy_pretokenized=False)
     sides = ["targets"] if task.objective == "lm" else ["inputs", "targets"]
-    return seqio.Task(
+    return ObjectiveTask(
+        store_of,
         task.name,
         seqio.FunctionDataSource(lines, task.splits),
         {side: seqio.Feature(for_seqio(vocabularies.targets)) for side in sides},

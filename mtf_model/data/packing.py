@@ -21,9 +21,7 @@ def pack(examples: Sequence[Tokens], lengths: Mapping[str, int]) -> list[list[To
 
 def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> list[list[int]]:
     """Returns the numbers of each row's examples, given their sizes in the order of `lengths`."""
-    # Mesh TensorFlow's `delimited_lm` numbers a row's examples from 1, below the targets' length.
-    capacity = [*lengths.values(), max(1, lengths["targets"] - 1)]
-    room = np.tile(capacity, (len(sizes), 1))
+    room = np.tile(_capacity(lengths), (len(sizes), 1))
     rows: list[list[int]] = []
     for number, size in enumerate(sizes):
         needed = [*size, 1]
@@ -33,6 +31,37 @@ def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> lis
             rows.append([])
         rows[place].append(number)
     return rows
+
+
+def examples_by_row(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[np.ndarray]:
+    """Returns how many examples `first_fit` puts in each row of each window.
+
+    The windows are packed side by side, so many take little longer than one.
+
+    Args:
+        windows: The sizes of each one's examples, [examples, features in the order of `lengths`].
+    """
+    capacity, longest = _capacity(lengths), max(map(len, windows))
+    dtype = np.min_scalar_type(max(capacity))
+    # A short window is filled up with examples that need no room, and so are not counted.
+    needed = np.zeros((longest, len(capacity), len(windows), 1), dtype)
+    for number, sizes in enumerate(windows):
+        needed[: len(sizes), :-1, number, 0] = sizes
+        needed[: len(sizes), -1, number] = 1
+    room = np.empty((len(capacity), len(windows), longest), dtype)
+    room.T[:] = capacity
+    each, opened = np.arange(len(windows)), 0
+    for example in needed:
+        places = (room[:, :, : opened + 1] >= example).all(axis=0).argmax(axis=1)
+        room[:, each, places] -= example[:, :, 0]
+        opened = max(opened, int(places.max()) + 1)
+    return [counts[counts > 0].astype(np.int64) for counts in capacity[-1] - room[-1]]
+
+
+def _capacity(lengths: Mapping[str, int]) -> list[int]:
+    """Returns the most that a row can hold of each feature's tokens, and then of examples."""
+    # Mesh TensorFlow's `delimited_lm` numbers a row's examples from 1, below the targets' length.
+    return [*lengths.values(), max(1, lengths["targets"] - 1)]
 
 
 def packed_batch(rows: Sequence[Row], lengths: Mapping[str, int]) -> dict[str, np.ndarray]:

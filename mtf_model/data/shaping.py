@@ -29,15 +29,11 @@ class Shaper:
         """Returns the length of each feature in a row of shaped examples."""
         inputs, targets = self.lengths.inputs, self.lengths.targets
         if self.model_type == "lm":
-            return {"targets": targets + inputs * has_inputs}
+            return {"targets": targets + inputs if has_inputs else targets}
         return {"inputs": inputs, "targets": inputs if self.model_type == "aligned" else targets}
 
     def shape(self, example: Tokens) -> Tokens:
-        if "inputs" not in example and self.model_type != "lm":
-            raise UsageError(
-                f"model_type={self.model_type!r} needs inputs and targets, and the data has only "
-                "targets. Give two columns, or use model_type='lm'."
-            )
+        self._check_sides("inputs" in example)
         whole = dict(example)
         limits = self.lengths.as_dict()
         if self.model_type == "lm" and "inputs" in whole and _is_ended(whole["inputs"]):
@@ -54,6 +50,28 @@ class Shaper:
             cut["targets"] = np.pad(cut["targets"], (0, len(cut["inputs"]) - len(cut["targets"])))
         return cut
 
+    def shaped_sizes(self, sizes: np.ndarray) -> np.ndarray:
+        """Returns the sizes that `shape` would leave, [examples, features of `row_lengths`].
+
+        Args:
+            sizes: [examples, 2], of inputs and targets that each have their end-of-sequence token.
+                An example with no inputs has 0 for them.
+        """
+        _, cut = self._sizes_before_and_after(sizes)
+        if self.model_type == "lm":
+            return (cut[0] + cut[1])[:, None]
+        return np.stack([cut[0], cut[0] if self.model_type == "aligned" else cut[1]], axis=1)
+
+    def note_cuts(self, sizes: np.ndarray) -> None:
+        """Takes examples into the next report, given their sizes as for `shaped_sizes`."""
+        whole, cut = self._sizes_before_and_after(sizes)
+        is_cut = cut < whole
+        self._examples += len(sizes)
+        self._examples_cut += int(np.count_nonzero(is_cut[0] | is_cut[1]))
+        for side, lengths, chosen in zip(("inputs", "targets"), whole, is_cut, strict=True):
+            if chosen.any():
+                self._longest[side] = max(self._longest[side], int(lengths[chosen].max()))
+
     def report_cuts(self, source: str) -> None:
         """Warns of the examples that were cut since the last report."""
         if self._examples_cut:
@@ -62,14 +80,33 @@ class Shaper:
                 f"{side} have up to {length} tokens, for a length of {limits[side]}"
                 for side, length in sorted(self._longest.items())
             )
-            aligned = " An aligned model's targets also end with its inputs."
+            is_aligned = self.model_type == "aligned"
+            aligned = " An aligned model's targets also end with its inputs." if is_aligned else ""
             log.warning(
                 f"{self._examples_cut:,} of {counted(self._examples, 'example')} in {source} had "
                 f"to be cut to the sequence length: {longest}. Raise sequence_length to keep them "
-                f"whole.{aligned * (self.model_type == 'aligned')}"
+                f"whole.{aligned}"
             )
         self._examples = self._examples_cut = 0
         self._longest.clear()
+
+    def _check_sides(self, has_inputs: bool) -> None:
+        if not has_inputs and self.model_type != "lm":
+            raise UsageError(
+                f"model_type={self.model_type!r} needs inputs and targets, and the data has only "
+                "targets. Give two columns, or use model_type='lm'."
+            )
+
+    def _sizes_before_and_after(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns two arrays of [2, examples]: the sizes that are to be cut, and what is left."""
+        whole = np.array(sizes.T, np.int32, order="C")
+        self._check_sides(bool(whole[0].all()))
+        if self.model_type == "lm":
+            whole[0] = np.maximum(whole[0] - 1, 0)
+        cut = np.minimum(whole, np.array([[self.lengths.inputs], [self.lengths.targets]], np.int32))
+        if self.model_type == "aligned":
+            cut[1] = np.minimum(cut[1], cut[0])
+        return whole, cut
 
     def _cut(self, side: str, ids: np.ndarray, limit: int) -> np.ndarray:
         if len(ids) <= limit:

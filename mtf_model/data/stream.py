@@ -9,13 +9,14 @@ import numpy as np
 
 from mtf_model.data import packing
 from mtf_model.data.shaping import Shaper
-from mtf_model.data.sources import Mixture, Source
-from mtf_model.errors import UsageError
-from mtf_model.system.notices import log
+from mtf_model.data.source import Source, StoredSource
+from mtf_model.system.progress import waiting
 from mtf_model.vocabulary.tokenizing import Tokens
 
 # Examples are packed this many at a time. Changing it changes every saved position.
 WINDOW = 1024
+# To count a run's steps, this many windows are packed side by side.
+_WINDOWS_AT_ONCE = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,18 @@ class Stream:
         """Equal for streams in which a `Position` means the same, whatever their batch size."""
         lengths = self.shaper.lengths
         parts = (self.shaper.model_type, lengths.inputs, lengths.targets, self.pack)
-        return "/".join(map(str, (self.source.identity, *parts)))
+        identity = "/".join(map(str, (self.source.identity, *parts)))
+        return f"{identity}|{self.source.text_digest}" if self.source.text_digest else identity
+
+    def continues(self, saved: str) -> bool:
+        """Whether a position in the stream with a saved `identity` means the same in this one."""
+        return saved in (self.identity, self.identity.removesuffix(f"|{self.source.text_digest}"))
+
+    def has_examples_of(self, saved: str) -> bool:
+        """Whether the stream with a saved `identity` had the same examples, in whatever order."""
+        digest = self.source.text_digest
+        is_same_text = not digest or "|" not in saved or saved.endswith(f"|{digest}")
+        return is_same_text and saved.startswith(f"{self.source.contents}/")
 
     def batches(self, start: Position) -> Iterator[TrainingBatch]:
         rows = self._rows(start)
@@ -86,16 +98,32 @@ class Stream:
 
         The first `before` of the examples that `start` counts do not count toward them.
         """
-        if isinstance(self.source, Mixture):
-            raise UsageError(f"epochs={epochs} has no meaning for {self.source.name}. Give steps.")
-        if self.source.size is None:
-            log.info(f"Counting the examples of {self.source.name}.")
-        examples = before + epochs * (self.source.size or sum(1 for _ in self.source.once()))
-        if start.examples >= examples:
+        wanted = math.ceil(before + epochs * self.source.count()) - start.examples
+        if wanted <= 0:
             return 0
-        places = enumerate((at for _, _, at in self._rows(start)), 1)
-        rows = next(count for count, at in places if at.examples >= examples)
+        with waiting("Counting the run's steps"):
+            if isinstance(self.source, StoredSource):
+                rows = self._rows_by_sizes(self.source, start, wanted)
+            else:
+                places = enumerate((at for _, _, at in self._rows(start)), 1)
+                rows = next(n for n, at in places if at.examples >= start.examples + wanted)
         return math.ceil(rows / math.prod(self.shape))
+
+    def _rows_by_sizes(self, source: StoredSource, start: Position, wanted: int) -> int:
+        """Counts the rows that `_rows` would yield for so many examples, with no tokens read."""
+        if not self.pack:
+            return wanted
+        lengths = self.shaper.row_lengths(source.has_inputs)
+        windows = map(self.shaper.shaped_sizes, _windows_of_sizes(source, start))
+        rows, done = 0, start.rows
+        while True:
+            enough = wanted // min(WINDOW, source.size) + 2
+            group = list(itertools.islice(windows, min(enough, _WINDOWS_AT_ONCE)))
+            by_row = np.concatenate(packing.examples_by_row(group, lengths))[done:]
+            totals = np.cumsum(by_row)
+            if totals[-1] >= wanted:
+                return rows + int(np.searchsorted(totals, wanted)) + 1
+            rows, wanted, done = rows + len(by_row), wanted - int(totals[-1]), 0
 
     def _rows(self, at: Position) -> Iterator[tuple[packing.Row, Mapping[str, int], Position]]:
         while True:
@@ -112,7 +140,14 @@ class Stream:
         """Yields the rows of each window, their lengths, and the number of examples in them."""
         examples = self.source.epoch(epoch, skip)
         while window := list(itertools.islice(examples, WINDOW)):
-            lengths = self.shaper.row_lengths(has_inputs="inputs" in window[0])
+            lengths = self.shaper.row_lengths(self.source.has_inputs or "inputs" in window[0])
             shaped = [self.shaper.shape(example) for example in window]
             rows = packing.pack(shaped, lengths) if self.pack else [[each] for each in shaped]
             yield rows, lengths, len(window)
+
+
+def _windows_of_sizes(source: StoredSource, start: Position) -> Iterator[np.ndarray]:
+    for epoch in itertools.count(start.epoch):
+        sizes = source.sizes(epoch)
+        for first in range(start.index if epoch == start.epoch else 0, len(sizes), WINDOW):
+            yield sizes[first : first + WINDOW].copy()  # A view would keep the whole epoch's.

@@ -1,10 +1,11 @@
-"""Finds seqio tasks and mixtures by name, and reads their examples.
+"""Finds the task or mixture that a user means, and reads its examples.
 
 seqio and t5 take seconds to import, so they are imported only for a task that needs them.
 """
 
 import dataclasses
 import os
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,13 +13,15 @@ import numpy as np
 import tensorflow as tf
 
 from mtf_model.compat.eager import eagerly
-from mtf_model.compat.seqio_classes import is_seqios
+from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.file_task import FileTask
+from mtf_model.data.mixture import TaskMixture
+from mtf_model.data.mixture_spec import SUFFIXES, mixture_of, read_mixture
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.notices import log
-from mtf_model.system.storage import cause_of
+from mtf_model.system.storage import PathLike, cause_of
 from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
 from mtf_model.vocabulary.vocabularies import Vocabularies, files_named_by, open_vocabulary
 
@@ -92,30 +95,73 @@ def tokens_in(record: Mapping[str, Any]) -> Tokens:
     }
 
 
-def find_task(name: Any) -> Any:
-    """Returns the task or mixture with this name. A task or mixture is returned as it is."""
-    if isinstance(name, FileTask) or is_seqios(name, "Task") or is_mixture(name):
-        return name
+def find_task(given: Any) -> Any:
+    """Returns the task or mixture that a user means.
+
+    Args:
+        given: A task or mixture, its name, a list or dict of tasks to mix, or a mixture's file.
+    """
+    if isinstance(given, FileTask) or is_seqios(given, "Task") or is_mixture(given):
+        return given
+    if isinstance(given, list | tuple | Mapping):
+        return mixture_of(given, _task_to_mix)
+    if isinstance(given, os.PathLike) or (
+        isinstance(given, str) and given.lower().endswith(SUFFIXES) and given not in _registered()
+    ):
+        return find_mixture(given)
+    if not isinstance(given, str):
+        raise UsageError(
+            f"A {type(given).__name__} is not a task. Make one of it with register_task first."
+        )
     import seqio
 
-    known = sorted({*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()})
-    if name not in known:
-        listed = ", ".join(known[:_MOST_NAMES_LISTED]) + ", ..." * (len(known) > _MOST_NAMES_LISTED)
+    known = _registered()
+    if given not in known:
+        more = ", ..." if len(known) > _MOST_NAMES_LISTED else ""
         raise UsageError(
-            f"There is no task or mixture named {name!r}.{suggestion(str(name), known)} "
-            f"Registered: {listed or 'none'}. Define it with register_task or seqio first, and on "
-            "the command line name its module with --module_import."
+            f"There is no task or mixture named {given!r}.{suggestion(given, known)} Registered: "
+            f"{', '.join(known[:_MOST_NAMES_LISTED]) or 'none'}{more}. Define it with "
+            "register_task or seqio first, and on the command line name its module with "
+            "--module_import."
         )
-    return seqio.get_mixture_or_task(name)
+    return seqio.get_mixture_or_task(given)
+
+
+def find_mixture(path: PathLike) -> TaskMixture:
+    """Returns the mixture that a JSON or TOML file describes."""
+    return read_mixture(path, _task_to_mix)
+
+
+def _registered() -> list[str]:
+    """Returns the names in seqio's registries, which are empty until someone has imported it."""
+    registries = filter(None, map(seqio_class, ("TaskRegistry", "MixtureRegistry")))
+    return sorted({name for registry in registries for name in registry.names()})
+
+
+def _task_to_mix(given: Any) -> Any:
+    task = find_task(given) if isinstance(given, str) and given in _registered() else given
+    if isinstance(task, FileTask) or is_seqios(task, "Task"):
+        return task
+    if is_mixture(task):
+        raise UsageError(f"{task.name!r} is a mixture itself. List its tasks in its place.")
+    hint = suggestion(given, _registered()) if isinstance(given, str) else ""
+    raise UsageError(
+        f"{reprlib.repr(given)} is not a registered task.{hint} Give it data, with the key "
+        "'train' or 'validation', or make a task of your files or rows with register_task."
+    )
 
 
 def is_mixture(provider: Any) -> bool:
-    return is_seqios(provider, "Mixture")
+    return isinstance(provider, TaskMixture) or is_seqios(provider, "Mixture")
 
 
 def subtasks(provider: Any) -> list[Any]:
     """Returns a task alone, or all the tasks of a mixture."""
     return list(provider.tasks) if is_mixture(provider) else [provider]
+
+
+def file_tasks_in(provider: Any) -> list[FileTask]:
+    return [task for task in subtasks(provider) if isinstance(task, FileTask)]
 
 
 def _tasks_with_split(provider: Any, split: str) -> list[Any]:
@@ -141,6 +187,8 @@ def _tasks_with_split(provider: Any, split: str) -> list[Any]:
 
 def files_of(provider: Any, split: str) -> Iterator[str]:
     """Yields the files that a task or mixture is known to read. A function's cannot be known."""
+    if isinstance(provider, TaskMixture) and provider.path:
+        yield provider.path
     for task in subtasks(provider):
         if isinstance(task, FileTask):
             yield from task.paths

@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 
 from mtf_model.data.file_task import FileTask
+from mtf_model.data.mixture import TaskMixture
+from mtf_model.data.tasks import is_mixture, subtasks
+from mtf_model.data.token_cache import tokens_of
+from mtf_model.data.token_store import TokenStore
 from mtf_model.vocabulary.tokenizing import Tokenizer
 
 _MOST_SAMPLED = 2**17
@@ -31,12 +35,28 @@ class TokenLengths:
 
 
 def token_lengths(provider: Any, split: str, tokenizer: Tokenizer) -> list[TokenLengths] | None:
-    """Returns an entry for each source, or None if any is a seqio task or has an objective."""
-    if not isinstance(provider, FileTask) or provider.objective or split not in provider.splits:
+    """Returns an entry for each source, or None where seqio makes or mixes the examples."""
+    tasks = [task for task in subtasks(provider) if split in task.splits]
+    if not tasks or any(not isinstance(task, FileTask) or task.objective for task in tasks):
         return None
-    own = Tokenizer(tokenizer.vocabularies)
-    encoded = (own.encode(e.inputs, e.targets[0]) for e in provider.examples(split))
-    sizes = np.array([[len(ids) for ids in tokens.values()] for tokens in encoded])
-    sample = sizes[:: -(-len(sizes) // _MOST_SAMPLED)]
-    inputs = sample[:, 0] if "inputs" in provider.sides else None
-    return [TokenLengths(provider.name, len(sizes), 1.0, inputs, sample[:, -1])]
+    stores = {task.name: tokens_of(task, split, tokenizer.vocabularies) for task in tasks}
+    if isinstance(provider, TaskMixture):
+        rates = provider.rates_of({name: store.__len__ for name, store in stores.items()})
+    elif is_mixture(provider):
+        return None  # seqio's rates may be functions that need the model's gin bindings.
+    else:
+        rates = [1.0]
+    found = []
+    for (name, store), rate in zip(stores.items(), rates, strict=True):
+        inputs, targets = _sample(store).T
+        share = rate / sum(rates)
+        found.append(TokenLengths(name, len(store), share, inputs if inputs[0] else None, targets))
+    return found
+
+
+def _sample(store: TokenStore) -> np.ndarray:
+    """Returns the sizes of all rows, or of random ones. A stride could follow a file's pattern."""
+    generator, chance = np.random.default_rng(0), _MOST_SAMPLED / len(store)
+    return np.concatenate(
+        [block[generator.random(len(block)) < chance] for block in store.size_blocks()]
+    )

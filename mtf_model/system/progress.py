@@ -14,6 +14,8 @@ from mtf_model.system.notices import is_watched, log
 _SECONDS_BETWEEN_LINES = 15.0
 # Work that is over sooner than this shows nothing, unless it has figures to report.
 _SECONDS_UNSEEN = 2.0
+_BAR = "{desc} {n}/{total} |{bar}| {elapsed}{postfix}"
+_COUNT = "{desc} {n} {elapsed}{postfix}"
 
 
 @contextlib.contextmanager
@@ -29,9 +31,9 @@ def waiting(activity: str) -> Iterator[None]:
 
 
 class Progress:
-    """Counts from `start` to `total`. The time left ignores the first unit, which compiles."""
+    """Counts from `start` to `total`, if known. The time left ignores the slow first unit."""
 
-    def __init__(self, activity: str, total: int, unit: str, start: int = 0) -> None:
+    def __init__(self, activity: str, total: int | None, unit: str, start: int = 0) -> None:
         self._activity, self._total, self._unit = activity, total, unit
         self._first: tuple[float, int] | None = None
         self._last_line = time.monotonic()
@@ -44,7 +46,7 @@ class Progress:
             delay=_SECONDS_UNSEEN,
             dynamic_ncols=True,
             leave=False,
-            bar_format="{desc} {n}/{total} |{bar}| {elapsed}{postfix}",
+            bar_format=_COUNT if total is None else _BAR,
         )
 
     def __enter__(self) -> Self:
@@ -57,15 +59,16 @@ class Progress:
         now, is_first = time.monotonic(), self._first is None
         self._first = since, done_then = self._first or (now, done)
         details = [figures] if figures else []
-        if done > done_then:
+        if self._total is not None and done > done_then:
             left = (now - since) / (done - done_then) * (self._total - done)
             details.append(f"{tqdm.format_interval(left)} left")
         self._bar.set_postfix_str(", ".join(details), refresh=False)
         self._bar.update(done - self._bar.n)
 
-        is_due = now - self._last_line > _SECONDS_BETWEEN_LINES and done < self._total
+        is_due = now - self._last_line > _SECONDS_BETWEEN_LINES and done != self._total
         if (figures and done == self._total) or (
             not self._is_live and (is_due or (figures and is_first))
         ):
             self._last_line = now
-            log.info(", ".join([f"{self._activity} {self._unit} {done}/{self._total}", *details]))
+            count = done if self._total is None else f"{done}/{self._total}"
+            log.info(", ".join([f"{self._activity} {self._unit} {count}", *details]))

@@ -10,9 +10,8 @@ from typing import Any
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.config import selectors
-from mtf_model.data.sources import Mixture, Source, open_source
+from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
-from mtf_model.data.tasks import TaskReader
 from mtf_model.errors import UsageError, positive_number
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.outline import Outline
@@ -28,8 +27,6 @@ from mtf_model.training.room import check_room
 from mtf_model.training.start import Start
 from mtf_model.training.supervision import supervised
 from mtf_model.training.validation import Validation
-
-_SURVEYED = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,24 +128,14 @@ class Run:
         given = option("seed")
         seed = self._seed if given is None else checks.seed("mesh_train_dataset_fn.seed", given)
         source = open_source(provider, split, reader, seed, option("shuffle", True))
-        for part in source.parts if isinstance(source, Mixture) else [source]:
-            self._survey(part, reader)
+        self._is_surveyed = source.survey(spec.shaper())
         members = spec.settings.ensemble_inputs
         shape = (*([members] if members else []), spec.plan.batch_size)
         return Stream(source, spec.shaper(), shape, option("pack", True))
 
-    def _survey(self, source: Source, reader: TaskReader) -> None:
-        """Warns of what is cut or unknown: in all of a file, and at the start of any other task."""
-        shaper = self._spec.shaper()
-        examples = itertools.islice(source.once(), source.size or _SURVEYED)
-        is_whole = sum(1 for _ in map(shaper.shape, examples)) < _SURVEYED or source.size
-        shaper.report_cuts(source.name if is_whole else f"the start of {source.name}")
-        reader.tokenizer.report_unknown_characters(source.name)
-        self._is_surveyed &= bool(is_whole)
-
     def _position(self, stream: Stream) -> Position:
         saved = dict(self._start.record.get("data") or {})
-        if saved.pop("stream", stream.identity) != stream.identity:
+        if not stream.continues(saved.pop("stream", stream.identity)):
             log.info("The data, seed or lengths are not the last run's, so the data starts afresh.")
             return Position(examples=_examples_in(self._start.record, stream))
         return Position(**saved)
@@ -216,5 +203,4 @@ class Run:
 def _examples_in(record: Mapping[str, Any], stream: Stream) -> int:
     """Returns how many of a stream's examples a checkpoint was trained on, in whatever order."""
     saved = record.get("data") or {}
-    is_same_data = str(saved.get("stream")).startswith(f"{stream.source.contents}/")
-    return int(saved["examples"]) if is_same_data else 0
+    return int(saved["examples"]) if stream.has_examples_of(str(saved.get("stream"))) else 0

@@ -55,9 +55,19 @@ class ByteLevelVocabulary:
     def encode(self, text: str) -> list[int]:
         return self._our_ids[self._tokenizer.encode(text, add_special_tokens=False).ids].tolist()
 
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        return [self._our_ids[encoding.ids].tolist() for encoding in encodings]
+
     def decode(self, ids: Iterable[int]) -> str:
-        theirs = [self.original_ids[i - 1] for i in up_to_the_end(ids, self.eos_id) if i > 1]
-        return str(self._tokenizer.decode(theirs))
+        return str(self._tokenizer.decode(self._their_ids(ids)))
+
+    def decode_all(self, rows: list[list[int]]) -> list[str]:
+        return list(self._tokenizer.decode_batch([self._their_ids(ids) for ids in rows]))
+
+    def _their_ids(self, ids: Iterable[int]) -> list[int]:
+        kept = [i - 1 for i in up_to_the_end(ids, self.eos_id) if i > 1]
+        return self.original_ids[kept].tolist()
 
     def encode_tf(self, text: Any) -> Any:
         def encode(value: bytes) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,26 +10,25 @@ import numpy as np
 
 from mtf_model.compat.seqio_classes import is_seqios
 from mtf_model.errors import UsageError
-from mtf_model.system.notices import counted, log
+from mtf_model.system.notices import log
+from mtf_model.vocabulary import batched
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
+from mtf_model.vocabulary.coverage import Coverage
 from mtf_model.vocabulary.vocabularies import EOS_ID, Vocabularies
 
 # The ids of an example's "targets" and perhaps its "inputs", unpadded.
 Tokens = Mapping[str, np.ndarray]
 
-_MOST_CHARACTERS_NAMED = 8
-_CONTEXT = 20
 _TARGETS_KEPT = 256
 
 
 class Tokenizer:
+    """Gives a model's ids for text. `coverage` has what was lost since the last report."""
+
     def __init__(self, vocabularies: Vocabularies) -> None:
         self.vocabularies = vocabularies
+        self.coverage = Coverage()
         self._is_unknown: dict[tuple[str, str], bool] = {}
-        self._unknown: collections.Counter[str] = collections.Counter()
-        self._characters = 0
-        self._targets = self._altered = 0
-        self._first_altered = ""
         # Labels come again and again.
         self._written = functools.lru_cache(_TARGETS_KEPT)(
             lambda ids: vocabularies.targets.decode(list(ids))
@@ -39,8 +39,38 @@ class Tokenizer:
         tokens = {}
         for side, text, ends in (("inputs", inputs, True), ("targets", targets, end_targets)):
             if text is not None:
-                tokens[side] = np.array(self._ids(side, text) + [EOS_ID] * ends, np.int32)
+                ids = self._ids(side, text)
+                tokens[side] = np.array([*ids, EOS_ID] if ends else ids, np.int32)
         return tokens
+
+    def encode_all(self, side: str, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns what `encode` gives for each of the texts, end to end, and each one's length."""
+        vocabulary = getattr(self.vocabularies, side)
+        _check_kind(vocabulary, side, texts[0])
+        if _ignores_outer_space(vocabulary):
+            texts = list(map(str.strip, texts))
+        counts = collections.Counter(texts)
+        distinct = list(counts)
+        rows = batched.encode_all(vocabulary, distinct)
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        ends = np.cumsum(lengths)
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32, ends[-1])
+
+        self.coverage.characters += sum(map(len, texts))
+        unknown = np.flatnonzero(ids == getattr(vocabulary, "unk_id", None))
+        lossy = dict.fromkeys(distinct[n] for n in np.searchsorted(ends, unknown, "right").tolist())
+        self._note_unknown(side, "".join(text * counts[text] for text in lossy))
+        if side == "targets":
+            self.coverage.targets += len(texts)
+            for text, written in zip(distinct, batched.decode_all(vocabulary, rows), strict=True):
+                if written != text and text not in lossy:
+                    self.coverage.note_altered(text, str(written), counts[text])
+
+        ids, lengths = np.insert(ids, ends, EOS_ID), lengths + 1
+        if len(distinct) == len(texts):
+            return ids, lengths
+        place_of = dict(zip(distinct, itertools.count()))
+        return _gathered(ids, lengths, np.fromiter(map(place_of.get, texts), np.int64, len(texts)))
 
     def note_pretokenized(self, record: Mapping[str, Any]) -> None:
         """Takes the text that seqio kept of a record into the next report."""
@@ -55,59 +85,52 @@ class Tokenizer:
 
     def report_unknown_characters(self, source: str) -> None:
         """Warns of unknown characters, and of targets that lose others, since the last report."""
-        if self._altered:
-            log.warning(
-                f"The vocabulary cannot write {self._altered:,} of the "
-                f"{counted(self._targets, 'target')} in {source} exactly: {self._first_altered}. "
-                "No output can equal those, however low the loss. Put a marker such as ' | ' for a "
-                "line break or a tab, rewrite the other characters, or use another vocabulary."
-            )
-        if self._unknown:
-            named = self._unknown.most_common(_MOST_CHARACTERS_NAMED)
-            listed = ", ".join(f"{char!r} ({count:,})" for char, count in named)
-            more = len(self._unknown) - len(named)
-            share = self._unknown.total() / self._characters
-            log.warning(
-                f"The vocabulary lacks {f'{share:.2%}' if share >= 1e-4 else 'under 0.01%'} of the "
-                f"characters in {source}: {listed}{f' and {more} more' if more else ''}. The "
-                "model can neither read nor write them. Replace them, or use a wider vocabulary."
-            )
-        self._unknown.clear()
-        self._characters = self._targets = self._altered = 0
+        for warning in self.coverage.warnings(source):
+            log.warning(warning)
+        self.coverage = Coverage()
 
     def _ids(self, side: str, text: Any) -> list[int]:
         vocabulary = getattr(self.vocabularies, side)
-        if isinstance(text, str) == _takes_ids(vocabulary):
-            wanted = "lists of ids" if isinstance(text, str) else "strings"
-            raise UsageError(f"{side} holds {text!r}, but this model's vocabulary takes {wanted}.")
+        _check_kind(vocabulary, side, text)
         if not isinstance(text, str):
             return list(text)
-        # A space before a word is a part of GPT-2's token for it.
-        text = text if isinstance(vocabulary, ByteLevelVocabulary) else text.strip()
+        text = text.strip() if _ignores_outer_space(vocabulary) else text
         ids = list(vocabulary.encode(text))
-        self._targets += side == "targets"
-        self._characters += len(text)
-        unk_id = getattr(vocabulary, "unk_id", None)
-        if unk_id in ids:
-            for char in text:
-                if (side, char) not in self._is_unknown:
-                    self._is_unknown[side, char] = unk_id in vocabulary.encode(char)
-                if self._is_unknown[side, char]:
-                    self._unknown[char] += 1
+        self.coverage.targets += side == "targets"
+        self.coverage.characters += len(text)
+        if getattr(vocabulary, "unk_id", None) in ids:
+            self._note_unknown(side, text)
         elif side == "targets" and (written := self._written(tuple(ids))) != text:
-            # SentencePiece folds line breaks, tabs and runs of spaces, and normalizes Unicode.
-            if not self._altered:
-                self._first_altered = _difference(text, str(written))
-            self._altered += 1
+            self.coverage.note_altered(text, str(written))
         return ids
 
+    def _note_unknown(self, side: str, text: str) -> None:
+        vocabulary = getattr(self.vocabularies, side)
+        for char, count in collections.Counter(text).items():
+            if (side, char) not in self._is_unknown:
+                self._is_unknown[side, char] = vocabulary.unk_id in vocabulary.encode(char)
+            if self._is_unknown[side, char]:
+                self.coverage.unknown[char] += count
 
-def _difference(text: str, written: str) -> str:
-    """Quotes two texts around the first place at which they differ."""
-    same = next((n for n, char in enumerate(text) if char != written[n : n + 1]), len(text))
-    start = max(0, same - _CONTEXT)
-    around = slice(start, start + 2 * _CONTEXT)
-    return f"{text[around]!r} comes out as {written[around]!r}"
+
+def _gathered(
+    ids: np.ndarray, lengths: np.ndarray, places: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the sequences at the places, in the same form: end to end, with their lengths."""
+    taken = lengths[places]
+    shifts = np.cumsum(lengths)[places] - np.cumsum(taken)
+    return ids[np.repeat(shifts, taken) + np.arange(taken.sum())], taken
+
+
+def _ignores_outer_space(vocabulary: Any) -> bool:
+    # A space before a word is a part of GPT-2's token for it.
+    return not isinstance(vocabulary, ByteLevelVocabulary)
+
+
+def _check_kind(vocabulary: Any, side: str, text: Any) -> None:
+    if isinstance(text, str) == _takes_ids(vocabulary):
+        wanted = "lists of ids" if isinstance(text, str) else "strings"
+        raise UsageError(f"{side} holds {text!r}, but this model's vocabulary takes {wanted}.")
 
 
 def _takes_ids(vocabulary: Any) -> bool:

@@ -7,17 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_model.data.shaping import Shaper
+from mtf_model.data.source import Source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.plan.batch import Lengths
 
 
-class Numbered:
+class Numbered(Source):
     """Examples whose tokens all equal the example's own number, from 2."""
 
     name = identity = "numbered"
 
     def __init__(self, sizes):
-        self.sizes, self.size = sizes, len(sizes)
+        self.sizes, self.size, self.has_inputs = sizes, len(sizes), True
 
     def epoch(self, number, skip=0):
         for n, (inputs, targets) in list(enumerate(self.sizes, 2))[skip:]:

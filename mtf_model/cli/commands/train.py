@@ -30,7 +30,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     task = task_flags.training_task(flags)
-    if task_flags.validates(flags) and flags.validate_every is None:
+    if task_flags.validates(task) and flags.validate_every is None:
         flags.validate_every = flags.save_every or Settings.save_checkpoints_steps
     model, split = open_model(flags), flags.split or "train"
     if flags.pretrained:

@@ -6,33 +6,55 @@ import json
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as quoted
 
 from mtf_model.data.files.columns import Example
 from mtf_model.system.temporary import temporary_copy
+
+
+def _record(example: Example) -> str:
+    """Returns `json.dumps([inputs, targets])`, in a fifth of the time."""
+    inputs = "null" if example.inputs is None else quoted(example.inputs)
+    return f"[{inputs}, [{', '.join(map(quoted, example.targets))}]]"
+
+
+class ContentDigest:
+    """A hash of examples in order, whatever they came from. Checkpoints hold it, so it is fixed."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, examples: Iterable[Example]) -> bytes:
+        """Takes in more examples, and returns their records."""
+        records = "".join(map(_record, examples)).encode()
+        self._hash.update(records)
+        return records
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()[:16]
 
 
 class ExampleStore:
     """Holds any number of examples, at eight bytes of memory each.
 
     Attributes:
-        digest: The same for the same examples in the same order, whatever file they came from.
+        digest: Their `ContentDigest`.
     """
 
     def __init__(self, examples: Iterable[Example]) -> None:
         self._lock = threading.Lock()
         self._offsets = array.array("q", [0])
-        digest = hashlib.sha256()
+        digest = ContentDigest()
 
         def records() -> Iterator[bytes]:
             for example in examples:
-                record = json.dumps([example.inputs, example.targets]).encode()
-                digest.update(record)
+                record = digest.add([example])
                 self._offsets.append(self._offsets[-1] + len(record))
                 yield record
 
         self._file = temporary_copy(records(), "the training data")
         weakref.finalize(self, self._file.close)
-        self.digest = digest.hexdigest()[:16]
+        self.digest = str(digest)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

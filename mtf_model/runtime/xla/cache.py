@@ -1,14 +1,10 @@
-"""Keeps lowered and compiled programs on disk, so that a second start takes seconds.
-
-`MTF_MODEL_CACHE` names the folder, or is "off". The folder may be deleted at any time.
-"""
+"""Keeps lowered and compiled programs on disk, so that a second start takes seconds."""
 
 import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import os
-import pathlib
 import platform
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,20 +15,12 @@ import tensorflow as tf
 from mtf_model.compat import jax_cache
 from mtf_model.runtime import hosts
 from mtf_model.system import storage
+from mtf_model.system.cache import folder, source_digest
 
 _MOST_LOWERED_PROGRAMS = 500
 _MOST_COMPILED_BYTES = 2 * 2**30
 _DIGEST_BYTES = 32
 _OPTIONS_OF_LOWERING = ("jax_default_matmul_precision", "jax_use_shardy_partitioner")
-
-
-def folder() -> pathlib.Path | None:
-    chosen = os.environ.get("MTF_MODEL_CACHE")
-    if chosen == "off":
-        return None
-    return pathlib.Path(
-        chosen or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/mtf_model"
-    ).expanduser()
 
 
 def lowered(key: str, lower: Callable[[], jax.export.Exported]) -> jax.export.Exported:
@@ -87,10 +75,7 @@ def keep_compiled_programs() -> None:
 @functools.cache
 def _code_version() -> str:
     versions = [importlib.metadata.version(name) for name in ("mesh-tensorflow", "jax", "jaxlib")]
-    digest = hashlib.sha256(repr([tf.__version__, *versions]).encode())
-    for source in sorted(pathlib.Path(__file__).parents[2].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
+    return repr([tf.__version__, *versions, source_digest()])
 
 
 def _processor() -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -23,6 +22,7 @@ from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
 from mtf_model.runtime.xla.steps import take_steps
 from mtf_model.runtime.xla.weight_forms import Form, Forms
 from mtf_model.runtime.xla.whole_step import WholeStep
+from mtf_model.system.processor import cores
 from mtf_model.system.progress import waiting
 
 _MOST_BATCHES = 8
@@ -38,7 +38,7 @@ class XlaRuntime:
         self._placement = self._stages[0]
         self._loaded = _LoadedWeights()
         # A decoding step's operations are too small to keep several cores busy.
-        self.batches_at_once = min(_cores(), _MOST_BATCHES) if self._placement.is_one_cpu else 1
+        self.batches_at_once = min(cores(), _MOST_BATCHES) if self._placement.is_one_cpu else 1
         cache.keep_compiled_programs()
 
     def train(self, training: Training) -> None:
@@ -100,7 +100,3 @@ class _CompiledProgram:
 
     def close(self) -> None:
         """Does nothing: the program is freed with the last call that still holds this runner."""
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

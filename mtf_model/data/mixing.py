@@ -1,0 +1,143 @@
+"""Interleaves several sources of examples, each at its rate."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from mtf_model.data.shaping import Shaper
+from mtf_model.data.source import Source, StoredSource
+from mtf_model.errors import UsageError
+from mtf_model.vocabulary.tokenizing import Tokens
+
+_CHOICES_PER_BLOCK = 4096
+
+
+class _Mixture(Source):
+    def __init__(
+        self, name: str, parts: Sequence[Source], rates: Sequence[float], seed: int
+    ) -> None:
+        if min(rates) < 0 or not sum(rates) > 0:
+            raise UsageError(f"The mixture {name!r} has the rates {rates}. Make them positive.")
+        self._parts, self._rates, self._seed = parts, rates, seed
+        self.name = f"the mixture {name!r}"
+        self.has_inputs = any(part.has_inputs for part in parts)
+
+    def survey(self, shaper: Shaper) -> bool:
+        are_whole = [part.survey(shaper) for part in self._parts]
+        return all(are_whole)
+
+    def count(self) -> int:
+        """Returns the examples of all the parts together, which is what an epoch means here."""
+        return sum(part.count() for part in self._parts)
+
+    def _interleaved(self, choices: Iterator[int], taken: Sequence[int]) -> Iterator[Tokens]:
+        """Yields the next example of each chosen part, of which so many are taken already."""
+        streams = [part.endless(int(n)) for part, n in zip(self._parts, taken, strict=True)]
+        return (next(streams[choice]) for choice in choices)
+
+
+class DrawnMixture(_Mixture):
+    """One endless epoch, each example from a part drawn by its rate. Sizes need not be known."""
+
+    def __init__(
+        self, name: str, parts: Sequence[Source], rates: Sequence[float], seed: int
+    ) -> None:
+        super().__init__(name, parts, rates, seed)
+        self._shares = np.array(rates, float) / sum(rates)
+        self.contents = f"{[part.identity for part in parts]}/{rates}"
+        self.identity = f"{self.contents}/{seed}"
+        self.text_digest = "".join(part.text_digest for part in parts)
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
+        taken = np.zeros(len(self._parts), int)
+        blocks = map(self._choices, itertools.count())
+        for block in itertools.islice(blocks, skip // _CHOICES_PER_BLOCK):
+            taken += np.bincount(block, minlength=len(taken))
+        choices = itertools.chain.from_iterable(blocks)
+        for choice in itertools.islice(choices, skip % _CHOICES_PER_BLOCK):
+            taken[choice] += 1
+        return self._interleaved(choices, taken.tolist())
+
+    def _choices(self, block: int) -> np.ndarray:
+        generator = np.random.default_rng([self._seed, block, len(self._parts)])
+        return generator.choice(len(self._parts), _CHOICES_PER_BLOCK, p=self._shares)
+
+
+class DealtMixture(_Mixture, StoredSource):
+    """Each epoch has every part's exact share of the examples, in a shuffled order.
+
+    A part goes on from where the last epoch left it. With rates by size, an epoch therefore has
+    each example once.
+    """
+
+    _parts: Sequence[StoredSource]
+
+    def __init__(
+        self, name: str, parts: Sequence[StoredSource], rates: Sequence[float], seed: int
+    ) -> None:
+        super().__init__(name, parts, rates, seed)
+        self.size = self.count()
+        self.contents = "+".join(sorted(part.contents for part in parts))
+        self._exact_rates = list(map(Fraction, rates))
+        shares = [f"{rate / sum(rates):.9g}" for rate in rates]
+        self.identity = f"{self.contents}/{[part.identity for part in parts]}/{shares}/{seed}"
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
+        choices, taken = self._choices(number), self._taken_before(number)
+        for first in range(0, skip, _CHOICES_PER_BLOCK):
+            block = choices[first : min(first + _CHOICES_PER_BLOCK, skip)]
+            taken += np.bincount(block, minlength=len(taken))
+        return self._interleaved(iter(choices[skip:]), taken.tolist())
+
+    def sizes(self, number: int) -> np.ndarray:
+        choices = self._choices(number)
+        spans = zip(self._taken_before(number), self._taken_before(number + 1), strict=True)
+        of_parts = [_sizes_between(p, *span) for p, span in zip(self._parts, spans, strict=True)]
+        sizes = np.empty((self.size, 2), np.result_type(*{each.dtype for each in of_parts}))
+        for place, of_part in enumerate(of_parts):
+            sizes[choices == place] = of_part
+        return sizes
+
+    def _choices(self, epoch: int) -> np.ndarray:
+        """Returns the part of each of an epoch's examples."""
+        parts = np.arange(len(self._parts), dtype=np.min_scalar_type(len(self._parts)))
+        choices = np.repeat(parts, self._taken_before(epoch + 1) - self._taken_before(epoch))
+        np.random.default_rng([self._seed, epoch, len(self._parts)]).shuffle(choices)
+        return choices
+
+    def _taken_before(self, epoch: int) -> np.ndarray:
+        """Returns how many examples each part has given when an epoch begins.
+
+        Each part takes its rounded share of what the parts before it leave. So the counts add up
+        exactly, none ever falls, and even a share of less than one example an epoch is met.
+        """
+        examples, rates = epoch * self.size, sum(self._exact_rates)
+        taken = []
+        for rate in self._exact_rates:
+            taken.append(math.floor(examples * rate / rates + Fraction(1, 2)))
+            examples, rates = examples - taken[-1], rates - rate
+        return np.array(taken, np.int64)
+
+
+def _sizes_between(part: StoredSource, start: int, stop: int) -> np.ndarray:
+    """Returns the sizes of a slice of the examples that `part.endless` yields."""
+    epochs = range(start // part.size, max(start, stop - 1) // part.size + 1)
+    first = start % part.size
+    return np.concatenate([part.sizes(int(epoch)) for epoch in epochs])[first:][: stop - start]
+
+
+def table_of_shares(name: str, parts: Mapping[str, Source], rates: Sequence[float]) -> str:
+    """Lists each part's share, and where sizes are known its passes in an epoch of the mixture."""
+    sizes = [part.size for part in parts.values()]
+    total = sum(filter(None, sizes))
+    width = max(map(len, ["source", *parts]))
+    passes = "  passes an epoch" if all(sizes) else ""
+    lines = [f"The sources of {name}:", f"  {'source':<{width}}     examples    share{passes}"]
+    for part, size, rate in zip(parts, sizes, rates, strict=True):
+        share = rate / sum(rates)
+        line = f"  {part:<{width}}  {f'{size:,}' if size else '':>11}  {share:>7.2%}"
+        lines.append(f"{line}  {share * total / size:>15.2f}" if size and passes else line)
+    return "\n".join(lines)

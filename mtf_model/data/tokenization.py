@@ -1,0 +1,101 @@
+"""Tokenizes a file task's split on all cores, while its rows are still being read."""
+
+import collections
+import concurrent.futures
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mtf_model.data.file_task import FileTask
+from mtf_model.data.files.columns import Example
+from mtf_model.data.files.store import ContentDigest
+from mtf_model.data.holdout import Notices
+from mtf_model.data.token_store import TokenStore, write_tokens
+from mtf_model.plan import limits
+from mtf_model.system.processor import cores
+from mtf_model.system.progress import Progress
+from mtf_model.vocabulary.batched import fingerprint
+from mtf_model.vocabulary.coverage import Coverage
+from mtf_model.vocabulary.tokenizing import Tokenizer
+from mtf_model.vocabulary.vocabularies import Vocabularies
+
+# A block ends at about this many characters, and is gathered this many rows at a time.
+_BLOCK_CHARACTERS = 2**19
+_ROWS_AT_A_TIME = 64
+# A row costs about as much memory as so many characters, however short it is.
+_CHARACTERS_OF_A_ROW = 32
+# One thread reads the rows, and it cannot keep more than these busy.
+_MOST_THREADS = 16
+
+
+def tokenize(
+    task: FileTask, split: str, vocabularies: Vocabularies, expected_rows: int | None
+) -> TokenStore:
+    """Returns a new store. Its facts are the examples' `digest`, `notices` and `warnings`."""
+    name = task.describe(split)
+    notices: Notices = []
+    digest, coverage = ContentDigest(), Coverage()
+    used = [getattr(vocabularies, side) for side in task.sides]
+    threads = min(cores(), _MOST_THREADS) if all(map(fingerprint, used)) else 1
+
+    def submitted() -> Iterator[concurrent.futures.Future[Any]]:
+        rows = 0
+        for block in blocks_of(task.read(split, notices)):
+            rows += len(block)
+            limits.EXAMPLES.check_total(name, rows)
+            digest.add(block)
+            inputs = [example.inputs for example in block if example.inputs is not None]
+            yield pool.submit(_encode, vocabularies, inputs, [e.targets[0] for e in block])
+            progress.update(min(rows, expected_rows or rows))
+
+    def encoded() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        futures = submitted()
+        pending = collections.deque(itertools.islice(futures, 2 * threads))
+        while pending:
+            ids, sizes, of_block = pending.popleft().result()
+            coverage.add(of_block)
+            yield ids, sizes
+            pending.extend(itertools.islice(futures, 1))
+
+    def facts() -> dict[str, Any]:
+        warnings = list(coverage.warnings(name))
+        return {"digest": str(digest), "notices": notices, "warnings": warnings}
+
+    with (
+        concurrent.futures.ThreadPoolExecutor(threads) as pool,
+        Progress("Tokenizing", expected_rows, "row") as progress,
+    ):
+        return write_tokens(encoded(), max(each.vocab_size for each in used), facts)
+
+
+def blocks_of(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    """Yields the examples in lists that take about the same memory, however long each row is."""
+    rest = iter(examples)
+    block: list[Example] = []
+    characters = 0
+    while more := list(itertools.islice(rest, _ROWS_AT_A_TIME)):
+        block += more
+        characters += sum([len(e.inputs or "") + len(e.targets[0]) for e in more])
+        if characters + _CHARACTERS_OF_A_ROW * len(block) >= _BLOCK_CHARACTERS:
+            yield block
+            block, characters = [], 0
+    if block:
+        yield block
+
+
+def _encode(
+    vocabularies: Vocabularies, inputs: list[str], targets: list[str]
+) -> tuple[np.ndarray, np.ndarray, Coverage]:
+    """Returns a block for `write_tokens`, and what the vocabulary lost of it."""
+    tokenizer = Tokenizer(vocabularies)
+    sizes = np.zeros((len(targets), 2), np.int64)
+    input_ids = np.zeros(0, np.int32)
+    if inputs:
+        input_ids, sizes[:, 0] = tokenizer.encode_all("inputs", inputs)
+    target_ids, sizes[:, 1] = tokenizer.encode_all("targets", targets)
+    is_input = np.repeat(np.tile([True, False], len(targets)), sizes.ravel())
+    ids = np.empty(len(is_input), np.int32)
+    ids[is_input], ids[~is_input] = input_ids, target_ids
+    return ids, sizes, tokenizer.coverage
