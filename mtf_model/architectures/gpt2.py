@@ -1,19 +1,31 @@
-"""How a Hugging Face GPT-2's config and tensors correspond to gin bindings and to variables."""
+"""GPT-2 and DistilGPT2."""
 
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mtf_model.architectures.protocol import (
+    Architecture,
+    Correspondence,
+    ExportedModel,
+    NotThisFamilyError,
+    Tensors,
+)
+from mtf_model.architectures.registry import register
 from mtf_model.errors import UsageError
 from mtf_model.graph.weights import Weights
+from mtf_model.system import confinement
+from mtf_model.system.json_files import FRACTION, WHOLE_NUMBER, Kind
+from mtf_model.vocabulary import byte_level
 
 WORDS, OUR_WORDS = "wte.weight", "transformer/embedding"
 # Causal masks, which older exports save as if they were weights.
 UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 _ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "silu": "swish"}
+_EXPORTED_ACTIVATIONS = {"gelu": "gelu_new", "relu": "relu", "swish": "silu"}
 _FIXED = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
@@ -23,9 +35,19 @@ _FIXED = {
 _VOCAB_DIVISOR = 128
 
 
+@register
 @dataclasses.dataclass(frozen=True)
-class Gpt2Architecture:
-    """Its fields and their defaults are those of config.json."""
+class Gpt2Architecture(Architecture):
+    """A decoder with learned positions. Its fields and their defaults are those of config.json."""
+
+    name = "GPT-2"
+    model_types = ("gpt2",)
+    network_type = "lm"
+    vocabulary_files = byte_level.FILES
+    config_fields: ClassVar[Mapping[str, Kind]] = {
+        **dict.fromkeys(("vocab_size", "n_positions", "n_embd", "n_layer", "n_head"), WHOLE_NUMBER),
+        **dict.fromkeys(("resid_pdrop", "attn_pdrop", "layer_norm_epsilon"), FRACTION),
+    }
 
     vocab_size: int = 50257
     n_positions: int = 1024
@@ -39,7 +61,7 @@ class Gpt2Architecture:
     attn_pdrop: float = 0.1
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], source: str) -> "Gpt2Architecture":
+    def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         allowed: dict[str, list[Any]] = {name: [value] for name, value in _FIXED.items()}
         for name, values in {**allowed, "activation_function": list(_ACTIVATIONS)}.items():
             if name in config and config[name] not in values:
@@ -48,10 +70,6 @@ class Gpt2Architecture:
                     "would give other results, so choose another model."
                 )
         return cls(**{f.name: config[f.name] for f in dataclasses.fields(cls) if f.name in config})
-
-    def as_config(self) -> dict[str, Any]:
-        kind = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
-        return {**kind, **dataclasses.asdict(self), "embd_pdrop": self.resid_pdrop}
 
     def as_gin(self) -> str:
         bindings = {
@@ -74,54 +92,107 @@ class Gpt2Architecture:
         lines = [f"{name} = {value!r}\n" for name, value in bindings.items()]
         return "".join(["include 'gpt2.small.gin'\n", *lines])
 
-    def tensors(self) -> Iterator[tuple[str, list[str]]]:
-        """Yields each of their tensors, with the variables that it holds side by side."""
-        yield WORDS, [OUR_WORDS]
-        yield "wpe.weight", ["transformer/positional_embedding"]
+    def tensors(self) -> Iterator[Correspondence]:
+        """GPT-2's `Conv1D` stores [in, out], as we do. Its `c_attn` holds q, k and v."""
+        yield Correspondence(WORDS, OUR_WORDS)
+        yield Correspondence("wpe.weight", "transformer/positional_embedding")
         norms = {"ln_f": "transformer"}
         for block in range(self.n_layer):
             theirs, ours = f"h.{block}", f"transformer/block_{block:03}"
             norms.update({f"{theirs}.ln_{n + 1}": f"{ours}/layer_00{n}" for n in (0, 1)})
             attention, dense = f"{ours}/layer_000/SelfAttention", f"{ours}/layer_001/DenseReluDense"
             for kind, suffix, leaf in (("weight", "", "kernel"), ("bias", "_bias", "bias")):
-                yield f"{theirs}.attn.c_attn.{kind}", [f"{attention}/{n}{suffix}" for n in "qkv"]
-                yield f"{theirs}.attn.c_proj.{kind}", [f"{attention}/o{suffix}"]
-                yield f"{theirs}.mlp.c_fc.{kind}", [f"{dense}/wi/{leaf}"]
-                yield f"{theirs}.mlp.c_proj.{kind}", [f"{dense}/wo/{leaf}"]
+                for n in "qkv":
+                    yield Correspondence(f"{theirs}.attn.c_attn.{kind}", f"{attention}/{n}{suffix}")
+                yield Correspondence(f"{theirs}.attn.c_proj.{kind}", f"{attention}/o{suffix}")
+                yield Correspondence(f"{theirs}.mlp.c_fc.{kind}", f"{dense}/wi/{leaf}")
+                yield Correspondence(f"{theirs}.mlp.c_proj.{kind}", f"{dense}/wo/{leaf}")
         for theirs, ours in norms.items():
-            yield f"{theirs}.weight", [f"{ours}/layer_norm/scale"]
-            yield f"{theirs}.bias", [f"{ours}/layer_norm/bias"]
+            yield Correspondence(f"{theirs}.weight", f"{ours}/layer_norm/scale")
+            yield Correspondence(f"{theirs}.bias", f"{ours}/layer_norm/bias")
 
-    def ours(self, files: Mapping[str, Any], original_ids: np.ndarray, origin: str) -> Weights:
-        """Returns their tensors as variables. The word table's rows go in the order of our ids."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        sources = {}
-        for theirs, names in self.tensors():
-            *leading, last = files[theirs].get_shape()
-            for place, name in enumerate(names):
-                has_heads = len(names) > 1 and not leading and self.n_head > 1
-                shape = (*leading, last // len(names))
-                shapes[name] = (self.n_head, shape[0] // self.n_head) if has_heads else shape
-                sources[name] = (theirs, place, len(names))
+    def copies(self) -> Mapping[str, str]:
+        return {"lm_head.weight": WORDS}
+
+    def normalize_tensors(self, tensors: Tensors) -> Tensors:
+        return {
+            name.removeprefix("transformer."): tensor
+            for name, tensor in tensors.items()
+            if not UNUSED.search(name)
+        }
+
+    def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
+        if not byte_level.is_in(folder):
+            raise UsageError(
+                f"{source} has no {byte_level.TOKENIZER_FILE}, which says how its word table is "
+                "ordered. Put the model's tokenizer in its folder."
+            )
+        path = confinement.to_read(folder, byte_level.TOKENIZER_FILE)
+        return byte_level.read_byte_level(path, tensors[WORDS].get_shape()[0])
+
+    def to_variables(self, tensors: Tensors, vocabulary: Any, source: str) -> Weights:
+        """Also puts the embedding's rows in the order of our ids, and splits biases by head."""
+        plain = super().to_variables(tensors, vocabulary, source)
+        shapes = dict(plain.shapes)
+        for name, shape in plain.shapes.items():
+            if name.endswith(("/q_bias", "/k_bias", "/v_bias")) and len(shape) == 1 < self.n_head:
+                shapes[name] = (self.n_head, shape[0] // self.n_head)
+        # Row 0 is for padding, which GPT-2 has no token for.
         rows, width = shapes[OUR_WORDS]
         padding = -(rows + 1) % _VOCAB_DIVISOR
         shapes[OUR_WORDS] = (1 + rows + padding, width)
 
         def read(name: str) -> np.ndarray:
-            theirs, place, parts = sources[name]
             if name == OUR_WORDS:
-                return np.pad(files[theirs][:][original_ids], [(1, padding), (0, 0)])
-            return np.split(files[theirs][:], parts, -1)[place].reshape(shapes[name]).copy()
+                return np.pad(plain.read(name)[vocabulary.original_ids], [(1, padding), (0, 0)])
+            return plain.read(name).reshape(shapes[name])
 
-        return Weights(origin, shapes, read)
+        return Weights(source, shapes, read)
 
-    def theirs(
-        self, read: Callable[[str], np.ndarray], original_ids: np.ndarray
+    @classmethod
+    def from_model(cls, model: ExportedModel) -> Self:
+        if not isinstance(model.vocabulary, byte_level.ByteLevelVocabulary):
+            raise NotThisFamilyError("its model_type is 'lm', without GPT-2's tokenizer")
+        stack, network = model.transformer, model.network
+        attention, feed_forward = stack.layer_stack.layers[:2]
+        return cls(
+            vocab_size=model.vocabulary.vocab_size - 1,
+            n_positions=stack.max_length_dim.size,
+            n_embd=stack.model_dim.size,
+            n_layer=stack.layer_stack.num_layers // 2,
+            n_head=attention.num_heads,
+            n_inner=feed_forward.hidden_size,
+            activation_function=_EXPORTED_ACTIVATIONS[feed_forward.activation],
+            layer_norm_epsilon=network.options[0].norm_epsilon or 1e-5,
+            resid_pdrop=network.bindings.take_macro("dropout_rate"),
+            attn_pdrop=attention.dropout_rate,
+        )
+
+    def to_tensors(
+        self, read: Callable[[str], np.ndarray], vocabulary: Any
     ) -> dict[str, np.ndarray]:
-        """Returns the variables as their tensors, undoing `ours`."""
-        tensors = {}
-        for theirs, names in self.tensors():
-            parts = [read(name).ravel() if name.endswith("bias") else read(name) for name in names]
-            tensors[theirs] = np.concatenate(parts, -1)
-        tensors[WORDS] = tensors[WORDS][np.argsort(original_ids) + 1]
+        def read_as_gpt2s(name: str) -> np.ndarray:
+            if name == OUR_WORDS:
+                return read(name)[np.argsort(vocabulary.original_ids) + 1]
+            return read(name).ravel() if name.endswith("bias") else read(name)
+
+        tensors = super().to_tensors(read_as_gpt2s, vocabulary)
         return {f"transformer.{name}": value for name, value in tensors.items()}
+
+    def as_config(self) -> dict[str, Any]:
+        kind = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
+        return {**kind, **dataclasses.asdict(self), "embd_pdrop": self.resid_pdrop}
+
+    def export_files(self, model: ExportedModel) -> dict[str, Any]:
+        vocabulary, lengths = model.vocabulary, model.lengths
+        ends = dict.fromkeys(("bos_token_id", "eos_token_id"), int(vocabulary.original_ids[0]))
+        return {
+            byte_level.TOKENIZER_FILE: vocabulary.definition,
+            "tokenizer_config.json": {"model_max_length": self.n_positions},
+            "generation_config.json": {
+                **ends,
+                "pad_token_id": ends["eos_token_id"],
+                "max_length": min(self.n_positions, lengths.inputs + lengths.targets),
+            },
+            "config.json": {**self.as_config(), **ends},
+        }

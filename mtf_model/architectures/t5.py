@@ -1,12 +1,33 @@
-"""How a Hugging Face T5's config and tensors correspond to gin bindings and to variables."""
+"""T5, T5 1.1, Flan-T5 and mT5."""
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import numpy as np
+
+from mtf_model.architectures.protocol import (
+    Architecture,
+    Correspondence,
+    ExportedModel,
+    NotThisFamilyError,
+    Tensors,
+)
+from mtf_model.architectures.registry import register
+from mtf_model.compat.gin_internals import Key
 from mtf_model.errors import UsageError
+from mtf_model.graph.network import Network
+from mtf_model.system import confinement
+from mtf_model.system.json_files import FRACTION, TEXT, TRUTH, Kind
+from mtf_model.vocabulary.vocabularies import (
+    SENTENCEPIECE_FILE,
+    is_sentencepiece,
+    read_sentencepiece,
+)
 
-# Copies of `shared.weight`, which some exports save.
+EMBEDDING = "shared.weight"
+# Copies of the embedding, which some exports save.
 EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 # The first T5 exports carry this table, which no implementation reads.
 UNUSED = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
@@ -15,17 +36,31 @@ OUTPUT_PROJECTION = "lm_head.weight"
 # Mesh TensorFlow's gelu is the tanh approximation, as "gated-gelu" is in transformers.
 _ACTIVATIONS = {"relu": "relu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "silu": "swish"}
 _MAX_DISTANCE = 128
+# The first T5 checkpoints use Mesh TensorFlow's older names for the same norms.
+_OLDER_NAMES = (("/final_layer_norm/", "/rms_norm/"), ("/layer_norm/", "/rms_norm/"))
 
 
+@register
 @dataclasses.dataclass(frozen=True)
-class Correspondence:
-    theirs: str
-    ours: str
-    transposed: bool = False
+class T5Architecture(Architecture):
+    """An encoder-decoder with relative position biases and a SentencePiece vocabulary.
 
+    Attributes:
+        tied: Whether the logits come from the embedding, scaled as in T5 1.0.
+        may_omit_projection: Whether a file without an output projection means the embedding.
+    """
 
-@dataclasses.dataclass(frozen=True)
-class T5Architecture:
+    name = "T5"
+    model_types = ("t5", "mt5")
+    network_type = "bitransformer"
+    vocabulary_files = (SENTENCEPIECE_FILE,)
+    # A null stands for the field's default. The sizes are checked against `plan.limits`.
+    config_fields: ClassVar[Mapping[str, Kind]] = {
+        **dict.fromkeys(("feed_forward_proj", "dense_act_fn"), TEXT.or_null()),
+        **dict.fromkeys(("dropout_rate", "layer_norm_epsilon"), FRACTION.or_null()),
+        **dict.fromkeys(("tie_word_embeddings", "scale_decoder_outputs"), TRUTH.or_null()),
+    }
+
     vocab_size: int
     d_model: int
     d_ff: int
@@ -39,9 +74,15 @@ class T5Architecture:
     tied: bool
     dropout_rate: float
     epsilon: float
+    may_omit_projection: bool = False
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], source: str) -> "T5Architecture":
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        """Also takes a config with no `model_type`, as the first T5 exports have."""
+        return config.get("model_type", "t5") in cls.model_types
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         """Reads config.json. What it leaves out has the default of its class in transformers."""
         is_mt5 = config.get("model_type") == "mt5"
         defaults = {"vocab_size": 32128, "d_ff": 2048, "num_heads": 8, "num_layers": 6}
@@ -78,10 +119,10 @@ class T5Architecture:
             tied=bool(tied) and not is_mt5,
             dropout_rate=given.get("dropout_rate", 0.1),
             epsilon=given.get("layer_norm_epsilon", 1e-6),
+            may_omit_projection=bool(config.get("tie_word_embeddings")),
         )
 
     def as_gin(self) -> str:
-        """Returns the bindings that make this model of Mesh TensorFlow's defaults."""
         bindings = {
             "run.model_type": "bitransformer",
             "d_model": self.d_model,
@@ -103,39 +144,8 @@ class T5Architecture:
             bindings["decoder/make_layer_stack.num_layers"] = self.decoder_layers
         return "".join(f"{name} = {value!r}\n" for name, value in bindings.items())
 
-    def as_config(self) -> dict[str, Any]:
-        """Returns config.json."""
-        activation = {"relu": "relu", "gelu": "gelu_new", "swish": "silu"}.get(self.activation)
-        if activation is None:
-            raise UsageError(
-                f"transformers' T5 has no activation like {self.activation!r}. Export the model "
-                "as format='saved_model'."
-            )
-        projection = "gated-" * self.gated + activation
-        return {
-            "architectures": ["T5ForConditionalGeneration"],
-            "model_type": "t5",
-            "is_encoder_decoder": True,
-            **{
-                name: getattr(self, name)
-                for name in ("vocab_size", "d_model", "d_ff", "d_kv", "num_heads")
-            },
-            "num_layers": self.encoder_layers,
-            "num_decoder_layers": self.decoder_layers,
-            "relative_attention_num_buckets": self.buckets,
-            "relative_attention_max_distance": _MAX_DISTANCE,
-            "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,
-            "tie_word_embeddings": self.tied,
-            "dropout_rate": self.dropout_rate,
-            "layer_norm_epsilon": self.epsilon,
-            "pad_token_id": 0,
-            "eos_token_id": 1,
-            "decoder_start_token_id": 0,
-        }
-
     def tensors(self) -> Iterator[Correspondence]:
-        """Yields every tensor that the model uses. Linear layers store [out, in]; we, [in, out]."""
-        yield Correspondence("shared.weight", "shared/embedding")
+        yield Correspondence(EMBEDDING, "shared/embedding")
         if not self.tied:
             yield Correspondence(OUTPUT_PROJECTION, "decoder/logits/kernel", transposed=True)
         for stack, blocks, attentions in (
@@ -158,3 +168,104 @@ class T5Architecture:
                     for matrix in "qkvo" if is_attention else dense:
                         name = f"{ours}/{layer}/{matrix}{'' if is_attention else '/kernel'}"
                         yield Correspondence(f"{theirs}.{layer}.{matrix}.weight", name, True)
+
+    def copies(self) -> Mapping[str, str]:
+        names = (*EMBEDDING_COPIES, OUTPUT_PROJECTION) if self.tied else EMBEDDING_COPIES
+        return dict.fromkeys(names, EMBEDDING)
+
+    def normalize_tensors(self, tensors: Tensors) -> Tensors:
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in UNUSED}
+        # Saving keeps only one of a tied tensor's names, and it may be any of them.
+        for alias in self.copies():
+            if alias in tensors:
+                tensors.setdefault(EMBEDDING, tensors[alias])
+        # transformers 5 can share the table without T5 1.0's scaling, which is untied here.
+        if self.may_omit_projection and EMBEDDING in tensors:
+            tensors.setdefault(OUTPUT_PROJECTION, tensors[EMBEDDING])
+        return tensors
+
+    def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
+        path, rows = (
+            confinement.to_read(folder, SENTENCEPIECE_FILE),
+            tensors[EMBEDDING].get_shape()[0],
+        )
+        return read_sentencepiece(path, rows) if os.path.exists(path) else None
+
+    @classmethod
+    def from_model(cls, model: ExportedModel) -> Self:
+        if not is_sentencepiece(model.vocabulary):
+            raise NotThisFamilyError("its vocabulary is not a SentencePiece model")
+        encoder, decoder = model.transformer.encoder, model.transformer.decoder
+        attention, feed_forward = encoder.layer_stack.layers[:2]
+        activations = np.atleast_1d(feed_forward.activation).tolist()
+        bindings = model.network.bindings
+        used = {parameter: value for (_, _, parameter), value in bindings.used().items()}
+        return cls(
+            vocab_size=model.shapes["shared/embedding"][0],
+            d_model=model.shapes["shared/embedding"][1],
+            d_ff=feed_forward.hidden_size,
+            d_kv=attention.key_value_size,
+            num_heads=attention.num_heads,
+            encoder_layers=encoder.layer_stack.num_layers // 2,
+            decoder_layers=decoder.layer_stack.num_layers // 3,
+            buckets=attention.relative_attention_num_buckets,
+            activation=activations[0],
+            gated=len(activations) > 1,
+            tied="decoder/logits/kernel" not in model.shapes,
+            dropout_rate=feed_forward.dropout_rate,
+            epsilon=bindings.evaluate(used["epsilon"]),
+        )
+
+    def canonical_name(self, variable: str) -> str:
+        for old, new in _OLDER_NAMES:
+            variable = variable.replace(old, new)
+        return variable
+
+    def tolerates(self, key: Key, network: Network) -> bool:
+        """Allows the first T5 configs, whose `LayerStack` makes its norms from `norm_epsilon`."""
+        return key[1].endswith(".LayerStack") and any(
+            selector.endswith(".LayerStack") and parameter == "norm_epsilon" and value
+            for (_, selector, parameter), value in network.bindings.used().items()
+        )
+
+    def as_config(self) -> dict[str, Any]:
+        activation = {"relu": "relu", "gelu": "gelu_new", "swish": "silu"}.get(self.activation)
+        if activation is None:
+            raise UsageError(
+                f"transformers' T5 has no activation like {self.activation!r}. Export the model "
+                "as format='saved_model'."
+            )
+        projection = f"gated-{activation}" if self.gated else activation
+        return {
+            "architectures": ["T5ForConditionalGeneration"],
+            "model_type": "t5",
+            "is_encoder_decoder": True,
+            **{
+                name: getattr(self, name)
+                for name in ("vocab_size", "d_model", "d_ff", "d_kv", "num_heads")
+            },
+            "num_layers": self.encoder_layers,
+            "num_decoder_layers": self.decoder_layers,
+            "relative_attention_num_buckets": self.buckets,
+            "relative_attention_max_distance": _MAX_DISTANCE,
+            "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,
+            "tie_word_embeddings": self.tied,
+            "dropout_rate": self.dropout_rate,
+            "layer_norm_epsilon": self.epsilon,
+            "pad_token_id": 0,
+            "eos_token_id": 1,
+            "decoder_start_token_id": 0,
+        }
+
+    def export_files(self, model: ExportedModel) -> dict[str, Any]:
+        # It imports `tokenizers`, which no other use of a T5 needs.
+        from mtf_model.vocabulary.sentencepiece_export import for_transformers
+
+        config = self.as_config()
+        special_ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
+        return {
+            **for_transformers(model.vocabulary, model.lengths.inputs),
+            # Without this, transformers stops at 20 tokens. It counts the start token too.
+            "generation_config.json": {**special_ids, "max_length": model.lengths.targets + 1},
+            "config.json": config,
+        }

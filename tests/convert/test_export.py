@@ -15,6 +15,7 @@ import toy
 
 from mtf_model import MtfModel, UsageError
 from mtf_model.convert import tokenizer_files
+from mtf_model.vocabulary.sentencepiece_export import for_transformers
 from mtf_model.vocabulary.vocabularies import open_vocabulary
 
 TEXTS = ("The quick, brown fox.", "red  cat\tand \uff44og\u2026", "Gr\u00fc\u00dfe \u732b 12")
@@ -144,7 +145,7 @@ def test_tokenizer_json_gives_the_ids_of_sentencepiece(kind, byte_fallback, tmp_
         **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
     )
     (tmp_path / "pieces.model").write_bytes(trained.getvalue())
-    files = tokenizer_files.for_transformers(open_vocabulary(tmp_path / "pieces.model").targets, 8)
+    files = for_transformers(open_vocabulary(tmp_path / "pieces.model").targets, 8)
     exported = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
     original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue(), add_eos=True)
     # Only `tokenizers` gives each of several unknown words in a row a token of its own.

@@ -1,0 +1,170 @@
+"""What a Hugging Face model family defines, to be imported and exported."""
+
+import abc
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from mtf_model.compat.gin_internals import Key
+from mtf_model.graph.network import Network
+from mtf_model.graph.weights import Weights
+from mtf_model.plan.batch import Lengths
+from mtf_model.system.json_files import Kind
+
+# Tensors by name, as safetensors slices: `get_shape()` is free, and `[:]` reads the values.
+Tensors = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Correspondence:
+    """A Hugging Face tensor, and the variable that it becomes.
+
+    If several name the same tensor, as with a fused QKV projection, it is split evenly among their
+    variables, in order, along the variables' last axis.
+
+    Attributes:
+        transposed: Whether the tensor is [out, in], as `torch.nn.Linear`'s is. Ours are [in, out].
+    """
+
+    theirs: str
+    ours: str
+    transposed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportedModel:
+    """A model that is being exported.
+
+    Attributes:
+        network: Its definition, with its gin bindings and its `Layers`.
+        transformer: Its `Unitransformer` or `Bitransformer`, to read the layers' settings from.
+        shapes: The shape of each variable.
+        vocabulary: The vocabulary of both inputs and targets.
+        lengths: The sequence lengths that it runs with.
+    """
+
+    network: Network
+    transformer: Any
+    shapes: Mapping[str, tuple[int, ...]]
+    vocabulary: Any
+    lengths: Lengths
+
+
+class NotThisFamilyError(Exception):
+    """A model that a family cannot hold. The message is a clause, such as "it has no encoder"."""
+
+
+class Architecture(abc.ABC):
+    """A subclass is a model family, and an instance is one model's sizes and options.
+
+    Importing checks that every tensor is accounted for. Exporting checks that the model has exactly
+    the variables of `tensors()`, and computes what `as_gin()` describes.
+
+    Attributes:
+        name: What messages call the family.
+        model_types: The values of `model_type` in its config.json.
+        network_type: Its `model_type` here: "bitransformer" or "lm".
+        config_fields: The type of each field of config.json that is checked before it is read.
+        vocabulary_files: The tokenizer's files, to download. If the first is in the Hub's cache
+            with the weights, the Hub is not asked.
+    """
+
+    name: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    network_type: ClassVar[str]
+    config_fields: ClassVar[Mapping[str, Kind]] = {}
+    vocabulary_files: ClassVar[tuple[str, ...]] = ()
+
+    # Both directions.
+
+    @abc.abstractmethod
+    def as_gin(self) -> str:
+        """Returns the gin bindings that turn Mesh TensorFlow's defaults into this model."""
+
+    @abc.abstractmethod
+    def tensors(self) -> Iterable[Correspondence]:
+        """Yields a correspondence for each of the model's variables."""
+
+    # Importing. `source` is the user's name for the model, for messages.
+
+    @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        """Returns whether a config.json, not yet checked, is of this family."""
+        return config.get("model_type") in cls.model_types
+
+    @classmethod
+    @abc.abstractmethod
+    def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
+        """Reads a config.json. Raises a `UsageError` for an option that is not implemented."""
+
+    @abc.abstractmethod
+    def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
+        """Returns the folder's vocabulary, or None if the user must give one."""
+
+    def normalize_tensors(self, tensors: Tensors) -> Tensors:
+        """Renames a file's tensors as `tensors()` has them, and drops those that nothing reads."""
+        return tensors
+
+    def copies(self) -> Mapping[str, str]:
+        """Maps each tensor that a file may hold twice to the one that it must equal."""
+        return {}
+
+    def to_variables(self, tensors: Tensors, vocabulary: Any, source: str) -> Weights:
+        """Returns the tensors as variables, each of which is read when it is asked for."""
+        shapes, places = {}, {}
+        for parts in self._parts().values():
+            for place, part in enumerate(parts):
+                shape = tensors[part.theirs].get_shape()
+                *leading, last = shape[::-1] if part.transposed else shape
+                shapes[part.ours] = (*leading, last // len(parts))
+                places[part.ours] = (part, place, len(parts))
+
+        def read(name: str) -> np.ndarray:
+            part, place, count = places[name]
+            whole = tensors[part.theirs][:]
+            whole = whole.T if part.transposed else whole
+            return np.ascontiguousarray(np.split(whole, count, -1)[place])
+
+        return Weights(source, shapes, read)
+
+    # Exporting.
+
+    @classmethod
+    @abc.abstractmethod
+    def from_model(cls, model: ExportedModel) -> Self:
+        """Reads a model's sizes and options. Raises a `NotThisFamilyError` if it cannot be one."""
+
+    @abc.abstractmethod
+    def as_config(self) -> dict[str, Any]:
+        """Returns config.json."""
+
+    def export_files(self, model: ExportedModel) -> dict[str, Any]:
+        """Returns every file but the weights, by name: text, bytes, or a dict to write as JSON."""
+        return {"config.json": self.as_config()}
+
+    def canonical_name(self, variable: str) -> str:
+        """Returns the name in `tensors()` for a variable that older checkpoints name otherwise."""
+        return variable
+
+    def tolerates(self, key: Key, network: Network) -> bool:
+        """Returns whether a binding may differ from `as_gin()`'s and still compute the same."""
+        return False
+
+    def to_tensors(
+        self, read: Callable[[str], np.ndarray], vocabulary: Any
+    ) -> dict[str, np.ndarray]:
+        """Returns the variables, which `read` gives by name, as tensors. Undoes `to_variables`."""
+        tensors = {}
+        for name, parts in self._parts().items():
+            whole = np.concatenate([read(part.ours) for part in parts], -1)
+            tensors[name] = np.ascontiguousarray(whole.T if parts[0].transposed else whole)
+        return tensors
+
+    def _parts(self) -> dict[str, list[Correspondence]]:
+        parts = collections.defaultdict(list)
+        for correspondence in self.tensors():
+            parts[correspondence.theirs].append(correspondence)
+        return parts
