@@ -19,10 +19,10 @@ from mtf_model.inference.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
 from mtf_model.plan.declaration import taking
 from mtf_model.plan.settings import Arguments
+from mtf_model.report.request import report
 from mtf_model.system import storage, text
 from mtf_model.system.storage import PathLike
 from mtf_model.training import launch
-from mtf_model.training.report import report
 from mtf_model.training.run import RunLength
 
 
@@ -140,6 +140,7 @@ class MtfModel:
         *,
         beam_size: int | None = None,
         early_stopping: bool = False,
+        limit: int | None = None,
     ) -> Any:
         """Computes the loss and a task's metrics, and writes them with the predictions.
 
@@ -153,13 +154,20 @@ class MtfModel:
             compute_sequence_length: Whether to raise the lengths so that no example is cut.
             beam_size: The number of beams. The default is greedy decoding.
             early_stopping: As for `generate`.
+            limit: The most examples of each task to evaluate. They are evenly spaced in the split.
 
         Returns:
             A dict of `step`, `loss` and the metrics, which a mixture names "task/metric". For
             several checkpoints, a list of such dicts.
         """
         request = EvalRequest(
-            split, summary_dir, eval_with_score, compute_sequence_length, beam_size, early_stopping
+            split,
+            summary_dir,
+            eval_with_score,
+            compute_sequence_length,
+            beam_size,
+            early_stopping,
+            limit,
         )
         return evaluate_checkpoints(
             self._workspace, mixture_or_task_name, checkpoint_steps, request
@@ -394,7 +402,11 @@ class MtfModel:
         return forecast(self._workspace.builder.for_planning(trained, vocab_size), compile)
 
     def report(self, output_file: PathLike | None = None) -> Any:
-        """Returns a matplotlib Figure of the run's curves, and writes it if given a file's name."""
+        """Returns a matplotlib Figure of the run's curves. A notebook adds what `eval` has found.
+
+        Args:
+            output_file: Where to write the whole report (.html), or the curves (.png, .svg, .pdf).
+        """
         return report(self.model_dir, storage.as_path(output_file) if output_file else None)
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from mtf_model.errors import UsageError
 from mtf_model.system import confinement, overwrites, storage
 from mtf_model.vocabulary.vocabularies import Vocabularies, files_named_by
 
-_RESULT = r"_(inputs|targets|\d+_(outputs|predictions|metrics\.json))"
+_RESULT = r"_(inputs|targets|\d+_(outputs|predictions|table\.csv|(metrics|mistakes)\.json))"
 
 
 class OutputGuard:

@@ -40,6 +40,8 @@ _NEW_PATHS = {
     "standalone_estimator": "training.estimator",
     "storage": "system.storage",
     "summaries": "system.summaries",
+    "training.metrics_file": "checkpoint.metrics_file",
+    "training.report": "report.request",
 }
 _MOVED = {f"mtf_model.{old}": f"mtf_model.{new}" for old, new in _NEW_PATHS.items()}
 

@@ -6,8 +6,9 @@ from typing import Any
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.directory import is_one_step
 from mtf_model.data.tasks import find_task, is_mixture
-from mtf_model.errors import UsageError
+from mtf_model.errors import UsageError, whole_number
 from mtf_model.inference import evaluation
+from mtf_model.inference.results import table_path, write_results
 from mtf_model.system import confinement, storage
 from mtf_model.system.notices import log
 
@@ -22,6 +23,11 @@ class EvalRequest:
     raises_lengths: bool
     beam_size: int | None
     early_stopping: bool
+    limit: int | None
+
+    def __post_init__(self) -> None:
+        if self.limit is not None:
+            whole_number("limit", self.limit)
 
 
 def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: EvalRequest) -> Any:
@@ -30,14 +36,20 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
     search = {"beam_size": request.beam_size, "early_stopping": request.early_stopping}
     examples, all_metrics = None, []
     for model in workspace.loader.each(steps, task=provider):
-        examples = examples or evaluation.read_split(model.spec, provider, request.split)
+        if examples is None:
+            examples = evaluation.read_split(model.spec, provider, request.split)
+            if request.limit:
+                examples = [each.sample(request.limit) for each in examples]
         if request.raises_lengths:
             model = evaluation.with_room_for(model, examples)
         results = [evaluation.evaluate(model, e, request.with_score, **search) for e in examples]
         if obstacle:
             log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
         else:
-            evaluation.write_results(folder, model.step, results)
+            with model.spec.network.bindings.active():  # For the task's `postprocess_fn`.
+                write_results(folder, model.step, results)
+            tables = ", ".join(table_path(folder, each.task.name, model.step) for each in examples)
+            log.info(f"The examples, with their predictions and scores, are in {tables}.")
         metrics = evaluation.combined(results, is_mixture(provider))
         all_metrics.append({"step": model.step, **metrics})
         if not is_one_step(steps):

@@ -1,8 +1,7 @@
-"""A task's metrics and loss on one split, and the files that record them."""
+"""A task's metrics and loss on one split."""
 
-import contextlib
 import dataclasses
-import os
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,16 +13,14 @@ from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.config import selectors
 from mtf_model.data.file_task import FileTask
+from mtf_model.data.metrics import NamedMetric, answers_in
 from mtf_model.data.tasks import tokens_in
 from mtf_model.errors import UsageError, is_number
 from mtf_model.graph.score import learned_positions
 from mtf_model.inference import generation, scoring
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.plan.batch import Lengths
-from mtf_model.system import storage, strict_json
 from mtf_model.system.notices import counted, log
-from mtf_model.system.summaries import Summaries
-from mtf_model.system.text import write_lines
 from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
 
 # Attention's memory grows with the square of a length, so no example raises one beyond this.
@@ -33,13 +30,47 @@ _QUOTED_CHARACTERS = 40
 
 @dataclasses.dataclass(frozen=True)
 class TaskExamples:
-    """One task's split, in memory: seqio's records, and each side's text."""
+    """One task's split, in memory.
+
+    Attributes:
+        name: What to call the split in a message.
+        records: The examples as seqio gives them.
+        inputs: Their inputs, as text.
+        targets: Their targets, as text.
+        whole: The whole split, if these are a sample of it.
+    """
 
     task: Any
     name: str
     records: Sequence[Mapping[str, Any]]
     inputs: list[Any]
     targets: list[Any]
+    whole: "TaskExamples | None" = None
+
+    @functools.cached_property
+    def labels(self) -> frozenset[str]:
+        """Every answer in the whole split."""
+        targets = (self.whole or self).processed_targets()
+        return frozenset(str(answer) for target in targets for answer in answers_in(target))
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the targets recur enough to be the labels of a classification."""
+        return 2 * len(self.labels) <= len((self.whole or self).records)
+
+    def sample(self, count: int) -> "TaskExamples":
+        """Returns examples at even steps through the split, since a file may be sorted by class."""
+        if count >= len(self.records):
+            return self
+        log.info(
+            f"Evaluating {count:,} of the {len(self.records):,} examples in {self.name}, "
+            "evenly spaced."
+        )
+        places = [number * len(self.records) // count for number in range(count)]
+        records, inputs, targets = (
+            [part[n] for n in places] for part in (self.records, self.inputs, self.targets)
+        )
+        return TaskExamples(self.task, self.name, records, inputs, targets, whole=self)
 
     @property
     def tokens(self) -> list[Tokens]:
@@ -56,10 +87,22 @@ class TaskExamples:
 
 @dataclasses.dataclass(frozen=True)
 class TaskResult:
+    """An evaluation of one task.
+
+    Attributes:
+        outputs: What was decoded for each example, or its score, or nothing.
+        predictions: The outputs after the task's `postprocess_fn`.
+        scores: The log-likelihood of each target.
+        counts: The tokens in each target.
+    """
+
     examples: TaskExamples
     metrics: dict[str, Any]
     outputs: list[Any]
     predictions: list[Any]
+    scores: list[float]
+    counts: list[int]
+    is_decoded: bool
 
 
 def read_split(spec: ModelSpec, provider: Any, split: str) -> list[TaskExamples]:
@@ -77,8 +120,10 @@ def read_split(spec: ModelSpec, provider: Any, split: str) -> list[TaskExamples]
         if not kept:
             raise UsageError(f"The split {split!r} of {name} is empty. Check its source.")
         reader.tokenizer.report_unknown_characters(name)
-        texts = ([_text(r, side, reader.tokenizer) for r in kept] for side in ("inputs", "targets"))
-        found.append(TaskExamples(task, name, kept, *texts))
+        inputs, targets = (
+            [_text(r, side, reader.tokenizer) for r in kept] for side in ("inputs", "targets")
+        )
+        found.append(TaskExamples(task, name, kept, inputs, targets))
     return found
 
 
@@ -131,12 +176,12 @@ def evaluate(
     shaper = spec.shaper()
     shaped = [shaper.shape(example) for example in tokens]
     shaper.report_cuts(examples.name)
-    scores, counts = scoring.log_likelihoods(model, shaped, use_predict_fn=with_score)
-    outputs: list[Any] = scores if with_score else []
+    outputs: list[Any] = []
     if how:
         prompts = [shaper.shape({"inputs": example["inputs"]}) for example in tokens]
         outputs = generation.generate(model, prompts, how)
-    return measured(spec, examples, outputs, scores, counts, with_score)
+    scores, counts = scoring.log_likelihoods(model, shaped, use_predict_fn=with_score)
+    return measured(spec, examples, scores if with_score else outputs, scores, counts, with_score)
 
 
 def measured(
@@ -157,13 +202,16 @@ def measured(
         predictions = [task.postprocess_fn(output, example=record) for output, record in pairs]
         targets = examples.processed_targets()
         for metric_fn in task.predict_metric_fns if has_predictions else []:
-            metrics.update(metric_fn(targets, predictions))
+            known = {"labels": examples.labels} if isinstance(metric_fn, NamedMetric) else {}
+            metrics.update(metric_fn(targets, predictions, **known))
         for metric_fn in task.score_metric_fns:
             metrics.update(metric_fn(targets, scores))
     metrics.update(
         loss=-sum(scores) / max(1, sum(counts)), examples=len(scores), tokens=sum(counts)
     )
-    return TaskResult(examples, {k: _plain(v) for k, v in metrics.items()}, outputs, predictions)
+    metrics = {name: _plain(value) for name, value in metrics.items()}
+    is_decoded = bool(outputs) and not with_score
+    return TaskResult(examples, metrics, outputs, predictions, scores, counts, is_decoded)
 
 
 def _plain(value: Any) -> Any:
@@ -186,20 +234,3 @@ def combined(results: Sequence[TaskResult], is_mixture: bool) -> dict[str, Any]:
 
 def in_brief(metrics: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {value:.5g}" for name, value in metrics.items() if is_number(value))
-
-
-def write_results(folder: str, step: int, results: Sequence[TaskResult]) -> None:
-    """Writes the files that the original wrote, under its names, and the metrics as JSON."""
-    storage.make_directory(folder)
-    with contextlib.closing(Summaries(folder)) as summaries:
-        for result in results:
-            examples, name = result.examples, result.examples.task.name
-            start = os.path.join(folder, name)
-            write_lines(f"{start}_inputs", examples.inputs)
-            write_lines(f"{start}_targets", examples.processed_targets())
-            if result.outputs:
-                write_lines(f"{start}_{step}_outputs", result.outputs)
-                write_lines(f"{start}_{step}_predictions", result.predictions)
-            record = strict_json.dumps({"step": step, **result.metrics})
-            write_lines(f"{start}_{step}_metrics.json", [record])
-            summaries.write(step, {f"eval/{name}/{k}": v for k, v in result.metrics.items()})

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from mtf_model.checkpoint.metrics_file import FILE, read_metrics
 from mtf_model.system import storage, strict_json
 from mtf_model.system.summaries import Summaries
-from mtf_model.training.metrics_file import FILE, read_metrics
 
 
 class MetricsLog:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mtf_model.assembly.loaded_model import LoadedModel, ProgramCache
 from mtf_model.assembly.spec import ModelSpec
+from mtf_model.data.metrics import PER_CLASS
 from mtf_model.data.tasks import is_mixture
 from mtf_model.errors import UsageError, is_number, suggestion
 from mtf_model.graph.weights import Weights
@@ -51,7 +52,7 @@ class Validation:
         model = LoadedModel(self._spec, state, step, self._programs)
         metrics = self._metrics_of([evaluation.evaluate(model, each) for each in self._split])
         log.info(f"Validation at step {step}: {evaluation.in_brief(metrics)}")
-        sign = -1 if self._metric.endswith(("loss", "_edit")) else 1
+        sign = -1 if self._metric.endswith(("loss", "_edit", "unknown_labels")) else 1
         value = metrics[self._metric]
         if not is_number(value):
             log.warning(f"{self._metric} is {value} at step {step}, so that step is not the best.")
@@ -71,7 +72,11 @@ class Validation:
     def _metrics_of(self, results: Sequence[evaluation.TaskResult]) -> dict[str, Any]:
         """Returns the results as one dict, which must have a number for the best metric."""
         metrics = evaluation.combined(results, self._is_mixture)
-        metrics = {k: v for k, v in metrics.items() if k.rpartition("/")[2] not in _COUNTS}
+        metrics = {
+            name: value
+            for name, value in metrics.items()
+            if name.rpartition("/")[2] not in _COUNTS and not name.endswith(PER_CLASS)
+        }
         if self._metric not in metrics:
             raise UsageError(
                 f"best_metric={self._metric!r} is not among the task's metrics, {list(metrics)}."

@@ -1,6 +1,8 @@
 """Print the loss and metrics on a file or a task."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from mtf_model.cli import (
     decoding_flags,
@@ -9,13 +11,16 @@ from mtf_model.cli import (
     task_flags,
 )
 from mtf_model.cli.model_flags import open_model
-from mtf_model.system import strict_json
+from mtf_model.data.metrics import PER_CLASS
+from mtf_model.system import strict_json, text
+from mtf_model.system.figures import aligned
 
 
 def add_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory(parser)
     parser.add_argument("--json", action="store_true", help="Print one JSON object")
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
+    parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")
     task_flags.add_metrics(task_flags.add_examples(parser))
     decoding_flags.add_decoding(parser, "beam_size", "early_stopping")
     model_flags.add_inference(parser)
@@ -32,12 +37,26 @@ def run(flags: Namespace) -> None:
         compute_sequence_length=flags.sequence_length is None,
         beam_size=flags.beam_size,
         early_stopping=flags.early_stopping,
+        limit=flags.limit,
     )
-    if flags.json:
-        streams.write_lines([strict_json.dumps(metrics)])
-    else:
-        width = max(map(len, metrics))
-        streams.write_lines(
-            f"{name:<{width}}  {f'{value:.4f}' if isinstance(value, float) else value}"
-            for name, value in metrics.items()
-        )
+    streams.write_lines([strict_json.dumps(metrics)] if flags.json else _tables(metrics))
+
+
+def _tables(metrics: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a line for each metric, and then a table of the metrics that each class has."""
+    by_task: dict[str, dict[str, Any]] = {}
+    for name, values in metrics.items():
+        if name.endswith(PER_CLASS):
+            task, _, metric = name.removesuffix(PER_CLASS).rpartition("/")
+            by_task.setdefault(task, {})[metric] = values
+    yield from aligned([(k, _figure(v)) for k, v in metrics.items() if not k.endswith(PER_CLASS)])
+    for task, columns in by_task.items():
+        rows = [
+            (text.one_line(label), *(_figure(values[label]) for values in columns.values()))
+            for label in next(iter(columns.values()))
+        ]
+        yield from ["", *aligned([(f"{task} class".strip(), *columns), *rows])]
+
+
+def _figure(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""Shows how a run went: its curves, its evaluations and its mistakes. No model is loaded."""
