@@ -1,5 +1,6 @@
 """Opens a directory's checkpoints for inference, and reuses the last while nothing has changed."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,11 @@ from typing import Any
 from mtf_model.assembly.loaded_model import LoadedModel, ProgramCache
 from mtf_model.assembly.spec_builder import SpecBuilder
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.errors import UsageError
+from mtf_model.plan.batch import parse_lengths
+
+# In a checkpoint's record, if the run's lengths were chosen to fit its data: those for other data.
+INFERENCE_LENGTHS = "inference_lengths"
 
 
 class ModelLoader:
@@ -37,6 +43,10 @@ class ModelLoader:
         if task is None and trained.config:
             trained = dataclasses.replace(trained, config=trained.config.for_the_model_alone())
         spec = self._builder.build(trained, vocabulary, task)
+        if "sequence_length" in spec.configuration.remembered:
+            with contextlib.suppress(UsageError):  # Inference can do without a damaged record.
+                if lengths := self._directory.record(step).get(INFERENCE_LENGTHS):
+                    spec = spec.with_lengths(parse_lengths(lengths))
         loaded = LoadedModel(spec, trained.weights, step, self._programs)
         self._last = (key, loaded)
         return loaded

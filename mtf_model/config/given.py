@@ -1,5 +1,6 @@
 """What a user gave one model: arguments, gin bindings, gin files, and gin's global state."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,6 +43,12 @@ class Given:
         arguments = {**self.arguments, **changes}
         ambient = self._ambient.bindings()
         return Request(arguments, self._overrides, self._files, ambient, self._used_elsewhere)
+
+    def with_defaults(self, defaults: Bindings) -> "Given":
+        """Returns a copy with more bindings, which rank just below the gin files."""
+        other = copy.copy(self)
+        other._files = defaults.overridden_by(self._files)
+        return other
 
     @property
     def gin_files(self) -> frozenset[str]:

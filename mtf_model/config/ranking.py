@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import gin
+import mesh_tensorflow as mtf
 
 from mtf_model.compat import gin_internals, mesh_graph
 from mtf_model.compat.gin_internals import Key
 from mtf_model.config import reading, search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings, UndefinedMacroError, name_of
-from mtf_model.errors import UsageError, suggestion
+from mtf_model.errors import UsageError, one_of, suggestion
+from mtf_model.layers import AdamW
 from mtf_model.plan import settings as plan_settings
 from mtf_model.plan.declaration import Kept
 from mtf_model.plan.settings import Settings
@@ -22,6 +24,7 @@ _OF_A_PRETRAINED_MODEL = plan_settings.names_kept(Kept.FOR_THE_MODEL)
 _OF_A_RUN = plan_settings.names_kept(Kept.FOR_THE_MODEL, Kept.FOR_THE_RUN)
 # A function for one of these that is not imported is no obstacle to predicting.
 _CALLED_ONLY_IN_TRAINING = ("learning_rate_schedule", "optimizer", "loss_fn")
+_OPTIMIZERS = {"adafactor": mtf.optimize.AdafactorOptimizer, "adamw": AdamW}
 _RUN_LENGTH = ("total_train_steps", "start_step")
 _DTYPE_SETTINGS = {
     "activation_dtype": "precision",
@@ -66,6 +69,7 @@ class Configuration:
         overrides: The bindings typed for this run, which are reported if they go unused.
         unevaluated: Each setting as it was written, references and all.
         remembered: The settings that only the directory gave.
+        given_bindings: The parameters that the user has bound, as against the directory.
     """
 
     settings: Settings
@@ -74,6 +78,13 @@ class Configuration:
     overrides: Bindings
     unevaluated: Mapping[str, Any]
     remembered: frozenset[str]
+    given_bindings: frozenset[Key]
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The settings that the user gave, as arguments or through gin."""
+        written = (name for name, value in self.unevaluated.items() if value is not None)
+        return frozenset(written) - self.remembered
 
     def operative_config(self, model_type: str, batch_size: int) -> str:
         """Returns a gin file of every parameter in use, in names that t5 0.9.4 also reads."""
@@ -140,19 +151,22 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
         name: value if name in request.arguments else _evaluate(bindings, name, value)
         for name, value in written.items()
     }
+    if isinstance(values.get("optimizer"), str):
+        named = _OPTIMIZERS[one_of("optimizer", values["optimizer"].lower(), _OPTIMIZERS)]
+        written["optimizer"] = values["optimizer"] = named
     if "layout_rules" in values:
         values["layout_rules"] = mesh_graph.rule_pairs(values["layout_rules"])
 
     describes = any(selectors.gives_a_size(key) for layer in layers for key in layer.values)
     overrides = request.overrides.where(lambda key: key not in request.used_elsewhere)
-    given_now = {
-        n for layer in (ambient, request.files, request.overrides) for n in _settings_in(layer)
-    }
+    users = (ambient, request.files, request.overrides)
+    given_now = {name for layer in users for name in _settings_in(layer)}
     remembered = frozenset(written.keys() - given_now - request.arguments.keys())
     if saved:
         _check_remembered({name: values[name] for name in remembered}, saved)
     settings = plan_settings.check_settings(values)
-    return Configuration(settings, bindings, describes, overrides, written, remembered)
+    bound = frozenset(key for layer in users for key in layer.values)
+    return Configuration(settings, bindings, describes, overrides, written, remembered, bound)
 
 
 def _check_remembered(values: dict[str, Any], saved: SavedConfig) -> None:

@@ -60,6 +60,11 @@ class Plan:
             setting = f"With no accelerator, mesh_shape='{self.whole_mesh}'"
             limits.VIRTUAL_DEVICES.check_total(setting, self.whole_mesh.size // hosts)
 
+    def smallest_batch(self, settings: Settings) -> int:
+        """Returns the fewest rows that give every replica its microbatches."""
+        busy = _MICROBATCHES_A_STAGE * self.stages if self.stages > 1 else 1
+        return self.mesh.replicas * (settings.microbatches or busy)
+
     def enough_microbatches(self, least: int = 1) -> int:
         """Returns a count that also keeps a pipeline busy, as far as the batch can be divided."""
         counts = divisors(self.batch_size // self.mesh.replicas)

@@ -120,10 +120,12 @@ class _Ranked:
     save_checkpoints_steps: int = setting(
         "Steps between checkpoints. The last step is always saved", default=5000, check=whole_number
     )
-    optimizer: Callable[..., Any] | None = setting(
-        "Called with `learning_rate=`, it returns an `mtf.optimize.Optimizer`",
+    optimizer: str | Callable[..., Any] | None = setting(
+        "`adafactor`, `adamw`, or a class of `mtf.optimize.Optimizer` that takes `learning_rate=`",
         check=checks.function,
-        default_text="Adafactor",
+        default_text="Adafactor, or the pretrained model's",
+        group=Group.TRAINING,
+        metavar="NAME",
         kept=Kept.FOR_THE_MODEL,
     )
     predict_fn: Callable[..., Any] | None = setting(
@@ -334,6 +336,7 @@ class Settings(_Ranked):
     mesh_shape: mesh.Axes | None = None
     mesh_devices: tuple[str, ...] | None = None
     partition: Partition | None = None
+    optimizer: Callable[..., Any] | None = None
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Arguments)}

@@ -5,8 +5,10 @@ from typing import Any
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
+from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
 from mtf_model.training import lease
+from mtf_model.training.defaults import choose_defaults
 from mtf_model.training.run import Run, RunLength
 from mtf_model.training.start import Pretrained, find_start
 
@@ -21,6 +23,15 @@ def train(
     spec = workspace.builder.build(start.model, task=provider)
     workspace.guard.check_saving(spec.vocabularies, provider, split)
     workspace.loader.close()
+    is_finetuning = length.extra or start.is_import
+    if (not start.is_resumed or start.is_import) and (
+        defaults := choose_defaults(spec, provider, split, is_finetuning)
+    ):
+        spec = workspace.builder.with_defaults(defaults.bindings).build(start.model, task=provider)
+        start = start.with_inference_lengths(defaults.inference_lengths)
+        log.info(defaults.notice)
+    elif "sequence_length" in spec.configuration.given:
+        start = start.with_inference_lengths(None)
     Run(directory, spec, start).train(provider, split, length)
 
 

@@ -52,7 +52,7 @@ class RunLength:
         if self.steps is None:
             assert self.epochs is not None
             # The original library kept no count of examples, so its steps stand for them.
-            first = start.step if start.record else start.run_start
+            first = start.step if start.is_resumed and start.record else start.run_start
             return first + stream.steps_in(self.epochs, position, before)
         last = int(self.steps) + (start.run_start if self.extra else 0)
         if last < start.step and not start.is_resumed:

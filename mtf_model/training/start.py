@@ -8,6 +8,7 @@ from typing import Any
 
 from mesh_tensorflow.transformer import utils as mtf_utils
 
+from mtf_model.assembly.loader import INFERENCE_LENGTHS
 from mtf_model.checkpoint.bundle import DamagedCheckpointError
 from mtf_model.checkpoint.directory import POINTER, ModelDirectory
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
@@ -18,6 +19,7 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Variables
 from mtf_model.graph.weights import Weights, fitted
+from mtf_model.plan.batch import Lengths
 from mtf_model.runtime import hosts
 from mtf_model.system import storage
 from mtf_model.system.notices import log
@@ -53,6 +55,18 @@ class Start:
     @property
     def step(self) -> int:
         return self.model.step if self.model else 0
+
+    @property
+    def is_import(self) -> bool:
+        """Whether the directory holds a pretrained model that no run has trained yet."""
+        return self.record.get("origin") is not None and "seed" not in self.record
+
+    def with_inference_lengths(self, lengths: Lengths | None) -> "Start":
+        """Returns a start whose checkpoints record these lengths for inference, or none."""
+        record = {name: value for name, value in self.record.items() if name != INFERENCE_LENGTHS}
+        if lengths:
+            record[INFERENCE_LENGTHS] = lengths.as_dict()
+        return dataclasses.replace(self, record=record)
 
     @property
     def provenance(self) -> str:
