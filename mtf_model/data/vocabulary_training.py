@@ -9,6 +9,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from mtf_model.data.files.examples import Files, read_examples
 from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.table import Notice
 from mtf_model.errors import UsageError
 from mtf_model.plan import limits
 from mtf_model.system import storage
@@ -28,16 +29,16 @@ def train_vocabulary(files: Files, reading: Reading, size: int, extra_ids: int, 
         raise UsageError(f"{path} exists, and a model may depend on it. Choose another file.")
     check_writable(path)
 
-    def sentences() -> Iterator[str]:
-        for example in read_examples(files, reading):
+    def sentences(notices: list[Notice] | None) -> Iterator[str]:
+        for example in read_examples(files, reading, notices):
             yield from filter(None, (example.inputs, *example.targets))
 
     # The trainer would swallow a reading error, so the files are read through once first.
-    count = sum(1 for _ in sentences())
+    count = sum(1 for _ in sentences(None))
     trained = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=sentences(),
+            sentence_iterator=sentences([]),
             model_writer=trained,
             vocab_size=size,
             hard_vocab_limit=False,

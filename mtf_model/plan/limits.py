@@ -57,6 +57,8 @@ FEED_FORWARD = Limit(2**20, "feed-forward channels")
 HEADS = Limit(2**12, "heads")
 MEMBERS = Limit(2**10, "ensemble members")
 TABLE = Limit(2**16, "experts, position buckets or token types")
+TEMPLATE = Limit(2**16, "characters in a template")
+WORKBOOK = Limit(2**32, "bytes in an unpacked workbook")
 OTHER = Limit(2**24, "for any other size of a model")
 
 # By their names as gin parameters or macros, and in a Hugging Face config.

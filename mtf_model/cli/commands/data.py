@@ -18,7 +18,11 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     streams.require_output()
-    streams.write_lines(map(_as_json, read_examples(flags.files, data_flags.reading_of(flags))))
+    examples = read_examples(flags.files, data_flags.reading_of(flags))
+    try:
+        streams.write_lines(map(_as_json, examples))
+    except BrokenPipeError as error:
+        examples.throw(error)  # It says how it has read the file so far, and raises this again.
 
 
 def _as_json(example: Example) -> str:

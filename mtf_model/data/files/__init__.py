@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mtf_model.data.files import examples
 from mtf_model.data.files.columns import Columns, Example
-from mtf_model.data.files.examples import Files, Parallel, list_files, paths_in
+from mtf_model.data.files.paths import Files, Parallel, list_files, paths_in
 from mtf_model.data.files.reading import Reading
 
 __all__ = ["Files", "Parallel", "list_files", "paths_in", "read_examples"]

@@ -1,27 +1,15 @@
-"""Which columns of a file hold the inputs and the targets."""
+"""Examples, and the names of the columns that they come from."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from mtf_model.errors import UsageError, suggestion
-from mtf_model.system.notices import log
+from mtf_model.errors import UsageError
 
 # One column is the targets alone, and two are inputs and targets. A number counts from 1.
 Columns = tuple[str, ...]
 
-INPUT_WORDS = frozenset(
-    """inputs input text source src prompt question query sentence document article instruction
-    context utterance review""".split()  # noqa: SIM905
-)
-TARGET_WORDS = frozenset(
-    """targets target label labels category class intent tgt output outputs completion response
-    answer answers summary title translation sentiment""".split()  # noqa: SIM905
-)
 
-
-@dataclasses.dataclass(frozen=True)
-class Example:
+class Example(NamedTuple):
     """One row of a file. Any of its `targets` is right, and the first is trained on."""
 
     inputs: str | None
@@ -45,49 +33,3 @@ def parse_columns(columns: Any) -> Columns | None:
 def normalized(name: str) -> str:
     """Returns a column's name without the case and spacing that people vary."""
     return " ".join(name.replace("_", " ").replace("-", " ").casefold().split())
-
-
-def by_position(columns: Columns | None) -> bool:
-    return columns is not None and all(name.isdecimal() for name in columns)
-
-
-def choose(names: Sequence[str], columns: Columns | None, path: str) -> list[int]:
-    """Returns the places among `names` of the inputs, if there are any, and the targets."""
-    known = [normalized(name) for name in names]
-    if columns is None:
-        named = [place for place, name in enumerate(known) if name]
-        if "targets" in known and ("inputs" in known or len(named) != 2):
-            columns = ("inputs", "targets") if "inputs" in known else ("targets",)
-        elif len(named) == 2 and known[named[0]] in TARGET_WORDS and known[named[1]] in INPUT_WORDS:
-            log.info(
-                f"{path}: taking {names[named[1]]!r} as the inputs and {names[named[0]]!r} as the "
-                "targets. Give --columns for the other way round."
-            )
-            return named[::-1]
-        elif len(named) in (1, 2):
-            return named
-        else:
-            raise UsageError(
-                f"{path} has the columns {list(names)}, and none are named inputs and targets. "
-                "Say which to use with --columns a,b (in Python, columns=('a', 'b'))."
-            )
-    return [_place_of(column, names, known, path) for column in columns]
-
-
-def _place_of(column: str, names: Sequence[str], known: list[str], path: str) -> int:
-    if list(names).count(column) == 1:
-        return names.index(column)
-    count = known.count(normalized(column))
-    if count == 1:
-        return known.index(normalized(column))
-    if count > 1:
-        raise UsageError(
-            f"{path} has {count} columns named {column!r}. Rename one, or give the columns by "
-            "number, counting from 1."
-        )
-    if column.isdecimal() and 1 <= int(column) <= len(names):
-        return int(column) - 1
-    raise UsageError(
-        f"{path} has no column {column!r}.{suggestion(column, names)} Its columns are "
-        f"{list(names)}: name them with --columns, or give their numbers, counting from 1."
-    )

@@ -1,129 +1,127 @@
-"""Examples from data files of any supported kind."""
+"""Examples from data files of any supported kind, and from data in memory."""
 
-import dataclasses
+import functools
 import itertools
 import logging
-import os
-import re
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Generator
+from typing import Any
 
-from mtf_model.data.files.columns import Columns, Example
-from mtf_model.data.files.json_records import read_json
+from mtf_model.data.files.choice import Choice, choose, choose_like
+from mtf_model.data.files.columns import Example
+from mtf_model.data.files.formats import PlainText, open_table, parts_of
+from mtf_model.data.files.in_memory import is_in_memory, name_of, rereadable
+from mtf_model.data.files.paths import Files, list_files, paths_in
 from mtf_model.data.files.reading import Reading
-from mtf_model.data.files.tables import read_table
+from mtf_model.data.files.table import Notice, Table
 from mtf_model.errors import UsageError
-from mtf_model.system import storage
 from mtf_model.system.notices import counted, log
-from mtf_model.system.text import TextFile, no_such_file
+from mtf_model.system.quoting import quoted
 
-# A path or a glob; or a tuple of two, parallel files of inputs and of targets; or a list of these.
-Files = storage.PathLike | Sequence["Files"]
+__all__ = [
+    "Files",
+    "describe",
+    "is_in_memory",
+    "list_files",
+    "paths_in",
+    "read_examples",
+    "rereadable",
+]
 
-_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([\[{"]|$))')
-_TABLES = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Parallel:
-    """Two text files with one example across each pair of lines."""
-
-    inputs: str
-    targets: str
+_make_example = functools.partial(tuple.__new__, Example)  # `Example(...)` runs Python code.
 
 
-def list_files(files: Files) -> list[str | Parallel]:
-    """Expands globs, and refuses a path that names no file."""
-    if isinstance(files, tuple) and len(files) == 2:
-        inputs, targets = (list_files(side) for side in files)
-        if len(inputs) != len(targets):
-            raise UsageError(f"The parallel files {files} must match as many files on each side.")
-        return [Parallel(str(a), str(b)) for a, b in zip(inputs, targets, strict=True)]
-    if isinstance(files, list | tuple):
-        return [path for item in files for path in list_files(item)]
-    if not isinstance(files, str | os.PathLike):
-        raise UsageError(f"{files!r} is not a file. Give a path, a glob, or a list of them.")
-    path = storage.as_path(files)
-    if path == "-" or storage.exists(path):
-        return [path]
-    if matches := storage.glob(path):
-        return list(matches)
-    sides = path.split(",")
-    if len(sides) == 2 and any(map(storage.glob, sides)):
-        return list_files(tuple(sides))
-    raise no_such_file(path)
-
-
-def paths_in(files: Files) -> list[str]:
-    """Returns the path of every file that `read_examples` would open."""
-    sources = list_files(files)
-    return [p for s in sources for p in ((s,) if isinstance(s, str) else (s.inputs, s.targets))]
+def describe(source: Any) -> str:
+    """Returns what to call a source in a message."""
+    if is_in_memory(source):
+        return name_of(source)
+    return ", ".join(map(describe, source)) if isinstance(source, list | tuple) else str(source)
 
 
 def read_examples(
-    data: Files, reading: Reading, notices: list[tuple[int, str]] | None = None
-) -> Iterator[Example]:
+    source: Any, reading: Reading, notices: list[Notice] | None = None, like: Any = None
+) -> Generator[Example, None, None]:
     """Yields the examples in order. All of them have inputs, or none do.
 
-    At the end of each file it logs how the file was read. If `notices` is a list, those lines go
-    there instead, as arguments for `log.log`.
+    At the end of each file it logs how the file was read.
+
+    Args:
+        source: Files, or data in memory.
+        reading: The user's settings.
+        notices: A list that gets the lines in place of the log, as arguments for `log.log`.
+        like: Another source, such as the training split, whose columns these are matched to.
     """
-    if unknown := reading.given().keys() - {"columns"}:
-        raise UsageError(f"{sorted(unknown)} cannot be applied yet. Leave them out.")
-    columns = reading.columns
-    has_inputs = None
-    for source in list_files(data):
-        count = empty = 0
-        for example in _read(source, columns):
-            if has_inputs not in (None, example.inputs is not None):
-                raise UsageError(
-                    f"{source} {'lacks' if has_inputs else 'has'} inputs, unlike the files before "
-                    "it. Give files with the same columns."
-                )
-            has_inputs = example.inputs is not None
-            count += 1
-            empty += example.inputs == "" or not example.targets[0]
-            yield example
-        if not count:
-            raise UsageError(f"{source} holds no examples. Give a file with at least one row.")
-        if empty:
-            text = f"{source}: {counted(empty, 'example')} with empty inputs or targets kept."
-            if notices is None:
-                log.warning(text)
-            else:
-                notices.append((logging.WARNING, text))
-
-
-def _read(source: str | Parallel, columns: Columns | None) -> Iterator[Example]:
-    if isinstance(source, Parallel):
-        if columns:
-            raise UsageError(f"columns={columns} does not apply to parallel files. Leave it out.")
-        return _read_parallel(source)
-    file = TextFile(source)
-    suffix = os.path.splitext(source.lower().removesuffix(".gz"))[1]
-    with file.open() as stream:
-        start = stream.read(2**14)
-    if suffix in (".json", ".jsonl", ".ndjson") or (
-        suffix not in _TABLES and _JSON_START.match(start)
-    ):
-        return read_json(file, columns)
-    lines = [line for line in start.split("\n") if line.strip()]
-    has_tabs = sum("\t" in line.strip() for line in lines) > len(lines) / 2
-    if suffix in _TABLES or has_tabs or (columns and columns != ("1",)):
-        return read_table(file, columns, _TABLES.get(suffix, "\t" if has_tabs else ","))
-    if lines and re.match(r'(?i)"?inputs"?\s*[,;]\s*"?targets', lines[0]):
-        return read_table(file, columns, ",")
-    return (Example(None, (line.strip(),)) for line in file.lines() if line.strip())
-
-
-def _read_parallel(files: Parallel) -> Iterator[Example]:
-    pairs = itertools.zip_longest(TextFile(files.inputs).lines(), TextFile(files.targets).lines())
-    for number, (inputs, targets) in enumerate(pairs, 1):
-        if not (inputs or "").strip() and not (targets or "").strip():
-            continue
-        if inputs is None or targets is None:
-            shorter = files.inputs if inputs is None else files.targets
+    say = notices.append if notices is not None else lambda notice: log.log(*notice)
+    first = None if like is None else _open(parts_of(like)[0], reading, None)
+    has_inputs, plain = None, []
+    for part in parts_of(source):
+        table, choice = _open(part, reading, first)
+        first = first or (table, choice)
+        if has_inputs not in (None, bool(choice.inputs)):
             raise UsageError(
-                f"{shorter} ends before line {number}, and its parallel file goes on. Give two "
-                "files with the same number of lines."
+                f"{table.name} {'lacks' if has_inputs else 'has'} inputs, unlike the files before "
+                "it. Give files with the same columns."
             )
-        yield Example(inputs.strip(), (targets.strip(),))
+        has_inputs = bool(choice.inputs)
+        count = yield from _examples(table, choice, say)
+        plain.append((table.name, count) if isinstance(table, PlainText) else None)
+    if len(plain) == 2 and plain[0] and plain[1] and plain[0][1] == plain[1][1]:
+        text = (
+            f"{plain[0][0]} and {plain[1][0]} are read one after the other, as texts with no "
+            f"inputs. To pair their lines, join them with a comma: {plain[0][0]},{plain[1][0]}."
+        )
+        say((logging.WARNING, text))
+
+
+def summary(table: Table, rows: str, uses: str, first: str) -> list[Notice]:
+    """Returns the line that says how a table was read, and then its notices."""
+    is_plain = isinstance(table, PlainText) or not table.has_names
+    columns = "" if is_plain else f" of {quoted(table.names)}"
+    line = f"Read {table.name} as {table.form}: {rows}{columns}. {uses}, such as {first}."
+    return [(logging.INFO, line), *table.notices]
+
+
+def _open(part: Any, reading: Reading, first: tuple[Table, Choice] | None) -> tuple[Table, Choice]:
+    table = open_table(part, reading, [first[0].names] if first and len(first[0].names) > 1 else [])
+    if table.first is None:
+        raise UsageError(f"{table.name} holds no examples. Give it at least one row.")
+    return table, choose_like(table, reading, *first) if first else choose(table, reading)
+
+
+def _examples(table: Table, choice: Choice, say: Any) -> Generator[Example, None, int]:
+    count, empty, first, first_empty = 0, 0, None, ""
+    try:
+        for batch in table.batches:
+            inputs: Any = choice.inputs.texts(table, batch) if choice.inputs else ()
+            answers = choice.targets.answers(table, batch)
+            pairs = zip(inputs or itertools.repeat(None), answers, strict=False)
+            examples = list(map(_make_example, pairs))
+            if not all(inputs) or not all(map(operator.itemgetter(0), answers)):
+                places = [n for n, e in enumerate(examples) if e.inputs == "" or not e.targets[0]]
+                first_empty = first_empty or f"{table.unit} {batch.numbers[places[0]]}"
+                empty += len(places)
+            first = first or examples[0]
+            count += len(examples)
+            yield from examples
+    except BrokenPipeError:  # Thrown in by a command whose reader has seen enough.
+        _report(table, choice, f"the first {counted(count, 'row')}", first, say)
+        raise
+    if empty:
+        table.notices.add(
+            f"{table.name}: {counted(empty, 'example')} with empty inputs or targets kept, the "
+            f"first at {first_empty}."
+        )
+    _report(table, choice, counted(count, "row"), first, say)
+    return count
+
+
+def _report(table: Table, choice: Choice, rows: str, first: Any, say: Any) -> None:
+    if choice.inputs:
+        uses = f"Inputs are from {choice.inputs} and targets from {choice.targets}"
+        shown = f"{quoted(first.inputs)} -> {quoted(first.targets[0])}"
+    else:
+        is_as_it_is = isinstance(table, PlainText) and not choice.targets.template
+        uses = f"Targets, with no inputs, are from {'each line' if is_as_it_is else choice.targets}"
+        shown = quoted(first.targets[0])
+    for notice in summary(table, rows, uses, shown):
+        say(notice)

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from mtf_model.data.files.columns import Columns, parse_columns
+from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError, check_flag
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
@@ -16,8 +17,8 @@ class Reading:
 
     Attributes:
         columns: The names or numbers of the inputs' and targets' columns, or the targets' alone.
-        template: Makes the inputs from columns, as in "question: {qText}". False or "" says that
-            there is none, even if a model has saved one.
+        template: Makes the inputs from columns, as in "question: {qText}". It may also name one
+            that a model has saved. False or "" turns off the model's templates.
         target_template: The same for the targets.
         header: Whether a table's first row holds the columns' names.
         delimiter: The character between a table's fields.
@@ -35,6 +36,16 @@ class Reading:
         for name, value in self.given().items():
             object.__setattr__(self, name, _CHECKS[name](name, value))
 
+    @property
+    def templates(self) -> tuple[Template | None, Template | None]:
+        """The template and the target template, parsed."""
+        return (
+            Template.parse(self.template) if self.template else None,
+            Template.parse(self.target_template, "target_template")
+            if self.target_template
+            else None,
+        )
+
     def given(self) -> dict[str, Any]:
         """Returns the settings that are not None, as keywords for `Reading`."""
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -46,6 +57,8 @@ NAMES = tuple(field.name for field in dataclasses.fields(Reading))
 def _template(name: str, value: Any) -> str:
     if value is not False and not isinstance(value, str):
         raise UsageError(f"{name}={value!r} must be text, such as 'question: {{text}}', or False.")
+    if value and ("{" in value or "}" in value):  # Any other text may name a saved template.
+        Template.parse(value, name)
     return value or ""
 
 

@@ -1,0 +1,142 @@
+"""Finds a delimited file's delimiter, and whether its quotes are syntax."""
+
+import collections
+import csv
+import itertools
+import operator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mtf_model.data.files.grids import SAMPLE_ROWS
+from mtf_model.data.files.headers import MOST_TITLE_ROWS, Expected, width_of
+from mtf_model.data.files.table import BATCH_ROWS, Notices
+from mtf_model.system.text import MAX_RECORD_CHARACTERS, TextFile
+
+EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
+_DELIMITERS = "\t,;|"
+_SNIFFED_CHARACTERS = 2**13
+_BARE_QUOTE = re.compile(r'(?:^|\t)[^"\t\n][^\t\n"]*"', re.MULTILINE)
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+
+
+class Fit(NamedTuple):
+    """How well a delimiter splits a file's first lines. A greater one is better."""
+
+    has_header: bool
+    agreement: float  # The share of the rows that agree on two or more fields.
+
+
+def first_lines(file: TextFile) -> list[str]:
+    return list(itertools.islice(file.lines(), SAMPLE_ROWS))
+
+
+def reader(lines: Iterable[str], delimiter: str, has_quotes: bool, strict: bool = True) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
+    )
+
+
+def fits_of(lines: Sequence[str], expected: Expected) -> dict[str, Fit]:
+    return {delimiter: _fit(lines, delimiter, expected) for delimiter in _DELIMITERS}
+
+
+def find_delimiter(file: TextFile, expected: Expected, usual: str, notices: Notices) -> str:
+    """Returns the delimiter that gives a header, or rows of one width. `usual` is the suffix's.
+
+    `csv.Sniffer` chooses only among those that do equally well. Alone, it takes the commas in
+    sentences for delimiters.
+    """
+    lines = first_lines(file)
+    if lines and (hint := EXCEL_HINT.fullmatch(lines[0])):
+        return hint[1]
+    fits = fits_of(lines, expected)
+    best = max(fits.values())
+    if not best.has_header and _has_one_name(lines, usual, expected):
+        return ONE_COLUMN
+    tied = [delimiter for delimiter, fit in fits.items() if fit == best]
+    if not any(best) or (usual in tied and (best.has_header or usual == "\t")):
+        return usual
+    text = "".join(lines)
+    likely = [delimiter for delimiter in tied if not is_punctuation(delimiter, text)] or tied
+    found = likely[0] if len(likely) == 1 else _sniffed(text, likely, usual)
+    if len(tied) > 1:
+        others = " or ".join(repr(delimiter) for delimiter in tied if delimiter != found)
+        notices.add(
+            f"{file.path} is split at {found!r}, and could be split at {others} too. Give "
+            "--delimiter to settle it."
+        )
+    elif not best.has_header and all(after == " " for after in re.findall(f"[{found}](.)", text)):
+        notices.add(
+            f"{file.path} is split at {found!r}, which may be punctuation, since a space always "
+            "follows it. Give --delimiter to confirm it, or name the file .txt to keep lines whole."
+        )
+    return found
+
+
+def is_punctuation(delimiter: str, text: str) -> bool:
+    """Whether a character is only ever before a space, or is a comma only ever within a number."""
+    elsewhere = r"(?<!\d),(?! )|,(?![ \d])" if delimiter == "," else f"[{delimiter}](?! )"
+    return delimiter != "\t" and not re.search(elsewhere, text)
+
+
+def quotes_are_syntax(file: TextFile, delimiter: str) -> bool:
+    """Whether a file quotes fields as a spreadsheet does, or has quotes only as text.
+
+    In a TSV file they are syntax if all of them are well formed, and some field could not do
+    without them or every row uses them. A stray quote would otherwise swallow rows up to the next.
+    """
+    if delimiter != "\t":
+        return True
+    starts = ('\t"', '\n"', ' "')
+    if not any('"' in b and (b[0] == '"' or any(s in b for s in starts)) for b in file.blocks()):
+        return False
+    needed = spans_rows = False
+    try:
+        for texts in _joined_rows(file):
+            whole = "".join(texts)
+            if "\n" in whole or "\t" in whole:
+                needed = True
+                spans_rows = spans_rows or any("\n" in text and "\t" in text for text in texts)
+    except csv.Error as error:
+        return "field limit" in str(error)  # Reading it will then say where.
+    if spans_rows:
+        tabs = operator.methodcaller("count", "\t")
+        return len(set(map(tabs, filter(str.strip, file.lines())))) > 1
+    return needed or not any(map(_BARE_QUOTE.search, file.blocks()))
+
+
+def _joined_rows(file: TextFile) -> Iterator[list[str]]:
+    texts = map("".join, reader(file.lines(), "\t", True))
+    return iter(lambda: list(itertools.islice(texts, BATCH_ROWS)), [])
+
+
+def _fit(lines: Sequence[str], delimiter: str, expected: Expected) -> Fit:
+    try:
+        rows = list(filter(width_of, reader(lines, delimiter, delimiter != "\t", strict=False)))
+    except csv.Error:
+        return Fit(False, 0.0)
+    agreed = collections.Counter(len(row) for row in rows if len(row) > 1).most_common(1)
+    share = agreed[0][1] / len(rows) if agreed else 0.0
+    top = [row for row in rows[:MOST_TITLE_ROWS] if len(row) > 1]
+    has_header = any(expected.is_header([field.strip('" ') for field in row]) for row in top)
+    return Fit(has_header, share if share > 0.5 or has_header else 0.0)
+
+
+def _has_one_name(lines: Sequence[str], usual: str, expected: Expected) -> bool:
+    """Whether a file starts with one column's name, so that any delimiters below it are text."""
+    first, second, *_ = [*filter(None, map(str.strip, lines)), "", ""]
+    is_alone = not any(delimiter in line for line in lines[:1] for delimiter in _DELIMITERS)
+    is_a_title = usual in second and all(" " not in field for field in second.split(usual))
+    return is_alone and not is_a_title and expected.is_header([first.strip('"')])
+
+
+def _sniffed(text: str, delimiters: list[str], usual: str) -> str:
+    try:
+        found = csv.Sniffer().sniff(text[:_SNIFFED_CHARACTERS], "".join(delimiters)).delimiter
+    except csv.Error:
+        found = usual
+    return found if found in delimiters else delimiters[0]

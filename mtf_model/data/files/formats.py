@@ -1,0 +1,183 @@
+"""Tells a file's format from its first bytes and its name, and opens it as a table."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mtf_model.data.files import arrow, dialects, workbooks
+from mtf_model.data.files.headers import Expected
+from mtf_model.data.files.in_memory import is_in_memory, read_in_memory
+from mtf_model.data.files.json_records import read_json
+from mtf_model.data.files.paths import Parallel, list_files
+from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.table import Batch, Grid, Table, in_batches
+from mtf_model.data.files.tables import read_table
+from mtf_model.errors import UsageError
+from mtf_model.system.byte_files import ByteFile
+from mtf_model.system.quoting import quoted
+from mtf_model.system.text import TextFile
+
+DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+JSON_LINES = (".jsonl", ".ndjson")
+BINARY = (".parquet", ".arrow", ".feather", ".xlsx")
+TABLE_SUFFIXES = (*DELIMITED, ".json", *JSON_LINES, *BINARY)
+_JSON_START = re.compile(r'\ufeff?\s*(\{\s*("|$)|\[\s*([\[{"]|$))')
+_POINTER = re.compile(rb"version https://git-lfs\.\S+\s+oid |/annex/objects/\S+\s*$")
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+
+
+class PlainText(Table):
+    """A text file as one column, with a row for each line that is not blank."""
+
+    def __init__(self, file: TextFile) -> None:
+        form = f"plain text in {file.encoding}"
+        super().__init__(file.path, form, ["text"], _lines(file), settings=["encoding"])
+
+    def cells(self, batch: Batch, place: int, required: bool = True) -> list[Any]:
+        return list(batch.rows)
+
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
+
+
+def expected_by(reading: Reading, likely: Sequence[Sequence[str]] = ()) -> Expected:
+    """Returns what the settings say of a header. `likely` are other sets of names it may have."""
+    in_templates = [name for template in reading.templates if template for name in template.names]
+    sets = [[name for name in names if not name.isdecimal()] for names in [in_templates, *likely]]
+    is_by_number = all(name.isdecimal() for name in reading.columns or ())
+    names = () if is_by_number else reading.columns or ()
+    return Expected(reading.header, names, tuple(map(tuple, filter(None, sets))))
+
+
+def parts_of(source: Any) -> list[Any]:
+    """Returns what `open_table` takes, for each file of a source or for its data in memory."""
+    parts = [source] if is_in_memory(source) else list_files(source)
+    if not parts:
+        raise UsageError(f"{source!r} holds no examples. Give at least one file or row.")
+    return parts
+
+
+def open_table(part: Any, reading: Reading, likely: Sequence[Sequence[str]] = ()) -> Table:
+    """Opens one of `parts_of` a source. `likely` is as for `expected_by`."""
+    expected = expected_by(reading, likely)
+    if isinstance(part, Parallel):
+        table = _read_parallel(part, reading)
+    elif not isinstance(part, str | ByteFile):
+        table = read_in_memory(part, expected)
+    elif is_binary(file := part if isinstance(part, ByteFile) else open_file(part)):
+        is_workbook = file.start.startswith(workbooks.ZIP)
+        table = workbooks.read_workbook(file, expected) if is_workbook else arrow.read_arrow(file)
+    else:
+        text = TextFile(file, reading.encoding)
+        table = _read_text(text, reading, expected)
+        if text.doubt:
+            table.notices.add(text.doubt)
+    for setting in ("header", "delimiter", "encoding"):
+        value = getattr(reading, setting)
+        is_so_anyway = value is False and isinstance(table, PlainText)
+        if value is not None and setting not in table.settings and not is_so_anyway:
+            table.notices.add(f"{setting}={value!r} does not apply to {table.name}: {table.form}.")
+    return table
+
+
+def open_file(path: str) -> ByteFile:
+    """Opens a data file, or refuses what a failed download has left in its place."""
+    file = ByteFile(path)
+    if _POINTER.match(file.start):
+        raise UsageError(
+            f"{file.path} is a Git LFS or git-annex pointer, and not the data that it stands for. "
+            "Fetch that with `git lfs pull` or `git annex get`."
+        )
+    if suffix_of(path) in TABLE_SUFFIXES and _WEB_PAGE.match(file.start):
+        raise UsageError(f"{file.path} is a web page, and not a table. Download the raw file.")
+    if suffix_of(path) in BINARY and not is_binary(file):
+        raise UsageError(
+            f"{file.path} is not a {suffix_of(path)} file: it starts {quoted(file.start[:20])}. "
+            "Save it again, or give it the suffix of its true format."
+        )
+    return file
+
+
+def is_binary(file: ByteFile) -> bool:
+    return file.start.startswith((workbooks.ZIP, *arrow.STARTS)) and b"\0" in file.start
+
+
+def asks_for_a_table(reading: Reading) -> bool:
+    """Whether the settings make sense only for a file with columns."""
+    has_several = any(template and len(template.names) > 1 for template in reading.templates)
+    has_columns = reading.columns not in (None, ("1",))
+    return bool(has_columns or has_several or reading.delimiter or reading.header)
+
+
+def note_if_like_a_table(table: Table, file: TextFile, expected: Expected) -> None:
+    """Warns of a file that is read as lines, although all of them split alike."""
+    lines = dialects.first_lines(file)
+    for delimiter, fit in dialects.fits_of(lines, expected).items():
+        is_regular = fit.agreement == 1 and not dialects.is_punctuation(delimiter, "".join(lines))
+        if len(lines) > 1 and (is_regular or (fit.has_header and fit.agreement > 0.5)):
+            table.notices.add(
+                f"{file.path} looks like a table split at {delimiter!r}, and each of its lines is "
+                "read whole. To read it as a table, give --columns, such as --columns 1,2."
+            )
+            return
+
+
+def _read_text(file: TextFile, reading: Reading, expected: Expected) -> Table:
+    suffix = suffix_of(file.path)
+    with file.open() as stream:
+        start = stream.read(2**14)
+    is_delimited = suffix in DELIMITED or (reading.delimiter and suffix not in TABLE_SUFFIXES)
+    if suffix in (".json", *JSON_LINES) or (not is_delimited and _JSON_START.match(start)):
+        return read_json(file, expected, suffix in JSON_LINES)
+    lines = [line for line in start.removeprefix("\ufeff").split("\n") if line.strip()]
+    has_tabs = sum("\t" in line.strip() for line in lines) > len(lines) / 2
+    if is_delimited or has_tabs or asks_for_a_table(reading) or _has_a_header(lines, expected):
+        usual = DELIMITED.get(suffix, "\t" if has_tabs else ",")
+        return read_table(file, expected, reading.delimiter, usual)
+    table = PlainText(file)
+    note_if_like_a_table(table, file, expected)
+    return table
+
+
+def _has_a_header(lines: list[str], expected: Expected) -> bool:
+    """Whether text starts with the names of columns, and most of its lines have that many."""
+    at_the_top, below = dialects.fits_of(lines[:1], expected), dialects.fits_of(lines, expected)
+    return any(fit.has_header and below[d].agreement > 0.5 for d, fit in at_the_top.items())
+
+
+def _lines(file: TextFile) -> Iterator[Batch]:
+    number = 1
+    for block in file.blocks():
+        lines = list(map(str.strip, block.split("\n")))
+        numbers = itertools.compress(itertools.count(number), lines)
+        yield Batch(list(numbers), list(filter(None, lines)))
+        number += len(lines) - 1
+
+
+def _read_parallel(files: Parallel, reading: Reading) -> Table:
+    if reading.columns:
+        raise UsageError(
+            f"columns={reading.columns} does not apply to parallel files. Leave it out."
+        )
+    sides = [TextFile(open_file(path), reading.encoding) for path in (files.inputs, files.targets)]
+    form = f"parallel text in {' and '.join(dict.fromkeys(side.encoding for side in sides))}"
+    name, pairs = f"{files.inputs},{files.targets}", in_batches(_pairs_of_lines(*sides))
+    table = Grid(name, form, ["inputs", "targets"], pairs, settings=["encoding"])
+    for doubt in filter(None, (side.doubt for side in sides)):
+        table.notices.add(doubt)
+    return table
+
+
+def _pairs_of_lines(inputs: TextFile, targets: TextFile) -> Iterator[tuple[int, tuple[str, str]]]:
+    for number, pair in enumerate(itertools.zip_longest(inputs.lines(), targets.lines()), 1):
+        if not (pair[0] or "").strip() and not (pair[1] or "").strip():
+            continue
+        if None in pair:
+            raise UsageError(
+                f"{(inputs if pair[0] is None else targets).path} ends before line {number}, and "
+                "its parallel file goes on. Give two files with the same number of lines."
+            )
+        yield number, pair

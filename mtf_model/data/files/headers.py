@@ -1,0 +1,144 @@
+"""Finds which row of a table, if any, names its columns."""
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+
+from mtf_model.data.files.column_words import HEADER_WORDS, Role, is_usual, role_of
+from mtf_model.data.files.columns import normalized
+from mtf_model.data.files.table import Notices
+from mtf_model.system.quoting import quoted
+
+MOST_TITLE_ROWS = 10
+_NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+){0,2})?")
+_IDENTIFIER = re.compile(r"_|[a-z][A-Z]|[^\W\d]\d")
+
+Row = tuple[int, Sequence[str]]  # The line that it starts on, and its fields.
+
+
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """What is known of a table's header before the table is opened.
+
+    Attributes:
+        header: Whether there is one, if the user has said.
+        names: The names of columns that the user has asked for.
+        likely: Sets of names, any of which marks a header: a template's, or an earlier file's.
+    """
+
+    header: bool | None = None
+    names: tuple[str, ...] = ()
+    likely: tuple[tuple[str, ...], ...] = ()
+
+    def is_named_by(self, fields: Sequence[str]) -> bool:
+        """Whether a row has the very names that are expected."""
+        found = set(map(normalized, fields))
+        sets = [self.names] if self.names else [("inputs", "targets"), *self.likely]
+        return any(names and found.issuperset(map(normalized, names)) for names in sets)
+
+    def is_header(self, fields: Sequence[str]) -> bool:
+        """Whether a row has the names that are expected, or else only usual ones."""
+        names = [field.strip() for field in fields if field.strip()]
+        is_all_usual = bool(names) and not self.names and all(map(is_usual, names))
+        return self.header is not False and (self.is_named_by(names) or is_all_usual)
+
+
+def width_of(fields: Sequence[str]) -> int:
+    """Counts fields up to the last one with text. Spreadsheets pad rows with empty ones."""
+    return next((n for n in range(len(fields), 0, -1) if fields[n - 1].strip()), 0)
+
+
+def find_header(
+    sample: Sequence[Row], expected: Expected, source: str, notices: Notices
+) -> tuple[int, list[str] | int]:
+    """Returns how many rows come before the data, and the columns' names or else their number."""
+    rows = [[field.strip() for field in fields[: width_of(fields)]] for _, fields in sample]
+    width = collections.Counter(map(len, rows[::-1])).most_common(1)[0][0]
+    top = rows[:MOST_TITLE_ROWS]
+    # Rows that are narrower than the table, and above all that are not, are titles.
+    full = next((n for n, row in enumerate(top) if len(row) >= max(width, 2)), 0)
+    candidates = (n for n, row in enumerate(top) if len(row) >= width and expected.is_header(row))
+    place = next((n for n in candidates if n <= full or _is_apart(sample, rows, n, expected)), None)
+    is_stated = expected.header or (expected.header is None and bool(expected.names))
+    may_be = expected.header is None and _has_only_names(rows[full], rows[full + 1 :])
+    if place is None and (is_stated or (may_be and _is_unlike(rows[full], rows[full + 1 :]))):
+        place = full
+
+    if place is None:
+        if may_be and not any(" " in field for field in rows[full]):
+            notices.add(
+                f"{source}: the first row, {quoted(rows[0])}, is read as an example. Give --header "
+                "if it names the columns, or --no_header to confirm that it does not."
+            )
+        # With no header to end it, a short first row is a damaged example and not a title.
+        return 0, max(map(len, top[: full + 1])) if width < 2 else width
+    for line, fields in sample[:place]:
+        notices.add(
+            f"{source}: skipped row {line}, {quoted(fields[: width_of(fields)])}, as a title above "
+            "the header. If it is an example, give --no_header."
+        )
+    if not is_stated and not _is_beyond_doubt(rows[place], rows[place + 1 :], expected):
+        notices.add(
+            f"{source}: the row {quoted(rows[place])} is read as the header. Give --no_header if "
+            "it is an example, or --header to confirm that it is not."
+        )
+    return place + 1, rows[place]
+
+
+def _is_apart(sample: Sequence[Row], rows: list[list[str]], n: int, expected: Expected) -> bool:
+    """Whether a row of names is a header although rows as wide as the table are above it."""
+    gaps = [below - above for (above, _), (below, _) in itertools.pairwise(sample[n - 1 : n + 2])]
+    follows_a_blank_row = gaps[0] > 1 and gaps[1:] == [1]
+    has_several = len(rows[n]) > 1 or bool(expected.names)
+    return (
+        follows_a_blank_row
+        or (has_several and expected.is_named_by(rows[n]))
+        or (len(rows[n]) > 1 and _is_above_phrases(rows[n], rows[n + 1 :]))
+    )
+
+
+def _is_beyond_doubt(names: list[str], below: list[list[str]], expected: Expected) -> bool:
+    return (
+        expected.is_named_by(names)
+        or {Role.INPUTS, Role.TARGETS} <= set(map(role_of, names))
+        or (any(map(is_usual, filter(None, names))) and _is_above_phrases(names, below))
+    )
+
+
+def _has_only_names(first: list[str], below: list[list[str]]) -> bool:
+    """Whether a row's fields could be names, and none of them comes again in its column."""
+    columns = _columns(first, below)
+    is_repeated = any(field in column for field, column in zip(first, columns, strict=True))
+    return all(map(_NAME.fullmatch, first)) and not is_repeated
+
+
+def _is_unlike(names: list[str], below: list[list[str]]) -> bool:
+    """Whether a row that could be names differs in kind from the rows below it."""
+    if not HEADER_WORDS.isdisjoint(map(normalized, names)):
+        return True
+    if any(" " in name for name in names):
+        return False
+    is_like_code = any(_IDENTIFIER.search(name) or is_usual(name) for name in filter(None, names))
+    for name, column in zip(names, _columns(names, below), strict=True):
+        if len(column) > 2 and all(value.isdecimal() for value in column):
+            return True
+        if len(column) > 2 and all(" " in value for value in column):
+            # "Hello" above "Good morning" and "Thank you" is one more phrase.
+            has_sentences = sum(len(value.split()) for value in column) >= 3 * len(column)
+            differs_in_case = name.islower() and any(value[0].isupper() for value in column)
+            if is_like_code or has_sentences or differs_in_case:
+                return True
+    return False
+
+
+def _is_above_phrases(names: list[str], below: list[list[str]]) -> bool:
+    """Whether most values of some column have several words."""
+    return any(
+        2 * sum(" " in value for value in column) > len(column) for column in _columns(names, below)
+    )
+
+
+def _columns(names: list[str], rows: list[list[str]]) -> list[list[str]]:
+    return [[row[n] for row in rows if len(row) > n] for n in range(len(names))]

@@ -1,0 +1,63 @@
+"""Makes a table of records that are mappings or sequences, from JSON or from Python."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from mtf_model.data.files.headers import Expected, find_header
+from mtf_model.data.files.table import Batch, Grid, Notices, Records, Table, in_batches
+from mtf_model.errors import UsageError
+from mtf_model.system.quoting import quoted
+
+
+def table_of(
+    name: str,
+    form: str,
+    numbered: Iterable[tuple[int, Any]],
+    expected: Expected,
+    unit: str,
+    settings: Sequence[str] = (),
+) -> Table:
+    """The first record decides whether all are mappings or sequences, which may have a header."""
+    batches = in_batches(numbered)
+    first = next(batches, None)
+    if first is None:
+        return Grid(name, form, 1, [], settings=settings)
+    kinds = (Mapping,) if not isinstance(first.rows[0], list | tuple) else (list, tuple)
+    checked = _all_of(kinds, itertools.chain([first], batches), f"{name}, {unit}")
+    first = next(checked)
+    if kinds == (Mapping,):
+        batches = itertools.chain([first], checked)
+        return Records(name, form, _keys_of(first.rows), batches, None, unit, settings)
+
+    notices, top = Notices(), first.rows[0]
+    names: list[str] | int = len(top)
+    texts = [str(value) for value in top]
+    if expected.header or (expected.header is None and expected.names) or expected.is_header(texts):
+        below = [(n, list(map(str, row))) for n, row in zip(*first, strict=True)]
+        start, names = find_header(below, expected, name, notices)
+        first = Batch(first.numbers[start:], first.rows[start:])
+    form += f", with {'no' if isinstance(names, int) else 'a'} header"
+    batches = itertools.chain([first], checked)
+    return Grid(name, form, names, batches, notices, unit, (*settings, "header"))
+
+
+def _keys_of(records: Sequence[Mapping[Any, Any]]) -> list[str]:
+    """Returns the first record's keys, and after them any that it lacks and most records have."""
+    counts = collections.Counter(itertools.chain.from_iterable(records))
+    return [str(key) for key, n in counts.items() if key in records[0] or 2 * n > len(records)]
+
+
+def _all_of(kinds: tuple[type, ...], batches: Iterator[Batch], where: str) -> Iterator[Batch]:
+    for batch in batches:
+        if not all(issubclass(kind, kinds) for kind in set(map(type, batch.rows))):
+            number, record = next(
+                p for p in zip(*batch, strict=True) if not isinstance(p[1], kinds)
+            )
+            wanted = "an object" if kinds == (Mapping,) else "a list, as the first is"
+            raise UsageError(
+                f"{where} {number}: the record is {quoted(record)}, and not {wanted}. Write each "
+                'example as {"inputs": "...", "targets": "..."}.'
+            )
+        yield batch
