@@ -42,27 +42,33 @@ def cause_of(error: Any) -> str:
     return str(error.message.split("}} ")[-1].split(" [Op:")[0].split("\n\t")[0].strip())
 
 
-def exists(path: str) -> bool:
+@contextlib.contextmanager
+def _file_system(path: str) -> Iterator[Any]:
+    """Yields etils' operations for a path. Its `Path` would turn `hdfs://` into a local path."""
+    from etils.epath import backend  # Imported late, to keep `mtf-model --help` quick.
+
     if is_local(path):
-        return os.path.exists(path)
-    with gfile() as files:
+        yield backend.os_backend
+    else:
+        with gfile():
+            yield backend.tf_backend
+
+
+def exists(path: str) -> bool:
+    with _file_system(path) as files:
         return bool(files.exists(path))
 
 
 def is_directory(path: str) -> bool:
-    if is_local(path):
-        return os.path.isdir(path)
-    with gfile() as files:
+    with _file_system(path) as files:
         return bool(files.isdir(path))
 
 
 def names_in(directory: str) -> list[str]:
-    """Returns the sorted names in a directory, and none if there is no such directory."""
+    """Returns the sorted names in a directory, if there is one, less backups that end in `~`."""
     if not is_directory(directory):
         return []
-    if is_local(directory):
-        return sorted(os.listdir(directory))
-    with gfile() as files:
+    with _file_system(directory) as files:
         return sorted(name.strip("/") for name in files.listdir(directory))
 
 
@@ -86,29 +92,19 @@ def obstacle_to_writing(directory: str) -> str | None:
 
 
 def make_directory(path: str) -> None:
-    if is_local(path):
-        os.makedirs(path or ".", exist_ok=True)
-    else:
-        with gfile() as files:
-            files.makedirs(path)
+    with _file_system(path) as files:
+        files.makedirs(path or ".", exist_ok=True)
 
 
 def remove(path: str) -> None:
     """Removes a file, if it is there."""
-    with contextlib.suppress(FileNotFoundError):
-        if is_local(path):
-            os.remove(path)
-        else:
-            with gfile() as files:
-                files.remove(path)
+    with contextlib.suppress(FileNotFoundError), _file_system(path) as files:
+        files.remove(path)
 
 
 def rename(source: str, target: str) -> None:
-    if is_local(source):
-        os.replace(source, target)
-    else:
-        with gfile() as files:
-            files.rename(source, target, overwrite=True)
+    with _file_system(source) as files:
+        files.replace(source, target)
 
 
 def open_binary(path: str) -> IO[bytes]:
@@ -132,13 +128,9 @@ def write(path: str, content: str | bytes) -> None:
         return
     temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
     try:
-        if is_local(path):
-            with open(temporary, "wb") as file:
-                file.write(data)
-            flush_to_disk(temporary)
-        else:
-            with gfile() as files, files.GFile(temporary, "wb") as remote:
-                remote.write(data)
+        with _file_system(path) as files, files.open(temporary, "wb") as file:
+            file.write(data)
+        flush_to_disk(temporary)
         rename(temporary, path)
     finally:
         remove(temporary)
