@@ -87,7 +87,8 @@ class MtfModel:
         """Trains up to the step `steps`, or for `epochs` in all. Called again, it resumes.
 
         Args:
-            mixture_or_task_name: A seqio task or mixture, or its name.
+            mixture_or_task_name: A task or mixture, or its name; a list or dict of tasks to mix; or
+                a mixture's JSON or TOML file.
             steps: The step to stop at, counting those of `init_checkpoint` and of earlier runs.
             init_checkpoint: A checkpoint to take the first weights and step from, if `model_dir`
                 has none yet.
@@ -112,7 +113,7 @@ class MtfModel:
         """Trains for more steps than a pretrained model has had. Called again, it resumes.
 
         Args:
-            mixture_or_task_name: A seqio task or mixture, or its name.
+            mixture_or_task_name: As for `train`.
             finetune_steps: The number of extra steps.
             pretrained_model_dir: A model directory, a Hugging Face folder, or a name on the Hub.
             pretrained_checkpoint_step: Which of a directory's checkpoints. -1 is its latest.
@@ -145,7 +146,7 @@ class MtfModel:
         """Computes the loss and a task's metrics, and writes them with the predictions.
 
         Args:
-            mixture_or_task_name: A seqio task or mixture, or its name.
+            mixture_or_task_name: As for `train`.
             checkpoint_steps: -1 for the latest, a step, "best", a list, "all", or None to go on
                 evaluating new checkpoints as they appear.
             summary_dir: Where to write. The default is `<model_dir>/<split>_eval`.

@@ -8,7 +8,6 @@ from mtf_model.assembly.footprint import footprint_of
 from mtf_model.assembly.spec import ModelSpec, make_spec
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.config.bindings import Bindings
 from mtf_model.config.given import Given
 from mtf_model.config.ranking import Configuration, configure
 from mtf_model.errors import UsageError
@@ -74,11 +73,8 @@ class SpecBuilder:
     def build(
         self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
     ) -> ModelSpec:
+        """Returns a spec for this machine. `changes` are as for `Given.request`."""
         return self._build(self._machine, trained, vocabulary, task, changes)
-
-    def with_defaults(self, defaults: Bindings) -> "SpecBuilder":
-        """Returns a builder that takes these bindings for whatever the user has not given."""
-        return SpecBuilder(self._directory, self.given.with_defaults(defaults), self._vocabulary)
 
     def for_estimator(
         self, trained: TrainedModel | None, vocabulary: Any, on_one_cpu: bool, lengths: Any = None

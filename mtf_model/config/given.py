@@ -1,6 +1,5 @@
 """What a user gave one model: arguments, gin bindings, gin files, and gin's global state."""
 
-import copy
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,17 +37,17 @@ class Given:
         if passed.get("layers") is not None:
             self._overrides = self._overrides.overridden_by(_as_bindings(passed["layers"]))
 
-    def request(self, **changes: Any) -> Request:
-        """Returns all that was given, with some arguments changed for this call."""
+    def request(self, defaults: Bindings | None = None, **changes: Any) -> Request:
+        """Returns all that was given, with some arguments changed for this call.
+
+        Args:
+            defaults: Bindings that were chosen for the user. They rank just below the gin files.
+            **changes: The arguments to change.
+        """
         arguments = {**self.arguments, **changes}
         ambient = self._ambient.bindings()
-        return Request(arguments, self._overrides, self._files, ambient, self._used_elsewhere)
-
-    def with_defaults(self, defaults: Bindings) -> "Given":
-        """Returns a copy with more bindings, which rank just below the gin files."""
-        other = copy.copy(self)
-        other._files = defaults.overridden_by(self._files)
-        return other
+        files = defaults.overridden_by(self._files) if defaults else self._files
+        return Request(arguments, self._overrides, files, ambient, self._used_elsewhere)
 
     @property
     def gin_files(self) -> frozenset[str]:

@@ -59,7 +59,7 @@ class _Ranked:
     batch_size: int | tuple[str, int] = setting(
         "Rows in a global batch, or a [method and a value](#batch-sizes)",
         default=("sequences_per_batch", 1),
-        default_text="1 row for each replica and microbatch",
+        default_text="From a new run's file, or else a row for each replica and microbatch",
         group=Group.MODEL,
         metavar="N|tokens_per_batch=N",
         kept=Kept.FOR_THE_RUN,
@@ -67,7 +67,7 @@ class _Ranked:
     sequence_length: int | Mapping[str, int] | None = setting(
         "Tokens in a row: one number, or one each for `inputs` and `targets`",
         check=lambda _, value: parse_lengths(value),
-        default_text="512",
+        default_text="From a new run's file, or else 512",
         group=Group.MODEL,
         metavar="N|inputs=N,targets=N",
         kept=Kept.FOR_THE_MODEL,
@@ -108,7 +108,7 @@ class _Ranked:
     learning_rate_schedule: Any = setting(
         "A number, a function of `step`, or a list of both kinds to multiply",
         check=checks.schedule,
-        default_text="The noam schedule",
+        default_text="The optimizer's own, which for Adafactor is noam",
         kept=Kept.FOR_THE_RUN,
     )
     keep_checkpoint_max: int | None = setting(

@@ -27,7 +27,7 @@ def train(
     if (not start.is_resumed or start.is_import) and (
         defaults := choose_defaults(spec, provider, split, is_finetuning)
     ):
-        spec = workspace.builder.with_defaults(defaults.bindings).build(start.model, task=provider)
+        spec = workspace.builder.build(start.model, task=provider, defaults=defaults.bindings)
         start = start.with_inference_lengths(defaults.inference_lengths)
         log.info(defaults.notice)
     elif "sequence_length" in spec.configuration.given:

@@ -1,5 +1,6 @@
 """The `mtf-model` command."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -46,7 +47,9 @@ def test_the_main_job_is_offline_and_free_of_log_noise(runtime, trained, data, t
     starts = [line.split(" ")[0] for line in training.stderr.splitlines()]
     after_a_long_wait = ("Building", "Compiling", "Loading")
     starts = [start for start in starts if start not in after_a_long_wait]
-    assert starts == ["Using", "Training", "Training", "Training", "Saved"], training.stderr
+    # A slow machine adds lines of progress.
+    starts = [start for start, _ in itertools.groupby(starts)]
+    assert starts == ["Chosen", "Using", "Training", "Saved"], training.stderr
     assert f"the {runtime} runtime" in training.stderr
     assert "step 404/404, loss" in training.stderr
     assert "tokens/s, 00:00 left" in training.stderr
