@@ -110,7 +110,8 @@ class Footprint:
         kept = [array.slice_bytes(split) * count for array, count in self._kept.items()]
         largest = max(array.slice_bytes(split) for array in self._kept)
         activations = sum(kept) + largest + sum(array.slice_bytes(split) for array in self._remade)
-        return Memory(stored[True] + narrow * has_copy, stored[False], narrow, activations)
+        weights = stored[True] + narrow if has_copy else stored[True]
+        return Memory(weights, stored[False], narrow, activations)
 
     def communication(self, split: Split) -> int:
         """Returns the bytes that each device sends in a step, with sums taken round a ring."""

@@ -1,1 +1,1 @@
-"""Gin: finding and reading files, ranking bindings, and keeping each model's apart."""
+"""Finds and reads gin files, ranks their bindings, and keeps each model's bindings apart."""

@@ -1,4 +1,4 @@
-"""What a script has bound through gin itself, as one model should see it."""
+"""Gin's global bindings, which a script makes with `gin.parse_config` or `bind_parameter`."""
 
 from mtf_model.compat import gin_internals
 from mtf_model.config.bindings import Bindings

@@ -24,7 +24,7 @@ def bindings_of(config: SavedConfig) -> Bindings:
 
 
 def differences(ours: Bindings, theirs: Bindings) -> Iterator[tuple[Key, str]]:
-    """Yields each parameter that a model has read from `ours`, and that `theirs` has otherwise."""
+    """Yields each parameter that a model read from `ours` and that differs in `theirs`."""
     known = {**theirs.values, **theirs.used()}
     for key, value in ours.used().items():
         if key[1] == MACRO or key[2] in _IMMATERIAL or not selectors.is_architecture(key):

@@ -65,7 +65,7 @@ class Bindings:
 
     @contextlib.contextmanager
     def blamed_for(self, subject: str) -> Iterator[None]:
-        """Makes these active for a library's function, whose errors then say where to look."""
+        """Activates the bindings, and turns any error in the context into one that names them."""
         try:
             with self.active():
                 yield
@@ -94,7 +94,7 @@ class Bindings:
             return copy.deepcopy(value)
 
     def take(self, selector: str, parameter: str, default: Any = None) -> Any:
-        """Returns an unscoped parameter's value, for a configurable whose work is done here."""
+        """Returns an unscoped parameter's value, and marks it as used, without a call by gin."""
         key = ("", selector, parameter)
         return self._read(key) if key in self.values else default
 
@@ -143,4 +143,5 @@ def name_of(key: Key) -> str:
     scope, selector, parameter = key
     if selector == MACRO:
         return scope
-    return f"{scope}{'/' * bool(scope)}{selector.rpartition('.')[2]}.{parameter}"
+    name = f"{selector.rpartition('.')[2]}.{parameter}"
+    return f"{scope}/{name}" if scope else name

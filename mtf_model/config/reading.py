@@ -97,7 +97,7 @@ def read_model(text: str, source: str) -> Bindings:
 
 @functools.lru_cache(maxsize=32)
 def _read_once(text: str, source: str, configurables: int, with_data: bool) -> Bindings:
-    """Spares every call on a directory the parsing. Importing a module may change the result."""
+    """Parses a text, with a cache. The result depends on which modules have been imported."""
     return _Reader(Origin.DIRECTORY, with_data).read(text, source)
 
 

@@ -61,6 +61,6 @@ def is_architecture(key: Key) -> bool:
 
 
 def gives_a_size(key: Key) -> bool:
-    """Whether a binding is one of those that any description of a model makes."""
+    """Whether a binding sets a size, such as `d_model`, as any description of a model does."""
     scope, selector, parameter = key
     return (scope if selector == MACRO else parameter) in _SIZES

@@ -144,7 +144,8 @@ def lengths_for(spec: ModelSpec, split: Sequence[TaskExamples]) -> Lengths:
     lengths, positions = spec.plan.lengths.as_dict(), learned_positions(spec.network)
     is_joined = spec.network.continues_prompts and "inputs" in split[0].records[0]
     for side, other in (("targets", "inputs"), ("inputs", "targets")):
-        room = min(_MOST_ROOM, positions - lengths[other] * is_joined if positions else _MOST_ROOM)
+        taken = lengths[other] if is_joined else 0
+        room = min(_MOST_ROOM, positions - taken) if positions else _MOST_ROOM
         room = max(room, lengths[side])
         sizes = [[len(record.get(side, ())) for record in each.records] for each in split]
         lengths[side] = max(

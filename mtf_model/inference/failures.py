@@ -15,9 +15,11 @@ def explaining_memory(plan: Plan, beams: int = 1) -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        search = f" and beam_size={beams}" if beams > 1 else ""
+        sizes = "batch_size, beam_size" if beams > 1 else "batch_size"
         raise UsageError(
             f"The {plan.platform.upper()} ran out of memory in inference, with sequence_length="
-            f"{plan.lengths.as_dict()}{f' and beam_size={beams}' * (beams > 1)}. Give a smaller "
-            f"batch_size{', beam_size' * (beams > 1)} or sequence_length, or split the model with "
+            f"{plan.lengths.as_dict()}{search}. Give a smaller "
+            f"{sizes} or sequence_length, or split the model with "
             "mesh_shape."
         ) from error

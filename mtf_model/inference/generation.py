@@ -213,4 +213,5 @@ def _best_beams(beams: Mapping[str, np.ndarray], decoding: Decoding, steps: int)
 
 
 def _through_the_end(ids: np.ndarray) -> list[int]:
-    return before_the_end(ids.tolist()) + [EOS_ID] * (EOS_ID in ids)
+    before = before_the_end(ids.tolist())
+    return [*before, EOS_ID] if EOS_ID in ids else before

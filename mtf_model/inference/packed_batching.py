@@ -30,7 +30,7 @@ RowLengths = Mapping[str, int]
 
 @dataclasses.dataclass(frozen=True)
 class PackedGroup:
-    """A batch. Each of its first rows has the examples at some places, and the rest are filler."""
+    """A packed batch. `places` has the indices of each row's examples. Later rows are filler."""
 
     places: Sequence[Sequence[int]]
     rows: int
@@ -46,7 +46,7 @@ class PackedGroup:
 
 @dataclasses.dataclass(frozen=True)
 class _Tier:
-    """Examples that share one shape. `cost` estimates their work, in positions of a short row."""
+    """A length bucket. `cost` estimates its work, in units of one token in a short row."""
 
     places: np.ndarray
     lengths: RowLengths

@@ -23,7 +23,7 @@ class Group(enum.Enum):
 
 
 class Kept(enum.Enum):
-    """How far a model directory's record of a setting reaches."""
+    """Which later runs take a setting from the model directory that saved it."""
 
     FOR_THE_RUN = "Later calls on the same directory use it."
     FOR_THE_MODEL = "So does a run that fine-tunes the model in another directory."

@@ -23,7 +23,7 @@ class Limit:
             raise self._error(f"{setting}={value!r}")
 
     def check_total(self, setting: str, total: int) -> None:
-        """Refuses a setting, given as it is written, that comes to a total above the limit."""
+        """Refuses a total above the limit. `setting` is the text of what led to that total."""
         if total > self.most:
             raise self._error(f"{setting} comes to {total:,}, which")
 

@@ -47,13 +47,13 @@ class Mesh:
 
     @property
     def replicas(self) -> int:
-        """The number of slices of a batch."""
+        """The degree of data parallelism: the number of slices that a batch is cut into."""
         return self.ways("batch") * self.ways("outer_batch")
 
     def split_of_variable(self, dimensions: Axes, fully_sharded: bool) -> list[tuple[str, ...]]:
         """Returns the mesh axes that split each dimension of a stored variable.
 
-        Fully sharded, a variable is also split among the replicas, along its longest dimension
+        Under FSDP, a variable is also split among the replicas, along its longest dimension
         that they divide.
         """
         split = [tuple(filter(None, [self.axis_of(name)])) for name, _ in dimensions]
@@ -121,7 +121,7 @@ def parse_rules(layout_rules: Any) -> Rules:
 def axes_for(
     topology: Topology, model_parallelism: Any, ensemble_parallelism: int | None = None
 ) -> Axes:
-    """Divides a slice among model, ensemble and data parallelism. Axes of size 1 are left out.
+    """Divides a slice among tensor, ensemble and data parallelism, with no axis of size 1.
 
     Args:
         topology: The slice.

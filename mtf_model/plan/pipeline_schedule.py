@@ -1,4 +1,4 @@
-"""The order of a pipeline's work: one forward and one backward pass in turn."""
+"""The 1F1B pipeline schedule: after a warm-up, a stage runs one forward and one backward pass."""
 
 import collections
 from collections.abc import Iterator
@@ -22,12 +22,12 @@ def live_microbatches(stage: int, stages: int, microbatches: int) -> int:
 
 
 def idle_share(stages: int, microbatches: int) -> float:
-    """Returns the share of a step for which each of equal stages waits."""
+    """Returns the pipeline bubble: the share of a step for which each of equal stages waits."""
     return (stages - 1) / (microbatches + stages - 1)
 
 
 def timetable(stages: int, microbatches: int) -> list[list[str]]:
-    """Returns each stage's slots, such as "F0", "B0" or "" for idle, if every pass takes one."""
+    """Returns each stage's time slots, as "F0", "B0" or "" for idle. A pass takes one slot."""
     waiting = [collections.deque(passes(stage, stages, microbatches)) for stage in range(stages)]
     rows: list[list[str]] = [[] for _ in range(stages)]
     while any(waiting):

@@ -55,7 +55,7 @@ class Plan:
         return _with_stages(self.mesh, self.stages)
 
     def check_devices(self, hosts: int = 1) -> None:
-        """Refuses to run on more devices than a CPU can stand for. Planning for them is free."""
+        """Refuses a run on too many virtual CPU devices. A plan alone may have any number."""
         if self.platform == "cpu":
             setting = f"With no accelerator, mesh_shape='{self.whole_mesh}'"
             limits.VIRTUAL_DEVICES.check_total(setting, self.whole_mesh.size // hosts)
@@ -66,7 +66,7 @@ class Plan:
         return self.mesh.replicas * (settings.microbatches or busy)
 
     def enough_microbatches(self, least: int = 1) -> int:
-        """Returns a count that also keeps a pipeline busy, as far as the batch can be divided."""
+        """Returns `least` microbatches, or more to fill a pipeline, as the batch divides."""
         counts = divisors(self.batch_size // self.mesh.replicas)
         wanted = max(least, _MICROBATCHES_A_STAGE * self.stages if self.stages > 1 else 1)
         return next((count for count in counts if count >= wanted), counts[-1])
@@ -97,7 +97,7 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
     members = settings.ensemble_inputs or 1
     limits.BATCH_TOKENS.check_total(
         f"batch_size={batch_size} with sequence_length={lengths.as_dict()}"
-        + f" and ensemble_inputs={members}" * (members > 1),
+        + (f" and ensemble_inputs={members}" if members > 1 else ""),
         members * batch_size * lengths.longest,
     )
     _check_microbatches(settings.microbatches, batch_size // mesh.replicas)
@@ -109,7 +109,7 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
 
 
 def _with_stages(mesh: Mesh, stages: int) -> Mesh:
-    return Mesh(((STAGE, stages),) * (stages > 1) + mesh.axes, mesh.rules)
+    return Mesh(((STAGE, stages), *mesh.axes), mesh.rules) if stages > 1 else mesh
 
 
 def stages_of(settings: Settings) -> int:

@@ -347,7 +347,7 @@ ALIASES = {
 
 
 def names_kept(*reaches: Kept) -> frozenset[str]:
-    """Returns the settings that a model directory remembers that far."""
+    """Returns the settings that a model directory remembers in any of these ways."""
     return frozenset(n for n, field in FIELDS.items() if declaration_of(field).kept in reaches)
 
 

@@ -13,7 +13,7 @@ from mtf_model.runtime.memory import is_out_of_memory
 
 
 class RunStoppedError(TrainingError):
-    """Why a run stopped and what to do. What is safe is known only once its last save has ended."""
+    """Why a run stopped. Which step was saved is added later, once the last save has ended."""
 
     def __init__(self, cause: str, advice: str) -> None:
         super().__init__(f"{cause} {advice}")

@@ -19,7 +19,7 @@ _Item = TypeVar("_Item")
 
 
 class Interruption:
-    """What has come to end a run early. Hosts confer, so that all stop and save at one step.
+    """A signal or error that ends a run early. All hosts agree on one step to stop and save at.
 
     Attributes:
         signal: The signal that had come to any host when they last conferred.
@@ -41,13 +41,13 @@ class Interruption:
         return self.signal is not None or self.has_failed
 
     def poll(self, step: int) -> None:
-        """Confers at every step on one host, and on several at the first and then every few."""
+        """Calls `confer`: at every step on one host, and every few steps on several."""
         if hosts.count() == 1 or step % _STEPS_BETWEEN_CONFERRING == 0 or not self._has_polled:
             self.confer()
         self._has_polled = True
 
     def confer(self) -> None:
-        """Updates `signal` and `has_failed`. Every host must call this at the same point."""
+        """Shares `signal` and `has_failed` among the hosts. All must call this at one step."""
         if hosts.any_of(self._received is not None or bool(self.errors)):
             self.has_failed = hosts.any_of(bool(self.errors))
             if hosts.any_of(self._received is not None):

@@ -10,7 +10,7 @@ from mtf_model.system.summaries import Summaries
 
 
 class MetricsLog:
-    """Goes on from `first_step`. What a stopped run logged beyond it will be trained again."""
+    """Appends after `first_step`, and drops later lines, since those steps will be repeated."""
 
     def __init__(self, directory: str, first_step: int) -> None:
         self._directory = directory

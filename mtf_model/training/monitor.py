@@ -200,7 +200,7 @@ class Monitor:
 
     @property
     def _sound_step(self) -> int:
-        """The last step that is fit to be saved."""
+        """The last step whose weights gave a finite loss, and which may therefore be saved."""
         diverged = (e for e in self._interruption.errors if isinstance(e, DivergedError))
         return min([self._last_done, *(error.sound_step for error in diverged)])
 
@@ -215,7 +215,7 @@ class Monitor:
     def _repeat(
         self, runtime: Runtime, training: Training, position: Position, batches_from: BatchesFrom
     ) -> None:
-        """Saves the last sound step, by training again from the last checkpoint or the start."""
+        """Recovers and saves `_sound_step`, by training again from the last checkpoint."""
         first, state, last = training.first_step, training.state, self._sound_step
         if (latest := self._saver.latest()) and latest[0] > first:
             first, position = latest[0], self._saved_positions[latest[0]]
@@ -299,7 +299,7 @@ class Monitor:
                 callback(dict(self._line))
 
     def _save(self, step: int, state: Weights, position: Position | None) -> None:
-        """Saves a step if it is sound. `position` is where its data ended."""
+        """Saves a step, unless it has diverged. `position` is where its data ended."""
         with self._holding_errors():
             self._saver.wait()
         if self._sound_step < step:

@@ -193,7 +193,7 @@ class Run:
         parameters = sum(v.size for v in built.variables.values() if v.trainable)
         log.info(
             f"Training {parameters:,} parameters on {stream.source.name}, "
-            f"{'resuming ' * self._start.is_resumed}from step {self._start.step} "
+            f"{'resuming ' if self._start.is_resumed else ''}from step {self._start.step} "
             f"to {last_step}, with "
             f"{counted(spec.plan.batch_size, 'row')} a batch. "
             f"{self._start.provenance}"

@@ -1,4 +1,4 @@
-"""What surrounds the steps of any run: the lease, the saver, the log and the monitor."""
+"""Starts and stops the parts that every run has: the lease, saver, log and monitor."""
 
 import contextlib
 from collections.abc import Callable, Iterator
