@@ -16,7 +16,7 @@ import mesh_tensorflow as mtf
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.graph.cost import training_flops
 from mtf_model.graph.keeping import is_offloaded, is_worth_keeping
-from mtf_model.graph.outline import Outline, Variables, outline
+from mtf_model.graph.outline import Outline, Variables, outline, shapes_of
 from mtf_model.graph.program import Dimensions, dimensions_of
 from mtf_model.layers.compiler_hints import Barrier, ToDevice
 from mtf_model.plan.mesh import Mesh
@@ -79,6 +79,7 @@ class Footprint:
         operations = [operation for operation, _ in outline.operations]
         self.variables: Variables = outline.variables
         self.flops_per_row = training_flops(outline)
+        self.shapes = shapes_of(operations)
         self._precision = precision
         self._kept = collections.Counter(map(_Array.of, _kept_for_the_backward_pass(operations)))
         self._remade = [_Array.of(tensor) for tensor in _largest_recomputed_group(operations)]

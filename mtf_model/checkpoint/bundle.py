@@ -18,7 +18,7 @@ from mtf_model.plan import limits
 from mtf_model.system import confinement, storage
 
 STEP = "global_step"
-# A data file holds about this much, so that no more is in memory twice while it is written.
+# A data file holds about this much, which bounds the extra memory that writing needs.
 _SHARD_BYTES = 2**28
 _SMALL = 4096
 
@@ -44,8 +44,8 @@ def read_bundle(prefix: str) -> Checkpoint:
         shapes = {n: tuple(shape) for n, shape in reader.get_variable_to_shape_map().items()}
         dtypes = reader.get_variable_to_dtype_map()
         step = 0 if shapes.pop(STEP, None) is None else _as_step(reader.get_tensor(STEP))
-        # Reading the small tensors opens the data files, which then outlast their removal by a
-        # trainer that is saving beside us.
+        # Reading the small tensors opens the data files. They then stay readable even if a running
+        # trainer removes this checkpoint.
         for name in (name for name, shape in shapes.items() if math.prod(shape) <= _SMALL):
             reader.get_tensor(name)
 
@@ -67,7 +67,7 @@ def _as_step(value: object) -> int:
 
 
 def write_bundle(prefix: str, weights: Weights, step: int, dtype: str) -> None:
-    """Writes a checkpoint, its index last, so that it is either whole or absent."""
+    """Writes a checkpoint. The index comes last, so a crash leaves it either whole or absent."""
     groups = list(groups_of(weights.shapes, _SHARD_BYTES))
     directory, base = os.path.split(prefix)
     parts = [

@@ -34,7 +34,7 @@ _WRITTEN_BY_A_RUN = (
     TOKENIZER_FILE,
 )
 _SECONDS_BETWEEN_LOOKS = 1.0
-# Cut between two lines, a config is still valid gin, but of another model.
+# A config that is truncated at a line's end is still valid gin, so its last line marks it as whole.
 _CONFIG_START = "# Written by mtf_model. Keep the last line, which shows that the file is whole.\n"
 _CONFIG_END = "# End of the config."
 
@@ -64,7 +64,7 @@ class ModelDirectory:
         return named if named in steps else max(steps, default=None)
 
     def named_step(self) -> int | None:
-        """Returns the step in the `checkpoint` file, whose paths go stale if a directory moves."""
+        """Returns the step in the `checkpoint` file. Its path is ignored, since it may be stale."""
         if not storage.exists(path := self._to_read(POINTER)):
             return None
         text = storage.read_bytes(path).decode(errors="replace")
@@ -121,7 +121,7 @@ class ModelDirectory:
         return TrainedModel(model.weights, model.step, model.config, vocabularies)
 
     def contents(self, step: int) -> list[bytes | None]:
-        """Returns the files that decide what `open` gives. The index stands for the weights."""
+        """Returns the bytes of the files that `open` reads. The index stands for the weights."""
         names = (CONFIG, MANIFEST, SENTENCEPIECE_FILE, TOKENIZER_FILE)
         paths = map(self._to_read, (f"model.ckpt-{step}.index", *names))
         return [storage.read_bytes(path) if storage.exists(path) else None for path in paths]
@@ -138,7 +138,7 @@ class ModelDirectory:
         return SavedConfig(text, path, pretrained)
 
     def record(self, step: int) -> dict[str, Any]:
-        """Returns what was saved of the run beside a checkpoint. The original saved nothing."""
+        """Returns the run's state at a checkpoint. It is empty for a directory that t5 wrote."""
         return self._read_json(f"model.ckpt-{step}.json", records.check_record)
 
     def check_writable(self) -> None:
@@ -161,13 +161,13 @@ class ModelDirectory:
             confinement.refuse_links(path, "choose another model_dir")
 
     def describe(self, operative_config: str, vocabularies: Vocabularies) -> None:
-        """Writes all that the checkpoints need beside them."""
+        """Writes the operative config, the vocabularies and the manifest."""
         saved = vocabulary_files.save_vocabularies(self.path, vocabularies)
         storage.write(self.file(CONFIG), f"{_CONFIG_START}{operative_config}\n{_CONFIG_END}\n")
         self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": saved})
 
     def describe_as_list(self) -> None:
-        """Writes the manifest of a list of layers, which has no vocabulary or gin config."""
+        """Writes the manifest of a `PipelineModel`, which has no vocabulary or gin config."""
         self._write_json(self.file(MANIFEST), {"format": FORMAT})
 
     def save(self, step: int, weights: Weights, dtype: str, record: Mapping[str, Any]) -> None:

@@ -20,12 +20,12 @@ _FOLDERS = re.compile(r"damaged|plugins|eval")
 
 
 def files_in(directory: str) -> list[str]:
-    """Returns the paths in a directory that bear the name of a file that training writes."""
+    """Returns the paths in a directory whose names are those of files that training writes."""
     return _matching(directory, _FILES)
 
 
 def folders_in(directory: str) -> list[str]:
-    """Returns the paths in a directory that bear the name of a folder that training writes in."""
+    """Returns the paths in a directory whose names are those of folders that training writes in."""
     return _matching(directory, _FOLDERS)
 
 

@@ -18,7 +18,7 @@ class TrainedModel:
 
     @property
     def model_type(self) -> str:
-        """What the variables' names show. They cannot tell the single-stack types apart."""
+        """The type that the variables' names suggest. Every single-stack model looks like "lm"."""
         names = self.weights.shapes
         has_one_stack = any(name.startswith("transformer/") for name in names)
         return "lm" if has_one_stack else "bitransformer"

@@ -7,7 +7,6 @@ applied when its library is first imported, so importing `mtf_model` loads none 
 import functools
 
 from mtf_model.compat import (
-    collector,
     default_vocabulary,
     deferred,
     estimator,
@@ -15,6 +14,7 @@ from mtf_model.compat import (
     import_hook,
     moved_modules,
     packaging,
+    process,
     quiet,
     t5_arguments,
     t5_configurables,
@@ -25,7 +25,7 @@ from mtf_model.compat import (
 def install() -> None:
     """Makes tensorflow_estimator, mesh_tensorflow, gin.tf, seqio and t5 importable."""
     for large in ("tensorflow", "jax", "seqio"):
-        import_hook.around(large, collector.paused)
+        import_hook.around(large, process.importing)
     import_hook.around("tensorflow", deferred.without_keras)
     for importer, names in deferred.IMPORTS.items():
         import_hook.preparing(importer, functools.partial(deferred.defer, names))

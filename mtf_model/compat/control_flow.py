@@ -1,13 +1,12 @@
-"""Builds each runtime's graph with the kind of control flow that it needs, whatever a script chose.
+"""Selects TensorFlow 1's or 2's control flow while a graph is built, whatever a script chose.
 
-On a TPU the Estimator builds the model inside the training loop. With today's control flow that
-loop's body is a function, from which Mesh TensorFlow cannot lift the variables that it makes for
-each core. `call_tf`, in turn, cannot compile a schedule that has TensorFlow 1's `Switch` in it.
+On a TPU, the Estimator builds the model inside its training loop. With version 2 that loop's body
+is a function, and Mesh TensorFlow cannot lift its per-core variables out of it. The xla runtime
+needs version 2, since `call_tf` cannot compile a schedule that contains version 1's `Switch`.
 """
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow.compat.v1 as tf
 
@@ -22,13 +21,3 @@ def control_flow_version(version: int) -> Iterator[None]:
         yield
     finally:
         _TURN_ON[before]()
-
-
-def build_with_v1_loops(estimator: Any) -> None:
-    build = estimator._model_fn
-
-    def model_fn(features: Any, labels: Any, mode: str, config: Any, params: Any) -> Any:
-        with control_flow_version(1):
-            return build(features, labels, mode, config, params)
-
-    estimator._model_fn = model_fn

@@ -18,7 +18,7 @@ _local_copies: set[bytes] = set()
 
 
 def offer(model: bytes) -> None:
-    """Notes a SentencePiece model, to be used for the default if it is the same."""
+    """Remembers a SentencePiece model if it is t5's default, so that it need not be downloaded."""
     if hashlib.sha256(model).hexdigest() == _SHA256:
         _local_copies.add(model)
 

@@ -1,8 +1,8 @@
-"""Puts off the imports that other libraries make at once, and that few programs go on to use.
+"""Makes other libraries' slow imports lazy.
 
-TensorFlow alone brings in Keras, SciPy, matplotlib and Google's API client, which together take
-longer than TensorFlow does. Each is now imported when its importer first uses it. Only that one
-importer is given a stand-in: everyone else who imports the library gets the real one.
+TensorFlow imports Keras, SciPy, matplotlib and Google's API client, which together take longer than
+TensorFlow itself, and which few programs use. The module that imports one gets a proxy, which does
+the import on first use. Any other importer still gets the real library.
 """
 
 import builtins
@@ -43,7 +43,7 @@ IMPORTS: Mapping[str, Collection[str]] = {
 
 
 class _StandIn:
-    """Passes each use on to what `load` returns."""
+    """A proxy that calls `load` on first use, and forwards everything to the result."""
 
     def __init__(self, load: Callable[[], Any]) -> None:
         vars(self)["_load"] = functools.cache(load)
@@ -62,7 +62,7 @@ class _StandIn:
 
 
 def defer(names: Collection[str], importer: ModuleType) -> None:
-    """Has a module that is about to run put off its imports of these modules and of their members.
+    """Makes a module's imports of these names lazy. It must be called before that module runs.
 
     A library that is not installed still fails at once, as the importer expects.
     """
@@ -83,7 +83,7 @@ def defer(names: Collection[str], importer: ModuleType) -> None:
 def defer_submodules(
     package: str, besides: Collection[str], unloaded: list[str], importer: ModuleType
 ) -> None:
-    """As `defer`, for each `from package import submodule`. It adds their names to `unloaded`."""
+    """Makes each `from package import submodule` lazy, and lists those submodules in `unloaded`."""
 
     def stand_in(name: str, members: Sequence[str]) -> Any:
         modules = {member: f"{name}.{member}" for member in members}
@@ -101,7 +101,7 @@ def _with_stand_ins(loads: Mapping[str, Callable[[], Any]]) -> SimpleNamespace:
 
 
 def _intercept_imports(importer: ModuleType, stand_in: Callable[[str, Sequence[str]], Any]) -> None:
-    """Gives one module an `import` statement that takes what `stand_in` returns, unless None."""
+    """Has one module's `import` statements return what `stand_in` does, unless that is None."""
 
     def import_statement(
         name: str,

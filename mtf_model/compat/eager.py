@@ -11,12 +11,12 @@ from mtf_model.compat.replacing import replaced
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:
-    """Has this thread execute at once, even in a script that called `tf.disable_v2_behavior()`."""
+    """Turns on eager execution in this thread, even after `tf.disable_v2_behavior()`."""
     return context.eager_mode()
 
 
 def capturing_eager_tensors(graph: Any) -> contextlib.AbstractContextManager[None]:
-    """Lets a `tf.Graph` take eager tensors as constants, as only a function's graph would."""
+    """Lets a plain `tf.Graph` capture eager tensors as constants, as a `tf.function` does."""
     convert = ops._EagerTensorBase.__tf_tensor__
 
     def as_constant(tensor: Any, dtype: Any = None, name: str | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Reads and swaps gin's global state, which gin gives no way to keep apart for two models.
+"""Reads and swaps gin's global state, so that two models can each have bindings of their own.
 
 A binding's key here is (scope, complete selector, parameter).
 """
@@ -62,10 +62,10 @@ def render(values: Mapping[Key, Any], imports: Iterable[str]) -> str:
 def parsing(
     text: str, stand_in: Callable[[str, list[str]], Any]
 ) -> Iterator[tuple[Any, Callable[..., None]]]:
-    """Yields the statements in a text, unapplied, and the function that carries out an import.
+    """Yields a text's statements, not yet applied, and a function that executes an import.
 
-    `stand_in` is given each reference's name and the complete selectors that it could mean. What it
-    returns, unless that is None, takes the reference's place.
+    `stand_in` is called with each `@reference`'s name and the complete selectors that it could
+    mean. If it returns anything but None, that replaces the reference.
     """
 
     class Delegate(config.ParserDelegate):  # type: ignore[misc]
@@ -105,7 +105,7 @@ def parameters_of(selector: str) -> list[str]:
 
 
 def as_reference(value: Any) -> Any:
-    """Returns a value with the configurables in it replaced by references, which can be written."""
+    """Replaces the configurables in a value with `@references`, which can be written as gin."""
     if isinstance(value, list | tuple):
         return [as_reference(v) for v in value] if any(map(callable, value)) else value
     found = config._inverse_lookup(value, allow_decorators=False) if callable(value) else None

@@ -54,7 +54,7 @@ def virtual_cpus(count: int) -> list[Any]:
 
 @functools.cache
 def inline_cpu() -> list[Any]:
-    """Returns one CPU device that runs a program in the calling thread, and so in its heap."""
+    """Returns one CPU device that runs programs in the calling thread, as `heap.py` needs."""
     default_devices()
     return list(xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices())
 

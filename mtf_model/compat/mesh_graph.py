@@ -40,7 +40,7 @@ class FixedLoop(Operation):
 
 
 class FusedProducts(mtf.SlicewiseOperation):  # type: ignore[misc]
-    """An operation with matrix products inside it, which the graph does not show."""
+    """An operation with matrix products hidden inside it. `flops` is their cost."""
 
     def __init__(self, *arguments: Any, name: str, flops: int) -> None:
         super().__init__(*arguments, name=name)
@@ -60,7 +60,7 @@ def walk(
 
 
 def needed_for(roots: list[Any], given: Container[Any] = ()) -> set[Any]:
-    """Returns these operations and all that they depend on, if the tensors `given` are at hand."""
+    """Returns these operations and all that they depend on, stopping at the tensors `given`."""
     needed: set[Any] = set()
     pending = list(roots)
     while pending:
@@ -75,7 +75,7 @@ def needed_for(roots: list[Any], given: Container[Any] = ()) -> set[Any]:
 
 
 def inputs_of(operation: Any) -> list[Any]:
-    """Returns an operation's inputs, and for a loop also what its body makes."""
+    """Returns an operation's inputs. For a loop, it adds the results of its body and condition."""
     if isinstance(operation, mtf.WhileLoopOperation):
         return [*operation.inputs, operation._cond_output, *operation._body_outputs]
     return [*operation.inputs, *(operation.results if isinstance(operation, FixedLoop) else ())]
@@ -92,14 +92,14 @@ def downstream(operations: Iterable[Any], tensors: Iterable[Any]) -> list[Any]:
 
 
 def read_from_outside(operations: Sequence[Any], also: Iterable[Any] = ()) -> list[Any]:
-    """Returns the operations' inputs, and the tensors `also`, that none of them makes."""
+    """Returns the tensors that the operations read but do not produce, and any such in `also`."""
     made = {tensor for operation in operations for tensor in operation.outputs}
     read = [*(tensor for operation in operations for tensor in operation.inputs), *also]
     return [tensor for tensor in dict.fromkeys(read) if tensor not in made]
 
 
 def apart(graph: Any, build: Callable[[], Any]) -> tuple[Any, list[Any]]:
-    """Returns what `build` does, and its operations, which are taken back out of the graph."""
+    """Calls `build`, and returns its result and its operations, which it removes from the graph."""
     result, operations = graph.capture_operations(build)
     del graph.operations[len(graph.operations) - len(operations) :]
     return result, operations
@@ -130,7 +130,7 @@ def lower_with(operation: Any, lower: Callable[[Any], None]) -> None:
 
 
 def count_iterations(loop: Any) -> Any:
-    """Gives a while loop one more variable, and returns it: the iteration, from 0."""
+    """Adds an iteration counter to a while loop, and returns it as the body sees it, from 0."""
     graph = loop.graph
     start = len(graph.operations)
     in_cond, in_body, after = (mtf.Tensor(loop, mtf.Shape([]), tf.int32) for _ in range(3))

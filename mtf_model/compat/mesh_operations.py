@@ -1,4 +1,4 @@
-"""What Mesh TensorFlow's operations keep in private attributes, for lowering them elsewhere."""
+"""Reads the private attributes of Mesh TensorFlow's operations, so that they can lower to JAX."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -49,7 +49,7 @@ def settings(operation: Any) -> tuple[Any, ...]:
 
 
 def local_function(function: Any) -> tuple[str, Mapping[str, Any]] | None:
-    """Names the function of Mesh TensorFlow's that made a closure, and gives what it encloses."""
+    """Returns the Mesh TensorFlow function that made a closure, by name, and the variables."""
     outer, is_local, _ = getattr(function, "__qualname__", "").partition(".<locals>.")
     if not is_local or function.__module__ not in ("mesh_tensorflow.ops", "mesh_tensorflow.layers"):
         return None

@@ -16,9 +16,9 @@ def gin_tf_without_distutils(package: ModuleType) -> None:
 
 @contextlib.contextmanager
 def lending_pkg_resources() -> Iterator[None]:
-    """Lends one importing module the single function it takes from `pkg_resources`.
+    """Provides a stub `pkg_resources`, with `resource_filename`, while one module is imported.
 
-    The stand-in is withdrawn afterwards, so that no other library mistakes it for the real one.
+    The stub is removed afterwards, so that no other library mistakes it for the real one.
     """
     if "pkg_resources" in sys.modules:
         yield

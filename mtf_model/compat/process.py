@@ -1,11 +1,13 @@
-"""Records which changes to the whole process have been asked for.
+"""Changes to the whole process, which are made only when they are asked for.
 
 As a library, this package leaves the allocator, the garbage collector and standard error as they
 are. A script may opt in to the first two. The `mtf-model` command owns its process, and takes all.
 """
 
 import atexit
+import contextlib
 import gc
+from collections.abc import Iterator
 
 # Python's default is 700 or 2,000, at which building a graph spends much of its time collecting.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -41,3 +43,28 @@ def is_tuned() -> bool:
 
 def is_ours() -> bool:
     return _is_ours
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Pauses a tuned process's collector, which would walk a growing graph again and again."""
+    pauses = _is_tuned and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Pauses the collector for an import. The command also exempts its objects from later runs.
+
+    TensorFlow and JAX create about a million objects that live as long as the process.
+    """
+    with without_collecting():
+        yield
+        if _is_ours:
+            gc.freeze()

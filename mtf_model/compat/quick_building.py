@@ -1,7 +1,7 @@
-"""Spares Mesh TensorFlow the bookkeeping that only a TensorFlow graph which will run has use for.
+"""Builds Mesh TensorFlow graphs faster, by skipping bookkeeping that only a `tf.Session` needs.
 
-The Mesh TensorFlow graph comes out the same, names included. It is built in half the time, and in
-a time that grows with the depth and not with its square.
+The graph is the same, names included. It is built in half the time, and that time grows linearly
+with the depth, not quadratically.
 """
 
 import bisect
@@ -21,10 +21,10 @@ _NO_SCOPE = contextlib.nullcontext()
 
 @contextlib.contextmanager
 def building_quickly() -> Iterator[None]:
-    """Applies to the default `tf.Graph`, which must be new. No other thread may be building."""
+    """Speeds up building in the default `tf.Graph`, which must be new. It is not thread-safe."""
     scopes = variable_scope.get_variable_scope_store()
     _index_by_name(scopes)
-    # Each operation works these out twice, and only auto_mtf reads those that are all splittable.
+    # Each operation computes its splittable dimensions twice, and only auto_mtf reads this default.
     unknown = (frozenset[str](), frozenset[str]())
     with (
         replaced(mtf.ops, "tf", _TensorFlow(scopes)),
@@ -34,7 +34,7 @@ def building_quickly() -> Iterator[None]:
 
 
 class _TensorFlow:
-    """Stands for `tf` in Mesh TensorFlow's operations."""
+    """Replaces the module `tf` in `mtf.ops`, with no name scopes and with cached constants."""
 
     def __init__(self, scopes: Any) -> None:
         self._graph, self._scopes = tf.get_default_graph(), scopes
@@ -57,7 +57,7 @@ class _TensorFlow:
 
 
 def _index_by_name(scopes: Any) -> None:
-    """On leaving a variable scope, TensorFlow searches all others for those that lie within it."""
+    """Keeps variable scopes sorted by name, so that leaving one need not search all the others."""
     names: list[str] = []
     open_scope = scopes.open_variable_scope
 

@@ -1,4 +1,4 @@
-"""Patches another library for a while."""
+"""Patches another library temporarily."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Tests for seqio's classes without importing it. No instance can exist before someone has."""
+"""Checks for seqio's classes without importing seqio. Before that, they can have no instances."""
 
 import sys
 from collections.abc import Callable

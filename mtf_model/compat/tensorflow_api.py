@@ -1,7 +1,7 @@
 """Loads TensorFlow's namespaces, such as `tf.image`, when they are first used.
 
-That saves a command most of a second. It is not done for a script, whose TensorFlow is its own, and
-the rest is loaded before any library or user's module that may count on what they register.
+That saves the command most of a second. A user's script keeps the ordinary import. All namespaces
+are loaded before any library or user's module that may rely on what they register.
 """
 
 import functools

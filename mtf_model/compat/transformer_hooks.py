@@ -42,7 +42,7 @@ def editing_logits(
 ) -> contextlib.AbstractContextManager[None]:
     """Passes the logits of each call of a Unitransformer through `edit(context, logits)`.
 
-    Its own sampling has no top-p, and draws in a way that depends on the batch.
+    Our sampling needs this. Mesh TensorFlow's has no top-p, and its draws depend on the batch.
     """
     call = stack._call_internal
 

@@ -18,7 +18,7 @@ def own_sublayers(layer_stack: Any) -> tuple[list[Any], list[Any]]:
 
 
 def runs_layers_in_turn(layer_stack: Any) -> bool:
-    """Whether a stack only calls its sublayers, with no gradient of its own."""
+    """Returns whether a stack just calls its layers in order, with no custom gradient."""
     return (
         type(layer_stack).call is transformer.LayerStack.call and not layer_stack._recompute_grads
     )
@@ -118,12 +118,12 @@ def relative_bias(layer: Any, context: Any) -> Callable[[Any], Any] | None:
 
 
 def mask_as_bias(visible: Any, dtype: Any) -> Any:
-    """Is `visibility_mask_to_attention_bias`, whose -1e9 would be infinite in float16."""
+    """Returns a large negative bias where `visible` is false. The usual -1e9 overflows float16."""
     return mtf.cast(mtf.logical_not(visible), dtype) * (-1e4 if dtype == tf.float16 else -1e9)
 
 
 def plain_attention_kind(context: Any, k: Any, v: Any) -> str | None:
-    """Returns "self" or "encoder" if these are the cached keys and values of a stock layer."""
+    """Returns "self" or "encoder" if `k` and `v` are the KV cache of an unmodified layer's call."""
     if context is None or context.mode not in ("first_part", "incremental") or k is v:
         return None
     call = getattr(type(getattr(context, "current_layer", None)), "call", None)

@@ -66,7 +66,7 @@ def export(
     export_dir: storage.PathLike | None,
     request: ExportRequest,
 ) -> str:
-    """Writes the export, and returns its folder. Each writer is slow to import."""
+    """Writes the export, and returns its folder. Only the writer that it needs is imported."""
     directory, builder = workspace.directory, workspace.builder
     step = directory.nearest(checkpoint_step)
 

@@ -1,4 +1,4 @@
-"""TensorFlow SavedModels: from text as the original's, or from ids with no custom ops."""
+"""Exports a TensorFlow SavedModel that takes text, as t5's does, or ids, with no custom ops."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ from mtf_model.vocabulary.vocabularies import EOS_ID, Vocabularies, is_sentencep
 
 @dataclasses.dataclass(frozen=True)
 class _Ids:
-    """A vocabulary that cannot make text, so that the Estimator returns ids."""
+    """A vocabulary with no `decode_tf`, so that the Estimator returns ids and not text."""
 
     vocab_size: int
 
@@ -90,7 +90,7 @@ def _tokenized(texts: Any, side: str, spec: ModelSpec) -> Any:
 
 
 def _fitted(ids: Any, side: str, spec: ModelSpec) -> Any:
-    """Pads ids to the graph's shape. Rows left over repeat the first, so that they end no later."""
+    """Pads ids to [batch_size, length]. Spare rows copy the first, so they end when it does."""
     rows, length = spec.plan.batch_size, getattr(spec.plan.lengths, side)
     room = tf.constant([rows, length]) - tf.shape(ids)
     message = f"{side} may have at most {rows} rows of {length} tokens, as was exported."

@@ -20,7 +20,7 @@ _FIRST_BYTE_ID = 3
 
 
 def in_the_models_ids(vocabularies: Vocabularies) -> dict[str, str | bytes]:
-    """Returns files that give the very ids that a model reads, and `vocabulary.json` about them."""
+    """Returns tokenizer files that give the model's own ids, and `vocabulary.json` to list them."""
     is_shared = tokens_of(vocabularies.inputs) == tokens_of(vocabularies.targets)
     files: dict[str, str | bytes] = {}
     about: dict[str, Any] = {"padding_id": 0, "end_of_sequence_id": EOS_ID}
@@ -44,7 +44,7 @@ def in_the_models_ids(vocabularies: Vocabularies) -> dict[str, str | bytes]:
 
 
 def _renumbered(vocabulary: byte_level.ByteLevelVocabulary) -> str:
-    """Returns GPT-2's tokenizer with our ids, which are not its own."""
+    """Returns GPT-2's tokenizer.json with its tokens renumbered to our ids."""
     definition = json.loads(vocabulary.definition)
     ours = {theirs: n for n, theirs in enumerate(vocabulary.original_ids.tolist(), 1)}
     added = {token["content"]: token["id"] for token in definition["added_tokens"]}

@@ -1,1 +1,1 @@
-"""What a training run would need, worked out from its graph with no weights and no TPU."""
+"""Estimates a training run's memory, FLOPs and communication, with no weights and no TPU."""

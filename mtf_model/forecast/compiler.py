@@ -1,4 +1,4 @@
-"""What the TPU compiler makes of a program. It needs libtpu, and no TPU."""
+"""Reads the TPU compiler's figures for a program. That needs libtpu, but no TPU."""
 
 import collections
 import dataclasses
@@ -66,7 +66,7 @@ def read_figures(program: jax.stages.Compiled) -> Compiled:
 
 
 def combined(parts: Sequence[Compiled], bytes_per_device: int) -> Compiled:
-    """Returns the figures of programs that run apart. Their collectives are added up."""
+    """Returns the joint figures of programs that run separately. Collectives and FLOPs add up."""
     collectives: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for kind, figures in (item for part in parts for item in part.collectives.items()):
         collectives[kind].update(figures)

@@ -12,7 +12,7 @@ from mtf_model.assembly.footprint import ANY_LAST_STEP, Split, footprint_of
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.forecast import compiler
 from mtf_model.forecast.stages import compile_stages, stage_figures, stage_lines
-from mtf_model.graph.outline import Outline
+from mtf_model.graph.outline import Outline, check_axes_differ
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.placement import devices_for, stage_placements
 from mtf_model.system.figures import aligned, gibibytes
@@ -76,6 +76,7 @@ class Forecast(dict[str, Any]):
 def forecast(spec: ModelSpec, compile: bool) -> Forecast:
     plan, settings = spec.plan, spec.settings
     footprint = footprint_of(spec)
+    check_axes_differ(plan.mesh, footprint.shapes)
     plan.mesh.check_splits(footprint.sizes)
     microbatches = spec.train_step(0, ANY_LAST_STEP).microbatches
     split = Split(plan.mesh, plan.batch_size, microbatches, settings.fully_sharded)

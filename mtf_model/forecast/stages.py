@@ -1,4 +1,4 @@
-"""What each stage of a pipeline holds, and when it works."""
+"""Estimates each pipeline stage's memory and communication, and draws the 1F1B schedule."""
 
 import dataclasses
 import itertools
@@ -25,7 +25,7 @@ _MOST_SLOTS_DRAWN = 28
 
 @dataclasses.dataclass(frozen=True)
 class _Slices:
-    """The share of a tensor that one device of a stage has."""
+    """Computes the size of one device's slice of a tensor, on a stage's mesh."""
 
     mesh: Mesh
     fully_sharded: bool

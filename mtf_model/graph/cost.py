@@ -1,4 +1,4 @@
-"""The arithmetic in a training step, counted from its graph."""
+"""Counts the floating-point operations (FLOPs) of a training step from its graph."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The hidden states of a stack that reads its whole input at once."""
+"""The program that returns an encoder's hidden states."""
 
 import dataclasses
 from typing import Any

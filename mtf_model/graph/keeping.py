@@ -1,4 +1,4 @@
-"""Which activations a forward pass leaves in memory, and which its backward pass makes again."""
+"""Predicts which activations stay in memory for the backward pass, and which are recomputed."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from mtf_model.layers.compiler_hints import Marker, ToHost
 
 
 def is_worth_keeping(operation: Any) -> bool:
-    """Whether an operation is a product, a sum or a residual, and not cheap elementwise work."""
+    """Returns whether an operation's output is stored. Cheap elementwise results are not."""
     if isinstance(operation, mtf.AddOperation):
         return bool(operation.inputs[0].shape == operation.inputs[1].shape)
     is_costly = isinstance(operation, mtf.ReduceOperation | mtf.Conv2dOperation | Marker)
@@ -18,5 +18,5 @@ def is_worth_keeping(operation: Any) -> bool:
 
 
 def is_offloaded(tensor: Any) -> bool:
-    """Whether a tensor waits for the backward pass in host memory."""
+    """Returns whether a tensor waits for the backward pass in host memory."""
     return isinstance(tensor.operation, ToHost)

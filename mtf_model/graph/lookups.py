@@ -1,7 +1,6 @@
-"""True lookups for embeddings.
+"""Lowers embedding lookups as gathers, and their gradients as scatters.
 
-`mtf.gather` multiplies by a one-hot matrix, which costs as much as the logits do.
-The functions here lower such a product as a gather, and its gradient as a scatter.
+`mtf.gather` multiplies by a one-hot matrix, which costs as much as computing the logits.
 """
 
 import functools
@@ -18,7 +17,7 @@ _SMALLEST_TABLE = 256
 
 
 class Lookup(NamedTuple):
-    """A product that is `other[ids]`, or with `is_gradient` the sums of `other` for each id."""
+    """A one-hot product that equals `other[ids]`, or if `is_gradient`, a scatter-add of `other`."""
 
     ids: Any
     other: Any
@@ -26,10 +25,11 @@ class Lookup(NamedTuple):
 
 
 def lookup_in(operation: Any, mesh: Mesh, on_tpu: bool = False) -> Lookup | None:
-    """Recognises a one-hot product whose table no mesh axis splits by row.
+    """Returns the lookup that an operation amounts to, if it is better lowered as one.
 
-    `on_tpu` is for XLA, which can split a gather itself. Gradients then stay products: by the
-    compiler's figures a scatter is little quicker, and needs a float32 all-reduce of its own.
+    Off a TPU, that needs a table whose rows no mesh axis splits. On a TPU, XLA can partition the
+    gather itself. Gradients stay products there: by the compiler's figures a scatter is hardly
+    faster, and it needs a float32 all-reduce of its own.
     """
     inputs = operation.inputs
     if not isinstance(operation, mtf.EinsumOperation) or len(inputs) != 2:
@@ -67,9 +67,9 @@ def _gather(ids: Any, table: Any, output: Any, lowering: Any) -> None:
     def gather(table_slice: Any, id_slice: Any) -> Any:
         clipped = tf.clip_by_value(id_slice, 0, table.shape.dims[0].size - 1)
         # A one-hot vector of an id outside the table is all zeros.
-        inside = tf.cast(tf.equal(clipped, id_slice), table_slice.dtype)
-        widened = inside[(..., *[tf.newaxis] * (table.shape.ndims - 1))]
-        return tf.gather(table_slice, clipped) * widened
+        is_inside = tf.equal(clipped, id_slice)[(..., *[tf.newaxis] * (table.shape.ndims - 1))]
+        zero = tf.zeros([], table_slice.dtype)
+        return tf.where_v2(is_inside, tf.gather(table_slice, clipped), zero)
 
     mesh_impl = lowering.mesh_impl(output)
     values = mesh_impl.slicewise(gather, lowering.tensors[table], lowering.tensors[ids])

@@ -1,7 +1,12 @@
-"""Dynamic loss scaling, which keeps float16 gradients between underflow and overflow."""
+"""Dynamic loss scaling, which keeps float16 gradients between underflow and overflow.
+
+The loss is multiplied by a scale before the backward pass, and the gradients are divided by it in
+float32 afterwards. If a gradient overflows, the step's update is skipped and the scale is halved.
+After 1,000 steps in a row without an overflow, the scale is doubled.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -17,10 +22,7 @@ _GOOD_STEPS_TO_DOUBLE = 1000
 
 
 class LossScale:
-    """A scale that halves when a gradient overflows, and doubles after many steps with none.
-
-    A step that overflows changes nothing else. The scale is saved with the optimizer's state.
-    """
+    """The scale and its count of good steps, as variables that are saved with the optimizer's."""
 
     def __init__(self, mesh: Any) -> None:
         self._scale, self._good_steps = (
@@ -32,6 +34,7 @@ class LossScale:
 
     @classmethod
     def of(cls, mesh: Any, precision: Precision) -> "LossScale | None":
+        """Returns a loss scale, or None for a precision that needs none."""
         return cls(mesh) if precision.activations == "float16" else None
 
     def scaled(self, objective: Any) -> Any:
@@ -41,43 +44,49 @@ class LossScale:
         return {v: g and mtf.to_float(g) / self._scale for v, g in gradients.items()}
 
     def guarded(self, step: Built) -> Built:
-        """Returns a step that is skipped if its gradient's norm is not finite."""
-        graph, scale, norm = self._scale.graph, self._scale, step.outputs["gradient_norm"]
+        """Returns the step with its updates skipped on an overflow, and the scale adjusted."""
+        scale, norm = self._scale, step.outputs["gradient_norm"]
         is_finite = mtf.less(norm, math.inf)
-        for update in step.updates:
-            graph.operations.remove(update)
-            unchanged = [
-                mtf.cast(variable.value, new.dtype)
-                if update.assign_fn is mtf.assign_slice
-                else mtf.zeros_like(new)
-                for variable, new in zip(update.variables, update.inputs, strict=True)
-            ]
-            pairs = zip(update.inputs, unchanged, strict=True)
-            mesh_graph.rewire([update], {new: _chosen(is_finite, new, old) for new, old in pairs})
-        graph.operations.extend(step.updates)
+        _apply_only_if(is_finite, step.updates, scale.graph)
 
-        good = mtf.to_float(is_finite)
-        streak = (self._good_steps + 1.0) * good
-        doubles = mtf.to_float(mtf.greater_equal(streak, _GOOD_STEPS_TO_DOUBLE))
-        new_scale = mtf.minimum(
-            mtf.maximum(scale * (1.0 + doubles) * (1.0 + good) * 0.5, 1.0), _LARGEST_SCALE
-        )
+        zero = mtf.zeros_like(scale)
+        good_steps = _where(is_finite, self._good_steps + 1.0, zero)
+        doubles = mtf.greater_equal(good_steps, _GOOD_STEPS_TO_DOUBLE)
+        new_scale = _where(is_finite, _where(doubles, scale * 2.0, scale), scale * 0.5)
         assignments = [
-            mtf.assign(scale, new_scale),
-            mtf.assign(self._good_steps, streak * (1.0 - doubles)),
+            mtf.assign(scale, mtf.minimum(mtf.maximum(new_scale, 1.0), _LARGEST_SCALE)),
+            mtf.assign(self._good_steps, _where(doubles, zero, good_steps)),
         ]
-        # At a scale of 1 an overflow is the model's own, and is reported as in any other precision.
+        # At a scale of 1, scaling is not the cause. The norm is then reported as it is, so that
+        # training stops as it would in any other precision.
         is_skipped = mtf.logical_and(mtf.logical_not(is_finite), mtf.greater(scale, 1.0))
         outputs = {
-            "gradient_norm": _chosen(is_skipped, mtf.zeros_like(norm), norm),
+            "gradient_norm": _where(is_skipped, mtf.zeros_like(norm), norm),
             "loss_scale": scale,
             "skipped": mtf.to_float(is_skipped),
         }
         return Built({**step.outputs, **outputs}, [*step.updates, *assignments])
 
 
-def _chosen(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """Selects by a scalar condition. `mtf.where` multiplies, and so would pass on a NaN."""
+def _apply_only_if(condition: Any, updates: Sequence[Any], graph: Any) -> None:
+    """Rewires `mtf.Assign`s so that they change nothing unless a scalar condition is true."""
+    for update in updates:
+        graph.operations.remove(update)
+        # An assignment gets the variable's old value, and an addition or subtraction gets zeros.
+        no_change = [
+            mtf.cast(variable.value, new.dtype)
+            if update.assign_fn is mtf.assign_slice
+            else mtf.zeros_like(new)
+            for variable, new in zip(update.variables, update.inputs, strict=True)
+        ]
+        pairs = zip(update.inputs, no_change, strict=True)
+        mesh_graph.rewire([update], {new: _where(condition, new, old) for new, old in pairs})
+    # Operations are lowered in order, so the updates must follow their new inputs.
+    graph.operations.extend(updates)
+
+
+def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Selects by a scalar condition. `mtf.where` multiplies, so it would pass on a NaN."""
     return elementwise(_select, [if_true, if_false, condition])
 
 

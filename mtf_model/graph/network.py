@@ -24,7 +24,7 @@ Features = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A model's definition. Its methods expect `bindings` to be active, as `assemble` has them."""
+    """A transformer's definition. Its methods need `bindings` to be active, as in `assemble`."""
 
     bindings: Bindings
     model_type: str
@@ -62,6 +62,7 @@ class Network:
 
     @property
     def tokens_before_masked_padding(self) -> int | None:
+        """The vocabulary's size if the embedding's rows beyond it are masked, or else None."""
         is_masked = all(options.mask_padded_vocabulary for options in self.options)
         return min(self.input_vocab_size, self.output_vocab_size) if is_masked else None
 
@@ -85,7 +86,7 @@ class Network:
         return model
 
     def joined(self, features: Features) -> Features:
-        """Returns the features as this model type reads them: one sequence, if it has only one."""
+        """Returns the features as the model reads them. A language model gets one sequence."""
         if self.continues_prompts and "inputs" in features:
             return dict(transformer_hooks.join_inputs_and_targets(features))
         return features

@@ -1,10 +1,10 @@
-"""What a program would need, learned by building its graph with no weights and no lowering."""
+"""Builds a program's graph without weights or lowering, to learn its variables and operations."""
 
 import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -12,12 +12,13 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_graph
-from mtf_model.compat.collector import without_collecting
 from mtf_model.compat.control_flow import control_flow_version
+from mtf_model.compat.process import without_collecting
 from mtf_model.compat.quick_building import building_quickly
 from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
 from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble, dimensions_of
+from mtf_model.plan.mesh import Mesh
 from mtf_model.system.progress import waiting
 
 
@@ -26,7 +27,8 @@ class VariableSpec:
     """A weight (`trainable`) or a piece of optimizer state.
 
     Attributes:
-        tokens: If the rows of `vocab` beyond this many are masked, and so may be any number.
+        tokens: The vocabulary's size, if the rows of `vocab` beyond it are masked. A saved value
+            may then have any number of such rows.
     """
 
     name: str
@@ -37,7 +39,7 @@ class VariableSpec:
     tokens: int | None = None
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
-        """Whether a value of this shape differs from the variable's in no more than padding."""
+        """Returns whether a saved shape is the variable's, apart from masked vocabulary rows."""
         return len(shape) == len(self.shape) and all(
             saved == size or (name == "vocab" and saved >= (self.tokens or math.inf))
             for (name, size), saved in zip(self.dimensions, shape, strict=True)
@@ -68,7 +70,7 @@ Variables = Mapping[str, VariableSpec]
 
 @dataclasses.dataclass(frozen=True)
 class Outline:
-    """A program with its signature, checked, and what building it showed.
+    """A program's graph for one input signature, built and checked but not yet lowered.
 
     Attributes:
         operations: Each `mtf.Operation` that an output or update needs, with its enclosing loops.
@@ -89,7 +91,7 @@ class Outline:
 
 @dataclasses.dataclass(frozen=True)
 class _Master:
-    """Stands where `mtf.Variable` expects a `tf.Variable`."""
+    """A stub for the `tf.Variable` that an `mtf.Variable` keeps its whole value in."""
 
     name: str
     initializer: Any
@@ -138,7 +140,7 @@ def outline(program: Program, signature: Signature) -> Outline:
             ) from error
 
     operations = list(mesh_graph.walk(graph.operations))
-    _check_layout(program, {tuple(t.shape.dims) for op, _ in operations for t in op.outputs})
+    _check_layout(program.network.mesh, shapes_of(op for op, _ in operations))
     tokens = program.network.tokens_before_masked_padding
     variables = {
         variable.name: VariableSpec(
@@ -156,9 +158,13 @@ def outline(program: Program, signature: Signature) -> Outline:
     return Outline(program, signature, variables, operations, built, graph, features, step)
 
 
-def _check_layout(program: Program, shapes: set[Any]) -> None:
-    mesh = program.network.mesh
-    sizes = collections.defaultdict(set)
+def shapes_of(operations: Iterable[Any]) -> list[tuple[Any, ...]]:
+    """Returns the distinct shapes of the operations' outputs, as tuples of `mtf.Dimension`s."""
+    return list(dict.fromkeys(tuple(t.shape.dims) for op in operations for t in op.outputs))
+
+
+def check_axes_differ(mesh: Mesh, shapes: Iterable[Sequence[Any]]) -> None:
+    """Refuses layout rules that split two dimensions of one tensor over the same mesh axis."""
     for shape in shapes:
         axes = [axis for dimension in shape if (axis := mesh.axis_of(dimension.name))]
         if len(set(axes)) < len(axes):
@@ -166,6 +172,11 @@ def _check_layout(program: Program, shapes: set[Any]) -> None:
                 f"layout_rules puts two dimensions of a tensor, {mtf.Shape(shape)}, on one axis "
                 f"of the mesh {mesh}. Give them different axes, or drop one of their rules."
             )
-        for dimension in shape:
-            sizes[dimension.name].add(dimension.size)
+
+
+def _check_layout(mesh: Mesh, shapes: Sequence[Sequence[Any]]) -> None:
+    check_axes_differ(mesh, shapes)
+    sizes = collections.defaultdict(set)
+    for name, size in (dimension for shape in shapes for dimension in shape):
+        sizes[name].add(size)
     mesh.check_splits(dict(sorted(sizes.items())))

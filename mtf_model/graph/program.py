@@ -40,14 +40,14 @@ Signature = Mapping[str, FeatureSpec]
 
 @dataclasses.dataclass(frozen=True)
 class Staging:
-    """How a graph for one microbatch is divided among the stages of a pipeline.
+    """How the graph of one microbatch is divided among the stages of a pipeline.
 
     Attributes:
-        layers: The model as a list.
+        layers: The model's layers, in order.
         places: The stage and phase of each operation that must run in one. The rest, such as
             masks, are computed wherever they are needed.
-        owners: The stage that updates each variable, by the start of its name.
-        microbatch: The scalar that says which microbatch, if there are several.
+        owners: The stage that updates each weight, by name. Its optimizer state goes with it.
+        microbatch: The microbatch's index as a scalar tensor, if there are several.
     """
 
     layers: Sequence[Layer]
@@ -84,7 +84,7 @@ class Model(Protocol):
 
 
 class Program(Protocol):
-    """Equal programs build equal graphs."""
+    """Something that builds a graph. It is a cache key, so equal programs build equal graphs."""
 
     @property
     def network(self) -> Model: ...

@@ -1,9 +1,9 @@
-"""Random numbers that depend on the seed, the step, a name and loop indices, and on nothing else.
+"""Stateless random numbers, keyed only by the seed, the step, the operation and loop indices.
 
-Mesh TensorFlow draws from stateful generators, one to a slice, so its numbers change with the
-mesh and the process. TensorFlow's stateless generators give other numbers under XLA than without
-it. So each element here is a hash of its keys and its index, in plain integer arithmetic, which
-is the same on every device and which a partitioner can split.
+Mesh TensorFlow draws from a stateful generator for each slice, so its numbers change with the mesh
+and the process. TensorFlow's stateless generators give different numbers under XLA. So each element
+here is a hash of those keys and of its own index. The hash is plain integer arithmetic, which is
+the same on every device and which XLA can partition.
 """
 
 import functools
@@ -22,12 +22,12 @@ from mtf_model.layers.kernels import Kernel
 # The shifts and multipliers of MurmurHash3's finalizer, which permutes the 32-bit integers.
 _ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
 _LAST_SHIFT = 16
-# The bits that each format holds exactly, so that no draw rounds up to 1.
+# The significant bits of each format. A uniform draw has no more, so that it never rounds up to 1.
 _BITS = {"bfloat16": 8, "float16": 11}
 
 
 def name_key(name: str) -> int:
-    """Returns 31 bits that stand for a name, the same in every process."""
+    """Returns a 31-bit hash of a name, which is the same in every process."""
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=4).digest()) >> 1
 
 
@@ -54,7 +54,7 @@ def draw_of(operation: Any) -> tuple[Kernel, list[Any]]:
 
 
 def key_all(graph: Any, step: Any, seed: Any) -> None:
-    """Makes every random operation in an `mtf.Graph` lower to a keyed draw in TensorFlow."""
+    """Makes every random operation in an `mtf.Graph` lower to a stateless draw in TensorFlow."""
     iteration_of = functools.cache(mesh_graph.count_iterations)
     for operation, loops in list(mesh_graph.walk(graph.operations)):
         if isinstance(operation, mtf.RandomOperation):

@@ -18,7 +18,8 @@ class Schedule:
     """A learning rate schedule, placed within a run.
 
     Attributes:
-        rule: A number; a function of `step`; a tuple of factors to multiply; or None for noam.
+        rule: A number, a function of `step`, a tuple of factors to multiply, or None for Mesh
+            TensorFlow's inverse square root (noam) schedule.
         first_step: The step that the run began at, which is the pretrained model's last.
         last_step: The step that the run ends at, if that is known.
     """
@@ -38,7 +39,7 @@ class Schedule:
         return tf.maximum(tf.cast(value, tf.float32), 0.0)
 
     def _run_arguments(self, function: Callable[..., Any]) -> dict[str, int]:
-        """Returns where the run starts and ends, as far as the user has not bound them."""
+        """Returns a schedule's arguments for the run's first and last step, unless bound."""
         parameters = inspect.signature(function).parameters
         bound = _bound_parameters(function)
         arguments = {}

@@ -49,10 +49,10 @@ class PackedScore:
 
 
 def keeps_examples_apart(network: Network) -> bool:
-    """Whether an example is known to score in a packed row as it does alone.
+    """Returns whether an example is known to score in a packed row as it does alone.
 
-    Experts have room for only so many tokens, and convolutions and local attention see a row's
-    places. Nothing is known of a user's own layers and sublayers.
+    That is not so with experts, which have a limited capacity, nor with convolutions and local
+    attention, which depend on positions in the row. Nothing is assumed of a user's own layers.
     """
     bound = [v for key, v in network.bindings.values.items() if selectors.is_architecture(key)]
     return all(map(_is_mesh_tensorflows, bound)) and all(
@@ -66,12 +66,12 @@ def keeps_examples_apart(network: Network) -> bool:
 
 
 def _class_of(layer: Any) -> type:
-    """Returns a layer's class before `Layers` changed it, in ways that mix no examples."""
+    """Returns a layer's class without our mixin, which never lets examples see each other."""
     return next(c for c in type(layer).__mro__ if not c.__module__.startswith("mtf_model.layers."))
 
 
 def _is_mesh_tensorflows(value: Any) -> bool:
-    """Whether a bound value has no function or class from elsewhere in it."""
+    """Returns whether all functions and classes in a bound value are Mesh TensorFlow's."""
     if isinstance(value, list | tuple):
         return all(map(_is_mesh_tensorflows, value))
     if isinstance(value, gin.config.ConfigurableReference):
@@ -92,13 +92,13 @@ def _stacks(network: Network) -> list[Any]:
         with network.bindings.active():
             model = network.build()
     except Exception:
-        outline_of_weights(network)  # Raises the same as an error that says what to change.
+        outline_of_weights(network)  # Raises the same error, with a message for the user.
         raise
     return [model.encoder, model.decoder] if hasattr(model, "encoder") else [model]
 
 
 def outline_of_weights(network: Network) -> Outline:
-    """Builds about the smallest graph that has every weight of a model."""
+    """Builds a minimal graph that has every weight of a model."""
     spec = FeatureSpec((("batch", network.mesh.replicas), ("length", 2)))
     return outline(Score(network), {"inputs": spec, "targets": spec})
 

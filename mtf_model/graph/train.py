@@ -124,6 +124,7 @@ class TrainStep:
         return scale.guarded(Built(outputs, updates)) if scale else Built(outputs, updates)
 
     def trained(self, graph: Any) -> list[Any]:
+        """Returns the variables that `variable_filter` leaves to be trained."""
         variables, rule = list(graph.trainable_variables), self.variable_filter
         if rule is None:
             return variables

@@ -1,4 +1,4 @@
-"""Named tensors that are read one at a time, and how they are matched to a model's variables."""
+"""Named tensors that are read lazily, and how saved ones are matched to a model's variables."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,7 +12,7 @@ from mtf_model.system.notices import counted, log
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """Tensors under Mesh TensorFlow's variable names, wherever they are kept.
+    """Tensors under Mesh TensorFlow's variable names, which are read one at a time.
 
     Attributes:
         origin: Where they come from, for messages.
@@ -61,6 +61,7 @@ def fitted(
 
 
 def _resized(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Cuts or zero-pads a value to a shape. They differ only in masked vocabulary rows."""
     if value.shape == shape:
         return value
     kept = value[tuple(map(slice, shape))]
@@ -110,4 +111,5 @@ def is_optimizer_state(name: str) -> bool:
 
 
 def _some(names: Sequence[str]) -> str:
-    return f"{counted(len(names), 'weight')} ({', '.join(names[:2])}{', ...' * (len(names) > 2)})"
+    shown = names if len(names) <= 2 else [*names[:2], "..."]
+    return f"{counted(len(names), 'weight')} ({', '.join(shown)})"

@@ -1,11 +1,16 @@
-"""What Mesh TensorFlow lacks, as its own kind of layers and functions. See docs/layers.md."""
+"""Layers and functions that Mesh TensorFlow lacks, written for its graphs. See docs/layers.md."""
 
 from mtf_model.layers.branches import drop_path, layer_scale
 from mtf_model.layers.chunks import map_chunks
 from mtf_model.layers.flash import flash_attention
-from mtf_model.layers.fused_norm import fused_layer_norm, mixed_fused_layer_norm
 from mtf_model.layers.learning_rate_schedules import warmup_cosine
-from mtf_model.layers.norms import layer_norm, rms_norm, scale_norm
+from mtf_model.layers.norms import (
+    fused_layer_norm,
+    layer_norm,
+    mixed_fused_layer_norm,
+    rms_norm,
+    scale_norm,
+)
 from mtf_model.layers.optimize import AdamW
 from mtf_model.layers.options import Layers
 from mtf_model.layers.positions import rotary

@@ -1,6 +1,6 @@
-"""Gives Mesh TensorFlow's attention layers biases, rotary positions, and flash or sparse cores.
+"""Adds biases, rotary positions, and flash or sparse attention to Mesh TensorFlow's layers.
 
-A layer keeps its class's name, its variables, its cache and its dropout's random numbers.
+An adapted layer keeps its class's name, its variables, its KV cache and its dropout masks.
 """
 
 import functools
@@ -19,12 +19,12 @@ from mtf_model.layers.sparse import Sparsity, sparse_attention
 from mtf_model.layers.visibility import Visibility
 
 _PLAIN_CALLS = (transformer_layers.SelfAttention.call, transformer_layers.EncDecAttention.call)
-# Each of these works on the whole matrix of logits.
+# These settings of a layer need the whole [length, memory_length] matrix of attention logits.
 _DENSE_ONLY = ("attention_kwargs", "attention_func", "z_loss_coeff", "use_hyperprompt")
 
 
 def adapt_attention(layer: Any, options: Layers, block: int) -> None:
-    """Changes one attention layer in place. `block` is its place in the stack."""
+    """Applies the options to one attention layer, in place. `block` is its block's index."""
     is_self = not isinstance(layer, transformer_layers.EncDecAttention)
     if options.positions:
         is_relative = is_self and options.positions == "relative"
@@ -49,6 +49,7 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
 
 
 def _check_core(layer: Any, option: str, options: Layers, is_self: bool) -> None:
+    """Refuses flash or sparse attention for a layer that they would not reproduce."""
     if type(layer).call not in _PLAIN_CALLS:
         raise _cannot(layer, option, options, "call")
     for name in filter(functools.partial(getattr, layer), _DENSE_ONLY):
@@ -66,7 +67,7 @@ def _cannot(layer: Any, option: str, options: Layers, part: str) -> UsageError:
 
 
 class _Adapted:
-    """Goes before an attention layer's own class."""
+    """A mixin that overrides an attention layer's projections and its attention function."""
 
     options: Layers
     sparsity: Sparsity | None
@@ -95,8 +96,9 @@ def _attend(
     context: Any,
     **others: Any,
 ) -> Any:
+    """Computes dense, sparse or flash attention. From `q` on, the arguments are `dense`'s."""
     options, sparsity = layer.options, layer.sparsity
-    # One position's row of logits is small, so decoding needs no other core.
+    # A decoding step has one query, so its logits are small and dense attention is used.
     if context.mode == "incremental" or (options.attention == "dense" and not sparsity):
         if sparsity:
             allowed = sparsity.allows(
@@ -107,7 +109,8 @@ def _attend(
             q, k, v, memory_length_dim, key_dim, value_dim, bias, context=context, **others
         )
 
-    # Mesh TensorFlow drops a key for all queries at once, which is the same as dropping its value.
+    # Mesh TensorFlow's attention dropout drops a key for all queries at once. That equals dropout
+    # on the values, which needs no matrix of weights.
     rows = q.shape - context.length_dim - key_dim
     if context.train and others["dropout_rate"]:
         v = mtf.broadcast(v, [*rows, memory_length_dim, value_dim])
@@ -121,7 +124,7 @@ def _attend(
 
 
 def _visibility(layer: Any, context: Any) -> Visibility:
-    """Returns what the layer's dense bias stands for. That bias then goes unused."""
+    """Describes the layer's masks and relative bias without forming its dense bias matrix."""
     of_keys = mtf.layers.rename_length_to_memory_length
     if not layer.is_self:
         own = context.sequence_id
@@ -142,7 +145,7 @@ def _visibility(layer: Any, context: Any) -> Visibility:
 
 
 class _Projections:
-    """An `AttentionParams` whose projections may add a bias and turn by position."""
+    """Wraps an `AttentionParams`, to add biases and to apply rotary positions to q and k."""
 
     def __init__(self, plain: Any, context: Any, options: Layers, is_rotary: bool) -> None:
         self._plain, self._context, self._options = plain, context, options

@@ -1,4 +1,4 @@
-"""Drop path and LayerScale, which act on a branch just before it joins the residual stream."""
+"""Drop path (stochastic depth) and LayerScale, which act on a branch before the residual add."""
 
 from typing import Any
 

@@ -1,7 +1,8 @@
-"""Applies a function to a few positions at a time, in a loop, forward and backward.
+"""Applies a position-wise function to a sequence in chunks, so that activations need less memory.
 
-Mesh TensorFlow's own loop has no gradient. Here the backward pass is a second loop, which runs the
-function again on each chunk, so that only one chunk's activations ever exist.
+The forward pass is a loop over the chunks. `mtf.while_loop` has no gradient, so the loop is an
+operation of ours. Its backward pass is a second loop, which recomputes each chunk's activations and
+then backpropagates through them. Only one chunk's activations exist at any time.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,19 +15,23 @@ from mtf_model.compat import mesh_graph
 
 
 def map_chunks(function: Callable[[Any], Any], x: Any, dim: Any, size: int) -> Any:
-    """Returns `function(x)` for a function that treats each place along `dim` alike and apart.
+    """Returns `function(x)`, computed on `size` positions of the dimension `dim` at a time.
 
-    What the function makes without reading its argument, such as variables and dropout noise that
-    is the same along `dim`, is made once.
+    `function` must treat each position independently and in the same way, as a feed-forward layer
+    does. Whatever it builds without reading its argument, such as variables or a dropout mask that
+    is shared along `dim`, is built once, outside the loop.
     """
     graph, part = x.graph, mtf.Dimension(dim.name, min(size, dim.size))
     chunks = mtf.Dimension("chunks", -(-dim.size // part.size))
     whole = mtf.Dimension(dim.name, chunks.size * part.size)
+    # [..., dim, ...] is padded to a whole number of chunks, and becomes [chunks, ..., part, ...].
     split = mtf.replace_dimensions(
         mtf.pad(x, [0, whole.size - dim.size], dim.name), whole, [chunks, part]
     )
     split = mtf.transpose(split, [chunks, *(split.shape - chunks)])
 
+    # The function is built once, on a placeholder. Its operations that depend on the chunk form
+    # the loop's body, and the other tensors that they read become inputs of the loop.
     chunk = _placeholder(split, without=chunks)
     result, operations = mesh_graph.apart(graph, lambda: function(chunk))
     body = mesh_graph.downstream(operations, [chunk])
@@ -41,6 +46,7 @@ def map_chunks(function: Callable[[Any], Any], x: Any, dim: Any, size: int) -> A
 
 
 def _placeholder(like: Any, without: Any = None) -> Any:
+    """Returns a tensor outside the graph, for a loop to feed. It lacks the dimension `without`."""
     shape = like.shape - without if without else like.shape
     return mesh_graph.apart(like.graph, lambda: mtf.zeros(like.mesh, shape, like.dtype))[0]
 
@@ -63,6 +69,7 @@ class _Loop(mesh_graph.FixedLoop):
         self.chunks, self.repeats = chunks, chunks.size
 
     def gradient(self, grad_ys: list[Any]) -> list[Any]:
+        """Adds a second loop, whose body is a copy of this one's followed by its gradient."""
         (dy,) = grad_ys
         dy_chunk = _placeholder(dy, without=self.chunks)
 
@@ -79,6 +86,7 @@ class _Loop(mesh_graph.FixedLoop):
         return [gradient and next(outputs) for gradient in gradients]
 
     def lower(self, lowering: Any) -> None:
+        """Lowers to a `tf.while_loop` that carries the stacked result and the float32 sums."""
         mesh = lowering.mesh_impl(self)
         values = [lowering.tensors[tensor].to_laid_out_tensor() for tensor in self.inputs]
 

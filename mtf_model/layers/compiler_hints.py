@@ -1,6 +1,6 @@
-"""Operations that change no value, and tell a compiler when and where tensors should exist.
+"""Identity operations that tell a compiler when to compute a tensor and where to keep it.
 
-TensorFlow passes their inputs through. The xla runtime has a rule for each.
+In TensorFlow they pass their inputs through. The xla runtime has a lowering rule for each.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from mtf_model.compat import mesh_graph
 
 
 class Marker(mesh_graph.Operation):
-    """Has an output for each input, with the same value."""
+    """An identity operation: it has an output for each input, with the same value."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__(inputs, [(x.shape, x.dtype) for x in inputs], type(self).__name__)
@@ -34,19 +34,19 @@ class Marker(mesh_graph.Operation):
 
 
 class Barrier(Marker):
-    """No output is used before all inputs exist, and none is known to equal its input."""
+    """An optimization barrier: a compiler may not fuse, reorder or share work across it."""
 
 
 class ToHost(Marker):
-    """Its output is in pinned host memory, and must come back through `ToDevice` to be used."""
+    """Offloads a tensor to pinned host memory. It must pass through `ToDevice` to be used again."""
 
 
 class ToDevice(Marker):
-    pass
+    """Brings an offloaded tensor back to its device."""
 
 
 class Resplit(mtf.ReshapeOperation):  # type: ignore[misc]
-    """Renames a dimension, and insists that the tensor is then split as the new name says."""
+    """Renames a dimension, and forces the sharding that the layout rules give the new name."""
 
     def __init__(self, x: Any, old: Any, name: str) -> None:
         new = mtf.Dimension(name, old.size)
@@ -54,7 +54,7 @@ class Resplit(mtf.ReshapeOperation):  # type: ignore[misc]
 
 
 class Written(Marker):
-    """Passes on a cache, and notes that it is `old` but for `new` at one scalar position."""
+    """Marks a KV cache as `old` with `new` written at one position, so XLA can write in place."""
 
     def __init__(self, cache: Any, old: Any, new: Any, position: Any) -> None:
         (length,) = (cache.shape - new.shape).dims

@@ -1,4 +1,4 @@
-"""Marks where each layer begins in a graph, so that a pipeline can cut it there."""
+"""Marks where each layer begins in a graph, so that it can be cut into pipeline stages there."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,7 +7,7 @@ import mesh_tensorflow as mtf
 
 
 class LayerStart(mtf.Operation):  # type: ignore[misc]
-    """The operations from here to the next of these are one layer's."""
+    """Marks the start of a layer. All operations up to the next mark belong to that layer."""
 
     def __init__(self, mesh: Any, layer: str, kind: str) -> None:
         super().__init__([], mesh, name="layer_start")
@@ -18,7 +18,7 @@ class LayerStart(mtf.Operation):  # type: ignore[misc]
 
 
 class Cuts:
-    """Numbers the layers of one forward pass from 0. Those at `boundaries` begin a stage."""
+    """Counts the layers of a forward pass. `boundaries` has each later stage's first layer."""
 
     def __init__(self, boundaries: Collection[int] = ()) -> None:
         self._boundaries = boundaries

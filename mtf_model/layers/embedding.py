@@ -1,4 +1,4 @@
-"""A stack's way in and out: the word table, token types, and the logits."""
+"""The input and output of a stack: token embeddings, token-type embeddings and the logits."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from mtf_model.layers.options import Layers
 
 
 class Embedding:
-    """Stands for a `VocabEmbedding`, and makes the logits whether or not they are tied to it."""
+    """Wraps a `VocabEmbedding` to apply `Layers`. It computes the logits, tied or untied."""
 
     def __init__(self, words: Any, options: Layers, is_tied: bool) -> None:
         self._words, self._options, self._is_tied = words, options, is_tied
@@ -21,7 +21,8 @@ class Embedding:
     def ids_to_embedding(self, ids: Any, context: Any) -> Any:
         options = self._options
         if options.start_token and context.model.autoregressive:
-            words = ids + mtf.to_int32(mtf.equal(ids, 0)) * options.start_token
+            start = mtf.constant(ids.mesh, options.start_token, dtype=ids.dtype)
+            words = mtf.where(mtf.equal(ids, 0), start, ids, ids.shape)
         else:
             words = ids
         x = self._words.ids_to_embedding(words, context)
@@ -68,13 +69,16 @@ class Embedding:
 
 
 def real_tokens(stack: Any, vocab: Any, mesh: Any) -> Any:
-    """Returns whether each row of the vocabulary is a token: not id 0, nor added to round up."""
+    """Returns a boolean [vocab]: false for id 0, and for the rows that only pad the table."""
     ids = mtf.range(mesh, vocab, tf.int32)
     return mtf.logical_and(mtf.greater(ids, 0), mtf.less(ids, stack.output_vocab_size_unpadded))
 
 
 def _separators_before(ids: Any, separator: int, context: Any) -> Any:
-    """Counts the separators earlier in each token's example. In decoding, the count is a state."""
+    """Returns the number of separators before each token in its example, int32 [batch, length].
+
+    While decoding, the running count is kept among the decoder's states.
+    """
     is_separator = mtf.to_float(mtf.equal(ids, separator))
     if context.mode == "incremental":
         (count,) = context.get_states(1)

@@ -1,4 +1,4 @@
-"""Where each example lies in a packed row, at a cost that is linear in the length."""
+"""Finds where each example starts in a packed row, without any [length, length] tensor."""
 
 from typing import Any
 
@@ -9,21 +9,21 @@ from mtf_model.layers.kernels import Kernel
 
 
 def example_starts(context: Any, sequence_id: Any) -> Any:
-    """Returns the index of each token's example's first token, [batch..., length]."""
+    """Returns, for each token, the index at which its example starts: int32 [batch, length]."""
     shape = mtf.Shape([*context.batch_dims, context.length_dim])
     if not isinstance(sequence_id, mtf.Tensor):
         return mtf.zeros(context.mesh, shape, tf.int32)
     length = context.length_dim
     is_first = mtf.not_equal(sequence_id, mtf.shift(sequence_id, 1, length, wrap=False))
     starts = mtf.to_int32(is_first) * mtf.range(context.mesh, length, tf.int32)
-    # A running maximum, by doubling.
+    # A cumulative maximum carries each start forward, in log2(length) shifts.
     for power in range((length.size - 1).bit_length()):
         starts = mtf.maximum(starts, mtf.shift(starts, 2**power, length, wrap=False))
     return mtf.broadcast(starts, shape)
 
 
 def take(x: Any, indices: Any, dim: Any, batch_dims: list[Any]) -> Any:
-    """Returns `x` at `indices` along `dim`, in each row. `mtf.gather` would cost `dim` times more.
+    """Gathers from `x` along `dim`, row by row, with no one-hot product as `mtf.gather` has.
 
     The result's dimensions are `batch_dims`, the others of `indices`, and then the others of `x`.
     """

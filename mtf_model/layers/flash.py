@@ -1,7 +1,7 @@
-"""Attention a block at a time, with an online softmax (Dao et al., 2022), forward and backward.
+"""Flash attention (Dao et al., 2022): attention in blocks with an online softmax, and its gradient.
 
-Only one block of logits exists at once. The backward pass forms each again from the queries, the
-keys and each query's log-sum-exp.
+Only one block of logits exists at a time. The backward pass recomputes each block from the queries,
+the keys and each query's log-sum-exp.
 """
 
 import dataclasses
@@ -33,12 +33,12 @@ def flash_attention(
     Args:
         q: [..., length, ..., channels].
         k: [..., memory_length, ..., channels]. It may lack other dimensions of `q`.
-        v: The same.
+        v: The same shape as `k`.
         length: The queries' dimension.
         memory_length: The keys' dimension.
         channels: The dimension that queries and keys are multiplied over.
         visibility: The masks and the bias.
-        block: The queries, and the keys, that are taken at once.
+        block: The number of queries, and of keys, in a block.
         whole_keys: Whether each block of queries takes all keys at once: chunked attention.
     """
     rows = (q.shape - length - channels).dims
@@ -69,7 +69,7 @@ def flash_attention(
 
 
 class FlashAttention(FusedProducts):
-    """Its outputs are the attention's, and each query's log-sum-exp."""
+    """Its outputs are the attention, [..., length, channels], and a log-sum-exp for each query."""
 
     def __init__(self, inputs: list[Any], tiling: "_Tiling") -> None:
         q = inputs[0]
@@ -114,7 +114,11 @@ class _Tiling:
         return _blocks_in(self.keys, self.key_block)
 
     def distances(self, mesh: Any) -> Any:
-        """Returns the distance along each diagonal of a block, for each offset between blocks."""
+        """Returns the key's index minus the query's on each diagonal of a block of logits.
+
+        A relative bias is constant along a diagonal, and the same in all blocks at one offset. So
+        the shape is [offsets, diagonals].
+        """
         offsets = mtf.Dimension("offsets", self.offset(0, self.key_blocks - 1) + 1)
         diagonals = mtf.Dimension("diagonals", self.query_block + self.key_block - 1)
         offset = (mtf.range(mesh, offsets, tf.int32) - self.query_blocks + 1) * self.query_block
@@ -122,9 +126,11 @@ class _Tiling:
         return mtf.add(offset, diagonal, output_shape=[offsets, diagonals])
 
     def offset(self, i: Any, j: Any) -> Any:
+        """Returns the row of `distances` for the query block `i` and the key block `j`."""
         return j * (self.key_block // self.query_block) - i + self.query_blocks - 1
 
     def key_blocks_for(self, i: Any) -> Any:
+        """Returns how many key blocks the query block `i` can see."""
         return i * self.query_block // self.key_block + 1 if self.is_causal else self.key_blocks
 
 
@@ -134,7 +140,8 @@ class _Blocks:
     def __init__(self, xp: Any, tiling: _Tiling, q: Any, k: Any, v: Any, *rest: Any) -> None:
         self._xp, self._tiling = xp, tiling
         sizes = [tiling.query_block, tiling.key_block] * 2
-        # Keys that only fill the last block are in no query's segment.
+        # The marks are the queries' and keys' segments, then their priorities. Keys that only pad
+        # the last block get the segment -1, so no query sees them.
         self._marks = [
             _split(xp, mark[..., None], size, filler)
             for mark, size, filler in zip(rest, sizes, (0, -1, 0, 0), strict=False)
@@ -254,9 +261,10 @@ def _joined(xp: Any, blocks: Any, length: int) -> Any:
 
 
 def _toeplitz(xp: Any, diagonals: Any, height: int) -> Any:
-    """Returns the matrix whose [r, c] is `diagonals[c - r + height - 1]`, with no gather.
+    """Returns the Toeplitz matrix whose [r, c] is `diagonals[c - r + height - 1]`, with no gather.
 
-    Rows that are laid end to end and read back one place shorter each begin one place later.
+    It repeats the vector as rows of length `width + 1`, flattens them, and reshapes to rows of
+    length `width`. That shifts each row one place to the right of the one above.
     """
     *rows, width = xp.shape(diagonals)
     repeated = xp.broadcast_to(

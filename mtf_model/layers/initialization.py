@@ -1,4 +1,4 @@
-"""Normal first values of one deviation, smaller for the projections into the residual stream."""
+"""GPT-2's initialization: one standard deviation, scaled down for the residual projections."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ _OUTPUT_PROJECTIONS = ("/o", "/wo/kernel")
 
 
 def initializing(options: Layers, blocks: int) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which each variable that would start at random starts as options say."""
+    """Returns a context that replaces every random initializer, if `init_stddev` is set."""
     stddev = options.init_stddev
     if stddev is None:
         return contextlib.nullcontext()

@@ -1,8 +1,8 @@
-"""Functions of arrays that are written once, and that both runtimes can run.
+"""Array functions that are written once, and that both runtimes can run.
 
-A kernel's first argument, `xp`, holds the array operations under NumPy's names. The estimator
-runtime passes `TensorFlowArrays`, and the xla runtime passes the same names over JAX. Beyond those,
-a kernel may use arithmetic, `<`, `>`, `&` and slices with constant bounds.
+A kernel's first argument, `xp`, holds array operations under NumPy's names. The estimator runtime
+passes `TensorFlowArrays`, and the xla runtime passes `JaxArrays`. A kernel may also use arithmetic,
+`<`, `>`, `&` and slices with constant bounds.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -15,9 +15,10 @@ State = tuple[Any, ...]
 
 
 class Kernel:
-    """The function to give `mtf.slicewise`: `function(xp, *settings, *arrays)`.
+    """A callable for `mtf.slicewise` that runs `function(xp, *settings, *arrays)`.
 
-    The settings are plain values, and with the function's name they say all that it computes.
+    Kernels are compared and cached by the function's name and the settings. So the settings must be
+    plain values, and the function must depend on nothing else.
     """
 
     def __init__(self, function: Callable[..., Any], *settings: Hashable) -> None:

@@ -1,4 +1,4 @@
-"""The schedule that goes with AdamW."""
+"""Linear warm-up with cosine decay, which is AdamW's default learning rate schedule."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ def warmup_cosine(
     warmup_steps: int | None = None,
     final_fraction: float = 0.1,
 ) -> Any:
-    """Rises in a line to `peak_rate`, and falls along half a cosine to `final_fraction` of it.
+    """Warms up linearly to `peak_rate`, then decays along a cosine to `final_fraction` of it.
 
     The run goes from the step `offset` to `total_train_steps`. The warm-up is by default its first
     hundredth, and at least one step.

@@ -1,4 +1,4 @@
-"""AdamW (Loshchilov and Hutter, 2019). Mesh TensorFlow's Adam leaves its moments biased."""
+"""AdamW (Loshchilov and Hutter, 2019). Mesh TensorFlow's own Adam has no bias correction."""
 
 import math
 import re
@@ -60,5 +60,5 @@ class AdamW(mtf.optimize.Optimizer):  # type: ignore[misc]
 
 
 def _bias_correction(xp: Any, beta: float, steps: Any) -> Any:
-    """Returns `1 - beta ** steps`, without the rounding of a difference of near equals."""
+    """Returns `1 - beta ** steps`, through `expm1`, which is accurate when beta is near 1."""
     return -xp.expm1(steps * math.log(beta))

@@ -32,7 +32,7 @@ _RANGES = {
 
 @dataclasses.dataclass(frozen=True)
 class Layers:
-    """What to change in the stack that Mesh TensorFlow's bindings describe. None leaves it be."""
+    """Changes to the stack that Mesh TensorFlow's bindings describe. None keeps the model's own."""
 
     norm: str | None = None
     norm_epsilon: float | None = None
@@ -104,7 +104,7 @@ class Layers:
 
     @property
     def offloading(self) -> str | None:
-        """The option that moves activations to the host, as it is written, if one does."""
+        """The option that offloads activations to the host, as text for a message, or None."""
         if self.offload_saved_inputs:
             return "Layers.offload_saved_inputs=True"
         is_offloaded = self.recomputes and self.recompute == "minimal_offloaded"

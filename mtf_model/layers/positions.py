@@ -1,4 +1,4 @@
-"""Rotary positions (Su et al., 2021), with channel i paired with channel i + size / 2."""
+"""Rotary position embeddings (RoPE; Su et al., 2021). Channel i pairs with channel i + size / 2."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from mtf_model.errors import UsageError
 
 
 def rotary(x: Any, position: Any, channels: Any, base: float = 10000.0) -> Any:
-    """Turns pair i of the `channels` of `x` by `position * base ** (-2 * i / size)` radians."""
+    """Rotates pair i of the `channels` of `x` by `position * base ** (-2 * i / size)` radians."""
     half, is_odd = divmod(channels.size, 2)
     if is_odd:
         raise UsageError(

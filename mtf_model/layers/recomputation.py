@@ -1,7 +1,9 @@
-"""Drops activations after the forward pass, and computes them again in the backward pass.
+"""Activation recomputation, also called gradient checkpointing or rematerialization.
 
-`mtf.recompute_grad` keeps nothing but inputs, and a compiler may undo it. Here a policy says what
-is kept and where, and a barrier holds the second pass back until its gradient arrives.
+Activations are dropped after the forward pass and computed again in the backward pass.
+`mtf.recompute_grad` can keep only a region's inputs, and a compiler may merge its two passes again.
+Here a policy says what is kept and where, and an optimization barrier delays the recomputation
+until the region's gradient arrives.
 """
 
 import dataclasses
@@ -23,7 +25,8 @@ class Recomputation:
 
     Attributes:
         policy: As `Layers.recompute`.
-        split_as: A dimension that the model axis splits. Saved inputs' last one takes its name.
+        split_as: The name of a dimension that the model axis splits. The last dimension of each
+            saved input is renamed to it, so that each device keeps only a slice.
         offload_inputs: Whether saved inputs wait in host memory.
     """
 
@@ -46,6 +49,7 @@ class Recomputation:
         return cls(options.recompute, split_as, options.offload_saved_inputs)
 
     def keeps(self, operation: Any) -> bool:
+        """Returns whether the policy saves an operation's outputs for the backward pass."""
         if self.policy == "full":
             return False
         if isinstance(operation, FlashAttention):
@@ -56,6 +60,7 @@ class Recomputation:
             {*tensor.shape.dimension_names} - {"ensemble"}
             for tensor in (operation.inputs[0], operation.inputs[-1], *operation.outputs)
         )
+        # A product with a weight has no dimension that both operands and the output share.
         mixes_values = "memory_length" in left & right - output
         return not (left & right & output) or (self.policy == "minimal_flash" and mixes_values)
 
@@ -70,7 +75,7 @@ def recompute(function: Callable[..., Any], inputs: Sequence[Any], policy: str =
 
 
 class Region:
-    """The operations that are added to a graph from now until `close`."""
+    """A span of the graph to recompute: the operations that are added from now until `close`."""
 
     def __init__(self, inputs: Sequence[Any], how: Recomputation) -> None:
         self._inputs, self._how = list(inputs), how
@@ -78,7 +83,7 @@ class Region:
         self._start = len(self._graph.operations)
 
     def close(self, outputs: Sequence[Any]) -> list[Any]:
-        """Returns the outputs, as tensors whose gradients run the region again."""
+        """Ends the region, and returns its outputs as tensors whose gradient recomputes it."""
         how = self._how
         body = [
             op for op in self._graph.operations[self._start :] if not isinstance(op, mtf.Variable)
@@ -97,19 +102,22 @@ class Region:
         results = list(outputs)
         if split := [x for x in inputs if how.split_as not in (None, *x.shape.dimension_names)]:
             parts = [Resplit(x, x.shape.dims[-1], str(how.split_as)).outputs[0] for x in split]
-            # Otherwise a compiler may put off the split, and hold the whole until then.
+            # Without the barrier, a compiler may delay the split and keep the whole tensor until
+            # then.
             ordered = Barrier([*outputs, *parts]).outputs
             results = ordered[: len(outputs)]
             saved.update(zip(split, ordered[len(outputs) :], strict=True))
-        offloaded = inputs * how.offload_inputs + kept * (how.policy == "minimal_offloaded")
+        offloaded = list(inputs) if how.offload_inputs else []
+        if how.policy == "minimal_offloaded":
+            offloaded += kept
         saved.update({tensor: ToHost([saved[tensor]]).outputs[0] for tensor in offloaded})
         return list(Recomputed(body, read, outputs, results, saved, offloaded).outputs)
 
 
 class Recomputed(Marker):
-    """Passes on a region's results. Gradients go through it, and not through the region.
+    """An identity on a region's results, whose gradient recomputes the region.
 
-    Its inputs are the results, the tensors that the region reads, and what is saved.
+    Its inputs are the results, then the tensors that the region reads, then the saved tensors.
     """
 
     def __init__(
@@ -131,7 +139,7 @@ class Recomputed(Marker):
             lowering.set_tensor_lowering(output, lowering.tensors[result])
 
     def gradient(self, grad_ys: list[Any]) -> list[Any]:
-        # A clone of this operation, in an outer region, has other inputs than were first read.
+        # If an outer region has cloned this operation, its inputs differ from `self.read`.
         count = len(self.outputs)
         read, stored = self.inputs[count:][: len(self.read)], self.inputs[count + len(self.read) :]
         arriving = list(dict.fromkeys(dy for dy in grad_ys if dy is not None))
@@ -144,6 +152,7 @@ class Recomputed(Marker):
             return now, mtf.gradients(ys, read, grad_ys, clones)
 
         (now, gradients), operations = mesh_graph.apart(self.graph, backward)
+        # Recomputation stops at the saved tensors, so the operations behind them are dropped.
         saved = {now.get(t, t): (t, value) for t, value in zip(self.saved, stored, strict=True)}
         given = {*saved, *mesh_graph.read_from_outside(operations, arriving)}
         roots = [gradient.operation for gradient in gradients if gradient and gradient not in given]
@@ -151,6 +160,7 @@ class Recomputed(Marker):
         operations = [operation for operation in operations if operation in needed]
         used = list(dict.fromkeys(t for op in operations for t in op.inputs if t in saved))
 
+        # The barrier ties the saved tensors to the gradient, so recomputation cannot start early.
         released = Barrier([*(saved[tensor][1] for tensor in used), *arriving]).outputs
         restored = dict(zip([*used, *arriving], released, strict=True))
         for tensor in used:

@@ -1,8 +1,9 @@
-"""Attention to a token's own window and to its example's first tokens, at a linear cost.
+"""Sparse attention: a token attends to its own window and to its example's first tokens.
 
-Windows are counted from the start of each example, so packing changes nothing. A row is cut into
-blocks no shorter than a window. A block's queries then need only the keys of the blocks beside it,
-and the first tokens of the one example that may have begun before those.
+The cost is linear in the length. Windows are counted from the start of each example, so packing
+changes nothing. A row is cut into blocks that are at least a window long. A block's queries then
+need only the keys of that block and its neighbours, and the first tokens of the one example that
+may have started before those.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ class Sparsity:
     first_tokens: int = 16
 
     def allows(self, position: Any, key_position: Any) -> Any:
-        """Whether the pattern joins two positions of one example."""
+        """Returns whether a query may attend to a key, by their positions within one example."""
         same_window = mtf.equal(position // self.window, key_position // self.window)
         return mtf.logical_or(same_window, mtf.less(key_position, self.first_tokens))
 
@@ -52,7 +53,7 @@ def sparse_attention(
     is_far = mtf.less(anchors, (mtf.range(q.mesh, blocks, tf.int32) - 1) * size)
 
     def keys_of(x: Any) -> Any:
-        """Returns each block's keys. Those that stand for no token are 0."""
+        """Returns `x` at each block's keys: [batch, blocks, memory_length, ...], padded with 0."""
         if length in x.shape.dims:
             x = mtf.layers.rename_length_to_memory_length(x)
         memory = x.shape.get_dim_by_name(firsts.name)

@@ -1,4 +1,4 @@
-"""Applies `Layers` to the stacks that Mesh TensorFlow builds, through its sublayers."""
+"""Applies `Layers` to the stacks that Mesh TensorFlow builds, mostly by editing their sublayers."""
 
 import copy
 import functools
@@ -42,7 +42,7 @@ def adapt(model: Any, cuts: Cuts | None = None, is_float16: bool = False) -> Any
 
     Args:
         model: The model.
-        cuts: Is told where each layer begins, for a pipeline.
+        cuts: Marks where each layer begins, for a pipeline.
         is_float16: Whether activations are float16, in which Mesh TensorFlow's norms overflow.
     """
     if not hasattr(model, "encoder"):
@@ -75,6 +75,7 @@ class _Stack:
         return initializing(self._options, self._blocks)
 
     def _adapt_ends(self) -> None:
+        """Adapts the positions, the vocabulary, the embedding and the logits."""
         stack, options = self._stack, self._options
         if options.positions:
             longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
@@ -85,7 +86,7 @@ class _Stack:
         transformer_parts.wrap_call(stack, functools.partial(self._call, is_tied))
 
     def _pad_vocabulary(self) -> None:
-        """Rounds the rows up further, if the mesh does not divide them."""
+        """Rounds the vocabulary up further, if the mesh does not divide it."""
         stack = self._stack
         ways = mtf.tensor_dim_to_mesh_dim_size(
             stack.layout, stack.mesh_shape, stack.input_vocab_dim
@@ -93,6 +94,7 @@ class _Stack:
         transformer_parts.round_up_vocabulary(stack, ways)
 
     def _call(self, is_tied: bool, call: Callable[..., Any], context: Any, *ids: Any) -> Any:
+        """Runs one pass of the stack, with our embedding and our initializers."""
         stack = self._stack
         self._begin_layer(context, "embedding", "Embedding")
         with self.initializing():
@@ -159,6 +161,7 @@ class _Stack:
             )
 
     def _finish_branch(self, x: Any, _: Any, context: Any) -> Any:
+        """The sublayer that applies LayerScale and drop path, just before the residual add."""
         options = self._options
         if options.layer_scale:
             x = branches.layer_scale(x, context, options.layer_scale)
@@ -174,6 +177,7 @@ class _Stack:
         return x
 
     def _enter(self, x: Any, _: Any, context: Any) -> Any:
+        """The first sublayer of each layer. It marks a block's start, and opens a region."""
         options, stack = self._options, self._stack
         block, place = divmod(context.layer_index, self._per_block)
         if place == 0:
@@ -188,6 +192,7 @@ class _Stack:
         return x
 
     def _leave(self, x: Any, _: Any, context: Any) -> Any:
+        """The last sublayer of each layer. It closes the region at the end of a group or stage."""
         blocks, place = divmod(context.layer_index + 1, self._per_block)
         if place or self._region is None:
             return x

@@ -1,4 +1,4 @@
-"""Which keys a query sees, and with what bias, in a form whose size is linear in the length."""
+"""An attention mask and bias, described by tensors whose size is linear in the length."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Arrays of examples as batches."""
+"""Cuts arrays of examples into batches, for a `PipelineModel`."""
 
 import dataclasses
 import functools

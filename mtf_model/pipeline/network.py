@@ -22,11 +22,11 @@ from mtf_model.plan.precision import Precision
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ListNetwork:
-    """Its features are `inputs` and `targets`, with each example flattened to one row.
+    """A model that is a list of layers. Its `inputs` and `targets` come flattened to rows.
 
     Attributes:
-        dimensions: Those of one example of each feature.
-        options: Says how to recompute.
+        dimensions: For each feature, the dimensions of one example.
+        options: The options for activation recomputation.
     """
 
     layers: Sequence[Callable[[Any], Any]]
@@ -114,7 +114,7 @@ class ListNetwork:
 
 @dataclasses.dataclass(frozen=True)
 class Apply:
-    """The program that returns each output by its number; or, given `targets`, each row's loss."""
+    """The program that returns the last layer's outputs, or each row's loss if given `targets`."""
 
     network: ListNetwork
 

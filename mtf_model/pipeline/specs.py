@@ -1,4 +1,4 @@
-"""The items of a model's list, and what a layer may ask of the graph that it is built in."""
+"""Layer specs for a `PipelineModel`'s list, and the functions that a layer may call."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ from mtf_model.errors import UsageError
 
 @dataclasses.dataclass(frozen=True)
 class Surroundings:
-    """One pass through a list. `tied` has each key's variables, by their names within a layer."""
+    """The state of one forward pass. `tied` maps a tie's key to its variables, by local name."""
 
     mesh: Any
     variable_dtype: Any
@@ -74,7 +74,7 @@ class TiedLayerSpec(LayerSpec):
     Args:
         key: The name of the tie.
         cls: As for `LayerSpec`, as are `args` and `kwargs`.
-        forward_fn: Is called with the layer and its input, in place of the layer itself.
+        forward_fn: A function of the layer and its input, to call in place of the layer itself.
         tied_weight_attr: The attribute that holds the shared weight, or the weight's own name
             within the layer, or a list of these. The layer's other weights are its own.
     """

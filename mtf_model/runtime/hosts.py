@@ -68,7 +68,7 @@ def is_chief() -> bool:
 
 
 def any_of(flag: bool) -> bool:
-    """Returns whether the flag is set on any host, once every host has asked."""
+    """Returns whether the flag is set on any host. It waits until every host has called it."""
     return flag if count() == 1 else bool(multihost_utils.process_allgather(np.array(flag)).any())
 
 

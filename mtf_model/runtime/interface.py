@@ -1,4 +1,4 @@
-"""What every runtime offers, and what it expects of the training loop."""
+"""The interface that both runtimes implement, and the one that they report to."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from mtf_model.graph.weights import Weights
 
 
 class Observer(Protocol):
-    """Follows a training run. Step N is done once N updates have been made in all."""
+    """Follows a training run. "Step N" means that N updates have been made in all."""
 
     def step_done(self, step: int, outputs: Mapping[str, float]) -> None:
         """Receives the outputs of every step, in order, though perhaps late."""
@@ -28,9 +28,9 @@ class Observer(Protocol):
         """
 
     def cut_short(self, step: int, state: Weights) -> None:
-        """Receives the last state, as `paused` does, of a run that ends early and unasked.
+        """Receives the last state, as `paused` does, when a run ends before its last step.
 
-        Its batches ran out, or something failed between two steps.
+        That happens if the batches run out, or if something fails between two steps.
         """
 
 
@@ -56,20 +56,20 @@ class CompiledProgram(Protocol):
         """Returns the program's outputs. The weights stay loaded while their identity holds."""
 
     def close(self) -> None:
-        """Frees what the runner holds."""
+        """Frees what the program holds."""
 
 
 class Runtime(Protocol):
     @property
     def max_programs(self) -> int:
-        """How many runners may be open at once."""
+        """The number of compiled programs that may be open at once."""
 
     @property
     def batches_at_once(self) -> int:
-        """How many batches to decode at a time. Above 1, threads may share its runners."""
+        """The number of batches to decode at a time. Above 1, threads may share a program."""
 
     def train(self, training: Training) -> None:
-        """Trains while there are batches, and pauses at the last step if at no other."""
+        """Trains until the last step or the last batch, and always hands over the final state."""
 
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         """Returns a context whose steps are written to a folder as a TensorBoard profile."""

@@ -1,8 +1,8 @@
-"""Ends this host, with a message, when another host of its run is gone.
+"""Exits this host with a message when another host of its run has died.
 
-A collective does not always fail when its peer dies: it may wait for ever, and JAX then aborts the
-process with a native stack trace. So each host holds an idle connection to the first, which the
-kernel breaks when a process dies or its machine stops answering.
+A collective does not always fail when its peer dies. It may hang, until JAX aborts the process with
+a native stack trace. So each host keeps an idle TCP connection to the first host. The kernel breaks
+it when a process dies or its machine stops answering.
 """
 
 import atexit
@@ -24,7 +24,7 @@ _FAREWELL = b"."
 
 
 def listen(address: str, others: int) -> int:
-    """Watches the other hosts as they connect to the first, and returns the port for that."""
+    """Starts accepting the other hosts' connections on the first host, and returns the port."""
     family, *_ = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
     server = socket.create_server((address, 0), family=family)
 
@@ -39,7 +39,7 @@ def listen(address: str, others: int) -> int:
 
 
 def connect(address: str, port: int) -> None:
-    """Watches the first host. Behind a firewall, only JAX's own heartbeat does."""
+    """Connects to the first host and watches it. Behind a firewall, only JAX's heartbeat does."""
     with contextlib.suppress(OSError):
         _watch(socket.create_connection((address, port), _SECONDS_TO_CONNECT), grace=0)
 

@@ -14,7 +14,7 @@ from mtf_model.runtime.xla.runtime import XlaRuntime
 
 
 class ThisMachine:
-    """Asks only the library that will use the devices, since asking claims them."""
+    """Finds accelerators. It asks only the library that will use them, as asking claims them."""
 
     @functools.cached_property
     def has_tpu_chips(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from mtf_model.assembly.workspace import Workspace
-from mtf_model.compat.estimator_calls import around_train
+from mtf_model.compat.estimator_hooks import around_train
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.graph.outline import Variables
 from mtf_model.graph.program import signature_of

@@ -66,7 +66,8 @@ Unitransformer.shared_embedding_and_softmax_weights = False"""
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
+    ours = {name: f for name, f in registry._FAMILIES.items() if name.startswith("mtf_model.")}
+    monkeypatch.setattr(registry, "_FAMILIES", ours)
 
 
 @pytest.fixture

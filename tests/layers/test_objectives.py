@@ -17,7 +17,7 @@ TEXTS = ["ab", "cabb", "bca", "aacb"]
 
 
 @gin.configurable
-def focal(batch, gamma=2):
+def focal_loss(batch, gamma=2):
     output = batch.forward()
     likelihood = mtf.exp(-output.nats)
     focus = mtf.exp(mtf.log(1 - likelihood + (1 - output.weights)) * gamma)
@@ -102,14 +102,16 @@ def assert_one_step_follows_the_formula(path, gamma, step=1):
     ids=str,
 )
 def test_a_users_objective_gives_its_formulas_loss_metrics_and_gradients(options, task, tmp_path):
-    model = bigram_model(tmp_path, loss_fn=focal, **options)
+    model = bigram_model(tmp_path, loss_fn=focal_loss, **options)
     for steps in (0, 1):
         model.train(task, steps)
     assert_one_step_follows_the_formula(tmp_path, gamma=2)
 
 
 def test_a_resumed_run_remembers_its_objective_and_a_new_run_does_not(task, tmp_path):
-    bigram_model(tmp_path / "run", ["MtfModel.loss_fn = @focal", "focal.gamma = 3"]).train(task, 0)
+    bigram_model(
+        tmp_path / "run", ["MtfModel.loss_fn = @focal_loss", "focal_loss.gamma = 3"]
+    ).train(task, 0)
     MtfModel(tmp_path / "run", log_every=1, optimizer=toy.SGD["optimizer"]).train(task, 1)
     assert_one_step_follows_the_formula(tmp_path / "run", gamma=3)
     MtfModel(tmp_path / "next", batch_size=4).finetune(task, 0, tmp_path / "run")

@@ -64,8 +64,10 @@ def test_layout_rules_of_ones_own_train_as_one_device_does(runtime, five_steps):
 
 def test_layout_rules_that_split_a_tensor_twice_over_one_axis_are_refused(data, tmp_path):
     layout = {"mesh_shape": "model:2", "layout_rules": "d_model:model,d_ff:model"}
-    with pytest.raises(UsageError, match=r"two dimensions of a tensor, .*d_ff=64.* on one axis"):
-        toy.model(tmp_path, data, **layout).train("toy", 1)
+    model = toy.model(tmp_path, data, **layout)
+    for call in (model.plan, lambda: model.train("toy", 1)):
+        with pytest.raises(UsageError, match=r"two dimensions of a tensor, .*d_ff=64.* one axis"):
+            call()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ threshold = gc.get_threshold()
 import mtf_model
 {setup}
 import libtpu, tensorflow
-from mtf_model.compat.collector import without_collecting
+from mtf_model.compat.process import without_collecting
 from mtf_model.compat.heap import keeping_freed_memory
 
 class Statistics(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""Mesh TensorFlow's beam search, with its n best hypotheses, for models with prompts too."""
+"""Mesh TensorFlow's beam search, extended to return the n best hypotheses and to take prompts."""
 
 import dataclasses
 import functools
@@ -34,16 +34,16 @@ def _length_penalty(_: Any, alpha: float, length: Any) -> Any:
 class BeamSearch:
     """The program that searches for the best outputs for `inputs`.
 
-    Its outputs, best first: `finished_ids` and `live_ids`, [batch, beam, length]; the former's
-    `finished_scores`, divided by the length penalty, and `finished_found`, 0 for an empty place;
-    and the latter's `live_log_probs`. `settled`, [batch], is 1 where no longer search could change
-    the `n_best`. `outputs`, [batch, length], is the best hypothesis.
+    `outputs`, [batch, length], is the best hypothesis. `finished_ids` and `live_ids`, [batch, beam,
+    length], are all of them, best first. `finished_scores` are divided by the length penalty,
+    `finished_found` is 0 for an empty beam, and `live_log_probs` are plain sums. `settled`,
+    [batch], is 1 where a longer search could not change the `n_best`.
 
     Attributes:
-        steps: Where this search gives up.
+        steps: The most steps that this search takes.
         limit: The length up to which a hypothesis would be accepted, at least `steps`.
-        early_stopping: Whether a row is settled once no live beam would be among the best if it
-            ended now. Otherwise that takes until none could be, however long it grew.
+        early_stopping: Whether a row is settled as soon as no live beam would rank among the best
+            if it ended now. Otherwise it is settled once none could at any length up to `limit`.
     """
 
     network: Network
@@ -123,6 +123,7 @@ class BeamSearch:
         _: float,
         **options: Any,
     ) -> Any:
+        """Runs Mesh TensorFlow's search with our KV cache, and adds its results to `outputs`."""
         # Given a layout, the search keeps two tokens a beam and vocabulary slice, which makes its
         # result depend on the mesh. It is exact here, unless the user asks for that shortcut.
         if "num_prefilter" not in gin.get_bindings(beam_search):
@@ -156,14 +157,14 @@ class BeamSearch:
         return mtf.logical_and(mtf.less(step, self.steps), mtf.logical_not(mtf.reduce_all(settled)))
 
     def _closed(self, *state: Any) -> list[Any]:
-        """Ends the live beams of a row that has stopped early, so that its batch cannot matter."""
+        """Ends the live beams of a row that has stopped early, while other rows go on."""
         step, live_ids, live_log_probs, *others = state
         if self.early_stopping:
             live_log_probs -= mtf.to_float(self._settled(*state)) * mtf.beam_search.INF
         return [step, live_ids, live_log_probs, *others]
 
     def _settled(self, step: Any, *state: Any) -> Any:
-        """Whether the best live beam cannot reach the n best."""
+        """Returns, for each row, whether its best live beam can no longer reach the n best."""
         live_log_probs, finished_scores = state[1], state[3]
         beam = live_log_probs.shape.dims[-1]
         at_best = mtf.reduce_max(live_log_probs, reduced_dim=beam)

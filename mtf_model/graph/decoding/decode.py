@@ -1,4 +1,4 @@
-"""Greedy decoding and sampling, with the decoder's cache."""
+"""Greedy decoding and sampling, with a KV cache."""
 
 import contextlib
 import dataclasses
@@ -37,7 +37,8 @@ class Decode:
         if self.network.model_type == "aligned":
             return Built({"outputs": self._label(model, features)})
 
-        # Mesh TensorFlow takes the largest logit, after the sampler has left only one standing.
+        # Mesh TensorFlow always decodes greedily here. To sample, its logits are replaced by a
+        # one-hot vector of the sampled token.
         options = {"temperature": 0.0, "sampling_keep_top_k": -1}
         cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
         with self._sampling(model, features), cache.active():

@@ -1,9 +1,9 @@
-"""Keeps attention's keys and values, while decoding, so that a step reads them once and moves none.
+"""A KV cache that each decoding step reads once and never copies.
 
-Mesh TensorFlow's layers rewrite the whole cache to add a position, in an order that no product
-can read without a transposition, and its beam search then copies the cache to follow the beams.
-Here the same layers get a cache with the heads outermost. Each beam writes into a slot of its own,
-and attends to all slots through a mask that shows it only its ancestors.
+Mesh TensorFlow's layers rewrite the whole cache to add a position, and keep it in a layout that
+must be transposed for each product. Its beam search also copies the cache to reorder the beams.
+Here the same layers get a cache with the heads outermost, which is written in place. Each beam
+writes to its own slot and attends to all slots, through a mask that shows only its ancestors.
 
 The state of any other kind of layer is left to Mesh TensorFlow.
 """
@@ -20,21 +20,21 @@ from mtf_model.compat import transformer_hooks, transformer_parts
 from mtf_model.layers.compiler_hints import Written
 
 _BEAM, _SLOT, _MEMORY = "beam", "beam_slot", "memory_length"
-# With no dimension of its own, a query's product would be lowered as a far slower reduction.
+# Without a dimension that the keys lack, q times k would lower to a much slower reduction.
 _ONE_QUERY = mtf.Dimension("one_query", 1)
 
 
 class AttentionCache:
-    """Serves one decoding loop, while it is being built.
+    """Manages the KV cache of one decoding loop, while that loop's graph is built.
 
     Attributes:
-        places: Which of the decoder's states are keys and values that are kept here.
+        places: The indices, among the decoder's states, of the keys and values that are kept here.
         ancestry: In beam search, float32 [batch, beam, memory_length]: the slot that holds each
             of a beam's positions. It is set before a step, and has that step's position after it.
     """
 
     def __init__(self, rows_in_step: bool) -> None:
-        """`rows_in_step` says that all rows are at one position, as they are with no prompt."""
+        """`rows_in_step` says that all rows are at one position, as they are with no prompts."""
         self.places: list[int] = []
         self.ancestry: Any = None
         self._rows_in_step = rows_in_step
@@ -62,6 +62,7 @@ class AttentionCache:
         context: Any = None,
         **options: Any,
     ) -> Any:
+        """Wraps attention: lays out the cache at the prefill, and writes to it at each step."""
         kind = transformer_parts.plain_attention_kind(context, k, v)
         memory, wanted = memory_length_dim, q.shape - key_dim + value_dim
         if kind and context.mode == "first_part":
@@ -73,7 +74,7 @@ class AttentionCache:
             else:
                 context.constant_states[-1] = (*laid_out, memory)
         elif kind:
-            # A layer with a flash or sparse core did not come here for its first part.
+            # A flash or sparse layer did not come through here in the prefill, so it has no place.
             if kind == "self" and len(context.new_states) - 1 in self.places:
                 k, v = context.new_states[-2:] = [self._written(x, context) for x in (k, v)]
                 if self.ancestry is not None:
@@ -107,7 +108,7 @@ class AttentionCache:
         if "ancestors" not in context.cache:
             is_past = mtf.less(mtf.range(k.mesh, memory, tf.int32), context.position)
             own = mtf.range(k.mesh, beam, tf.float32)
-            self.ancestry = (self.ancestry - own) * mtf.to_float(is_past) + own
+            self.ancestry = mtf.where(is_past, self.ancestry, own, self.ancestry.shape)
             visible = mtf.equal(self.ancestry, mtf.range(k.mesh, slot, tf.float32))
             context.cache["ancestors"] = attention.visibility_mask_to_attention_bias(
                 visible, bias.dtype

@@ -13,23 +13,23 @@ import tensorflow.compat.v1 as tf
 from mtf_model.graph.network import Features
 from mtf_model.layers.kernels import Kernel
 
-# The bits of a float32 below its sign and the top of its exponent, which is clear below 2.0.
+# A float32 from 0 to 1 has its sign bit and its top exponent bit clear, which leaves this many.
 _BITS_OF_A_PROBABILITY = 30
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The parts of sampling that shape the graph.
+    """The sampling options that change the graph.
 
-    The rest are float32 features, so that changing them compiles nothing: `draws`, [batch, steps]
-    in [0, 1); and `temperature` and `top_p`, [batch].
+    The others are float32 features, so that changing them needs no new compilation: `draws`,
+    [batch, steps], which are uniform in [0, 1); and `temperature` and `top_p`, [batch].
     """
 
     top_k: int | None = None
     uses_top_p: bool = False
 
     def choose(self, logits: Any, draws: Any, features: Features) -> Any:
-        """Returns a token for each of the `draws`. The logits have `vocab` as well, last."""
+        """Returns a token id for each of the `draws`. The logits also have `vocab`, last."""
         vocab = logits.shape.dims[-1]
         scaled = mtf.to_float(logits) / features["temperature"]
         whole = mtf.rename_dimension(scaled, vocab.name, "whole_vocab")

@@ -1,7 +1,7 @@
 """Cuts a `PipelinedStep`'s graph into the programs that its stages run.
 
-A stage has up to four: a forward and a backward pass, run for each microbatch; its share of the
-gradient's norm; and the update of its variables.
+A stage has up to four: the forward pass and the backward pass, which run for each microbatch; its
+share of the gradient norm; and the update of its variables.
 """
 
 import collections
@@ -20,14 +20,14 @@ from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """One program. Tensors are named alike in every build of one graph.
+    """One program of one stage. The names of its tensors are the same in every build of a graph.
 
     Attributes:
-        variables: Those that it reads or assigns to.
-        assigned: Those that it assigns to.
+        variables: The names of the variables that it reads or assigns to.
+        assigned: The names of the variables that it assigns to.
         takes: The tensors that other pieces give, and the finished sums that it reads.
         gives: The tensors that other pieces take.
-        adds: What it adds to each sum over the microbatches.
+        adds: What it adds to each accumulator, such as a gradient's, for each microbatch.
         outputs: The step's outputs, if this piece is the one to return them.
     """
 
@@ -42,7 +42,11 @@ class Piece:
 
 
 def pieces_of(built: Built, stages: int) -> list[Piece]:
-    """Returns the pieces that have anything to do, each after those that it takes from."""
+    """Returns the pieces that have work to do, each after those whose tensors it takes.
+
+    It goes backwards from the updates, so that each piece is known to compute just what later ones
+    ask of it.
+    """
     staging = built.staging
     assert staging is not None
     new_values: dict[int, dict[str, list[Any]]] = collections.defaultdict(dict)
@@ -86,7 +90,10 @@ def _owner(name: str, owners: Mapping[str, int]) -> int:
 def _sources(
     roots: Iterable[Any], place: tuple[int, str], places: Mapping[Any, tuple[int, str]]
 ) -> tuple[list[str], list[Any]]:
-    """Returns the variables, and the other pieces' tensors, that some tensors come from."""
+    """Returns the variables and other pieces' tensors that the piece at `place` needs for `roots`.
+
+    A backward piece recomputes the cheap values of its own stage's forward pass.
+    """
     variables, taken, seen, pending = [], [], set(), list(roots)
     while pending:
         tensor = pending.pop()

@@ -1,8 +1,8 @@
-"""A training step as the graph of one microbatch, with each operation placed in a stage.
+"""A pipelined training step: the graph of one microbatch, with each operation placed in a stage.
 
 The model is built as it is without a pipeline, and marks where its layers begin. Each stage then
-gets its own part of the backward pass. Whatever a later stage reads of an earlier one, such as an
-encoder's output, travels between them, and a weight that several stages read is tied.
+gets its own part of the backward pass. Any tensor that a later stage reads from an earlier one,
+such as the encoder's output, is sent between them. A weight that several stages read is tied.
 """
 
 import bisect
@@ -42,7 +42,7 @@ def training_outline(
 
 
 class Summed(Marker):
-    """Its output is the float32 sum of its input over a step's microbatches."""
+    """Accumulates its input over a step's microbatches, in float32."""
 
     def __init__(self, x: Any) -> None:
         super().__init__([mtf.to_float(x)])
@@ -50,7 +50,7 @@ class Summed(Marker):
 
 @dataclasses.dataclass(frozen=True)
 class _Survey:
-    """The program that only finds a model's layers."""
+    """A forward pass that is built only to list the model's layers and their weights."""
 
     network: Model
     losses: Losses
@@ -63,9 +63,9 @@ class _Survey:
 
 @dataclasses.dataclass(frozen=True)
 class PipelinedStep(TrainStep):
-    """A `TrainStep` whose stages after the first begin at the layers `boundaries`.
+    """A `TrainStep` cut into stages. `boundaries` has the first layer of each later stage.
 
-    It takes the whole batch, and the feature `microbatch` to say which part of it.
+    It takes the whole batch, and the feature `microbatch`, which is the index of the part to use.
     """
 
     boundaries: tuple[int, ...] = ()
@@ -91,7 +91,8 @@ class PipelinedStep(TrainStep):
         places = {op: (stage, FORWARD) for stage, ops in enumerate(forward) for op in ops}
         variables = self.trained(graph)
         partial = _backward(forward, loss, variables, places)
-        # What no weight leads to, a stage can work out from the batch.
+        # An operation that depends on no weight, such as a mask, is recomputed from the batch by
+        # each stage that needs it.
         learned = set(
             mesh_graph.downstream(graph.operations, [v.value for v in graph.all_variables])
         )
@@ -112,7 +113,7 @@ class PipelinedStep(TrainStep):
         )
 
     def _select(self, x: Any, index: Any) -> Any:
-        """Returns the rows that `mtf.serialize_training_step` would, which no device need send."""
+        """Returns a microbatch's rows as `mtf.serialize_training_step` does: none change device."""
         batch, parts = (
             x.shape.get_dim_by_name("batch"),
             mtf.Dimension(MICROBATCH, self.microbatches),
@@ -122,12 +123,13 @@ class PipelinedStep(TrainStep):
 
 
 def _layers(graph: Any) -> tuple[list[partition.Layer], list[list[Any]]]:
-    """Returns a graph's layers, and the operations of each. The first has those before it too."""
+    """Returns a graph's layers, and each one's operations. The first has those before it too."""
     starts: list[Any] = []
     operations: list[list[Any]] = [[]]
     for operation in graph.operations:
         if isinstance(operation, LayerStart):
-            operations += [[]] * bool(starts)
+            if starts:
+                operations.append([])
             starts.append(operation)
         elif not isinstance(operation, mtf.Variable):
             operations[-1].append(operation)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mtf_model.compat import tpu_client
+from mtf_model.compat.estimator_hooks import state_and_health
 from mtf_model.errors import UsageError
 from mtf_model.plan.settings import Settings
 
@@ -18,7 +18,7 @@ _SECONDS_TO_ANSWER = 30.0
 def find_tpu(settings: Settings) -> Any:
     """Returns a `TPUClusterResolver` for a TPU that is ready and that answers.
 
-    The client has no time limits of its own, so the search runs in a thread that can be left.
+    The client has no timeouts, so the search runs in a daemon thread that can be abandoned.
     """
     outcome: list[Any] = []
 
@@ -55,7 +55,7 @@ def _resolve(settings: Settings) -> Any:
         name, zone=settings.tpu_zone, project=settings.gcp_project
     )
     if is_named:
-        state, health = tpu_client.state_and_health(resolver)
+        state, health = state_and_health(resolver)
         if state != "READY":
             gone = state in ("PREEMPTED", "TERMINATED")
             advice = "Delete it and create it again" if gone else "Start it, or wait for it"

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtf_model.compat.control_flow import build_with_v1_loops
+from mtf_model.compat.estimator_hooks import build_with_v1_loops
 from mtf_model.errors import UsageError
 from mtf_model.plan.mesh import parse_device
 from mtf_model.plan.settings import Settings

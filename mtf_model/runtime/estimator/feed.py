@@ -17,7 +17,7 @@ _CAPACITY = 4
 
 
 class Feed(tf.train.SessionRunHook):  # type: ignore[misc]
-    """Gives an Estimator its `input_fn`, and as a hook keeps that supplied from a thread."""
+    """An Estimator's `input_fn`, and a hook whose thread keeps that function's queue filled."""
 
     def __init__(self, signature: Signature, batches: Iterator[Batch]) -> None:
         self._blank = {name: np.zeros(spec.shape, spec.dtype) for name, spec in signature.items()}

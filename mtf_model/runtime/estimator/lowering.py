@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.checkpoint.bundle import groups_of
-from mtf_model.compat import mesh_graph, xla_barrier
+from mtf_model.compat import estimator_hooks, mesh_graph
 from mtf_model.graph import lookups, randomness
 from mtf_model.graph.program import Program, assemble
 from mtf_model.graph.weights import Weights
@@ -115,7 +115,7 @@ def _use_barriers(graph: Any) -> None:
     """Turns each `Barrier` into XLA's own, for a graph that the TPU's compiler will get."""
     for operation, _ in mesh_graph.walk(graph.operations):
         if isinstance(operation, Barrier):
-            lower = functools.partial(operation.lower_as, xla_barrier.barrier)
+            lower = functools.partial(operation.lower_as, estimator_hooks.barrier)
             mesh_graph.lower_with(operation, lower)
 
 
@@ -141,7 +141,7 @@ def _tpu_mesh(network: Any, context: Any, model_parallelism: Any) -> tuple[Any, 
 
 
 class _Loader(tf.train.Saver):  # type: ignore[misc]
-    """Restores through the model directory's reader, which takes any dtype and missing slots."""
+    """A Saver that restores with our reader, which takes any dtype and missing optimizer state."""
 
     def __init__(self, load: Callable[[Any, str], None]) -> None:
         super().__init__(sharded=True)
@@ -152,6 +152,6 @@ class _Loader(tf.train.Saver):  # type: ignore[misc]
 
 
 def _assign(session: Any, pairs: list[tuple[Any, Any]]) -> None:
-    """Sets variables by feeding their initializers, which adds nothing to a finished graph."""
+    """Sets variables by feeding their initializers, since a finalized graph takes no new ops."""
     feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
     session.run([variable.initializer for variable, _ in pairs], feeds)

@@ -29,7 +29,7 @@ class EstimatorRuntime:
         self._settings = settings
         self._model_dir = model_dir
         self._batch_size = plan.batch_size
-        # Each runner is a session with its own copy of the weights, and a TPU takes one session.
+        # Each program is a session with its own copy of the weights, and a TPU takes one session.
         self.batches_at_once = 1
         self.max_programs = 4 if plan.platform == "cpu" else 1
 
@@ -88,9 +88,9 @@ class _CompiledProgram:
 
 
 class _Prediction:
-    """One call of `Estimator.predict`, which waits for each batch.
+    """One long call of `Estimator.predict`, which is fed a batch for each request.
 
-    It has a thread of its own, since between results it leaves its graph as the thread's default.
+    It runs in its own thread, since between results `predict` leaves its graph as the default one.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
-from mtf_model.compat.sessions import before_closing
+from mtf_model.compat.estimator_hooks import before_closing
 from mtf_model.errors import TrainingError
 from mtf_model.graph.weights import Weights
 from mtf_model.plan.settings import Settings
@@ -45,7 +45,8 @@ def training_spec(
     with tf.control_dependencies([record, *lowered.updates]):
         train_op = tf.group(global_step.assign_add(1))
 
-    # Estimator stops at a NaN with no word of the step or the checkpoints. The observer has both.
+    # Estimator would stop at a NaN without naming the step or the checkpoints. It lets infinity
+    # pass, so the observer can report both.
     objective = lowered.outputs["objective"]
     return tf.estimator.tpu.TPUEstimatorSpec(
         tf.estimator.ModeKeys.TRAIN,
@@ -57,9 +58,9 @@ def training_spec(
 
 
 def _noting_the_step(features: Mapping[str, Any], step: Any) -> tuple[dict[str, Any], Any]:
-    """Returns the features, and a variable that is set to a step's number before they are used.
+    """Returns the features, and a variable that records each step's number as the step begins.
 
-    After an error, it is ahead of the global step only if some weights may have been updated.
+    If that variable is ahead of the global step after an error, the weights may be partly updated.
     """
     begun = tf.get_local_variable(
         "step_begun", [], step.dtype, initializer=tf.zeros_initializer(), use_resource=True
@@ -71,7 +72,7 @@ def _noting_the_step(features: Mapping[str, Any], step: Any) -> tuple[dict[str, 
 
 
 class _Reporter(tf.train.CheckpointSaverHook):  # type: ignore[misc]
-    """Hands outputs and state to the observer. Its type keeps Estimator from adding a saver."""
+    """Hands outputs and state to the observer. Its base class stops Estimator adding a saver."""
 
     def __init__(self, training: Training, lowered: Lowered, history: Any, begun: Any) -> None:
         # Estimator appends its caller's `saving_listeners` to this same list.
@@ -86,7 +87,7 @@ class _Reporter(tf.train.CheckpointSaverHook):  # type: ignore[misc]
         self._step = self._paused_at = training.first_step
 
     def first_state(self, checkpoint_path: str | None) -> tuple[Weights, int]:
-        """Refuses a second session, which Estimator makes on losing one, and would start over."""
+        """Returns the state to start from. It raises after a lost session, not to start over."""
         if self._step > self._training.first_step:
             raise TrainingError(
                 f"The session was lost after step {self._step}, as when a TPU is preempted. Run "
@@ -143,7 +144,7 @@ class _Reporter(tf.train.CheckpointSaverHook):  # type: ignore[misc]
         return bool(go_on) and not any(stop_requests)
 
     def _hand_over_after_an_error(self, session: Any) -> None:
-        """Covers a failure of the caller's hooks, listeners or data, or of the session itself."""
+        """Hands over the last whole state if a hook, a listener, the data or the session fails."""
         with contextlib.suppress(tf.errors.OpError):
             if self._is_over or session.run(self._begun) > session.run(self._global_step):
                 return

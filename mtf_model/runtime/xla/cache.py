@@ -44,7 +44,8 @@ def lowered(key: str, lower: Callable[[], jax.export.Exported]) -> jax.export.Ex
         by_last_use = sorted(path.parent.iterdir(), key=os.path.getmtime)
         for old in by_last_use[:-_MOST_LOWERED_PROGRAMS]:
             old.unlink()
-    # Read back, so that JAX's cache is given the same program now as on the next start.
+    # The deserialized copy is used, so that JAX's cache sees the same program now as on a later
+    # start.
     return jax.export.deserialize(serialized)
 
 

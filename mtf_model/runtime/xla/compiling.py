@@ -1,4 +1,4 @@
-"""Compiles a program for a placement, with or without the devices being there."""
+"""Compiles a program for a placement. Its devices may be real or simulated."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,8 @@ from mtf_model.system.progress import waiting
 
 Arrays = Mapping[str, Any]
 
-# While it has room, the TPU's scheduler fetches offloaded tensors straight back.
+# Without this option, the TPU's scheduler fetches offloaded tensors straight back while it has
+# room.
 _SPARING_MEMORY: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limit": 1}
 
 

@@ -1,7 +1,8 @@
-"""Runs a pipeline's steps: a thread for each stage, and tensors passed between their devices.
+"""Runs a pipeline on the 1F1B schedule, with a thread for each stage.
 
-A tied weight has a copy in each stage that reads it. The first of those gets all its gradients,
-updates it, and sends the others the result, so the copies are always the same, bit for bit.
+Stages send each other tensors, device to device. A tied weight has a copy in each stage that reads
+it. The first such stage receives all its gradients, updates it and sends the result to the others,
+so the copies stay identical.
 """
 
 import collections
@@ -38,7 +39,8 @@ class Pipeline:
             stage = self._stages[piece.stage]
             stage.add(piece, program)
             for name in [*piece.takes, *piece.variables]:
-                self._readers[name] += [stage] * (stage not in self._readers[name])
+                if stage not in self._readers[name]:
+                    self._readers[name].append(stage)
         self._unread = {}
         for name, variable in outline.variables.items():
             value = state.read(name)
@@ -75,6 +77,7 @@ class Pipeline:
             raise
 
     def _work(self, number: int, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
+        """Runs one stage's part of a step: its passes, its share of the norm, and its update."""
         stage, signature = self._stages[number], self._outline.signature
         placement = stage.placement
         features = {
@@ -96,7 +99,7 @@ class Pipeline:
             changing = (assigned, {name: sums.pop(name) for name in piece.adds})
             inputs = ({**features, MICROBATCH: scalar(microbatch or 0)}, *counters)
             with jax.profiler.TraceAnnotation(f"stage {number} {phase} {microbatch}"):
-                # To wait keeps the host from running ahead and allocating for later microbatches.
+                # Waiting keeps the host from running ahead and allocating for later microbatches.
                 results = jax.block_until_ready(program(changing, read, taken, *inputs))
             (assigned, added), given, outputs = results
             stage.state.update(assigned)

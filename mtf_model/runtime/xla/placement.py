@@ -1,4 +1,4 @@
-"""Where arrays live: layout rules turned into JAX shardings over real or virtual devices."""
+"""Turns layout rules into JAX shardings, over real or virtual devices."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from mtf_model.runtime import hosts
 
 
 class Placement:
-    """A mesh on particular devices. Given only their platform, it serves to lower for them."""
+    """A mesh on particular devices. For lowering alone, a platform's name may stand for them."""
 
     def __init__(self, mesh: Mesh, devices: Sequence[Any] | str, fully_sharded: bool) -> None:
         self.mesh, self.fully_sharded = mesh, fully_sharded

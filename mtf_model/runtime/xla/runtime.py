@@ -64,7 +64,7 @@ class XlaRuntime:
 
 
 class _LoadedWeights:
-    """The last weights used, on the devices, shared by all of a runtime's runners."""
+    """Keeps the last weights that were used on the devices, for all of a runtime's programs."""
 
     def __init__(self) -> None:
         self._identity: Hashable = None
@@ -99,4 +99,4 @@ class _CompiledProgram:
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     def close(self) -> None:
-        """Does nothing: the program is freed with the last call that still holds this runner."""
+        """Does nothing. The program is freed once nothing refers to it."""

@@ -1,8 +1,9 @@
-"""The buffers that hold a model's variables while it trains.
+"""Groups a model's variables into the device buffers that hold them during training.
 
-A scan over blocks needs each weight stacked with its twins in the other blocks. With `autostack`,
-small variables of one shape share a buffer too, so that a step has fewer arguments. As in Mesh
-TensorFlow, that is only for a mesh of several devices, where every variable costs a buffer on each.
+A scan over blocks needs each weight stacked with the same weight of the other blocks. With
+`autostack`, small variables of one shape also share a buffer, so that a step has fewer arguments.
+As in Mesh TensorFlow, that applies only on several devices, where each variable costs a buffer on
+each.
 """
 
 import collections
@@ -31,7 +32,7 @@ class Stacks:
     def of(
         cls, variables: Variables, scanned: Sequence[Sequence[str]], autostack: bool
     ) -> "Stacks":
-        """`scanned` has every variable, in a group with those that scans need beside it."""
+        """`scanned` partitions the variables into the groups that scans need to be stacked."""
         groups: dict[Any, list[str]] = collections.defaultdict(list)
         for names in scanned:
             first = variables[names[0]]

@@ -1,4 +1,4 @@
-"""The training loop, in which the host runs ahead of the devices."""
+"""The training loop. Dispatch is asynchronous, so the host runs ahead of the devices."""
 
 import collections
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from mtf_model.runtime.interface import Training
 
 
 class Trainer(Protocol):
-    """A model's state on the devices, and what advances it."""
+    """Holds a model's state on the devices, and runs its training steps."""
 
     def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
         """Starts one update, and returns its outputs, which may not be ready yet."""
@@ -38,7 +38,8 @@ def take_steps(
         try:
             in_flight.append((step, trainer.step(batch, step - 1, training.seed)))
         except Exception:
-            # The step may have taken the state with it, but the earlier ones count as done.
+            # The failed step may have destroyed the state, but the earlier steps are still
+            # reported.
             report(0)
             raise
         after_step()

@@ -12,7 +12,7 @@ LARGEST_INT8 = 127
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Form:
-    """An array made from a variable, once for all calls.
+    """An array that is derived from a variable once, and then used by every call.
 
     Attributes:
         dtype: In "int8", each row is divided by its scale, which maps its largest value to 127.
@@ -26,7 +26,8 @@ class Form:
 
     @property
     def key(self) -> str:
-        return f"{self.variable}:{self.dtype}{':T' * self.transposed}{':scales' * self.is_scales}"
+        key = f"{self.variable}:{self.dtype}{':T' if self.transposed else ''}"
+        return f"{key}:scales" if self.is_scales else key
 
     @property
     def scales(self) -> "Form":

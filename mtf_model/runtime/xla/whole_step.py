@@ -1,4 +1,4 @@
-"""Runs training steps as one program on all of a mesh."""
+"""Runs each training step as one program over the whole mesh, with no pipeline stages."""
 
 from collections.abc import Mapping
 from typing import Any

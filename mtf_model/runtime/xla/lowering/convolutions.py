@@ -51,7 +51,7 @@ def pool_gradient(_: Call, window: Sequence[int], kind: str, x: Any, y: Any, dy:
         return pooled
 
     if kind.startswith("MAX"):
-        return (x == spread(y)).astype(x.dtype) * spread(dy)
+        return jnp.where(x == spread(y), spread(dy), 0)
     return spread(dy) / math.prod(window)
 
 

@@ -1,7 +1,7 @@
-"""Rules that spare a CPU whole passes over a weight's gradient.
+"""Rules that save passes over a weight's gradient on a CPU.
 
-XLA there runs products and sums in a library, and cannot fuse elementwise work into them as it
-does on an accelerator. Adafactor's passes over each weight are then a sixth of a small step.
+There XLA calls a library for products and sums, and cannot fuse elementwise work into them as it
+does on an accelerator. Adafactor's passes over each weight then take a sixth of a small step.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from mtf_model.runtime.xla.lowering.translation import Translation, type_of
 
 
 def unrounded(translation: Translation, operation: Any) -> Sequence[Value] | None:
-    """Returns a product as it was before it was narrowed, if a cast only widens it again."""
+    """Skips a float32 product's round trip through a narrower dtype, if this cast completes one."""
     narrowing = translation.values[operation.inputs[0]].node
     if narrowing and narrowing.call.function is primitives.cast:
         (source,) = narrowing.inputs

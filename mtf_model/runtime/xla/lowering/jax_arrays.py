@@ -12,7 +12,7 @@ from mtf_model.layers.kernels import State
 
 
 class JaxArrays:
-    """Has each operation of `TensorFlowArrays`, with the same meaning."""
+    """Implements each operation of `TensorFlowArrays`, with the same meaning."""
 
     arange = staticmethod(lambda size: lax.iota("int32", size))
     astype = staticmethod(lax.convert_element_type)
@@ -80,7 +80,7 @@ class JaxArrays:
     def matmul(
         a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, exact: bool = True
     ) -> Any:
-        """Returns a product in 32 bits, without which XLA on a CPU widens narrow operands first."""
+        """Returns a 32-bit product. For any other, XLA on a CPU would widen the operands first."""
         rows = tuple(range(a.ndim - 2))
         summed = ([a.ndim - (2 if transpose_a else 1)], [b.ndim - (1 if transpose_b else 2)])
         precision = None if a.dtype in (jnp.bfloat16, jnp.int8) else lax.Precision.HIGHEST

@@ -65,7 +65,7 @@ def fixed_loop(translation: Translation, operation: Any) -> Sequence[Value]:
 
 
 class _Body:
-    """A function as the setting of a call. Two are equal if they compute the same."""
+    """Wraps a function so that it can be a call's setting. Two are equal if their digests are."""
 
     def __init__(self, function: Function) -> None:
         self.function, self._digest = function, digest(function)

@@ -1,4 +1,4 @@
-"""A program as a list of calls of JAX functions, which can be compared, reordered and hashed."""
+"""An intermediate representation: JAX calls that can be compared, reordered and hashed."""
 
 import dataclasses
 import hashlib
@@ -25,9 +25,10 @@ class Type(NamedTuple):
 
 
 class Call:
-    """All that a node computes: `function(call, *settings, *arrays)`, an array for each output.
+    """A node's computation, `function(call, *settings, *arrays)`, with its input and output types.
 
-    A translation makes one `Call` of each kind, so two nodes do the same if they hold the same one.
+    A translation interns its calls, so two nodes compute the same function if they hold the same
+    one.
     """
 
     __slots__ = ("function", "has_batch", "inputs", "outputs", "settings")
@@ -65,7 +66,7 @@ class Value:
 
 
 class Node:
-    """One call.
+    """One application of a `Call` to input values.
 
     Attributes:
         is_backward: Whether it was built with the gradients or after them.
@@ -89,7 +90,7 @@ class Node:
 
 @dataclasses.dataclass
 class Function:
-    """Nodes in an order in which they can run. They may also read values from around the function.
+    """Nodes in an order in which they can run. They may also read values of an outer function.
 
     Attributes:
         updates: For each result that is the next value of an argument, that argument.
@@ -101,7 +102,7 @@ class Function:
     updates: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
 
     def free_values(self) -> list[Value]:
-        """Returns the values that it reads from around it, constants aside."""
+        """Returns the values of outer functions that it reads, constants aside."""
         own = {*self.arguments, *(value for node in self.nodes for value in node.outputs)}
         read = [*(value for node in self.nodes for value in node.inputs), *self.results]
         return [v for v in dict.fromkeys(read) if v not in own and v.constant is None]

@@ -1,7 +1,8 @@
-"""Arranges a function's nodes so that each block of layers is one run, like those of the others.
+"""Reorders a function's nodes so that each transformer block is contiguous, and like the others.
 
-Work on the batch keeps the order in which it was built. The rest moves around it: what all blocks
-share goes first, a weight is prepared just before its use, and its update follows its gradient.
+Work on the batch keeps the order in which it was built, and the rest is placed around it. What all
+blocks share goes first, a weight is cast just before its use, and its update follows its gradient.
+`repeats` can then find the equal blocks.
 """
 
 import collections
@@ -18,9 +19,10 @@ from mtf_model.runtime.xla.lowering.nodes import Call, Function, Node, Type, Val
 
 _Item = TypeVar("_Item")
 
-# A node's turn is the place of the work on the batch that it follows, or else one of these.
+# A node's turn is its sort key: the index of the work on the batch that it follows, or one of
+# these.
 _FIRST, _WHEN_NEEDED = -2, -1
-# What is asked for this often is taken to belong to all blocks, and not to one.
+# A node that the graph asks for this many times is taken to be shared by all blocks.
 _SHARED = 3
 _FEWEST_TERMS = 4
 _DEEPEST_RECOMPUTATION = 32
@@ -29,10 +31,10 @@ _CHEAP = (*_UNARY, primitives.elementwise, primitives.broadcast, primitives.resh
 
 
 def ordered(function: Function, for_a_scan: bool) -> Function:
-    """Returns the same function in that order.
+    """Returns the same function with its nodes in that order.
 
-    A scan stores whatever a later loop reads of it. So `for_a_scan`, cheap values are computed
-    again where they are needed, as a compiler does on its own for layers that are written out.
+    A scan stores every value that a later loop reads from it. So with `for_a_scan`, cheap values
+    are recomputed where they are needed, as the compiler does by itself for unrolled layers.
     """
     rewrite = functools.partial(ordered, for_a_scan=for_a_scan)
     nodes = [n.rewritten(rewrite) if isinstance(n, While) else n for n in function.nodes]
@@ -43,12 +45,14 @@ def ordered(function: Function, for_a_scan: bool) -> Function:
 
 
 def _in_turns(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
+    """Gives each node a turn, and returns the nodes in the order of their turns."""
     turns: dict[Node, int] = {}
     sums, partial_sums = _long_sums(nodes, results)
     totals = {node.outputs[0] for node in sums}
 
     def turn_of(value: Value) -> int:
-        if value in totals:  # What follows from a total alone would lengthen the last block.
+        # What depends on a total goes last, so as not to make the last block differ.
+        if value in totals:
             return len(nodes)
         if value.node in turns:
             return turns[value.node]
@@ -79,13 +83,13 @@ def _in_turns(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
 
 
 def _rare_ones_last(items: list[_Item], kind_of: Callable[[_Item], object]) -> list[_Item]:
-    """Moves what only one block has, such as T5's table of biases, from among the others."""
+    """Moves items that few blocks have, such as T5's bias table, after those that all have."""
     counts = collections.Counter(map(kind_of, items))
     return sorted(items, key=lambda item: counts[kind_of(item)] < _SHARED)
 
 
 def _depth_first(roots: Iterable[Node | None], waiting: set[Node]) -> list[Node]:
-    """Returns the roots in order, each just after those of its sources that are still waiting."""
+    """Returns the roots in order, each just after those of its dependencies that are `waiting`."""
     order = []
     for root in roots:
         pending = [(root, False)]
@@ -138,7 +142,7 @@ def _running_sum(last: Node, terms: Sequence[Value]) -> list[Node]:
 
 
 def _with_recomputation(nodes: Sequence[Node]) -> list[Node]:
-    """Gives the backward pass its own cheap values, and each reader of a weight its own cast."""
+    """Recomputes cheap values in the backward pass, and a weight's cast for each of its readers."""
     kept = _worth_keeping(nodes)
     result: list[Node] = []
     again: dict[Value, Value] = {}

@@ -160,7 +160,7 @@ def kernel(_: Call, function: Kernel, *arrays: Any) -> Any:
 
 
 def gradient(call: Call, forward: Call, *arrays: Any) -> Any:
-    """Takes the inputs of `forward` and the gradients of its outputs. Integers get zeros."""
+    """Returns the VJP of `forward`, given its inputs and its outputs' gradients. Integers get 0."""
     inputs, arriving = arrays[: len(forward.inputs)], arrays[len(forward.inputs) :]
     _, pull_back = jax.vjp(functools.partial(apply, forward), *inputs)
     return [

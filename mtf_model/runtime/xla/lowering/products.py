@@ -41,22 +41,24 @@ def einsum(translation: Translation, operation: Any) -> Sequence[Value]:
 
 
 def _matrix_product(translation: Translation, inputs: list[Any], output: Type) -> Sequence[Value]:
-    """Chooses the precision. On a TPU the highest takes six passes, and on a GPU it rules out TF32.
+    """Adds a matrix product, and chooses its precision.
 
-    A float32 product gets it, unless its operands have only been widened from a bfloat16 model's
-    activations, as attention's queries and keys are, or it is the gradient of such a product.
+    A float32 product gets the highest, which takes six passes on a TPU and rules out TF32 on a GPU.
+    The exception is one whose operands were only widened from a bfloat16 model's activations, as
+    attention's queries and keys are, and the gradient of such a product.
     """
     target, narrow = translation.target, [_before_widening(translation, x) for x in inputs]
     is_narrow = output.dtype == "bfloat16" or (any if translation.is_backward else all)(narrow)
     settings = (not is_narrow, target.platform == "cpu")
     if target.is_one_cpu and output.dtype == "bfloat16" and "batch" not in dict(output.dims):
-        # A weight's gradient is rounded in a node of its own, which an optimizer can go round.
+        # A weight's gradient is rounded in a separate node, so `cpu_savings.unrounded` can skip it.
         wide = translation.add(dot, settings, inputs, [Type(output.dims, "float32")])
         return translation.add(primitives.cast, (), wide, [output])
     return translation.add(dot, settings, narrow if all(narrow) else inputs, [output])
 
 
 def _before_widening(translation: Translation, tensor: Any) -> Value | None:
+    """Returns the bfloat16 activation that a tensor was cast from, if it was."""
     node = translation.values[tensor].node
     if node is None or node.call.function is not primitives.cast:
         return None
@@ -106,10 +108,10 @@ def _matrices(dims: Sequence[Any], x: Any, batch: list[Any], summed: list[Any]) 
 
 
 def transposed(x: Any, axes: Sequence[int]) -> Any:
-    """Transposes, to a result that XLA on a CPU takes to be row-major.
+    """Transposes in such a way that XLA on a CPU lays out the result in row-major order.
 
-    Otherwise all that follows inherits the permuted layout, and a product that reads it is given
-    neither a narrow kernel nor one that transposes as it goes.
+    After a plain transpose, everything downstream inherits the permuted layout. A product that
+    reads it then gets neither a low-precision kernel nor one with a fused transpose.
     """
     if list(axes) == sorted(axes):
         return x

@@ -9,9 +9,9 @@ import jax
 import mesh_tensorflow as mtf
 
 from mtf_model.compat import mesh_graph
-from mtf_model.compat.collector import without_collecting
 from mtf_model.compat.control_flow import control_flow_version
 from mtf_model.compat.eager import capturing_eager_tensors
+from mtf_model.compat.process import without_collecting
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.stages.pieces import Piece
@@ -30,7 +30,7 @@ from mtf_model.runtime.xla.placement import Placement
 from mtf_model.runtime.xla.stacking import Stacks
 from mtf_model.runtime.xla.weight_forms import Forms
 
-# A run of fewer blocks is written out, which compiles about as soon and runs no slower.
+# Fewer blocks than this are unrolled, which compiles about as fast and runs no slower.
 _SHORTEST_SCAN = 4
 # With 16-bit activations a CPU's step is a tenth slower in a scan, which has to copy each block's
 # rows. That is worth it only where the blocks would take long to compile.
@@ -108,7 +108,7 @@ def offloads_activations(outline: Outline, placement: Placement) -> bool:
 def _shortest_scan(
     outline: Outline, placement: Placement, scan_layers: bool | None, offloads: bool
 ) -> int | None:
-    """Returns the fewest equal blocks that are scanned, or None if all are written out."""
+    """Returns the fewest equal blocks that are scanned, or None if all are unrolled."""
     if scan_layers and offloads:
         raise UsageError(
             "scan_layers=True cannot apply with activations that are offloaded to the host. Leave "
@@ -200,7 +200,7 @@ def _arrays(values: Mapping[str, Value]) -> dict[str, _Array]:
 
 
 class _Lowering:
-    """The steps that all programs share. Their last arguments are the batch, the step, the seed."""
+    """The steps of lowering that all programs share."""
 
     def __init__(
         self,
@@ -243,7 +243,7 @@ class _Lowering:
             yield
 
     def translate(self, tensors: Mapping[Any, Any], roots: Sequence[Any] = ()) -> dict[Any, Value]:
-        """Translates all that some tensors and operations need, beyond the values at hand."""
+        """Translates all that some tensors and operations need. Returns the tensors' values."""
         values = self.translation.values
         makers = [tensor.operation for tensor in tensors.values() if tensor not in values]
         wanted = mesh_graph.needed_for([*roots, *makers], values)

@@ -1,7 +1,7 @@
 """Finds runs of equal blocks among a function's nodes, so that each block is traced only once.
 
-Nothing is assumed of the model. Blocks are equal if their calls and their wiring are, and one that
-differs in any way stays outside the run.
+Nothing is assumed about the model. Two blocks are equal if they have the same calls, wired in the
+same way. A block that differs at all stays outside the run. A turn is one iteration of a run.
 """
 
 import collections
@@ -14,7 +14,7 @@ import numpy as np
 
 from mtf_model.runtime.xla.lowering.nodes import Call, Function, Node, Value, While
 
-# One value of a block, in each turn of the run.
+# The corresponding value of each block in a run.
 Column = tuple[Value, ...]
 
 _SHORTEST_BLOCK = 20
@@ -57,7 +57,7 @@ def with_repeats(function: Function, shortest_scan: int | None) -> Function:
 
 
 def stacks_for(function: Function, candidates: Sequence[Value]) -> list[list[Value]]:
-    """Groups values so that each column that a scan reads of them lies in one group."""
+    """Groups the candidates so that the values which a scan reads in turn can be stacked."""
     group_of = {value: {value} for value in candidates}
     for column in _scanned_columns(function):
         if all(value in group_of and value.type == column[0].type for value in column):
@@ -78,6 +78,8 @@ def _scanned_columns(function: Function) -> Iterator[Column]:
 
 
 class _Finder:
+    """Searches a list of nodes for periodic runs."""
+
     def __init__(
         self, nodes: Sequence[Node], results: Sequence[Value], shortest_scan: int | None
     ) -> None:
@@ -118,7 +120,7 @@ class _Finder:
                     yield low + begin, low + end + period, period
 
     def _narrowest_cut(self, begin: int, period: int, slack: int) -> int:
-        """Returns how far to shift a run, up to `slack`, so that its turns hand on the least."""
+        """Returns the shift of a run, up to `slack`, at which its turns pass on the least data."""
         nodes = self._nodes[begin : begin + 2 * period + slack]
         last_use = {value: place for place, node in enumerate(nodes) for value in node.inputs}
         crossing = np.zeros(len(nodes) + 1)
@@ -170,5 +172,6 @@ def _is_fixed(column: Column, inside: Container[Value]) -> bool:
 
 
 def _saved(run: tuple[int, int, int]) -> int:
+    """Returns the number of nodes that need not be traced if a run is shared."""
     begin, end, period = run
     return ((end - begin) // period - 1) * period

@@ -34,7 +34,7 @@ _Function = tuple[Callable[..., Any], tuple[Hashable, ...]]
 
 
 def _names_by_function(names: Mapping[str, Any]) -> dict[Any, str]:
-    """Finds TensorFlow's function of each name, since that is what an operation holds."""
+    """Maps TensorFlow's functions to these names, since an operation holds only the function."""
     homes = (tf, tf.math, tf.nn)
     return {getattr(home, name): name for name in names for home in homes if hasattr(home, name)}
 

@@ -1,6 +1,6 @@
-"""The pieces of a graph that only TensorFlow can lower: schedules, and a user's own operations.
+"""Lowers the parts of a graph that only TensorFlow can: schedules, and a user's own operations.
 
-Each is cut out of TensorFlow's graph, and goes through `call_tf` alone.
+Each is cut out of TensorFlow's graph and passed through `call_tf` separately.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ XLA_OPERATIONS = [
 
 
 def imported(translation: Translation, x: Any, wanted: Type) -> Value:
-    """Returns a `tf.Tensor` of the graph that is being translated as a value of a type."""
+    """Returns the value of a `tf.Tensor` in the graph being translated, with the `wanted` type."""
     feature = translation.placeholders.get(x.op)
     if feature and feature.type.dtype == x.dtype.name == wanted.dtype:
         return feature
@@ -54,7 +54,7 @@ def scalar(translation: Translation, x: Any, dtype: str) -> Value:
 
 
 def any_operation(translation: Translation, operation: Any) -> Sequence[Value]:
-    """The rule for an operation that has no other. It calls the operation's own `lower`."""
+    """Translates an operation that has no rule of its own, by calling its `lower`."""
     mesh = mtf.placement_mesh_impl.PlacementMeshImpl([], [], [""])
     lowering = mtf.Lowering(mtf.Graph(), {operation.mesh: mesh}, autostack=False)
     steps, fed = [operation], [(x, x) for x in operation.inputs]

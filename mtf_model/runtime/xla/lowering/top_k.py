@@ -1,4 +1,4 @@
-"""The rule for the largest few values along a dimension."""
+"""The lowering rule for top-k."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,13 +32,13 @@ def _top_k(call: Call, among: Any, on_one_cpu: bool, x: Any) -> Any:
 
 
 def _by_blocks(x: Any, k: int) -> tuple[Any, Any]:
-    """Suits a CPU, where XLA's top-k compares values one at a time, but maxima are vectorized.
+    """Returns the top k on a CPU, where XLA's top-k is scalar code but a maximum is vectorized.
 
-    The k largest values lie in the k blocks with the largest maxima.
+    The k largest values lie in the k blocks with the largest maxima, so only those are searched.
     """
     *rows, _ = x.shape
     blocks = x.reshape(*rows, -1, _BLOCK)
-    # In their own order, so that of equal values the first is taken, as it would be without blocks.
+    # The blocks are sorted by index, so that a tie goes to the first value, as in a plain top-k.
     chosen = -lax.top_k(-lax.top_k(jnp.max(blocks, -1), k)[1], k)[0]
     candidates = jnp.take_along_axis(blocks, chosen[..., None], -2, mode="clip")
     largest, places = lax.top_k(candidates.reshape(*rows, -1), k)

@@ -38,7 +38,7 @@ def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
 
 
 class Scope:
-    """The array, or the row of a stack, that holds each value so far."""
+    """Maps each value so far to the array, or the row of a stack, that holds it."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Scope:
         self._arrays, self._rows = dict(arrays or {}), dict(rows or {})
 
     def bind(self, group: Sequence[Value], array: Any) -> None:
-        """Takes the array of one value, or the stack of several."""
+        """Binds one value to an array, or several values to the rows of a stack."""
         if len(group) == 1:
             self._arrays[group[0]] = array
         else:
@@ -157,13 +157,14 @@ class Scope:
             self._arrays.update(zip(outputs, block(*map(self._array, inputs)), strict=True))
 
     def _scan(self, repeat: Repeat, updates: Mapping[Value, Value]) -> None:
+        """Runs a `Repeat` as a `lax.scan`, which writes each variable's update into its own row."""
         in_order = tuple(range(repeat.count))
         reads = [self._rows_of(c) or (_Stack(self._stacked(c), c), in_order) for c in repeat.read]
         writes = [self._rows_of(map(updates.get, column)) for column in repeat.made]
         written = [*dict.fromkeys(rows[0] for rows in writes if rows)]
         tables = [*dict.fromkeys(rows[1] for rows in [*reads, *writes] if rows)]
         wanted = set(repeat.outputs)
-        # Later nodes may read what a turn was handed, as the backward pass reads a block's input.
+        # The carry of every turn is stored if later nodes read it, as the backward pass does.
         recorded = [n for n, c in enumerate(repeat.carried) if not wanted.isdisjoint(c[1:-1])]
 
         def turn(state: tuple[list[Any], list[Any]], indices: list[Any]) -> tuple[Any, Any]:

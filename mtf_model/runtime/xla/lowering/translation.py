@@ -45,14 +45,14 @@ def _name_of(dtype: Any) -> str:
 
 
 class Translation:
-    """The nodes of one program, as they are added. A call that is asked for twice is made once.
+    """Collects a program's nodes. A call that is repeated with the same inputs is added once.
 
     Attributes:
         values: The value of each `mtf.Tensor` so far.
         state: The present value of each variable, by name.
         placeholders: The value of each placeholder of TensorFlow's, by its `tf.Operation`.
         counters: What random numbers are keyed by: the seed, the step, and each loop's iteration.
-        known: For rules to remember values by. It is as local to a loop as the values are.
+        known: A cache of values, for rules to use. Entries made inside a loop end with that loop.
     """
 
     def __init__(self, target: Target, rule_for: Callable[[Any], "Rule"]) -> None:
@@ -72,7 +72,7 @@ class Translation:
         self._constants: dict[Hashable, Value] = {}
 
     def run(self, operations: Iterable[Any], wanted: Container[Any] | None = None) -> None:
-        """Translates the operations that are `wanted`. Within a loop, the same ones still are."""
+        """Translates the operations that are `wanted`. With None, it keeps the last such set."""
         self._wanted = self._wanted if wanted is None else wanted
         for operation in operations:
             if operation in self._wanted:
@@ -126,7 +126,7 @@ class Translation:
 
     @contextlib.contextmanager
     def in_a_loop(self, *iteration: Value) -> Iterator[None]:
-        """Begins a list of nodes of its own, which may read the values that exist now."""
+        """Collects a loop's nodes in a separate list. They may read the values that exist now."""
         outer = (self.nodes, self._made, self.known, self.counters)
         self.nodes, self._made, self.known = [], {}, dict(self.known)
         self.counters = [*self.counters, *iteration]

@@ -1,7 +1,7 @@
-"""Products of activations with weights, in inference: thin ones on a CPU, and those in int8.
+"""Lowers inference's products of activations with weights: few rows on a CPU, and int8.
 
-XLA's CPU kernel repacks its right operand on every call, and with few rows that costs more than
-the arithmetic. So matrices are kept as [outputs, inputs] and made the left operand.
+XLA's CPU kernel repacks its right operand on every call, and with few rows that costs more than the
+arithmetic. So a weight is stored as [outputs, inputs] and made the left operand.
 """
 
 import functools
@@ -37,7 +37,7 @@ class WeightProducts:
         return self._values
 
     def plain(self, variable: Any) -> Value:
-        """Returns a weight as the model reads it, unless that would take more memory."""
+        """Returns a weight in the activations' dtype if that is smaller, or else as stored."""
         read, kept = variable.activation_dtype, variable.slice_dtype
         dtype = read if variable.trainable and read.size < kept.size else kept
         return self._value(Form(variable.name, dtype.name))
@@ -93,7 +93,8 @@ def _multiply(on_one_cpu: bool, matrix: Any, rows: Any) -> Any:
     """Returns [rows, outputs] in 32 bits."""
     is_thin = on_one_cpu and rows.shape[0] <= _MOST_THIN_ROWS
     if matrix.dtype != jnp.float32:
-        # The narrow kernels take no single column, and repack sooner than logits transpose.
+        # The low-precision kernels need more than one column. For a matrix as large as the logits',
+        # repacking it is faster than transposing the result.
         is_thin &= rows.shape[0] > 1 and matrix.shape[0] <= _MOST_NARROW_OUTPUTS
     if not is_thin:
         return JaxArrays.matmul(rows, matrix, transpose_b=True)
