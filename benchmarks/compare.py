@@ -6,6 +6,7 @@ import pathlib
 import tempfile
 
 import calls
+import defaults
 import scoring_work
 import starting
 import whole_commands
@@ -23,6 +24,7 @@ _COMMANDS = (
     starting.first_step,
     scoring_work.scoring,
     whole_commands.finetune,
+    defaults.defaults,
     whole_commands.translate,
     whole_commands.quantization,
 )
