@@ -1,6 +1,7 @@
 """`MtfModel`. Each method says what it takes, and passes the call on to the job that does it."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import gin
@@ -12,15 +13,16 @@ from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
 from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
+from mtf_model.data.files.reading import Reading
 from mtf_model.forecast.forecast import Forecast, forecast
-from mtf_model.inference import encoding, generation, scoring
+from mtf_model.inference import encoding, generation, prediction_files, scoring, templating
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
 from mtf_model.plan.declaration import taking
 from mtf_model.plan.settings import Arguments
 from mtf_model.report.request import report
-from mtf_model.system import storage, text
+from mtf_model.system import storage
 from mtf_model.system.storage import PathLike
 from mtf_model.training import launch
 from mtf_model.training.run import RunLength
@@ -177,7 +179,7 @@ class MtfModel:
     @quiet_loggers()
     def generate(
         self,
-        inputs: str | Sequence[str],
+        inputs: templating.Inputs,
         *,
         checkpoint_step: int | str = -1,
         beam_size: int | None = None,
@@ -190,11 +192,12 @@ class MtfModel:
         return_scores: bool = False,
         early_stopping: bool = False,
         vocabulary: Any = None,
+        template: str | bool | None = None,
     ) -> Any:
         """Returns an output for each input, in order. The model stays loaded for the next call.
 
         Args:
-            inputs: Texts, or one text. A language model continues them.
+            inputs: Texts or dicts of columns, or just one. A language model continues them.
             checkpoint_step: -1 for the latest, a step, or "best".
             beam_size: The number of beams. With neither it nor a temperature, decoding is greedy.
             n_best: How many of the beams to return.
@@ -207,6 +210,8 @@ class MtfModel:
             early_stopping: Whether a search ends once no live beam would be among the best if it
                 ended now. That is far sooner, but may miss a longer output with a better score.
             vocabulary: For a directory that does not keep its own.
+            template: Makes the model's input from each text or dict. The default is the one that
+                it was trained with. A name chooses among a mixture's, and False turns it off.
 
         Returns:
             For each input, its text; or its `Hypothesis` with `return_scores`; or with `n_best`,
@@ -216,26 +221,29 @@ class MtfModel:
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         search = {"n_best": n_best, "alpha": alpha, "early_stopping": early_stopping}
         decoding = choose_decoding(model.spec, beam_size=beam_size, **search, **sampling)
-        texts = [inputs] if isinstance(inputs, str) else inputs
+        texts = templating.prompts(self.model_dir, inputs, template)
         results = generation.answer(model, texts, decoding, bool(n_best), return_scores)
-        return results[0] if isinstance(inputs, str) else results
+        return results[0] if isinstance(inputs, str | Mapping) else results
 
     @quiet_loggers()
     def encode(
         self,
-        inputs: str | Sequence[str],
+        inputs: templating.Inputs,
         *,
         checkpoint_step: int | str = -1,
         vocabulary: Any = None,
+        template: str | bool | None = None,
     ) -> Any:
         """Returns the encoder's last hidden states for each input, as float32 [tokens, d_model].
 
         The arguments are as for `generate`. The last token is the end-of-sequence token.
         """
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
-        prompts = generation.encode_prompts(model, [inputs] if isinstance(inputs, str) else inputs)
+        prompts = generation.encode_prompts(
+            model, templating.prompts(self.model_dir, inputs, template)
+        )
         states = encoding.hidden_states(model, prompts)
-        return states[0] if isinstance(inputs, str) else states
+        return states[0] if isinstance(inputs, str | Mapping) else states
 
     def predict(
         self,
@@ -251,16 +259,22 @@ class MtfModel:
         seed: int | None = None,
         early_stopping: bool = False,
         sentencepiece_model_path: PathLike | None = None,
+        columns: Any = None,
+        template: Any = None,
+        header: bool | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
     ) -> list[str]:
-        """Writes one line of `<output_file>-<step>` for each line of `input_file`.
+        """Writes an answer to `<output_file>-<step>` for each line or row of `input_file`.
 
+        An `output_file` that ends in .csv or .jsonl gets each row's columns beside its answer.
+        `columns`, `header`, `delimiter` and `encoding` are as for `register_task`.
         `checkpoint_steps` is as for `eval`, and the rest as for `generate`.
         `sentencepiece_model_path` is the older name of `vocabulary`.
 
         Returns:
             The paths that were written.
         """
-        lines = text.read_lines(input_file)
         vocabulary = vocabulary or sentencepiece_model_path
         options: dict[str, Any] = {
             "beam_size": beam_size,
@@ -269,16 +283,17 @@ class MtfModel:
             "top_p": top_p,
             "early_stopping": early_stopping,
         }
-        paths = []
-        for step in self._workspace.directory.select(checkpoint_steps):
-            paths.append(f"{storage.as_path(output_file)}-{step}")
-            text.check_writable(paths[-1])
-            self._workspace.guard.check("output_file", paths[-1:], [input_file], vocabulary)
-            outputs = self.generate(
-                lines, checkpoint_step=step, seed=seed, vocabulary=vocabulary, **options
-            )
-            text.write_lines(paths[-1], outputs)
-        return paths
+        generate = functools.partial(self.generate, seed=seed, vocabulary=vocabulary, **options)
+        reading = Reading(columns, template, None, header, delimiter, encoding)
+        return prediction_files.predict(
+            self._workspace,
+            input_file,
+            output_file,
+            checkpoint_steps,
+            reading,
+            vocabulary,
+            generate,
+        )
 
     @quiet_loggers()
     def score(
@@ -290,11 +305,14 @@ class MtfModel:
         scores_file: PathLike | None = None,
         checkpoint_steps: Any = -1,
         vocabulary: Any = None,
+        *,
+        template: Any = None,
+        target_template: Any = None,
     ) -> Any:
         """Computes the log-likelihood of each target, in nats.
 
         Args:
-            inputs: A list of texts, or a file with one to a line. A language model needs none.
+            inputs: Texts, dicts of columns, or a file of lines. A language model needs none.
             targets: The same: one for each input, several for each, or one for all.
             mixture_or_task_name: A task or mixture to score, in place of `inputs` and `targets`.
             mixture_or_task_split: Its split. The default is "validation".
@@ -302,13 +320,16 @@ class MtfModel:
                 several checkpoints, `-<step>` goes before those endings.
             checkpoint_steps: As for `eval`.
             vocabulary: For a directory that does not keep its own.
+            template: As for `generate`. False turns off the model's target template too.
+            target_template: The same for the targets.
 
         Returns:
             The scores and the targets' texts, as two lists. For several checkpoints, a list of
             such pairs.
         """
+        reading = Reading(template=template, target_template=target_template)
         request = ScoreRequest(
-            inputs, targets, mixture_or_task_name, mixture_or_task_split, scores_file
+            inputs, targets, mixture_or_task_name, mixture_or_task_split, scores_file, reading
         )
         return score_checkpoints(self._workspace, checkpoint_steps, vocabulary, request)
 

@@ -8,10 +8,11 @@ from mtf_model.system import storage
 MANIFEST = "mtf_model.json"
 CONFIG = "operative_config.gin"
 POINTER = "checkpoint"
+TEMPLATES = "mtf_model.templates.json"
 
 _VOCABULARIES = re.compile(r"(inputs\.)?(spiece\.model|tokenizer\.json)")
 _FILES = re.compile(
-    r"checkpoint|operative_config\.gin|mtf_model\.json|metrics\.jsonl|graph\.pbtxt"
+    r"checkpoint|operative_config\.gin|mtf_model(\.templates)?\.json|metrics\.jsonl|graph\.pbtxt"
     f"|{_VOCABULARIES.pattern}"
     r"|model\.ckpt-\d+\..+|trainer-.+\.lease|events\.out\.tfevents\..+"
 )

@@ -1,20 +1,19 @@
 """Where a command's lines go: to `--output_file`, or else to standard output."""
 
-import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import Any
 
 from mtf_model.cli import streams
 from mtf_model.cli.model_flags import import_module, open_model
-from mtf_model.system import storage, strict_json, text
+from mtf_model.system import storage, text
 
 
-def add_output_file(parser: ArgumentParser) -> None:
-    parser.add_argument("--output_file", metavar="FILE", help="Default: standard output")
+def add_output_file(parser: ArgumentParser, note: str = "") -> None:
+    parser.add_argument("--output_file", metavar="FILE", help=f"{note}Default: standard output")
 
 
-def open_for_output(flags: Namespace, data: list[str]) -> Any:
+def open_for_output(flags: Namespace, data: list[str], task: Any = None) -> Any:
     """Returns the command's model, once its output is seen to be none of the files it reads."""
     if not flags.output_file:
         streams.require_output()
@@ -24,7 +23,7 @@ def open_for_output(flags: Namespace, data: list[str]) -> Any:
     model = open_model(flags)
     modules = [getattr(import_module(name), "__file__", None) for name in flags.module_import]
     files = [*data, *filter(None, modules)]
-    task, split = getattr(flags, "task", None), getattr(flags, "split", None) or "validation"
+    split = getattr(flags, "split", None) or "validation"
     model._workspace.guard.check(
         "--output_file", [flags.output_file], files, task=task, split=split
     )
@@ -36,9 +35,3 @@ def write(flags: Namespace, lines: Iterable[object]) -> None:
         text.write_lines(flags.output_file, lines)
     else:
         streams.write_lines(map(text.one_line, lines))
-
-
-def json_line(value: Any) -> str:
-    """Returns readable JSON in which no character counts as a line break."""
-    written = strict_json.dumps(value, ensure_ascii=False)
-    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", written)

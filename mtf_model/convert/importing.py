@@ -2,6 +2,7 @@
 
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
+from mtf_model.checkpoint.templates_file import templates_of_pretrained, write_templates
 from mtf_model.errors import UsageError
 from mtf_model.graph.score import outline_of_weights
 from mtf_model.graph.weights import fitted
@@ -19,11 +20,13 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
             "replace. Choose a new model_dir."
         )
     model, origin = open_pretrained(source, checkpoint_step, refresh=True), origin_name(source)
+    templates = templates_of_pretrained(origin)
     spec = workspace.builder.build(model)
     workspace.guard.check_saving(spec.vocabularies)
     variables = outline_of_weights(spec.network).variables
     weights = fitted(variables, model.weights, seed=0)
     try:
+        write_templates(directory.path, templates)
         directory.describe(spec.operative_config, spec.vocabularies)
         directory.save(
             0, weights, spec.plan.precision.checkpoints, {"run_start": 0, "origin": origin}

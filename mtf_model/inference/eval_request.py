@@ -7,7 +7,7 @@ from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.directory import is_one_step
 from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
-from mtf_model.inference import evaluation
+from mtf_model.inference import evaluation, templating
 from mtf_model.inference.results import table_path, write_results
 from mtf_model.system import confinement, storage
 from mtf_model.system.notices import log
@@ -31,7 +31,7 @@ class EvalRequest:
 
 
 def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: EvalRequest) -> Any:
-    provider = find_task(task)
+    provider = templating.for_task(workspace.directory.path, find_task(task), request.split)
     folder, obstacle = _results_folder(workspace, provider, request)
     search = {"beam_size": request.beam_size, "early_stopping": request.early_stopping}
     examples, all_metrics = None, []

@@ -7,9 +7,10 @@ from typing import Any
 from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.directory import is_one_step
+from mtf_model.data.files.reading import Reading
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
-from mtf_model.inference import evaluation, scoring
+from mtf_model.inference import evaluation, scoring, templating
 from mtf_model.system import storage, text
 
 
@@ -22,6 +23,7 @@ class ScoreRequest:
     task: Any
     split: str | None
     scores_file: storage.PathLike | None
+    reading: Reading
 
     def __post_init__(self) -> None:
         has_task = self.task is not None
@@ -36,12 +38,16 @@ class ScoreRequest:
 def score_checkpoints(
     workspace: Workspace, steps: Any, vocabulary: Any, request: ScoreRequest
 ) -> Any:
-    provider = None if request.task is None else find_task(request.task)
-    pairs = [] if request.targets is None else scoring.pair_up(request.inputs, request.targets)
+    directory, split = workspace.directory.path, request.split or "validation"
+    provider, pairs = None, []
+    if request.task is None:
+        texts = templating.for_scoring(directory, request.inputs, request.targets, request.reading)
+        pairs = scoring.pair_up(*texts)
+    else:
+        provider = templating.for_task(directory, find_task(request.task), split, request.reading)
     prefix = storage.as_path(request.scores_file) if request.scores_file else None
     if prefix:
         text.check_writable(f"{prefix}.scores")
-    split = request.split or "validation"
     results = []
     for model in workspace.loader.each(steps, vocabulary, provider):
         stem = f"{prefix}-{model.step}" if prefix and not is_one_step(steps) else prefix

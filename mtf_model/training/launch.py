@@ -11,6 +11,7 @@ from mtf_model.training import lease
 from mtf_model.training.defaults import choose_defaults
 from mtf_model.training.run import Run, RunLength
 from mtf_model.training.start import Pretrained, find_start
+from mtf_model.training.templates import for_training
 
 
 def train(
@@ -20,6 +21,7 @@ def train(
     directory.check_writable()
     lease.refuse_if_held(directory.path)
     start = find_start(directory, pretrained)
+    provider, templates = for_training(directory.path, start, provider, split)
     spec = workspace.builder.build(start.model, task=provider)
     workspace.guard.check_saving(spec.vocabularies, provider, split)
     workspace.loader.close()
@@ -32,7 +34,7 @@ def train(
         log.info(defaults.notice)
     elif "sequence_length" in spec.configuration.given:
         start = start.with_inference_lengths(None)
-    Run(directory, spec, start).train(provider, split, length)
+    Run(directory, spec, start, templates).train(provider, split, length)
 
 
 def initial_checkpoint(workspace: Workspace, given: PathLike | None) -> Pretrained | None:

@@ -9,7 +9,9 @@ from typing import Any
 
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.templates_file import write_templates
 from mtf_model.config import selectors
+from mtf_model.data.files.saved_templates import Saved
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.errors import UsageError, positive_number
@@ -66,8 +68,15 @@ class RunLength:
 class Run:
     """One model's training in one directory, from one start."""
 
-    def __init__(self, directory: ModelDirectory, spec: ModelSpec, start: Start) -> None:
+    def __init__(
+        self,
+        directory: ModelDirectory,
+        spec: ModelSpec,
+        start: Start,
+        templates: Saved | None = None,
+    ) -> None:
         self._directory, self._spec, self._start = directory, spec, start
+        self._templates = templates
         spec.plan.check_devices(hosts.count())
         self._is_surveyed = True
         given = spec.settings.seed
@@ -177,7 +186,12 @@ class Run:
         self, facts: RunFacts, validation: Validation | None, profiling: Profiling | None
     ) -> contextlib.AbstractContextManager[Monitor]:
         directory, spec = self._directory, self._spec
-        describe = functools.partial(directory.describe, spec.operative_config, spec.vocabularies)
+
+        def describe() -> None:
+            if self._templates is not None:
+                write_templates(directory.path, self._templates)
+            directory.describe(spec.operative_config, spec.vocabularies)
+
         return supervised(
             directory, self._start, spec.settings, facts, describe, validation, profiling
         )

@@ -4,16 +4,16 @@ from argparse import ArgumentParser, Namespace
 
 from mtf_model.cli import (
     data_flags,
-    output,
     streams,
 )
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import read_examples
+from mtf_model.system import strict_json
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help=data_flags.DATA_HELP)
-    data_flags.add_reading(parser)
+    data_flags.add_reading(parser, has_model=False)
 
 
 def run(flags: Namespace) -> None:
@@ -28,4 +28,4 @@ def run(flags: Namespace) -> None:
 def _as_json(example: Example) -> str:
     inputs = {} if example.inputs is None else {"inputs": example.inputs}
     answers = example.targets
-    return output.json_line({**inputs, "targets": answers if len(answers) > 1 else answers[0]})
+    return strict_json.one_line({**inputs, "targets": answers if len(answers) > 1 else answers[0]})

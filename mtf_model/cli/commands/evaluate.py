@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mtf_model.cli import (
+    data_flags,
     decoding_flags,
     model_flags,
     streams,
@@ -28,6 +29,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     streams.require_output()
+    data_flags.apply_saved_templates(flags)
     task = task_flags.task_of(flags, validation=flags.data)
     metrics = open_model(flags).eval(
         task,

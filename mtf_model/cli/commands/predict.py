@@ -1,29 +1,36 @@
-"""Write one line of output for each line of input."""
+"""Write an output for each line of a text file, or for each row of a table."""
 
-import dataclasses
 from argparse import ArgumentParser, Namespace
 
 from mtf_model.cli import (
+    data_flags,
     decoding_flags,
     model_flags,
     output,
+    streams,
 )
+from mtf_model.inference import prediction_files
 from mtf_model.system import storage, text
 
 
 def add_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory(parser)
     parser.add_argument("--input_file", required=True, metavar="FILE", help="- for standard input")
-    output.add_output_file(parser)
+    output.add_output_file(parser, "A .csv or .jsonl file gets each row's columns too. ")
+    data_flags.add_reading(parser.add_argument_group("data"), has_targets=False)
     decoding_flags.add_decoding(parser, *decoding_flags.NAMES)
     model_flags.add_inference(parser)
 
 
 def run(flags: Namespace) -> None:
-    lines = text.read_lines(flags.input_file)
+    prompts = prediction_files.open_inputs(
+        flags.model_dir, flags.input_file, flags.output_file, data_flags.reading_of(flags)
+    )
     model = output.open_for_output(flags, [storage.as_path(flags.input_file)])
-    names = ("checkpoint_step", *decoding_flags.NAMES)
-    outputs = model.generate(lines, **{name: getattr(flags, name) for name in names})
-    if flags.n_best:
-        outputs = [output.json_line([dataclasses.asdict(h) for h in best]) for best in outputs]
-    output.write(flags, outputs)
+    options = {name: getattr(flags, name) for name in ("checkpoint_step", *decoding_flags.NAMES)}
+    answers = model.generate(prompts.texts, template=False, **options)
+    path, is_ranked = flags.output_file, bool(flags.n_best)
+    if path:
+        text.write_text(path, prediction_files.contents(path, prompts, answers, is_ranked))
+    else:
+        streams.write_lines(prediction_files.lines_of(answers, is_ranked))

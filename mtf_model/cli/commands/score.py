@@ -1,6 +1,7 @@
 """Print the log-likelihood of each example's targets, in nats."""
 
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from mtf_model.cli import (
     data_flags,
@@ -20,16 +21,20 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    data_flags.apply_saved_templates(flags)
+    what: dict[str, Any]
     if flags.data and flags.validation_share is None and flags.validation_seed is None:
         refuse(flags, ("split",), "applies to --task, and not to --data")
         examples = list(read_examples(flags.data, data_flags.reading_of(flags)))
         inputs = None if examples[0].inputs is None else [example.inputs for example in examples]
         what = {"inputs": inputs, "targets": [example.targets[0] for example in examples]}
+        what["template"] = False  # Reading has applied it.
     else:
         what = {
             "mixture_or_task_name": task_flags.task_of(flags, validation=flags.data),
             "mixture_or_task_split": flags.split,
         }
-    model = output.open_for_output(flags, paths_in(flags.data or []))
+    task = what.get("mixture_or_task_name")
+    model = output.open_for_output(flags, paths_in(flags.data or []), task)
     scores, _ = model.score(checkpoint_steps=flags.checkpoint_step, **what)
     output.write(flags, (f"{value:.6f}" for value in scores))

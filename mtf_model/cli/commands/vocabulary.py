@@ -10,7 +10,7 @@ from mtf_model.cli import (
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", nargs="+", required=True, metavar="FILE", help=data_flags.DATA_HELP)
-    data_flags.add_reading(parser)
+    data_flags.add_reading(parser, has_model=False)
     add("--output_file", required=True, metavar="FILE", help="Such as spiece.model")
     add("--vocab_size", type=int, default=32000, metavar="N", help="Default: 32000")
     add("--extra_ids", type=int, default=100, metavar="N", help="For span corruption. Default: 100")

@@ -1,7 +1,6 @@
 """Chooses the columns that hold the inputs and the targets."""
 
 import itertools
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -205,7 +204,7 @@ def _labels_sentences(table: Table, column: Column, other: Column) -> bool:
 
 
 def _words_in(texts: Sequence[str]) -> float:
-    return statistics.fmean(len(text.split()) for text in texts)
+    return sum(len(text.split()) for text in texts) / len(texts)
 
 
 def _names(side: Side) -> set[str]:

@@ -29,11 +29,14 @@ _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 
 
 class PlainText(Table):
-    """A text file as one column, with a row for each line that is not blank."""
+    """A text file as one column, with a row for each line.
 
-    def __init__(self, file: TextFile) -> None:
-        form = f"plain text in {file.encoding}"
-        super().__init__(file.path, form, ["text"], _lines(file), settings=["encoding"])
+    Unless it `is_verbatim`, blank lines and the space around the others are left out.
+    """
+
+    def __init__(self, file: TextFile, is_verbatim: bool) -> None:
+        form, lines = f"plain text in {file.encoding}", _lines(file, is_verbatim)
+        super().__init__(file.path, form, ["text"], lines, settings=["encoding"])
 
     def cells(self, batch: Batch, place: int, required: bool = True) -> list[Any]:
         return list(batch.rows)
@@ -105,24 +108,25 @@ def is_binary(file: ByteFile) -> bool:
     return file.start.startswith((workbooks.ZIP, *arrow.STARTS)) and b"\0" in file.start
 
 
-def asks_for_a_table(reading: Reading) -> bool:
+def _asks_for_a_table(reading: Reading) -> bool:
     """Whether the settings make sense only for a file with columns."""
     has_several = any(template and len(template.names) > 1 for template in reading.templates)
     has_columns = reading.columns not in (None, ("1",))
     return bool(has_columns or has_several or reading.delimiter or reading.header)
 
 
-def note_if_like_a_table(table: Table, file: TextFile, expected: Expected) -> None:
-    """Warns of a file that is read as lines, although all of them split alike."""
-    lines = dialects.first_lines(file)
+def read_plain_text(file: TextFile, expected: Expected, is_verbatim: bool = False) -> Table:
+    """Opens a file as lines, with a warning if they all split alike."""
+    table, lines = PlainText(file, is_verbatim), dialects.first_lines(file)
     for delimiter, fit in dialects.fits_of(lines, expected).items():
         is_regular = fit.agreement == 1 and not dialects.is_punctuation(delimiter, "".join(lines))
         if len(lines) > 1 and (is_regular or (fit.has_header and fit.agreement > 0.5)):
             table.notices.add(
                 f"{file.path} looks like a table split at {delimiter!r}, and each of its lines is "
-                "read whole. To read it as a table, give --columns, such as --columns 1,2."
+                "read whole. To read it as a table, give --columns by name or number."
             )
-            return
+            break
+    return table
 
 
 def _read_text(file: TextFile, reading: Reading, expected: Expected) -> Table:
@@ -134,12 +138,10 @@ def _read_text(file: TextFile, reading: Reading, expected: Expected) -> Table:
         return read_json(file, expected, suffix in JSON_LINES)
     lines = [line for line in start.removeprefix("\ufeff").split("\n") if line.strip()]
     has_tabs = sum("\t" in line.strip() for line in lines) > len(lines) / 2
-    if is_delimited or has_tabs or asks_for_a_table(reading) or _has_a_header(lines, expected):
+    if is_delimited or has_tabs or _asks_for_a_table(reading) or _has_a_header(lines, expected):
         usual = DELIMITED.get(suffix, "\t" if has_tabs else ",")
         return read_table(file, expected, reading.delimiter, usual)
-    table = PlainText(file)
-    note_if_like_a_table(table, file, expected)
-    return table
+    return read_plain_text(file, expected)
 
 
 def _has_a_header(lines: list[str], expected: Expected) -> bool:
@@ -148,13 +150,16 @@ def _has_a_header(lines: list[str], expected: Expected) -> bool:
     return any(fit.has_header and below[d].agreement > 0.5 for d, fit in at_the_top.items())
 
 
-def _lines(file: TextFile) -> Iterator[Batch]:
+def _lines(file: TextFile, is_verbatim: bool) -> Iterator[Batch]:
     number = 1
     for block in file.blocks():
-        lines = list(map(str.strip, block.split("\n")))
-        numbers = itertools.compress(itertools.count(number), lines)
-        yield Batch(list(numbers), list(filter(None, lines)))
-        number += len(lines) - 1
+        lines = block.removesuffix("\n").split("\n")
+        numbers = range(number, number := number + len(lines))
+        if is_verbatim:
+            yield Batch(numbers, lines)
+        else:
+            lines = list(map(str.strip, lines))
+            yield Batch(list(itertools.compress(numbers, lines)), list(filter(None, lines)))
 
 
 def _read_parallel(files: Parallel, reading: Reading) -> Table:

@@ -44,6 +44,11 @@ def _are_paths(items: Any) -> bool:
     )
 
 
+def is_a_table(source: Any) -> bool:
+    """Whether a source is a DataFrame, an Arrow table or a Hugging Face dataset."""
+    return any(hasattr(source, name) for name in ("itertuples", "to_batches", "features"))
+
+
 def name_of(source: Any) -> str:
     return f"the {source.kind if isinstance(source, _Spooled) else type(source).__name__}"
 
@@ -76,12 +81,9 @@ def read_in_memory(source: Any, expected: Expected) -> Table:
 def _of_rows(name: str, rows: Iterator[Any], expected: Expected) -> Table:
     first = list(itertools.islice(rows, 1))
     rows = itertools.chain(first, rows)
-    if first and isinstance(first[0], str):
-        texts = in_batches(enumerate(zip(rows, strict=True), 1))
-        return Grid(name, "texts", ["text"], texts, unit="row")
     if first and hasattr(first[0], "_asdict"):
         rows = (row._asdict() if hasattr(row, "_asdict") else row for row in rows)
-    elif first and hasattr(first[0], "tolist"):
+    elif first and hasattr(first[0], "tolist") and not isinstance(first[0], str):
         rows = (row.tolist() if hasattr(row, "tolist") else row for row in rows)
     # A program's first pair is an example unless the program says otherwise.
     stated = Expected(bool(expected.header), expected.names)

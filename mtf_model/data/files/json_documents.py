@@ -14,10 +14,8 @@ _HALF_A_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]..(?!\\u)..")
 
 def keys_with_records(file: TextFile) -> list[str]:
     """Returns the keys of the top object that hold a list of objects or of lists."""
-    import ijson
-
     keys, key, depth, last = [], "", 0, ""
-    for event, value in _parsed(file, ijson.basic_parse):
+    for event, value in _parsed(file, "basic_parse"):
         if event in ("start_map", "start_array"):
             depth += 1
             if depth == 3 and last == "start_array":
@@ -32,8 +30,6 @@ def keys_with_records(file: TextFile) -> list[str]:
 
 def records_under(file: TextFile, keys: Sequence[str], names: Sequence[str]) -> tuple[str, Any]:
     """Returns the key and its numbered records. Dotted `names` choose among several keys."""
-    import ijson
-
     named = [key for key in keys if names and all(name.startswith(f"{key}.") for name in names)]
     if len(keys) > 1 and not named:
         raise UsageError(
@@ -41,16 +37,21 @@ def records_under(file: TextFile, keys: Sequence[str], names: Sequence[str]) -> 
             f"as in --columns {keys[0]}.a,{keys[0]}.b."
         )
     key = (named or keys)[0]
-    records = _parsed(file, ijson.items, f"{key}.item")
+    records = _parsed(file, "items", f"{key}.item")
     return key, enumerate(({key: record} for record in records) if named else records, 1)
 
 
-def _parsed(file: TextFile, parse: Any, *arguments: str) -> Iterator[Any]:
+def items_of(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """Yields the numbered items of a document that is one list."""
+    return enumerate(_parsed(file, "items", "item"), 1)
+
+
+def _parsed(file: TextFile, function: str, *arguments: str) -> Iterator[Any]:
     import ijson
 
     with file.open() as stream:
         try:
-            yield from parse(_Utf8(stream, file.path), *arguments)
+            yield from getattr(ijson, function)(_Utf8(stream, file.path), *arguments)
         except (ijson.JSONError, decimal.DecimalException) as error:
             raise UsageError(
                 f"{file.path} is not valid JSON ({' '.join(str(error).split())[:200]!r}). Mend it, "

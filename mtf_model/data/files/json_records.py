@@ -44,26 +44,32 @@ def read_json(file: TextFile, expected: Expected, is_lines: bool) -> Table:
     """Opens a JSON file. Unless its name says that it `is_lines`, it may be one document."""
     form, values = f"JSON in {file.encoding}", _values(file)
     with file.open() as stream:
-        may_be_a_document = not is_lines and stream.read(_CHUNK).lstrip("\ufeff \t\n")[:1] == "{"
+        opening = "" if is_lines else _BETWEEN_RECORDS.sub("", stream.read(_CHUNK // 64))[:2]
     start: list[tuple[int, Any]] = []
     try:
         start.extend(itertools.islice(values, 2))
     except _TooLongError:
-        if start or not may_be_a_document or not (keys := json_documents.keys_with_records(file)):
+        keys = json_documents.keys_with_records(file) if opening == '{"' and not start else []
+        if not keys and (start or opening != '["'):
             raise
     else:
-        keys = _keys_with_records(file, start, expected) if may_be_a_document else []
-    if not keys:
+        keys = _keys_with_records(file, start, expected) if opening == '{"' else []
+    if keys:
+        names = expected.names or next(iter(expected.likely), ())
+        key, numbered = json_documents.records_under(file, keys, names)
+        form += f", under {key!r}"
+    # One list of two texts is a pair, and any other list of texts is a column.
+    elif opening == '["' and (not start or (len(start) == 1 and len(start[0][1]) != 2)):
+        numbered = json_documents.items_of(file)
+    else:
         numbered = itertools.chain(start, values)
         return table_of(file.path, form, numbered, expected, "line", ["encoding"])
-    names = expected.names or next(iter(expected.likely), ())
-    key, numbered = json_documents.records_under(file, keys, names)
-    return table_of(file.path, f"{form}, under {key!r}", numbered, expected, "record", ["encoding"])
+    return table_of(file.path, form, numbered, expected, "record", ["encoding"])
 
 
 def _keys_with_records(file: TextFile, start: list[tuple[int, Any]], expected: Expected) -> Any:
     """Returns where a file's only object keeps its records, unless it is a record itself."""
-    if len(start) != 1:
+    if len(start) != 1 or not isinstance(start[0][1], dict):
         return []
     document = start[0][1]
     is_nested = [isinstance(value, list | dict) for value in document.values()]

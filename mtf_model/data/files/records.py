@@ -1,4 +1,4 @@
-"""Makes a table of records that are mappings or sequences, from JSON or from Python."""
+"""Makes a table of records that are mappings, sequences or texts, from JSON or from Python."""
 
 import collections
 import itertools
@@ -19,17 +19,20 @@ def table_of(
     unit: str,
     settings: Sequence[str] = (),
 ) -> Table:
-    """The first record decides whether all are mappings or sequences, which may have a header."""
+    """The first record decides whether all are mappings, texts or sequences."""
     batches = in_batches(numbered)
     first = next(batches, None)
     if first is None:
         return Grid(name, form, 1, [], settings=settings)
-    kinds = (Mapping,) if not isinstance(first.rows[0], list | tuple) else (list, tuple)
-    checked = _all_of(kinds, itertools.chain([first], batches), f"{name}, {unit}")
+    kind = next((kind for kind in (list | tuple, str) if isinstance(first.rows[0], kind)), Mapping)
+    checked = _all_of(kind, itertools.chain([first], batches), f"{name}, {unit}")
     first = next(checked)
-    if kinds == (Mapping,):
-        batches = itertools.chain([first], checked)
+    batches = itertools.chain([first], checked)
+    if kind is Mapping:
         return Records(name, form, _keys_of(first.rows), batches, None, unit, settings)
+    if kind is str:
+        columns = (Batch(numbers, [(text,) for text in rows]) for numbers, rows in batches)
+        return Grid(name, form, ["text"], columns, None, unit, settings)
 
     notices, top = Notices(), first.rows[0]
     names: list[str] | int = len(top)
@@ -49,15 +52,13 @@ def _keys_of(records: Sequence[Mapping[Any, Any]]) -> list[str]:
     return [str(key) for key, n in counts.items() if key in records[0] or 2 * n > len(records)]
 
 
-def _all_of(kinds: tuple[type, ...], batches: Iterator[Batch], where: str) -> Iterator[Batch]:
+def _all_of(kind: Any, batches: Iterator[Batch], where: str) -> Iterator[Batch]:
     for batch in batches:
-        if not all(issubclass(kind, kinds) for kind in set(map(type, batch.rows))):
-            number, record = next(
-                p for p in zip(*batch, strict=True) if not isinstance(p[1], kinds)
-            )
-            wanted = "an object" if kinds == (Mapping,) else "a list, as the first is"
+        if not all(issubclass(found, kind) for found in set(map(type, batch.rows))):
+            index = next(n for n, row in enumerate(batch.rows) if not isinstance(row, kind))
+            wanted = "an object" if kind is Mapping else "of the same kind as the first"
             raise UsageError(
-                f"{where} {number}: the record is {quoted(record)}, and not {wanted}. Write each "
-                'example as {"inputs": "...", "targets": "..."}.'
+                f"{where} {batch.numbers[index]}: the record is {quoted(batch.rows[index])}, and "
+                f'not {wanted}. Write each example as {{"inputs": "...", "targets": "..."}}.'
             )
         yield batch

@@ -1,0 +1,181 @@
+"""Chooses among the templates that a model was trained with, and fits them to new data."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from mtf_model.data.files.choice import choose, default_columns, inputs_column
+from mtf_model.data.files.formats import PlainText, open_table, parts_of
+from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.table import Column, Table
+from mtf_model.data.files.templates import Template
+from mtf_model.errors import UsageError, suggestion
+from mtf_model.system.quoting import quoted
+
+
+class Templates(NamedTuple):
+    """How one source's text was made.
+
+    Attributes:
+        column: With no `template`, the inputs' column, which tells the source from its mixture's.
+    """
+
+    template: str | None = None
+    target_template: str | None = None
+    column: str | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The columns that data of this source has."""
+        parsed = (Template.parse(text) for text in self[:2] if text)
+        names = [name for template in parsed for name in template.names]
+        return tuple(dict.fromkeys([*names, self.column] if self.column else names))
+
+
+Saved = Mapping[str, Templates]  # By the name of the task, or of each source in a mixture.
+
+
+def templates_of(source: Any, reading: Reading) -> Templates:
+    """Returns what to save for a source that is trained on."""
+    inputs = None if reading.template else choose(_first_table(source, reading), reading).inputs
+    column = inputs.columns[0].name if inputs else None
+    return Templates(reading.template or None, reading.target_template or None, column)
+
+
+def options_for(saved: Saved, reading: Reading, name: str | None = None) -> dict[str, Templates]:
+    """Returns the templates that may apply, with those of `reading` in place of the saved ones.
+
+    `reading.template` may name a source, and so may `name`, which is that of the data's own task.
+    """
+    given, target = reading.template, reading.target_template
+    if given and saved and "{" not in given:
+        if given not in saved:
+            raise UsageError(
+                f"template={quoted(given)} has no column between braces, and the model has no "
+                f"template of that name.{suggestion(given, saved)} It has {_listed(saved)}."
+            )
+        name, given = given, None
+    if not saved or given == "":
+        return {"": Templates(given or None, target or None)}
+    return {
+        key: Templates(
+            given or own.template,
+            own.target_template if target is None else target or None,
+            own.column if given is None else None,
+        )
+        for key, own in saved.items()
+        if key == name or name not in saved
+    }
+
+
+def options_for_inputs(saved: Saved, template: str | None) -> dict[str, Templates]:
+    """As `options_for`, where there are only inputs. A source that had none is left out."""
+    options = options_for(saved, Reading(template=template, target_template=""))
+    return {key: option for key, option in options.items() if option.names} or {"": Templates()}
+
+
+def pick(options: Saved, table: Table | None) -> Templates:
+    """Returns the only option, or the one whose columns a table has. None stands for bare texts."""
+    if found := _agreed(options) or (table and fitting(options, table)):
+        return found
+    what = f"The columns of {table.name} do" if table else "A text alone does"
+    raise UsageError(
+        f"{what} not say which of the model's templates applies. It has {_listed(options)}. Choose "
+        f"one by name, as in --template {next(iter(options))} (in Python, template=), or turn them "
+        "off with --no_template (template=False)."
+    )
+
+
+def fitting(options: Saved, table: Table) -> Templates | None:
+    """Returns the option that uses the most of a table's columns, unless that leaves a doubt."""
+    if isinstance(table, PlainText):
+        return None
+    used = {
+        key: set(option.names)
+        for key, option in options.items()
+        if option.names
+        and table.has_all(option.names)
+        and not (table.has_names and all(map(str.isdecimal, option.names)))
+    }
+    widest = [key for key, names in used.items() if not any(names < n for n in used.values())]
+    return _agreed({key: options[key] for key in widest})
+
+
+def with_saved(
+    source: Any,
+    reading: Reading,
+    saved: Saved,
+    name: str | None = None,
+    only_if_named: bool = False,
+) -> Reading:
+    """Returns settings that state both templates, so that applying `saved` again changes nothing.
+
+    A one-column template takes whichever column holds its side. With `only_if_named`, a template
+    applies only to data that has its very columns.
+    """
+    options = options_for(saved, reading, name)
+    bare = dataclasses.replace(reading, template="", target_template="")
+    as_given = (reading.template or None, reading.target_template or None)
+    if all(option[:2] == as_given for option in options.values()):
+        return _stating(bare, *as_given)
+    table = _first_table(source, bare, options)
+    chosen = (fitting(options, table) or Templates()) if only_if_named else pick(options, table)
+    named = [table.column(column) for column in reading.columns or ()]
+    inputs, targets = named if len(named) == 2 else (None, None)
+
+    template, target_template = chosen[:2]
+    if template and template != reading.template:
+        fitted = fit(Template.parse(template), table, inputs)
+        is_targets_alone = len(table.names) == 1 and not table.nested
+        is_named_alone = len(named) == 1 and list(map(table.find, fitted.names)) == named
+        template = None if is_targets_alone or is_named_alone else str(fitted)
+    if target_template and target_template != reading.target_template:
+        target_template = str(fit(Template.parse(target_template), table, targets, True))
+    return _stating(bare, template, target_template)
+
+
+def fit(
+    template: Template, table: Table, column: Column | None, is_for_targets: bool = False
+) -> Template:
+    """Returns a saved template in terms of a table's columns. `column` is the user's choice."""
+    if len(template.names) > 1:
+        if lacking := [name for name in template.names if not table.find(name)]:
+            raise UsageError(
+                f"The model was trained with the template {quoted(str(template))}, and "
+                f"{table.name} lacks {quoted(lacking)}. Give data with those columns, or another "
+                "--template, or turn it off with --no_template (in Python, template=False)."
+            )
+        return template
+    if column is None and table.has_all(template.names):
+        return template
+    if column is None:
+        column = default_columns(table)[-1] if is_for_targets else inputs_column(table)
+    is_usable = column.within or (table.names.count(column.name) == 1 and column.name.strip())
+    has_braces = "{" in column.name or "}" in column.name
+    return template.with_column(
+        column.name if is_usable and not has_braces else f"{column.place + 1}"
+    )
+
+
+def _stating(reading: Reading, template: str | None, target_template: str | None) -> Reading:
+    return dataclasses.replace(
+        reading, template=template or "", target_template=target_template or ""
+    )
+
+
+def _first_table(source: Any, reading: Reading, options: Saved | None = None) -> Table:
+    likely = [option.names for option in (options or {}).values()]
+    return open_table(parts_of(source)[0], reading, likely)
+
+
+def _agreed(options: Saved) -> Templates | None:
+    """Returns any of the options if all make the same text."""
+    is_one = len({option[:2] for option in options.values()}) == 1
+    return next(iter(options.values())) if is_one else None
+
+
+def _listed(saved: Saved) -> str:
+    return ", ".join(
+        f"{quoted(name)} ({' -> '.join(map(quoted, filter(None, own[:2]))) or 'no template'})"
+        for name, own in saved.items()
+    )
