@@ -7,6 +7,7 @@ import pytest
 import release_surface
 import toy
 
+pytestmark = pytest.mark.quick
 RELEASED = json.loads((toy.FIXTURES / "surface-0.1.0.json").read_text())
 GATHERING = ("VAR_POSITIONAL", "VAR_KEYWORD")
 

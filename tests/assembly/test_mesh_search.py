@@ -4,6 +4,8 @@ import pytest
 
 from mtf_model import MtfModel, UsageError
 
+pytestmark = pytest.mark.quick
+
 
 def test_auto_takes_the_least_model_parallelism_that_fits_or_names_a_larger_slice():
     def plan(topology, **options):

@@ -11,6 +11,8 @@ import toy
 import mtf_model
 from mtf_model import MtfModel, UsageError
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def files(copy_of_trained, data, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ def d_model(directory):
     return toy.weights(directory)["shared/embedding"].shape[1]
 
 
+@pytest.mark.quick
 def test_settings_rank_as_documented(untrained, tmp_path):
     file = tmp_path / "mine.gin"
     file.write_text("utils.run.batch_size = 5\n")
@@ -81,6 +82,7 @@ def test_a_preset_needs_nothing_else(preset, data, tmp_path, monkeypatch):
         ({"extra_gin_bindings": ["import no_such_module"]}, r"imports no_such_module, which fails"),
     ],
 )
+@pytest.mark.quick
 def test_a_gin_mistake_is_named(options, message):
     with pytest.raises(UsageError, match=message):
         MtfModel("unused", **options)

@@ -11,6 +11,7 @@ import toy
 
 from mtf_model import MtfModel, UsageError, register_task
 
+pytestmark = pytest.mark.quick
 HOSTILE = "=<script>alert(1)</script>"
 # The model translates each word, so it gets the last four wrong.
 ROWS = [
