@@ -8,7 +8,7 @@ from contenders import show
 from entrants import NAME, Entrants, mtf_model
 from whole_commands import output_of
 
-_EXACT_MATCH = 85.0
+_EXACT_MATCH, _EPOCHS = 85.0, 0.6
 # The recipe of scripts/check-banking77. Its rate is constant, so one run gives every shorter one.
 _RECIPE = (
     "--batch_size",
@@ -18,11 +18,14 @@ _RECIPE = (
     "--learning_rate",
     0.003,
 )
-_RECIPE_STEPS, _SAVE_EVERY = 160, 20
+_RECIPE_STEPS, _SAVE_EVERY = 120, 20
 
 
 def defaults(entrants: Entrants, data: pathlib.Path) -> None:
-    """Our time is a whole command's. The recipe's ends when it saves a good enough checkpoint."""
+    """Prints a row for each of the recipe's checkpoints, back to the last that is not good enough.
+
+    Our time is a whole command's, validation included. The recipe's ends when it saves that step.
+    """
     train, test = (data / "banking77" / name for name in ("train.csv", "test.csv"))
     ours, theirs = (entrants.folder / name for name in ("defaults", "recipe"))
 
@@ -36,17 +39,17 @@ def defaults(entrants: Entrants, data: pathlib.Path) -> None:
         flags = ("--model_dir", model_dir, "--checkpoint_step", step, "--data", test, "--json")
         return json.loads(output_of(mtf_model("eval", *flags)))["accuracy"]
 
-    entrants.model  # noqa: B018  Downloads the model, before any clock starts.
-    start = started(ours, "--validation_share", 0.05, "--epochs", 1)
+    _ = entrants.model  # Downloads the model, before any clock starts.
+    start = started(ours, "--validation_share", 0.05, "--epochs", _EPOCHS)
     our_seconds, our_match = time.time() - start, exact_match(ours, -1)
     if our_match < _EXACT_MATCH:
         raise SystemExit(f"The defaults reach {our_match:.1f}%, and not {_EXACT_MATCH}%.")
 
     start = started(theirs, *_RECIPE, "--steps", _RECIPE_STEPS, "--save_every", _SAVE_EVERY)
-    for step in range(2 * _SAVE_EVERY, _RECIPE_STEPS + 1, _SAVE_EVERY):
+    for step in range(_RECIPE_STEPS, 0, -_SAVE_EVERY):
         seconds = (theirs / f"model.ckpt-{step}.index").stat().st_mtime - start
         match = exact_match(theirs, step)
         work = f"Banking77 by default, to {our_match:.1f}%: the recipe's step {step}, {match:.1f}%"
         show(work, [our_seconds], [seconds])
-        if match >= _EXACT_MATCH:
+        if match < _EXACT_MATCH:
             return
