@@ -5,10 +5,13 @@ from typing import Any
 
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.assembly.workspace import Workspace
+from mtf_model.checkpoint.templates_file import read_templates
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
 from mtf_model.errors import UsageError, one_of
 from mtf_model.inference.decoding import Decoding, choose_decoding
 from mtf_model.system import confinement, storage
+from mtf_model.system.notices import log
+from mtf_model.system.quoting import quoted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +82,7 @@ def export(
         return path
 
     trained = directory.open(step)
+    _warn_of_templates(directory.path)
     if request.format == "stablehlo":
         from mtf_model.convert.stablehlo import export_stablehlo
 
@@ -98,3 +102,12 @@ def export(
     path, takes_ids = storage.as_path(export_dir or directory.path), request.format != "saved_model"
     decoding = request.decoding(spec)
     return export_saved_model(directory, spec, step, path, decoding, request.with_score, takes_ids)
+
+
+def _warn_of_templates(directory: str) -> None:
+    templates = dict.fromkeys(own.template for own in read_templates(directory).values())
+    if shown := ", ".join(quoted(template) for template in templates if template):
+        log.warning(
+            f"The model was trained on inputs made with a template: {shown}. An export takes "
+            "whole texts, so apply that yourself."
+        )

@@ -1,0 +1,22 @@
+"""An export holds no templates, and says so."""
+
+import json
+import shutil
+
+from mtf_model import MtfModel
+
+
+def test_an_export_names_the_templates_to_apply(untrained, notices, tmp_path):
+    directory = shutil.copytree(untrained, tmp_path / "model")
+
+    def export(name):
+        notices.clear()
+        MtfModel(directory).export(tmp_path / name, format="huggingface")
+        return [line for line in notices if "template" in line]
+
+    assert export("plain") == []
+    saved = {"toy": {"template": "translate: {text}"}, "other": {"column": "inputs"}}
+    (directory / "mtf_model.templates.json").write_text(json.dumps(saved))
+    (notice,) = export("templated")
+    assert "'translate: {text}'" in notice
+    assert "yourself" in notice
