@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import pathlib
@@ -17,6 +18,13 @@ import mtf_model
 from mtf_model import cli
 
 SHARED = pathlib.Path(__file__).resolve().parents[2] / "shared"
+# These start first, so that no worker is left with one of them when the others have finished.
+SLOWEST_FILES = (
+    *("test_examples.py", "test_references.py", "test_meshes.py", "test_layers.py"),
+    *("test_fast_decoding.py", "test_stablehlo.py", "test_hosts.py", "test_long_runs.py"),
+    *("test_memory_options.py", "test_repeated_blocks.py", "test_lowering_rules.py"),
+    *("test_compat.py", "test_pipelines.py", "test_training.py", "test_gpt2.py"),
+)
 
 
 def pytest_addoption(parser):
@@ -35,7 +43,13 @@ def pytest_collection_modifyitems(config, items):
         return bool(item.get_closest_marker("quick")) or not config.getoption("--quick")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    places = {name: place for place, name in enumerate(SLOWEST_FILES)}
+    items[:] = sorted(filter(is_wanted, items), key=lambda i: places.get(i.path.name, len(places)))
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from searching the libraries' own objects again and again."""
+    gc.freeze()
 
 
 def require(is_there, reason):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import toy
 
 from mtf_model import MtfModel
@@ -62,6 +63,7 @@ def test_an_old_script_with_tensorflow_1_behaviour_runs_on_both_runtimes(trained
     np.testing.assert_allclose(toy.logged(tmp_path / "slanted", "learning_rate"), rates, 1e-5)
 
 
+@pytest.mark.quick
 def test_no_two_locked_packages_ship_one_file():
     lock = (toy.ROOT / "requirements" / "lock.txt").read_text()
     owners = {}

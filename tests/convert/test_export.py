@@ -130,6 +130,7 @@ def test_a_model_that_is_not_a_standard_t5_is_not_exported_as_one(binding, messa
         model.export(format="huggingface")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["unigram", "bpe", "word", "char"])
 @pytest.mark.parametrize("byte_fallback", [False, True])
 def test_tokenizer_json_gives_the_ids_of_sentencepiece(kind, byte_fallback, tmp_path):
@@ -165,6 +166,7 @@ def test_gpt2s_tokenizer_goes_with_an_export_in_the_models_own_ids():
     assert exported.encode('!"<|endoftext|>').ids[-1] == 1
 
 
+@pytest.mark.quick
 def test_an_export_tells_transformers_how_long_an_output_may_be(untrained, tmp_path):
     folder = MtfModel(untrained, sequence_length=40).export(tmp_path / "out", format="huggingface")
     assert json.loads(pathlib.Path(folder, "generation_config.json").read_text()) == {

@@ -18,6 +18,7 @@ from mtf_model.runtime.xla.compiling import compile_inference
 from mtf_model.runtime.xla.placement import Placement
 
 
+@pytest.mark.quick
 def test_t5_small_has_its_published_size_and_arithmetic(command):
     flags = (
         "plan",

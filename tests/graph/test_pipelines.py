@@ -102,6 +102,7 @@ def lm(data, blocks, **options):
     return toy.model("unused", data, [f"num_layers = {blocks}"], model_type="lm", **options)
 
 
+@pytest.mark.quick
 def test_24_layers_on_4_stages(data):
     plan = lm(data, 24, pipeline_stages=4, microbatches=8, batch_size=8).plan()
     assert max(stage["parameters"] for stage in plan["stages"]) <= 0.35 * plan["parameters"]
@@ -139,6 +140,7 @@ def test_a_pipeline_compiles_for_a_tpu(command):
     assert plan["bytes_per_device"] == max(stage["bytes_per_device"] for stage in plan["stages"])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("partition", "sizes"),
     [
@@ -154,6 +156,7 @@ def test_partitions(partition, sizes, data):
     assert [len(stage["layers"]) for stage in stages] == sizes
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -113,6 +113,7 @@ def formula(weights):
     return jnp.sum(nats * (LABELS > 0)) / np.sum(LABELS > 0), logits
 
 
+@pytest.mark.quick
 def test_tied_layers_tuples_and_a_mask_follow_their_formula(tmp_path):
     def model(**settings):
         dims = ["length"]
@@ -134,6 +135,7 @@ def test_tied_layers_tuples_and_a_mask_follow_their_formula(tmp_path):
     assert pipelined.eval(IDS, LABELS)["loss"] == pytest.approx(float(loss), abs=1e-5)
 
 
+@pytest.mark.quick
 def test_a_list_from_gin():
     gin.parse_config(
         """

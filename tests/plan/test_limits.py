@@ -9,6 +9,8 @@ from mtf_model import MtfModel, UsageError
 from mtf_model.graph import outline
 from mtf_model.plan import limits
 
+pytestmark = pytest.mark.quick
+
 HUGE = 10**12
 
 

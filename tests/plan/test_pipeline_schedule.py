@@ -1,9 +1,12 @@
 """The 1F1B schedule."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings, strategies
 
 from mtf_model.plan import pipeline_schedule
+
+pytestmark = pytest.mark.quick
 
 
 @settings(derandomize=True, deadline=None)

@@ -14,6 +14,8 @@ from mtf_model import MtfModel, UsageError
 import mesh_tensorflow as mtf  # isort: skip
 from mesh_tensorflow.transformer import utils as mtf_utils  # isort: skip
 
+pytestmark = pytest.mark.quick
+
 METHODS = ["sequences_per_batch", "tokens_per_batch", "sequences_per_replica", "tokens_per_replica"]
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 

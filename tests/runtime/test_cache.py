@@ -34,6 +34,7 @@ def test_a_change_in_a_users_layer_is_seen(sublayer, trained):
     assert score(1.0) > score(-1.0) + 1
 
 
+@pytest.mark.quick
 def test_a_program_is_traced_once_and_again_if_its_file_is_damaged(
     untrained, tmp_path, monkeypatch
 ):

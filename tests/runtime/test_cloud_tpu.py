@@ -83,6 +83,7 @@ def named(directory, tpu):
     )
 
 
+@pytest.mark.quick
 def test_a_named_tpu_is_resolved_to_its_address(api, listener, untrained):
     estimator = named(untrained, "ready").estimator()
     assert estimator.config.master == f"grpc://127.0.0.1:{listener}"

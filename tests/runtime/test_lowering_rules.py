@@ -486,6 +486,7 @@ def test_a_rule_gives_what_mesh_tensorflow_gives(name, platform, monkeypatch):
         np.testing.assert_allclose(ours, theirs, 0, allowed, equal_nan=False, err_msg=key)
 
 
+@pytest.mark.quick
 def test_every_operation_of_mesh_tensorflow_has_a_rule_and_every_rule_a_case():
     kinds = {
         k for k in vars(mtf.ops).values() if isinstance(k, type) and issubclass(k, mtf.Operation)
@@ -526,6 +527,7 @@ def beyond_xla(d):
     return [mtf.cwise(lambda x: tf.strings.to_number(tf.as_string(x)), [d.tensor()], name="mine")]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -56,6 +56,7 @@ def test_layout_rules_of_ones_own_split_what_they_name_and_nothing_else(data):
     assert not {"32,64", "128,32", "64,16"} & parameters
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("runtime", ["xla", long("estimator")])
 def test_layout_rules_of_ones_own_train_as_one_device_does(runtime, five_steps):
     split = five_steps("lm", DROPOUT, runtime=runtime, **OWN_LAYOUT)

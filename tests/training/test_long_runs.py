@@ -53,6 +53,7 @@ def test_killing_a_trainer_changes_nothing():
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "no data", "no index"])
 def test_a_damaged_checkpoint_is_set_aside(damage, run, undisturbed, data, command):
     (shard,) = run.glob("model.ckpt-12.data*")
@@ -158,6 +159,7 @@ def test_a_newer_format_is_refused(run):
         MtfModel(run).generate("red")
 
 
+@pytest.mark.quick
 def test_a_format_1_directory_opens_and_resumes(data, tmp_path):
     fixture = ROOT / "tests" / "fixtures" / "format-1"
     run = shutil.copytree(fixture / "model", tmp_path / "run")
@@ -207,6 +209,7 @@ def test_a_mixture_with_a_dataset_fn_resumes_exactly(undisturbed, data, tmp_path
     assert any(line.startswith("Replaying") for line in notices)
 
 
+@pytest.mark.quick
 def test_tensorboard_and_the_report_carry_what_was_logged(undisturbed):
     (events,) = undisturbed.glob("events.*")
     found = collections.defaultdict(list)

@@ -33,7 +33,9 @@ def test_the_runtimes_train_alike_and_continue_each_others_checkpoints(untrained
         toy.assert_close(toy.weights(mixed), toy.weights(tmp_path / "xla"), 1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["lm", "delimited_lm", "aligned"])
+@pytest.mark.parametrize(
+    "model_type", [pytest.param("lm", marks=pytest.mark.quick), "delimited_lm", "aligned"]
+)
 def test_the_runtimes_agree_on_single_stack_models_from_one_seed(model_type, data, tmp_path):
     for runtime in ("xla", "estimator"):
         options = {"model_type": model_type, "runtime": runtime, "seed": 7}
@@ -43,13 +45,15 @@ def test_the_runtimes_agree_on_single_stack_models_from_one_seed(model_type, dat
     toy.assert_close(toy.weights(tmp_path / "estimator"), toy.weights(tmp_path / "xla"), 1e-4)
 
 
+@pytest.mark.quick
 def test_the_logged_loss_is_nats_per_real_token_however_rows_are_packed(untrained, tmp_path):
     rows = [row for row in toy.TRAIN if row[0].count(" ") == 1][:7]
     task = toy.task(tmp_path, rows)
     scores, _ = MtfModel(untrained).score(*zip(*rows, strict=True))
     tokens = sum(len(targets.split()) + 1 for _, targets in rows)
     # Three rows hold the seven examples, so the first batch is exactly one epoch.
-    MtfModel(tmp_path / "run", batch_size=3).finetune(task, 1, untrained)
+    model = MtfModel(tmp_path / "run", batch_size=3, sequence_length=toy.LENGTHS)
+    model.finetune(task, 1, untrained)
     assert toy.logged(tmp_path / "run", "examples") == [7]
     assert toy.logged(tmp_path / "run", "loss") == pytest.approx([-sum(scores) / tokens], abs=1e-5)
 
