@@ -78,6 +78,12 @@ class Run:
         self._directory, self._spec, self._start = directory, spec, start
         self._templates = templates
         spec.plan.check_devices(hosts.count())
+        if (earlier := start.record.get("loss_fn")) and spec.settings.loss_fn is None:
+            raise UsageError(
+                f"{directory.path} was trained with loss_fn={earlier}, which gin does not know and "
+                "so could not save. Give it again, or to change the objective give "
+                "mtf_model.graph.objectives.cross_entropy.cross_entropy."
+            )
         self._is_surveyed = True
         given = spec.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
@@ -180,6 +186,8 @@ class Run:
             "seed": self._seed,
             **noted,
         }
+        if loss_fn := self._spec.settings.loss_fn:
+            record["loss_fn"] = getattr(loss_fn, "__name__", type(loss_fn).__name__)
         return RunFacts(start.step, last_step, training_flops(built), record)
 
     def _supervised(

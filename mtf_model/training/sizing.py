@@ -11,6 +11,8 @@ from mtf_model.plan.batch import Lengths
 
 # Attention costs little in a row this short, so no example is cut to save less than that.
 _CHEAP_LENGTH = 128
+# A side may grow to this to balance the other. Beyond it, attention costs more than padding does.
+_BALANCING_LENGTH = 256
 # A length has room for twice this quantile of the examples. Longer ones are outliers.
 _QUANTILE = 0.99
 _MOST_EXAMPLES_A_STEP, _FEWEST_EXAMPLES_A_STEP = 64, 8
@@ -41,7 +43,7 @@ class Sizes:
         examples = max(needed[side] / means[side] for side in self._sides)
         lengths = ceiling.as_dict()
         for side in self._sides:
-            wanted = max(needed[side], min(examples * means[side], _CHEAP_LENGTH))
+            wanted = max(needed[side], min(examples * means[side], _BALANCING_LENGTH))
             lengths[side] = min(lengths[side], math.ceil(round(wanted) / unit) * unit)
         return Lengths(**lengths)
 

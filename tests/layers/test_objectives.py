@@ -119,6 +119,12 @@ def test_a_resumed_run_remembers_its_objective_and_a_new_run_does_not(task, tmp_
     assert "MtfModel" not in (tmp_path / "next" / "operative_config.gin").read_text()
 
 
+def test_a_run_does_not_resume_without_the_objective_that_it_could_not_save(task, tmp_path):
+    bigram_model(tmp_path, loss_fn=two_passes).train(task, 0)
+    with pytest.raises(UsageError, match="was trained with loss_fn=two_passes"):
+        bigram_model(tmp_path).train(task, 1)
+
+
 def two_passes(batch):
     """The mean nats, from one pass for the rows that start with "a" and one for the rest."""
 
