@@ -7,6 +7,7 @@ import tempfile
 
 import calls
 import defaults
+import large_data
 import scoring_work
 import starting
 import whole_commands
@@ -23,6 +24,8 @@ _CALLS = (
 _COMMANDS = (
     starting.first_step,
     scoring_work.scoring,
+    large_data.million_rows,
+    large_data.ten_million_rows,
     whole_commands.finetune,
     defaults.defaults,
     whole_commands.translate,
