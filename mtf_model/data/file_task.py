@@ -1,14 +1,20 @@
-"""A task made of data files."""
+"""A task made of data files, or of rows in Python."""
 
 import contextlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.files.columns import Example
-from mtf_model.data.files.examples import Files, paths_in, read_examples
+from mtf_model.data.files.examples import (
+    describe,
+    is_in_memory,
+    paths_in,
+    read_examples,
+    rereadable,
+)
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.holdout import Holdout, Notices, parse_holdout
 from mtf_model.data.metrics import Metric, parse_metrics
@@ -25,12 +31,16 @@ class FileTask:
 
     It has what `MtfModel` reads of a `seqio.Task`, so that a command which is given files need not
     wait for seqio to load. `SeqioFileTask` adds the rest.
+
+    Attributes:
+        files: Each split's paths or rows. A split that is held out has those of "train".
+        sides: The features of its examples: "inputs", if they have them, and "targets".
     """
 
     def __init__(
         self,
         name: str,
-        files: Mapping[str, Files],
+        files: Mapping[str, Any],
         reading: Reading,
         metrics: Any,
         vocabularies: Vocabularies | None,
@@ -38,21 +48,24 @@ class FileTask:
         holdout: Holdout | None = None,
     ) -> None:
         self.objective = objective and one_of("objective", objective, OBJECTIVES)
-        self.files = dict(files)
+        self._name = name
         self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
+        self.metrics = parse_metrics(metrics)
         self._told: set[tuple[int, str]] = set()
+        if holdout and ("validation" in files or "train" not in files):
+            raise UsageError(
+                f"validation_share={holdout.share} takes the validation rows of {name!r} from its "
+                "training data. Give training data, and no validation data."
+            )
+        copies: dict[int, Any] = {}  # Two splits may be given one generator.
+        for split, data in files.items():
+            if id(data) not in copies:
+                copies[id(data)] = _kept(data, f"The {split} rows of {name!r}")
+        self.files = {split: copies[id(data)] for split, data in files.items()}
         if holdout:
-            if "validation" in files or "train" not in files:
-                raise UsageError(
-                    f"validation_share={holdout.share} takes the validation rows of {name!r} from "
-                    "its training data. Give training data, and no validation data."
-                )
             self.files["validation"] = self.files["train"]
         # Reading one example now reports a missing file or column where the task is defined.
-        with_inputs = {
-            split: next(read_examples(self.files[split], reading, [])).inputs is not None
-            for split in files
-        }
+        with_inputs = {split: next(self._all(split, [])).inputs is not None for split in files}
         if len(set(with_inputs.values())) > 1:
             raise UsageError(
                 f"The splits of {name!r} differ in whether they have inputs ({with_inputs}). Give "
@@ -63,9 +76,7 @@ class FileTask:
                 f"objective={objective!r} makes inputs and targets from plain text, and {name!r} "
                 "has two columns. Choose one with --columns."
             )
-        self._name = name
         self.sides = ["inputs", "targets"] if any(with_inputs.values()) else ["targets"]
-        self.metrics = parse_metrics(metrics)
 
     @property
     def name(self) -> str:
@@ -106,12 +117,23 @@ class FileTask:
         yield from self.read(split, notices)
         self.tell(notices)
 
-    def read(self, split: str, notices: Notices) -> Iterator[Example]:
-        """Yields a split's examples, and leaves in `notices` what there is to say about them."""
-        examples = read_examples(self.files[split], self.reading, notices)
+    def read(
+        self, split: str, notices: Notices, left_out: Callable[[Example], None] | None = None
+    ) -> Iterator[Example]:
+        """Yields a split's examples, and leaves in `notices` what there is to say about them.
+
+        `left_out` is called with each row that the holdout puts on its other side.
+        """
+        examples = self._all(split, notices)
         if not self.holdout or split == "test":
             return examples
-        return self.holdout.split(examples, split == "validation", self.describe("train"), notices)
+        source = self.describe("train")
+        return self.holdout.split(examples, split == "validation", source, notices, left_out)
+
+    def _all(self, split: str, notices: Notices) -> Iterator[Example]:
+        """Yields all the rows of a split's data, with columns matched to the training data's."""
+        data, train = self.files[split], self.files.get("train")
+        return read_examples(data, self.reading, notices, like=None if train is data else train)
 
     def tell(self, notices: Notices) -> None:
         """Logs the notices that are new, since one command may read a file several times."""
@@ -122,12 +144,24 @@ class FileTask:
 
     def describe(self, split: str) -> str:
         """Returns what to call a split in a message."""
-        files = self.files[split]
-        name = ", ".join(map(str, files)) if isinstance(files, list | tuple) else str(files)
-        return f"the held-out rows of {name}" if self.holdout and split == "validation" else name
+        if self.holdout and split == "validation":
+            return f"the held-out part of {self.describe('train')}"
+        data = self.files[split]
+        return f"the {split} data of {self.name!r}" if is_in_memory(data) else describe(data)
 
     def num_input_examples(self, split: str) -> int:
         return sum(1 for _ in self.examples(split))
+
+
+def _kept(data: Any, name: str) -> Any:
+    """Returns data in a form that can be read in every epoch, which a generator is not."""
+    kept = rereadable(data)
+    if kept is not data and not any(True for _ in kept):
+        raise UsageError(
+            f"{name} come from a generator that yields nothing, as one does once it has been read. "
+            "Make it again, or give the function that makes it."
+        )
+    return kept
 
 
 def all_answers(text: Any, example: Any = None, is_target: bool = False) -> Any:
@@ -146,9 +180,9 @@ def check_name(name: Any) -> None:
 
 def register_task(
     name: str,
-    train: Files | None = None,
-    validation: Files | None = None,
-    test: Files | None = None,
+    train: Any = None,
+    validation: Any = None,
+    test: Any = None,
     *,
     columns: Any = None,
     metrics: Any = "accuracy",
@@ -162,16 +196,17 @@ def register_task(
     validation_share: float | None = None,
     validation_seed: int | None = None,
 ) -> "SeqioFileTask":
-    """Makes a seqio task from CSV, TSV, JSON or text files. A second call for a name replaces it.
+    """Makes a seqio task from data files or rows. A second call for a name replaces it.
 
     Args:
         name: What `MtfModel`'s methods and seqio mixtures call the task.
-        train: A path, a glob or a list of them; or a tuple of two parallel text files.
+        train: A path, a glob or a list of them, or a tuple of two parallel text files; or rows:
+            a list of pairs or dicts, a generator, a DataFrame or a Hugging Face dataset.
         validation: The same, for the split that `eval` takes by default.
         test: The same, for the split "test".
         columns: The names or numbers of the inputs' and targets' columns, or the targets' alone.
-            The default is `inputs` and `targets`, or else the two columns of a two-column file.
-        metrics: Names of t5's metrics, such as "bleu" and "rouge", or seqio metric functions.
+            By default they are found from the columns' names and contents.
+        metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions.
         vocabulary: As for `MtfModel`. By default the task takes the model's.
         objective: To pre-train on plain text: "span_corruption", "prefix_lm" or "lm".
         template: Makes the inputs from columns, as in "question: {text}".

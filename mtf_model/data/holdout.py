@@ -3,16 +3,16 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from mtf_model.data.files.columns import Example
+from mtf_model.data.files.table import Notice
 from mtf_model.errors import UsageError, is_number
 from mtf_model.plan import checks
 from mtf_model.system.notices import counted
 
-# Arguments for `log.log`, as `read_examples` collects them.
-Notices = list[tuple[int, str]]
+Notices = list[Notice]
 
 _HASH_BYTES = 8
 
@@ -30,9 +30,17 @@ class Holdout:
     seed: int = 0
 
     def split(
-        self, examples: Iterable[Example], held_out: bool, source: str, notices: Notices
+        self,
+        examples: Iterable[Example],
+        held_out: bool,
+        source: str,
+        notices: Notices,
+        left_out: Callable[[Example], None] | None = None,
     ) -> Iterator[Example]:
-        """Yields the examples of one side, and then notes how many each side has."""
+        """Yields the examples of one side, and then notes how many each side has.
+
+        `left_out` is called with each example of the other side.
+        """
         seeded = hashlib.blake2b(f"{self.seed}\n".encode(), digest_size=_HASH_BYTES)
         bound = int(self.share * 256**_HASH_BYTES).to_bytes(_HASH_BYTES)
         total = held = 0
@@ -45,6 +53,8 @@ class Holdout:
             held += is_held
             if is_held == held_out:
                 yield example
+            elif left_out:
+                left_out(example)
         if held in (0, total):
             raise UsageError(
                 f"validation_share={self.share} holds out {'all' if held else 'none'} of the "

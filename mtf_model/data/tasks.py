@@ -18,6 +18,7 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.data.mixture_spec import SUFFIXES, mixture_of, read_mixture
+from mtf_model.data.token_cache import examples_of
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.notices import log
@@ -54,7 +55,7 @@ class TaskReader:
     ) -> Iterator[dict[str, Any]]:
         """Yields a task's records as seqio gives them, but uncut. A file's come once, in order."""
         if isinstance(task, FileTask):
-            for example in task.examples(split):
+            for example in examples_of(task, split):
                 yield {
                     **self.tokenizer.encode(example.inputs, example.targets[0]),
                     "inputs_pretokenized": example.inputs or "",

@@ -1,13 +1,17 @@
 """Finds a file task's tokens from earlier in the process or from an earlier run, or makes them."""
 
+import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import json
 import os
 import weakref
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from mtf_model.data.file_task import FileTask
+from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
 from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.token_store import TokenStore, open_tokens
@@ -20,48 +24,83 @@ from mtf_model.vocabulary.vocabularies import Vocabularies
 
 _KEPT = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
 # A new release of one of these may read a file in another way.
-_READERS = ("chardet", "clevercsv", "ijson", "openpyxl", "pyarrow")
+_READERS = ("chardet", "ijson", "openpyxl", "pyarrow")
 _LINE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
 _BLOCK_BYTES = 2**20
 
-# By task and split: the last store, with the key and the vocabularies that it was made for.
-_in_use: weakref.WeakKeyDictionary[FileTask, dict[str, tuple[str, Vocabularies, TokenStore]]]
-_in_use = weakref.WeakKeyDictionary()
+
+class _Used(NamedTuple):
+    """The last store of a split, and what it was made for."""
+
+    data_key: str
+    vocabularies: Vocabularies
+    store: TokenStore
+
+
+_in_use: weakref.WeakKeyDictionary[FileTask, dict[str, _Used]] = weakref.WeakKeyDictionary()
 
 
 def tokens_of(task: FileTask, split: str, vocabularies: Vocabularies) -> TokenStore:
     """Returns a split's tokens, as its data is now, and says how that was read."""
-    prints = [fingerprint(getattr(vocabularies, side)) for side in task.sides]
     with waiting(f"Looking for saved tokens of {task.describe(split)}"):
-        key = _key(task, split, prints)
-        used_key, used_for, store = _in_use.setdefault(task, {}).get(split, (None, None, None))
-        if used_key != key or (not all(prints) and used_for != vocabularies):
-            file = _KEPT.open(key) if all(prints) else None
+        data_key = _data_key(task, split)
+        key = _key(data_key, task, vocabularies)
+        used = _in_use.setdefault(task, {}).get(split)
+        if used and _is_for(used, data_key, task, vocabularies):
+            store: TokenStore | None = used.store
+        else:
+            file = _KEPT.open(key) if key else None
             store = open_tokens(file) if file else None
     if store is None:
         store = tokenize(task, split, vocabularies, _expected_rows(task, split))
         # Data that changed while it was read must not be kept under its old key.
-        if _key(task, split, prints, store.facts["digest"]) != key:
-            key = ""
-        elif all(prints) and (reason := _KEPT.keep(key, store.file)):
+        if _data_key(task, split, store.facts["digest"]) != data_key:
+            data_key = ""
+        elif key and (reason := _KEPT.keep(key, store.file)):
             log.info(
                 f"The tokens of {task.describe(split)} are not kept for the next run, since "
                 f"{reason}. MTF_MODEL_CACHE names the cache's folder, or is 'off'."
             )
-    _in_use[task][split] = (key, vocabularies, store)
+    _in_use[task][split] = _Used(data_key, vocabularies, store)
     task.tell([(level, text) for level, text in store.facts["notices"]])
     return store
 
 
-def _key(task: FileTask, split: str, prints: list[str | None], digest: str | None = None) -> str:
-    """Hashes all that decides a split's tokens, and the names that its notices quote.
+def examples_of(task: FileTask, split: str) -> Iterable[Example]:
+    """Returns a split's examples. Held-out ones may be known already, from tokenizing the rest."""
+    used = _in_use.get(task, {}).get("train")
+    held_out = used.store.facts["held_out"] if used and split == "validation" else None
+    if used and held_out and used.data_key == _data_key(task, "train"):
+        return [Example(inputs, tuple(targets)) for inputs, targets in held_out]
+    return task.examples(split)
+
+
+def _is_for(used: _Used, data_key: str, task: FileTask, vocabularies: Vocabularies) -> bool:
+    if key := _key(data_key, task, vocabularies):
+        return key == _key(used.data_key, task, used.vocabularies)
+    return (used.data_key, used.vocabularies) == (data_key, vocabularies)
+
+
+def _key(data_key: str, task: FileTask, vocabularies: Vocabularies) -> str | None:
+    """Returns the name of a store in the cache, or None if the vocabulary cannot be told apart."""
+    prints = [fingerprint(getattr(vocabularies, side)) for side in task.sides]
+    return _hashed(data_key, prints) if all(prints) else None
+
+
+def _data_key(task: FileTask, split: str, digest: str | None = None) -> str:
+    """Hashes all that decides a split's examples, and the names that its notices quote.
 
     Files are known by their bytes. Other rows are read for their `digest`, unless it is given.
     """
     content = _hashes_of_files(task.files[split]) or digest or _digest_of_examples(task, split)
-    versions = [cache.source_digest(), *map(_version, _READERS)]
-    reading = [task.reading.given(), repr(task.holdout), split == "test", task.describe(split)]
-    return hashlib.sha256(json.dumps([content, reading, prints, versions]).encode()).hexdigest()
+    # Another split's columns are chosen to match those of the training data.
+    first = None if split == "train" else next(task.read(split, []))
+    reading = [task.reading.given(), repr(task.holdout), split, task.describe(split)]
+    return _hashed(content, first, reading, _versions())
+
+
+def _hashed(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _hashes_of_files(data: Any) -> list[str] | None:
@@ -69,14 +108,10 @@ def _hashes_of_files(data: Any) -> list[str] | None:
     paths = paths_in(data)
     if not paths or any(p == "-" or (storage.is_local(p) and not os.path.isfile(p)) for p in paths):
         return None
-    hashes = [repr(list_files(data))]
     try:
-        for path in paths:
-            with storage.open_binary(path) as file:
-                hashes.append(hashlib.file_digest(cast(Any, file), "sha256").hexdigest())
+        return [repr(list_files(data)), *map(cache.file_digest, paths)]
     except OSError:
         return None
-    return hashes
 
 
 def _digest_of_examples(task: FileTask, split: str) -> str:
@@ -86,11 +121,13 @@ def _digest_of_examples(task: FileTask, split: str) -> str:
     return str(digest)
 
 
-def _version(library: str) -> str | None:
-    try:
-        return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+@functools.cache
+def _versions() -> list[str]:
+    versions = [cache.source_digest()]
+    for library in _READERS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{library} {importlib.metadata.version(library)}")
+    return versions
 
 
 def _expected_rows(task: FileTask, split: str) -> int | None:

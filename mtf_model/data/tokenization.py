@@ -28,21 +28,43 @@ _ROWS_AT_A_TIME = 64
 _CHARACTERS_OF_A_ROW = 32
 # One thread reads the rows, and it cannot keep more than these busy.
 _MOST_THREADS = 16
+_MOST_HELD_OUT_CHARACTERS = 2**23
+
+
+class _FewExamples:
+    """Collects examples, but keeps none once they come to more than fits easily in memory."""
+
+    def __init__(self) -> None:
+        self.examples: list[Example] = []
+        self._room = _MOST_HELD_OUT_CHARACTERS
+
+    def add(self, example: Example) -> None:
+        if self._room < 0:
+            return
+        self._room -= len(example.inputs or "") + sum(map(len, example.targets))
+        self._room -= _CHARACTERS_OF_A_ROW
+        self.examples.append(example)
+        if self._room < 0:
+            self.examples.clear()
 
 
 def tokenize(
     task: FileTask, split: str, vocabularies: Vocabularies, expected_rows: int | None
 ) -> TokenStore:
-    """Returns a new store. Its facts are the examples' `digest`, `notices` and `warnings`."""
+    """Returns a new store.
+
+    Its facts are the examples' `digest`, the `notices` of reading them, the `warnings` of the
+    vocabulary, and any examples that were `held_out` from them, unless those are too many.
+    """
     name = task.describe(split)
     notices: Notices = []
-    digest, coverage = ContentDigest(), Coverage()
+    digest, coverage, left_out = ContentDigest(), Coverage(), _FewExamples()
     used = [getattr(vocabularies, side) for side in task.sides]
     threads = min(cores(), _MOST_THREADS) if all(map(fingerprint, used)) else 1
 
     def submitted() -> Iterator[concurrent.futures.Future[Any]]:
         rows = 0
-        for block in blocks_of(task.read(split, notices)):
+        for block in blocks_of(task.read(split, notices, left_out.add)):
             rows += len(block)
             limits.EXAMPLES.check_total(name, rows)
             digest.add(block)
@@ -60,8 +82,12 @@ def tokenize(
             pending.extend(itertools.islice(futures, 1))
 
     def facts() -> dict[str, Any]:
-        warnings = list(coverage.warnings(name))
-        return {"digest": str(digest), "notices": notices, "warnings": warnings}
+        return {
+            "digest": str(digest),
+            "notices": notices,
+            "warnings": list(coverage.warnings(name)),
+            "held_out": left_out.examples if split == "train" else [],
+        }
 
     with (
         concurrent.futures.ThreadPoolExecutor(threads) as pool,

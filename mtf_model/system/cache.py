@@ -10,13 +10,16 @@ import hashlib
 import os
 import pathlib
 import shutil
+import time
 import uuid
-from typing import IO
+from typing import IO, Any, cast
 
 from mtf_model.system import storage
 
 # Checkpoints may need the same disk, so one entry takes no more than this share of its free space.
 _MOST_OF_FREE_SPACE = 0.25
+# A file's times can be this coarse, so they may not show a second change that soon after another.
+_SECONDS_TO_SETTLE = 3
 
 
 def folder() -> pathlib.Path | None:
@@ -35,6 +38,25 @@ def source_digest() -> str:
     for source in sorted(pathlib.Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
+
+
+def file_digest(path: str) -> str:
+    """Returns a hash of a file's bytes. A process reads a local file again only if it changes."""
+    status = os.stat(path) if storage.is_local(path) else None
+    if status is None or time.time() - status.st_ctime < _SECONDS_TO_SETTLE:
+        return _file_digest(path)
+    times = (status.st_mtime_ns, status.st_ctime_ns)
+    return _remembered_digest(path, status.st_dev, status.st_ino, status.st_size, *times)
+
+
+def _file_digest(path: str) -> str:
+    with storage.open_binary(path) as file:
+        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+
+
+@functools.lru_cache(maxsize=2**14)
+def _remembered_digest(path: str, *_status: int) -> str:
+    return _file_digest(path)
 
 
 @dataclasses.dataclass(frozen=True)

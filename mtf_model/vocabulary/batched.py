@@ -1,5 +1,6 @@
 """Encodes and decodes many texts in one call, which SentencePiece and tokenizers do off the GIL."""
 
+import functools
 import hashlib
 import importlib.metadata
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from mtf_model.compat.seqio_classes import seqio_class
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
 from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
+
+_version_of = functools.cache(importlib.metadata.version)
 
 
 def encode_all(vocabulary: Any, texts: list[str]) -> list[list[int]]:
@@ -39,7 +42,7 @@ def fingerprint(vocabulary: Any) -> str | None:
     else:
         is_bytes = type(vocabulary) in (ByteVocabulary, seqio_class("ByteVocabulary"))
         return "bytes" if is_bytes else None
-    return f"{importlib.metadata.version(library)}/{hashlib.sha256(definition).hexdigest()}"
+    return f"{_version_of(library)}/{hashlib.sha256(definition).hexdigest()}"
 
 
 def _is_sentencepiece(vocabulary: Any) -> bool:

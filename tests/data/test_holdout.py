@@ -19,6 +19,7 @@ def sides(folder, rows, **options):
     ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", [None, 5])
 def test_the_held_out_rows_are_those_of_the_documented_hash(seed, tmp_path, notices):
     def fraction(text):

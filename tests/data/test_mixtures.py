@@ -33,6 +33,7 @@ def with_rates(sources, *rates):
     return {name: {**sources[name], "rate": r} for name, r in zip(sources, rates, strict=True)}
 
 
+@pytest.mark.quick
 def test_by_size_an_epoch_has_each_example_once_in_a_new_order(sources):
     first, second = (texts(source_of(sources).epoch(number)) for number in (0, 1))
     assert sorted(first) == sorted(second) == sorted(LARGE + SMALL)

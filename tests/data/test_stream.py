@@ -3,6 +3,7 @@
 import collections
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,8 @@ from mtf_model.data.shaping import Shaper
 from mtf_model.data.source import Source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.plan.batch import Lengths
+
+pytestmark = pytest.mark.quick
 
 
 class Numbered(Source):
@@ -52,3 +55,12 @@ def test_packing_gives_every_token_once_an_epoch_from_any_position(pattern, repe
     resumed = next(stream.batches(epoch[stop].after))
     assert resumed.after == following.after
     np.testing.assert_array_equal(resumed.features["targets"], following.features["targets"])
+
+
+def test_a_position_saved_without_a_hash_of_the_text_is_still_taken_up():
+    source = Numbered([(1, 1)])
+    source.contents, source.identity, source.text_digest = "c/train", "c/train/0/True", "abc"
+    stream = Stream(source, Shaper("lm", Lengths(9, 6)), (1,))
+    released = "c/train/0/True/lm/9/6/True"
+    for saved, is_same in ((released, True), (f"{released}|abc", True), (f"{released}|x", False)):
+        assert stream.continues(saved) == stream.has_examples_of(saved) == is_same

@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,10 +17,12 @@ from streams import source_of, texts
 
 from mtf_model import UsageError, register_task
 from mtf_model.data import token_cache, tokenization
+from mtf_model.data.files.columns import Example
+from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.token_lengths import token_lengths
 from mtf_model.plan.batch import Lengths
-from mtf_model.system.cache import FileCache
+from mtf_model.system import cache
 from mtf_model.vocabulary.tokenizing import Tokenizer
 from mtf_model.vocabulary.vocabularies import open_vocabulary
 
@@ -56,6 +59,7 @@ def rows_of(path, **options):
     return sorted(texts(source_of(register_task("kept", path, **options)).epoch(0)))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("run", ["first", "second"])
 def test_the_order_and_identity_are_the_ones_that_checkpoints_record(run, path, tokenized):
     if run == "second":
@@ -181,14 +185,42 @@ def test_two_runs_may_write_one_entry_at_once(path, kept, monkeypatch):
 
 @pytest.mark.parametrize("bounds", [(25, 9), (99, 2)])
 def test_the_entry_that_was_used_longest_ago_makes_way(bounds, kept, tmp_path):
-    cache = FileCache("tokens", *bounds)
+    files = cache.FileCache("tokens", *bounds)
     (tmp_path / "ten").write_bytes(bytes(10))
     (tmp_path / "large").write_bytes(bytes(100))
     with open(tmp_path / "ten", "rb") as ten, open(tmp_path / "large", "rb") as large:
         for time, key in enumerate("ab"):
-            assert cache.keep(key, ten) is None
+            assert files.keep(key, ten) is None
             os.utime(kept / key, (time, time))
-        cache.open("a").close()
-        cache.keep("c", ten)
-        assert "over the cache's limit" in cache.keep("d", large)
+        files.open("a").close()
+        files.keep("c", ten)
+        assert "over the cache's limit" in files.keep("d", large)
     assert sorted(os.listdir(kept)) == ["a", "c"]
+
+
+@pytest.mark.parametrize(("room", "readings"), [(10**6, 0), (100, 1)])
+def test_held_out_rows_are_kept_with_the_tokens_unless_they_are_many(
+    room, readings, path, monkeypatch
+):
+    monkeypatch.setattr(tokenization, "_MOST_HELD_OUT_CHARACTERS", room)
+    rows_of(path, validation_share=0.1)
+    task = register_task("kept", path, validation_share=0.1)
+    expected = list(task.examples("validation"))
+    source_of(task)
+    with mock.patch.object(task, "read", wraps=task.read) as read:
+        assert list(token_cache.examples_of(task, "validation")) == expected
+    assert read.call_count == readings
+    toy.write_csv(path, ROWS[:100])
+    assert list(token_cache.examples_of(task, "validation")) == list(task.examples("validation"))
+
+
+def test_a_settled_file_is_hashed_again_once_it_changes(path, monkeypatch):
+    monkeypatch.setattr(cache, "_SECONDS_TO_SETTLE", -1)
+    for rows in (ROWS, ROWS[:5]):
+        toy.write_csv(path, rows)
+        assert cache.file_digest(str(path)) == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_the_digest_is_of_each_row_as_json():
+    examples = [Example(None, ("é\n",)), Example("", ("a", '"]], ["')), Example("😀\\", ("",))]
+    assert ContentDigest().add(examples).decode() == "".join(map(json.dumps, examples))

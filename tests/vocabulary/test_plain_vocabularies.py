@@ -9,6 +9,8 @@ import toy
 import mtf_model
 from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("kind", ["bytes", "reversed", "ascending"])
 def test_a_directorys_vocabulary_agrees_with_seqios(kind, data):

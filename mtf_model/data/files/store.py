@@ -12,12 +12,6 @@ from mtf_model.data.files.columns import Example
 from mtf_model.system.temporary import temporary_copy
 
 
-def _record(example: Example) -> str:
-    """Returns `json.dumps([inputs, targets])`, in a fifth of the time."""
-    inputs = "null" if example.inputs is None else quoted(example.inputs)
-    return f"[{inputs}, [{', '.join(map(quoted, example.targets))}]]"
-
-
 class ContentDigest:
     """A hash of examples in order, whatever they came from. Checkpoints hold it, so it is fixed."""
 
@@ -25,8 +19,15 @@ class ContentDigest:
         self._hash = hashlib.sha256()
 
     def add(self, examples: Iterable[Example]) -> bytes:
-        """Takes in more examples, and returns their records."""
-        records = "".join(map(_record, examples)).encode()
+        """Takes in more examples, and returns `json.dumps([inputs, targets])` of each, joined."""
+        # Written out, since a call of `json.dumps` for each row takes several times as long.
+        records = "".join(
+            [
+                f"[{'null' if inputs is None else quoted(inputs)}, "
+                f"[{quoted(targets[0]) if len(targets) == 1 else ', '.join(map(quoted, targets))}]]"
+                for inputs, targets in examples
+            ]
+        ).encode()
         self._hash.update(records)
         return records
 
