@@ -14,6 +14,7 @@ from mtf_model.config import search_path, selectors
 from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
 from mtf_model.data.files.reading import Reading
+from mtf_model.data.holdout import parse_holdout
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, generation, prediction_files, scoring, templating
 from mtf_model.inference.decoding import choose_decoding
@@ -264,11 +265,14 @@ class MtfModel:
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
+        validation_share: float | None = None,
+        validation_seed: int | None = None,
     ) -> list[str]:
         """Writes an answer to `<output_file>-<step>` for each line or row of `input_file`.
 
         An `output_file` that ends in .csv or .jsonl gets each row's columns beside its answer.
-        `columns`, `header`, `delimiter` and `encoding` are as for `register_task`.
+        `columns`, `header`, `delimiter` and `encoding` are as for `register_task`. With its
+        `validation_share` and `validation_seed`, only the held-out rows are answered.
         `checkpoint_steps` is as for `eval`, and the rest as for `generate`.
         `sentencepiece_model_path` is the older name of `vocabulary`.
 
@@ -291,6 +295,7 @@ class MtfModel:
             output_file,
             checkpoint_steps,
             reading,
+            parse_holdout(validation_share, validation_seed),
             vocabulary,
             generate,
         )

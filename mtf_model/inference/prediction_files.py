@@ -8,12 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mtf_model.checkpoint.templates_file import read_templates
+from mtf_model.data.files.columns import Example
 from mtf_model.data.files.formats import BINARY, JSON_LINES
 from mtf_model.data.files.json_records import Number
 from mtf_model.data.files.prompts import Prompts, read_prompts
 from mtf_model.data.files.reading import Reading
+from mtf_model.data.holdout import Holdout, Notices
 from mtf_model.errors import UsageError
 from mtf_model.system import spreadsheets, storage, strict_json, text
+from mtf_model.system.notices import log
 
 if TYPE_CHECKING:  # It loads TensorFlow, and the command reads its file before that.
     from mtf_model.assembly.workspace import Workspace
@@ -25,12 +28,13 @@ def predict(
     output_file: storage.PathLike,
     steps: Any,
     reading: Reading,
+    holdout: Holdout | None,
     vocabulary: Any,
     generate: Callable[..., Sequence[Any]],
 ) -> list[str]:
     """Writes `<output_file>-<step>` for each checkpoint. `generate` is `MtfModel.generate`."""
     name, paths = storage.as_path(output_file), []
-    prompts = open_inputs(workspace.directory.path, input_file, name, reading)
+    prompts = open_inputs(workspace.directory.path, input_file, name, reading, holdout)
     for step in workspace.directory.select(steps):
         paths.append(f"{name}-{step}")
         text.check_writable(paths[-1])
@@ -41,7 +45,11 @@ def predict(
 
 
 def open_inputs(
-    directory: str, input_file: storage.PathLike, output_file: str | None, reading: Reading
+    directory: str,
+    input_file: storage.PathLike,
+    output_file: str | None,
+    reading: Reading,
+    holdout: Holdout | None,
 ) -> Prompts:
     """Reads the inputs with the model's template, once the output's format is seen to be known."""
     if output_file and _suffix(output_file) in BINARY:
@@ -50,7 +58,18 @@ def open_inputs(
             "which a spreadsheet opens, or in .jsonl or .txt."
         )
     saved = {} if reading.template == "" else read_templates(directory)
-    return read_prompts(input_file, reading, saved)
+    prompts = read_prompts(input_file, reading, saved)
+    return _held_out(prompts, holdout, storage.as_path(input_file)) if holdout else prompts
+
+
+def _held_out(prompts: Prompts, holdout: Holdout, name: str) -> Prompts:
+    """Returns the rows that a run with this `validation_share` did not train on."""
+    notices: Notices = []
+    numbered = (Example(inputs, (str(place),)) for place, inputs in enumerate(prompts.texts))
+    places = [int(example.targets[0]) for example in holdout.split(numbered, True, name, notices)]
+    for notice in notices:
+        log.log(*notice)
+    return prompts.only(places)
 
 
 def lines_of(answers: Sequence[Any], is_ranked: bool = False) -> list[str]:

@@ -180,5 +180,6 @@ def test_files_stream(name, tmp_path):
     ],
 )
 def test_the_published_data_sets_are_read_whole(files, flags, count, shared, command):
-    status, output, _ = command("data", files.format(shared / "data"), *flags)
+    status, output, errors = command("data", files.format(shared / "data"), *flags)
     assert (status, len(output.splitlines())) == (0, count)
+    assert "warning" not in errors

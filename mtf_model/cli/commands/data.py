@@ -5,24 +5,33 @@ from argparse import ArgumentParser, Namespace
 from mtf_model.cli import (
     data_flags,
     streams,
+    task_flags,
 )
 from mtf_model.data.files.columns import Example
-from mtf_model.data.files.examples import read_examples
+from mtf_model.data.files.examples import describe, read_examples
+from mtf_model.data.holdout import Notices, parse_holdout
 from mtf_model.system import strict_json
+from mtf_model.system.notices import log
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help=data_flags.DATA_HELP)
     data_flags.add_reading(parser, has_model=False)
+    task_flags.add_holdout(parser)
 
 
 def run(flags: Namespace) -> None:
     streams.require_output()
+    holdout = parse_holdout(flags.validation_share, flags.validation_seed)
     examples = read_examples(flags.files, data_flags.reading_of(flags))
+    notices: Notices = []
+    shown = holdout.split(examples, True, describe(flags.files), notices) if holdout else examples
     try:
-        streams.write_lines(map(_as_json, examples))
+        streams.write_lines(map(_as_json, shown))
     except BrokenPipeError as error:
         examples.throw(error)  # It says how it has read the file so far, and raises this again.
+    for notice in notices:
+        log.log(*notice)
 
 
 def _as_json(example: Example) -> str:

@@ -8,7 +8,9 @@ from mtf_model.cli import (
     model_flags,
     output,
     streams,
+    task_flags,
 )
+from mtf_model.data.holdout import parse_holdout
 from mtf_model.inference import prediction_files
 from mtf_model.system import storage, text
 
@@ -17,14 +19,17 @@ def add_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory(parser)
     parser.add_argument("--input_file", required=True, metavar="FILE", help="- for standard input")
     output.add_output_file(parser, "A .csv or .jsonl file gets each row's columns too. ")
-    data_flags.add_reading(parser.add_argument_group("data"), has_targets=False)
+    group = parser.add_argument_group("data")
+    data_flags.add_reading(group, has_targets=False)
+    task_flags.add_holdout(group)
     decoding_flags.add_decoding(parser, *decoding_flags.NAMES)
     model_flags.add_inference(parser)
 
 
 def run(flags: Namespace) -> None:
+    holdout = parse_holdout(flags.validation_share, flags.validation_seed)
     prompts = prediction_files.open_inputs(
-        flags.model_dir, flags.input_file, flags.output_file, data_flags.reading_of(flags)
+        flags.model_dir, flags.input_file, flags.output_file, data_flags.reading_of(flags), holdout
     )
     model = output.open_for_output(flags, [storage.as_path(flags.input_file)])
     options = {name: getattr(flags, name) for name in ("checkpoint_step", *decoding_flags.NAMES)}

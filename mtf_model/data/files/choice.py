@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mtf_model.data.files.column_words import Role, role_of, states_its_role
+from mtf_model.data.files.column_words import HEADER_WORDS, Role, role_of, states_its_role
 from mtf_model.data.files.columns import normalized
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.sides import Side
@@ -51,37 +51,36 @@ def choose(table: Table, reading: Reading) -> Choice:
     return Choice(inputs, targets or Side((given[1] or _left_for_targets(table, inputs),)))
 
 
-def choose_like(table: Table, reading: Reading, model: Table, chosen: Choice) -> Choice:
+def choose_like(table: Table, reading: Reading, earlier: Table, chosen: Choice) -> Choice:
     """Chooses the columns that `chosen` has in an earlier file, wherever they are in this one."""
-    theirs = [column for side in chosen.sides for column in side.columns]
-    if table.has_names and model.has_names:
-        found = [table.find(column.name) if column.name else None for column in theirs]
-    elif not table.has_names and len(table.names) == len(model.names):
+    wanted = [column for side in chosen.sides for column in side.columns]
+    if table.has_names and earlier.has_names:
+        found = [table.find(column.name) if column.name else None for column in wanted]
+    elif not table.has_names and len(table.names) == len(earlier.names):
         # Of the parts of a file that was split, only the first has the header.
-        found = [column._replace(name=str(column.place + 1)) for column in theirs]
+        found = [column._replace(name=str(column.place + 1)) for column in wanted]
     else:
         return choose(table, reading)
-    is_whole = len(chosen.sides) == 2 or len(table.columns) == len(model.columns)
+    is_whole = len(chosen.sides) == 2 or len(table.columns) == len(earlier.columns)
     if all(found) and is_whole:
-        ours = filter(None, found)
+        rest = filter(None, found)
         sides = [
-            Side(tuple(itertools.islice(ours, len(s.columns))), s.template) for s in chosen.sides
+            Side(tuple(itertools.islice(rest, len(s.columns))), s.template) for s in chosen.sides
         ]
         return Choice(sides[0] if chosen.inputs else None, sides[-1])
 
     own = choose(table, reading)
     if own.inputs and chosen.inputs and not reading.columns:
-        if _names(own.inputs) & _names(chosen.targets) or _names(own.targets) & _names(
-            chosen.inputs
-        ):
+        crossed = zip(own.sides, chosen.sides[::-1], strict=True)
+        if any(_names(ours) & _names(theirs) for ours, theirs in crossed):
             raise UsageError(
-                f"{table.name} has the columns {quoted(table.names)}, and {model.name} has "
-                f"{quoted(model.names)}, so one column would be both inputs and targets. Give the "
-                "files' columns the same names."
+                f"{table.name} has the columns {quoted(table.names)}, and {earlier.name} has "
+                f"{quoted(earlier.names)}, so one column would be both inputs and targets. Give "
+                "the files' columns the same names."
             )
         if Role.INPUTS not in map(role_of, _names(own.inputs)):
             table.notices.add(
-                f"{table.name} does not have the columns of {model.name}, {quoted(model.names)}. "
+                f"{table.name} lacks the columns of {earlier.name}, {quoted(earlier.names)}. "
                 f"Check that its inputs are in {own.inputs}."
             )
     return own
@@ -125,8 +124,10 @@ def _in_order(table: Table, first: Column, second: Column) -> list[Column]:
             raise _ask(table, f"of which {column.name!r} seems only to number the rows")
     roles = (role_of(first.name), role_of(second.name))
     is_stated = (states_its_role(first.name), states_its_role(second.name))
+    # A title is as often what a body is written from.
+    is_open = normalized(first.name) == "title" and normalized(second.name) not in HEADER_WORDS
     if (
-        roles == (Role.TARGETS, Role.INPUTS)
+        (roles == (Role.TARGETS, Role.INPUTS) and not is_open)
         or (roles[0] is Role.TARGETS and is_stated == (True, False))
         or (roles[1] is Role.INPUTS and is_stated == (False, True) and roles[0] is not Role.INPUTS)
     ):
@@ -185,11 +186,8 @@ def _is_id(table: Table, column: Column) -> bool:
 def _counts_sentences(table: Table, column: Column, other: Column) -> bool:
     """Whether a column of no known role counts up by one, beside a column of sentences."""
     values = _texts(table, column)
-    if (
-        role_of(column.name)
-        or len(values) < 3
-        or not all(v.isdecimal() and len(v) < 19 for v in values)
-    ):
+    are_numbers = all(value.isdecimal() and len(value) < 19 for value in values)
+    if role_of(column.name) or len(values) < 3 or not are_numbers:
         return False
     counts_up = all(int(b) - int(a) == 1 for a, b in itertools.pairwise(values))
     return counts_up and _words_in(_texts(table, other)) >= 3

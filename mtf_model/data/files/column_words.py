@@ -32,7 +32,8 @@ _ID_WORDS = _words("id idx index uid uuid guid #")
 _NEUTRAL_WORDS = _words(
     """name description word phrase meaning definition original topic tag type date score english
     german french spanish italian portuguese dutch polish czech romanian russian ukrainian swedish
-    turkish greek arabic hebrew hindi chinese japanese korean vietnamese indonesian"""
+    turkish greek arabic hebrew hindi chinese japanese korean vietnamese indonesian
+    en de fr es pt nl ru zh ja ko"""
 )
 _SAYS_INPUTS = _words("input inputs")
 _SAYS_TARGETS = _words("target targets tgt output outputs label labels")

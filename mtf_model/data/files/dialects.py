@@ -26,6 +26,7 @@ class Fit(NamedTuple):
     """How well a delimiter splits a file's first lines. A greater one is better."""
 
     has_header: bool
+    is_well_quoted: bool
     agreement: float  # The share of the rows that agree on two or more fields.
 
 
@@ -41,7 +42,8 @@ def reader(lines: Iterable[str], delimiter: str, has_quotes: bool, strict: bool 
 
 
 def fits_of(lines: Sequence[str], expected: Expected) -> dict[str, Fit]:
-    return {delimiter: _fit(lines, delimiter, expected) for delimiter in _DELIMITERS}
+    fits = {delimiter: _fit(lines, delimiter, True, expected) for delimiter in _DELIMITERS}
+    return {**fits, "\t": max(fits["\t"], _fit(lines, "\t", False, expected))}
 
 
 def find_delimiter(file: TextFile, expected: Expected, usual: str, notices: Notices) -> str:
@@ -83,7 +85,7 @@ def is_punctuation(delimiter: str, text: str) -> bool:
     return delimiter != "\t" and not re.search(elsewhere, text)
 
 
-def quotes_are_syntax(file: TextFile, delimiter: str) -> bool:
+def quotes_are_syntax(file: TextFile, delimiter: str, notices: Notices) -> bool:
     """Whether a file quotes fields as a spreadsheet does, or has quotes only as text.
 
     In a TSV file they are syntax if all of them are well formed, and some field could not do
@@ -105,7 +107,13 @@ def quotes_are_syntax(file: TextFile, delimiter: str) -> bool:
         return "field limit" in str(error)  # Reading it will then say where.
     if spans_rows:
         tabs = operator.methodcaller("count", "\t")
-        return len(set(map(tabs, filter(str.strip, file.lines())))) > 1
+        if len(set(map(tabs, filter(str.strip, file.lines())))) > 1:
+            return True
+        notices.add(
+            f"{file.path}: each line is read as a row and its quotes as text, though quotes could "
+            "join some lines. If a field does hold a line break, save the table as CSV."
+        )
+        return False
     return needed or not any(map(_BARE_QUOTE.search, file.blocks()))
 
 
@@ -114,16 +122,22 @@ def _joined_rows(file: TextFile) -> Iterator[list[str]]:
     return iter(lambda: list(itertools.islice(texts, BATCH_ROWS)), [])
 
 
-def _fit(lines: Sequence[str], delimiter: str, expected: Expected) -> Fit:
+def _fit(lines: Sequence[str], delimiter: str, has_quotes: bool, expected: Expected) -> Fit:
     try:
-        rows = list(filter(width_of, reader(lines, delimiter, delimiter != "\t", strict=False)))
+        rows = list(filter(width_of, reader(lines, delimiter, has_quotes, strict=False)))
     except csv.Error:
-        return Fit(False, 0.0)
+        return Fit(False, False, 0.0)
     agreed = collections.Counter(len(row) for row in rows if len(row) > 1).most_common(1)
     share = agreed[0][1] / len(rows) if agreed else 0.0
     top = [row for row in rows[:MOST_TITLE_ROWS] if len(row) > 1]
     has_header = any(expected.is_header([field.strip('" ') for field in row]) for row in top)
-    return Fit(has_header, share if share > 0.5 or has_header else 0.0)
+    if share <= 0.5 and not has_header:
+        return Fit(False, False, 0.0)
+    try:
+        collections.deque(reader(lines, delimiter, has_quotes), 0)
+    except csv.Error as error:  # The sample may end within quotes.
+        return Fit(has_header, "end of data" in str(error), share)
+    return Fit(has_header, True, share)
 
 
 def _has_one_name(lines: Sequence[str], usual: str, expected: Expected) -> bool:

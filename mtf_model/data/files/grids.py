@@ -62,6 +62,12 @@ def _tidied(
                     logging.INFO,
                 )
             elif used:
+                if len(row) < width:
+                    notices.add(
+                        f"{where} {line}: the row {quoted(row)} lacks some of the {width} columns. "
+                        "If it is the rest of the row above, put quotes around that text.",
+                        "rows that lack some columns",
+                    )
                 numbers.append(line)
                 rows.append(row)
         yield Batch(numbers, rows)

@@ -120,15 +120,22 @@ def _is_unlike(names: list[str], below: list[list[str]]) -> bool:
         return True
     if any(" " in name for name in names):
         return False
+    if {Role.INPUTS, Role.TARGETS} <= set(map(role_of, names)):
+        return True
     is_like_code = any(_IDENTIFIER.search(name) or is_usual(name) for name in filter(None, names))
-    for name, column in zip(names, _columns(names, below), strict=True):
+    columns = _columns(names, below)
+    is_code = _IDENTIFIER.search
+    if below and all(map(is_code, names)) and not any(map(is_code, columns[0])):
+        return True
+    for name, column in zip(names, columns, strict=True):
         if len(column) > 2 and all(value.isdecimal() for value in column):
             return True
         if len(column) > 2 and all(" " in value for value in column):
-            # "Hello" above "Good morning" and "Thank you" is one more phrase.
+            # "Hello" above "Good morning" and "Thank you" is one more phrase. Above many
+            # phrases and no other single word, it would be a rare one.
             has_sentences = sum(len(value.split()) for value in column) >= 3 * len(column)
             differs_in_case = name.islower() and any(value[0].isupper() for value in column)
-            if is_like_code or has_sentences or differs_in_case:
+            if is_like_code or has_sentences or differs_in_case or len(column) >= 8:
                 return True
     return False
 

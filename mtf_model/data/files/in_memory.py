@@ -73,6 +73,8 @@ def read_in_memory(source: Any, expected: Expected) -> Table:
         return _of_columns(name, source)
     if not isinstance(source, Iterable):
         raise UsageError(f"{name} gave {source!r}. Have it return or yield the rows.")
+    if isinstance(source, set | frozenset):
+        raise UsageError(f"{name} has no order, so a run on it could not be repeated. Sort it.")
     if hasattr(source, "with_format") and hasattr(source, "features"):
         source = _rows_of_dataset(source)
     return _of_rows(name, iter(source), expected)
@@ -81,6 +83,8 @@ def read_in_memory(source: Any, expected: Expected) -> Table:
 def _of_rows(name: str, rows: Iterator[Any], expected: Expected) -> Table:
     first = list(itertools.islice(rows, 1))
     rows = itertools.chain(first, rows)
+    if first and isinstance(first[0], str | os.PathLike) and os.path.isfile(first[0]):
+        raise UsageError(f"{name} gives the path {first[0]!r} as a row. Give files in a list.")
     if first and hasattr(first[0], "_asdict"):
         rows = (row._asdict() if hasattr(row, "_asdict") else row for row in rows)
     elif first and hasattr(first[0], "tolist") and not isinstance(first[0], str):

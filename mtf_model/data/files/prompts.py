@@ -1,5 +1,6 @@
 """Reads the inputs that `predict` answers, from a table or from lines of text."""
 
+import csv
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,11 @@ class Prompts:
     texts: list[str]
     records: list[Mapping[str, Any]]
     is_table: bool
+
+    def only(self, places: Sequence[int]) -> "Prompts":
+        return Prompts(
+            [self.texts[n] for n in places], [self.records[n] for n in places], self.is_table
+        )
 
 
 def read_prompts(path: storage.PathLike, reading: Reading, saved: Saved) -> Prompts:
@@ -114,6 +120,10 @@ def _is_more_than_lines(file: TextFile, usual: str, likely: list[tuple[str, ...]
     expected, lines = formats.expected_by(Reading(), likely), dialects.first_lines(file)
     delimiter = dialects.find_delimiter(file, expected, usual, Notices())
     fields = dialects.reader(lines, delimiter, delimiter != "\t", strict=False)
-    rows = [(number, row) for number, row in enumerate(fields) if width_of(row)]
+    try:
+        rows = [(n, [field.strip('"') for field in row]) for n, row in enumerate(fields)]
+    except csv.Error:
+        return True  # Reading it as a table will say what is wrong, and where.
+    rows = [(n, row) for n, row in rows if width_of(row)]
     has_header = bool(rows) and find_header(rows, expected, file.path, Notices())[0] > 0
     return has_header or any(map(_QUOTED_LINE.fullmatch, lines))

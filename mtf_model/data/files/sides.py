@@ -90,7 +90,8 @@ def _converted(
     converted: list[tuple[str, ...]] = []
     try:
         for value in values:
-            value = value.tolist() if getattr(value, "ndim", 0) else value
+            if hasattr(value, "tolist") and hasattr(value, "__len__"):  # An array.
+                value = value.tolist()
             items = value or [None] if lists and isinstance(value, list | tuple) else [value]
             converted.append(tuple(map(_as_text, items)))
     except ValueError as error:
@@ -121,5 +122,5 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         raise ValueError("is a nested list. Give it text, or use it in a --template")
     is_missing = value is None or is_plain or repr(value) == "<NA>"
-    found = "empty or null" if is_missing else f"a {type(value).__name__}"
+    found = "empty or null" if is_missing else f"of the type {type(value).__name__}"
     raise ValueError(f"is {found}. Give it text, or remove the record")

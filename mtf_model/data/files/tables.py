@@ -19,10 +19,11 @@ def read_table(file: TextFile, expected: Expected, delimiter: str | None, usual:
     """Opens a delimited file. With no `delimiter`, `usual` is the one that its name suggests."""
     notices = Notices()
     delimiter = delimiter or dialects.find_delimiter(file, expected, usual, notices)
-    form = f"{_FORMS.get(delimiter, f'CSV split at {delimiter!r}')} in {file.encoding}"
-    has_quotes = dialects.quotes_are_syntax(
-        file, usual if delimiter == dialects.ONE_COLUMN else delimiter
-    )
+    as_if = usual if delimiter == dialects.ONE_COLUMN else delimiter
+    has_quotes = dialects.quotes_are_syntax(file, as_if, notices)
+    form = _FORMS.get(delimiter, f"CSV split at {delimiter!r}")
+    form = "TSV with quoted fields" if form == "TSV" and has_quotes else form
+    form += f" in {file.encoding}"
     batches = _batches(file, delimiter, has_quotes, notices)
     return grid_of(file.path, form, batches, expected, notices, ("header", "delimiter", "encoding"))
 
@@ -69,5 +70,7 @@ def _lines_of(rows: Sequence[Sequence[str]], first: int) -> list[int]:
 def _looks_like_several(row: Sequence[str], delimiter: str) -> bool:
     """Whether each line of a row has enough fields to be a row by itself."""
     lines = [line.split(delimiter) for line in delimiter.join(row).split("\n") if line.strip()]
-    is_full = (len(fields) >= len(row) and fields[-1].strip() for fields in lines[:-1])
-    return len(lines) > 1 and len(lines[-1]) >= len(row) and all(is_full)
+    # Prose may end a line with a comma, and a text may end with a line break.
+    is_full = (len(line) >= len(row) and line[0].strip() and line[-1].strip() for line in lines)
+    is_prose = (line[-1].startswith(" ") and len(line[-1].split()) > 3 for line in lines[:-1])
+    return all(is_full) and not all(is_prose)

@@ -223,6 +223,8 @@ def test_predict_answers_each_ticket_once(run):
         ("a.csv", "question\none, two\nthree\n", [], ["one, two", "three"], "a header"),
         ("a.tsv", "a b\tx\nc d\ty\n", [], ["a b\tx", "c d\ty"], "looks like a table"),
         ("a.tsv", "a b\tx\nc d\ty\n", ["--columns", "2"], ["x", "y"], "column 2"),
+        ("a.tsv", '"text"\t"label"\n"a"\t"x"\n', [], ["a"], "column 'text'"),
+        ("a.csv", "text,label\na\nb,x\nc,y\n", [], ["a", "b", "c"], "['a'] lacks some"),
         ("a.csv", "label,text\nx,a\n", ["--columns", "text,label"], ["a"], "column 'text'"),
         ("a.csv", "a,b\nx,y\n", ["--template", "{b}: {a}"], ["y: x"], "the template"),
         ("a.json", '["a", "b", "c"]', [], ["a", "b", "c"], "3 rows"),
@@ -256,3 +258,19 @@ def test_predict_applies_the_template_once(model, saved, run, tmp_path):
     assert predict(table) == ["blau katze", "gruen hund"]
     assert predict(lines, "--template", "pets") == ["rot katze", "rot hund"]
     assert "Choose one by name" in run("predict", "--input_file", lines)[2]
+
+
+def test_data_and_predict_take_the_rows_that_training_holds_out(
+    model, saved, run, command, data, monkeypatch, tmp_path
+):
+    options = {"template": "red {inputs}", "validation_share": 0.1}
+    task = mtf_model.register_task("held", train=data / "train.csv", **options)
+    held = [example.inputs for example in task.examples("validation")]
+    flags = [data / "train.csv", "--validation_share", 0.1]
+    printed = command("data", *flags, "--template", "red {inputs}")[1]
+    assert [json.loads(line)["inputs"] for line in printed.splitlines()] == held
+    saved(held={"template": "red {inputs}"})
+    monkeypatch.setattr(model, "generate", lambda texts, **_: texts)
+    assert run("predict", "--input_file", *flags)[1].splitlines() == held
+    (path,) = model.predict(data / "train.csv", tmp_path / "out", validation_share=0.1)
+    assert pathlib.Path(path).read_text().splitlines() == held

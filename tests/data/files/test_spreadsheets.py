@@ -3,7 +3,11 @@
 import csv
 import io
 
+import pytest
+
 from mtf_model.system.spreadsheets import as_csv
+
+pytestmark = pytest.mark.quick
 
 
 def test_formulas_become_text_and_all_else_is_kept():
