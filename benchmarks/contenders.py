@@ -69,6 +69,6 @@ def in_turns(commands: Mapping[str, Sequence[Any]], turns: int) -> dict[str, Con
 def show(work: str, ours: Sequence[float], theirs: Sequence[float], unit: str = "s") -> None:
     """Prints a row of the table. The ratio is theirs over ours, so above 1 is in our favour."""
     ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
-    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
     our, their, ratio = map(statistics.median, (ours, theirs, ratios))
     print(f"| {work} | {our:.3g} {unit} | {their:.3g} {unit} | {ratio:.2f}{spread} |", flush=True)

@@ -28,7 +28,7 @@ class Entrants:
 
     @functools.cached_property
     def _without_vocabulary(self) -> pathlib.Path:
-        """Is for the workloads that are given as ids."""
+        """A copy of the model for the workloads that are given as ids."""
         left_out = shutil.ignore_patterns("mtf_model.json", "spiece.model")
         return shutil.copytree(self.model, self.folder / "ids", ignore=left_out)
 

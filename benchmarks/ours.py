@@ -78,7 +78,7 @@ def products(_: str, precision: str) -> None:
     device = jax.numpy.asarray(host, precision)
     ways = [
         lambda: (device @ device).block_until_ready(),
-        *[lambda: host @ host] * (precision == "float32"),
+        *([lambda: host @ host] if precision == "float32" else []),
     ]
 
     def rate(way: Any) -> float:

@@ -7,13 +7,14 @@ import importlib.metadata
 import json
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
 from mtf_model.data.files.store import ContentDigest
+from mtf_model.data.holdout import Notices
 from mtf_model.data.token_store import TokenStore, open_tokens
 from mtf_model.data.tokenization import blocks_of, tokenize
 from mtf_model.system import cache, storage
@@ -36,6 +37,11 @@ class _Used(NamedTuple):
     vocabularies: Vocabularies
     store: TokenStore
 
+    def is_for(self, data_key: str, vocabularies: Vocabularies) -> bool:
+        if key := _key(data_key, vocabularies):
+            return key == _key(self.data_key, self.vocabularies)
+        return (self.data_key, self.vocabularies) == (data_key, vocabularies)
+
 
 _in_use: weakref.WeakKeyDictionary[FileTask, dict[str, _Used]] = weakref.WeakKeyDictionary()
 
@@ -44,9 +50,9 @@ def tokens_of(task: FileTask, split: str, vocabularies: Vocabularies) -> TokenSt
     """Returns a split's tokens, as its data is now, and says how that was read."""
     with waiting(f"Looking for saved tokens of {task.describe(split)}"):
         data_key = _data_key(task, split)
-        key = _key(data_key, task, vocabularies)
+        key = _key(data_key, vocabularies)
         used = _in_use.setdefault(task, {}).get(split)
-        if used and _is_for(used, data_key, task, vocabularies):
+        if used and used.is_for(data_key, vocabularies):
             store: TokenStore | None = used.store
         else:
             file = _KEPT.open(key) if key else None
@@ -54,7 +60,7 @@ def tokens_of(task: FileTask, split: str, vocabularies: Vocabularies) -> TokenSt
     if store is None:
         store = tokenize(task, split, vocabularies, _expected_rows(task, split))
         # Data that changed while it was read must not be kept under its old key.
-        if _data_key(task, split, store.facts["digest"]) != data_key:
+        if _data_key(task, split, store.facts) != data_key:
             data_key = ""
         elif key and (reason := _KEPT.keep(key, store.file)):
             log.info(
@@ -67,32 +73,30 @@ def tokens_of(task: FileTask, split: str, vocabularies: Vocabularies) -> TokenSt
 
 
 def examples_of(task: FileTask, split: str) -> Iterable[Example]:
-    """Returns a split's examples. Held-out ones may be known already, from tokenizing the rest."""
-    used = _in_use.get(task, {}).get("train")
-    held_out = used.store.facts["held_out"] if used and split == "validation" else None
-    if used and held_out and used.data_key == _data_key(task, "train"):
+    """Returns a split's examples. A file's held-out ones may be known from tokenizing the rest."""
+    used = _in_use.get(task, {}).get("train") if split == "validation" else None
+    held_out = used.store.facts["held_out"] if used else []
+    # The key of rows from Python does not cover those that are held out.
+    is_of_files = bool(held_out and _hashes_of_files(task.files["train"]))
+    if used and is_of_files and used.data_key == _data_key(task, "train"):
         return [Example(inputs, tuple(targets)) for inputs, targets in held_out]
     return task.examples(split)
 
 
-def _is_for(used: _Used, data_key: str, task: FileTask, vocabularies: Vocabularies) -> bool:
-    if key := _key(data_key, task, vocabularies):
-        return key == _key(used.data_key, task, used.vocabularies)
-    return (used.data_key, used.vocabularies) == (data_key, vocabularies)
-
-
-def _key(data_key: str, task: FileTask, vocabularies: Vocabularies) -> str | None:
+def _key(data_key: str, vocabularies: Vocabularies) -> str | None:
     """Returns the name of a store in the cache, or None if the vocabulary cannot be told apart."""
-    prints = [fingerprint(getattr(vocabularies, side)) for side in task.sides]
+    prints = [fingerprint(vocabularies.inputs), fingerprint(vocabularies.targets)]
     return _hashed(data_key, prints) if all(prints) else None
 
 
-def _data_key(task: FileTask, split: str, digest: str | None = None) -> str:
-    """Hashes all that decides a split's examples, and the names that its notices quote.
+def _data_key(task: FileTask, split: str, facts: Mapping[str, Any] | None = None) -> str:
+    """Hashes all that decides a split's examples and its notices.
 
-    Files are known by their bytes. Other rows are read for their `digest`, unless it is given.
+    Files are known by their bytes. Other rows are read, unless a store's `facts` describe them.
     """
-    content = _hashes_of_files(task.files[split]) or digest or _digest_of_examples(task, split)
+    content: Any = _hashes_of_files(task.files[split])
+    if content is None:
+        content = (facts["digest"], facts["notices"]) if facts else _read_through(task, split)
     # Another split's columns are chosen to match those of the training data.
     first = None if split == "train" else next(task.read(split, []))
     reading = [task.reading.given(), repr(task.holdout), split, task.describe(split)]
@@ -114,11 +118,13 @@ def _hashes_of_files(data: Any) -> list[str] | None:
         return None
 
 
-def _digest_of_examples(task: FileTask, split: str) -> str:
+def _read_through(task: FileTask, split: str) -> tuple[str, Notices]:
+    """Returns the digest of a split's examples, and the notices of reading them."""
     digest = ContentDigest()
-    for block in blocks_of(task.read(split, [])):
+    notices: Notices = []
+    for block in blocks_of(task.read(split, notices)):
         digest.add(block)
-    return str(digest)
+    return str(digest), notices
 
 
 @functools.cache

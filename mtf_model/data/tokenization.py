@@ -59,7 +59,7 @@ def tokenize(
     name = task.describe(split)
     notices: Notices = []
     digest, coverage, left_out = ContentDigest(), Coverage(), _FewExamples()
-    used = [getattr(vocabularies, side) for side in task.sides]
+    used = (vocabularies.inputs, vocabularies.targets)
     threads = min(cores(), _MOST_THREADS) if all(map(fingerprint, used)) else 1
 
     def submitted() -> Iterator[concurrent.futures.Future[Any]]:

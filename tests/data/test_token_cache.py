@@ -224,3 +224,15 @@ def test_a_settled_file_is_hashed_again_once_it_changes(path, monkeypatch):
 def test_the_digest_is_of_each_row_as_json():
     examples = [Example(None, ("é\n",)), Example("", ("a", '"]], ["')), Example("😀\\", ("",))]
     assert ContentDigest().add(examples).decode() == "".join(map(json.dumps, examples))
+
+
+def test_rows_from_python_are_kept_but_a_change_to_a_held_out_one_is_seen(tokenized):
+    rows = list(ROWS)
+    task = register_task("kept", rows, validation_share=0.1)
+    source_of(task)
+    inputs, (target,) = list(task.examples("validation"))[-1]
+    rows[rows.index((inputs, target))] = (inputs, "changed")
+    task = register_task("kept", rows, validation_share=0.1)
+    source_of(task)
+    assert list(token_cache.examples_of(task, "validation"))[-1] == (inputs, ("changed",))
+    assert len(tokenized) == 1
