@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mtf_model.architectures import decoder_tokens
+from mtf_model.architectures.decoder_tokens import Boundaries
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
@@ -19,7 +21,7 @@ from mtf_model.errors import UsageError
 from mtf_model.graph.weights import Weights
 from mtf_model.system import confinement
 from mtf_model.system.json_files import FRACTION, WHOLE_NUMBER, Kind
-from mtf_model.vocabulary import byte_level
+from mtf_model.vocabulary import byte_level, tokenizer_settings
 
 WORDS, OUR_WORDS = "wte.weight", "transformer/embedding"
 # Causal masks, which older exports save as if they were weights.
@@ -32,7 +34,6 @@ _FIXED = {
     "add_cross_attention": False,
     "tie_word_embeddings": True,
 }
-_VOCAB_DIVISOR = 128
 
 
 @register
@@ -43,7 +44,7 @@ class Gpt2Architecture(Architecture):
     name = "GPT-2"
     model_types = ("gpt2",)
     network_type = "lm"
-    vocabulary_files = byte_level.FILES
+    vocabulary_files = (*byte_level.FILES, *tokenizer_settings.PATTERNS)
     config_fields: ClassVar[Mapping[str, Kind]] = {
         **dict.fromkeys(("vocab_size", "n_positions", "n_embd", "n_layer", "n_head"), WHOLE_NUMBER),
         **dict.fromkeys(("resid_pdrop", "attn_pdrop", "layer_norm_epsilon"), FRACTION),
@@ -59,6 +60,7 @@ class Gpt2Architecture(Architecture):
     layer_norm_epsilon: float = 1e-5
     resid_pdrop: float = 0.1
     attn_pdrop: float = 0.1
+    boundaries: Boundaries = dataclasses.field(default_factory=Boundaries)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
@@ -69,7 +71,14 @@ class Gpt2Architecture(Architecture):
                     f"{source} has {name}={config[name]!r}, and GPT-2 here has only {values}. It "
                     "would give other results, so choose another model."
                 )
-        return cls(**{f.name: config[f.name] for f in dataclasses.fields(cls) if f.name in config})
+        return cls(**{name: config[name] for name in cls._config_names() if name in config})
+
+    @classmethod
+    def _config_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name != "boundaries"]
+
+    def with_vocabulary(self, vocabulary: Any) -> Self:
+        return dataclasses.replace(self, boundaries=Boundaries.of_vocabulary(vocabulary))
 
     def as_gin(self) -> str:
         bindings = {
@@ -84,6 +93,7 @@ class Gpt2Architecture(Architecture):
             "run.sequence_length": self.n_positions // 2,
             "DenseReluDense.activation": _ACTIVATIONS[self.activation_function],
             "warmup_cosine.peak_rate": 1e-4,
+            **self.boundaries.bindings(),
         }
         if self.layer_norm_epsilon != Gpt2Architecture.layer_norm_epsilon:
             bindings["Layers.norm_epsilon"] = self.layer_norm_epsilon
@@ -137,14 +147,12 @@ class Gpt2Architecture(Architecture):
         for name, shape in plain.shapes.items():
             if name.endswith(("/q_bias", "/k_bias", "/v_bias")) and len(shape) == 1 < self.n_head:
                 shapes[name] = (self.n_head, shape[0] // self.n_head)
-        # Row 0 is for padding, which GPT-2 has no token for.
         rows, width = shapes[OUR_WORDS]
-        padding = -(rows + 1) % _VOCAB_DIVISOR
-        shapes[OUR_WORDS] = (1 + rows + padding, width)
+        shapes[OUR_WORDS] = (decoder_tokens.padded_rows(rows), width)
 
         def read(name: str) -> np.ndarray:
             if name == OUR_WORDS:
-                return np.pad(plain.read(name)[vocabulary.original_ids], [(1, padding), (0, 0)])
+                return decoder_tokens.in_our_order(plain.read(name), vocabulary)
             return plain.read(name).reshape(shapes[name])
 
         return Weights(source, shapes, read)
@@ -166,6 +174,7 @@ class Gpt2Architecture(Architecture):
             layer_norm_epsilon=network.options[0].norm_epsilon or 1e-5,
             resid_pdrop=network.bindings.take_macro("dropout_rate"),
             attn_pdrop=attention.dropout_rate,
+            boundaries=Boundaries.of_options(network.options[0]),
         )
 
     def to_tensors(
@@ -173,7 +182,7 @@ class Gpt2Architecture(Architecture):
     ) -> dict[str, np.ndarray]:
         def read_as_gpt2s(name: str) -> np.ndarray:
             if name == OUR_WORDS:
-                return read(name)[np.argsort(vocabulary.original_ids) + 1]
+                return decoder_tokens.in_their_order(read(name), vocabulary)
             return read(name).ravel() if name.endswith("bias") else read(name)
 
         tensors = super().to_tensors(read_as_gpt2s, vocabulary)
@@ -181,18 +190,11 @@ class Gpt2Architecture(Architecture):
 
     def as_config(self) -> dict[str, Any]:
         kind = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
-        return {**kind, **dataclasses.asdict(self), "embd_pdrop": self.resid_pdrop}
+        fields = {name: getattr(self, name) for name in self._config_names()}
+        return {**kind, **fields, "embd_pdrop": self.resid_pdrop}
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
-        vocabulary, lengths = model.vocabulary, model.lengths
-        ends = dict.fromkeys(("bos_token_id", "eos_token_id"), int(vocabulary.original_ids[0]))
-        return {
-            byte_level.TOKENIZER_FILE: vocabulary.definition,
-            "tokenizer_config.json": {"model_max_length": self.n_positions},
-            "generation_config.json": {
-                **ends,
-                "pad_token_id": ends["eos_token_id"],
-                "max_length": min(self.n_positions, lengths.inputs + lengths.targets),
-            },
-            "config.json": {**self.as_config(), **ends},
-        }
+        length = model.lengths.inputs + model.lengths.targets
+        return self.boundaries.export_files(
+            model.vocabulary, self.as_config(), self.n_positions, length
+        )

@@ -104,6 +104,10 @@ class Architecture(abc.ABC):
     def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
         """Returns the folder's vocabulary, or None if the user must give one."""
 
+    def with_vocabulary(self, vocabulary: Any) -> Self:
+        """Returns the model with whatever its tokenizer decides, such as its start token."""
+        return self
+
     def normalize_tensors(self, tensors: Tensors) -> Tensors:
         """Renames a file's tensors as `tensors()` has them, and drops those that nothing reads."""
         return tensors

@@ -49,6 +49,7 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
     _account_for(tensors, architecture, name)
     vocabulary = architecture.read_vocabulary(folder, tensors, name)
     vocabularies = None if vocabulary is None else Vocabularies(vocabulary, vocabulary)
+    architecture = architecture.with_vocabulary(vocabulary)
     weights = architecture.to_variables(tensors, vocabulary, name)
 
     gin_text = architecture.as_gin()

@@ -6,6 +6,7 @@ from typing import Any
 from mtf_model.plan import limits
 from mtf_model.plan.checks import MAX_SEED
 from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields, whole_number_up_to
+from mtf_model.vocabulary import tokenizer_settings
 
 _COUNT = whole_number_up_to(2**63 - 1)
 _STEP = whole_number_up_to(limits.STEPS.most)
@@ -17,6 +18,7 @@ _NUMBER = Kind("a number", lambda value: isinstance(value, int | float))
 _VOCABULARIES = {
     "sentencepiece": {"file": _FILE, "extra_ids": _TOKENS, "reverse": TRUTH},
     "byte_level": {"file": _FILE, "size": _SIZE},
+    "tokenizers": {"file": _FILE, "size": _SIZE, "end": _TOKENS},
     "bytes": {"extra_ids": _TOKENS},
     "ids": {"size": _SIZE, "eos_id": _TOKENS.or_null()},
     "custom": {},
@@ -52,6 +54,8 @@ def check_vocabularies(manifest: Mapping[str, Any]) -> None:
         record, within = manifest["vocabulary"][side], f"vocabulary.{side}."
         check_fields(record, {"kind": _KIND}, within, required=True)
         check_fields(record, _VOCABULARIES[record["kind"]], within, required=True)
+        check_fields(record, {"settings": OBJECT}, within)
+        tokenizer_settings.check_files(record.get("settings", {}))
 
 
 def check_record(record: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from mtf_model.system import confinement, storage
 from mtf_model.vocabulary import byte_level
 from mtf_model.vocabulary import vocabularies as vocabularies
 from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
+from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings
 from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies
 
 
@@ -63,7 +64,13 @@ def _record(vocabulary: Any, prefix: str, files: dict[str, bytes]) -> dict[str, 
     if kind is byte_level.ByteLevelVocabulary:
         name = prefix + byte_level.TOKENIZER_FILE
         files[name] = vocabulary.definition.encode()
-        return {"kind": "byte_level", "file": name, "size": vocabulary.vocab_size}
+        record = {"kind": "byte_level", "file": name, "size": vocabulary.vocab_size}
+        # A release that would ignore `end` does not know this kind, and so refuses it.
+        if not vocabulary.has_the_usual_end:
+            record.update(kind="tokenizers", end=vocabulary.end)
+        if vocabulary.settings.files:
+            record.update(settings=dict(vocabulary.settings.files))
+        return record
     if kind in (ByteVocabulary, seqio_class("ByteVocabulary")):
         return {"kind": "bytes", "extra_ids": vocabulary.extra_ids}
     if kind is seqio_class("PassThroughVocabulary"):
@@ -91,9 +98,11 @@ def _load(directory: str, record: Mapping[str, Any]) -> Any:
                 "SentencePiece file that the model was trained with."
             ) from None
         return vocabulary
-    if record["kind"] == "byte_level":
+    if record["kind"] in ("byte_level", "tokenizers"):
         path = confinement.to_read(directory, record["file"])
-        return byte_level.read_byte_level(path, record["size"] - 1)
+        settings = TokenizerSettings(tuple(record.get("settings", {}).items()))
+        end = record["end"] if record["kind"] == "tokenizers" else None
+        return byte_level.read_byte_level(path, record["size"] - 1, settings, end)
     if record["kind"] == "bytes":
         return ByteVocabulary(record["extra_ids"])
     if record["kind"] == "ids":

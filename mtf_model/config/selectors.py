@@ -38,7 +38,7 @@ _KNOBS = ("dropout", "z_loss", "label_smoothing", "loss_", "recompute")
 # The other `Layers` change only first values, the objective, or how the same result is reached.
 _LAYERS_OF_THE_ARCHITECTURE = (
     *("norm", "positions", "rotary", "token_type", "start_token", "mask_padded", "scale_tied"),
-    *("attention_bias", "sparse", "layer_scale"),
+    *("attention_bias", "sparse", "layer_scale", "qk_norm", "sliding_window", "attend_to_start"),
 )
 _SIZES = ("d_model", "d_ff", "d_kv", "num_heads", "num_layers", "hidden_size", "layers")
 

@@ -1,5 +1,6 @@
 """Exports a Hugging Face folder, as the first registered family that the model belongs to."""
 
+import collections
 import dataclasses
 import json
 import os
@@ -46,13 +47,16 @@ def export_huggingface(spec: ModelSpec, weights: Weights, folder: str) -> str:
 
 
 def _first_that_matches(families: list[type[Architecture]], model: ExportedModel) -> Architecture:
-    reasons = []
+    reasons = collections.defaultdict(list)
     for family in families:
         try:
             return _checked(family, model)
         except NotThisFamilyError as error:
-            reasons.append(f"for {family.name}, {error}" if len(families) > 1 else str(error))
-    raise _not_standard("; ".join(reasons))
+            reasons[str(error)].append(family.name)
+    if len(families) == 1:
+        raise _not_standard(*reasons)
+    clauses = (f"for {' or '.join(names)}, {reason}" for reason, names in reasons.items())
+    raise _not_standard("; ".join(clauses))
 
 
 def _checked(family: type[Architecture], model: ExportedModel) -> Architecture:

@@ -44,12 +44,22 @@ def in_the_models_ids(vocabularies: Vocabularies) -> dict[str, str | bytes]:
 
 
 def _renumbered(vocabulary: byte_level.ByteLevelVocabulary) -> str:
-    """Returns GPT-2's tokenizer.json with its tokens renumbered to our ids."""
+    """Returns the tokenizer.json with its tokens renumbered to our ids."""
     definition = json.loads(vocabulary.definition)
     ours = {theirs: n for n, theirs in enumerate(vocabulary.original_ids.tolist(), 1)}
     added = {token["content"]: token["id"] for token in definition["added_tokens"]}
-    tokens = {text: ours[n] for text, n in {**definition["model"]["vocab"], **added}.items()}
-    definition["model"]["vocab"] = {"<|padding|>": 0, **tokens}
+    model = definition["model"]
+    is_unigram = isinstance(model["vocab"], list)
+    own = {text: n for n, (text, _) in enumerate(model["vocab"])} if is_unigram else model["vocab"]
+    tokens = {"<|padding|>": 0, **{text: ours[n] for text, n in {**own, **added}.items()}}
+    if is_unigram:
+        # A Unigram model lists its pieces in the order of their ids, each with its score.
+        scores = dict(model["vocab"])
+        lowest, in_order = min(scores.values()), sorted(tokens, key=tokens.__getitem__)
+        model["vocab"] = [[text, scores.get(text, lowest)] for text in in_order]
+        model["unk_id"] = ours.get(model.get("unk_id"))
+    else:
+        model["vocab"] = tokens
     for token in definition["added_tokens"]:
         token["id"] = ours[token["id"]]
     return json.dumps({**definition, "post_processor": None, "truncation": None, "padding": None})

@@ -13,7 +13,7 @@ from mesh_tensorflow.transformer import utils as mtf_utils
 from mtf_model.compat import transformer_hooks
 from mtf_model.config.bindings import Bindings
 from mtf_model.graph.objectives import cross_entropy
-from mtf_model.layers import stacks
+from mtf_model.layers import boundaries, stacks
 from mtf_model.layers.cuts import Cuts
 from mtf_model.layers.options import Layers, bound_options
 from mtf_model.plan.mesh import Mesh
@@ -37,6 +37,11 @@ class Network:
     def continues_prompts(self) -> bool:
         """Whether inputs and targets form one sequence."""
         return self.model_type in ("lm", "delimited_lm")
+
+    @property
+    def scores_first_tokens(self) -> bool:
+        """Whether an example's first token is predicted. With no start token, it is only read."""
+        return self.model_type != "lm" or self.options[-1].attend_to_start
 
     @property
     def mesh_shape(self) -> Any:
@@ -88,8 +93,11 @@ class Network:
     def joined(self, features: Features) -> Features:
         """Returns the features as the model reads them. A language model gets one sequence."""
         if self.continues_prompts and "inputs" in features:
-            return dict(transformer_hooks.join_inputs_and_targets(features))
-        return features
+            features = dict(transformer_hooks.join_inputs_and_targets(features))
+        if self.scores_first_tokens:
+            return features
+        targets, segments = features["targets"], features.get("targets_segmentation")
+        return {**features, "targets": boundaries.with_first_tokens_as_prompts(targets, segments)}
 
     def forward(
         self, model: Any, features: Features, mode: str, microbatches: int = 1

@@ -48,6 +48,11 @@ class _Output:
     def is_ended(self) -> bool:
         return self.ids[-1:] == [EOS_ID]
 
+    def chosen_ids(self, end_tokens: Sequence[int]) -> np.ndarray:
+        """Returns the ids without the 1 that decoding puts after any of the other end tokens."""
+        is_forced = self.is_ended and len(self.ids) > 1 and self.ids[-2] in end_tokens
+        return np.array(self.ids[:-1] if is_forced else self.ids, np.int32)
+
 
 def encode_prompts(model: LoadedModel, inputs: Iterable[str]) -> list[Tokens]:
     """Tokenizes and shapes inputs, with a warning for whatever that loses."""
@@ -83,9 +88,9 @@ def hypotheses(
     """Returns the `n_best` outputs for each example, best first, with their scores."""
     outputs = _outputs(model, examples, decoding)
     if decoding.beam_size == 1:
-        shaper = model.spec.shaper()
+        shaper, end_tokens = model.spec.shaper(), model.spec.network.options[-1].end_tokens
         pairs = [
-            shaper.shape({**example, "targets": np.array(only.ids, np.int32)})
+            shaper.shape({**example, "targets": only.chosen_ids(end_tokens)})
             for example, (only,) in zip(examples, outputs, strict=True)
         ]
         scores, _ = scoring.log_likelihoods(model, pairs)

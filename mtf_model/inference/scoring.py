@@ -103,7 +103,8 @@ def log_likelihoods(
         ):
             scores[places] = found
             progress.update(done := done + len(places))
-    return scores.tolist(), [int(np.sum(example["targets"] > 0)) for example in examples]
+    first = 0 if network.scores_first_tokens else 1
+    return scores.tolist(), [int(np.sum(example["targets"][first:] > 0)) for example in examples]
 
 
 def _can_share_a_row(network: Network, example: Tokens, positions: int | None) -> bool:

@@ -1,8 +1,9 @@
-"""Adds biases, rotary positions, and flash or sparse attention to Mesh TensorFlow's layers.
+"""Adds biases, QK norm, RoPE, windows, and flash or sparse attention to Mesh TensorFlow's layers.
 
 An adapted layer keeps its class's name, its variables, its KV cache and its dropout masks.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,6 +14,7 @@ from mesh_tensorflow.transformer import attention, transformer_layers
 from mtf_model.compat import transformer_parts
 from mtf_model.errors import UsageError
 from mtf_model.layers.flash import flash_attention
+from mtf_model.layers.norms import rms_norm
 from mtf_model.layers.options import Layers
 from mtf_model.layers.positions import rotary
 from mtf_model.layers.sparse import Sparsity, sparse_attention
@@ -21,6 +23,7 @@ from mtf_model.layers.visibility import Visibility
 _PLAIN_CALLS = (transformer_layers.SelfAttention.call, transformer_layers.EncDecAttention.call)
 # These settings of a layer need the whole [length, memory_length] matrix of attention logits.
 _DENSE_ONLY = ("attention_kwargs", "attention_func", "z_loss_coeff", "use_hyperprompt")
+_QK_NORM_EPSILON = 1e-6
 
 
 def adapt_attention(layer: Any, options: Layers, block: int) -> None:
@@ -34,22 +37,37 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
         or (options.sparse_attention == "interspersed" and block % 2 == 1)
     )
     is_rotary = is_self and options.positions == "rotary"
-    if is_sparse or options.attention != "dense":
-        _check_core(layer, "sparse_attention" if is_sparse else "attention", options, is_self)
-    elif not (is_rotary or options.attention_bias):
+    slides = is_self and block >= options.sliding_window_first_block
+    window = options.sliding_window if slides else None
+    of_the_core = _first_of(
+        sparse_attention=is_sparse, attention=options.attention != "dense", sliding_window=window
+    )
+    of_the_projections = _first_of(
+        positions=is_rotary, attention_bias=options.attention_bias, qk_norm=options.qk_norm
+    )
+    if of_the_core:
+        _check_core(layer, of_the_core, options, is_self)
+    elif not of_the_projections:
         return
     has_own_projections = (
         type(layer).make_params is not transformer_layers.SelfAttention.make_params
     )
-    if (layer.shared_kv or has_own_projections) and (is_rotary or options.attention_bias):
-        raise _cannot(layer, "positions" if is_rotary else "attention_bias", options, "projections")
+    if (layer.shared_kv or has_own_projections) and of_the_projections:
+        raise _cannot(layer, of_the_projections, options, "projections")
 
     sparsity = Sparsity(options.sparse_window, options.sparse_first_tokens) if is_sparse else None
-    transformer_parts.mix_in(layer, _Adapted, options=options, sparsity=sparsity, is_self=is_self)
+    transformer_parts.mix_in(
+        layer, _Adapted, options=options, sparsity=sparsity, window=window, is_self=is_self
+    )
+
+
+def _first_of(**applies: Any) -> str | None:
+    """Returns the name of the first option that applies."""
+    return next(filter(applies.get, applies), None)
 
 
 def _check_core(layer: Any, option: str, options: Layers, is_self: bool) -> None:
-    """Refuses flash or sparse attention for a layer that they would not reproduce."""
+    """Refuses flash, sparse or windowed attention for a layer that they would not reproduce."""
     if type(layer).call not in _PLAIN_CALLS:
         raise _cannot(layer, option, options, "call")
     for name in filter(functools.partial(getattr, layer), _DENSE_ONLY):
@@ -71,6 +89,7 @@ class _Adapted:
 
     options: Layers
     sparsity: Sparsity | None
+    window: int | None
     is_self: bool
 
     def make_params(self: Any, context: Any) -> Any:
@@ -105,6 +124,12 @@ def _attend(
                 context.position, mtf.range(q.mesh, memory_length_dim, tf.int32)
             )
             bias += attention.visibility_mask_to_attention_bias(allowed, bias.dtype)
+        if layer.window:
+            is_step = context.mode == "incremental"
+            index = context.position if is_step else mtf.range(q.mesh, context.length_dim, tf.int32)
+            distance = mtf.range(q.mesh, memory_length_dim, tf.int32) - index
+            outside = _window_bias(layer.window, distance, context.activation_dtype)
+            bias = outside if bias is None else bias + outside
         return dense(
             q, k, v, memory_length_dim, key_dim, value_dim, bias, context=context, **others
         )
@@ -116,11 +141,28 @@ def _attend(
         v = mtf.broadcast(v, [*rows, memory_length_dim, value_dim])
         v = mtf.dropout(v, True, rate=others["dropout_rate"], noise_shape=v.shape - value_dim)
     visibility = _visibility(layer, context)
+    if layer.window:
+        visibility = _within(layer.window, visibility)
     if sparsity:
         return sparse_attention(q, k, v, key_dim, context, visibility, sparsity)
     dims = (context.length_dim, memory_length_dim, key_dim)
     whole_keys = options.attention == "chunked"
     return flash_attention(q, k, v, *dims, visibility, options.attention_block, whole_keys)
+
+
+def _window_bias(window: int, distance: Any, dtype: Any) -> Any:
+    """Masks the keys that are `window` or more positions from their query."""
+    return transformer_parts.mask_as_bias(mtf.less(mtf.abs(distance), window), dtype)
+
+
+def _within(window: int, visibility: Visibility) -> Visibility:
+    """Adds a sliding window to a visibility, as a part of its bias."""
+
+    def bias(distance: Any) -> Any:
+        outside = _window_bias(window, distance, tf.float32)
+        return mtf.to_float(visibility.bias(distance)) + outside if visibility.bias else outside
+
+    return dataclasses.replace(visibility, bias=bias)
 
 
 def _visibility(layer: Any, context: Any) -> Visibility:
@@ -145,7 +187,7 @@ def _visibility(layer: Any, context: Any) -> Visibility:
 
 
 class _Projections:
-    """Wraps an `AttentionParams`, to add biases and to apply rotary positions to q and k."""
+    """Wraps an `AttentionParams`, to add biases, and then to normalize and rotate q and k."""
 
     def __init__(self, plain: Any, context: Any, options: Layers, is_rotary: bool) -> None:
         self._plain, self._context, self._options = plain, context, options
@@ -157,24 +199,39 @@ class _Projections:
     def compute_q(self, x: Any) -> Any:
         plain = self._plain
         scale = 1.0 if plain.fold_scaling_into_initializer else plain.key_dim.size**-0.5
-        return self._turned(self._biased(plain.compute_q(x), "q", plain.q_dims, scale))
+        q = self._biased(plain.compute_q(x), "q", plain.q_dims, scale)
+        if self._options.qk_norm:
+            # The norm would undo the scaling, and so that comes after it.
+            q = self._normalized(q / scale, "q") * plain.key_dim.size**-0.5
+        return self._turned(q)
 
     def compute_k(self, x: Any) -> Any:
-        return self._turned(self._biased(self._plain.compute_k(x), "k", self._plain.k_dims))
+        k = self._biased(self._plain.compute_k(x), "k", self._plain.k_dims)
+        return self._turned(self._normalized(k, "k") if self._options.qk_norm else k)
 
     def compute_v(self, x: Any) -> Any:
         return self._biased(self._plain.compute_v(x), "v", self._plain.v_dims)
 
     def compute_output(self, x: Any, output_shape: Any = None) -> Any:
         output = self._plain.compute_output(x, output_shape)
+        if not self._options.attention_bias_on_output:
+            return output
         return self._biased(output, "o", [self._plain.output_dim])
 
     def _biased(self, x: Any, name: str, dims: list[Any], scale: float = 1.0) -> Any:
         if not self._options.attention_bias:
             return x
-        shape = mtf.Shape([*self._context.model.ensemble_dims, *dims])
-        dtype, zeros = self._context.variable_dtype, tf.zeros_initializer()
-        return x + mtf.get_variable(x.mesh, f"{name}_bias", shape, dtype, initializer=zeros) * scale
+        return x + self._variable(f"{name}_bias", dims, tf.zeros_initializer()) * scale
+
+    def _normalized(self, x: Any, name: str) -> Any:
+        channels = self._plain.key_dim
+        scale = self._variable(f"{name}_norm/scale", [channels], tf.ones_initializer())
+        return rms_norm(x, channels, scale, self._options.norm_epsilon or _QK_NORM_EPSILON)
+
+    def _variable(self, name: str, dims: list[Any], initializer: Any) -> Any:
+        context = self._context
+        shape, dtype = mtf.Shape([*context.model.ensemble_dims, *dims]), context.variable_dtype
+        return mtf.get_variable(context.mesh, name, shape, dtype, initializer=initializer)
 
     def _turned(self, x: Any) -> Any:
         if not self._is_rotary:
@@ -182,4 +239,5 @@ class _Projections:
         position = self._context.position
         if "memory_length" in x.shape.dimension_names:
             position = mtf.layers.rename_length_to_memory_length(position)
-        return rotary(x, position, self._plain.key_dim, self._options.rotary_base)
+        options = self._options
+        return rotary(x, position, self._plain.key_dim, options.rotary_base, options.rotary_scaling)

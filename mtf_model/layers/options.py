@@ -1,11 +1,13 @@
 """`Layers`: the options that change a stack's layers. docs/layers.md explains each one."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import gin
 
 from mtf_model.errors import UsageError, check_flag, is_number, one_of, positive_number
+from mtf_model.layers.rotary_scaling import check_scaling
 from mtf_model.plan import limits
 
 RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
@@ -27,6 +29,8 @@ _RANGES = {
     "token_type_separator": (1, limits.VOCABULARY),
     "start_token": (0, limits.VOCABULARY),
     "recompute_group": (0, limits.LAYERS),
+    "sliding_window": (1, limits.LENGTH),
+    "sliding_window_first_block": (0, limits.LAYERS),
 }
 
 
@@ -70,11 +74,22 @@ class Layers:
     split_saved_inputs: bool = False
     offload_saved_inputs: bool = False
 
+    # A saved config names these only if they are bound, so older releases can read the others.
+    _: dataclasses.KW_ONLY
+    rotary_scaling: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    attention_bias_on_output: bool = True
+    qk_norm: bool = False
+    sliding_window: int | None = None
+    sliding_window_first_block: int = 0
+    attend_to_start: bool = True
+    end_tokens: tuple[int, ...] = ()
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 _check(field.name, value)
+        object.__setattr__(self, "end_tokens", tuple(self.end_tokens))
         has_layer_norm = (self.norm or "").endswith("layer")
         is_sparse = self.sparse_attention != "none"
         for name, applies, needed in (
@@ -82,6 +97,9 @@ class Layers:
             ("norm_scale", has_layer_norm, "one of the layer norms as norm"),
             ("norm_bias", has_layer_norm, "one of the layer norms as norm"),
             ("rotary_base", self.positions == "rotary", "positions='rotary'"),
+            ("rotary_scaling", self.positions == "rotary", "positions='rotary'"),
+            ("attention_bias_on_output", self.attention_bias, "attention_bias=True"),
+            ("sliding_window_first_block", self.sliding_window, "sliding_window"),
             ("token_type_separator", self.token_types, "token_types"),
             ("attention_block", self.attention != "dense", "attention='flash' or 'chunked'"),
             ("sparse_window", is_sparse, "sparse_attention"),
@@ -97,6 +115,12 @@ class Layers:
                     f"Layers.{name}={getattr(self, name)!r} would have no effect. Set {needed} "
                     f"too, or set it back to {getattr(Layers, name)!r}."
                 )
+        if not self.attend_to_start and (is_sparse or self.positions not in ("rotary", "none")):
+            name = "sparse_attention" if is_sparse else "positions"
+            raise UsageError(
+                f"Layers.{name}={getattr(self, name)!r} cannot apply with attend_to_start=False, "
+                "which needs positions='rotary' or 'none' and no sparse attention. Change one."
+            )
 
     @property
     def recomputes(self) -> bool:
@@ -119,9 +143,12 @@ def bound_options() -> Layers:
 
     With none bound, gin is not asked, so that the operative config stays one that t5 can read.
     """
-    if not gin.get_bindings(Layers, resolve_references=False):
+    if not (bound := gin.get_bindings(Layers, resolve_references=False)):
         return Layers()
-    return Layers(**dataclasses.asdict(gin.get_configurable(Layers)()))
+    # gin leaves out of the operative config whatever the caller passes.
+    fields = dataclasses.fields(Layers)
+    unsaved = {f.name: f.default for f in fields if f.kw_only and f.name not in bound}
+    return Layers(**dataclasses.asdict(gin.get_configurable(Layers)(**unsaved)))
 
 
 def _check(name: str, value: Any) -> None:
@@ -133,6 +160,13 @@ def _check(name: str, value: Any) -> None:
     elif name in _RANGES:
         least, limit = _RANGES[name]
         limit.whole_number(setting, value, least)
+    elif name == "rotary_scaling":
+        check_scaling(setting, value)
+    elif name == "end_tokens":
+        if not isinstance(value, list | tuple):
+            raise UsageError(f"{setting}={value!r} must be a list of ids, such as [7, 9].")
+        for token in value:
+            limits.VOCABULARY.whole_number(f"An id of {setting}", token, 2)
     elif name != "drop_path":
         check_flag(setting, value)
     elif not is_number(value) or not 0 <= value < 1:

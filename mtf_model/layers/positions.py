@@ -1,16 +1,27 @@
 """Rotary position embeddings (RoPE; Su et al., 2021). Channel i pairs with channel i + size / 2."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 from mtf_model.errors import UsageError
+from mtf_model.layers import rotary_scaling
 
 
-def rotary(x: Any, position: Any, channels: Any, base: float = 10000.0) -> Any:
-    """Rotates pair i of the `channels` of `x` by `position * base ** (-2 * i / size)` radians."""
+def rotary(
+    x: Any,
+    position: Any,
+    channels: Any,
+    base: float = 10000.0,
+    scaling: Mapping[str, Any] | None = None,
+) -> Any:
+    """Rotates pair i of the `channels` of `x` by `position * base ** (-2 * i / size)` radians.
+
+    `scaling` changes those frequencies, as `Layers.rotary_scaling` does.
+    """
     half, is_odd = divmod(channels.size, 2)
     if is_odd:
         raise UsageError(
@@ -18,9 +29,15 @@ def rotary(x: Any, position: Any, channels: Any, base: float = 10000.0) -> Any:
             "Make it even."
         )
     channel = mtf.range(x.mesh, channels, tf.int32)
-    frequency = mtf.exp(mtf.to_float(mtf.mod(channel, half)) * (-math.log(base) / half))
+    pair = mtf.to_float(mtf.mod(channel, half))
+    frequency = mtf.exp(pair * (-math.log(base) / half))
+    if scaling:
+        rotary_scaling.check_scaling("scaling", scaling)
+        frequency = rotary_scaling.scaled(frequency, pair, half, base, scaling)
     angle = mtf.to_float(position) * frequency
     sign = mtf.to_float(mtf.greater_equal(channel, half)) * 2.0 - 1.0
     wide = mtf.to_float(x)
+    if scaling and (amplitude := rotary_scaling.amplitude(scaling)) != 1:
+        wide *= amplitude
     partner = mtf.shift(wide, half, channels, wrap=True)
     return mtf.cast(wide * mtf.cos(angle) + partner * (mtf.sin(angle) * sign), x.dtype)

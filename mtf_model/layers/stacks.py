@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from mesh_tensorflow.transformer import transformer, transformer_layers
 
 from mtf_model.compat import mesh_graph, transformer_parts
 from mtf_model.errors import UsageError
-from mtf_model.layers import branches
+from mtf_model.layers import boundaries, branches
 from mtf_model.layers.attention import adapt_attention
 from mtf_model.layers.chunks import map_chunks
 from mtf_model.layers.cuts import Cuts
@@ -64,6 +65,7 @@ class _Stack:
         self._blocks = gin.get_bindings(transformer.make_layer_stack).get("num_layers", 6)
         self._region: Region | None = None
         self._grouped = self._losses_before = 0
+        self._prompt_length: Any = None
         if self._options == Layers() and not cuts and not is_float16:
             return
         self._per_block = stack.layer_stack.num_layers // max(1, self._blocks)
@@ -80,10 +82,28 @@ class _Stack:
         if options.positions:
             longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
             transformer_parts.set_positions(stack, options.positions == "learned", longest)
+        if not options.attend_to_start:
+            self._check_hidden_start()
+        if max(options.end_tokens, default=0) >= (stack.output_vocab_size_unpadded or math.inf):
+            raise UsageError(
+                f"Layers.end_tokens={list(options.end_tokens)} must be below the vocabulary's "
+                f"size, {stack.output_vocab_size_unpadded:,}. Give ids of this model's."
+            )
         if options.mask_padded_vocabulary and stack.mesh_shape is not None:
             self._pad_vocabulary()
         is_tied = transformer_parts.take_logits_from_embedding(stack)
         transformer_parts.wrap_call(stack, functools.partial(self._call, is_tied))
+
+    def _check_hidden_start(self) -> None:
+        """Refuses a stack in which something other than plain self-attention joins positions."""
+        stack = self._stack
+        plain = (transformer_layers.SelfAttention.call, transformer_layers.DenseReluDense.call)
+        others = [layer for layer in stack.layer_stack.layers if type(layer).call not in plain]
+        if others or not stack.autoregressive:
+            raise UsageError(
+                "Layers.attend_to_start=False needs a language model of SelfAttention and "
+                f"DenseReluDense layers, and the stack {stack.name!r} is not one. Leave it out."
+            )
 
     def _pad_vocabulary(self) -> None:
         """Rounds the vocabulary up further, if the mesh does not divide it."""
@@ -95,8 +115,10 @@ class _Stack:
 
     def _call(self, is_tied: bool, call: Callable[..., Any], context: Any, *ids: Any) -> Any:
         """Runs one pass of the stack, with our embedding and our initializers."""
-        stack = self._stack
+        stack, options = self._stack, self._options
         self._begin_layer(context, "embedding", "Embedding")
+        if not options.attend_to_start:
+            boundaries.hide_start(context, ids[0])
         with self.initializing():
             words = context.shared_params.get("embedding") or transformer.get_vocab_embedding_cls()(
                 context.mesh,
@@ -106,11 +128,15 @@ class _Stack:
                 name="embedding",
                 ensemble_dim=stack.ensemble_dim,
             )
-            embedding = Embedding(words, self._options, is_tied)
+            embedding = Embedding(words, options, is_tied)
             context.shared_params = {**context.shared_params, "embedding": embedding}
             result = call(context, *ids)
         if context.losses:
             context.losses[:] = map(mtf.to_float, context.losses)
+        if context.mode == "first_part":
+            self._prompt_length = context.initial_position
+        elif context.mode == "incremental" and options.end_tokens:
+            return boundaries.ending_after(options.end_tokens, result, context, self._prompt_length)
         return result
 
     def _adapt_layers(self) -> None:
@@ -119,6 +145,10 @@ class _Stack:
         for place, layer in enumerate(layers):
             if isinstance(layer, transformer_layers.SelfAttention):
                 adapt_attention(layer, options, place // self._per_block)
+        if options.sliding_window:
+            later = layers[options.sliding_window_first_block * self._per_block :]
+            found = [each for each in later if isinstance(each, transformer_layers.SelfAttention)]
+            self._need("sliding_window", found, "attention from sliding_window_first_block on")
         if options.chunked_feed_forward:
             self._need("chunked_feed_forward", dense, "a DenseReluDense layer")
             in_chunks = functools.partial(_in_chunks, options.feed_forward_chunk)

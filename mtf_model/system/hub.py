@@ -13,6 +13,7 @@ from mtf_model.errors import UsageError
 from mtf_model.system.notices import is_watched
 
 T5_SMALL = "google-t5/t5-small"
+_WORD = r"\w[\w.-]*"
 
 
 class DownloadError(UsageError):
@@ -21,14 +22,14 @@ class DownloadError(UsageError):
 
 def could_be_a_name(text: str) -> bool:
     """Whether text has the form of a model's name, so that it is worth asking the Hub."""
-    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) is not None
+    return re.fullmatch(f"{_WORD}(/{_WORD})?(@{_WORD}(/{_WORD})*)?", text) is not None
 
 
 def download(name: str, patterns: Sequence[str], enough: Sequence[str] = ()) -> str:
     """Returns the local folder with the model's matching files, from the cache if it can.
 
     Args:
-        name: The model's name on the Hub.
+        name: The model's name on the Hub, and perhaps `@` and a branch, a tag or a commit.
         patterns: The files to fetch, of those that it has.
         enough: If the cache has all of these files, the Hub is not asked for a newer revision.
     """
@@ -42,9 +43,12 @@ def _cached(name: str) -> str | None:
     """Finds the revision that was fetched last. The client's own look-up is slow to import."""
     from huggingface_hub import constants
 
-    model = pathlib.Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    repository, _, revision = name.partition("@")
+    model = pathlib.Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        return str(model / "snapshots" / revision)
     try:
-        return str(model / "snapshots" / (model / "refs" / "main").read_text().strip())
+        return str(model / "snapshots" / (model / "refs" / (revision or "main")).read_text().strip())
     except (OSError, ValueError):
         return None
 
@@ -54,10 +58,12 @@ def _cached(name: str) -> str | None:
 def _download(name: str, patterns: tuple[str, ...]) -> str:
     import huggingface_hub  # Slow to import, and needed only here.
 
+    repository, _, revision = name.partition("@")
+    options = {"revision": revision} if revision else {}
     try:
         # The client draws its progress bars even into a log.
         with contextlib.redirect_stderr(sys.stderr if is_watched() else io.StringIO()):
-            return str(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+            return str(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns), **options))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise DownloadError(

@@ -38,7 +38,7 @@ def fingerprint(vocabulary: Any) -> str | None:
     if _is_sentencepiece(vocabulary):
         library, definition = "sentencepiece", vocabulary.sp_model
     elif type(vocabulary) is ByteLevelVocabulary:
-        library, definition = "tokenizers", vocabulary.definition.encode()
+        library, definition = "tokenizers", (vocabulary.definition + vocabulary.numbering).encode()
     else:
         is_bytes = type(vocabulary) in (ByteVocabulary, seqio_class("ByteVocabulary"))
         return "bytes" if is_bytes else None

@@ -13,7 +13,7 @@ from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.errors import UsageError
 from mtf_model.system import confinement, hub, storage
 from mtf_model.system.text import no_such_file
-from mtf_model.vocabulary import byte_level
+from mtf_model.vocabulary import byte_level, tokenizer_settings
 from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
 
 EOS_ID = 1
@@ -67,7 +67,8 @@ def files_named_by(vocabulary: Any) -> list[str]:
     if not isinstance(vocabulary, str | os.PathLike):
         return []
     path = storage.as_path(vocabulary)
-    return [path, *(os.path.join(path, name) for name in (SENTENCEPIECE_FILE, *byte_level.FILES))]
+    names = (SENTENCEPIECE_FILE, *byte_level.FILES, *tokenizer_settings.NAMES)
+    return [path, *(os.path.join(path, name) for name in names)]
 
 
 def _open_one(vocabulary: Any, rows: int | None) -> Any:
@@ -99,16 +100,27 @@ def _from_name(name: str, rows: int | None) -> Any:
             return ByteVocabulary()
         if not is_hub_name(name) or name.endswith((".model", ".spm", ".vocab", ".json")):
             raise no_such_file(path)
-        files = [SENTENCEPIECE_FILE, *byte_level.FILES]
+        files = [SENTENCEPIECE_FILE, *byte_level.FILES, *tokenizer_settings.PATTERNS]
         path = _file_in(hub.download(name, files, enough=[SENTENCEPIECE_FILE]))
     if path.endswith(".json"):
-        return byte_level.read_byte_level(path)
+        return _read_tokenizer(path)
     if not storage.exists(path):
         raise UsageError(
-            f"{name} has neither {SENTENCEPIECE_FILE} nor {byte_level.TOKENIZER_FILE}. Name a T5 "
-            "or GPT-2 model, or a file."
+            f"{name} has neither {SENTENCEPIECE_FILE} nor {byte_level.TOKENIZER_FILE}. Name a "
+            "model that has one, or a file."
         )
     return read_sentencepiece(path, rows)
+
+
+def _read_tokenizer(path: str) -> Any:
+    vocabulary = byte_level.read_byte_level(path)
+    is_t5s = vocabulary.end == EOS_ID and vocabulary.tokens_around_a_text() == ([], [EOS_ID])
+    if is_t5s and not vocabulary.has_the_usual_end:
+        raise UsageError(
+            f"{path} is a T5's tokenizer, whose ids would be renumbered here, and then not match "
+            f"that model's. Give its {SENTENCEPIECE_FILE}."
+        )
+    return vocabulary
 
 
 def _file_in(folder: str) -> str:

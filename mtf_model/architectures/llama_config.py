@@ -1,0 +1,81 @@
+"""Reads the parts of config.json that Llama and its relatives have in common."""
+
+import re
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mtf_model.errors import UsageError, is_number
+from mtf_model.layers.rotary_scaling import check_scaling
+from mtf_model.plan import limits
+from mtf_model.system.json_files import FRACTION, OBJECT, TRUTH, Kind, whole_number_up_to
+
+_WIDTH, _HEADS = (whole_number_up_to(each.most, 1) for each in (limits.WIDTH, limits.HEADS))
+_LENGTH = whole_number_up_to(limits.LENGTH.most, 1)
+FIELDS = {
+    "vocab_size": whole_number_up_to(limits.VOCABULARY.most, 1),
+    "hidden_size": _WIDTH,
+    "intermediate_size": whole_number_up_to(limits.FEED_FORWARD.most, 1),
+    "num_hidden_layers": whole_number_up_to(limits.LAYERS.most, 1),
+    "num_attention_heads": _HEADS,
+    "num_key_value_heads": _HEADS.or_null(),
+    "head_dim": _WIDTH.or_null(),
+    "max_position_embeddings": _LENGTH,
+    "sliding_window": _LENGTH.or_null(),
+    "max_window_layers": whole_number_up_to(limits.LAYERS.most),
+    "layer_types": Kind("a list", lambda value: isinstance(value, list)).or_null(),
+    "rms_norm_eps": FRACTION,
+    "attention_dropout": FRACTION.or_null(),
+    **dict.fromkeys(("rope_scaling", "rope_parameters"), OBJECT.or_null()),
+    **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), TRUTH),
+    "use_sliding_window": TRUTH,
+}
+_ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
+_FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "is_causal": (True,)}
+# These say where a model came from, or how to initialize, store or decode it.
+_IMMATERIAL = re.compile(
+    r"_.*|.*_(version|token_id)|unsloth_.*|transformers\.js_config|is_llama_config"
+    r"|architectures|model_type|(torch_)?dtype|tokenizer_class|initializer_range|pretraining_tp"
+    r"|use_cache|gradient_checkpointing|return_dict|output_\w+|id2label|label2id"
+    r"|chunk_size_feed_forward|(max|min)_length|do_sample|temperature|top_[kp]|typical_p"
+    r"|num_(beams|beam_groups|return_sequences)|(repetition|length)_penalty"
+)
+
+
+def refuse_others(config: Mapping[str, Any], read: Collection[str], source: str) -> None:
+    """Refuses a field that is switched on, and that is neither `read` nor known not to matter."""
+    for name, value in config.items():
+        if name in _FIXED:
+            if value not in _FIXED[name]:
+                raise UsageError(
+                    f"{source} has {name}={reprlib.repr(value)}, and only {_FIXED[name][0]!r} is "
+                    "implemented. It would give other results, so choose another model."
+                )
+        elif value and name not in (*read, *_ROPE_FIELDS) and not _IMMATERIAL.fullmatch(name):
+            raise UsageError(
+                f"{source} has {name}={reprlib.repr(value)}, which is not implemented. Choose "
+                "another model. If that field does not change what the model computes, remove it "
+                "from config.json in a copy of the folder."
+            )
+
+
+def read_rope(
+    config: Mapping[str, Any], positions: int, source: str
+) -> tuple[float, dict[str, Any] | None]:
+    """Returns the rotary base and scaling, as transformers 4 or 5 saved them."""
+    field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = {name: value for name, value in (config.get(field) or {}).items() if value is not None}
+    base = rope.pop("rope_theta", config.get("rope_theta", 10000.0))
+    if not is_number(base) or base <= 1:
+        raise UsageError(f"{source} has rope_theta={base!r}. It must be a number above 1.")
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    for name, default in (("partial_rotary_factor", 1), ("truncate", True)):
+        if rope.get(name) == default:
+            del rope[name]
+    if rope["rope_type"] == "default":
+        refuse_others({f"{field}.{n}": v for n, v in rope.items() if n != "rope_type"}, (), source)
+        return float(base), None
+    if rope["rope_type"] in ("llama3", "yarn"):
+        rope.setdefault("original_max_position_embeddings", positions)
+    check_scaling(f"{source}'s {field}", rope)
+    return float(base), rope

@@ -1,0 +1,54 @@
+"""How a language model's texts begin and end: with no start token, or with several end tokens."""
+
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+from mtf_model.compat import transformer_parts
+
+_END = 1
+
+
+def hide_start(context: Any, ids: Any) -> None:
+    """Changes a context's masks, so that no token attends to the start of its example.
+
+    Mesh TensorFlow shifts the tokens right, and so each example's first input is id 0. With that
+    position hidden, the others compute what a model with no start token does.
+    """
+    length = context.length_dim
+    if context.mode == "incremental":
+        is_hidden = mtf.logical_and(
+            mtf.equal(mtf.range(ids.mesh, length, tf.int32), 0), mtf.greater(context.position, 0)
+        )
+        context.write_priority += mtf.to_int32(is_hidden) * length.size
+        return
+    # Each start becomes a segment of its own.
+    segments = mtf.to_int32(mtf.equal(ids, 0))
+    if isinstance(context.sequence_id, mtf.Tensor):
+        segments += context.sequence_id * 2
+    context.subsequence_id = segments
+
+
+def with_first_tokens_as_prompts(targets: Any, segments: Any) -> Any:
+    """Makes each example's first id negative, so that it is read but not scored."""
+    length = targets.shape.dims[-1]
+    if segments is None:
+        is_first = mtf.equal(mtf.range(targets.mesh, length, tf.int32), 0)
+    else:
+        is_first = mtf.not_equal(segments, mtf.shift(segments, 1, length, wrap=False))
+    return mtf.where(is_first, -mtf.abs(targets), targets, targets.shape)
+
+
+def ending_after(end_tokens: tuple[int, ...], logits: Any, context: Any, prompt_length: Any) -> Any:
+    """Returns a decoding step's logits, with id 1 made certain where an end token was just written.
+
+    Decoding stops only at id 1. Those of the end tokens that are in the prompt end nothing.
+    """
+    matches = [mtf.to_int32(mtf.equal(context.inputs, token)) for token in end_tokens]
+    has_ended = mtf.logical_and(
+        mtf.greater(mtf.add_n(matches), 0), mtf.greater(context.position, prompt_length)
+    )
+    is_the_end = mtf.equal(mtf.range(logits.mesh, logits.shape.dims[-1], tf.int32), _END)
+    certain = transformer_parts.mask_as_bias(is_the_end, logits.dtype)
+    return mtf.where(has_ended, certain, logits, logits.shape)

@@ -1,0 +1,115 @@
+"""The files beside a `tokenizer.json`, which name its special tokens and hold its chat templates."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+from mtf_model.errors import UsageError
+from mtf_model.system import confinement, json_files, storage
+from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, WHOLE_NUMBER, Kind, check_fields
+from mtf_model.system.text import read_text
+
+CONFIG, GENERATION = "config.json", "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+_JSON_FILES = (CONFIG, GENERATION, TOKENIZER_CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS)
+_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_TEMPLATES = re.compile(rf"{re.escape(_TEMPLATE)}|{_MORE_TEMPLATES}/\w[\w.-]*\.jinja")
+NAMES = (*_JSON_FILES, _TEMPLATE)
+PATTERNS = (*NAMES, f"{_MORE_TEMPLATES}/*.jinja")
+
+_IDS = Kind(
+    "an id or a list of ids",
+    lambda ids: all(map(WHOLE_NUMBER.accepts, ids if isinstance(ids, list) else [ids])),
+)
+_TOKEN = Kind("a token", lambda t: TEXT.accepts(t.get("content") if isinstance(t, dict) else t))
+_SPECIAL_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), _IDS.or_null())
+_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), TRUTH)
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerSettings:
+    """Those files, each as its name and its text. Of config.json, only a few fields are kept."""
+
+    files: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def in_folder(cls, folder: str) -> Self:
+        more = sorted(storage.names_in(os.path.join(folder, _MORE_TEMPLATES)))
+        templates = filter(_TEMPLATES.fullmatch, (f"{_MORE_TEMPLATES}/{name}" for name in more))
+        files = {}
+        for name in (*NAMES, *templates):
+            if storage.exists(path := confinement.to_read(folder, name)):
+                try:
+                    files[name] = _read(name, path) if name in _JSON_FILES else read_text(path)
+                except UsageError:
+                    raise
+                except ValueError as error:
+                    raise UsageError(f"{path} is damaged: {error}. Fetch it again.") from None
+        return cls(tuple(files.items()))
+
+    def fields_of(self, name: str) -> dict[str, Any]:
+        """Returns the object in one of the JSON files, which is empty if the file is absent."""
+        return dict(json.loads(dict(self.files).get(name, "{}")))
+
+    def ids(self, field: str, size: int) -> list[int]:
+        """Returns the ids below `size` in a field such as `eos_token_id`, as `generate` finds it."""
+        given = (self.fields_of(name).get(field) for name in (GENERATION, CONFIG))
+        found: Any = next((value for value in given if value is not None), [])
+        return [n for n in (found if isinstance(found, list) else [found]) if 0 <= n < size]
+
+    @property
+    def eos_token(self) -> str | None:
+        """The text of the tokenizer's own end token, if it names one."""
+        names = (TOKENIZER_CONFIG, _SPECIAL_TOKENS)
+        token = next(filter(None, (self.fields_of(name).get("eos_token") for name in names)), None)
+        return token["content"] if isinstance(token, dict) else token
+
+    @property
+    def added_tokens(self) -> dict[int, dict[str, Any]]:
+        """The arguments of `tokenizers.AddedToken` for each id that these files add."""
+        older = {
+            n: {"content": text, "special": text == self.eos_token}
+            for text, n in self.fields_of(_ADDED_TOKENS).items()
+        }
+        newer = self.fields_of(TOKENIZER_CONFIG).get("added_tokens_decoder", {})
+        return older | {
+            int(n): {name: token[name] for name in ("content", *_FLAGS) if name in token}
+            for n, token in newer.items()
+        }
+
+
+def check_files(files: Mapping[str, Any]) -> None:
+    """Raises a ValueError unless these are files that `in_folder` could have read."""
+    check_fields(files, dict.fromkeys(files, Kind("text", lambda text: isinstance(text, str))))
+    for name, text in files.items():
+        if name in _JSON_FILES:
+            fields = json.loads(text)
+            check_fields({name: fields}, {name: OBJECT})
+            _check(name, fields)
+        elif not _TEMPLATES.fullmatch(name):
+            raise ValueError(f"{name!r} is none of a tokenizer's files")
+
+
+def _read(name: str, path: str) -> str:
+    _check(name, fields := json_files.read_object(path))
+    if name == CONFIG:
+        fields = {key: fields[key] for key in ("model_type", *_SPECIAL_IDS) if key in fields}
+    return json.dumps(fields, indent=2)
+
+
+def _check(name: str, fields: Mapping[str, Any]) -> None:
+    if name == _ADDED_TOKENS:
+        check_fields(fields, dict.fromkeys(fields, WHOLE_NUMBER))
+    elif name in (CONFIG, GENERATION):
+        check_fields(fields, _SPECIAL_IDS)
+    else:
+        check_fields(fields, {"eos_token": _TOKEN.or_null(), "added_tokens_decoder": OBJECT})
+        for number, token in fields.get("added_tokens_decoder", {}).items():
+            within = f"added_tokens_decoder.{int(number)}"
+            check_fields({within: token}, {within: OBJECT})
+            check_fields(token, {"content": TEXT}, f"{within}.", required=True)
+            check_fields(token, _FLAGS, f"{within}.")

@@ -1,0 +1,224 @@
+"""Llama, Mistral, Qwen and a GPT-2 with its own end tokens, against what transformers recorded.
+
+scripts/decoder_references.py made the tiny models and their results.
+"""
+
+import json
+import pathlib
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import toy
+
+from mtf_model import MtfModel, UsageError, register_task
+
+FOLDERS = toy.FIXTURES / "decoders"
+LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = (*LLAMAS, "gpt2")
+LENGTHS = {"inputs": 16, "targets": 10}
+SPLIT = {"mesh_shape": "model:2"}
+ESTIMATOR = {"runtime": "estimator"}
+FLASH = {"layers": {"attention": "flash", "attention_block": 4}}
+SAVING = {"layers": {"recompute": "full", "chunked_feed_forward": True, "feed_forward_chunk": 8}}
+
+
+def cases(in_ci, settings):
+    """Pairs each family with each of the settings. Those not listed for CI need --long."""
+    return [
+        (kind, options) if (kind, options) in in_ci else toy.long(kind, options)
+        for kind in FAMILIES
+        for options in settings
+    ]
+
+
+def named(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def read(path):
+    return json.loads(pathlib.Path(path).read_text())
+
+
+def expected_of(kind):
+    return read(FOLDERS / kind / "expected.json")
+
+
+def changed(kind, folder, file="config.json", **fields):
+    """Returns a copy of a family's folder, with other fields in one of its files."""
+    copy = shutil.copytree(FOLDERS / kind, folder / "changed")
+    (copy / file).write_text(json.dumps({**read(copy / file), **fields}))
+    return copy
+
+
+@pytest.fixture(scope="module")
+def imported(tmp_path_factory):
+    directories = {}
+
+    def directory_of(kind):
+        if kind not in directories:
+            directories[kind] = tmp_path_factory.mktemp(kind)
+            MtfModel(directories[kind]).import_pretrained(FOLDERS / kind)
+        return directories[kind]
+
+    return directory_of
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    cases(
+        [("llama", SPLIT), ("mistral", {}), ("qwen2", {}), ("qwen3", SPLIT), ("gpt2", {})],
+        [{}, SPLIT, ESTIMATOR, {**ESTIMATOR, **SPLIT}, FLASH],
+    ),
+    ids=named,
+)
+def test_scores_and_greedy_text_are_transformers(kind, options, imported, tmp_path):
+    expected = expected_of(kind)
+    model = MtfModel(imported(kind), sequence_length=32, **options)
+    scores, _ = model.score(targets=expected["texts"], scores_file=tmp_path / "out")
+    np.testing.assert_allclose(scores, expected["scores"], 0, 1e-4)
+    assert list(map(int, (tmp_path / "out.lengths").read_text().split())) == expected["lengths"]
+    model.sequence_length = LENGTHS
+    found = model.generate(expected["prompts"], return_scores=True)
+    assert [each.text for each in found] == expected["outputs"]
+    np.testing.assert_allclose([each.score for each in found], expected["output_scores"], 0, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), cases([("qwen2", {})], [{}, SPLIT, ESTIMATOR]), ids=named
+)
+def test_beams_have_the_scores_of_their_texts(kind, options, imported):
+    prompts = expected_of(kind)["prompts"]
+    model = MtfModel(imported(kind), sequence_length=LENGTHS, **options)
+    found = [each for row in model.generate(prompts, beam_size=3, n_best=2) for each in row]
+    scores, _ = model.score(prompts, [each.text for each in found])
+    np.testing.assert_allclose([each.score for each in found], scores, 0, 1e-4)
+
+
+@pytest.mark.parametrize(("kind", "options"), cases([("mistral", {})], [{}, SPLIT]), ids=named)
+def test_sampling_from_the_likeliest_token_is_greedy(kind, options, imported):
+    expected = expected_of(kind)
+    model = MtfModel(imported(kind), sequence_length=LENGTHS, **options)
+    assert model.generate(expected["prompts"], temperature=2.0, top_k=1) == expected["outputs"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    cases(
+        [("llama", {}), ("mistral", SPLIT), ("qwen2", FLASH), ("qwen3", {})],
+        [{}, SPLIT, ESTIMATOR, FLASH, SAVING, {"microbatches": 2}, {"pipeline_stages": 2}],
+    ),
+    ids=named,
+)
+def test_an_sgd_step_on_packed_rows_is_transformers(kind, options, tmp_path):
+    expected = expected_of(kind)
+    (tmp_path / "train.txt").write_text("\n".join(expected["training"]))
+    task = register_task("texts", train=tmp_path / "train.txt").name
+    settings = {**toy.SGD, "learning_rate_schedule": expected["rate"], "batch_size": 2, **options}
+    settings["extra_gin_bindings"] = "dropout_rate = 0.0"
+    model = MtfModel(tmp_path / "run", sequence_length=20, **settings)
+    model.finetune(task, 1, FOLDERS / kind)
+    folder = MtfModel(tmp_path / "run").export(tmp_path / "out", format="huggingface")
+    toy.assert_close(
+        safetensors.numpy.load_file(f"{folder}/model.safetensors"),
+        safetensors.numpy.load_file(FOLDERS / kind / "stepped.safetensors"),
+        1e-4,
+    )
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_export_gives_back_each_tensor_and_file(kind, imported, tmp_path):
+    ours = pathlib.Path(MtfModel(imported(kind)).export(tmp_path / "out", format="huggingface"))
+    theirs = FOLDERS / kind
+    toy.assert_close(
+        *(safetensors.numpy.load_file(each / "model.safetensors") for each in (ours, theirs)), 0
+    )
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        assert (ours / name).read_text() == (theirs / name).read_text()
+    assert read(ours / "tokenizer_config.json") == read(theirs / "tokenizer_config.json")
+    generation, original = (read(each / "generation_config.json") for each in (ours, theirs))
+    ends = sorted(original.pop("eos_token_id"))
+    assert original.items() <= generation.items()
+    config = read(ours / "config.json")
+    assert sorted(generation["eos_token_id"]) == sorted(config["eos_token_id"]) == ends
+    assert config["model_type"] == kind
+
+
+def in_transformers(python, folder, expected):
+    request = {name: expected[name] for name in ("texts", "prompts", "steps")}
+    command = [python, toy.ROOT / "scripts/decoder_references.py", "run", folder]
+    return json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_transformers_reads_an_export_as_it_did_the_original(
+    kind, imported, torch_python, tmp_path
+):
+    expected = expected_of(kind)
+    folder = MtfModel(imported(kind)).export(tmp_path / "out", format="huggingface")
+    found = in_transformers(torch_python, folder, expected)
+    assert found["outputs"] == expected["outputs"]
+    np.testing.assert_allclose(found["scores"], expected["scores"], 0, 1e-4)
+
+
+@pytest.mark.long
+def test_a_preset_exports_a_tokenizer_that_adds_its_start_token(torch_python, tmp_path):
+    expected = expected_of("qwen3")
+    (tmp_path / "train.txt").write_text("\n".join(expected["training"]))
+    model = MtfModel(
+        tmp_path / "run", gin_file="llama.tiny", vocabulary=FOLDERS / "qwen3", sequence_length=32
+    )
+    model.train(register_task("texts", train=tmp_path / "train.txt").name, 5)
+    found = in_transformers(torch_python, model.export(format="huggingface"), expected)
+    np.testing.assert_allclose(model.score(targets=expected["texts"])[0], found["scores"], 0, 1e-4)
+
+
+def test_rope_is_read_as_transformers_4_saved_it(imported, tmp_path):
+    rope = read(FOLDERS / "llama/config.json")["rope_parameters"]
+    older = {"rope_theta": rope.pop("rope_theta"), "rope_parameters": None}
+    folder = changed("llama", tmp_path, **older, rope_scaling={"type": rope.pop("rope_type"), **rope})
+    MtfModel(tmp_path / "run").import_pretrained(folder)
+    configs = [each / "operative_config.gin" for each in (tmp_path / "run", imported("llama"))]
+    assert configs[0].read_text() == configs[1].read_text()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("kind", "fields", "message"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "has hidden_act='gelu'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1}}, "has mscale"),
+        ("llama", {"rope_scaling": {"type": "llama3", "factor": 2}}, "low_freq_factor=None"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"bits": 4}}, "has quantization_config="),
+        ("llama", {"sliding_window": 4}, "has sliding_window=4, which is not implemented"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads=3, which must divide"),
+        ("llama", {"num_hidden_layers": 10**6}, "num_hidden_layers is 1000000"),
+        ("llama", {"mlp_bias": False}, "has no place for 6 tensors"),
+        ("mistral", {"is_causal": False}, "has is_causal=False"),
+        ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}, "has layer_types"),
+        ("qwen3", {"tie_word_embeddings": True}, "their values differ"),
+    ],
+)
+def test_a_config_that_is_not_implemented_is_refused(kind, fields, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        MtfModel(tmp_path / "run").import_pretrained(changed(kind, tmp_path, **fields))
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ({"sparse_attention": "all"}, "sparse_attention='all' cannot apply with attend_to_start"),
+        ({"sliding_window_first_block": 2}, "sliding_window=5 needs attention from"),
+        ({"end_tokens": [33]}, "must be below the vocabulary's size, 33"),
+        ({"rotary_scaling": {"rope_type": "longrope"}}, "rope_type='longrope' is unknown"),
+        ({"scale_tied_logits": True}, r"for Qwen2, it has Layers\.scale_tied_logits = True"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(layers, message, imported, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        MtfModel(imported("qwen2"), layers=layers).export(tmp_path / "out", format="huggingface")
