@@ -81,7 +81,7 @@ class LlamaArchitecture(Architecture):
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: int | None = None
-    max_window_layers: int = 0
+    sliding_window_blocks: tuple[int, ...] = ()
     boundaries: Boundaries = dataclasses.field(default_factory=Boundaries)
 
     @classmethod
@@ -130,7 +130,7 @@ class LlamaArchitecture(Architecture):
             "Layers.attention_bias_on_output": self.has_output_bias,
             "Layers.qk_norm": self.has_qk_norm,
             "Layers.sliding_window": self.sliding_window,
-            "Layers.sliding_window_first_block": self.max_window_layers,
+            "Layers.sliding_window_blocks": self.sliding_window_blocks,
             "warmup_cosine.peak_rate": 2e-5,
             **self.boundaries.bindings(),
         }
@@ -187,7 +187,7 @@ class LlamaArchitecture(Architecture):
         if not self.tie_word_embeddings and tensors[_HEAD].get_shape() != [rows, self.hidden_size]:
             raise UsageError(
                 f"{source}'s {_HEAD} has shape {tensors[_HEAD].get_shape()}, and should have "
-                f"{[rows, self.hidden_size]}. Check that the weights and config.json belong together."
+                f"{[rows, self.hidden_size]}. Check that its files belong together."
             )
         vocabulary = byte_level.read_byte_level(path, rows)
         if len(starts := vocabulary.tokens_around_a_text()[0]) > 1:
@@ -246,14 +246,15 @@ class LlamaArchitecture(Architecture):
             attention_bias=options.attention_bias,
             mlp_bias=feed_forward.use_bias,
             sliding_window=options.sliding_window,
-            max_window_layers=options.sliding_window_first_block,
+            sliding_window_blocks=options.sliding_window_blocks,
             boundaries=Boundaries.of_options(options),
         )
         # The export is checked against what its config.json would be read as, so an option that
         # this family cannot write shows up as a difference.
         written = cls.from_config(found.as_config(), "The export")
         was_mistral = model.vocabulary.settings.fields_of(CONFIG).get("model_type") == "mistral"
-        if was_mistral and cls is LlamaArchitecture and not (found.attention_bias or found.mlp_bias):
+        has_biases = found.attention_bias or found.mlp_bias
+        if was_mistral and cls is LlamaArchitecture and not has_biases:
             raise NotThisFamilyError("it was imported as a Mistral")
         return dataclasses.replace(written, boundaries=found.boundaries)
 

@@ -30,6 +30,7 @@ FIELDS = {
     **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), TRUTH),
     "use_sliding_window": TRUTH,
 }
+FULL, SLIDING = "full_attention", "sliding_attention"
 _ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
 _FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "is_causal": (True,)}
 # These say where a model came from, or how to initialize, store or decode it.
@@ -57,6 +58,16 @@ def refuse_others(config: Mapping[str, Any], read: Collection[str], source: str)
                 "another model. If that field does not change what the model computes, remove it "
                 "from config.json in a copy of the folder."
             )
+
+
+def sliding_blocks(kinds: list[Any], blocks: int, source: str) -> tuple[int, ...]:
+    """Returns the blocks to which `layer_types` gives a sliding window."""
+    if len(kinds) != blocks or any(kind not in (FULL, SLIDING) for kind in kinds):
+        raise UsageError(
+            f"{source} has layer_types={reprlib.repr(kinds)}. Each of its {blocks} blocks must be "
+            f"{FULL!r} or {SLIDING!r}, so choose another model."
+        )
+    return tuple(block for block, kind in enumerate(kinds) if kind == SLIDING)
 
 
 def read_rope(

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3: Llamas whose later blocks may have a sliding window.
+"""Qwen2 and Qwen3: Llamas in which some blocks may have a sliding window.
 
 Qwen2, as which Qwen 1.5 and 2.5 are saved too, has biases on queries, keys and values. Qwen3
 normalizes its queries and keys.
@@ -9,10 +9,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from mtf_model.architectures.llama import LlamaArchitecture
+from mtf_model.architectures.llama_config import FULL, SLIDING, sliding_blocks
 from mtf_model.architectures.registry import register
-from mtf_model.errors import UsageError
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class _Qwen(LlamaArchitecture):
@@ -32,22 +30,23 @@ class _Qwen(LlamaArchitecture):
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         plain = super().from_config(config, source)
         blocks = plain.num_hidden_layers
-        window = plain.sliding_window if config.get("use_sliding_window") else None
-        full = min(blocks, plain.max_window_layers) if window else blocks
+        sliding = tuple(range({**cls.defaults, **config}["max_window_layers"], blocks))
         if (kinds := config.get("layer_types")) is not None:
-            full = kinds.count(_FULL) if window else blocks
-            if kinds != [_FULL] * full + [_SLIDING] * (blocks - full) or full > blocks:
-                raise UsageError(
-                    f"{source} has layer_types that are not implemented. Its {blocks} blocks must "
-                    f"be {_FULL!r}, and then {_SLIDING!r} if use_sliding_window is true. Choose "
-                    "another model."
-                )
-        if full == blocks:
-            return dataclasses.replace(plain, sliding_window=None, max_window_layers=0)
-        return dataclasses.replace(plain, max_window_layers=full)
+            sliding = sliding_blocks(kinds, blocks, source)
+        if not (sliding and plain.sliding_window and config.get("use_sliding_window")):
+            return dataclasses.replace(plain, sliding_window=None)
+        some = sliding if len(sliding) < blocks else ()
+        return dataclasses.replace(plain, sliding_window_blocks=some)
 
     def as_config(self) -> dict[str, Any]:
-        return {**super().as_config(), "use_sliding_window": self.sliding_window is not None}
+        blocks = range(self.num_hidden_layers)
+        sliding = (self.sliding_window_blocks or blocks) if self.sliding_window else ()
+        return {
+            **super().as_config(),
+            "use_sliding_window": bool(sliding),
+            "max_window_layers": min(sliding, default=len(blocks)),
+            "layer_types": [SLIDING if block in sliding else FULL for block in blocks],
+        }
 
 
 @register

@@ -39,8 +39,8 @@ def export_saved_model(
     """Writes a SavedModel in a new folder inside `folder`, and returns its path."""
     if not takes_ids and isinstance(spec.vocabularies.targets, ByteLevelVocabulary):
         raise UsageError(
-            "format='saved_model' tokenizes inside the graph, and this model's tokenizer runs only in "
-            "Python. Use format='saved_model_ids' or 'huggingface'."
+            "format='saved_model' tokenizes inside the graph, and this model's tokenizer runs only "
+            "in Python. Use format='saved_model_ids' or 'huggingface'."
         )
     is_lm = spec.network.model_type == "lm"
     sides = (["targets"] if is_lm else ["inputs", "targets"]) if scores else ["inputs"]

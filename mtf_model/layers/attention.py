@@ -37,8 +37,7 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
         or (options.sparse_attention == "interspersed" and block % 2 == 1)
     )
     is_rotary = is_self and options.positions == "rotary"
-    slides = is_self and block >= options.sliding_window_first_block
-    window = options.sliding_window if slides else None
+    window = options.window_of(block) if is_self else None
     of_the_core = _first_of(
         sparse_attention=is_sparse, attention=options.attention != "dense", sliding_window=window
     )

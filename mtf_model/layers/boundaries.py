@@ -40,15 +40,20 @@ def with_first_tokens_as_prompts(targets: Any, segments: Any) -> Any:
     return mtf.where(is_first, -mtf.abs(targets), targets, targets.shape)
 
 
-def ending_after(end_tokens: tuple[int, ...], logits: Any, context: Any, prompt_length: Any) -> Any:
+def ending_after(end_tokens: tuple[int, ...], logits: Any, context: Any) -> Any:
     """Returns a decoding step's logits, with id 1 made certain where an end token was just written.
 
-    Decoding stops only at id 1. Those of the end tokens that are in the prompt end nothing.
+    Decoding stops only at id 1. Those of the end tokens that are in the prompt end nothing, so the
+    prompt's length is kept among the decoder's states.
     """
+    if context.mode == "first_part":
+        context.record_new_states([mtf.to_float(context.initial_position)])
+        return logits
+    (prompt_length,) = context.get_states(1)
+    context.record_new_states([prompt_length])
     matches = [mtf.to_int32(mtf.equal(context.inputs, token)) for token in end_tokens]
-    has_ended = mtf.logical_and(
-        mtf.greater(mtf.add_n(matches), 0), mtf.greater(context.position, prompt_length)
-    )
+    is_written = mtf.greater(mtf.to_float(context.position), prompt_length)
+    has_ended = mtf.logical_and(mtf.greater(mtf.add_n(matches), 0), is_written)
     is_the_end = mtf.equal(mtf.range(logits.mesh, logits.shape.dims[-1], tf.int32), _END)
     certain = transformer_parts.mask_as_bias(is_the_end, logits.dtype)
     return mtf.where(has_ended, certain, logits, logits.shape)

@@ -30,8 +30,8 @@ _RANGES = {
     "start_token": (0, limits.VOCABULARY),
     "recompute_group": (0, limits.LAYERS),
     "sliding_window": (1, limits.LENGTH),
-    "sliding_window_first_block": (0, limits.LAYERS),
 }
+_LISTS = {"end_tokens": (2, limits.VOCABULARY), "sliding_window_blocks": (0, limits.LAYERS)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Layers:
     attention_bias_on_output: bool = True
     qk_norm: bool = False
     sliding_window: int | None = None
-    sliding_window_first_block: int = 0
+    sliding_window_blocks: tuple[int, ...] = ()
     attend_to_start: bool = True
     end_tokens: tuple[int, ...] = ()
 
@@ -89,7 +89,8 @@ class Layers:
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 _check(field.name, value)
-        object.__setattr__(self, "end_tokens", tuple(self.end_tokens))
+        for name in _LISTS:
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         has_layer_norm = (self.norm or "").endswith("layer")
         is_sparse = self.sparse_attention != "none"
         for name, applies, needed in (
@@ -99,7 +100,7 @@ class Layers:
             ("rotary_base", self.positions == "rotary", "positions='rotary'"),
             ("rotary_scaling", self.positions == "rotary", "positions='rotary'"),
             ("attention_bias_on_output", self.attention_bias, "attention_bias=True"),
-            ("sliding_window_first_block", self.sliding_window, "sliding_window"),
+            ("sliding_window_blocks", self.sliding_window, "sliding_window"),
             ("token_type_separator", self.token_types, "token_types"),
             ("attention_block", self.attention != "dense", "attention='flash' or 'chunked'"),
             ("sparse_window", is_sparse, "sparse_attention"),
@@ -121,6 +122,11 @@ class Layers:
                 f"Layers.{name}={getattr(self, name)!r} cannot apply with attend_to_start=False, "
                 "which needs positions='rotary' or 'none' and no sparse attention. Change one."
             )
+
+    def window_of(self, block: int) -> int | None:
+        """Returns the sliding window of a block's self-attention, if it has one."""
+        slides = block in self.sliding_window_blocks or not self.sliding_window_blocks
+        return self.sliding_window if slides else None
 
     @property
     def recomputes(self) -> bool:
@@ -162,11 +168,12 @@ def _check(name: str, value: Any) -> None:
         limit.whole_number(setting, value, least)
     elif name == "rotary_scaling":
         check_scaling(setting, value)
-    elif name == "end_tokens":
+    elif name in _LISTS:
         if not isinstance(value, list | tuple):
-            raise UsageError(f"{setting}={value!r} must be a list of ids, such as [7, 9].")
-        for token in value:
-            limits.VOCABULARY.whole_number(f"An id of {setting}", token, 2)
+            raise UsageError(f"{setting}={value!r} must be a list of numbers, such as [7, 9].")
+        least, limit = _LISTS[name]
+        for place, number in enumerate(value):
+            limit.whole_number(f"{setting}[{place}]", number, least)
     elif name != "drop_path":
         check_flag(setting, value)
     elif not is_number(value) or not 0 <= value < 1:

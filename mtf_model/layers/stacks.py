@@ -65,7 +65,6 @@ class _Stack:
         self._blocks = gin.get_bindings(transformer.make_layer_stack).get("num_layers", 6)
         self._region: Region | None = None
         self._grouped = self._losses_before = 0
-        self._prompt_length: Any = None
         if self._options == Layers() and not cuts and not is_float16:
             return
         self._per_block = stack.layer_stack.num_layers // max(1, self._blocks)
@@ -133,10 +132,8 @@ class _Stack:
             result = call(context, *ids)
         if context.losses:
             context.losses[:] = map(mtf.to_float, context.losses)
-        if context.mode == "first_part":
-            self._prompt_length = context.initial_position
-        elif context.mode == "incremental" and options.end_tokens:
-            return boundaries.ending_after(options.end_tokens, result, context, self._prompt_length)
+        if context.new_states is not None and options.end_tokens:
+            return boundaries.ending_after(options.end_tokens, result, context)
         return result
 
     def _adapt_layers(self) -> None:
@@ -146,9 +143,10 @@ class _Stack:
             if isinstance(layer, transformer_layers.SelfAttention):
                 adapt_attention(layer, options, place // self._per_block)
         if options.sliding_window:
-            later = layers[options.sliding_window_first_block * self._per_block :]
-            found = [each for each in later if isinstance(each, transformer_layers.SelfAttention)]
-            self._need("sliding_window", found, "attention from sliding_window_first_block on")
+            found = [each for each in layers if isinstance(each, transformer_layers.SelfAttention)]
+            self._need("sliding_window", found, "attention")
+        if (last := max(options.sliding_window_blocks, default=0)) and last >= self._blocks:
+            self._need("sliding_window_blocks", [], f"a block {last}, counted from 0")
         if options.chunked_feed_forward:
             self._need("chunked_feed_forward", dense, "a DenseReluDense layer")
             in_chunks = functools.partial(_in_chunks, options.feed_forward_chunk)

@@ -48,7 +48,8 @@ def _cached(name: str) -> str | None:
     if re.fullmatch("[0-9a-f]{40}", revision):
         return str(model / "snapshots" / revision)
     try:
-        return str(model / "snapshots" / (model / "refs" / (revision or "main")).read_text().strip())
+        commit = (model / "refs" / (revision or "main")).read_text().strip()
+        return str(model / "snapshots" / commit)
     except (OSError, ValueError):
         return None
 
@@ -63,7 +64,11 @@ def _download(name: str, patterns: tuple[str, ...]) -> str:
     try:
         # The client draws its progress bars even into a log.
         with contextlib.redirect_stderr(sys.stderr if is_watched() else io.StringIO()):
-            return str(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns), **options))
+            return str(
+                huggingface_hub.snapshot_download(
+                    repository, allow_patterns=list(patterns), **options
+                )
+            )
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise DownloadError(

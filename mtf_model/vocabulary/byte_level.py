@@ -62,6 +62,7 @@ class ByteLevelVocabulary:
         others = np.delete(np.arange(self.vocab_size - 1), self.end)
         self.original_ids = np.array([self.end, *others])
         self.our_ids = np.argsort(self.original_ids) + 1
+        self._starts = [] if self.has_the_usual_end else self.tokens_around_a_text()[0]
 
     def token(self, our_id: int) -> str:
         return str(self._tokenizer.id_to_token(int(self.original_ids[our_id - 1])))
@@ -86,11 +87,16 @@ class ByteLevelVocabulary:
         return str(tokenizer.to_str())
 
     def encode(self, text: str) -> list[int]:
-        return self.our_ids[self._tokenizer.encode(text, add_special_tokens=False).ids].tolist()
+        """Returns a text's ids. A start token that opens it is left out, lest it be read twice."""
+        return self._our_ids(self._tokenizer.encode(text, add_special_tokens=False))
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-        return [self.our_ids[encoding.ids].tolist() for encoding in encodings]
+        return list(map(self._our_ids, encodings))
+
+    def _our_ids(self, encoding: Any) -> list[int]:
+        ids: list[int] = self.our_ids[encoding.ids].tolist()
+        return ids[1:] if ids[:1] == self._starts else ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._tokenizer.decode(self._their_ids(ids)))
@@ -230,7 +236,7 @@ def _with_added_tokens(definition: str, settings: TokenizerSettings) -> str:
 
 
 def _end_of(definition: str, settings: TokenizerSettings) -> int | None:
-    """Returns the tokenizer's own end token if generation stops at it, or else the first that does."""
+    """Returns the tokenizer's own end token if decoding stops at it, or else another that does."""
     tokenizer, size = _parsed(definition)
     own = tokenizer.token_to_id(settings.eos_token) if settings.eos_token else None
     stops = settings.ids("eos_token_id", size)

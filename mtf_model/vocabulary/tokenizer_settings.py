@@ -1,4 +1,4 @@
-"""The files beside a `tokenizer.json`, which name its special tokens and hold its chat templates."""
+"""The files beside a tokenizer, with its special tokens, chat templates and ways to decode."""
 
 import dataclasses
 import json
@@ -27,6 +27,17 @@ _IDS = Kind(
 )
 _TOKEN = Kind("a token", lambda t: TEXT.accepts(t.get("content") if isinstance(t, dict) else t))
 _SPECIAL_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), _IDS.or_null())
+_NAMED_TOKENS = tuple(f"{n}_token" for n in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_NAMED_TEMPLATES = Kind(
+    "a template, or a list of names and templates",
+    lambda value: (
+        isinstance(value, str)
+        or (
+            isinstance(value, list)
+            and all(isinstance(t, dict) and isinstance(t.get("template"), str) for t in value)
+        )
+    ),
+)
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), TRUTH)
 
 
@@ -56,17 +67,34 @@ class TokenizerSettings:
         return dict(json.loads(dict(self.files).get(name, "{}")))
 
     def ids(self, field: str, size: int) -> list[int]:
-        """Returns the ids below `size` in a field such as `eos_token_id`, as `generate` finds it."""
+        """Returns the ids below `size` in a field such as `eos_token_id`, from either config."""
         given = (self.fields_of(name).get(field) for name in (GENERATION, CONFIG))
         found: Any = next((value for value in given if value is not None), [])
         return [n for n in (found if isinstance(found, list) else [found]) if 0 <= n < size]
 
     @property
+    def special_tokens(self) -> dict[str, str]:
+        """The text of each token that has a role, by a name such as `eos_token`."""
+        return {
+            name: token["content"] if isinstance(token, dict) else token
+            for file in (_SPECIAL_TOKENS, TOKENIZER_CONFIG)
+            for name, token in self.fields_of(file).items()
+            if name in _NAMED_TOKENS and token
+        }
+
+    @property
     def eos_token(self) -> str | None:
-        """The text of the tokenizer's own end token, if it names one."""
-        names = (TOKENIZER_CONFIG, _SPECIAL_TOKENS)
-        token = next(filter(None, (self.fields_of(name).get("eos_token") for name in names)), None)
-        return token["content"] if isinstance(token, dict) else token
+        return self.special_tokens.get("eos_token")
+
+    @property
+    def chat_template(self) -> str | None:
+        """The source of the default chat template, if there is one."""
+        found = dict(self.files).get(_TEMPLATE) or self.fields_of(TOKENIZER_CONFIG).get(
+            "chat_template"
+        )
+        if isinstance(found, list):
+            return next((t["template"] for t in found if t.get("name") == "default"), None)
+        return found
 
     @property
     def added_tokens(self) -> dict[int, dict[str, Any]]:
@@ -80,6 +108,17 @@ class TokenizerSettings:
             int(n): {name: token[name] for name in ("content", *_FLAGS) if name in token}
             for n, token in newer.items()
         }
+
+
+def settings_of(vocabulary: Any) -> TokenizerSettings:
+    """Returns the files that came with a vocabulary of any class, which may be none."""
+    found = getattr(vocabulary, "__dict__", {}).get("settings")
+    return found if isinstance(found, TokenizerSettings) else TokenizerSettings()
+
+
+def generation_config_of(vocabulary: Any) -> dict[str, Any]:
+    """Returns the generation_config.json that came with a model, as written. It may be empty."""
+    return settings_of(vocabulary).fields_of(GENERATION)
 
 
 def check_files(files: Mapping[str, Any]) -> None:
@@ -107,7 +146,9 @@ def _check(name: str, fields: Mapping[str, Any]) -> None:
     elif name in (CONFIG, GENERATION):
         check_fields(fields, _SPECIAL_IDS)
     else:
-        check_fields(fields, {"eos_token": _TOKEN.or_null(), "added_tokens_decoder": OBJECT})
+        check_fields(fields, dict.fromkeys(_NAMED_TOKENS, _TOKEN.or_null()))
+        kinds = {"added_tokens_decoder": OBJECT, "chat_template": _NAMED_TEMPLATES.or_null()}
+        check_fields(fields, kinds)
         for number, token in fields.get("added_tokens_decoder", {}).items():
             within = f"added_tokens_decoder.{int(number)}"
             check_fields({within: token}, {within: OBJECT})

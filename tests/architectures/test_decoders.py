@@ -179,7 +179,9 @@ def test_a_preset_exports_a_tokenizer_that_adds_its_start_token(torch_python, tm
 def test_rope_is_read_as_transformers_4_saved_it(imported, tmp_path):
     rope = read(FOLDERS / "llama/config.json")["rope_parameters"]
     older = {"rope_theta": rope.pop("rope_theta"), "rope_parameters": None}
-    folder = changed("llama", tmp_path, **older, rope_scaling={"type": rope.pop("rope_type"), **rope})
+    folder = changed(
+        "llama", tmp_path, **older, rope_scaling={"type": rope.pop("rope_type"), **rope}
+    )
     MtfModel(tmp_path / "run").import_pretrained(folder)
     configs = [each / "operative_config.gin" for each in (tmp_path / "run", imported("llama"))]
     assert configs[0].read_text() == configs[1].read_text()
@@ -200,7 +202,7 @@ def test_rope_is_read_as_transformers_4_saved_it(imported, tmp_path):
         ("llama", {"num_hidden_layers": 10**6}, "num_hidden_layers is 1000000"),
         ("llama", {"mlp_bias": False}, "has no place for 6 tensors"),
         ("mistral", {"is_causal": False}, "has is_causal=False"),
-        ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}, "has layer_types"),
+        ("qwen2", {"layer_types": ["linear_attention", "full_attention"]}, "has layer_types"),
         ("qwen3", {"tie_word_embeddings": True}, "their values differ"),
     ],
 )
@@ -213,7 +215,7 @@ def test_a_config_that_is_not_implemented_is_refused(kind, fields, message, tmp_
     ("layers", "message"),
     [
         ({"sparse_attention": "all"}, "sparse_attention='all' cannot apply with attend_to_start"),
-        ({"sliding_window_first_block": 2}, "sliding_window=5 needs attention from"),
+        ({"sliding_window_blocks": [2]}, "needs a block 2, counted from 0"),
         ({"end_tokens": [33]}, "must be below the vocabulary's size, 33"),
         ({"rotary_scaling": {"rope_type": "longrope"}}, "rope_type='longrope' is unknown"),
         ({"scale_tied_logits": True}, r"for Qwen2, it has Layers\.scale_tied_logits = True"),

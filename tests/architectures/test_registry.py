@@ -86,7 +86,7 @@ def theirs(tmp_path):
 def test_a_users_family_scores_as_its_formula_does_and_exports_every_tensor(theirs, tmp_path):
     folder, config, w = theirs
     model = MtfModel(tmp_path / "run", sequence_length=8)
-    with pytest.raises(UsageError, match=r"has model_type 'gated'\. Only gpt2, t5, mt5 models"):
+    with pytest.raises(UsageError, match=r"has model_type 'gated'\. Only .*gpt2, .* models"):
         model.import_pretrained(folder)
     register(Gated)
     model.import_pretrained(folder)
@@ -105,7 +105,7 @@ def test_a_users_family_scores_as_its_formula_does_and_exports_every_tensor(thei
     other = MtfModel(
         tmp_path / "run", extra_gin_bindings="DenseReluDense.activation = ['gelu', 'linear']"
     )
-    with pytest.raises(UsageError, match=r"for GPT-2, .* tokenizer; for Gated, it has .*'gelu'"):
+    with pytest.raises(UsageError, match=r"for GPT-2, .* tokenizer; .*for Gated, it has .*'gelu'"):
         other.export(tmp_path / "no", format="huggingface")
 
 
