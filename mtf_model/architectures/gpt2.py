@@ -2,13 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from mtf_model.architectures import decoder_tokens
-from mtf_model.architectures.decoder_tokens import Boundaries
+from mtf_model.architectures.config_fields import refuse_others
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
@@ -17,8 +14,8 @@ from mtf_model.architectures.protocol import (
     Tensors,
 )
 from mtf_model.architectures.registry import register
+from mtf_model.architectures.special_tokens import Boundaries
 from mtf_model.errors import UsageError
-from mtf_model.graph.weights import Weights
 from mtf_model.system import confinement
 from mtf_model.system.json_files import FRACTION, WHOLE_NUMBER, Kind
 from mtf_model.vocabulary import byte_level, tokenizer_settings
@@ -29,11 +26,12 @@ UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 _ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "silu": "swish"}
 _EXPORTED_ACTIVATIONS = {"gelu": "gelu_new", "relu": "relu", "swish": "silu"}
 _FIXED = {
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-    "tie_word_embeddings": True,
+    "scale_attn_weights": (True,),
+    "tie_word_embeddings": (True,),
+    "activation_function": tuple(_ACTIVATIONS),
 }
+# transformers reads none of these but the last two, which change only dropout and rounding.
+_IMMATERIAL = ("n_ctx", "predict_special_tokens", "embd_pdrop", "reorder_and_upcast_attn")
 
 
 @register
@@ -64,13 +62,7 @@ class Gpt2Architecture(Architecture):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        allowed: dict[str, list[Any]] = {name: [value] for name, value in _FIXED.items()}
-        for name, values in {**allowed, "activation_function": list(_ACTIVATIONS)}.items():
-            if name in config and config[name] not in values:
-                raise UsageError(
-                    f"{source} has {name}={config[name]!r}, and GPT-2 here has only {values}. It "
-                    "would give other results, so choose another model."
-                )
+        refuse_others(config, (*cls._config_names(), *_IMMATERIAL), _FIXED, source)
         return cls(**{name: config[name] for name in cls._config_names() if name in config})
 
     @classmethod
@@ -104,7 +96,7 @@ class Gpt2Architecture(Architecture):
 
     def tensors(self) -> Iterator[Correspondence]:
         """GPT-2's `Conv1D` stores [in, out], as we do. Its `c_attn` holds q, k and v."""
-        yield Correspondence(WORDS, OUR_WORDS)
+        yield Correspondence(WORDS, OUR_WORDS, vocabulary_axis=0)
         yield Correspondence("wpe.weight", "transformer/positional_embedding")
         norms = {"ln_f": "transformer"}
         for block in range(self.n_layer):
@@ -112,8 +104,9 @@ class Gpt2Architecture(Architecture):
             norms.update({f"{theirs}.ln_{n + 1}": f"{ours}/layer_00{n}" for n in (0, 1)})
             attention, dense = f"{ours}/layer_000/SelfAttention", f"{ours}/layer_001/DenseReluDense"
             for kind, suffix, leaf in (("weight", "", "kernel"), ("bias", "_bias", "bias")):
+                fused, heads = f"{theirs}.attn.c_attn.{kind}", (self.n_head,) if suffix else ()
                 for n in "qkv":
-                    yield Correspondence(f"{theirs}.attn.c_attn.{kind}", f"{attention}/{n}{suffix}")
+                    yield Correspondence(fused, f"{attention}/{n}{suffix}", heads=heads)
                 yield Correspondence(f"{theirs}.attn.c_proj.{kind}", f"{attention}/o{suffix}")
                 yield Correspondence(f"{theirs}.mlp.c_fc.{kind}", f"{dense}/wi/{leaf}")
                 yield Correspondence(f"{theirs}.mlp.c_proj.{kind}", f"{dense}/wo/{leaf}")
@@ -140,23 +133,6 @@ class Gpt2Architecture(Architecture):
         path = confinement.to_read(folder, byte_level.TOKENIZER_FILE)
         return byte_level.read_byte_level(path, tensors[WORDS].get_shape()[0])
 
-    def to_variables(self, tensors: Tensors, vocabulary: Any, source: str) -> Weights:
-        """Also puts the embedding's rows in the order of our ids, and splits biases by head."""
-        plain = super().to_variables(tensors, vocabulary, source)
-        shapes = dict(plain.shapes)
-        for name, shape in plain.shapes.items():
-            if name.endswith(("/q_bias", "/k_bias", "/v_bias")) and len(shape) == 1 < self.n_head:
-                shapes[name] = (self.n_head, shape[0] // self.n_head)
-        rows, width = shapes[OUR_WORDS]
-        shapes[OUR_WORDS] = (decoder_tokens.padded_rows(rows), width)
-
-        def read(name: str) -> np.ndarray:
-            if name == OUR_WORDS:
-                return decoder_tokens.in_our_order(plain.read(name), vocabulary)
-            return plain.read(name).reshape(shapes[name])
-
-        return Weights(source, shapes, read)
-
     @classmethod
     def from_model(cls, model: ExportedModel) -> Self:
         if not isinstance(model.vocabulary, byte_level.ByteLevelVocabulary):
@@ -177,16 +153,8 @@ class Gpt2Architecture(Architecture):
             boundaries=Boundaries.of_options(network.options[0]),
         )
 
-    def to_tensors(
-        self, read: Callable[[str], np.ndarray], vocabulary: Any
-    ) -> dict[str, np.ndarray]:
-        def read_as_gpt2s(name: str) -> np.ndarray:
-            if name == OUR_WORDS:
-                return decoder_tokens.in_their_order(read(name), vocabulary)
-            return read(name).ravel() if name.endswith("bias") else read(name)
-
-        tensors = super().to_tensors(read_as_gpt2s, vocabulary)
-        return {f"transformer.{name}": value for name, value in tensors.items()}
+    def exported_name(self, tensor: str) -> str:
+        return f"transformer.{tensor}"
 
     def as_config(self) -> dict[str, Any]:
         kind = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}

@@ -4,13 +4,10 @@ Mistral and Qwen are subclasses. Each reads and writes the few options in which 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from mtf_model.architectures import decoder_tokens, llama_config
-from mtf_model.architectures.decoder_tokens import Boundaries
+from mtf_model.architectures import llama_config
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
@@ -19,10 +16,10 @@ from mtf_model.architectures.protocol import (
     Tensors,
 )
 from mtf_model.architectures.registry import register
+from mtf_model.architectures.special_tokens import Boundaries
 from mtf_model.compat.gin_internals import Key
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
-from mtf_model.graph.weights import Weights
 from mtf_model.system import confinement, storage
 from mtf_model.vocabulary import byte_level
 from mtf_model.vocabulary.tokenizer_settings import CONFIG, PATTERNS, TOKENIZER_CONFIG
@@ -138,16 +135,22 @@ class LlamaArchitecture(Architecture):
         return "".join(["include 'llama2.7B.gin'\n", *lines])
 
     def tensors(self) -> Iterator[Correspondence]:
-        yield Correspondence(_WORDS, _OUR_WORDS)
+        yield Correspondence(_WORDS, _OUR_WORDS, vocabulary_axis=0)
         yield Correspondence("norm.weight", "transformer/rms_norm/scale")
         if not self.tie_word_embeddings:
-            yield Correspondence(_HEAD, _OUR_HEAD, transposed=True)
+            yield Correspondence(_HEAD, _OUR_HEAD, transposed=True, vocabulary_axis=1)
+        shared, group = (
+            self.num_key_value_heads,
+            self.num_attention_heads // self.num_key_value_heads,
+        )
+        heads = {"q_bias": (shared, group), "k_bias": (shared,), "v_bias": (shared,)}
         for block in range(self.num_hidden_layers):
             for theirs, ours in self._block():
                 yield Correspondence(
                     f"layers.{block}.{theirs}",
                     f"transformer/block_{block:03}/{ours}",
                     transposed=theirs.endswith("_proj.weight"),
+                    heads=heads.get(ours.rpartition("/")[2], ()),
                 )
 
     def _block(self) -> Iterator[tuple[str, str]]:
@@ -183,43 +186,13 @@ class LlamaArchitecture(Architecture):
                 f"{source} has no {byte_level.TOKENIZER_FILE}. Load the model's tokenizer in "
                 "transformers, and call its save_pretrained with this folder."
             )
-        rows = tensors[_WORDS].get_shape()[0]
-        if not self.tie_word_embeddings and tensors[_HEAD].get_shape() != [rows, self.hidden_size]:
-            raise UsageError(
-                f"{source}'s {_HEAD} has shape {tensors[_HEAD].get_shape()}, and should have "
-                f"{[rows, self.hidden_size]}. Check that its files belong together."
-            )
-        vocabulary = byte_level.read_byte_level(path, rows)
+        vocabulary = byte_level.read_byte_level(path, tensors[_WORDS].get_shape()[0])
         if len(starts := vocabulary.tokens_around_a_text()[0]) > 1:
             raise UsageError(
                 f"The post_processor of {path} starts each text with {len(starts)} tokens, and "
                 "only one is implemented. Remove the others, and write them in your texts."
             )
         return vocabulary
-
-    def to_variables(self, tensors: Tensors, vocabulary: Any, source: str) -> Weights:
-        """Also puts the two tables in the order of our ids, and splits biases by head."""
-        plain = super().to_variables(tensors, vocabulary, source)
-        shapes = {name: self._by_head(name, shape) for name, shape in plain.shapes.items()}
-        rows, width = shapes[_OUR_WORDS]
-        shapes[_OUR_WORDS] = (decoder_tokens.padded_rows(rows), width)
-        if _OUR_HEAD in shapes:
-            shapes[_OUR_HEAD] = shapes[_OUR_WORDS][::-1]
-
-        def read(name: str) -> np.ndarray:
-            value = _reordered(name, plain.read(name), decoder_tokens.in_our_order, vocabulary)
-            return value.reshape(shapes[name])
-
-        return Weights(source, shapes, read)
-
-    def _by_head(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Returns the shape of a variable. Mesh TensorFlow has no heads dimension of size 1."""
-        if not name.endswith(("/q_bias", "/k_bias", "/v_bias")):
-            return shape
-        group = self.num_attention_heads // self.num_key_value_heads
-        heads = (self.num_key_value_heads, group if name.endswith("/q_bias") else 1)
-        split = (*(size for size in heads if size > 1), self.head_dim)
-        return split if np.prod(split) == np.prod(shape) else shape
 
     @classmethod
     def from_model(cls, model: ExportedModel) -> Self:
@@ -262,15 +235,8 @@ class LlamaArchitecture(Architecture):
         # As many key heads as query heads can be written as that number or as 0.
         return key[2] == "num_memory_heads"
 
-    def to_tensors(
-        self, read: Callable[[str], np.ndarray], vocabulary: Any
-    ) -> dict[str, np.ndarray]:
-        def read_as_theirs(name: str) -> np.ndarray:
-            value = _reordered(name, read(name), decoder_tokens.in_their_order, vocabulary)
-            return value.ravel() if name.endswith("bias") else value
-
-        tensors = super().to_tensors(read_as_theirs, vocabulary)
-        return {name if name == _HEAD else f"model.{name}": v for name, v in tensors.items()}
+    def exported_name(self, tensor: str) -> str:
+        return tensor if tensor == _HEAD else f"model.{tensor}"
 
     def as_config(self) -> dict[str, Any]:
         """RoPE's fields are those of transformers 4, which 5 reads as well."""
@@ -296,14 +262,6 @@ class LlamaArchitecture(Architecture):
         if starts != vocabulary.tokens_around_a_text()[0]:
             files[byte_level.TOKENIZER_FILE] = vocabulary.starting_texts_with(starts)
             settings["add_bos_token"] = bool(starts)
-            settings.update({"bos_token": vocabulary.token(start) for start in starts})
+            if starts:
+                settings["bos_token"] = vocabulary.token(starts[0])
         return files
-
-
-def _reordered(
-    name: str, value: np.ndarray, reorder: Callable[[np.ndarray, Any], np.ndarray], vocabulary: Any
-) -> np.ndarray:
-    """Reorders the vocabulary dimension of a variable, if it has one."""
-    if name == _OUR_HEAD:
-        return np.ascontiguousarray(reorder(value.T, vocabulary).T)
-    return reorder(value, vocabulary) if name == _OUR_WORDS else value

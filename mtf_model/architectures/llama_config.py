@@ -1,10 +1,10 @@
 """Reads the parts of config.json that Llama and its relatives have in common."""
 
-import re
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from mtf_model.architectures import config_fields
 from mtf_model.errors import UsageError, is_number
 from mtf_model.layers.rotary_scaling import check_scaling
 from mtf_model.plan import limits
@@ -33,31 +33,11 @@ FIELDS = {
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
 _FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "is_causal": (True,)}
-# These say where a model came from, or how to initialize, store or decode it.
-_IMMATERIAL = re.compile(
-    r"_.*|.*_(version|token_id)|unsloth_.*|transformers\.js_config|is_llama_config"
-    r"|architectures|model_type|(torch_)?dtype|tokenizer_class|initializer_range|pretraining_tp"
-    r"|use_cache|gradient_checkpointing|return_dict|output_\w+|id2label|label2id"
-    r"|chunk_size_feed_forward|(max|min)_length|do_sample|temperature|top_[kp]|typical_p"
-    r"|num_(beams|beam_groups|return_sequences)|(repetition|length)_penalty"
-)
 
 
 def refuse_others(config: Mapping[str, Any], read: Collection[str], source: str) -> None:
-    """Refuses a field that is switched on, and that is neither `read` nor known not to matter."""
-    for name, value in config.items():
-        if name in _FIXED:
-            if value not in _FIXED[name]:
-                raise UsageError(
-                    f"{source} has {name}={reprlib.repr(value)}, and only {_FIXED[name][0]!r} is "
-                    "implemented. It would give other results, so choose another model."
-                )
-        elif value and name not in (*read, *_ROPE_FIELDS) and not _IMMATERIAL.fullmatch(name):
-            raise UsageError(
-                f"{source} has {name}={reprlib.repr(value)}, which is not implemented. Choose "
-                "another model. If that field does not change what the model computes, remove it "
-                "from config.json in a copy of the folder."
-            )
+    known = (*read, *_ROPE_FIELDS, "is_llama_config", "pretraining_tp")
+    config_fields.refuse_others(config, known, _FIXED, source)
 
 
 def sliding_blocks(kinds: list[Any], blocks: int, source: str) -> tuple[int, ...]:

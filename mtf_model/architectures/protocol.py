@@ -3,19 +3,23 @@
 import abc
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from mtf_model.compat.gin_internals import Key
+from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
 from mtf_model.graph.weights import Weights
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.json_files import Kind
+from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
 
 # Tensors by name, as safetensors slices: `get_shape()` is free, and `[:]` reads the values.
 Tensors = Mapping[str, Any]
+_VOCAB_DIVISOR = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +31,34 @@ class Correspondence:
 
     Attributes:
         transposed: Whether the tensor is [out, in], as `torch.nn.Linear`'s is. Ours are [in, out].
+        vocabulary_axis: The variable's axis that has a place for each token, if it has one. A
+            `tokenizer.json` is renumbered here, and that axis is reordered to match.
+        heads: For a vector that the variable holds by head, the sizes of its heads' dimensions.
     """
 
     theirs: str
     ours: str
     transposed: bool = False
+    vocabulary_axis: int | None = None
+    heads: tuple[int, ...] = ()
+
+    def tokens_axis(self, vocabulary: Any) -> int | None:
+        """Returns the variable's axis that is in another order than the tensor's, if one is."""
+        return self.vocabulary_axis if isinstance(vocabulary, ByteLevelVocabulary) else None
+
+    def our_shape(self, shape: tuple[int, ...], vocabulary: Any, source: str) -> tuple[int, ...]:
+        """Returns the variable's shape, given that of its part of the tensor, transposed."""
+        if (axis := self.tokens_axis(vocabulary)) is not None:
+            if len(shape) <= axis or shape[axis] != len(vocabulary.our_ids):
+                raise UsageError(
+                    f"{source}'s {self.theirs} does not have the {len(vocabulary.our_ids):,} rows "
+                    "of its embedding. Check that its files belong together."
+                )
+            rows = vocabulary.vocab_size + -vocabulary.vocab_size % _VOCAB_DIVISOR
+            return (*shape[:axis], rows, *shape[axis + 1 :])
+        size, rest = divmod(shape[-1], math.prod(self.heads))
+        # Mesh TensorFlow has no heads dimension of size 1.
+        return shape if rest else (*shape[:-1], *(n for n in self.heads if n > 1), size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,14 +150,22 @@ class Architecture(abc.ABC):
             for place, part in enumerate(parts):
                 shape = tensors[part.theirs].get_shape()
                 *leading, last = shape[::-1] if part.transposed else shape
-                shapes[part.ours] = (*leading, last // len(parts))
+                shapes[part.ours] = part.our_shape(
+                    (*leading, last // len(parts)), vocabulary, source
+                )
                 places[part.ours] = (part, place, len(parts))
 
         def read(name: str) -> np.ndarray:
             part, place, count = places[name]
             whole = tensors[part.theirs][:]
             whole = whole.T if part.transposed else whole
-            return np.ascontiguousarray(np.split(whole, count, -1)[place])
+            value = np.split(whole, count, -1)[place]
+            if (axis := part.tokens_axis(vocabulary)) is None:
+                return np.ascontiguousarray(value).reshape(shapes[name])
+            # Row 0 is for padding, which their table lacks.
+            ours = np.zeros(shapes[name], value.dtype)
+            np.moveaxis(ours, axis, 0)[vocabulary.our_ids] = np.moveaxis(value, axis, 0)
+            return ours
 
         return Weights(source, shapes, read)
 
@@ -153,6 +188,10 @@ class Architecture(abc.ABC):
         """Returns the name in `tensors()` for a variable that older checkpoints name otherwise."""
         return variable
 
+    def exported_name(self, tensor: str) -> str:
+        """Returns what transformers calls a tensor of `tensors()`. Undoes `normalize_tensors`."""
+        return tensor
+
     def tolerates(self, key: Key, network: Network) -> bool:
         """Returns whether a binding may differ from `as_gin()`'s and still compute the same."""
         return False
@@ -161,10 +200,18 @@ class Architecture(abc.ABC):
         self, read: Callable[[str], np.ndarray], vocabulary: Any
     ) -> dict[str, np.ndarray]:
         """Returns the variables, which `read` gives by name, as tensors. Undoes `to_variables`."""
+
+        def as_theirs(part: Correspondence) -> np.ndarray:
+            value = read(part.ours)
+            if (axis := part.tokens_axis(vocabulary)) is not None:
+                return value.take(vocabulary.our_ids, axis)
+            return value.ravel() if part.heads else value
+
         tensors = {}
         for name, parts in self._parts().items():
-            whole = np.concatenate([read(part.ours) for part in parts], -1)
-            tensors[name] = np.ascontiguousarray(whole.T if parts[0].transposed else whole)
+            whole = np.concatenate(list(map(as_theirs, parts)), -1)
+            whole = whole.T if parts[0].transposed else whole
+            tensors[self.exported_name(name)] = np.ascontiguousarray(whole)
         return tensors
 
     def _parts(self) -> dict[str, list[Correspondence]]:

@@ -1,28 +1,24 @@
-"""Opens a Hugging Face model of any registered family, from safetensors: no torch, no pickle."""
+"""Opens a Hugging Face model of any registered family."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, in which some models are saved.
 import numpy as np
-import safetensors
 
 from mtf_model.architectures import registry
 from mtf_model.architectures.protocol import Architecture, Tensors
+from mtf_model.checkpoint import tensor_files
+from mtf_model.checkpoint.tensor_files import WEIGHTS as WEIGHTS
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.errors import UsageError
 from mtf_model.plan import limits
-from mtf_model.system import confinement, hub, json_files, storage
-from mtf_model.system.json_files import OBJECT, TEXT, check_fields
+from mtf_model.system import hub, storage
+from mtf_model.system.json_files import check_fields
 from mtf_model.system.notices import counted
-from mtf_model.system.text import no_such_file
 from mtf_model.vocabulary.vocabularies import Vocabularies
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _DTYPES = ("F16", "BF16", "F32", "F64")
 # By default, Mesh TensorFlow rounds an embedding's rows up to a multiple of this.
 _VOCAB_DIVISOR = 128
@@ -35,9 +31,13 @@ def download(name: str, refresh: bool) -> str:
     """
     folder = hub.download(name, [CONFIG], enough=[] if refresh else [CONFIG])
     vocabulary_files = _read_architecture(folder, name).vocabulary_files
-    files = [CONFIG, *vocabulary_files, WEIGHTS, _INDEX, "model-*.safetensors"]
+    files = [CONFIG, *vocabulary_files, *tensor_files.SAFETENSORS_FILES]
     whole = [CONFIG, WEIGHTS, *vocabulary_files[:1]]
-    return hub.download(name, files, enough=[] if refresh else whole)
+    folder = hub.download(name, files, enough=[] if refresh else whole)
+    if tensor_files.has_safetensors(folder):
+        return folder
+    tensor_files.python_with_torch(name)
+    return hub.download(name, [*files, *tensor_files.PICKLED_FILES])
 
 
 def open_huggingface(folder: str, name: str) -> TrainedModel:
@@ -45,7 +45,7 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
     if not storage.is_local(folder):
         raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
     architecture = _read_architecture(folder, name)
-    tensors = architecture.normalize_tensors(_open_tensors(folder, name))
+    tensors = architecture.normalize_tensors(tensor_files.open_tensors(folder, name))
     _account_for(tensors, architecture, name)
     vocabulary = architecture.read_vocabulary(folder, tensors, name)
     vocabularies = None if vocabulary is None else Vocabularies(vocabulary, vocabulary)
@@ -61,7 +61,7 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
 
 
 def _read_architecture(folder: str, name: str) -> Architecture:
-    config = _read_json(folder, CONFIG, _check_config)
+    config = tensor_files.read_json(folder, CONFIG, _check_config)
     family = registry.family_of(config)
     if family is None:
         known = dict.fromkeys(kind for each in registry.families() for kind in each.model_types)
@@ -76,32 +76,6 @@ def _read_architecture(folder: str, name: str) -> Architecture:
 def _check_config(config: Mapping[str, Any]) -> None:
     if family := registry.family_of(config):
         check_fields(config, family.config_fields)
-
-
-def _open_tensors(folder: str, name: str) -> dict[str, Any]:
-    """Returns each tensor, as a slice that is read when it is indexed."""
-    if os.path.exists(confinement.to_read(folder, WEIGHTS)):
-        shards = [WEIGHTS]
-    elif os.path.exists(confinement.to_read(folder, _INDEX)):
-        shards = sorted(set(_read_json(folder, _INDEX, _check_index)["weight_map"].values()))
-    else:
-        raise UsageError(
-            f"{name} has no {WEIGHTS}. Pickled weights such as pytorch_model.bin are not read, "
-            "since they can run code. Load the model in transformers and call save_pretrained."
-        )
-    tensors = {}
-    for shard in shards:
-        try:
-            file = safetensors.safe_open(confinement.to_read(folder, shard), framework="numpy")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UsageError(f"{name}'s {shard} cannot be read: {error}. Fetch it again.") from None
-        tensors.update({key: file.get_slice(key) for key in file.keys()})  # noqa: SIM118
-    return tensors
-
-
-def _check_index(index: Mapping[str, Any]) -> None:
-    check_fields(index, {"weight_map": OBJECT}, required=True)
-    check_fields(index["weight_map"], dict.fromkeys(index["weight_map"], TEXT), "the file of ")
 
 
 def _account_for(tensors: Tensors, architecture: Architecture, name: str) -> None:
@@ -132,15 +106,3 @@ def _account_for(tensors: Tensors, architecture: Architecture, name: str) -> Non
                 f"{name}'s {CONFIG} says that {copy} is {original}, but their values differ. "
                 "If the model has its own output projection, set tie_word_embeddings to false."
             )
-
-
-def _read_json(
-    folder: str, name: str, check: Callable[[Mapping[str, Any]], None]
-) -> dict[str, Any]:
-    if not os.path.exists(path := confinement.to_read(folder, name)):
-        raise no_such_file(path)
-    try:
-        check(content := json_files.read_object(path))
-    except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}. Fetch it again.") from None
-    return content

@@ -57,7 +57,7 @@ def _cached(name: str) -> str | None:
 # A model opens its vocabulary for every call, and should ask the Hub only once.
 @functools.cache
 def _download(name: str, patterns: tuple[str, ...]) -> str:
-    import huggingface_hub  # Slow to import, and needed only here.
+    import huggingface_hub.utils  # Slow to import, and needed only here.
 
     repository, _, revision = name.partition("@")
     options = {"revision": revision} if revision else {}
@@ -70,7 +70,13 @@ def _download(name: str, patterns: tuple[str, ...]) -> str:
                 )
             )
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        said = " ".join((getattr(error, "server_message", None) or "").split()).rstrip(".")
+        if isinstance(error, huggingface_hub.utils.GatedRepoError):
+            raise DownloadError(
+                f"{name!r} is a gated model. The Hub says: {said or 'access is restricted'}. Ask "
+                "for access on the model's page, and run `hf auth login` or set HF_TOKEN."
+            ) from None
+        cause = said or (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise DownloadError(
             f"{name!r} is not a local folder, and it cannot be downloaded from the Hugging Face "
             f"Hub: {cause}. Check the name and the connection, or give a folder."

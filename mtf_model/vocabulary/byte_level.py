@@ -62,7 +62,7 @@ class ByteLevelVocabulary:
         others = np.delete(np.arange(self.vocab_size - 1), self.end)
         self.original_ids = np.array([self.end, *others])
         self.our_ids = np.argsort(self.original_ids) + 1
-        self._starts = [] if self.has_the_usual_end else self.tokens_around_a_text()[0]
+        self._starts = self.tokens_around_a_text()[0]
 
     def token(self, our_id: int) -> str:
         return str(self._tokenizer.id_to_token(int(self.original_ids[our_id - 1])))

@@ -21,6 +21,15 @@ _TEMPLATES = re.compile(rf"{re.escape(_TEMPLATE)}|{_MORE_TEMPLATES}/\w[\w.-]*\.j
 NAMES = (*_JSON_FILES, _TEMPLATE)
 PATTERNS = (*NAMES, f"{_MORE_TEMPLATES}/*.jinja")
 
+# The options of decoding, which older models keep in config.json.
+DECODING_FIELDS = (
+    *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "do_sample", "temperature"),
+    *("top_k", "top_p", "typical_p", "num_beams", "num_beam_groups", "diversity_penalty"),
+    *("early_stopping", "length_penalty", "repetition_penalty", "num_return_sequences"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id"),
+)
+
 _IDS = Kind(
     "an id or a list of ids",
     lambda ids: all(map(WHOLE_NUMBER.accepts, ids if isinstance(ids, list) else [ids])),

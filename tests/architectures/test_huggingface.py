@@ -91,10 +91,3 @@ def test_every_tensor_and_setting_is_accounted_for(config, edit, message, data, 
     with pytest.raises(UsageError, match=message):
         MtfModel(tmp_path / "run").import_pretrained(folder)
     assert not (tmp_path / "run").exists()
-
-
-def test_pickled_weights_are_refused(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "pytorch_model.bin").write_bytes(b"")
-    with pytest.raises(UsageError, match=r"Pickled weights .* are not read"):
-        MtfModel(tmp_path / "run").import_pretrained(tmp_path)

@@ -1,31 +1,12 @@
-"""What the decoder-only families share: the order of their ids, and their start and end tokens."""
+"""A model's start and end tokens, between its tokenizer's files and its `Layers`."""
 
 import dataclasses
 from typing import Any, Self
-
-import numpy as np
 
 from mtf_model.layers.options import Layers
 from mtf_model.vocabulary.byte_level import TOKENIZER_FILE, ByteLevelVocabulary
 from mtf_model.vocabulary.tokenizer_settings import CONFIG, GENERATION, TOKENIZER_CONFIG
 from mtf_model.vocabulary.vocabularies import EOS_ID
-
-_VOCAB_DIVISOR = 128
-
-
-def padded_rows(rows: int) -> int:
-    """Returns the rows of our table for one of theirs. Row 0 is for padding, which they lack."""
-    return rows + 1 + -(rows + 1) % _VOCAB_DIVISOR
-
-
-def in_our_order(table: np.ndarray, vocabulary: ByteLevelVocabulary) -> np.ndarray:
-    """Turns a table with a row for each of the tokenizer's ids into one for each of ours."""
-    after = padded_rows(len(table)) - len(table) - 1
-    return np.pad(table[vocabulary.original_ids], [(1, after), (0, 0)])
-
-
-def in_their_order(table: np.ndarray, vocabulary: ByteLevelVocabulary) -> np.ndarray:
-    return table[vocabulary.our_ids]
 
 
 @dataclasses.dataclass(frozen=True)
