@@ -30,7 +30,7 @@ def download(name: str, refresh: bool) -> str:
     Without `refresh`, a model that is whole in the cache is taken from there, with no request.
     """
     folder = hub.download(name, [CONFIG], enough=[] if refresh else [CONFIG])
-    vocabulary_files = _read_architecture(folder, name).vocabulary_files
+    vocabulary_files = read_architecture(folder, name).vocabulary_files
     files = [CONFIG, *vocabulary_files, *tensor_files.SAFETENSORS_FILES]
     whole = [CONFIG, WEIGHTS, *vocabulary_files[:1]]
     folder = hub.download(name, files, enough=[] if refresh else whole)
@@ -40,12 +40,20 @@ def download(name: str, refresh: bool) -> str:
     return hub.download(name, [*files, *tensor_files.PICKLED_FILES])
 
 
-def open_huggingface(folder: str, name: str) -> TrainedModel:
-    """Opens the model in a local folder, at step 0. `name` is what the user called it."""
+def open_huggingface(folder: str, name: str, replacements: Tensors | None = None) -> TrainedModel:
+    """Opens the model in a local folder, at step 0.
+
+    Args:
+        folder: The folder.
+        name: What the user called it.
+        replacements: Tensors that take the place of the folder's, under the names in its files.
+    """
     if not storage.is_local(folder):
         raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
-    architecture = _read_architecture(folder, name)
-    tensors = architecture.normalize_tensors(tensor_files.open_tensors(folder, name))
+    architecture = read_architecture(folder, name)
+    tensors = architecture.normalize_tensors(
+        {**tensor_files.open_tensors(folder, name), **(replacements or {})}
+    )
     _account_for(tensors, architecture, name)
     vocabulary = architecture.read_vocabulary(folder, tensors, name)
     vocabularies = None if vocabulary is None else Vocabularies(vocabulary, vocabulary)
@@ -60,7 +68,7 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
     return TrainedModel(weights, 0, config, vocabularies)
 
 
-def _read_architecture(folder: str, name: str) -> Architecture:
+def read_architecture(folder: str, name: str) -> Architecture:
     config = tensor_files.read_json(folder, CONFIG, _check_config)
     family = registry.family_of(config)
     if family is None:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 
 import safetensors.numpy
 
@@ -20,7 +21,14 @@ from mtf_model.system import storage
 from mtf_model.vocabulary.vocabularies import tokens_of
 
 
-def export_huggingface(spec: ModelSpec, weights: Weights, folder: str) -> str:
+def architecture_of(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> Architecture:
+    """Describes a model as one of a family, given its weights' shapes, or refuses it."""
+    return _described(spec, shapes)[0]
+
+
+def _described(
+    spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[Architecture, ExportedModel]:
     network, vocabulary = spec.network, spec.vocabularies.targets
     families = [each for each in registry.families() if each.network_type == network.model_type]
     if not families:
@@ -28,12 +36,16 @@ def export_huggingface(spec: ModelSpec, weights: Weights, folder: str) -> str:
     if tokens_of(spec.vocabularies.inputs) != tokens_of(vocabulary):
         raise _not_standard("its inputs and targets have different vocabularies")
 
-    weights = fitted(outline_of_weights(network).variables, weights, seed=0)
     with network.bindings.active():
         transformer = network.build()
-    model = ExportedModel(network, transformer, weights.shapes, vocabulary, spec.plan.lengths)
-    architecture = _first_that_matches(families, model)
+    model = ExportedModel(network, transformer, shapes, vocabulary, spec.plan.lengths)
+    return _first_that_matches(families, model), model
 
+
+def export_huggingface(spec: ModelSpec, weights: Weights, folder: str) -> str:
+    weights = fitted(outline_of_weights(spec.network).variables, weights, seed=0)
+    architecture, model = _described(spec, weights.shapes)
+    vocabulary = model.vocabulary
     saved_as = {architecture.canonical_name(name): name for name in weights.shapes}
     tensors = architecture.to_tensors(lambda name: weights.read(saved_as[name]), vocabulary)
     files = architecture.export_files(model)

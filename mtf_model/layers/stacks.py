@@ -211,7 +211,8 @@ class _Stack:
         if place == 0:
             role = {"encoder": "Encoder", "decoder": "Decoder"}.get(stack.name, "")
             self._begin_layer(context, f"block_{block:03}", f"Transformer{role}Block")
-        if options.recomputes and context.train and self._region is None:
+        # An objective may train without dropout, which is the mode "eval".
+        if options.recomputes and context.mode in ("train", "eval") and self._region is None:
             how = Recomputation.of(
                 options, mesh_graph.rule_pairs(mtf.convert_to_layout_rules(stack.layout or ""))
             )
