@@ -11,6 +11,34 @@ import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import learning_rate_schedules
 
 from mtf_model.errors import UsageError
+from mtf_model.layers.learning_rate_schedules import warmup_constant, warmup_cosine, warmup_linear
+from mtf_model.plan.settings import Settings
+
+_SHAPES = {"cosine": warmup_cosine, "linear": warmup_linear, "constant": warmup_constant}
+
+
+def rule_of(settings: Settings, optimizer: Callable[..., Any]) -> Any:
+    """Returns the `Schedule.rule` that the settings give, or else the optimizer's own."""
+    given, warmup = settings.learning_rate_schedule, settings.warmup_steps
+    own = getattr(getattr(optimizer, "func", optimizer), "default_schedule", None)
+    if settings.schedule is None and warmup is None:
+        return own if given is None else given
+    if settings.schedule is None and (given is not None or own is not warmup_cosine):
+        raise UsageError(f"warmup_steps={warmup} needs a schedule. Give one, such as 'cosine'.")
+    shape = _SHAPES[settings.schedule or "cosine"]
+    if not isinstance(given, float) and (given is not None or own is not shape):
+        raise UsageError(
+            f"schedule={settings.schedule!r} rises to a peak and goes on from there. Give that "
+            "peak as learning_rate, in place of any function as learning_rate_schedule."
+        )
+    arguments = {"peak_rate": given, "warmup_steps": warmup}
+    return _with_arguments(
+        shape, **{n: value for n, value in arguments.items() if value is not None}
+    )
+
+
+# Equal settings get the same function, so that their programs are equal.
+_with_arguments = functools.cache(functools.partial)
 
 
 @dataclasses.dataclass(frozen=True)

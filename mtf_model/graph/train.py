@@ -14,7 +14,7 @@ from mtf_model.graph.network import Features
 from mtf_model.graph.objectives.cross_entropy import cross_entropy
 from mtf_model.graph.objectives.microbatch import TransformerLosses
 from mtf_model.graph.program import Built, Model
-from mtf_model.graph.schedule import Schedule
+from mtf_model.graph.schedule import Schedule, rule_of
 from mtf_model.layers.cuts import Cuts
 from mtf_model.plan.settings import Settings
 
@@ -61,10 +61,7 @@ class TrainStep:
         `losses` is for a network that is not a transformer, and so takes no `settings.loss_fn`.
         """
         optimizer = settings.optimizer or mtf.optimize.AdafactorOptimizer
-        rule = settings.learning_rate_schedule
-        if rule is None:
-            rule = getattr(getattr(optimizer, "func", optimizer), "default_schedule", None)
-        schedule = Schedule(rule, first_step, last_step)
+        schedule = Schedule(rule_of(settings, optimizer), first_step, last_step)
         return cls(
             network,
             losses or TransformerLosses(settings.loss_fn or cross_entropy),

@@ -1,4 +1,4 @@
-"""Linear warm-up with cosine decay, which is AdamW's default learning rate schedule."""
+"""Learning rate schedules that begin with a linear warm-up. The cosine is AdamW's default."""
 
 import math
 from typing import Any
@@ -21,9 +21,41 @@ def warmup_cosine(
     The run goes from the step `offset` to `total_train_steps`. The warm-up is by default its first
     hundredth, and at least one step.
     """
-    length = total_train_steps - offset
-    warmup = max(1, length // 100 if warmup_steps is None else warmup_steps)
-    done = tf.cast(step - offset + 1, tf.float32)
-    progress = tf.clip_by_value((done - warmup) / max(1, length - warmup), 0.0, 1.0)
+    risen, progress = _phases(step - offset, total_train_steps - offset, warmup_steps)
     decay = final_fraction + (1 - final_fraction) * (1 + tf.cos(math.pi * progress)) / 2
-    return peak_rate * tf.minimum(done / warmup, 1.0) * decay
+    return peak_rate * risen * decay
+
+
+def warmup_linear(
+    step: Any,
+    total_train_steps: int,
+    offset: int,
+    peak_rate: float,
+    warmup_steps: int | None = None,
+) -> Any:
+    """Warms up as `warmup_cosine` does, then falls in a line to 0 just after the last step."""
+    length = total_train_steps - offset
+    risen, progress = _phases(step - offset, length + 1, _warmup(length, warmup_steps))
+    return peak_rate * risen * (1 - progress)
+
+
+def warmup_constant(
+    step: Any,
+    total_train_steps: int,
+    offset: int,
+    peak_rate: float,
+    warmup_steps: int | None = None,
+) -> Any:
+    """Warms up as `warmup_cosine` does, and stays at `peak_rate`."""
+    return peak_rate * _phases(step - offset, total_train_steps - offset, warmup_steps)[0]
+
+
+def _phases(step: Any, length: int, warmup_steps: int | None) -> tuple[Any, Any]:
+    """Returns the shares that are done of the warm-up, and of the rest of the run."""
+    warmup, done = _warmup(length, warmup_steps), tf.cast(step + 1, tf.float32)
+    progress = tf.clip_by_value((done - warmup) / max(1, length - warmup), 0.0, 1.0)
+    return tf.minimum(done / warmup, 1.0), progress
+
+
+def _warmup(length: int, warmup_steps: int | None) -> int:
+    return max(1, length // 100 if warmup_steps is None else warmup_steps)

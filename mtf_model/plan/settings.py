@@ -280,6 +280,20 @@ class _Ranked:
         default_text="Cross-entropy",
         kept=Kept.FOR_THE_RUN,
     )
+    schedule: str | None = setting(
+        "How the rate [goes on](training.md) after warming up to `learning_rate`",
+        choices=("cosine", "linear", "constant"),
+        default_text="The optimizer's own",
+        group=Group.TRAINING,
+        kept=Kept.FOR_THE_RUN,
+    )
+    warmup_steps: int | None = setting(
+        "The steps in which a `schedule` rises to its peak",
+        check=lambda name, value: limits.STEPS.whole_number(name, value, minimum=0),
+        default_text="A hundredth of the run",
+        group=Group.TRAINING,
+        kept=Kept.FOR_THE_RUN,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -309,7 +323,7 @@ class Arguments(_Ranked, _Directory):
     )
     layers: Mapping[str, Any] | None = setting("A dict of [layer and memory options](layers.md)")
     learning_rate: float | None = setting(
-        "A constant learning rate",
+        "A constant learning rate, or the peak of a `schedule`",
         alias_of="learning_rate_schedule",
         group=Group.TRAINING,
         metavar="RATE",

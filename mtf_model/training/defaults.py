@@ -95,6 +95,7 @@ def _has_the_default_schedule(spec: ModelSpec) -> bool:
     optimizer = inspect.unwrap(settings.optimizer or mtf.optimize.AdafactorOptimizer)
     return (
         settings.learning_rate_schedule is None
+        and settings.schedule is None
         and optimizer is inspect.unwrap(mtf.optimize.AdafactorOptimizer)
         and not any(selector == _NOAM for _, selector, _ in spec.configuration.given_bindings)
     )
