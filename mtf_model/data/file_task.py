@@ -208,7 +208,7 @@ def register_task(
             By default they are found from the columns' names and contents.
         metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions.
         vocabulary: As for `MtfModel`. By default the task takes the model's.
-        objective: To pre-train on plain text: "span_corruption", "prefix_lm" or "lm".
+        objective: To pre-train on plain text: "span_corruption", "ul2", "prefix_lm" or "lm".
         template: Makes the inputs from columns, as in "question: {text}".
         target_template: The same for the targets.
         header: Whether a table's first row names its columns. By default that is detected.

@@ -9,6 +9,7 @@ import seqio
 import tensorflow as tf
 from t5.data import preprocessors
 
+from mtf_model.data.denoisers import ul2_steps
 from mtf_model.data.files.store import ExampleStore
 from mtf_model.errors import UsageError
 from mtf_model.plan.batch import Lengths
@@ -17,6 +18,9 @@ from mtf_model.vocabulary.vocabularies import Vocabularies
 
 # The defaults of t5's `span_corruption`.
 _SPANS = {"noise_density": 0.15, "mean_noise_span_length": 3.0}
+_TO_GET_SENTINELS = (
+    "Make a vocabulary with `mtf-model vocabulary`, or give a seqio one with extra_ids."
+)
 
 
 class ObjectiveTask(seqio.Task):  # type: ignore[misc]
@@ -36,16 +40,7 @@ def as_seqio_task(
             f"objective={task.objective!r} does not suit model_type={model_type!r}. 'lm' goes with "
             "'lm', and the others with 'bitransformer' or 'delimited_lm'."
         )
-    steps = {
-        "span_corruption": [preprocessors.span_corruption],
-        "prefix_lm": [preprocessors.prefix_lm],
-        "lm": [
-            functools.partial(preprocessors.reduce_concat_tokens, batch_size=128),
-            _split_to_fit,
-        ],
-    }[task.objective]
-    if task.objective == "span_corruption":
-        _check_spans(vocabularies.targets, lengths)
+    steps = _steps_of(task.objective, vocabularies.targets, lengths)
     store_of = functools.cache(lambda split: ExampleStore(task.examples(split)))
 
     def lines(split: str, shuffle_files: bool, seed: int | None = None) -> Any:
@@ -74,6 +69,21 @@ def as_seqio_task(
     )
 
 
+def _steps_of(objective: str, vocabulary: Any, lengths: Lengths) -> list[Any]:
+    """Returns the preprocessors that make examples of tokenized lines."""
+    if objective == "span_corruption":
+        _check_spans(vocabulary, lengths)
+        return [preprocessors.span_corruption]
+    if objective == "ul2":
+        sentinels = _sentinels(vocabulary, lengths.targets)
+        if not sentinels:
+            raise UsageError(f"objective='ul2' marks spans with extra ids. {_TO_GET_SENTINELS}")
+        return ul2_steps(vocabulary, lengths, sentinels)
+    if objective == "prefix_lm":
+        return [preprocessors.prefix_lm]
+    return [functools.partial(preprocessors.reduce_concat_tokens, batch_size=128), _split_to_fit]
+
+
 def _split_to_fit(dataset: Any, sequence_length: Any) -> Any:
     return preprocessors.split_tokens(
         dataset, max_tokens_per_segment=sequence_length["targets"] - 1
@@ -90,14 +100,16 @@ def _check_spans(vocabulary: Any, lengths: Lengths) -> None:
             f"Span corruption of {lengths.inputs} input tokens makes {targets} target tokens, and "
             f"sequence_length allows {lengths.targets}. Raise the targets' length to {targets}."
         )
-    if not hasattr(vocabulary, "tokenizer"):
-        sentinels = getattr(vocabulary, "extra_ids", 0)
-    else:
-        last_ids = range(max(0, vocabulary.vocab_size - spans), vocabulary.vocab_size)
-        sentinels = sum("<extra_id_" in vocabulary.tokenizer.id_to_piece(n) for n in last_ids)
-    if sentinels < spans:
+    if (sentinels := _sentinels(vocabulary, spans)) < spans:
         raise UsageError(
             f"Span corruption at this length marks {spans} spans with the vocabulary's extra ids, "
-            f"and it has {sentinels}. Make one with `mtf-model vocabulary`, or give a seqio "
-            "vocabulary with extra_ids."
+            f"and it has {sentinels}. {_TO_GET_SENTINELS}"
         )
+
+
+def _sentinels(vocabulary: Any, most: int) -> int:
+    """Counts the extra ids at the end of a vocabulary. It may stop at `most`."""
+    if not hasattr(vocabulary, "tokenizer"):
+        return int(getattr(vocabulary, "extra_ids", 0))
+    last_ids = range(max(0, vocabulary.vocab_size - most), vocabulary.vocab_size)
+    return sum("<extra_id_" in vocabulary.tokenizer.id_to_piece(n) for n in last_ids)
