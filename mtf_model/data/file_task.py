@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mtf_model.data import OBJECTIVES
+from mtf_model.data.conversations import holds_conversations, read_conversations
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import (
     describe,
@@ -35,6 +36,7 @@ class FileTask:
     Attributes:
         files: Each split's paths or rows. A split that is held out has those of "train".
         sides: The features of its examples: "inputs", if they have them, and "targets".
+        is_chat: Whether its rows are conversations.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class FileTask:
             if id(data) not in copies:
                 copies[id(data)] = _kept(data, f"The {split} rows of {name!r}")
         self.files = {split: copies[id(data)] for split, data in files.items()}
+        self.is_chat = not objective and holds_conversations(next(iter(copies.values())), reading)
         if holdout:
             self.files["validation"] = self.files["train"]
         # Reading one example now reports a missing file or column where the task is defined.
@@ -133,6 +136,8 @@ class FileTask:
     def _all(self, split: str, notices: Notices) -> Iterator[Example]:
         """Yields all the rows of a split's data, with columns matched to the training data's."""
         data, train = self.files[split], self.files.get("train")
+        if self.is_chat:
+            return read_conversations(data, self.reading, notices)
         return read_examples(data, self.reading, notices, like=None if train is data else train)
 
     def tell(self, notices: Notices) -> None:

@@ -114,7 +114,9 @@ class Shaper:
         self._longest[side] = max(self._longest[side], len(ids))
         if self.model_type == "lm" and side == "inputs":
             return ids[-limit:]
-        return np.append(ids[: limit - 1], ids[-1]) if _is_ended(ids) else ids[:limit]
+        # A conversation, whose other turns are negative, may be cut where no answer ends.
+        keeps_its_end = _is_ended(ids) and ids.min() >= 0
+        return np.append(ids[: limit - 1], ids[-1]) if keeps_its_end else ids[:limit]
 
 
 def _is_ended(ids: np.ndarray) -> bool:

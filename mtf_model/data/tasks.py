@@ -15,6 +15,7 @@ import tensorflow as tf
 from mtf_model.compat.eager import eagerly
 from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.config.bindings import Bindings
+from mtf_model.data.conversations import encode_conversation, template_for
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.data.mixture_spec import SUFFIXES, mixture_of, read_mixture
@@ -55,13 +56,7 @@ class TaskReader:
     ) -> Iterator[dict[str, Any]]:
         """Yields a task's records as seqio gives them, but uncut. A file's come once, in order."""
         if isinstance(task, FileTask):
-            for example in examples_of(task, split):
-                yield {
-                    **self.tokenizer.encode(example.inputs, example.targets[0]),
-                    "inputs_pretokenized": example.inputs or "",
-                    "targets_pretokenized": example.targets[0],
-                    "answers": example.targets,
-                }
+            yield from self._file_records(task, split)
             return
         try:
             with eagerly(), self.bindings.active():
@@ -75,6 +70,22 @@ class TaskReader:
                 yield record
         except tf.errors.OpError as error:
             raise UsageError(f"The task {task.name!r} cannot be read: {cause_of(error)}") from None
+
+    def _file_records(self, task: FileTask, split: str) -> Iterator[dict[str, Any]]:
+        vocabulary = self.tokenizer.vocabularies.targets
+        template = template_for(vocabulary, task.describe(split)) if task.is_chat else None
+        for example in examples_of(task, split):
+            text = example.targets[0]
+            if template:
+                tokens = {"targets": encode_conversation(vocabulary, template, text)}
+            else:
+                tokens = dict(self.tokenizer.encode(example.inputs, text))
+            yield {
+                **tokens,
+                "inputs_pretokenized": example.inputs or "",
+                "targets_pretokenized": text,
+                "answers": example.targets,
+            }
 
     def _dataset(self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None) -> Any:
         from mtf_model.compat.seqio_tasks import seedable_and_untrimmed

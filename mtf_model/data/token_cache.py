@@ -21,6 +21,7 @@ from mtf_model.system import cache, storage
 from mtf_model.system.notices import log
 from mtf_model.system.progress import waiting
 from mtf_model.vocabulary.batched import fingerprint
+from mtf_model.vocabulary.chat import chat_template_of
 from mtf_model.vocabulary.vocabularies import Vocabularies
 
 _KEPT = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
@@ -86,7 +87,8 @@ def examples_of(task: FileTask, split: str) -> Iterable[Example]:
 def _key(data_key: str, vocabularies: Vocabularies) -> str | None:
     """Returns the name of a store in the cache, or None if the vocabulary cannot be told apart."""
     prints = [fingerprint(vocabularies.inputs), fingerprint(vocabularies.targets)]
-    return _hashed(data_key, prints) if all(prints) else None
+    template = repr(chat_template_of(vocabularies.targets))
+    return _hashed(data_key, prints, template) if all(prints) else None
 
 
 def _data_key(task: FileTask, split: str, facts: Mapping[str, Any] | None = None) -> str:

@@ -2,12 +2,14 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from mtf_model.data.conversations import encode_conversation, template_for
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.store import ContentDigest
@@ -17,6 +19,7 @@ from mtf_model.plan import limits
 from mtf_model.system.processor import cores
 from mtf_model.system.progress import Progress
 from mtf_model.vocabulary.batched import fingerprint
+from mtf_model.vocabulary.chat import ChatTemplate
 from mtf_model.vocabulary.coverage import Coverage
 from mtf_model.vocabulary.tokenizing import Tokenizer
 from mtf_model.vocabulary.vocabularies import Vocabularies
@@ -61,6 +64,10 @@ def tokenize(
     digest, coverage, left_out = ContentDigest(), Coverage(), _FewExamples()
     used = (vocabularies.inputs, vocabularies.targets)
     threads = min(cores(), _MOST_THREADS) if all(map(fingerprint, used)) else 1
+    encode = functools.partial(_encode, vocabularies)
+    if task.is_chat:
+        template = template_for(vocabularies.targets, name)
+        encode = functools.partial(_encode_conversations, vocabularies.targets, template)
 
     def submitted() -> Iterator[concurrent.futures.Future[Any]]:
         rows = 0
@@ -69,7 +76,7 @@ def tokenize(
             limits.EXAMPLES.check_total(name, rows)
             digest.add(block)
             inputs = [example.inputs for example in block if example.inputs is not None]
-            yield pool.submit(_encode, vocabularies, inputs, [e.targets[0] for e in block])
+            yield pool.submit(encode, inputs, [e.targets[0] for e in block])
             progress.update(min(rows, expected_rows or rows))
 
     def encoded() -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -93,7 +100,9 @@ def tokenize(
         concurrent.futures.ThreadPoolExecutor(threads) as pool,
         Progress("Tokenizing", expected_rows, "row") as progress,
     ):
-        return write_tokens(encoded(), max(each.vocab_size for each in used), facts)
+        # A conversation has negative ids, so it needs the widest type.
+        most = limits.VOCABULARY.most if task.is_chat else max(each.vocab_size for each in used)
+        return write_tokens(encoded(), most, facts)
 
 
 def blocks_of(examples: Iterable[Example]) -> Iterator[list[Example]]:
@@ -109,6 +118,13 @@ def blocks_of(examples: Iterable[Example]) -> Iterator[list[Example]]:
             block, characters = [], 0
     if block:
         yield block
+
+
+def _encode_conversations(
+    vocabulary: Any, template: ChatTemplate, _: list[str], conversations: list[str]
+) -> tuple[np.ndarray, np.ndarray, Coverage]:
+    rows = [encode_conversation(vocabulary, template, each) for each in conversations]
+    return np.concatenate(rows), np.array([(0, len(row)) for row in rows], np.int64), Coverage()
 
 
 def _encode(
