@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
+from mtf_model.architectures import special_tokens
 from mtf_model.architectures.config_fields import refuse_others
 from mtf_model.architectures.protocol import (
     Architecture,
@@ -12,11 +13,10 @@ from mtf_model.architectures.protocol import (
     ExportedModel,
     NotThisFamilyError,
     Tensors,
+    as_bindings,
 )
 from mtf_model.architectures.registry import register
 from mtf_model.architectures.special_tokens import Boundaries
-from mtf_model.errors import UsageError
-from mtf_model.system import confinement
 from mtf_model.system.json_files import FRACTION, WHOLE_NUMBER, Kind
 from mtf_model.vocabulary import byte_level, tokenizer_settings
 
@@ -91,8 +91,7 @@ class Gpt2Architecture(Architecture):
             bindings["Layers.norm_epsilon"] = self.layer_norm_epsilon
         if self.attn_pdrop != self.resid_pdrop:
             bindings["SelfAttention.dropout_rate"] = self.attn_pdrop
-        lines = [f"{name} = {value!r}\n" for name, value in bindings.items()]
-        return "".join(["include 'gpt2.small.gin'\n", *lines])
+        return as_bindings(bindings, "gpt2.small.gin")
 
     def tensors(self) -> Iterator[Correspondence]:
         """GPT-2's `Conv1D` stores [in, out], as we do. Its `c_attn` holds q, k and v."""
@@ -125,13 +124,7 @@ class Gpt2Architecture(Architecture):
         }
 
     def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
-        if not byte_level.is_in(folder):
-            raise UsageError(
-                f"{source} has no {byte_level.TOKENIZER_FILE}, which says how its word table is "
-                "ordered. Put the model's tokenizer in its folder."
-            )
-        path = confinement.to_read(folder, byte_level.TOKENIZER_FILE)
-        return byte_level.read_byte_level(path, tensors[WORDS].get_shape()[0])
+        return special_tokens.read_tokenizer(folder, tensors[WORDS].get_shape()[0], source)
 
     @classmethod
     def from_model(cls, model: ExportedModel) -> Self:
@@ -150,7 +143,7 @@ class Gpt2Architecture(Architecture):
             layer_norm_epsilon=network.options[0].norm_epsilon or 1e-5,
             resid_pdrop=network.bindings.take_macro("dropout_rate"),
             attn_pdrop=attention.dropout_rate,
-            boundaries=Boundaries.of_options(network.options[0]),
+            boundaries=Boundaries.of_model(model),
         )
 
     def exported_name(self, tensor: str) -> str:
@@ -162,7 +155,4 @@ class Gpt2Architecture(Architecture):
         return {**kind, **fields, "embd_pdrop": self.resid_pdrop}
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
-        length = model.lengths.inputs + model.lengths.targets
-        return self.boundaries.export_files(
-            model.vocabulary, self.as_config(), self.n_positions, length
-        )
+        return self.boundaries.export_files(model, self.as_config(), self.n_positions)

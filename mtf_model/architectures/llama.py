@@ -7,26 +7,24 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from mtf_model.architectures import llama_config
+from mtf_model.architectures import llama_config, special_tokens
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
     ExportedModel,
     NotThisFamilyError,
     Tensors,
+    as_bindings,
 )
 from mtf_model.architectures.registry import register
 from mtf_model.architectures.special_tokens import Boundaries
 from mtf_model.compat.gin_internals import Key
-from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
-from mtf_model.system import confinement, storage
 from mtf_model.vocabulary import byte_level
-from mtf_model.vocabulary.tokenizer_settings import CONFIG, PATTERNS, TOKENIZER_CONFIG
+from mtf_model.vocabulary.tokenizer_settings import CONFIG, PATTERNS
 
 _WORDS, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _OUR_WORDS, _OUR_HEAD = "transformer/embedding", "transformer/logits/kernel"
-_UNITRANSFORMER = "mesh_tensorflow.transformer.transformer.Unitransformer"
 _LONGEST_DEFAULT_LENGTH = 512
 _COMMON_FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -89,11 +87,7 @@ class LlamaArchitecture(Architecture):
         fields = {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
         heads = given.get("num_attention_heads", cls.num_attention_heads)
         fields.setdefault("head_dim", given.get("hidden_size", cls.hidden_size) // heads)
-        if heads % fields.setdefault("num_key_value_heads", heads):
-            raise UsageError(
-                f"{source} has num_key_value_heads={fields['num_key_value_heads']}, which must "
-                f"divide num_attention_heads={heads}. Fetch its config.json again."
-            )
+        llama_config.check_heads(heads, fields.setdefault("num_key_value_heads", heads), source)
         positions = given.get("max_position_embeddings", cls.max_position_embeddings)
         base, scaling = llama_config.read_rope(config, positions, source)
         return cls(**fields, rope_theta=base, rope_scaling=scaling)
@@ -103,7 +97,7 @@ class LlamaArchitecture(Architecture):
         starts, _ = vocabulary.tokens_around_a_text()
         named = Boundaries.of_vocabulary(vocabulary)
         start = starts[0] if starts else named.start_token
-        found = Boundaries(start, bool(starts), named.end_tokens)
+        found = dataclasses.replace(named, start_token=start, attend_to_start=bool(starts))
         return dataclasses.replace(self, boundaries=found)
 
     def as_gin(self) -> str:
@@ -131,8 +125,7 @@ class LlamaArchitecture(Architecture):
             "warmup_cosine.peak_rate": 2e-5,
             **self.boundaries.bindings(),
         }
-        lines = [f"{name} = {value!r}\n" for name, value in bindings.items()]
-        return "".join(["include 'llama2.7B.gin'\n", *lines])
+        return as_bindings(bindings, "llama2.7B.gin")
 
     def tensors(self) -> Iterator[Correspondence]:
         yield Correspondence(_WORDS, _OUR_WORDS, vocabulary_axis=0)
@@ -181,26 +174,14 @@ class LlamaArchitecture(Architecture):
         }
 
     def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
-        if not storage.exists(path := confinement.to_read(folder, byte_level.TOKENIZER_FILE)):
-            raise UsageError(
-                f"{source} has no {byte_level.TOKENIZER_FILE}. Load the model's tokenizer in "
-                "transformers, and call its save_pretrained with this folder."
-            )
-        vocabulary = byte_level.read_byte_level(path, tensors[_WORDS].get_shape()[0])
-        if len(starts := vocabulary.tokens_around_a_text()[0]) > 1:
-            raise UsageError(
-                f"The post_processor of {path} starts each text with {len(starts)} tokens, and "
-                "only one is implemented. Remove the others, and write them in your texts."
-            )
-        return vocabulary
+        return special_tokens.read_tokenizer(folder, tensors[_WORDS].get_shape()[0], source)
 
     @classmethod
     def from_model(cls, model: ExportedModel) -> Self:
         options, stack = model.network.options[0], model.transformer
         if options.positions != "rotary" or options.norm != "rms":
             raise NotThisFamilyError("it lacks rotary positions or Layers.norm = 'rms'")
-        if not isinstance(model.vocabulary, byte_level.ByteLevelVocabulary):
-            raise NotThisFamilyError("its vocabulary is not a tokenizer.json")
+        boundaries = Boundaries.of_model(model)
         attention, feed_forward = stack.layer_stack.layers[:2]
         found = cls(
             vocab_size=model.vocabulary.vocab_size - 1,
@@ -210,7 +191,7 @@ class LlamaArchitecture(Architecture):
             num_attention_heads=attention.num_heads,
             num_key_value_heads=attention.num_memory_heads or attention.num_heads,
             head_dim=attention.key_value_size,
-            max_position_embeddings=model.network.bindings.take(_UNITRANSFORMER, "max_length"),
+            max_position_embeddings=model.max_length,
             rms_norm_eps=options.norm_epsilon or cls.rms_norm_eps,
             attention_dropout=attention.dropout_rate,
             tie_word_embeddings=_OUR_HEAD not in model.shapes,
@@ -220,7 +201,7 @@ class LlamaArchitecture(Architecture):
             mlp_bias=feed_forward.use_bias,
             sliding_window=options.sliding_window,
             sliding_window_blocks=options.sliding_window_blocks,
-            boundaries=Boundaries.of_options(options),
+            boundaries=boundaries,
         )
         # The export is checked against what its config.json would be read as, so an option that
         # this family cannot write shows up as a difference.
@@ -250,18 +231,8 @@ class LlamaArchitecture(Architecture):
         }
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
-        vocabulary, boundaries = model.vocabulary, self.boundaries
-        length = model.lengths.inputs + model.lengths.targets
-        files = boundaries.export_files(
-            vocabulary, self.as_config(), self.max_position_embeddings, length
-        )
-        settings = files[TOKENIZER_CONFIG]
-        settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
-        settings.setdefault("eos_token", vocabulary.token(vocabulary.eos_id))
+        boundaries = self.boundaries
+        files = boundaries.export_files(model, self.as_config(), self.max_position_embeddings)
         starts = [boundaries.start_token] if boundaries.attend_to_start else []
-        if starts != vocabulary.tokens_around_a_text()[0]:
-            files[byte_level.TOKENIZER_FILE] = vocabulary.starting_texts_with(starts)
-            settings["add_bos_token"] = bool(starts)
-            if starts:
-                settings["bos_token"] = vocabulary.token(starts[0])
+        special_tokens.match_tokenizer(files, model.vocabulary, (starts, []))
         return files

@@ -31,13 +31,21 @@ FIELDS = {
     "use_sliding_window": TRUTH,
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
-_ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
+ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
 _FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "is_causal": (True,)}
 
 
 def refuse_others(config: Mapping[str, Any], read: Collection[str], source: str) -> None:
-    known = (*read, *_ROPE_FIELDS, "is_llama_config", "pretraining_tp")
+    known = (*read, *ROPE_FIELDS, "is_llama_config", "pretraining_tp")
     config_fields.refuse_others(config, known, _FIXED, source)
+
+
+def check_heads(heads: int, key_heads: int | None, source: str) -> None:
+    if not key_heads or heads % key_heads:
+        raise UsageError(
+            f"{source} has num_key_value_heads={key_heads}, which must divide "
+            f"num_attention_heads={heads}. Fetch its config.json again."
+        )
 
 
 def sliding_blocks(kinds: list[Any], blocks: int, source: str) -> tuple[int, ...]:

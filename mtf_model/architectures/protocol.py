@@ -20,6 +20,29 @@ from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
 # Tensors by name, as safetensors slices: `get_shape()` is free, and `[:]` reads the values.
 Tensors = Mapping[str, Any]
 _VOCAB_DIVISOR = 128
+_UNITRANSFORMER = "mesh_tensorflow.transformer.transformer.Unitransformer"
+
+
+class InMemory:
+    """An array that stands in `Tensors`, as float32."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self._value = value.astype(np.float32)
+
+    def get_shape(self) -> list[int]:
+        return list(self._value.shape)
+
+    def get_dtype(self) -> str:
+        return "F32"
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self._value[index]
+
+
+def as_bindings(values: Mapping[str, Any], preset: str | None = None) -> str:
+    """Returns the text of a gin file that binds these values, on top of any preset's."""
+    lines = [f"{name} = {value!r}\n" for name, value in values.items()]
+    return "".join([f"include {preset!r}\n" if preset else "", *lines])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +94,7 @@ class ExportedModel:
         shapes: The shape of each variable.
         vocabulary: The vocabulary of both inputs and targets.
         lengths: The sequence lengths that it runs with.
+        input_vocabulary: That of the inputs, if it cuts text into the same tokens in another way.
     """
 
     network: Network
@@ -78,6 +102,12 @@ class ExportedModel:
     shapes: Mapping[str, tuple[int, ...]]
     vocabulary: Any
     lengths: Lengths
+    input_vocabulary: Any = None
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that it is meant for, whether or not it has a table of positions."""
+        return int(self.network.bindings.take(_UNITRANSFORMER, "max_length"))
 
 
 class NotThisFamilyError(Exception):
@@ -129,7 +159,7 @@ class Architecture(abc.ABC):
 
     @abc.abstractmethod
     def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
-        """Returns the folder's vocabulary, or None if the user must give one."""
+        """Returns the folder's vocabulary, `Vocabularies` for two, or None if it has none."""
 
     def with_vocabulary(self, vocabulary: Any) -> Self:
         """Returns the model with whatever its tokenizer decides, such as its start token."""

@@ -1,30 +1,33 @@
-"""T5, T5 1.1, Flan-T5 and mT5."""
+"""T5, T5 1.1, Flan-T5 and mT5, and those with another tokenizer: ByT5, CodeT5 and MADLAD-400."""
 
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mtf_model.architectures import special_tokens
+from mtf_model.architectures.config_fields import refuse_others
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
     ExportedModel,
     NotThisFamilyError,
     Tensors,
+    as_bindings,
 )
 from mtf_model.architectures.registry import register
+from mtf_model.architectures.special_tokens import Boundaries
 from mtf_model.compat.gin_internals import Key
+from mtf_model.compat.seqio_classes import is_seqios
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
-from mtf_model.system import confinement
 from mtf_model.system.json_files import FRACTION, TEXT, TRUTH, Kind
-from mtf_model.vocabulary.vocabularies import (
-    SENTENCEPIECE_FILE,
-    is_sentencepiece,
-    read_sentencepiece,
-)
+from mtf_model.vocabulary import t5_tokenizers, tokenizer_settings, vocabularies
+from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
+from mtf_model.vocabulary.plain import ByteVocabulary
+from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings
+from mtf_model.vocabulary.vocabularies import is_sentencepiece
 
 EMBEDDING = "shared.weight"
 # Copies of the embedding, which some exports save.
@@ -36,6 +39,17 @@ OUTPUT_PROJECTION = "lm_head.weight"
 # Mesh TensorFlow's gelu is the tanh approximation, as "gated-gelu" is in transformers.
 _ACTIVATIONS = {"relu": "relu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "silu": "swish"}
 _MAX_DISTANCE = 128
+_SPECIAL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+_READ = (
+    *("vocab_size", "d_model", "d_ff", "d_kv", "num_heads", "num_layers", "num_decoder_layers"),
+    *("relative_attention_num_buckets", "relative_attention_max_distance"),
+)
+# These repeat other fields, or transformers no longer reads them.
+_UNREAD = ("is_gated_act", "n_positions", "scalable_attention")
+MULTILINGUAL_DEFAULTS = {
+    **{"vocab_size": 250112, "d_ff": 1024, "num_heads": 6, "num_layers": 8},
+    "feed_forward_proj": "gated-gelu",
+}
 # The first T5 checkpoints use Mesh TensorFlow's older names for the same norms.
 _OLDER_NAMES = (("/final_layer_norm/", "/rms_norm/"), ("/layer_norm/", "/rms_norm/"))
 
@@ -43,23 +57,34 @@ _OLDER_NAMES = (("/final_layer_norm/", "/rms_norm/"), ("/layer_norm/", "/rms_nor
 @register
 @dataclasses.dataclass(frozen=True)
 class T5Architecture(Architecture):
-    """An encoder-decoder with relative position biases and a SentencePiece vocabulary.
+    """An encoder-decoder with relative position biases.
 
     Attributes:
+        class_name: The model's class in transformers.
+        defaults: What transformers takes for the sizes that a config.json lacks.
+        has_biases_in_each_block: Whether each block has its own table of position biases.
+        boundaries: Its special ids, if it has a `tokenizer.json`, whose ids are renumbered here.
         tied: Whether the logits come from the embedding, scaled as in T5 1.0.
         may_omit_projection: Whether a file without an output projection means the embedding.
     """
 
     name = "T5"
-    model_types = ("t5", "mt5")
+    model_types: ClassVar[tuple[str, ...]] = ("t5", "mt5")
     network_type = "bitransformer"
-    vocabulary_files = (SENTENCEPIECE_FILE,)
+    vocabulary_files = vocabularies.FILES
     # A null stands for the field's default. The sizes are checked against `plan.limits`.
     config_fields: ClassVar[Mapping[str, Kind]] = {
         **dict.fromkeys(("feed_forward_proj", "dense_act_fn"), TEXT.or_null()),
         **dict.fromkeys(("dropout_rate", "layer_norm_epsilon"), FRACTION.or_null()),
         **dict.fromkeys(("tie_word_embeddings", "scale_decoder_outputs"), TRUTH.or_null()),
     }
+
+    class_name: ClassVar[str] = "T5ForConditionalGeneration"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **{"vocab_size": 32128, "d_ff": 2048, "num_heads": 8, "num_layers": 6},
+        "feed_forward_proj": "relu",
+    }
+    has_biases_in_each_block: ClassVar[bool] = False
 
     vocab_size: int
     d_model: int
@@ -75,6 +100,7 @@ class T5Architecture(Architecture):
     dropout_rate: float
     epsilon: float
     may_omit_projection: bool = False
+    boundaries: Boundaries | None = None
 
     @classmethod
     def recognizes(cls, config: Mapping[str, Any]) -> bool:
@@ -85,12 +111,11 @@ class T5Architecture(Architecture):
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         """Reads config.json. What it leaves out has the default of its class in transformers."""
         is_mt5 = config.get("model_type") == "mt5"
-        defaults = {"vocab_size": 32128, "d_ff": 2048, "num_heads": 8, "num_layers": 6}
-        if is_mt5:
-            defaults = {"vocab_size": 250112, "d_ff": 1024, "num_heads": 6, "num_layers": 8}
+        refuse_others(config, (*_READ, *cls.config_fields, *_UNREAD), {}, source)
+        defaults = MULTILINGUAL_DEFAULTS if is_mt5 else cls.defaults
         given = {**defaults, **{key: value for key, value in config.items() if value is not None}}
 
-        projection = given.get("feed_forward_proj", "gated-gelu" if is_mt5 else "relu")
+        projection = given["feed_forward_proj"]
         activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
         activation = given.get("dense_act_fn", activation)
         distance = given.get("relative_attention_max_distance", _MAX_DISTANCE)
@@ -122,6 +147,11 @@ class T5Architecture(Architecture):
             may_omit_projection=bool(config.get("tie_word_embeddings")),
         )
 
+    def with_vocabulary(self, vocabulary: Any) -> Self:
+        if not isinstance(vocabulary, ByteLevelVocabulary):
+            return self
+        return dataclasses.replace(self, boundaries=Boundaries.of_vocabulary(vocabulary))
+
     def as_gin(self) -> str:
         bindings = {
             "run.model_type": "bitransformer",
@@ -135,29 +165,38 @@ class T5Architecture(Architecture):
             "DenseReluDense.activation": [self.activation, "linear"]
             if self.gated
             else self.activation,
-            "SelfAttention.relative_attention_type": "bias_shared",
+            "SelfAttention.relative_attention_type": "bias"
+            if self.has_biases_in_each_block
+            else "bias_shared",
             "SelfAttention.relative_attention_num_buckets": self.buckets,
             "Unitransformer.positional_embedding": False,
             "Unitransformer.shared_embedding_and_softmax_weights": self.tied,
         }
         if self.decoder_layers != self.encoder_layers:
             bindings["decoder/make_layer_stack.num_layers"] = self.decoder_layers
-        return "".join(f"{name} = {value!r}\n" for name, value in bindings.items())
+        if self.boundaries:
+            bindings["Layers.mask_padded_vocabulary"] = True
+            bindings["decoder/Layers.start_token"] = self.boundaries.start_token
+            bindings |= self.boundaries.bindings("decoder/")
+        return as_bindings(bindings)
 
     def tensors(self) -> Iterator[Correspondence]:
-        yield Correspondence(EMBEDDING, "shared/embedding")
+        yield Correspondence(EMBEDDING, "shared/embedding", vocabulary_axis=0)
         if not self.tied:
-            yield Correspondence(OUTPUT_PROJECTION, "decoder/logits/kernel", transposed=True)
+            yield Correspondence(
+                OUTPUT_PROJECTION, "decoder/logits/kernel", True, vocabulary_axis=1
+            )
         for stack, blocks, attentions in (
             ("encoder", self.encoder_layers, ["SelfAttention"]),
             ("decoder", self.decoder_layers, ["SelfAttention", "EncDecAttention"]),
         ):
             yield Correspondence(f"{stack}.final_layer_norm.weight", f"{stack}/rms_norm/scale")
-            yield Correspondence(
-                f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
-                f"{stack}/block_000/layer_000/SelfAttention/relative_attention_bias",
-                transposed=True,
-            )
+            for block in range(blocks if self.has_biases_in_each_block else 1):
+                yield Correspondence(
+                    f"{stack}.block.{block}.layer.0.SelfAttention.relative_attention_bias.weight",
+                    f"{stack}/block_{block:03}/layer_000/SelfAttention/relative_attention_bias",
+                    transposed=True,
+                )
             for block in range(blocks):
                 for number, layer in enumerate([*attentions, "DenseReluDense"]):
                     theirs = f"{stack}.block.{block}.layer.{number}"
@@ -185,23 +224,32 @@ class T5Architecture(Architecture):
         return tensors
 
     def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
-        path, rows = (
-            confinement.to_read(folder, SENTENCEPIECE_FILE),
-            tensors[EMBEDDING].get_shape()[0],
-        )
-        return read_sentencepiece(path, rows) if os.path.exists(path) else None
+        settings = TokenizerSettings.in_folder(folder, {"is_encoder_decoder": True, **_SPECIAL_IDS})
+        found = vocabularies.read_folder(folder, tensors[EMBEDDING].get_shape()[0], settings)
+        if found is None and not t5_tokenizers.has_t5s_ids(settings):
+            raise UsageError(
+                f"{source} has another eos_token_id or decoder_start_token_id than T5's, and no "
+                "tokenizer. Put the model's tokenizer in its folder."
+            )
+        return found
 
     @classmethod
     def from_model(cls, model: ExportedModel) -> Self:
-        if not is_sentencepiece(model.vocabulary):
-            raise NotThisFamilyError("its vocabulary is not a SentencePiece model")
+        is_json = isinstance(model.vocabulary, ByteLevelVocabulary)
+        if not (is_json or is_sentencepiece(model.vocabulary) or _is_bytes(model.vocabulary)):
+            raise NotThisFamilyError(
+                "its vocabulary is not SentencePiece, bytes or a tokenizer.json"
+            )
         encoder, decoder = model.transformer.encoder, model.transformer.decoder
         attention, feed_forward = encoder.layer_stack.layers[:2]
         activations = np.atleast_1d(feed_forward.activation).tolist()
         bindings = model.network.bindings
         used = {parameter: value for (_, _, parameter), value in bindings.used().items()}
         return cls(
-            vocab_size=model.shapes["shared/embedding"][0],
+            vocab_size=model.vocabulary.vocab_size - 1
+            if is_json
+            else model.shapes["shared/embedding"][0],
+            boundaries=Boundaries.of_model(model) if is_json else None,
             d_model=model.shapes["shared/embedding"][1],
             d_ff=feed_forward.hidden_size,
             d_kv=attention.key_value_size,
@@ -237,8 +285,8 @@ class T5Architecture(Architecture):
             )
         projection = f"gated-{activation}" if self.gated else activation
         return {
-            "architectures": ["T5ForConditionalGeneration"],
-            "model_type": "t5",
+            "architectures": [self.class_name],
+            "model_type": self.model_types[0],
             "is_encoder_decoder": True,
             **{
                 name: getattr(self, name)
@@ -252,20 +300,29 @@ class T5Architecture(Architecture):
             "tie_word_embeddings": self.tied,
             "dropout_rate": self.dropout_rate,
             "layer_norm_epsilon": self.epsilon,
-            "pad_token_id": 0,
-            "eos_token_id": 1,
-            "decoder_start_token_id": 0,
+            **_SPECIAL_IDS,
         }
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
+        vocabulary, config = model.vocabulary, self.as_config()
+        if self.boundaries:
+            longest = max(model.lengths.inputs, model.lengths.targets + 1)
+            files = self.boundaries.export_files(model, config, longest)
+            special_tokens.match_tokenizer(files, vocabulary, vocabulary.tokens_around("inputs"))
+            return files
+        generation = {**tokenizer_settings.generation_config_of(vocabulary), **_SPECIAL_IDS}
+        if "max_new_tokens" not in generation:
+            # Without this, transformers stops at 20 tokens. It counts the start token too.
+            generation.setdefault("max_length", model.lengths.targets + 1)
+        files = {tokenizer_settings.GENERATION: generation, tokenizer_settings.CONFIG: config}
+        if _is_bytes(vocabulary):
+            fields = {"tokenizer_class": "ByT5Tokenizer", "extra_ids": vocabulary.extra_ids}
+            return {**files, tokenizer_settings.TOKENIZER_CONFIG: fields}
         # It imports `tokenizers`, which no other use of a T5 needs.
         from mtf_model.vocabulary.sentencepiece_export import for_transformers
 
-        config = self.as_config()
-        special_ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
-        return {
-            **for_transformers(model.vocabulary, model.lengths.inputs),
-            # Without this, transformers stops at 20 tokens. It counts the start token too.
-            "generation_config.json": {**special_ids, "max_length": model.lengths.targets + 1},
-            "config.json": config,
-        }
+        return {**files, **for_transformers(vocabulary, model.lengths.inputs)}
+
+
+def _is_bytes(vocabulary: Any) -> bool:
+    return isinstance(vocabulary, ByteVocabulary) or is_seqios(vocabulary, "ByteVocabulary")

@@ -16,7 +16,7 @@ from mtf_model.plan import limits
 from mtf_model.system import hub, storage
 from mtf_model.system.json_files import check_fields
 from mtf_model.system.notices import counted
-from mtf_model.vocabulary.vocabularies import Vocabularies
+from mtf_model.vocabulary.vocabularies import both_sides
 
 CONFIG = "config.json"
 _DTYPES = ("F16", "BF16", "F32", "F64")
@@ -55,17 +55,28 @@ def open_huggingface(folder: str, name: str, replacements: Tensors | None = None
         {**tensor_files.open_tensors(folder, name), **(replacements or {})}
     )
     _account_for(tensors, architecture, name)
-    vocabulary = architecture.read_vocabulary(folder, tensors, name)
-    vocabularies = None if vocabulary is None else Vocabularies(vocabulary, vocabulary)
+    found = architecture.read_vocabulary(folder, tensors, name)
+    vocabularies = None if found is None else both_sides(found)
+    vocabulary = vocabularies and vocabularies.targets
     architecture = architecture.with_vocabulary(vocabulary)
     weights = architecture.to_variables(tensors, vocabulary, name)
 
     gin_text = architecture.as_gin()
     rows = TrainedModel(weights, 0, None, None).embedding_rows
-    if rows and rows % _VOCAB_DIVISOR:
-        gin_text += f"\nUnitransformer.vocab_divisor = {rows}\n"
+    if rows and (divisor := _divisor_for(rows, vocabulary)) != _VOCAB_DIVISOR:
+        gin_text += f"\nUnitransformer.vocab_divisor = {divisor}\n"
     config = SavedConfig(gin_text, f"{name}'s {CONFIG}", pretrained=True)
     return TrainedModel(weights, 0, config, vocabularies)
+
+
+def _divisor_for(rows: int, vocabulary: Any) -> int:
+    """Returns a number to round the vocabulary's size up to a multiple of, so as to get `rows`."""
+    if vocabulary is None:
+        return rows if rows % _VOCAB_DIVISOR else _VOCAB_DIVISOR
+    size = vocabulary.vocab_size
+    # With a small one, added tokens add few rows.
+    fitting = (n for n in (_VOCAB_DIVISOR, *range(1, rows)) if size + -size % n == rows)
+    return next(fitting, rows)
 
 
 def read_architecture(folder: str, name: str) -> Architecture:

@@ -14,7 +14,7 @@ from mtf_model.system import confinement, storage
 from mtf_model.vocabulary import byte_level
 from mtf_model.vocabulary import vocabularies as vocabularies
 from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
-from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings
+from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings, settings_of
 from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies
 
 
@@ -46,9 +46,12 @@ def load_vocabularies(directory: str, records: Mapping[str, Any]) -> Vocabularie
 def _as_saved(both: Vocabularies) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Returns the vocabularies' records, and the content of their files by name."""
     files: dict[str, bytes] = {}
-    shared = vocabularies.tokens_of(both.inputs) == vocabularies.tokens_of(both.targets)
-    inputs = _record(both.inputs, "" if shared else "inputs.", files)
-    return {"inputs": inputs, "targets": _record(both.targets, "", files)}, files
+    records = {}
+    for side, prefix in (("inputs", "" if both.is_shared else "inputs."), ("targets", "")):
+        records[side] = _record(getattr(both, side), prefix, files)
+        if settings := settings_of(getattr(both, side)).files:
+            records[side]["settings"] = dict(settings)
+    return records, files
 
 
 def _record(vocabulary: Any, prefix: str, files: dict[str, bytes]) -> dict[str, Any]:
@@ -68,8 +71,6 @@ def _record(vocabulary: Any, prefix: str, files: dict[str, bytes]) -> dict[str, 
         # A release that would ignore `end` does not know this kind, and so refuses it.
         if not vocabulary.has_the_usual_end:
             record.update(kind="tokenizers", end=vocabulary.end)
-        if vocabulary.settings.files:
-            record.update(settings=dict(vocabulary.settings.files))
         return record
     if kind in (ByteVocabulary, seqio_class("ByteVocabulary")):
         return {"kind": "bytes", "extra_ids": vocabulary.extra_ids}
@@ -87,6 +88,7 @@ def _rewritten(model: bytes) -> bytes | None:
 
 
 def _load(directory: str, record: Mapping[str, Any]) -> Any:
+    settings = TokenizerSettings(tuple(record.get("settings", {}).items()))
     if record["kind"] == "sentencepiece":
         path = confinement.to_read(directory, record["file"])
         try:
@@ -97,14 +99,13 @@ def _load(directory: str, record: Mapping[str, Any]) -> Any:
                 f"The model's vocabulary, {path}, cannot be read: {error}. Put back the "
                 "SentencePiece file that the model was trained with."
             ) from None
-        return vocabulary
+        return vocabulary.with_settings(settings)
     if record["kind"] in ("byte_level", "tokenizers"):
         path = confinement.to_read(directory, record["file"])
-        settings = TokenizerSettings(tuple(record.get("settings", {}).items()))
         end = record["end"] if record["kind"] == "tokenizers" else None
-        return byte_level.read_byte_level(path, record["size"] - 1, settings, end)
+        return byte_level.reopen(path, record["size"] - 1, end, settings)
     if record["kind"] == "bytes":
-        return ByteVocabulary(record["extra_ids"])
+        return ByteVocabulary(record["extra_ids"]).with_settings(settings)
     if record["kind"] == "ids":
         import seqio
 

@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import safetensors.numpy
 
@@ -12,9 +13,12 @@ from mtf_model.architectures import registry
 from mtf_model.architectures.protocol import Architecture, ExportedModel, NotThisFamilyError
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.huggingface import CONFIG, WEIGHTS
+from mtf_model.compat.gin_internals import Key
+from mtf_model.config import selectors
 from mtf_model.config.architecture import bindings_of, differences
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.errors import UsageError
+from mtf_model.graph.network import Network
 from mtf_model.graph.score import outline_of_weights
 from mtf_model.graph.weights import Weights, fitted
 from mtf_model.system import storage
@@ -38,7 +42,9 @@ def _described(
 
     with network.bindings.active():
         transformer = network.build()
-    model = ExportedModel(network, transformer, shapes, vocabulary, spec.plan.lengths)
+    model = ExportedModel(
+        network, transformer, shapes, vocabulary, spec.plan.lengths, spec.vocabularies.inputs
+    )
     return _first_that_matches(families, model), model
 
 
@@ -83,11 +89,24 @@ def _checked(family: type[Architecture], model: ExportedModel) -> Architecture:
 
     standard = bindings_of(SavedConfig(architecture.as_gin(), "the standard model"))
     # Building the standard model records every parameter that it reads, with the defaults.
-    outline_of_weights(dataclasses.replace(model.network, bindings=standard))
-    for key, difference in differences(model.network.bindings, standard):
+    theirs = dataclasses.replace(model.network, bindings=standard)
+    outline_of_weights(theirs)
+    found = differences(model.network.bindings, standard)
+    for key, difference in itertools.chain(found, _options_left_unset(model.network, theirs)):
         if not architecture.tolerates(key, model.network):
             raise NotThisFamilyError(f"it has {difference}")
     return architecture
+
+
+def _options_left_unset(ours: Network, theirs: Network) -> Iterator[tuple[Key, str]]:
+    """Yields the `Layers` that only the standard model sets, which `differences` cannot see."""
+    for mine, other in zip(ours.options, theirs.options, strict=True):
+        for field in dataclasses.fields(mine):
+            key, value = ("", selectors.LAYERS, field.name), getattr(other, field.name)
+            if getattr(mine, field.name) == field.default != value and selectors.is_architecture(
+                key
+            ):
+                yield key, f"Layers.{field.name} = {field.default!r}, in place of {value!r}"
 
 
 def _not_standard(reason: str) -> UsageError:

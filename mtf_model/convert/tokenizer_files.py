@@ -12,7 +12,6 @@ from mtf_model.vocabulary.vocabularies import (
     SENTENCEPIECE_FILE,
     Vocabularies,
     is_sentencepiece,
-    tokens_of,
 )
 
 # seqio's ByteVocabulary has padding, the end of a sequence and the unknown token before the bytes.
@@ -21,7 +20,7 @@ _FIRST_BYTE_ID = 3
 
 def in_the_models_ids(vocabularies: Vocabularies) -> dict[str, str | bytes]:
     """Returns tokenizer files that give the model's own ids, and `vocabulary.json` to list them."""
-    is_shared = tokens_of(vocabularies.inputs) == tokens_of(vocabularies.targets)
+    is_shared = vocabularies.is_shared
     files: dict[str, str | bytes] = {}
     about: dict[str, Any] = {"padding_id": 0, "end_of_sequence_id": EOS_ID}
     for side, prefix in (("inputs", "" if is_shared else "inputs."), ("targets", "")):
@@ -32,6 +31,8 @@ def in_the_models_ids(vocabularies: Vocabularies) -> dict[str, str | bytes]:
         elif isinstance(vocabulary, byte_level.ByteLevelVocabulary):
             about[side] = {"kind": "tokenizers", "file": prefix + byte_level.TOKENIZER_FILE}
             files[about[side]["file"]] = _renumbered(vocabulary)
+            if (around := vocabulary.tokens_around(side)) != ([], [EOS_ID]):
+                about[side]["ids_before_a_text"], about[side]["ids_after_a_text"] = around
         elif isinstance(vocabulary, ByteVocabulary) or is_seqios(vocabulary, "ByteVocabulary"):
             about[side] = {"kind": "bytes", "first_byte_id": _FIRST_BYTE_ID}
         elif is_seqios(vocabulary, "PassThroughVocabulary"):
@@ -54,7 +55,8 @@ def _renumbered(vocabulary: byte_level.ByteLevelVocabulary) -> str:
     tokens = {"<|padding|>": 0, **{text: ours[n] for text, n in {**own, **added}.items()}}
     if is_unigram:
         # A Unigram model lists its pieces in the order of their ids, each with its score.
-        scores = dict(model["vocab"])
+        scores, used = dict(model["vocab"]), set(tokens.values())
+        tokens.update({f"<|unused {n}|>": n for n in range(max(used)) if n not in used})
         lowest, in_order = min(scores.values()), sorted(tokens, key=tokens.__getitem__)
         model["vocab"] = [[text, scores.get(text, lowest)] for text in in_order]
         model["unk_id"] = ours.get(model.get("unk_id"))

@@ -3,6 +3,7 @@
 An adapted layer keeps its class's name, its variables, its KV cache and its dropout masks.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -12,7 +13,9 @@ import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import attention, transformer_layers
 
 from mtf_model.compat import transformer_parts
+from mtf_model.compat.attention_cap import editing_attention_logits
 from mtf_model.errors import UsageError
+from mtf_model.layers.activations import soft_cap
 from mtf_model.layers.flash import flash_attention
 from mtf_model.layers.norms import rms_norm
 from mtf_model.layers.options import Layers
@@ -39,10 +42,16 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
     is_rotary = is_self and options.positions == "rotary"
     window = options.window_of(block) if is_self else None
     of_the_core = _first_of(
-        sparse_attention=is_sparse, attention=options.attention != "dense", sliding_window=window
+        sparse_attention=is_sparse,
+        attention=options.attention != "dense",
+        sliding_window=window,
+        attention_cap=options.attention_cap,
     )
     of_the_projections = _first_of(
-        positions=is_rotary, attention_bias=options.attention_bias, qk_norm=options.qk_norm
+        positions=is_rotary,
+        attention_bias=options.attention_bias,
+        qk_norm=options.qk_norm,
+        query_divisor=options.query_divisor,
     )
     if of_the_core:
         _check_core(layer, of_the_core, options, is_self)
@@ -66,7 +75,7 @@ def _first_of(**applies: Any) -> str | None:
 
 
 def _check_core(layer: Any, option: str, options: Layers, is_self: bool) -> None:
-    """Refuses flash, sparse or windowed attention for a layer that they would not reproduce."""
+    """Refuses an option of the attention function for a layer that it would not reproduce."""
     if type(layer).call not in _PLAIN_CALLS:
         raise _cannot(layer, option, options, "call")
     for name in filter(functools.partial(getattr, layer), _DENSE_ONLY):
@@ -129,9 +138,10 @@ def _attend(
             distance = mtf.range(q.mesh, memory_length_dim, tf.int32) - index
             outside = _window_bias(layer.window, distance, context.activation_dtype)
             bias = outside if bias is None else bias + outside
-        return dense(
-            q, k, v, memory_length_dim, key_dim, value_dim, bias, context=context, **others
-        )
+        with _capping(options.attention_cap):
+            return dense(
+                q, k, v, memory_length_dim, key_dim, value_dim, bias, context=context, **others
+            )
 
     # Mesh TensorFlow's attention dropout drops a key for all queries at once. That equals dropout
     # on the values, which needs no matrix of weights.
@@ -147,6 +157,12 @@ def _attend(
     dims = (context.length_dim, memory_length_dim, key_dim)
     whole_keys = options.attention == "chunked"
     return flash_attention(q, k, v, *dims, visibility, options.attention_block, whole_keys)
+
+
+def _capping(cap: float | None) -> contextlib.AbstractContextManager[None]:
+    if not cap:
+        return contextlib.nullcontext()
+    return editing_attention_logits(functools.partial(soft_cap, cap=cap))
 
 
 def _window_bias(window: int, distance: Any, dtype: Any) -> Any:
@@ -201,7 +217,9 @@ class _Projections:
         q = self._biased(plain.compute_q(x), "q", plain.q_dims, scale)
         if self._options.qk_norm:
             # The norm would undo the scaling, and so that comes after it.
-            q = self._normalized(q / scale, "q") * plain.key_dim.size**-0.5
+            q, scale = self._normalized(q / scale, "q"), 1.0
+        if self._options.qk_norm or self._options.query_divisor:
+            q *= (self._options.query_divisor or plain.key_dim.size) ** -0.5 / scale
         return self._turned(q)
 
     def compute_k(self, x: Any) -> Any:

@@ -1,8 +1,9 @@
-"""How a language model's texts begin and end: with no start token, or with several end tokens."""
+"""How a model's texts begin and end, and the tokens that its decoding must or must not write."""
 
 from typing import Any
 
 import mesh_tensorflow as mtf
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import transformer_parts
@@ -54,6 +55,23 @@ def ending_after(end_tokens: tuple[int, ...], logits: Any, context: Any) -> Any:
     matches = [mtf.to_int32(mtf.equal(context.inputs, token)) for token in end_tokens]
     is_written = mtf.greater(mtf.to_float(context.position), prompt_length)
     has_ended = mtf.logical_and(mtf.greater(mtf.add_n(matches), 0), is_written)
-    is_the_end = mtf.equal(mtf.range(logits.mesh, logits.shape.dims[-1], tf.int32), _END)
-    certain = transformer_parts.mask_as_bias(is_the_end, logits.dtype)
-    return mtf.where(has_ended, certain, logits, logits.shape)
+    return _certain_where(has_ended, _END, logits)
+
+
+def starting_with(token: int, logits: Any, context: Any) -> Any:
+    """Returns a decoding step's logits, with `token` made certain at the first position."""
+    return _certain_where(mtf.equal(context.position, 0), token, logits)
+
+
+def without(tokens: tuple[int, ...], logits: Any) -> Any:
+    """Returns a decoding step's logits, with these tokens ruled out."""
+    vocab = logits.shape.dims[-1]
+    is_allowed = np.isin(np.arange(vocab.size), tokens, invert=True).astype(np.int32)
+    allowed = mtf.import_tf_tensor(logits.mesh, tf.constant(is_allowed), [vocab])
+    return logits + transformer_parts.mask_as_bias(mtf.greater(allowed, 0), logits.dtype)
+
+
+def _certain_where(condition: Any, token: int, logits: Any) -> Any:
+    is_it = mtf.equal(mtf.range(logits.mesh, logits.shape.dims[-1], tf.int32), token)
+    certain = transformer_parts.mask_as_bias(is_it, logits.dtype)
+    return mtf.where(condition, certain, logits, logits.shape)

@@ -6,6 +6,7 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import transformer_parts
+from mtf_model.layers.activations import soft_cap
 from mtf_model.layers.compiler_hints import Resplit
 from mtf_model.layers.examples import example_starts, take
 from mtf_model.layers.kernels import Kernel
@@ -26,6 +27,10 @@ class Embedding:
         else:
             words = ids
         x = self._words.ids_to_embedding(words, context)
+        if options.scale_embeddings:
+            x *= context.model.model_dim.size**0.5
+        if not options.train_start_token and context.model.autoregressive:
+            x = mtf.where(mtf.equal(ids, 0), mtf.stop_gradient(x), x, x.shape)
         if not options.token_types:
             return x
         model, types = context.model, mtf.Dimension("token_types", options.token_types)
@@ -58,6 +63,17 @@ class Embedding:
         else:
             table = transformer_parts.word_table(self._words)
             logits = mtf.einsum([hidden, table], reduced_dims=[model.model_dim])
+        if self._options.logits_bias:
+            logits += mtf.get_variable(
+                hidden.mesh,
+                "logits_bias",
+                mtf.Shape([*model.ensemble_dims, vocab]),
+                context.variable_dtype,
+                initializer=tf.zeros_initializer(),
+                trainable=False,
+            )
+        if self._options.logits_cap:
+            logits = soft_cap(logits, self._options.logits_cap)
         if self._options.mask_padded_vocabulary:
             logits += transformer_parts.mask_as_bias(
                 real_tokens(model, vocab, hidden.mesh), logits.dtype

@@ -79,6 +79,9 @@ def sublayer_norm(options: Layers, x: Any, _: Any, context: Any) -> Any:
 
     ones, zeros = tf.ones_initializer(), tf.zeros_initializer()
     given = {} if options.norm_epsilon is None else {"epsilon": options.norm_epsilon}
+    if options.norm_unit_offset:
+        offset = mtf.to_float(variable("rms_norm/scale", zeros, channels))
+        return rms_norm(x, channels, offset + 1.0, **given)
     if options.norm == "rms":
         return rms_norm(x, channels, variable("rms_norm/scale", ones, channels), **given)
     if options.norm == "scale":
@@ -92,6 +95,12 @@ def sublayer_norm(options: Layers, x: Any, _: Any, context: Any) -> Any:
         "mixed_fused_layer": mixed_fused_layer_norm,
     }[str(options.norm)]
     return mtf.cast(norm(x, channels, scale, bias, options.norm_epsilon or 1e-5), x.dtype)
+
+
+def further_norm(scope: str, options: Layers, x: Any, _: Any, context: Any) -> Any:
+    """The sublayer for a second norm in one place, whose variables need a scope of their own."""
+    with tf.variable_scope(scope):
+        return sublayer_norm(options, x, None, context)
 
 
 def in_float32(sublayer: Any, x: Any, layer_stack: Any, context: Any) -> Any:

@@ -13,13 +13,16 @@ from mtf_model.plan import limits
 RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
 _CHOICES = {
     "norm": ("layer", "fused_layer", "mixed_fused_layer", "rms", "scale"),
-    "positions": ("learned", "none", "relative", "rotary"),
+    "positions": ("learned", "none", "relative", "rotary", "sinusoidal"),
     "attention": ("dense", "chunked", "flash"),
     "sparse_attention": ("none", "all", "interspersed"),
     "loss": ("mesh", "masked_mean"),
     "recompute": RECOMPUTATIONS,
 }
-_POSITIVE = ("norm_epsilon", "rotary_base", "init_stddev", "layer_scale")
+_POSITIVE = (
+    *("norm_epsilon", "rotary_base", "init_stddev", "layer_scale"),
+    *("attention_cap", "logits_cap", "query_divisor"),
+)
 _RANGES = {
     "attention_block": (1, limits.LENGTH),
     "sparse_window": (1, limits.LENGTH),
@@ -30,8 +33,14 @@ _RANGES = {
     "start_token": (0, limits.VOCABULARY),
     "recompute_group": (0, limits.LAYERS),
     "sliding_window": (1, limits.LENGTH),
+    "position_offset": (0, limits.LENGTH),
+    "forced_first_token": (1, limits.VOCABULARY),
 }
-_LISTS = {"end_tokens": (2, limits.VOCABULARY), "sliding_window_blocks": (0, limits.LAYERS)}
+_LISTS = {
+    "end_tokens": (2, limits.VOCABULARY),
+    "suppressed_tokens": (2, limits.VOCABULARY),
+    "sliding_window_blocks": (0, limits.LAYERS),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +92,21 @@ class Layers:
     sliding_window_blocks: tuple[int, ...] = ()
     attend_to_start: bool = True
     end_tokens: tuple[int, ...] = ()
+    forced_first_token: int | None = None
+    suppressed_tokens: tuple[int, ...] = ()
+    train_start_token: bool = True
+
+    norm_unit_offset: bool = False
+    embedding_norm: bool = False
+    branch_norm: bool = False
+    shared_positions: bool = True
+    position_offset: int = 0
+    scale_embeddings: bool = False
+    exact_gelu: bool = False
+    query_divisor: float | None = None
+    attention_cap: float | None = None
+    logits_cap: float | None = None
+    logits_bias: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -97,6 +121,11 @@ class Layers:
             ("norm_epsilon", self.norm, "a norm"),
             ("norm_scale", has_layer_norm, "one of the layer norms as norm"),
             ("norm_bias", has_layer_norm, "one of the layer norms as norm"),
+            ("norm_unit_offset", self.norm == "rms", "norm='rms'"),
+            ("embedding_norm", self.norm, "a norm"),
+            ("branch_norm", self.norm, "a norm"),
+            ("shared_positions", self.positions == "learned", "positions='learned'"),
+            ("position_offset", not self.shared_positions, "shared_positions=False"),
             ("rotary_base", self.positions == "rotary", "positions='rotary'"),
             ("rotary_scaling", self.positions == "rotary", "positions='rotary'"),
             ("attention_bias_on_output", self.attention_bias, "attention_bias=True"),
@@ -116,6 +145,12 @@ class Layers:
                     f"Layers.{name}={getattr(self, name)!r} would have no effect. Set {needed} "
                     f"too, or set it back to {getattr(Layers, name)!r}."
                 )
+        if self.attention_cap and (is_sparse or self.attention != "dense"):
+            name = "sparse_attention" if is_sparse else "attention"
+            raise UsageError(
+                f"Layers.{name}={getattr(self, name)!r} cannot apply with attention_cap="
+                f"{self.attention_cap}, which needs dense attention. Leave out one or the other."
+            )
         if not self.attend_to_start and (is_sparse or self.positions not in ("rotary", "none")):
             name = "sparse_attention" if is_sparse else "positions"
             raise UsageError(
@@ -127,6 +162,11 @@ class Layers:
         """Returns the sliding window of a block's self-attention, if it has one."""
         slides = block in self.sliding_window_blocks or not self.sliding_window_blocks
         return self.sliding_window if slides else None
+
+    @property
+    def has_own_positions(self) -> bool:
+        """Whether a stack has a table of absolute positions that is not Mesh TensorFlow's."""
+        return self.positions == "sinusoidal" or not self.shared_positions
 
     @property
     def recomputes(self) -> bool:

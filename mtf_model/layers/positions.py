@@ -41,3 +41,23 @@ def rotary(
         wide *= amplitude
     partner = mtf.shift(wide, half, channels, wrap=True)
     return mtf.cast(wide * mtf.cos(angle) + partner * (mtf.sin(angle) * sign), x.dtype)
+
+
+def position_table(stack: Any, context: Any, is_sinusoidal: bool, offset: int) -> Any:
+    """Returns a stack's own table of absolute positions, [max_length, d_model].
+
+    A learned one has `offset` more rows at its start, which nothing reads. A sinusoidal one has its
+    sines first and then its cosines, at the frequencies of Vaswani et al.
+    """
+    mesh, positions, channels = context.mesh, stack.max_length_dim, stack.model_dim
+    if not is_sinusoidal:
+        rows = mtf.Dimension(positions.name, positions.size + offset)
+        table = mtf.layers.embedding_weights(
+            mesh, rows, channels, context.variable_dtype, "positional_embedding", stack.ensemble_dim
+        )
+        return mtf.slice(table, offset, positions.size, rows.name)
+    half, channel = (channels.size + 1) // 2, mtf.range(mesh, channels, tf.int32)
+    frequency = mtf.exp(mtf.to_float(mtf.mod(channel, half)) * (-2 * math.log(1e4) / channels.size))
+    angle = mtf.einsum([mtf.range(mesh, positions, tf.float32), frequency], [positions, channels])
+    table = mtf.where(mtf.less(channel, half), mtf.sin(angle), mtf.cos(angle), angle.shape)
+    return mtf.cast(table, context.activation_dtype)

@@ -8,18 +8,21 @@ from typing import Any
 
 import gin
 import mesh_tensorflow as mtf
+import numpy as np
 from mesh_tensorflow.transformer import transformer, transformer_layers
 
 from mtf_model.compat import mesh_graph, transformer_parts
 from mtf_model.errors import UsageError
 from mtf_model.layers import boundaries, branches
+from mtf_model.layers.activations import exact_gelu
 from mtf_model.layers.attention import adapt_attention
 from mtf_model.layers.chunks import map_chunks
 from mtf_model.layers.cuts import Cuts
 from mtf_model.layers.embedding import Embedding
 from mtf_model.layers.initialization import initializing
-from mtf_model.layers.norms import in_float32, sublayer_norm
+from mtf_model.layers.norms import further_norm, in_float32, sublayer_norm
 from mtf_model.layers.options import Layers, bound_options
+from mtf_model.layers.positions import position_table
 from mtf_model.layers.recomputation import Recomputation, Region
 
 
@@ -80,14 +83,22 @@ class _Stack:
         stack, options = self._stack, self._options
         if options.positions:
             longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
-            transformer_parts.set_positions(stack, options.positions == "learned", longest)
+            has_table = options.positions in ("learned", "sinusoidal")
+            transformer_parts.set_positions(stack, has_table, longest)
+            if options.has_own_positions:
+                # A Bitransformer makes one table for stacks whose dimensions are equal.
+                stack.max_length_dim = mtf.Dimension(f"{stack.name}_positions", longest)
+        if options.embedding_norm:
+            transformer_parts.wrap_layer_call(stack.layer_stack, self._after_a_norm)
         if not options.attend_to_start:
             self._check_hidden_start()
-        if max(options.end_tokens, default=0) >= (stack.output_vocab_size_unpadded or math.inf):
-            raise UsageError(
-                f"Layers.end_tokens={list(options.end_tokens)} must be below the vocabulary's "
-                f"size, {stack.output_vocab_size_unpadded:,}. Give ids of this model's."
-            )
+        for name in ("end_tokens", "suppressed_tokens", "forced_first_token"):
+            ids = getattr(options, name)
+            if ids and np.max(ids) >= (stack.output_vocab_size_unpadded or math.inf):
+                raise UsageError(
+                    f"Layers.{name}={ids} must be below the vocabulary's size, "
+                    f"{stack.output_vocab_size_unpadded:,}. Give ids of this model's."
+                )
         if options.mask_padded_vocabulary and stack.mesh_shape is not None:
             self._pad_vocabulary()
         is_tied = transformer_parts.take_logits_from_embedding(stack)
@@ -129,12 +140,23 @@ class _Stack:
             )
             embedding = Embedding(words, options, is_tied)
             context.shared_params = {**context.shared_params, "embedding": embedding}
+            if options.has_own_positions:
+                context.shared_params["positional_embedding"] = position_table(
+                    stack, context, options.positions == "sinusoidal", options.position_offset
+                )
             result = call(context, *ids)
         if context.losses:
             context.losses[:] = map(mtf.to_float, context.losses)
+        if context.mode == "incremental" and options.suppressed_tokens:
+            result = boundaries.without(options.suppressed_tokens, result)
+        if context.mode == "incremental" and options.forced_first_token:
+            result = boundaries.starting_with(options.forced_first_token, result, context)
         if context.new_states is not None and options.end_tokens:
             return boundaries.ending_after(options.end_tokens, result, context)
         return result
+
+    def _after_a_norm(self, call: Callable[..., Any], context: Any, x: Any) -> Any:
+        return call(context, further_norm("embedding_norm", self._options, x, None, context))
 
     def _adapt_layers(self) -> None:
         options, layers = self._options, self._stack.layer_stack.layers
@@ -147,6 +169,12 @@ class _Stack:
             self._need("sliding_window", found, "attention")
         if (last := max(options.sliding_window_blocks, default=0)) and last >= self._blocks:
             self._need("sliding_window_blocks", [], f"a block {last}, counted from 0")
+        if options.exact_gelu:
+            found = [each for each in dense if "gelu" in np.atleast_1d(each.activation).tolist()]
+            self._need("exact_gelu", found, "a DenseReluDense layer with the activation 'gelu'")
+            for layer in found:
+                names = np.atleast_1d(layer.activation).tolist()
+                layer.activation = [exact_gelu if name == "gelu" else name for name in names]
         if options.chunked_feed_forward:
             self._need("chunked_feed_forward", dense, "a DenseReluDense layer")
             in_chunks = functools.partial(_in_chunks, options.feed_forward_chunk)
@@ -165,6 +193,10 @@ class _Stack:
             replacements = {norm: functools.partial(in_float32, norm) for norm in norms}
         for sublayers in (per_layer, final):
             sublayers[:] = [replacements.get(sublayer, sublayer) for sublayer in sublayers]
+        if options.branch_norm:
+            calls = [n for n, s in enumerate(per_layer) if _name_of(s) == "sublayer_call_layer"]
+            self._need("branch_norm", calls, "sublayer_call_layer")
+            per_layer.insert(calls[0] + 1, functools.partial(further_norm, "branch_norm", options))
         if options.drop_path or options.layer_scale:
             joins = [n for n, s in enumerate(per_layer) if _name_of(s) == "sublayer_residual"]
             self._need(

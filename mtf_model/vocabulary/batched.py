@@ -38,7 +38,11 @@ def fingerprint(vocabulary: Any) -> str | None:
     if _is_sentencepiece(vocabulary):
         library, definition = "sentencepiece", vocabulary.sp_model
     elif type(vocabulary) is ByteLevelVocabulary:
-        library, definition = "tokenizers", (vocabulary.definition + vocabulary.numbering).encode()
+        around = (
+            f"{vocabulary.tokens_around('inputs')}{vocabulary.sentinels and vocabulary.vocab_size}"
+        )
+        library = "tokenizers"
+        definition = (vocabulary.definition + vocabulary.numbering + around).encode()
     else:
         is_bytes = type(vocabulary) in (ByteVocabulary, seqio_class("ByteVocabulary"))
         return "bytes" if is_bytes else None

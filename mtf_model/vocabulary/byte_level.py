@@ -1,13 +1,15 @@
 """Any `tokenizer.json`, such as GPT-2's byte-level BPE, as a seqio vocabulary.
 
 Mesh TensorFlow takes id 0 for padding and id 1 for the end of a text, and in GPT-2 those are "!"
-and '"'. So the end-of-text token becomes 1, and the others follow from 2, in their own order.
+and '"'. So the end-of-text token becomes 1, and the others follow from 2, in their own order. Any
+sentinels come last, where span corruption looks for them.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,14 @@ import tensorflow as tf
 
 from mtf_model.compat.seqio_classes import counts_as
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.system import confinement, storage
-from mtf_model.vocabulary.plain import up_to_the_end
+from mtf_model.system import storage
+from mtf_model.vocabulary import tokenizer_json
+from mtf_model.vocabulary.plain import SENTINEL, SPACE, up_to_the_end
+from mtf_model.vocabulary.tokenizer_json import END_OF_TEXT
 from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings
 
 TOKENIZER_FILE = "tokenizer.json"
-_OLDER_FILES = ("vocab.json", "merges.txt")
-FILES = (TOKENIZER_FILE, *_OLDER_FILES)
-END_OF_TEXT = "<|endoftext|>"
+FILES = (TOKENIZER_FILE, *tokenizer_json.OLDER_FILES)
 
 
 @counts_as("Vocabulary")
@@ -34,11 +35,12 @@ class ByteLevelVocabulary:
         definition: The text of that file.
         end: The tokenizer's own id for the token that ends a text. By default, END_OF_TEXT's.
         settings: The files that came with it.
+        sentinels: The number of tokens such as `<extra_id_0>`.
         original_ids: For each of our ids from 1, the tokenizer's own.
         our_ids: For each of the tokenizer's own ids, ours.
     """
 
-    pad_id, eos_id, unk_id = 0, 1, None
+    pad_id, eos_id = 0, 1
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class ByteLevelVocabulary:
     ) -> None:
         self.definition, self.extra_ids = definition, extra_ids
         self.settings = settings or TokenizerSettings()
-        self._tokenizer, tokens = _parsed(definition)
+        self._tokenizer, tokens = tokenizer_json.parsed(definition)
         self.vocab_size = tokens + 1 + extra_ids
         usual = self._tokenizer.token_to_id(END_OF_TEXT)
         self.end = usual if end is None else end
@@ -59,10 +61,23 @@ class ByteLevelVocabulary:
                 "beside it names another end token"
             )
         self.has_the_usual_end = self.end == usual
-        others = np.delete(np.arange(self.vocab_size - 1), self.end)
-        self.original_ids = np.array([self.end, *others])
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        matches = {n: SENTINEL.fullmatch(t.content.lstrip(SPACE)) for n, t in added.items()}
+        numbers = {n: int(found[1]) for n, found in matches.items() if found and n != self.end}
+        last = [] if self.has_the_usual_end else sorted(numbers, key=lambda n: -numbers[n])
+        self.sentinels = len(last)
+        others = np.delete(np.arange(self.vocab_size - 1), [self.end, *last])
+        self.original_ids = np.array([self.end, *others, *last])
         self.our_ids = np.argsort(self.original_ids) + 1
-        self._starts = self.tokens_around_a_text()[0]
+
+        self._silent = {n for n, token in added.items() if token.special} - set(last)
+        unknown = self._tokenizer.token_to_id(
+            self.settings.special_tokens.get("unk_token", "<unk>")
+        )
+        self.unk_id = None if unknown in (None, usual, self.end) else int(self.our_ids[unknown])
+        self._starts, self._ends = self.tokens_around_a_text()
+        self._has_encoder = self.settings.has_encoder
 
     def token(self, our_id: int) -> str:
         return str(self._tokenizer.id_to_token(int(self.original_ids[our_id - 1])))
@@ -74,17 +89,14 @@ class ByteLevelVocabulary:
         first = [*is_added, 0].index(0)
         return ids[:first], ids[first + is_added.count(0) :]
 
-    def starting_texts_with(self, ids: list[int]) -> str:
-        """Returns a definition that puts these of our ids before each text, and nothing after."""
-        import tokenizers
+    def tokens_around(self, side: str) -> tuple[list[int], list[int]]:
+        """Returns the ids that go before and after an example's "inputs" or "targets".
 
-        special = [(self.token(n), int(self.original_ids[n - 1])) for n in ids]
-        starts = [text for text, _ in special]
-        tokenizer = tokenizers.Tokenizer.from_str(self.definition)
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-            single=[*starts, "$A"], pair=[*starts, "$A", *starts, "$B"], special_tokens=special
-        )
-        return str(tokenizer.to_str())
+        An encoder-decoder's are those that its tokenizer adds, but targets always have an end.
+        """
+        if self._has_encoder and (self._ends or side == "inputs"):
+            return self._starts, self._ends if side == "inputs" else [self.eos_id]
+        return [], [self.eos_id]
 
     def encode(self, text: str) -> list[int]:
         """Returns a text's ids. A start token that opens it is left out, lest it be read twice."""
@@ -99,14 +111,16 @@ class ByteLevelVocabulary:
         return ids[1:] if ids[:1] == self._starts else ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode(self._their_ids(ids)))
+        """Returns the text before the end token, with no special tokens but sentinels."""
+        return str(self._tokenizer.decode(self._their_ids(ids), skip_special_tokens=False))
 
     def decode_all(self, rows: list[list[int]]) -> list[str]:
-        return list(self._tokenizer.decode_batch([self._their_ids(ids) for ids in rows]))
+        theirs = [self._their_ids(ids) for ids in rows]
+        return list(self._tokenizer.decode_batch(theirs, skip_special_tokens=False))
 
     def _their_ids(self, ids: Iterable[int]) -> list[int]:
-        kept = [i - 1 for i in up_to_the_end(ids, self.eos_id) if i > 1]
-        return self.original_ids[kept].tolist()
+        kept = [i - 1 for i in up_to_the_end(ids, self.eos_id) if 1 < i < self.vocab_size]
+        return [n for n in self.original_ids[kept].tolist() if n not in self._silent]
 
     def encode_tf(self, text: Any) -> Any:
         def encode(value: bytes) -> np.ndarray:
@@ -150,30 +164,55 @@ class ByteLevelVocabulary:
 
 
 def read_byte_level(
-    path: str,
-    rows: int | None = None,
-    settings: TokenizerSettings | None = None,
-    end: int | None = None,
+    path: str, rows: int | None = None, settings: TokenizerSettings | None = None
 ) -> ByteLevelVocabulary:
-    """Opens a `tokenizer.json`.
+    """Opens a `tokenizer.json` as it was published.
 
     Args:
         path: The file.
         rows: The tokens that a model has rows for, if it has weights already.
-        settings: Those that a model directory saved. Without them, the files beside it are read.
-        end: The `end` that was saved with those.
+        settings: The files beside it, if they have been read.
     """
-    is_new = settings is None
-    if settings is None:
-        folder, name = os.path.split(path)
-        has_them = name == TOKENIZER_FILE
-        settings = TokenizerSettings.in_folder(folder or ".") if has_them else TokenizerSettings()
+    folder, name = os.path.split(path)
+    if settings is None and name == TOKENIZER_FILE:
+        settings = TokenizerSettings.in_folder(folder or ".")
+    beside = settings or TokenizerSettings()
+    return from_definition(lambda: tokenizer_json.read_definition(path, beside), path, rows, beside)
+
+
+def from_definition(
+    read: Callable[[], str], path: str, rows: int | None, settings: TokenizerSettings
+) -> ByteLevelVocabulary:
+    """Returns the tokenizer that `read` defines, with the tokens and the end in `settings`."""
+    with _blaming(path):
+        definition = tokenizer_json.with_added_tokens(read(), settings.added_tokens)
+        return _sized(definition, path, rows, tokenizer_json.end_of(definition, settings), settings)
+
+
+def reopen(
+    path: str, rows: int, end: int | None, settings: TokenizerSettings
+) -> ByteLevelVocabulary:
+    """Opens the tokenizer that a model directory saved, as it was."""
+    with _blaming(path):
+        return _sized(storage.read_bytes(path).decode("utf-8-sig"), path, rows, end, settings)
+
+
+def _sized(
+    definition: str, path: str, rows: int | None, end: int | None, settings: TokenizerSettings
+) -> ByteLevelVocabulary:
+    _, tokens = tokenizer_json.parsed(definition)
+    if rows is not None and rows < tokens:
+        raise UsageError(
+            f"{path} has {tokens:,} tokens, and the model only {rows:,}. Use the tokenizer that "
+            "it was trained with."
+        )
+    return byte_level(definition, 0 if rows is None else rows - tokens, end, settings)
+
+
+@contextlib.contextmanager
+def _blaming(path: str) -> Iterator[None]:
     try:
-        definition = _definition(path)
-        if is_new:
-            definition = _with_added_tokens(definition, settings)
-            end = _end_of(definition, settings)
-        vocabulary = byte_level(definition, 0, end, settings)
+        yield
     except UsageError:
         raise
     except Exception as error:  # The library raises plain Exceptions.
@@ -181,18 +220,11 @@ def read_byte_level(
             f"{path} cannot be used as a tokenizer: {error}. Give a Hugging Face model's folder or "
             "name, such as openai-community/gpt2, or a SentencePiece model."
         ) from None
-    extra_ids = 0 if rows is None else rows + 1 - vocabulary.vocab_size
-    if extra_ids < 0:
-        raise UsageError(
-            f"{path} has {vocabulary.vocab_size - 1:,} tokens, and the model only {rows:,}. Use "
-            "the tokenizer that it was trained with."
-        )
-    return byte_level(definition, extra_ids, end, settings)
 
 
 def is_in(folder: str) -> bool:
     """Whether a folder has a tokenizer, in either of the forms that Hugging Face saves."""
-    return any(storage.exists(os.path.join(folder, name)) for name in FILES[:2])
+    return any(storage.exists(os.path.join(folder, name)) for name in FILES[::2])
 
 
 @functools.lru_cache(maxsize=4)
@@ -203,53 +235,3 @@ def byte_level(
     settings: TokenizerSettings | None = None,
 ) -> ByteLevelVocabulary:
     return ByteLevelVocabulary(definition, extra_ids, end, settings)
-
-
-@functools.lru_cache(maxsize=4)
-def _parsed(definition: str) -> tuple[Any, int]:
-    """Returns the tokenizer, and one more than its highest id."""
-    import tokenizers
-
-    tokenizer = tokenizers.Tokenizer.from_str(definition)
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    size = max(tokenizer.get_vocab().values(), default=-1) + 1
-    if size > limits.VOCABULARY.most:
-        raise ValueError(f"it has an id above the limit of {limits.VOCABULARY.most:,}")
-    return tokenizer, size
-
-
-def _with_added_tokens(definition: str, settings: TokenizerSettings) -> str:
-    """Adds the tokens that only the files beside the tokenizer have, as transformers does."""
-    import tokenizers
-
-    known, _ = _parsed(definition)
-    added = sorted(settings.added_tokens.items())
-    if not (lacking := [(n, t) for n, t in added if known.token_to_id(t["content"]) is None]):
-        return definition
-    tokenizer = tokenizers.Tokenizer.from_str(definition)
-    for number, token in lacking:
-        tokenizer.add_tokens([tokenizers.AddedToken(**token)])
-        if tokenizer.token_to_id(token["content"]) != number:
-            raise ValueError(f"its added token {token['content']!r} cannot have the id {number}")
-    return str(tokenizer.to_str())
-
-
-def _end_of(definition: str, settings: TokenizerSettings) -> int | None:
-    """Returns the tokenizer's own end token if decoding stops at it, or else another that does."""
-    tokenizer, size = _parsed(definition)
-    own = tokenizer.token_to_id(settings.eos_token) if settings.eos_token else None
-    stops = settings.ids("eos_token_id", size)
-    return own if own in stops or not stops else stops[0]
-
-
-def _definition(path: str) -> str:
-    if storage.exists(path):
-        return storage.read_bytes(path).decode("utf-8-sig")
-    import tokenizers
-
-    older = tokenizers.ByteLevelBPETokenizer(
-        *(confinement.to_read(os.path.dirname(path), n) for n in _OLDER_FILES)
-    )
-    older.add_special_tokens([END_OF_TEXT])
-    return str(older.to_str())

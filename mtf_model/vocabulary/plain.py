@@ -4,19 +4,34 @@ Each gives the same ids and text as seqio's class of the same name. For all else
 inside a TensorFlow graph, it makes an instance of that class and passes the request on.
 """
 
+import copy
 import functools
+import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from mtf_model.compat.seqio_classes import counts_as
 from mtf_model.system import storage
+from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings
+
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+SENTINEL = re.compile(r"<extra_id_(\d{1,9})>")
 
 
 class _PlainVocabulary:
     pad_id = 0
+    settings = TokenizerSettings()
+
+    def with_settings(self, settings: TokenizerSettings) -> Self:
+        """Returns a copy that keeps the files that came with its model."""
+        if settings == self.settings:
+            return self
+        other = copy.copy(self)
+        other.settings = settings
+        return other
 
     @functools.cached_property
     def as_seqio(self) -> Any:
@@ -99,6 +114,18 @@ def add_extra_ids(model: Any, count: int, reverse: bool = True) -> None:
         model.pieces.add(
             piece=f"▁<extra_id_{number}>", score=0.0, type=model.SentencePiece.USER_DEFINED
         )
+
+
+def with_sentinels_apart(vocabulary: Any, text: str) -> str:
+    """Puts a space before each sentinel that lacks one, since SentencePiece finds no others."""
+
+    def apart(found: re.Match[str]) -> str:
+        pieces = vocabulary.tokenizer
+        is_joined = text[found.start() - 1 : found.start()] not in ("", " ")
+        is_known = not pieces.IsUnknown(pieces.PieceToId(SPACE + found[0]))
+        return f" {found[0]}" if is_joined and is_known else found[0]
+
+    return SENTINEL.sub(apart, text) if "<extra_id_" in text else text
 
 
 def up_to_the_end(ids: Iterable[int], eos_id: int) -> list[int]:

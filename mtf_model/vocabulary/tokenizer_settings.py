@@ -8,8 +8,17 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from mtf_model.errors import UsageError
+from mtf_model.plan import limits
 from mtf_model.system import confinement, json_files, storage
-from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, WHOLE_NUMBER, Kind, check_fields
+from mtf_model.system.json_files import (
+    OBJECT,
+    TEXT,
+    TRUTH,
+    WHOLE_NUMBER,
+    Kind,
+    check_fields,
+    whole_number_up_to,
+)
 from mtf_model.system.text import read_text
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
@@ -35,7 +44,19 @@ _IDS = Kind(
     lambda ids: all(map(WHOLE_NUMBER.accepts, ids if isinstance(ids, list) else [ids])),
 )
 _TOKEN = Kind("a token", lambda t: TEXT.accepts(t.get("content") if isinstance(t, dict) else t))
-_SPECIAL_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), _IDS.or_null())
+_LIST = Kind("a list", lambda value: isinstance(value, list))
+_SPECIAL_IDS = {
+    **{f"{n}_token_id": _IDS.or_null() for n in ("bos", "eos", "pad", "decoder_start")},
+    **{f"forced_{n}_token_id": _IDS.or_null() for n in ("bos", "eos")},
+}
+_SUPPRESSED = {
+    "suppress_tokens": _IDS.or_null(),
+    "bad_words_ids": Kind(
+        "a list of lists of ids",
+        lambda words: _LIST.accepts(words) and all(map(_IDS.accepts, words)),
+    ).or_null(),
+}
+_ABOUT_THE_MODEL = ("model_type", "is_encoder_decoder", "tokenizer_class")
 _NAMED_TOKENS = tuple(f"{n}_token" for n in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _NAMED_TEMPLATES = Kind(
     "a template, or a list of names and templates",
@@ -57,14 +78,16 @@ class TokenizerSettings:
     files: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def in_folder(cls, folder: str) -> Self:
+    def in_folder(cls, folder: str, implied: Mapping[str, Any] | None = None) -> Self:
+        """Reads a folder's files. `implied` has the fields that its config.json may leave out."""
         more = sorted(storage.names_in(os.path.join(folder, _MORE_TEMPLATES)))
         templates = filter(_TEMPLATES.fullmatch, (f"{_MORE_TEMPLATES}/{name}" for name in more))
         files = {}
         for name in (*NAMES, *templates):
             if storage.exists(path := confinement.to_read(folder, name)):
                 try:
-                    files[name] = _read(name, path) if name in _JSON_FILES else read_text(path)
+                    is_json = name in _JSON_FILES
+                    files.update(_read(name, path, implied) if is_json else {name: read_text(path)})
                 except UsageError:
                     raise
                 except ValueError as error:
@@ -74,6 +97,25 @@ class TokenizerSettings:
     def fields_of(self, name: str) -> dict[str, Any]:
         """Returns the object in one of the JSON files, which is empty if the file is absent."""
         return dict(json.loads(dict(self.files).get(name, "{}")))
+
+    def only(self, name: str) -> Self:
+        return type(self)(tuple(file for file in self.files if file[0] == name))
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.fields_of(CONFIG).get("is_encoder_decoder") is True
+
+    @property
+    def tokenizer_class(self) -> Any:
+        given = (self.fields_of(name).get("tokenizer_class") for name in (TOKENIZER_CONFIG, CONFIG))
+        return next(filter(None, given), None)
+
+    @property
+    def suppressed_ids(self) -> list[int]:
+        """The single tokens that decoding must never write."""
+        words = self.fields_of(GENERATION).get("bad_words_ids") or []
+        alone = [word[0] for word in words if isinstance(word, list) and len(word) == 1]
+        return sorted({*alone, *self.ids("suppress_tokens", 2**31)})
 
     def ids(self, field: str, size: int) -> list[int]:
         """Returns the ids below `size` in a field such as `eos_token_id`, from either config."""
@@ -92,6 +134,15 @@ class TokenizerSettings:
         }
 
     @property
+    def all_special_tokens(self) -> list[dict[str, Any]]:
+        """The arguments of `tokenizers.AddedToken` for those, and for any further special ones."""
+        found = []
+        for fields in map(self.fields_of, (TOKENIZER_CONFIG, _SPECIAL_TOKENS)):
+            found += [fields[name] for name in _NAMED_TOKENS if fields.get(name)]
+            found += fields.get("additional_special_tokens") or []
+        return [_arguments(t) if isinstance(t, dict) else {"content": t} for t in found]
+
+    @property
     def eos_token(self) -> str | None:
         return self.special_tokens.get("eos_token")
 
@@ -108,15 +159,17 @@ class TokenizerSettings:
     @property
     def added_tokens(self) -> dict[int, dict[str, Any]]:
         """The arguments of `tokenizers.AddedToken` for each id that these files add."""
+        special = {token["content"] for token in self.all_special_tokens}
         older = {
-            n: {"content": text, "special": text == self.eos_token}
+            n: {"content": text, "special": text in special}
             for text, n in self.fields_of(_ADDED_TOKENS).items()
         }
         newer = self.fields_of(TOKENIZER_CONFIG).get("added_tokens_decoder", {})
-        return older | {
-            int(n): {name: token[name] for name in ("content", *_FLAGS) if name in token}
-            for n, token in newer.items()
-        }
+        return older | {int(n): _arguments(token) for n, token in newer.items()}
+
+
+def _arguments(token: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: token[name] for name in ("content", *_FLAGS) if name in token}
 
 
 def settings_of(vocabulary: Any) -> TokenizerSettings:
@@ -142,22 +195,32 @@ def check_files(files: Mapping[str, Any]) -> None:
             raise ValueError(f"{name!r} is none of a tokenizer's files")
 
 
-def _read(name: str, path: str) -> str:
-    _check(name, fields := json_files.read_object(path))
+def _read(name: str, path: str, implied: Mapping[str, Any] | None) -> dict[str, str]:
+    """Returns the text that is kept of a file, by the name that it is kept under."""
+    files = {name: json_files.read_object(path)}
+    _check(name, files[name])
     if name == CONFIG:
-        fields = {key: fields[key] for key in ("model_type", *_SPECIAL_IDS) if key in fields}
-    return json.dumps(fields, indent=2)
+        config = {**(implied or {}), **{k: v for k, v in files[name].items() if v is not None}}
+        files[name] = {k: config[k] for k in (*_ABOUT_THE_MODEL, *_SPECIAL_IDS) if k in config}
+        # A generation_config.json is read later, and takes the place of these.
+        if older := {k: config[k] for k in DECODING_FIELDS if k in config}:
+            files[GENERATION] = older
+    return {name: json.dumps(fields, indent=2) for name, fields in files.items()}
 
 
 def _check(name: str, fields: Mapping[str, Any]) -> None:
     if name == _ADDED_TOKENS:
         check_fields(fields, dict.fromkeys(fields, WHOLE_NUMBER))
     elif name in (CONFIG, GENERATION):
-        check_fields(fields, _SPECIAL_IDS)
+        check_fields(fields, _SPECIAL_IDS | _SUPPRESSED)
     else:
         check_fields(fields, dict.fromkeys(_NAMED_TOKENS, _TOKEN.or_null()))
         kinds = {"added_tokens_decoder": OBJECT, "chat_template": _NAMED_TEMPLATES.or_null()}
-        check_fields(fields, kinds)
+        tokens = Kind(
+            "a list of tokens", lambda v: _LIST.accepts(v) and all(map(_TOKEN.accepts, v))
+        )
+        check_fields(fields, {"extra_ids": whole_number_up_to(limits.VOCABULARY.most)})
+        check_fields(fields, {**kinds, "additional_special_tokens": tokens.or_null()})
         for number, token in fields.get("added_tokens_decoder", {}).items():
             within = f"added_tokens_decoder.{int(number)}"
             check_fields({within: token}, {within: OBJECT})

@@ -15,7 +15,8 @@ from mtf_model.system.notices import log
 from mtf_model.vocabulary import batched
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
 from mtf_model.vocabulary.coverage import Coverage
-from mtf_model.vocabulary.vocabularies import EOS_ID, Vocabularies
+from mtf_model.vocabulary.plain import with_sentinels_apart
+from mtf_model.vocabulary.vocabularies import EOS_ID, Vocabularies, is_sentencepiece
 
 # The ids of an example's "targets" and perhaps its "inputs", unpadded.
 Tokens = Mapping[str, np.ndarray]
@@ -41,7 +42,8 @@ class Tokenizer:
         for side, text, ends in (("inputs", inputs, True), ("targets", targets, end_targets)):
             if text is not None:
                 ids = self._ids(side, text)
-                tokens[side] = np.array([*ids, EOS_ID] if ends else ids, np.int32)
+                ids = _enclosed(ids, *tokens_around(self.vocabularies, side)) if ends else ids
+                tokens[side] = np.array(ids, np.int32)
         return tokens
 
     def encode_all(self, side: str, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -52,7 +54,7 @@ class Tokenizer:
             texts = list(map(str.strip, texts))
         counts = collections.Counter(texts)
         distinct = list(counts)
-        rows = batched.encode_all(vocabulary, distinct)
+        rows = batched.encode_all(vocabulary, _as_read(vocabulary, distinct))
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         ends = np.cumsum(lengths)
         ids = _joined(rows)
@@ -69,7 +71,11 @@ class Tokenizer:
                 if written != text:
                     self.coverage.note_altered(text, str(written), counts[text])
 
-        ids, lengths = np.insert(ids, ends, EOS_ID), lengths + 1
+        if (around := tokens_around(self.vocabularies, side)) == ([], [EOS_ID]):
+            ids, lengths = np.insert(ids, ends, EOS_ID), lengths + 1
+        else:
+            rows = [_enclosed(row, *around) for row in rows]
+            ids, lengths = _joined(rows), np.fromiter(map(len, rows), np.int64, len(rows))
         if len(distinct) == len(texts):
             return ids, lengths
         place_of = dict(zip(distinct, itertools.count()))
@@ -98,7 +104,7 @@ class Tokenizer:
         if not isinstance(text, str):
             return list(text)
         text = text.strip() if _ignores_outer_space(vocabulary) else text
-        ids = list(vocabulary.encode(text))
+        ids = list(vocabulary.encode(*_as_read(vocabulary, [text])))
         self.coverage.targets += side == "targets"
         self.coverage.characters += len(text)
         if getattr(vocabulary, "unk_id", None) in ids:
@@ -114,6 +120,25 @@ class Tokenizer:
                 self._is_unknown[side, char] = vocabulary.unk_id in vocabulary.encode(char)
             if self._is_unknown[side, char]:
                 self.coverage.unknown[char] += count
+
+
+def tokens_around(vocabularies: Vocabularies, side: str) -> tuple[list[int], list[int]]:
+    """Returns the ids that go before and after an example's "inputs" or "targets"."""
+    vocabulary = getattr(vocabularies, side)
+    is_json = isinstance(vocabulary, ByteLevelVocabulary)
+    return vocabulary.tokens_around(side) if is_json else ([], [EOS_ID])
+
+
+def _enclosed(ids: list[int], before: list[int], after: list[int]) -> list[int]:
+    # An encoder needs at least one token to read.
+    return [*before, *ids, *after] or [EOS_ID]
+
+
+def _as_read(vocabulary: Any, texts: list[str]) -> list[str]:
+    """Returns texts as a vocabulary must be given them."""
+    if is_sentencepiece(vocabulary) and "<extra_id_" in "".join(texts):
+        return [with_sentinels_apart(vocabulary, text) for text in texts]
+    return texts
 
 
 def _joined(rows: list[list[int]]) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Vocabularies: opening one, comparing two, and checking one against saved weights."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import os
+import sys
 from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
@@ -13,12 +15,16 @@ from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.errors import UsageError
 from mtf_model.system import confinement, hub, storage
 from mtf_model.system.text import no_such_file
-from mtf_model.vocabulary import byte_level, tokenizer_settings
-from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
+from mtf_model.vocabulary import byte_level, marian, t5_tokenizers, tokenizer_settings
+from mtf_model.vocabulary.plain import SENTINEL, ByteVocabulary, SentencePieceVocabulary
+from mtf_model.vocabulary.tokenizer_settings import GENERATION, TOKENIZER_CONFIG, TokenizerSettings
 
 EOS_ID = 1
 SENTENCEPIECE_FILE = "spiece.model"
 T5_EXTRA_IDS = 100
+_BYT5_EXTRA_IDS = 125
+# The files of every kind of tokenizer that `read_folder` opens.
+FILES = (SENTENCEPIECE_FILE, *byte_level.FILES, *marian.FILES, *tokenizer_settings.PATTERNS)
 # Mesh TensorFlow rounds the rows of an embedding table up to a multiple of this, by default.
 _VOCAB_DIVISOR = 128
 
@@ -34,6 +40,14 @@ class Vocabularies:
     inputs: Any
     targets: Any
     files: tuple[str, ...] = dataclasses.field(default=(), compare=False, kw_only=True)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether one file serves both sides. Marian's have the same tokens, but cut text apart."""
+        sides = (self.inputs, self.targets)
+        kind = byte_level.ByteLevelVocabulary
+        one, other = ((tokens_of(v), isinstance(v, kind) and v.definition) for v in sides)
+        return one == other
 
     def same_tokens_as(self, other: "Vocabularies") -> bool:
         """Whether the two agree on what each id means, extra ids aside."""
@@ -52,9 +66,10 @@ def open_vocabulary(vocabulary: Any, rows: int | None = None) -> Vocabularies:
     if isinstance(vocabulary, Vocabularies):
         return vocabulary
     if isinstance(vocabulary, tuple | list) and len(vocabulary) == 2:
-        inputs, targets = (_open_one(side, rows) for side in vocabulary)
+        first, second = (_open_one(side, rows) for side in vocabulary)
     else:
-        inputs = targets = _open_one(vocabulary, rows)
+        first = second = _open_one(vocabulary, rows)
+    inputs, targets = first.inputs, second.targets
     return Vocabularies(inputs, targets, files=tuple(files_named_by(vocabulary)))
 
 
@@ -67,11 +82,15 @@ def files_named_by(vocabulary: Any) -> list[str]:
     if not isinstance(vocabulary, str | os.PathLike):
         return []
     path = storage.as_path(vocabulary)
-    names = (SENTENCEPIECE_FILE, *byte_level.FILES, *tokenizer_settings.NAMES)
-    return [path, *(os.path.join(path, name) for name in names)]
+    return [path, *(os.path.join(path, name) for name in FILES if "*" not in name)]
 
 
-def _open_one(vocabulary: Any, rows: int | None) -> Any:
+def both_sides(vocabulary: Any) -> Vocabularies:
+    is_pair = isinstance(vocabulary, Vocabularies)
+    return vocabulary if is_pair else Vocabularies(vocabulary, vocabulary)
+
+
+def _open_one(vocabulary: Any, rows: int | None) -> Vocabularies:
     if isinstance(vocabulary, str | os.PathLike):
         vocabulary = _from_name(storage.as_path(vocabulary), rows)
     elif not all(hasattr(vocabulary, name) for name in ("vocab_size", "encode", "decode")):
@@ -86,47 +105,103 @@ def _open_one(vocabulary: Any, rows: int | None) -> Any:
             "id 0 for padding and id 1 for the end of a sequence. Train it with pad_id=0, "
             "eos_id=1, unk_id=2 and bos_id=-1, as `mtf-model vocabulary` does."
         )
-    return vocabulary
+    return both_sides(vocabulary)
 
 
 def _from_name(name: str, rows: int | None) -> Any:
-    path = _file_in(name) if storage.is_directory(name) else name
     if name == default_vocabulary.CLOUD_PATH:
         import seqio
 
         return seqio.SentencePieceVocabulary(name, T5_EXTRA_IDS)
+    path = name
     if not storage.exists(name):
         if name == "bytes":
             return ByteVocabulary()
         if not is_hub_name(name) or name.endswith((".model", ".spm", ".vocab", ".json")):
             raise no_such_file(path)
-        files = [SENTENCEPIECE_FILE, *byte_level.FILES, *tokenizer_settings.PATTERNS]
-        path = _file_in(hub.download(name, files, enough=[SENTENCEPIECE_FILE]))
-    if path.endswith(".json"):
-        return _read_tokenizer(path)
-    if not storage.exists(path):
+        path = hub.download(name, FILES, enough=[SENTENCEPIECE_FILE])
+    if not storage.is_directory(path):
+        if not path.endswith(".json"):
+            return read_sentencepiece(path, rows)
+        plain = _as_sentencepiece(t5_tokenizers.read_if_there(path), TokenizerSettings(), rows)
+        return plain or byte_level.read_byte_level(path)
+    # A model directory has as many rows as suit its mesh, so a tokenizer.json is not told them.
+    found = read_folder(path, rows, TokenizerSettings.in_folder(path), is_the_models=False)
+    if found is None:
         raise UsageError(
             f"{name} has neither {SENTENCEPIECE_FILE} nor {byte_level.TOKENIZER_FILE}. Name a "
             "model that has one, or a file."
         )
-    return read_sentencepiece(path, rows)
+    return found
 
 
-def _read_tokenizer(path: str) -> Any:
-    vocabulary = byte_level.read_byte_level(path)
-    is_t5s = vocabulary.end == EOS_ID and vocabulary.tokens_around_a_text() == ([], [EOS_ID])
-    if is_t5s and not vocabulary.has_the_usual_end:
+def read_folder(
+    folder: str, rows: int | None, settings: TokenizerSettings, is_the_models: bool = True
+) -> Any:
+    """Returns the vocabulary in a Hugging Face folder, `Vocabularies` if it has two, or None.
+
+    Args:
+        folder: The folder.
+        rows: The rows of the model's embedding table, if it has weights already.
+        settings: The folder's.
+        is_the_models: Whether those weights are the folder's own.
+    """
+    own_rows = rows if is_the_models else None
+    if marian.is_in(folder):
+        return Vocabularies(*marian.read_sides(folder, own_rows, settings))
+    kept = settings.only(GENERATION) if is_the_models else TokenizerSettings()
+    if settings.tokenizer_class == "ByT5Tokenizer":
+        return _bytes(folder, rows, settings).with_settings(kept)
+
+    pieces, path = (
+        confinement.to_read(folder, name)
+        for name in (SENTENCEPIECE_FILE, byte_level.TOKENIZER_FILE)
+    )
+    has_pieces, has_t5s_ids = storage.exists(pieces), t5_tokenizers.has_t5s_ids(settings)
+    definition = t5_tokenizers.read_if_there(path) if has_t5s_ids else {}
+    if not has_pieces:
+        if plain := _as_sentencepiece(definition, settings, rows):
+            return plain.with_settings(kept)
+        is_there = byte_level.is_in(folder)
+        return byte_level.read_byte_level(path, own_rows, settings) if is_there else None
+
+    extra_ids = settings.fields_of(TOKENIZER_CONFIG).get("extra_ids")
+    plain = read_sentencepiece(pieces, rows, extra_ids)
+    proto = sentencepiece_model_pb2.ModelProto.FromString(plain.sp_model)
+    has_added = t5_tokenizers.lacks_any(proto, t5_tokenizers.added_texts(definition, settings))
+    if has_t5s_ids and not has_added:
+        return plain.with_settings(kept)
+    if storage.exists(path):
+        return byte_level.read_byte_level(path, own_rows, settings)
+    whole = read_sentencepiece(pieces, rows or sys.maxsize, extra_ids)
+    proto = sentencepiece_model_pb2.ModelProto.FromString(whole.sp_model)
+    read = functools.partial(t5_tokenizers.as_definition, whole, proto)
+    return byte_level.from_definition(read, pieces, own_rows, settings)
+
+
+def _as_sentencepiece(
+    definition: dict[str, Any], settings: TokenizerSettings, rows: int | None
+) -> Any:
+    """Returns a parsed `tokenizer.json` as a SentencePiece vocabulary, if it is a plain T5's."""
+    added = t5_tokenizers.added_texts(definition, settings)
+    if not (found := t5_tokenizers.as_sentencepiece(definition, added)):
+        return None
+    model, extra_ids = found
+    size = len(definition["model"]["vocab"])
+    with contextlib.suppress(RuntimeError):  # SentencePiece refuses an empty or a repeated piece.
+        return sentencepiece(model, extra_ids if rows is None or size <= rows else 0)
+    return None
+
+
+def _bytes(folder: str, rows: int | None, settings: TokenizerSettings) -> ByteVocabulary:
+    added = t5_tokenizers.added_texts({}, settings) - {"<pad>", "</s>", "<unk>"}
+    if others := sorted(text for text in added if not SENTINEL.fullmatch(text)):
         raise UsageError(
-            f"{path} is a T5's tokenizer, whose ids would be renumbered here, and then not match "
-            f"that model's. Give its {SENTENCEPIECE_FILE}."
+            f"{folder} adds the token {others[0]!r} to ByT5's bytes, which is not implemented. "
+            "Choose a model without added tokens."
         )
-    return vocabulary
-
-
-def _file_in(folder: str) -> str:
-    path = confinement.to_read(folder, SENTENCEPIECE_FILE)
-    is_byte_level = not storage.exists(path) and byte_level.is_in(folder)
-    return confinement.to_read(folder, byte_level.TOKENIZER_FILE) if is_byte_level else path
+    spare = _BYT5_EXTRA_IDS if rows is None else rows - ByteVocabulary().vocab_size
+    return ByteVocabulary(min(max(spare, 0), _BYT5_EXTRA_IDS))
 
 
 def is_hub_name(name: str) -> bool:
@@ -135,13 +210,19 @@ def is_hub_name(name: str) -> bool:
     return hub.could_be_a_name(name) and not (folder and storage.is_directory(folder))
 
 
-def read_sentencepiece(path: str, rows: int | None) -> Any:
-    """Opens a SentencePiece file, with T5's extra ids if the table's rows call for them."""
+def read_sentencepiece(path: str, rows: int | None, extra_ids: int | None = None) -> Any:
+    """Opens a SentencePiece file, with extra ids if the table's rows call for them.
+
+    `extra_ids` is their number, if a tokenizer's config gives it. Otherwise it is T5's.
+    """
     model = storage.read_bytes(path)
     try:
-        size = len(sentencepiece_model_pb2.ModelProto.FromString(model).pieces)
-        needs_extra_ids = rows is not None and _padded(size) != rows == _padded(size + T5_EXTRA_IDS)
-        return sentencepiece(model, T5_EXTRA_IDS if needs_extra_ids else 0)
+        pieces = sentencepiece_model_pb2.ModelProto.FromString(model).pieces
+        if extra_ids is None:
+            extra_ids = 0 if rows == _padded(len(pieces)) else T5_EXTRA_IDS
+        has_room = rows is not None and rows >= len(pieces) + extra_ids
+        has_its_own = has_room and any(piece.piece.endswith("<extra_id_0>") for piece in pieces)
+        return sentencepiece(model, extra_ids if has_room and not has_its_own else 0)
     except Exception:  # Protobuf and SentencePiece each raise their own errors.
         raise UsageError(
             f"The vocabulary {path} is not a SentencePiece model. Give the binary .model file, and "

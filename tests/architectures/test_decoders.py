@@ -3,15 +3,25 @@
 scripts/decoder_references.py made the tiny models and their results.
 """
 
-import json
 import pathlib
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import toy
+from tiny_models import (
+    ESTIMATOR,
+    FLASH,
+    SAVING,
+    SPLIT,
+    cases,
+    changed,
+    expected_of,
+    importer,
+    in_transformers,
+    named,
+    read,
+)
 
 from mtf_model import MtfModel, UsageError, register_task
 
@@ -19,56 +29,17 @@ FOLDERS = toy.FIXTURES / "decoders"
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 FAMILIES = (*LLAMAS, "gpt2")
 LENGTHS = {"inputs": 16, "targets": 10}
-SPLIT = {"mesh_shape": "model:2"}
-ESTIMATOR = {"runtime": "estimator"}
-FLASH = {"layers": {"attention": "flash", "attention_block": 4}}
-SAVING = {"layers": {"recompute": "full", "chunked_feed_forward": True, "feed_forward_chunk": 8}}
-
-
-def cases(in_ci, settings):
-    """Pairs each family with each of the settings. Those not listed for CI need --long."""
-    return [
-        (kind, options) if (kind, options) in in_ci else toy.long(kind, options)
-        for kind in FAMILIES
-        for options in settings
-    ]
-
-
-def named(value):
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def read(path):
-    return json.loads(pathlib.Path(path).read_text())
-
-
-def expected_of(kind):
-    return read(FOLDERS / kind / "expected.json")
-
-
-def changed(kind, folder, file="config.json", **fields):
-    """Returns a copy of a family's folder, with other fields in one of its files."""
-    copy = shutil.copytree(FOLDERS / kind, folder / "changed")
-    (copy / file).write_text(json.dumps({**read(copy / file), **fields}))
-    return copy
 
 
 @pytest.fixture(scope="module")
 def imported(tmp_path_factory):
-    directories = {}
-
-    def directory_of(kind):
-        if kind not in directories:
-            directories[kind] = tmp_path_factory.mktemp(kind)
-            MtfModel(directories[kind]).import_pretrained(FOLDERS / kind)
-        return directories[kind]
-
-    return directory_of
+    return importer(tmp_path_factory)
 
 
 @pytest.mark.parametrize(
     ("kind", "options"),
     cases(
+        FAMILIES,
         [("llama", SPLIT), ("mistral", {}), ("qwen2", {}), ("qwen3", SPLIT), ("gpt2", {})],
         [{}, SPLIT, ESTIMATOR, {**ESTIMATOR, **SPLIT}, FLASH],
     ),
@@ -87,7 +58,7 @@ def test_scores_and_greedy_text_are_transformers(kind, options, imported, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), cases([("qwen2", {})], [{}, SPLIT, ESTIMATOR]), ids=named
+    ("kind", "options"), cases(FAMILIES, [("qwen2", {})], [{}, SPLIT, ESTIMATOR]), ids=named
 )
 def test_beams_have_the_scores_of_their_texts(kind, options, imported):
     prompts = expected_of(kind)["prompts"]
@@ -97,7 +68,9 @@ def test_beams_have_the_scores_of_their_texts(kind, options, imported):
     np.testing.assert_allclose([each.score for each in found], scores, 0, 1e-4)
 
 
-@pytest.mark.parametrize(("kind", "options"), cases([("mistral", {})], [{}, SPLIT]), ids=named)
+@pytest.mark.parametrize(
+    ("kind", "options"), cases(FAMILIES, [("mistral", {})], [{}, SPLIT]), ids=named
+)
 def test_sampling_from_the_likeliest_token_is_greedy(kind, options, imported):
     expected = expected_of(kind)
     model = MtfModel(imported(kind), sequence_length=LENGTHS, **options)
@@ -107,6 +80,7 @@ def test_sampling_from_the_likeliest_token_is_greedy(kind, options, imported):
 @pytest.mark.parametrize(
     ("kind", "options"),
     cases(
+        FAMILIES,
         [("llama", {}), ("mistral", SPLIT), ("qwen2", FLASH), ("qwen3", {})],
         [{}, SPLIT, ESTIMATOR, FLASH, SAVING, {"microbatches": 2}, {"pipeline_stages": 2}],
     ),
@@ -146,12 +120,6 @@ def test_export_gives_back_each_tensor_and_file(kind, imported, tmp_path):
     assert config["model_type"] == kind
 
 
-def in_transformers(python, folder, expected):
-    request = {name: expected[name] for name in ("texts", "prompts", "steps")}
-    command = [python, toy.ROOT / "scripts/decoder_references.py", "run", folder]
-    return json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_transformers_reads_an_export_as_it_did_the_original(
@@ -159,7 +127,7 @@ def test_transformers_reads_an_export_as_it_did_the_original(
 ):
     expected = expected_of(kind)
     folder = MtfModel(imported(kind)).export(tmp_path / "out", format="huggingface")
-    found = in_transformers(torch_python, folder, expected)
+    found = in_transformers(torch_python, folder, kind)
     assert found["outputs"] == expected["outputs"]
     np.testing.assert_allclose(found["scores"], expected["scores"], 0, 1e-4)
 
@@ -172,7 +140,7 @@ def test_a_preset_exports_a_tokenizer_that_adds_its_start_token(torch_python, tm
         tmp_path / "run", gin_file="llama.tiny", vocabulary=FOLDERS / "qwen3", sequence_length=32
     )
     model.train(register_task("texts", train=tmp_path / "train.txt").name, 5)
-    found = in_transformers(torch_python, model.export(format="huggingface"), expected)
+    found = in_transformers(torch_python, model.export(format="huggingface"), "qwen3")
     np.testing.assert_allclose(model.score(targets=expected["texts"])[0], found["scores"], 0, 1e-4)
 
 

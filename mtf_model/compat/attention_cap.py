@@ -1,0 +1,15 @@
+"""Caps attention's logits. Mesh TensorFlow has no step between its product and its bias."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import mesh_tensorflow as mtf
+
+from mtf_model.compat.replacing import replaced
+
+
+def editing_attention_logits(edit: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """For one call of `attention.attention`, whose only `us_einsum` is queries times keys."""
+    product = mtf.layers.us_einsum
+    return replaced(mtf.layers, "us_einsum", lambda *args, **kwargs: edit(product(*args, **kwargs)))
