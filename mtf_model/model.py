@@ -9,6 +9,7 @@ import mesh_tensorflow as mtf
 
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import open_pretrained
+from mtf_model.compat.jax_devices import sparing_the_tpu
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
 from mtf_model.convert import importing
@@ -23,6 +24,7 @@ from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
 from mtf_model.plan.declaration import taking
 from mtf_model.plan.settings import Arguments
 from mtf_model.report.request import report
+from mtf_model.runtime import hosts
 from mtf_model.system import storage
 from mtf_model.system.storage import PathLike
 from mtf_model.training import launch
@@ -128,9 +130,11 @@ class MtfModel:
         launch.train(self._workspace, mixture_or_task_name, split, length, pretrained)
 
     @quiet_loggers()
+    @sparing_the_tpu()
     def import_pretrained(self, source: PathLike, checkpoint_step: int | str = -1) -> None:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
-        importing.import_pretrained(self._workspace, source, checkpoint_step)
+        arguments = (self._workspace, source, checkpoint_step)
+        hosts.decide("import", lambda: importing.import_pretrained(*arguments))
 
     @quiet_loggers()
     def eval(
@@ -368,6 +372,7 @@ class MtfModel:
         )
 
     @quiet_loggers()
+    @sparing_the_tpu()
     def export(
         self,
         export_dir: PathLike | None = None,
@@ -406,9 +411,11 @@ class MtfModel:
             format, beam_size, temperature, keep_top_k, eval_with_score, program, steps
         )
         vocabulary = vocabulary or sentencepiece_model_path
-        return export(self._workspace, checkpoint_step, vocabulary, export_dir, request)
+        arguments = (self._workspace, checkpoint_step, vocabulary, export_dir, request)
+        return hosts.decide("export", lambda: export(*arguments))
 
     @quiet_loggers()
+    @sparing_the_tpu()
     def plan(
         self,
         *,

@@ -1,28 +1,34 @@
 """Kills a real training process at random moments, and checks that it ends as if it never was.
 
-Each trainer is forked from this process once the libraries are imported, to spare their start-up.
+With --hosts, the run has several processes. A random one is killed, and the rest must exit unaided.
+Each process is forked from this one once the libraries are imported, to spare their start-up.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
 import pathlib
 import random
 import re
-import signal
+import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 import mtf_model.model  # noqa: F401
 from mtf_model import cli
+from mtf_model.runtime.hosts import lifeline
 
+import jax  # isort: skip
 import tensorflow as tf  # isort: skip
 
-STEPS_PER_KILL = 40
+STEPS_AFTER_THE_KILLS = 40
+PATIENCE = 600
 SAVE_EVERY = 4
 # A trainer that is to be killed must not finish first, however busy the machine is.
 NEVER = 10**6
@@ -30,29 +36,53 @@ NEVER = 10**6
 SCHEDULE = {"total_train_steps": NEVER, "warmup_steps": 1, "multiplier": 0.05}
 
 
-def start(folder: pathlib.Path, name: str, steps: int) -> multiprocessing.process.BaseProcess:
-    flags = [
-        *("train", "--model_dir", folder / name, "--data", folder / "data.csv", "--steps", steps),
-        *("--gin_file", "t5.1.0.tiny", "--gin_param", "num_layers=1", "--vocabulary", "bytes"),
-        *("--batch_size", 4, "--sequence_length", 24, "--log_every", 1),
-        *("--save_every", SAVE_EVERY, "--keep_checkpoint_max", 2),
-        *(f"--gin_param=learning_rate_schedule_noam.{k}={v}" for k, v in SCHEDULE.items()),
-    ]
+class Trainer:
+    """One run of the command, as a process for each host."""
 
-    def train() -> None:
-        os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
-        sys.exit(cli.main(list(map(str, flags))))
+    def __init__(self, folder: pathlib.Path, name: str, steps: int, hosts: int) -> None:
+        flags = [
+            *("train", "--model_dir", folder / name, "--data", folder / "data.csv"),
+            *("--gin_file", "t5.1.0.tiny", "--gin_param", "num_layers=1", "--vocabulary", "bytes"),
+            *("--steps", steps, "--batch_size", 4, "--sequence_length", 24, "--log_every", 1),
+            *("--save_every", SAVE_EVERY, "--keep_checkpoint_max", 2),
+            *(f"--gin_param=learning_rate_schedule_noam.{k}={v}" for k, v in SCHEDULE.items()),
+        ]
+        self._log = folder / "log"
+        each_hosts = [flags]
+        if hosts > 1:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                flags += ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--hosts", hosts]
+            flags += ["--mesh_shape", f"batch:{hosts}", "--fully_sharded"]
+            each_hosts = [[*flags, "--host_index", index] for index in range(hosts)]
+        fork = multiprocessing.get_context("fork").Process
+        self.processes = [fork(target=self._train, args=[own], daemon=True) for own in each_hosts]
+        for process in self.processes:
+            process.start()
 
-    process = multiprocessing.get_context("fork").Process(target=train)
-    process.start()
-    return process
+    def _train(self, flags: list[object]) -> None:
+        os.dup2(os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+        status = cli.main(list(map(str, flags)))
+        # A forked process skips the exit handlers, in which the hosts take leave of each other.
+        lifeline.say_farewell()
+        jax.distributed.shutdown()
+        sys.exit(status)
 
+    def require(self, condition: bool, complaint: str) -> None:
+        if not condition:
+            for process in self.processes:
+                process.kill()
+            sys.exit(f"{complaint}\n{self._log.read_text()[-3000:]}")
 
-def finish(folder: pathlib.Path, name: str, steps: int) -> None:
-    process = start(folder, name, steps)
-    process.join()
-    if process.exitcode:
-        sys.exit((folder / "log").read_text()[-3000:])
+    def wait_until(self, condition: Callable[[], bool], seconds_between: float) -> None:
+        while not condition():
+            self.require(all(p.is_alive() for p in self.processes), "A trainer ended by itself.")
+            time.sleep(seconds_between)
+
+    def statuses(self) -> list[int | None]:
+        for process in self.processes:
+            process.join(PATIENCE)
+            self.require(not process.is_alive(), "A trainer hangs.")
+        return [process.exitcode for process in self.processes]
 
 
 def is_saving(run: pathlib.Path) -> bool:
@@ -64,27 +94,23 @@ def last_saved(run: pathlib.Path) -> int:
     return max((int(name[1]) for name in names if name), default=0)
 
 
-def kill_once(folder: pathlib.Path, generator: random.Random) -> bool:
-    """Kills a trainer as it starts, as it trains, or as it saves. Returns whether it was saving."""
-    run, moment = (
-        folder / "killed",
-        generator.choice(["starting", "training", "training", "saving", "saving"]),
-    )
+def kill_once(folder: pathlib.Path, generator: random.Random, hosts: int, moment: str) -> bool:
+    """Kills a host as it starts, as it trains, or as it saves. Returns whether it was saving."""
+    run = folder / "killed"
     before = last_saved(run)
-    process = start(folder, "killed", NEVER)
+    trainer = Trainer(folder, "killed", NEVER, hosts)
     if moment == "starting":
         time.sleep(generator.uniform(0, 1))
     else:
-        while process.is_alive() and last_saved(run) <= before:
-            time.sleep(0.002)
+        trainer.wait_until(lambda: last_saved(run) > before, 0.002)
         time.sleep(generator.uniform(0, 0.05))
-        while moment == "saving" and process.is_alive() and not is_saving(run):
-            pass
-    if not process.is_alive():
-        sys.exit(f"A trainer ended before it was killed.\n{(folder / 'log').read_text()[-3000:]}")
-    os.kill(process.pid, signal.SIGKILL)
-    process.join()
-    return moment != "starting" and is_saving(run)
+        trainer.wait_until(lambda: moment != "saving" or is_saving(run), 0)
+    victim = generator.choice(trainer.processes)
+    trainer.require(victim.is_alive(), "A trainer ended before it was killed.")
+    victim.kill()
+    was_saving = moment != "starting" and is_saving(run)
+    trainer.require(all(trainer.statuses()), "A host outlived the kill, and reported success.")
+    return was_saving
 
 
 def outcome(run: pathlib.Path) -> tuple[dict[str, bytes], list[tuple[int, float]]]:
@@ -100,6 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hosts", type=int, default=1, choices=(1, 2, 4))
     flags = parser.parse_args()
     generator = random.Random(flags.seed)
 
@@ -114,10 +141,16 @@ def main() -> None:
             "inputs,targets\n" + "".join(f"{a}+{b},{a + b}\n" for a, b in sums)
         )
 
-        inside_saves = sum(kill_once(folder, generator) for _ in range(flags.kills))
-        steps = max(STEPS_PER_KILL * (flags.kills + 2), last_saved(folder / "killed") + SAVE_EVERY)
+        # A host that has not joined yet is one that the others would wait five minutes for.
+        moments = ["saving", "training", "saving", "starting" if flags.hosts == 1 else "training"]
+        inside_saves = sum(
+            kill_once(folder, generator, flags.hosts, moment)
+            for moment in itertools.islice(itertools.cycle(moments), flags.kills)
+        )
+        steps = last_saved(folder / "killed") + STEPS_AFTER_THE_KILLS
         for name in ("killed", "undisturbed"):
-            finish(folder, name, steps)
+            trainer = Trainer(folder, name, steps, flags.hosts)
+            trainer.require(not any(trainer.statuses()), "A trainer has failed.")
         if outcome(folder / "killed") != outcome(folder / "undisturbed"):
             sys.exit("The killed run ended with other weights or losses.")
         if leftovers := [

@@ -14,6 +14,7 @@ from mtf_model.assembly.spec import ModelSpec
 from mtf_model.graph.outline import Variables, outline
 from mtf_model.graph.program import Batch, Program, signature_of
 from mtf_model.graph.weights import Weights, fitted
+from mtf_model.runtime import hosts
 from mtf_model.runtime.interface import CompiledProgram, Runtime
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.system.notices import log
@@ -74,6 +75,7 @@ class ProgramCache:
         signature = signature_of(job.batch)
         key = (job.program, tuple(signature.items()))
         runtime = self._runtime_for(spec)
+        hosts.check_same_batch(job.batch)
         if key not in self._programs:
             built = outline(job.program, signature)
             fitted(built.variables, weights, job.seed)  # Refuses a mismatch before compiling.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from mtf_model.assembly.spec_builder import SpecBuilder
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.errors import UsageError
 from mtf_model.plan.batch import parse_lengths
+from mtf_model.runtime import hosts
 
 # In a checkpoint's record, if the run's lengths were chosen to fit its data: those for other data.
 INFERENCE_LENGTHS = "inference_lengths"
@@ -22,13 +24,21 @@ class ModelLoader:
         self._last: tuple[object, LoadedModel] | None = None
 
     def one(self, checkpoint_step: Any, vocabulary: Any = None) -> LoadedModel:
-        return self._open(self._directory.nearest(checkpoint_step), vocabulary, None)
+        self._builder.join_hosts()
+        step = hosts.decide("checkpoint", lambda: self._directory.nearest(checkpoint_step))
+        return self._open(step, vocabulary, None)
 
     def each(
         self, checkpoint_steps: Any, vocabulary: Any = None, task: Any = None
     ) -> Iterator[LoadedModel]:
-        steps = self._directory.select(checkpoint_steps)
-        return (self._open(step, vocabulary, task) for step in steps)
+        return (self._open(step, vocabulary, task) for step in self.steps(checkpoint_steps))
+
+    def steps(self, checkpoint_steps: Any) -> Iterator[int]:
+        """Yields the steps as the chief finds them, since a trainer may be saving meanwhile."""
+        self._builder.join_hosts()
+        found = functools.cache(lambda: self._directory.select(checkpoint_steps))
+        while (step := hosts.decide("checkpoint", lambda: next(found(), None))) is not None:
+            yield step
 
     def close(self) -> None:
         self._last = None

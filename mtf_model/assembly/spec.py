@@ -22,7 +22,6 @@ from mtf_model.plan import limits
 from mtf_model.plan.batch import Lengths
 from mtf_model.plan.plan import Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
-from mtf_model.runtime import hosts
 from mtf_model.system.hub import T5_SMALL
 from mtf_model.system.notices import log, say_once
 from mtf_model.vocabulary.plain import ByteVocabulary
@@ -149,7 +148,6 @@ def make_spec(
         check_sizes(configuration.bindings)
     except UsageError as error:
         raise UsageError(f"{error} The bindings are in {configuration.bindings.origin}.") from None
-    hosts.join(configuration.settings)
     plan = make_plan(configuration.settings, machine)
     vocabularies = _vocabularies(vocabulary, task, trained)
     for side in (vocabularies.inputs, vocabularies.targets):

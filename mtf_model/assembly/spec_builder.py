@@ -12,11 +12,11 @@ from mtf_model.config.given import Given
 from mtf_model.config.ranking import Configuration, configure
 from mtf_model.errors import UsageError
 from mtf_model.plan import limits
-from mtf_model.plan.plan import Machine, Plan, make_plan
+from mtf_model.plan.plan import Accelerators, Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
 from mtf_model.plan.topology import parse_topology
 from mtf_model.runtime import hosts
-from mtf_model.runtime.machine import ThisMachine
+from mtf_model.runtime.machine import ThisMachine, UnclaimedMachine
 from mtf_model.system.notices import log
 from mtf_model.vocabulary.vocabularies import Vocabularies
 
@@ -28,8 +28,8 @@ class _NoMachine:
 
     has_tpu_chips = False
 
-    def accelerators(self, runtime: str) -> tuple[str, int]:
-        return "cpu", 0
+    def accelerators(self, settings: Settings, runtime: str) -> Accelerators:
+        return Accelerators()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class SpecBuilder:
         self.given = given
         self._directory = directory
         self._vocabulary = vocabulary
-        self._machine = ThisMachine()
+        self._checked = Settings()
 
     def settings(self, **changes: Any) -> Settings:
         saved = self._directory.config()
@@ -54,9 +54,16 @@ class SpecBuilder:
         return configure(request, saved and saved.for_the_model_alone()).settings
 
     def check(self, **changes: Any) -> None:
-        """Refuses settings that no model could run with."""
-        if not _is_automatic(self.settings(**changes)):
-            self.plan(**changes)
+        """Refuses settings that no model could run with. It touches no device and no host."""
+        settings, machine = self.settings(**changes), UnclaimedMachine(asks_gpus=False)
+        # Only a run can count the devices of this machine's TPU for certain.
+        if not _is_automatic(settings) and not (settings.tpu and machine.has_tpu_chips):
+            make_plan(settings, machine)
+        self._checked = settings
+
+    def join_hosts(self) -> None:
+        """Waits for the run's other hosts, if it has any, so that one can choose for all."""
+        hosts.join(self._checked)
 
     def change(self, **changes: Any) -> None:
         """Changes arguments for all later calls. A value that is refused changes nothing."""
@@ -67,14 +74,17 @@ class SpecBuilder:
         settings = self.settings(**changes)
         if _is_automatic(settings):
             return self.for_planning(None, None, **changes).plan
-        hosts.join(settings)
-        return make_plan(settings, self._machine)
+        return make_plan(settings, UnclaimedMachine(asks_gpus=False))
 
     def build(
         self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
     ) -> ModelSpec:
-        """Returns a spec for this machine. `changes` are as for `Given.request`."""
-        return self._build(self._machine, trained, vocabulary, task, changes)
+        """Returns a spec to run on this machine. `changes` are as for `Given.request`."""
+        return self._build(ThisMachine(), trained, vocabulary, task, changes)
+
+    def for_weights_alone(self, trained: TrainedModel) -> ModelSpec:
+        """Returns a spec that will not run, and so claims no device."""
+        return self._build(UnclaimedMachine(asks_gpus=False), trained, None, None, {})
 
     def for_estimator(
         self, trained: TrainedModel | None, vocabulary: Any, on_one_cpu: bool, lengths: Any = None
@@ -85,6 +95,7 @@ class SpecBuilder:
         if on_one_cpu:
             changes.update(tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False)
             changes.update(pipeline_stages=1, partition=None, scan_layers=False)
+            changes.update(coordinator=None, hosts=None, host_index=None)
             changes["precision"] = self.settings().precision or "float32"
         return self.build(trained, vocabulary, **changes)
 
@@ -119,7 +130,7 @@ class SpecBuilder:
         if settings.tpu_topology:
             changes["tpu"] = settings.tpu or "local"
             return self._build(_NoMachine(), trained, vocabulary, None, changes)
-        return self._build(self._machine, trained, vocabulary, None, changes)
+        return self._build(UnclaimedMachine(asks_gpus=True), trained, vocabulary, None, changes)
 
     def _latest(self) -> TrainedModel | None:
         step = self._directory.latest_step()

@@ -9,7 +9,7 @@ import seqio
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.checkpoint.directory import ModelDirectory
-from mtf_model.cli import streams
+from mtf_model.cli import output, streams
 from mtf_model.cli.legacy_flags import API_FLAGS
 from mtf_model.compat.seqio_tasks import without_metrics
 from mtf_model.config import reading, selectors
@@ -155,4 +155,5 @@ def _without_metrics(task: Any) -> Any:
 
 
 def show(metrics: Any) -> None:
-    streams.write_lines(map(in_brief, metrics if isinstance(metrics, list) else [metrics]))
+    lines = map(in_brief, metrics if isinstance(metrics, list) else [metrics])
+    output.once(streams.write_lines, lines)

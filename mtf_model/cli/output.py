@@ -1,7 +1,7 @@
 """Where a command's lines go: to `--output_file`, or else to standard output."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mtf_model.cli import streams
@@ -32,6 +32,13 @@ def open_for_output(flags: Namespace, data: list[str], task: Any = None) -> Any:
 
 def write(flags: Namespace, lines: Iterable[object]) -> None:
     if flags.output_file:
-        text.write_lines(flags.output_file, lines)
+        once(text.write_lines, flags.output_file, lines)
     else:
-        streams.write_lines(map(text.one_line, lines))
+        once(streams.write_lines, map(text.one_line, lines))
+
+
+def once(writer: Callable[..., None], *arguments: Any) -> None:
+    """Writes the results of a run, which may have several hosts, on its chief alone."""
+    from mtf_model.runtime import hosts  # It loads JAX, which `--help` does without.
+
+    hosts.decide("results", lambda: writer(*arguments))

@@ -3,30 +3,99 @@
 import contextlib
 import functools
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import jax
-from jax._src import distributed, hardware_utils, xla_bridge
+from jax._src import hardware_utils, xla_bridge
 from jax._src.lib import xla_client
 from jax.experimental import topologies
+from jax.extend import backend
 
 from mtf_model.compat import quiet
+
+# What this module has started JAX's back ends for. It never stops any that others have started.
+_started: Literal["everything", "cpus"] | None = None
 
 
 def tpu_chips() -> int:
     """Counts this machine's TPU chips without claiming them, as `jax.devices()` would."""
-    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+    return _tpu_on_the_bus()[0]
+
+
+def tpu_generation() -> str | None:
+    """Returns the name that JAX has for this machine's chips. It calls v2 chips "v3"."""
+    return _tpu_on_the_bus()[1]
 
 
 @functools.cache
+def _tpu_on_the_bus() -> tuple[int, str | None]:
+    chips, version = hardware_utils.num_available_tpu_chips_and_device_id()
+    return chips, None if version is None else version.name
+
+
 def default_devices() -> list[Any]:
     """Returns `jax.devices()`, without letting libtpu search a machine that has no TPU.
 
     The search takes seconds and prints a trace of its failure.
     """
-    hide_tpu = not tpu_chips() and not jax.config.jax_platforms
-    with _without_tpu_backend() if hide_tpu else contextlib.nullcontext():
-        return list(jax.devices())
+    global _started
+    if _started == "cpus":
+        release()
+    if not xla_bridge.backends_are_initialized():
+        hide_tpu = not tpu_chips() and not jax.config.jax_platforms
+        with _without_tpu_backend() if hide_tpu else contextlib.nullcontext():
+            jax.devices()
+        _started = "everything"
+    return list(jax.devices())
+
+
+def tpu_devices() -> list[Any]:
+    """Claims this machine's chips, and returns all hosts' TPU devices, if JAX has any."""
+    default_devices()
+    return list(jax.devices("tpu")) if "tpu" in xla_bridge.backends() else []
+
+
+def start_on_cpus() -> None:
+    """Starts JAX, if nobody has, without the machine's accelerators.
+
+    JAX otherwise starts every back end at its first use, and a TPU serves one process at a time.
+    """
+    global _started
+    if xla_bridge.backends_are_initialized():
+        return
+    if not tpu_chips() and not hardware_utils.has_visible_nvidia_gpu():
+        default_devices()
+        return
+    platforms = jax.config.jax_platforms
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        jax.devices()
+    finally:
+        jax.config.update("jax_platforms", platforms)
+    _started = "cpus"
+
+
+@contextlib.contextmanager
+def sparing_the_tpu() -> Iterator[None]:
+    """Keeps any use of JAX in the context from claiming chips, and leaves JAX as it found it."""
+    spares = bool(tpu_chips()) and not xla_bridge.backends_are_initialized()
+    if spares:
+        start_on_cpus()
+    try:
+        yield
+    finally:
+        if spares:
+            release()
+
+
+def release() -> None:
+    """Lets JAX start afresh, if it was started here. Arrays and programs that exist stay valid."""
+    global _started
+    if _started:
+        backend.clear_backends()
+        virtual_cpus.cache_clear()
+        _started = None
 
 
 @contextlib.contextmanager
@@ -45,7 +114,7 @@ def virtual_cpus(count: int) -> list[Any]:
 
     JAX fixes its own number when it starts, which in a notebook is long before a mesh is chosen.
     """
-    default_devices()
+    start_on_cpus()
     existing = jax.devices("cpu")
     if len(existing) >= count:
         return list(existing[:count])
@@ -55,20 +124,14 @@ def virtual_cpus(count: int) -> list[Any]:
 @functools.cache
 def inline_cpu() -> list[Any]:
     """Returns one CPU device that runs programs in the calling thread, as `heap.py` needs."""
-    default_devices()
+    start_on_cpus()
     return list(xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices())
 
 
 def simulated_tpu(name: str, **options: Any) -> list[Any]:
     """Returns compile-only devices for a slice such as "v5e:2x4"."""
-    default_devices()
+    start_on_cpus()
     # libtpu otherwise locks out every other process, though it holds no chip.
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     with quiet.quiet_native_writes():
         return list(topologies.get_topology_desc(name, "tpu", **options).devices)
-
-
-def coordinator() -> tuple[str, Any]:
-    """Returns the first host's name, and the client of the key-value store that it keeps."""
-    state = distributed.global_state
-    return str(state.coordinator_address).rpartition(":")[0].strip("[]"), state.client

@@ -10,7 +10,7 @@ from mtf_model.compat.gin_internals import Key
 from mtf_model.config import reading, selectors
 from mtf_model.config.ambient import Ambient
 from mtf_model.config.bindings import Bindings
-from mtf_model.config.ranking import Request
+from mtf_model.config.ranking import Request, without_replaced_hardware
 from mtf_model.errors import UsageError, one_of
 from mtf_model.plan import settings
 
@@ -46,7 +46,8 @@ class Given:
         """
         arguments = {**self.arguments, **changes}
         ambient = self._ambient.bindings()
-        files = defaults.overridden_by(self._files) if defaults else self._files
+        files = without_replaced_hardware(self._files, self.arguments)
+        files = defaults.overridden_by(files) if defaults else files
         return Request(arguments, self._overrides, files, ambient, self._used_elsewhere)
 
     @property

@@ -14,6 +14,7 @@ from mtf_model.config import reading, search_path, selectors
 from mtf_model.config.bindings import MACRO, Bindings, UndefinedMacroError, name_of
 from mtf_model.errors import UsageError, one_of, suggestion
 from mtf_model.layers import AdamW
+from mtf_model.plan import checks
 from mtf_model.plan import settings as plan_settings
 from mtf_model.plan.declaration import Kept
 from mtf_model.plan.settings import Settings
@@ -26,6 +27,8 @@ _OF_A_RUN = plan_settings.names_kept(Kept.FOR_THE_MODEL, Kept.FOR_THE_RUN)
 _CALLED_ONLY_IN_TRAINING = ("learning_rate_schedule", "optimizer", "loss_fn")
 _OPTIMIZERS = {"adafactor": mtf.optimize.AdafactorOptimizer, "adamw": AdamW}
 _RUN_LENGTH = ("total_train_steps", "start_step")
+_DEVICES = ("tpu", "tpu_topology", "mesh_shape", "mesh_devices")
+_HARDWARE = (*_DEVICES, "model_parallelism", "tpu_job_name", "tpu_zone", "gcp_project")
 _DTYPE_SETTINGS = {
     "activation_dtype": "precision",
     "slice_dtype": "weight_dtype",
@@ -144,6 +147,8 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
     for given in [*map(_settings_in, layers), request.arguments]:
         if {"tpu_topology", "model_parallelism"} & given.keys():
             written.pop("mesh_shape", None)
+        if given.get("tpu") or given.get("tpu_topology"):
+            written.pop("mesh_devices", None)
         if "precision" in given:
             written.pop("weight_dtype", None)
         written.update(given)
@@ -167,6 +172,22 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
     settings = plan_settings.check_settings(values)
     bound = frozenset(key for layer in users for key in layer.values)
     return Configuration(settings, bindings, describes, overrides, written, remembered, bound)
+
+
+def without_replaced_hardware(files: Bindings, arguments: Mapping[str, Any]) -> Bindings:
+    """Leaves out the hardware that gin files have recorded, if the arguments give their own.
+
+    A `model_parallelism` by itself stays, since t5's model files give it as a need of the model.
+    """
+    recorded = _settings_in(files)
+    if not all(any(map(given.get, _DEVICES)) for given in (arguments, recorded)):
+        return files
+    replaced = set(_HARDWARE)
+    if len(checks.devices("mesh_devices", arguments.get("mesh_devices") or ()) or ()) > 1:
+        replaced.remove("mesh_shape")  # A list of devices has no shape of its own.
+    if names := [n for n in _HARDWARE if n in replaced - arguments.keys() and recorded.get(n)]:
+        say_once(f"Hardware was given, so the gin files' own is left out: {', '.join(names)}.")
+    return files.where(lambda key: _setting_of(key) not in replaced)
 
 
 def _check_remembered(values: dict[str, Any], saved: SavedConfig) -> None:

@@ -21,7 +21,7 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
         )
     model, origin = open_pretrained(source, checkpoint_step, refresh=True), origin_name(source)
     templates = templates_of_pretrained(origin)
-    spec = workspace.builder.build(model)
+    spec = workspace.builder.for_weights_alone(model)
     workspace.guard.check_saving(spec.vocabularies)
     variables = outline_of_weights(spec.network).variables
     weights = fitted(variables, model.weights, seed=0)

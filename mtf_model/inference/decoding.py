@@ -11,6 +11,7 @@ from mtf_model.graph.decoding.beam import BeamSearch
 from mtf_model.graph.decoding.decode import Decode, UserPrediction
 from mtf_model.graph.decoding.sampling import Sampler
 from mtf_model.plan import checks, limits
+from mtf_model.runtime import hosts
 
 _DEFAULTS = {
     "beam_size": 1,
@@ -71,7 +72,8 @@ def choose_decoding(spec: ModelSpec, **given: Any) -> Decoding:
     longest = bindings.take(sources[-1], name_of_longest) or spec.plan.lengths.targets
     top_k = options["top_k"]
 
-    seed = given.get("seed", settings.seed)
+    if (seed := given.get("seed", settings.seed)) is None:
+        seed = hosts.decide("seed", lambda: secrets.randbelow(checks.MAX_SEED))
     decoding = Decoding(
         beam_size=limits.BEAMS.whole_number("beam_size", options["beam_size"]),
         n_best=limits.BEAMS.whole_number("n_best", options["n_best"]),
@@ -79,7 +81,7 @@ def choose_decoding(spec: ModelSpec, **given: Any) -> Decoding:
         temperature=_not_negative("temperature", options["temperature"]),
         top_k=None if top_k == -1 else limits.VOCABULARY.whole_number("top_k", top_k),
         top_p=_not_negative("top_p", options["top_p"]),
-        seed=secrets.randbelow(checks.MAX_SEED) if seed is None else checks.seed("seed", seed),
+        seed=checks.seed("seed", seed),
         limit=limits.LENGTH.whole_number(f"{sources[-1]}.{name_of_longest}", longest),
         early_stopping=check_flag("early_stopping", given.get("early_stopping", False)),
     )

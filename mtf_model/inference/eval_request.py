@@ -1,6 +1,7 @@
 """A call of `eval`: evaluates each checkpoint that it names, and saves the results."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from mtf_model.assembly.workspace import Workspace
@@ -9,6 +10,7 @@ from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.inference import evaluation, templating
 from mtf_model.inference.results import table_path, write_results
+from mtf_model.runtime import hosts
 from mtf_model.system import confinement, storage
 from mtf_model.system.notices import log
 
@@ -32,7 +34,10 @@ class EvalRequest:
 
 def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: EvalRequest) -> Any:
     provider = templating.for_task(workspace.directory.path, find_task(task), request.split)
-    folder, obstacle = _results_folder(workspace, provider, request)
+    workspace.builder.join_hosts()
+    folder, obstacle = hosts.decide(
+        "results", lambda: _results_folder(workspace, provider, request)
+    )
     search = {"beam_size": request.beam_size, "early_stopping": request.early_stopping}
     examples, all_metrics = None, []
     for model in workspace.loader.each(steps, task=provider):
@@ -47,7 +52,8 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
             log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
         else:
             with model.spec.network.bindings.active():  # For the task's `postprocess_fn`.
-                write_results(folder, model.step, results)
+                write = functools.partial(write_results, folder, model.step, results)
+                hosts.decide("results", write)
             tables = ", ".join(table_path(folder, each.task.name, model.step) for each in examples)
             log.info(f"The examples, with their predictions and scores, are in {tables}.")
         metrics = evaluation.combined(results, is_mixture(provider))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import decimal
+import functools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -33,14 +34,17 @@ def predict(
     generate: Callable[..., Sequence[Any]],
 ) -> list[str]:
     """Writes `<output_file>-<step>` for each checkpoint. `generate` is `MtfModel.generate`."""
+    from mtf_model.runtime import hosts  # It loads JAX, which the command's reading does without.
+
     name, paths = storage.as_path(output_file), []
     prompts = open_inputs(workspace.directory.path, input_file, name, reading, holdout)
-    for step in workspace.directory.select(steps):
+    for step in workspace.loader.steps(steps):
         paths.append(f"{name}-{step}")
         text.check_writable(paths[-1])
         workspace.guard.check("output_file", paths[-1:], [input_file], vocabulary)
         answers = generate(prompts.texts, checkpoint_step=step, template=False)
-        text.write_text(paths[-1], contents(name, prompts, answers))
+        write = functools.partial(text.write_text, paths[-1], contents(name, prompts, answers))
+        hosts.decide("results", write)
     return paths
 
 

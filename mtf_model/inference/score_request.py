@@ -1,6 +1,7 @@
 """A call of `score`: scores texts or a task with each checkpoint that it names."""
 
 import dataclasses
+import functools
 import os
 from typing import Any
 
@@ -11,6 +12,7 @@ from mtf_model.data.files.reading import Reading
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
 from mtf_model.inference import evaluation, scoring, templating
+from mtf_model.runtime import hosts
 from mtf_model.system import storage, text
 
 
@@ -58,7 +60,7 @@ def score_checkpoints(
         else:
             scored = _score_task(model, provider, split)
         if stem:
-            scored.write(stem)
+            hosts.decide("results", functools.partial(scored.write, stem))
         results.append((scored.scores, scored.targets))
     return results[0] if is_one_step(steps) else results
 

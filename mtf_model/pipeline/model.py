@@ -89,7 +89,6 @@ class PipelineModel:
         self._options = Layers(**{n: settings.pop(n) for n in _OF_RECOMPUTATION if n in settings})
         self._bindings = Bindings(*gin_internals.global_bindings())
         self._settings = check_settings({"batch_size": _DEFAULT_BATCH_SIZE, **settings})
-        hosts.join(self._settings)
         self._plan = make_plan(self._settings, ThisMachine())
         if self._plan.runtime != "xla":
             raise UsageError("A PipelineModel runs only on the xla runtime. Set runtime='xla'.")
@@ -170,7 +169,8 @@ class PipelineModel:
 
     @quiet_loggers()
     def _apply(self, examples: Arrays, checkpoint_step: int) -> dict[str, np.ndarray]:
-        weights = self._directory.open(self._directory.nearest(checkpoint_step)).weights
+        step = hosts.decide("checkpoint", lambda: self._directory.nearest(checkpoint_step))
+        weights = self._directory.open(step).weights
         rows = np.arange(self._plan.batch_size)
         signature = signature_of(examples.at(rows * 0))
         key = repr((signature, examples.dimensions))

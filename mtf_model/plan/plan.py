@@ -18,14 +18,27 @@ DEFAULT_MODEL_PARALLELISM = 8
 _MICROBATCHES_A_STAGE = 4
 
 
+@dataclasses.dataclass(frozen=True)
+class Accelerators:
+    """The devices that a runtime can reach, on all hosts. A `count` of 0 is none, or unknown.
+
+    Attributes:
+        slices: The TPU slices that they are in. Only the data center's network links those.
+    """
+
+    platform: str = "cpu"
+    count: int = 0
+    has_bfloat16: bool = True
+    slices: int = 1
+
+
 class Machine(Protocol):
     """The accelerators at hand."""
 
     @property
     def has_tpu_chips(self) -> bool: ...
 
-    def accelerators(self, runtime: str) -> tuple[str, int]:
-        """Returns "tpu" or "gpu" and how many devices the runtime can reach, or ("cpu", 0)."""
+    def accelerators(self, settings: Settings, runtime: str) -> Accelerators: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,17 +88,17 @@ class Plan:
 def make_plan(settings: Settings, machine: Machine) -> Plan:
     stages = stages_of(settings)
     runtime = _runtime(settings, machine, stages)
-    if settings.tpu and not machine.has_tpu_chips:
-        platform, present = "tpu", 0
-    else:
-        platform, present = machine.accelerators(runtime)
-        if settings.tpu:
-            platform = "tpu"
-        elif settings.mesh_devices:
-            on_gpu = any("gpu" in name.lower() for name in settings.mesh_devices)
-            platform = "gpu" if on_gpu else "cpu"
+    check_hosts(settings, settings.hosts or 1)
+    is_elsewhere = settings.tpu and not machine.has_tpu_chips
+    found = Accelerators() if is_elsewhere else machine.accelerators(settings, runtime)
+    platform, present = found.platform, found.count
+    if settings.tpu:
+        platform = "tpu"
+    elif settings.mesh_devices:
+        on_gpu = any("gpu" in name.lower() for name in settings.mesh_devices)
+        platform = "gpu" if on_gpu else "cpu"
 
-    axes, topology = _axes(settings, present if settings.tpu else 0, stages)
+    axes, topology = _axes(settings, present if settings.tpu else 0, found.slices, stages)
     mesh = Mesh(tuple(axis for axis in axes if axis[0] != STAGE), settings.layout_rules)
     whole = _with_stages(mesh, stages)
     _check_mesh(settings, whole, runtime, platform, present, topology)
@@ -102,9 +115,12 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
     )
     _check_microbatches(settings.microbatches, batch_size // mesh.replicas)
 
-    activations = settings.precision or ("float32" if platform == "cpu" else "bfloat16")
+    prefers_bfloat16 = platform != "cpu" and found.has_bfloat16
+    activations = settings.precision or ("bfloat16" if prefers_bfloat16 else "float32")
     precision = Precision(activations, settings.weight_dtype, settings.checkpoint_dtype)
     notices = _notices(settings, whole, platform, present)
+    if machine.has_tpu_chips and not settings.tpu and not settings.mesh_devices:
+        notices += ("This runs on the CPU. Give tpu='local' to use this machine's TPU.",)
     return Plan(runtime, platform, topology, mesh, batch_size, lengths, precision, notices, stages)
 
 
@@ -126,6 +142,14 @@ def stages_of(settings: Settings) -> int:
             "Give pipeline_stages too."
         )
     return stages
+
+
+def check_hosts(settings: Settings, hosts: int) -> None:
+    if hosts > 1 and (stages := stages_of(settings)) > 1:
+        raise UsageError(
+            f"pipeline_stages={stages} runs on the devices of one host, and this run has several. "
+            "Use one host, or split the model across hosts with model_parallelism or fully_sharded."
+        )
 
 
 def _runtime(settings: Settings, machine: Machine, stages: int) -> str:
@@ -153,14 +177,16 @@ def _runtime(settings: Settings, machine: Machine, stages: int) -> str:
             f"quantize={settings.quantize!r} needs the xla runtime, and neither the estimator one "
             "nor an export can use it. Leave it out, or set runtime='xla'."
         )
-    if settings.hosts and runtime != "xla":
+    if settings.coordinator and runtime != "xla":
         raise UsageError(f"hosts={settings.hosts} needs the xla runtime. Set runtime='xla'.")
     return runtime
 
 
-def _axes(settings: Settings, tpu_devices: int, stages: int) -> tuple[Axes, Topology | None]:
+def _axes(
+    settings: Settings, tpu_devices: int, slices: int, stages: int
+) -> tuple[Axes, Topology | None]:
     if settings.tpu and settings.tpu_topology:
-        topology = parse_topology(settings.tpu_topology, tpu_devices)
+        topology = parse_topology(settings.tpu_topology, tpu_devices // slices).times(slices)
     elif tpu_devices:
         topology = Topology("local", None, tpu_devices, tpu_devices)
     elif settings.tpu and settings.mesh_shape is None:
@@ -247,9 +273,8 @@ def _notices(settings: Settings, mesh: Mesh, platform: str, present: int) -> tup
             f"There is no accelerator, so the mesh {mesh} runs on {mesh.size} virtual CPU devices."
         )
     if present > mesh.size and not settings.mesh_devices:
-        way_out = "tpu='local'" if platform == "tpu" else f"mesh_shape='batch:{present}'"
         notices.append(
             f"{present - mesh.size} of the {present} {platform.upper()} devices stand idle. "
-            f"Give {way_out} to use them all."
+            f"Give mesh_shape='batch:{present}' to use them all."
         )
     return tuple(notices)

@@ -167,7 +167,7 @@ class _Ranked:
     precision: str | None = setting(
         "The format of activations. On `xla`, float32 means full-precision products",
         choices=ACTIVATION_FORMATS,
-        default_text="float32 on a CPU, or else bfloat16",
+        default_text="bfloat16 on a TPU or a GPU that has it, or else float32",
         group=Group.MESH,
     )
     weight_dtype: str = setting(
@@ -217,12 +217,14 @@ class _Ranked:
         group=Group.MESH,
     )
     coordinator: str | None = setting(
-        "The first of [several hosts](hardware.md#several-hosts). A TPU pod needs none",
+        "The first of [several hosts](hardware.md#several-hosts). A TPU pod or Slurm needs none",
         group=Group.HARDWARE,
         metavar="HOST:PORT",
     )
     hosts: int | None = setting(
-        "The number of hosts", check=limits.HOSTS.whole_number, group=Group.HARDWARE
+        "The number of hosts. By itself, 1 keeps a process from looking for others",
+        check=limits.HOSTS.whole_number,
+        group=Group.HARDWARE,
     )
     host_index: int | None = setting(
         "This host's number, from 0", check=checks.index, group=Group.HARDWARE
@@ -390,7 +392,8 @@ def check_settings(values: Mapping[str, Any]) -> Settings:
         }
     )
     team = (settings.coordinator, settings.hosts, settings.host_index)
-    if team != (None, None, None) and (None in team or (team[2] or 0) >= (team[1] or 0)):
+    is_alone = team in ((None, None, None), (None, 1, None))
+    if not is_alone and (None in team or (team[2] or 0) >= (team[1] or 0)):
         raise UsageError(
             f"coordinator, hosts and host_index are {team}. Give all three: the first host's "
             "address and a free port, the number of hosts, and this one's index, from 0."

@@ -59,6 +59,10 @@ class Topology:
     devices: int
     grid: tuple[int, ...] | None = None
 
+    def times(self, slices: int) -> "Topology":
+        """Returns several such slices taken together."""
+        return dataclasses.replace(self, chips=slices * self.chips, devices=slices * self.devices)
+
 
 def parse_topology(tpu_topology: object, devices_present: int | None = None) -> Topology:
     """Reads a name ("v4-8"), a grid with its generation ("v5e:2x4") or a bare grid ("2x2").

@@ -4,12 +4,15 @@ import collections
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from mtf_model.runtime import hosts
 
+# Hosts confer at whichever of these comes first. A spot TPU has 30 seconds from its notice.
 _STEPS_BETWEEN_CONFERRING = 10
+_SECONDS_BETWEEN_CONFERRING = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A terminal that closes sends the first, and cluster schedulers the others. Each is held back only
 # where it would end the process.
@@ -30,7 +33,8 @@ class Interruption:
 
     def __init__(self) -> None:
         self._received: int | None = None
-        self._has_polled = False
+        self._next_poll = 0
+        self._last_poll: tuple[int, float] | None = None
         self.signal: int | None = None
         self.has_failed = False
         self.errors: list[BaseException] = []
@@ -41,17 +45,33 @@ class Interruption:
         return self.signal is not None or self.has_failed
 
     def poll(self, step: int) -> None:
-        """Calls `confer`: at every step on one host, and every few steps on several."""
-        if hosts.count() == 1 or step % _STEPS_BETWEEN_CONFERRING == 0 or not self._has_polled:
+        """Calls `confer`: at every step on one host, and on several as often as is cheap."""
+        if hosts.count() == 1:
             self.confer()
-        self._has_polled = True
+        elif step >= self._next_poll:
+            self._next_poll = step + self._confer(self._steps_to_next_poll(step))
 
     def confer(self) -> None:
         """Shares `signal` and `has_failed` among the hosts. All must call this at one step."""
-        if hosts.any_of(self._received is not None or bool(self.errors)):
-            self.has_failed = hosts.any_of(bool(self.errors))
-            if hosts.any_of(self._received is not None):
-                self.signal = self._received or signal.SIGTERM
+        self._confer(0)
+
+    def _confer(self, steps: int) -> int:
+        """Also returns the fewest steps that any host has given."""
+        number, has_failed, fewest = hosts.greatest(self._received or 0, bool(self.errors), -steps)
+        if number or has_failed:
+            self.has_failed = bool(has_failed)
+        if number:
+            self.signal = self._received or number
+        return -fewest
+
+    def _steps_to_next_poll(self, step: int) -> int:
+        last, now = self._last_poll, time.monotonic()
+        self._last_poll = (step, now)
+        if last is None:
+            return 1
+        steps = int(_SECONDS_BETWEEN_CONFERRING * (step - last[0]) / max(now - last[1], 1e-6))
+        # Dispatch is asynchronous, so one interval may look shorter than its steps really were.
+        return max(1, min(steps, 2 * (step - last[0]), _STEPS_BETWEEN_CONFERRING))
 
     @contextlib.contextmanager
     def holding_errors(self) -> Iterator[None]:
@@ -97,8 +117,13 @@ class Interruption:
         previous = {
             number: signal.signal(number, note) for number in (*_SIGNALS, *fatal) if is_main
         }
+        hosts.stop_alone(None)
         try:
             yield
+        except BaseException as error:
+            if self.is_forced or not self.is_due:
+                hosts.stop_alone(_status_of(error))
+            raise
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -108,3 +133,9 @@ class Interruption:
 
 def _stop(number: int) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _status_of(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1

@@ -5,6 +5,7 @@ from typing import Any
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
+from mtf_model.runtime import hosts
 from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
 from mtf_model.training import lease
@@ -19,7 +20,8 @@ def train(
 ) -> None:
     provider, directory = find_task(task), workspace.directory
     directory.check_writable()
-    lease.refuse_if_held(directory.path)
+    workspace.builder.join_hosts()
+    hosts.decide("lease", lambda: lease.refuse_if_held(directory.path))
     start = find_start(directory, pretrained)
     provider, templates = for_training(directory.path, start, provider, split)
     spec = workspace.builder.build(start.model, task=provider)

@@ -72,8 +72,13 @@ def refuse_if_held(directory: str, besides: str | None = None) -> list[str]:
         try:
             holder = json.loads(storage.read_bytes(path))
             is_alive = _is_alive(holder)
-        except (OSError, psutil.NoSuchProcess, *_OF_A_DAMAGED_FILE):
+        except (FileNotFoundError, IsADirectoryError, psutil.NoSuchProcess, *_OF_A_DAMAGED_FILE):
             continue
+        except OSError as error:
+            raise UsageError(
+                f"{path} cannot be read, so another trainer may be using {directory}: {error}. "
+                "Try again, or delete that file if you know that none is."
+            ) from None
         if is_alive:
             raise UsageError(
                 f"Another trainer is using {directory}: process {holder['pid']} on "

@@ -25,6 +25,33 @@ def test_settings_rank_as_documented(untrained, tmp_path):
         assert MtfModel(untrained, **given).batch_size == expected
 
 
+ON_A_GPU = "run.mesh_devices = ['gpu:0']\nrun.mesh_shape = 'model:1,batch:1'"
+ON_A_POD = """run.tpu = 'theirs'
+tpu_mesh_shape.tpu_topology = '16x32'
+tpu_mesh_shape.model_parallelism = 32"""
+V3_8 = {"tpu_topology": "v3-8"}
+
+
+@pytest.mark.parametrize(
+    ("recorded", "given", "platform", "mesh"),
+    [
+        (ON_A_GPU, V3_8, "tpu", "model:8"),
+        (ON_A_GPU, {"extra_gin_bindings": "MtfModel.tpu_topology = 'v3-8'"}, "tpu", "model:8"),
+        (ON_A_POD, V3_8, "tpu", "model:8"),
+        (ON_A_POD, {"mesh_shape": "batch:2"}, "cpu", "batch:2"),
+        (ON_A_POD, {"model_parallelism": 8}, "tpu", "batch:128,model:8"),
+        ("tpu_mesh_shape.model_parallelism = 2", V3_8, "tpu", "batch:4,model:2"),
+        ("run.mesh_shape = 'model:2'", {"mesh_devices": ["cpu:0", "cpu:1"]}, "cpu", "model:2"),
+    ],
+)
+def test_given_hardware_replaces_what_a_config_recorded(recorded, given, platform, mesh, tmp_path):
+    file = tmp_path / "recorded.gin"
+    file.write_text(f"{recorded}\nnum_layers = 1\nnum_heads = 8")
+    forecast = MtfModel(tmp_path / "run", gin_file=["t5.1.0.tiny", file], **given).plan()
+    axes = ",".join(f"{name}:{size}" for name, size in forecast["mesh_shape"].items())
+    assert (forecast["platform"], axes) == (platform, mesh)
+
+
 def test_an_unscoped_override_reaches_what_an_operative_config_scopes(untrained, tmp_path):
     assert "decoder/SelfAttention.dropout_rate" in (untrained / "operative_config.gin").read_text()
     model = MtfModel(tmp_path, extra_gin_bindings=["SelfAttention.dropout_rate = 0.25"])

@@ -1,12 +1,20 @@
 """Two processes in one run: that they train as one device does, and stop together."""
 
 import contextlib
+import re
 import shutil
+import signal
+import socket
 import sys
 
 import pytest
 import toy
 from processes import Process, reserved_address, wait_until
+
+from mtf_model.compat import jax_cluster
+from mtf_model.errors import TrainingError
+from mtf_model.runtime.hosts import joining, lifeline
+from mtf_model.training.failures import explaining_failures
 
 DROPOUT = ["dropout_rate = 0.1"]
 
@@ -15,7 +23,7 @@ DROPOUT = ["dropout_rate = 0.1"]
 def two_hosts(*arguments):
     """Starts Python twice, with the coordinator in place of ADDRESS and the host's index last."""
     with reserved_address() as address, contextlib.ExitStack() as stack:
-        given = [str(argument).replace("ADDRESS", address) for argument in arguments]
+        given = [address if argument == "ADDRESS" else argument for argument in arguments]
         yield [stack.enter_context(Process(sys.executable, *given, index)) for index in (0, 1)]
 
 
@@ -44,9 +52,8 @@ def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tm
     toy.assert_same_training(split, whole)
 
 
-def assert_the_first_reports_the_seconds_death(first, second):
-    second.kill()
-    status, output = first.finish()
+def assert_reports_the_others_death(host):
+    status, output = host.finish()
     assert status == 1, output
     assert "Another host of this run has stopped" in output.splitlines()[-1]
 
@@ -56,25 +63,99 @@ def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_pa
     split = from_step_0(whole, tmp_path / "split")
     with two_trainers(split, data, 10**6, save_every=10) as hosts:
         wait_until(lambda: 20 in toy.steps(split), *hosts)
-        assert_the_first_reports_the_seconds_death(*hosts)
+        hosts[1].kill()
+        assert_reports_the_others_death(hosts[0])
     for name in ("loss", "objective"):
         assert toy.logged(split, name)[:5] == pytest.approx(toy.logged(whole, name), abs=1e-5)
 
 
 STUCK_HOST = """
-import sys, threading, mtf_model
-mtf_model.MtfModel(
-    "unused", mesh_shape="batch:2", coordinator=sys.argv[1], hosts=2, host_index=int(sys.argv[2])
-)
+import sys, threading
+from mtf_model.plan.settings import check_settings
+from mtf_model.runtime import hosts
+hosts.join(check_settings({"coordinator": sys.argv[1], "hosts": 2, "host_index": int(sys.argv[2])}))
 print("joined", flush=True)
 threading.Event().wait()
 """
 
 
-def test_a_host_that_is_stuck_waiting_for_a_dead_one_exits_too():
-    with two_hosts("-c", STUCK_HOST, "ADDRESS") as hosts:
-        wait_until(lambda: all("joined\n" in host.output() for host in hosts), *hosts)
-        assert_the_first_reports_the_seconds_death(*hosts)
+def test_sigterm_ends_a_host_and_one_that_is_stuck_waiting_for_it_exits_too():
+    with two_hosts("-c", STUCK_HOST, "ADDRESS") as (first, second):
+        wait_until(lambda: all("joined\n" in h.output() for h in (first, second)), first, second)
+        second.terminate()
+        assert second.finish()[0] == -signal.SIGTERM
+        assert_reports_the_others_death(first)
+
+
+SLURM_TASK = """
+import os, socket, sys
+folder, scratch, address, index = sys.argv[1:]
+os.environ.update(
+    SLURM_JOB_ID="1", SLURM_STEP_NODELIST="127.0.0.1", SLURM_NTASKS="2", SLURM_PROCID=index,
+    SLURM_LOCALID="0", JAX_COORDINATOR_BIND_ADDRESS=address, JAX_COORDINATOR_PORT=address[10:],
+    JAX_COMPILATION_CACHE_DIR=f"{scratch}/compiled",
+)
+import jax, pytest
+from mtf_model import MtfModel, UsageError
+from mtf_model.errors import HostLostError
+from mtf_model.runtime import hosts
+
+assert MtfModel(folder).plan() and not jax.distributed.is_initialized()
+model = MtfModel(folder, mesh_shape="batch:2")
+socket.gethostname, real = lambda: f"node{index}", socket.gethostname
+model._workspace.builder.join_hosts()
+socket.gethostname = real
+assert jax.config.read("jax_cuda_visible_devices") == "all"
+
+print("samples:", model.generate(["red cat"] * 4, temperature=5.0))
+model.predict(f"{scratch}/inputs.txt", f"{scratch}/host{index}", temperature=5.0)
+assert not jax.config.jax_compilation_cache_dir
+with pytest.raises(UsageError, match="Host 1 has seed=1, and host 0 has 0"):
+    MtfModel(folder, mesh_shape="batch:2", seed=int(index)).generate("red")
+with pytest.raises(UsageError, match="must span all 2 devices"):
+    MtfModel(folder).generate("red")
+with pytest.raises(UsageError, match="Host 1 has other inputs than host 0"):
+    model.generate([["red cat", "red dog"][int(index)]] * 4, temperature=5.0)
+with pytest.raises(UsageError, match="Host 1 has come to '1', and host 0 to '0'"):
+    hosts.barrier(index)
+with pytest.raises(OSError, match="No such file.*absent"):
+    hosts.decide("test", lambda: open("/absent"))
+assert hosts.each("test", lambda: index) == ["0", "1"]
+if index == "0":
+    with pytest.raises(HostLostError):
+        hosts.barrier("test")
+"""
+
+
+def test_slurm_tasks_find_each_other_and_agree(trained, tmp_path):
+    (tmp_path / "inputs.txt").write_text("red cat\n" * 4)
+    with two_hosts("-c", SLURM_TASK, trained(), tmp_path, "ADDRESS") as hosts:
+        statuses, outputs = zip(*(host.finish() for host in hosts), strict=True)
+    assert statuses == (0, 0), outputs
+    first, second = (re.search("samples: .*", output)[0] for output in outputs)
+    assert first == second
+    assert [path.name for path in tmp_path.glob("host*")] == [f"host0-{toy.TRAINED_STEPS}"]
+
+
+def test_a_stranger_on_the_lifelines_port_is_not_taken_for_a_host():
+    port, _ = lifeline.listen("127.0.0.1", others=1)
+    for _ in range(2):
+        with socket.create_connection(("127.0.0.1", port)) as stranger:
+            stranger.sendall(b"GET / HTTP/1.0\r\n\r\n".ljust(32))
+            assert stranger.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "bound"),
+    [
+        ("127.0.0.1:5", "127.0.0.1:5"),
+        ("[::1]:5", "[::1]:5"),
+        ("node1:5", None),
+        ("10.0.0.1:5", None),
+    ],
+)
+def test_a_coordinator_listens_on_its_own_name_only_if_that_is_loopback(coordinator, bound):
+    assert joining._bind_address(coordinator) == bound
 
 
 FAILING_HOST = """
@@ -111,3 +192,18 @@ def test_hosts_that_diverge_recover_the_last_finite_step_together(data, tmp_path
     for errors in errors_of_two_hosts(tmp_path, data, "spike"):
         assert f"The last good checkpoint is {tmp_path}/model.ckpt-6." in errors
     assert toy.steps(tmp_path) == [0, 6]
+
+
+def test_a_failed_collective_is_not_blamed_on_a_host_that_lives(monkeypatch):
+    monkeypatch.setattr(jax_cluster, "place", lambda: (0, 2))
+    monkeypatch.setattr(lifeline, "_SECONDS_TO_NOTICE", 0)
+    reported = pytest.raises(TrainingError, match="none is seen to have died: NCCL: invalid usage")
+    with reported, explaining_failures(plan=None):
+        raise ValueError("NCCL: invalid usage")
+
+
+def test_two_hosts_lose_nothing_when_one_is_killed():
+    script = toy.ROOT / "scripts" / "kill_and_resume.py"
+    with Process(sys.executable, script, "--hosts", 2, "--kills", 2) as process:
+        status, output = process.finish()
+    assert status == 0, output

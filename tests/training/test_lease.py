@@ -80,3 +80,13 @@ def test_a_trainer_renews_its_lease_while_a_step_waits(clock, data, tmp_path, mo
 
     toy.steady_model(tmp_path, data, callbacks=[wait_for_a_beat]).train("toy", 2)
     assert beats == [100, 200]
+
+
+def test_a_lease_that_cannot_be_read_is_not_taken_for_a_dead_one(clock, tmp_path, monkeypatch):
+    def unavailable(path):
+        raise OSError("503 Service Unavailable")
+
+    leave_lease(tmp_path)
+    monkeypatch.setattr(lease.storage, "read_bytes", unavailable)
+    with pytest.raises(UsageError, match=r"another trainer may be using .*: 503"):
+        lease.refuse_if_held(str(tmp_path))

@@ -8,6 +8,7 @@ from mtf_model.cli import (
     data_flags,
     decoding_flags,
     model_flags,
+    output,
     streams,
     task_flags,
 )
@@ -41,7 +42,8 @@ def run(flags: Namespace) -> None:
         early_stopping=flags.early_stopping,
         limit=flags.limit,
     )
-    streams.write_lines([strict_json.dumps(metrics)] if flags.json else _tables(metrics))
+    lines = [strict_json.dumps(metrics)] if flags.json else _tables(metrics)
+    output.once(streams.write_lines, lines)
 
 
 def _tables(metrics: Mapping[str, Any]) -> Iterator[str]:

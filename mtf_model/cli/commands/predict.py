@@ -36,6 +36,7 @@ def run(flags: Namespace) -> None:
     answers = model.generate(prompts.texts, template=False, **options)
     path, is_ranked = flags.output_file, bool(flags.n_best)
     if path:
-        text.write_text(path, prediction_files.contents(path, prompts, answers, is_ranked))
+        contents = prediction_files.contents(path, prompts, answers, is_ranked)
+        output.once(text.write_text, path, contents)
     else:
-        streams.write_lines(prediction_files.lines_of(answers, is_ranked))
+        output.once(streams.write_lines, prediction_files.lines_of(answers, is_ranked))

@@ -51,8 +51,13 @@ def _resolve(settings: Settings) -> Any:
             f"tpu={name!r} is a name, and outside Google Cloud nothing says where it is. Give "
             "tpu_zone and gcp_project."
         )
+    if name == "local" and not tf.config.list_physical_devices("TPU"):
+        raise UsageError(
+            f"tpu='local' cannot run on the estimator runtime: TensorFlow {tf.__version__} finds "
+            "no TPU here, and its usual builds cannot load libtpu. Use runtime='xla'."
+        )
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
-        name, zone=settings.tpu_zone, project=settings.gcp_project
+        name, settings.tpu_zone, settings.gcp_project, service=_api() if is_named else None
     )
     if is_named:
         state, health = state_and_health(resolver)
@@ -73,16 +78,31 @@ def _resolve(settings: Settings) -> Any:
         except OSError as error:
             raise UsageError(
                 f"tpu={name!r} does not answer at {address.netloc}: {error.strerror}. Check the "
-                "address, and that this machine is on the TPU's network."
+                "address, that this machine is on the TPU's network, and that the TPU's image runs "
+                "a TensorFlow server. Or run on the TPU's own hosts, with scripts/launch-tpu."
             ) from None
     return resolver
+
+
+def _api() -> Any:
+    """Returns version 2 of the Cloud TPU API. Left alone, the client calls the retired first."""
+    from googleapiclient import discovery
+    from oauth2client.client import GoogleCredentials
+
+    return discovery.build(
+        "tpu",
+        "v2",
+        credentials=GoogleCredentials.get_application_default(),
+        discoveryServiceUrl=os.environ.get("TPU_API_DISCOVERY_URL", discovery.V2_DISCOVERY_URI),
+        cache_discovery=False,
+    )
 
 
 def _explained(error: Exception, settings: Settings) -> UsageError:
     if isinstance(error, UsageError):
         return error
     said, name = " ".join(str(error).split()), settings.tpu
-    if "cloud-tpu-client" in said:
+    if isinstance(error, ImportError) or "cloud-tpu-client" in said:
         return UsageError(f"tpu={name!r} is a name, which needs the `cloud` extra. Install it.")
     if "Credentials" in type(error).__name__ or any(f"HttpError {n}" in said for n in (401, 403)):
         return UsageError(

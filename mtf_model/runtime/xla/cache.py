@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import tensorflow as tf
+from jax.experimental.compilation_cache import compilation_cache
 
 from mtf_model.compat import jax_cache
 from mtf_model.runtime import hosts
@@ -59,16 +60,18 @@ def compiled(
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's own cache, unless the user has set it up already."""
-    root = folder()
-    if root is None or jax.config.jax_compilation_cache_dir:
+    root, in_use = folder(), jax.config.jax_compilation_cache_dir
+    compiled = root and str(root / "compiled" / _processor())
+    # Only the coordinator writes to JAX's cache, and this folder may be its alone. A host that
+    # loads a program skips the exchanges by which the others compile it, and they wait for ever.
+    # CPU hosts each have their own key for a program, so even a shared folder serves only one.
+    if hosts.count() > 1:
+        if in_use and (in_use == compiled or jax.default_backend() == "cpu"):
+            jax.config.update("jax_compilation_cache_dir", None)
+            compilation_cache.reset_cache()
         return
-    # On CPU hosts JAX caches only the first host's program. Loaded from there, its collectives
-    # never meet those that the other hosts have compiled afresh, and the run hangs.
-    if hosts.count() > 1 and jax.default_backend() == "cpu":
-        return
-    compiled = root / "compiled" / _processor()
-    if not storage.obstacle_to_writing(str(compiled)):
-        jax.config.update("jax_compilation_cache_dir", str(compiled))
+    if compiled and not in_use and not storage.obstacle_to_writing(compiled):
+        jax.config.update("jax_compilation_cache_dir", compiled)
         jax.config.update("jax_compilation_cache_max_size", _MOST_COMPILED_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -28,7 +28,7 @@ class Placement:
         self._jax_mesh: Any = self.abstract_mesh
         self.platform = devices if isinstance(devices, str) else _platform_of(devices)
         if not isinstance(devices, str):
-            self._jax_mesh = jax.sharding.Mesh(_arranged(devices, sizes), names, kinds)
+            self._jax_mesh = jax.sharding.Mesh(_arranged(devices, mesh), names, kinds)
 
     def without_devices(self) -> "Placement":
         return Placement(self.mesh, self.platform, self.fully_sharded)
@@ -64,7 +64,7 @@ def stage_placements(plan: Plan, devices: Sequence[Any], fully_sharded: bool) ->
     """Returns each stage's mesh on its own devices. Without a pipeline there is one."""
     devices = devices[: plan.whole_mesh.size]
     if plan.stages > 1:
-        devices = list(_arranged(devices, [size for _, size in plan.whole_mesh.axes]).flat)
+        devices = list(_arranged(devices, plan.whole_mesh).flat)
     size = plan.mesh.size
     return [
         Placement(plan.mesh, devices[n : n + size], fully_sharded)
@@ -79,20 +79,28 @@ def put(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
 
 def devices_for(plan: Plan, settings: Settings) -> list[Any]:
     """Returns one device for each place in the plan's mesh."""
+    count = plan.whole_mesh.size
     if settings.mesh_devices:
         return _named_devices(settings.mesh_devices)
     if plan.platform == "cpu":
         plan.check_devices(hosts.count())
-        count = plan.whole_mesh.size
-        return jax_devices.inline_cpu() if count == 1 else jax_devices.virtual_cpus(count)
-    devices = jax_devices.default_devices()
-    if devices[0].platform != plan.platform:
+        if hosts.count() == 1:
+            return jax_devices.inline_cpu() if count == 1 else jax_devices.virtual_cpus(count)
+        devices = jax.devices("cpu")
+    elif plan.platform != "tpu":
+        devices = jax_devices.default_devices()
+    elif not (devices := jax_devices.tpu_devices()):
         raise UsageError(
             f"tpu={settings.tpu!r} on the xla runtime needs TPU chips in this machine, and JAX "
             "finds none. Run on the TPU VM with the `tpu` extra installed, name a remote TPU with "
             "runtime='estimator', or leave tpu out."
         )
-    return devices[: plan.whole_mesh.size]
+    if hosts.count() > 1 and count != len(devices):
+        raise UsageError(
+            f"The mesh ({plan.whole_mesh}) must span all {len(devices)} devices of the "
+            f"{hosts.count()} hosts. Change mesh_shape or tpu_topology to match."
+        )
+    return devices[:count]
 
 
 def _named_devices(names: Sequence[str]) -> list[Any]:
@@ -116,8 +124,25 @@ def _platform_of(devices: Sequence[Any]) -> str:
     return devices[0].platform
 
 
-def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
-    """Arranges devices so that on a TPU the later mesh axes get the fastest links."""
+def _arranged(devices: Sequence[Any], mesh: Mesh) -> np.ndarray:
+    """Arranges devices so that the later mesh axes get the fastest links.
+
+    Only the axis of data parallelism crosses from one TPU slice, or island of GPUs, to another.
+    """
+    shape = [size for _, size in mesh.axes] or [1]
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices > 1 and mesh.ways("batch") % slices == 0:
+        across = [slices if name == mesh.axis_of("batch") else 1 for name, _ in mesh.axes]
+        within = [size // parts for size, parts in zip(shape, across, strict=True)]
+        with contextlib.suppress(AssertionError, ValueError, NotImplementedError):
+            return mesh_utils.create_hybrid_device_mesh(
+                within, across, devices, allow_split_physical_axes=True
+            )
+    if slices > 1 and _platform_of(devices) == "tpu":
+        raise UsageError(
+            f"The mesh ({mesh}) cannot be laid over {slices} TPU slices. Only the batch can be "
+            f"split between them, so use whole slices, and give its axis a multiple of {slices}."
+        )
     if _platform_of(devices) == "tpu":
         # JAX refuses devices that are only part of a slice. They stay in their own order.
         with contextlib.suppress(AssertionError, ValueError, NotImplementedError):

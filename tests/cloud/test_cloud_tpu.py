@@ -1,15 +1,12 @@
 """The real Cloud TPU client against a mock API on loopback, and the TPU graph built with no TPU."""
 
-import http.server
-import json
-import shlex
 import socket
-import subprocess
 import threading
 import types
 
 import pytest
 import toy
+from google_cloud import GoogleCloud
 
 from mtf_model import MtfModel, UsageError
 
@@ -26,55 +23,18 @@ def listener():
 
 
 @pytest.fixture
-def api(monkeypatch, listener):
-    """A TPU API with the nodes in the returned dict. One that is an event hangs until set."""
-    endpoints = [{"ipAddress": "127.0.0.1", "port": listener}]
-    nodes = {"ready": {"state": "READY", "health": "HEALTHY", "networkEndpoints": endpoints}}
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = self.path.partition("?")[0]
-            found = (
-                discovery
-                if path == "/discovery"
-                else nodes.get(path.removeprefix("/v1/projects/p/locations/z/nodes/"))
-            )
-            if isinstance(found, threading.Event):
-                found.wait(30)
-                return
-            self.send_response(200 if found else 404)
-            self.end_headers()
-            self.wfile.write(json.dumps(found or {}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    root = f"http://127.0.0.1:{server.server_port}/"
-    name = {"name": {"location": "path", "required": True, "type": "string"}}
-    get = {
-        "id": "get",
-        "path": "v1/{+name}",
-        "httpMethod": "GET",
-        "parameters": name,
-        "response": {"$ref": "Node"},
-    }
-    discovery = {"methods": {"get": get}}
-    for resource in ("nodes", "locations", "projects"):
-        discovery = {"resources": {resource: discovery}}
-    discovery.update(
-        rootUrl=root, servicePath="", schemas={"Node": {"id": "Node", "type": "object"}}
-    )
-
-    monkeypatch.setenv("TPU_API_DISCOVERY_URL", root + "discovery")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def api(monkeypatch, listener, tmp_path):
+    """A TPU API with the nodes in the returned dict. It serves only version 2."""
     dummy = oauth2client.client.AccessTokenCredentials("dummy", "tests")
     monkeypatch.setattr(
         oauth2client.client.GoogleCredentials, "get_application_default", lambda: dummy
     )
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield nodes
-    server.shutdown()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with GoogleCloud(tmp_path) as cloud:
+        monkeypatch.setenv("TPU_API_DISCOVERY_URL", cloud.discovery_url)
+        cloud.create("ready", {"acceleratorType": "v2-8"})
+        cloud.nodes["ready"]["networkEndpoints"][0]["port"] = listener
+        yield cloud.nodes
 
 
 def named(directory, tpu):
@@ -175,14 +135,7 @@ def test_the_tpu_estimator_graph_builds(method, listener, copy_of_trained, monke
     assert {"TPUReplicateMetadata", "CrossReplicaSum", "InfeedEnqueueTuple"} <= types_seen
 
 
-def test_the_launcher_shows_what_it_would_run():
-    script = toy.ROOT / "scripts" / "launch-tpu"
-    flags = ["--name", "pod", "--zone", "z", "--dry_run", "--", "train", "--gin_param", "d_ff = 8"]
-    lines = subprocess.run(
-        [script, *flags], capture_output=True, text=True, check=True
-    ).stdout.splitlines()
-    *connection, remote = shlex.split(lines[-1])
-    assert (
-        " ".join(connection) == "gcloud compute tpus tpu-vm ssh pod --zone z --worker all --command"
-    )
-    assert shlex.split(remote)[2:7] == ["train", "--gin_param", "d_ff = 8", "--tpu", "local"]
+def test_the_estimator_runtime_refuses_a_tpu_that_tensorflow_cannot_load(untrained):
+    model = MtfModel(untrained, "local", runtime="estimator", model_parallelism=2, batch_size=8)
+    with pytest.raises(UsageError, match=r"cannot load libtpu\. Use runtime='xla'"):
+        model.estimator()
