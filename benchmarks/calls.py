@@ -4,7 +4,7 @@ from typing import Any
 
 import workloads
 from contenders import in_turns, show
-from entrants import Entrants
+from entrants import LANGUAGE_MODEL, Entrants
 
 # The matrix products of one step of the training workload, as `mtf-model plan` counts them.
 TRAIN_FLOPS = 200_722_612_224
@@ -64,11 +64,22 @@ def short(entrants: Entrants, turns: int) -> None:
         "ours": entrants.ours("short", "float32", entrants.model),
         "theirs": entrants.ctranslate2("short", "float32"),
         "our int8": entrants.ours("short", "int8", entrants.model),
+        "their int8": entrants.ctranslate2("short", "int8"),
     }
-    ours, theirs, our_int8 = in_turns(commands, 3 * turns).values()
-    _check_outputs(ours, theirs, our_int8)
+    ours, theirs, our_int8, their_int8 = in_turns(commands, 3 * turns).values()
+    _check_outputs(ours, theirs, our_int8, their_int8)
     show("One short `generate`, float32: CTranslate2", ours.seconds, theirs.seconds)
-    show("The same, with ours in int8", our_int8.seconds, theirs.seconds)
+    show("One short `generate`, int8: CTranslate2", our_int8.seconds, their_int8.seconds)
+
+
+def prompts(entrants: Entrants, turns: int) -> None:
+    commands = {
+        "ours": entrants.ours("prompts", "float32", entrants.language_model),
+        "theirs": entrants.transformers("prompts", name=LANGUAGE_MODEL),
+    }
+    ours, theirs = in_turns(commands, turns).values()
+    _check_outputs(ours, theirs)
+    show("GPT-2, 16 prompts of 256 tokens and 64 more: transformers", ours.seconds, theirs.seconds)
 
 
 def _beside_the_release(precision: str, ours: Any, released: Any) -> None:

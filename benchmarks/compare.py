@@ -18,6 +18,7 @@ _CALLS = (
     calls.train_bfloat16,
     calls.decode,
     calls.short,
+    calls.prompts,
     starting.one_line,
     starting.depth,
 )
@@ -29,7 +30,7 @@ _COMMANDS = (
     whole_commands.finetune,
     defaults.defaults,
     whole_commands.translate,
-    whole_commands.quantization,
+    whole_commands.greedy,
 )
 _DATA_FILES = (
     "banking77/train.csv",

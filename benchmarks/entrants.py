@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 NAME = "google-t5/t5-small"
+LANGUAGE_MODEL = "openai-community/gpt2"
 LAST_RELEASE = "6cfa9e3"
 _HERE = pathlib.Path(__file__).parent
 
@@ -24,6 +25,12 @@ class Entrants:
     def model(self) -> pathlib.Path:
         path = self.folder / "model"
         subprocess.run(mtf_model("import", NAME, "--model_dir", path), check=True)
+        return path
+
+    @functools.cached_property
+    def language_model(self) -> pathlib.Path:
+        path = self.folder / "language_model"
+        subprocess.run(mtf_model("import", LANGUAGE_MODEL, "--model_dir", path), check=True)
         return path
 
     @functools.cached_property
@@ -60,8 +67,8 @@ class Entrants:
     def original(self, workload: str) -> Command:
         return [_python("original"), _HERE / "original.py", workload, self._without_vocabulary]
 
-    def transformers(self, workload: str, *arguments: Any) -> Command:
-        return [_python("transformers"), _HERE / "with_transformers.py", workload, NAME, *arguments]
+    def transformers(self, workload: str, *arguments: Any, name: str = NAME) -> Command:
+        return [_python("transformers"), _HERE / "with_transformers.py", workload, name, *arguments]
 
     def ctranslate2(self, workload: str, *arguments: Any) -> Command:
         script = _HERE / "with_ctranslate2.py"

@@ -68,6 +68,17 @@ def short(model_dir: str, precision: str) -> None:
     workloads.Turns().repeat(lambda: model.generate(workloads.SHORT_TEXT))
 
 
+def prompts(model_dir: str, precision: str) -> None:
+    model = MtfModel(
+        model_dir,
+        sequence_length=workloads.PROMPT_LENGTHS,
+        **_options(precision),
+        extra_gin_bindings=[workloads.NEVER_END],
+    )
+    texts = workloads.prompts()
+    workloads.Turns().repeat(lambda: [text.strip() for text in model.generate(texts)])
+
+
 def _options(precision: str) -> dict[str, str]:
     return {"quantize" if precision == "int8" else "precision": precision}
 
@@ -118,5 +129,5 @@ if __name__ == "__main__":
     # Release 0.1.0 has no such function, and tunes the allocator without being asked.
     if hasattr(mtf_model, "tune_process"):
         mtf_model.tune_process()
-    jobs = {job.__name__: job for job in (train, decode, short, products, compiling)}
+    jobs = {job.__name__: job for job in (train, decode, short, prompts, products, compiling)}
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -42,12 +42,12 @@ def short(folder: str, precision: str) -> None:
     workloads.Turns().repeat(lambda: translator.translate([workloads.SHORT_TEXT], beam_size=1)[0])
 
 
-def translate(folder: str, precision: str, source: str, output: str) -> None:
+def translate(folder: str, precision: str, beams: str, source: str, output: str) -> None:
     """Gives each core batches of its own, which is far quicker than sharing each among them."""
     workers = 1 if ctranslate2.get_cuda_device_count() else workloads.cores()
     lines = Translator(folder, precision, workers).translate(
         pathlib.Path(source).read_text(encoding="utf-8").splitlines(),
-        beam_size=workloads.BEAMS,
+        beam_size=int(beams),
         length_penalty=workloads.ALPHA,
         max_batch_size=32,
         max_decoding_length=workloads.TRANSLATION_LIMIT,

@@ -87,7 +87,24 @@ def predict(name: str, file: str) -> None:
     print(tokenizer.decode(ids, skip_special_tokens=True))
 
 
+def prompts(name: str) -> None:
+    """Continues prompts that follow the start token, as ours do."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    texts, count = (
+        [tokenizer.bos_token + text for text in workloads.prompts()],
+        workloads.PROMPT_LENGTHS["targets"],
+    )
+
+    def work() -> list[str]:
+        inputs = tokenizer(texts, return_tensors="pt")
+        ids = model.generate(**inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False)
+        return [text.strip() for text in tokenizer.batch_decode(ids[:, -count:])]
+
+    workloads.Turns().repeat(work)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(workloads.cores())
-    jobs = {job.__name__: job for job in (train, finetune, first_step, predict)}
+    jobs = {job.__name__: job for job in (train, finetune, first_step, predict, prompts)}
     jobs[sys.argv[1]](*sys.argv[2:])

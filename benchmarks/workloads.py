@@ -8,6 +8,7 @@ This file must also run on the original's Python 3.10.
 import json
 import os
 import pathlib
+import re
 import resource
 import shutil
 import sys
@@ -24,6 +25,7 @@ SHORT_TEXT, SHORT_LENGTHS = (
     "translate English to German: The house is small.",
     {"inputs": 16, "targets": 16},
 )
+PROMPTS, PROMPT_LENGTHS = 16, {"inputs": 256, "targets": 64}
 LEARNING_RATE = 0.001
 # How the line begins in which a command reports its first step.
 FIRST_STEP = "Training step 1/"
@@ -49,6 +51,13 @@ def train_batch() -> dict[str, np.ndarray]:
 
 def decode_batch() -> np.ndarray:
     return random_ids(DECODE_ROWS, DECODE_LENGTHS["inputs"])
+
+
+def prompts() -> list[str]:
+    """Returns texts in which each word is one of GPT-2's tokens."""
+    words = re.findall(r"\w+", "the old red dog sees a small cat and finds new roads near rivers")
+    chosen = np.random.default_rng(0).choice(words, (PROMPTS, PROMPT_LENGTHS["inputs"]))
+    return [" ".join(row) for row in chosen]
 
 
 class Turns:

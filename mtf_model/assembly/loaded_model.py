@@ -7,6 +7,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from mtf_model.runtime.machine import runtime_for
 from mtf_model.system.notices import log
 
 Outputs = Mapping[str, np.ndarray]
+_Kept = TypeVar("_Kept")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,8 @@ class ProgramCache:
 
     def __init__(self, model_dir: str, announce: bool = True) -> None:
         self._model_dir = model_dir
-        self._announce = announce
+        self._announce, self._has_announced = announce, False
+        self._kept: tuple[Hashable, object] | None = None
         self._lock = threading.RLock()
         self._runtime: tuple[Hashable, Runtime] | None = None
         self._programs: collections.OrderedDict[object, tuple[Variables, CompiledProgram]]
@@ -79,10 +82,7 @@ class ProgramCache:
         if key not in self._programs:
             built = outline(job.program, signature)
             fitted(built.variables, weights, job.seed)  # Refuses a mismatch before compiling.
-            if self._announce and not self._programs:
-                spec.announce()
-                for sentence in spec.configuration.unused_overrides():
-                    log.warning(sentence)
+            self.announce(spec)
             while len(self._programs) >= runtime.max_programs:
                 self._programs.popitem(last=False)[1][1].close()
             self._programs[key] = (built.variables, runtime.compile(built))
@@ -91,9 +91,26 @@ class ProgramCache:
         weights = fitted(variables, weights, job.seed)
         return functools.partial(program, weights, job.batch, job.number, job.seed)
 
+    def announce(self, spec: ModelSpec) -> None:
+        """Says what is about to run, the first time. A graph must have been built by now."""
+        if self._announce and not self._has_announced:
+            self._has_announced = True
+            spec.announce()
+            for sentence in spec.configuration.unused_overrides():
+                log.warning(sentence)
+
+    def kept(self, spec: ModelSpec, key: Hashable, make: Callable[[Runtime], _Kept]) -> _Kept:
+        """Returns what `make` last made of the runtime, if that was for the same key."""
+        with self._lock:
+            runtime = self._runtime_for(spec)
+            if self._kept is None or self._kept[0] != key:
+                self._kept = (key, make(runtime))
+            return cast(_Kept, self._kept[1])
+
     def close(self) -> None:
         """Frees the devices of all programs and weights."""
         with self._lock:
+            self._kept, self._has_announced = None, False
             while self._programs:
                 self._programs.popitem()[1][1].close()
             self._runtime = None

@@ -121,7 +121,7 @@ def outline(program: Program, signature: Signature) -> Outline:
         try:
             # One thread at a time can have bindings active.
             with program.network.bindings.active(), building_quickly(), control_flow_version(2):
-                built = assemble(program, mtf.Mesh(graph, "mesh"), features)
+                built = assemble(program, mtf.Mesh(graph, "mesh"), features, signature)
         except UsageError:
             raise
         except (

@@ -58,11 +58,15 @@ class Staging:
 
 @dataclasses.dataclass(frozen=True)
 class Built:
-    """A program's results: `mtf.Tensor`s by name, and the `mtf.Operation`s that assign."""
+    """A program's results: `mtf.Tensor`s by name, and the `mtf.Operation`s that assign.
+
+    `assemble` fills in `signature`, which is that of the outputs as the program made them.
+    """
 
     outputs: Mapping[str, Any]
     updates: Sequence[Any] = ()
     staging: Staging | None = None
+    signature: Signature = dataclasses.field(default_factory=dict)
 
 
 class Model(Protocol):
@@ -114,23 +118,27 @@ def packed_signature(lengths: Mapping[str, int], rows: int, members: int | None)
     return {name: FeatureSpec((*leading, ("length", lengths[side]))) for name, side in names}
 
 
-def assemble(program: Program, mesh: Any, features: Mapping[str, Any]) -> Built:
+def assemble(
+    program: Program, mesh: Any, features: Mapping[str, Any], signature: Signature | None = None
+) -> Built:
     """Builds a program on an `mtf.Mesh`, ready to be lowered.
 
     Args:
         program: What to build.
         mesh: An `mtf.Mesh` on a new `mtf.Graph`.
         features: `tf.Tensor`s of known shapes, whole rather than sliced.
+        signature: Their dimensions, if those are not what `signature_of` would say.
     """
     imported = {
         name: mtf.import_fully_replicated(mesh, features[name], _shape(spec), name=name)
-        for name, spec in signature_of(features).items()
+        for name, spec in (signature or signature_of(features)).items()
     }
     with program.network.bindings.active(), transformer_hooks.finite_masks():
         built = program.build(imported)
     # Only a tensor that no mesh axis splits can leave a TPU.
     outputs = {name: mtf.anonymize(tensor) for name, tensor in built.outputs.items()}
-    return dataclasses.replace(built, outputs=outputs)
+    made = {name: FeatureSpec(dimensions_of(t), t.dtype.name) for name, t in built.outputs.items()}
+    return dataclasses.replace(built, outputs=outputs, signature=made)
 
 
 def _shape(spec: FeatureSpec) -> Any:

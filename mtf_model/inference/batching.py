@@ -8,6 +8,7 @@ import numpy as np
 
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.data.packing import padded_batch
+from mtf_model.plan.plan import Plan
 from mtf_model.vocabulary.tokenizing import Tokens
 
 # Unless there is just one example, batches have this many rows, or 4, 16, ... times as many,
@@ -20,6 +21,8 @@ _MANY, _SHORTEST_ROW_OF_MANY = 1000, 16
 WORTH_A_SHAPE = 10_000
 # On a CPU, fewer sequences than this slow the products, and more wait longer for the last to end.
 _SEQUENCES_OF_MANY = 32
+# The engine waits for no row, and so it can have more. Beams share their keys, and have twice this.
+_SEQUENCES_OF_A_LANE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +95,10 @@ def most_rows(spec: ModelSpec, count: int, beams: int = 1) -> int:
     plan = spec.plan
     if count == 1:
         return plan.mesh.replicas
-    # A batch size that the directory remembers was chosen for training, perhaps on a whole pod.
-    is_remembered = "batch_size" in spec.configuration.remembered
-    is_given = spec.settings.batch_size is not None and not is_remembered
+    is_given = is_batch_size_given(spec)
     if count >= _MANY and not is_given and plan.platform == "cpu" and plan.mesh.size == 1:
         return max(1, _SEQUENCES_OF_MANY // beams)
-    few = _FEW_ROWS + -_FEW_ROWS % plan.mesh.replicas
+    few = few_rows(plan)
     if spec.settings.batch_size is None:
         return few
     most = plan.batch_size if is_given else min(plan.batch_size, 4 * few)
@@ -105,3 +106,22 @@ def most_rows(spec: ModelSpec, count: int, beams: int = 1) -> int:
     while rows < count:
         rows *= 4
     return min(rows, most)
+
+
+def most_slots(spec: ModelSpec, beams: int) -> int:
+    """Returns the most inputs that one of the engine's lanes decodes at once."""
+    if is_batch_size_given(spec):
+        return spec.plan.batch_size
+    sequences = _SEQUENCES_OF_A_LANE * min(beams, 2)
+    return spec.plan.mesh.replicas * max(1, sequences // beams)
+
+
+def is_batch_size_given(spec: ModelSpec) -> bool:
+    """A batch size that the directory remembers was chosen for training, perhaps on a whole pod."""
+    is_remembered = "batch_size" in spec.configuration.remembered
+    return spec.settings.batch_size is not None and not is_remembered
+
+
+def few_rows(plan: Plan) -> int:
+    """Returns the size of the smallest batch of several examples."""
+    return _FEW_ROWS + -_FEW_ROWS % plan.mesh.replicas

@@ -11,7 +11,7 @@ import numpy as np
 from mtf_model.assembly.loaded_model import Job, LoadedModel
 from mtf_model.graph.decoding.beam import length_penalty
 from mtf_model.graph.decoding.decode import UserPrediction
-from mtf_model.inference import batching, scoring
+from mtf_model.inference import batching, engine, scoring
 from mtf_model.inference.decoding import Decoding
 from mtf_model.inference.failures import explaining_memory
 from mtf_model.system.notices import counted, log
@@ -108,6 +108,27 @@ def hypotheses(
 def _outputs(
     model: LoadedModel, examples: Sequence[Tokens], decoding: Decoding
 ) -> list[list[_Output]]:
+    """Returns each example's best outputs, from the engine if it can drive the model."""
+    spec = model.spec
+    if engine.why_no_engine(model):
+        results = _from_the_graph(model, examples, decoding)
+        unended = sum(not best.is_ended for best, *_ in results)
+    else:
+        requests = [engine.Request(e["inputs"], decoding, (n,)) for n, e in enumerate(examples)]
+        found = engine.run_all(model, requests)
+        results = [[_Output(_through_the_end(np.array(o.ids)), o.score) for o in f] for f in found]
+        unended = sum(best.finish == "length" for best, *_ in found)
+    if unended and spec.network.model_type != "aligned" and not spec.settings.predict_fn:
+        log.warning(
+            f"{unended:,} of {counted(len(examples), 'output')} hit the limit of {decoding.limit} "
+            "tokens before ending. Raise sequence_length's targets to let them go on."
+        )
+    return results
+
+
+def _from_the_graph(
+    model: LoadedModel, examples: Sequence[Tokens], decoding: Decoding
+) -> list[list[_Output]]:
     """Decodes with a short cache first, and again with a longer one only what did not end in it.
 
     Every step costs time in proportion to the cache's length. A later pass repeats the first
@@ -144,13 +165,6 @@ def _outputs(
                     if is_settled or steps == decoding.limit:
                         results[place] = found
                 progress.update(len(results))
-
-    unended = sum(not best.is_ended for best, *_ in results.values())
-    if unended and spec.network.model_type != "aligned" and not spec.settings.predict_fn:
-        log.warning(
-            f"{unended:,} of {counted(len(examples), 'output')} hit the limit of {decoding.limit} "
-            "tokens before ending. Raise sequence_length's targets to let them go on."
-        )
     return [results[place] for place in range(len(examples))]
 
 

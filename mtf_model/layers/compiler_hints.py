@@ -60,3 +60,20 @@ class Written(Marker):
         (length,) = (cache.shape - new.shape).dims
         self.axis = cache.shape.dims.index(length)
         super().__init__([cache, old, mtf.transpose(new, cache.shape - length), position])
+
+
+class Scattered(Marker):
+    """Writes to a cache at other places in each row, in a way that XLA can do in place.
+
+    `places`, [batch, count], are different indices along the cache's dimension `along`. One past
+    its end writes nothing. `new` has the cache's dimensions, with `count` for `along`.
+    """
+
+    def __init__(self, old: Any, new: Any, places: Any, along: Any) -> None:
+        count = places.shape.dims[-1]
+        self.axis = old.shape.dims.index(along)
+        new = mtf.broadcast(new, mtf.replace_dimensions(old.shape, along, count))
+        chosen = mtf.one_hot(places, along, dtype=old.dtype)
+        kept = old * (1 - mtf.reduce_sum(chosen, reduced_dim=count))
+        super().__init__([kept + mtf.einsum([new, chosen], old.shape), old, new, places])
+        self.result = self.outputs[0]

@@ -268,6 +268,16 @@ def markers_and_messages(d):
     return [*d.with_gradients(away, split, *passed, summary, mtf.Print(x, [], "")), cache]
 
 
+@case(draws=3)
+def scattered(d):
+    rows, along, count = d.dims[0], d.dim("cell", 3, 6), mtf.Dimension("count", 2)
+    old = d.tensor([rows, *d.mixed([along, d.dims[1]])])
+    # The second place of a row is sometimes past the end.
+    places = d.integers([rows], 0, along.size) + mtf.range(d.mesh, count, tf.int32)
+    new = d.tensor(d.mixed([rows, count, d.dims[1]]))
+    return [compiler_hints.Scattered(old, new, mtf.transpose(places, [rows, count]), along).result]
+
+
 @case(draws=3, dtypes=("float32", "bfloat16"))
 def fused_norm_and_take(d):
     x = d.tensor(d.mixed([*d.dims[:2], d.dim("channels", 4, 8)]))

@@ -18,7 +18,7 @@ from mtf_model.graph.program import Built
 from mtf_model.layers.kernels import elementwise
 
 # Beam search marks an empty place with about -INF; no real hypothesis scores near it.
-_NO_HYPOTHESIS = -mtf.beam_search.INF / 2
+NO_HYPOTHESIS = -mtf.beam_search.INF / 2
 
 
 def length_penalty(length: Any, alpha: float) -> Any:
@@ -28,6 +28,20 @@ def length_penalty(length: Any, alpha: float) -> Any:
 
 def _length_penalty(_: Any, alpha: float, length: Any) -> Any:
     return length_penalty(length, alpha)
+
+
+def check_beams(network: Network, beam_size: int, has_full_attention: bool) -> None:
+    """Refuses a beam search that the model cannot do."""
+    if network.model_type == "aligned" or has_full_attention:
+        raise UsageError(
+            f"beam_size={beam_size} needs a model that reads strictly left to right, and "
+            "aligned models and those with input_full_attention do not. Use beam_size=1."
+        )
+    if beam_size >= network.output_vocab_size:
+        raise UsageError(
+            f"beam_size={beam_size} must be below the vocabulary's size, "
+            f"{network.output_vocab_size}, or the first step cannot fill the beams."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +71,7 @@ class BeamSearch:
     def build(self, features: Features) -> Built:
         model = self.network.build()
         inputs = features["inputs"]
-        if self.network.model_type == "aligned" or decoder_of(model).input_full_attention:
-            raise UsageError(
-                f"beam_size={self.beam_size} needs a model that reads strictly left to right, and "
-                "aligned models and those with input_full_attention do not. Use beam_size=1."
-            )
-        if self.beam_size >= self.network.output_vocab_size:
-            raise UsageError(
-                f"beam_size={self.beam_size} must be below the vocabulary's size, "
-                f"{self.network.output_vocab_size}, or the first step cannot fill the beams."
-            )
+        check_beams(self.network, self.beam_size, decoder_of(model).input_full_attention)
         outputs: dict[str, Any] = {}
         cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
         search = functools.partial(self._search, outputs, cache)
@@ -147,7 +152,7 @@ class BeamSearch:
             live_log_probs=live_log_probs,
             finished_ids=finished_ids,
             finished_scores=finished_scores,
-            finished_found=mtf.to_int32(mtf.greater(finished_scores, _NO_HYPOTHESIS)),
+            finished_found=mtf.to_int32(mtf.greater(finished_scores, NO_HYPOTHESIS)),
             settled=mtf.to_int32(self._settled(*state)),
         )
         return result

@@ -66,8 +66,8 @@ class AttentionCache:
         kind = transformer_parts.plain_attention_kind(context, k, v)
         memory, wanted = memory_length_dim, q.shape - key_dim + value_dim
         if kind and context.mode == "first_part":
-            laid_out = [_ending_in(k, key_dim.name, _MEMORY, _BEAM)]
-            laid_out += [_ending_in(v, _MEMORY, _BEAM, value_dim.name)]
+            laid_out = [ending_in(k, key_dim.name, _MEMORY, _BEAM)]
+            laid_out += [ending_in(v, _MEMORY, _BEAM, value_dim.name)]
             if kind == "self":
                 self.places += range(len(context.new_states))[-2:]
                 context.new_states[-2:] = laid_out
@@ -113,7 +113,7 @@ class AttentionCache:
             context.cache["ancestors"] = attention.visibility_mask_to_attention_bias(
                 visible, bias.dtype
             )
-        bias = _ending_in(bias + context.cache["ancestors"], _BEAM, _MEMORY, _SLOT)
+        bias = ending_in(bias + context.cache["ancestors"], _BEAM, _MEMORY, _SLOT)
         k, v = (mtf.replace_dimensions(x, [memory, beam], joined) for x in (k, v))
         return k, v, mtf.replace_dimensions(bias, [memory, slot], joined), joined
 
@@ -130,7 +130,7 @@ class AttentionCache:
         return states
 
 
-def _ending_in(x: Any, *names: str) -> Any:
+def ending_in(x: Any, *names: str) -> Any:
     """Moves those of the named dimensions that a tensor has to its end, in this order."""
     last = [dimension for name in names for dimension in x.shape.dims if dimension.name == name]
     return mtf.transpose(x, [*(x.shape - last), *last])

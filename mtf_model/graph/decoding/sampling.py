@@ -48,10 +48,15 @@ def _choose(
 ) -> Any:
     weights, size = xp.softmax(logits), xp.shape(logits)[-1]
     if top_k is not None and top_k < size:
-        weights = _at_least(xp, weights, xp.largest(weights, top_k)[..., -1:])
+        weights = at_least(xp, weights, xp.largest(weights, top_k)[..., -1:])
     if uses_top_p:
-        weights = _at_least(xp, weights, _nucleus_floor(xp, weights, top_p[..., None]))
-    cumulative = xp.cumsum(weights, -1)
+        weights = at_least(xp, weights, nucleus_floor(xp, weights, top_p[..., None]))
+    return drawn(xp, weights, draws)
+
+
+def drawn(xp: Any, weights: Any, draws: Any) -> Any:
+    """Returns the first id at which the running sum of weights reaches a draw's share of all."""
+    cumulative, size = xp.cumsum(weights, -1), xp.shape(weights)[-1]
     # Rounding can make a running sum creep over a token of weight 0, so those are ruled out.
     allowed = weights > 0
     total = xp.max(xp.where(allowed, cumulative, 0.0), -1, keepdims=True)
@@ -59,11 +64,11 @@ def _choose(
     return xp.min(xp.where(reached, xp.arange(size), size - 1), -1)
 
 
-def _at_least(xp: Any, weights: Any, floor: Any) -> Any:
+def at_least(xp: Any, weights: Any, floor: Any) -> Any:
     return xp.where(weights >= floor, weights, 0.0)
 
 
-def _nucleus_floor(xp: Any, weights: Any, top_p: Any) -> Any:
+def nucleus_floor(xp: Any, weights: Any, top_p: Any) -> Any:
     """Returns the largest weight such that those at or above it hold `top_p` of the total.
 
     Positive floats sort as their bit patterns do, so the answer is found exactly, a bit at a
@@ -73,6 +78,6 @@ def _nucleus_floor(xp: Any, weights: Any, top_p: Any) -> Any:
     floor = xp.zeros(xp.shape(needed), "int32")
     for bit in reversed(range(_BITS_OF_A_PROBABILITY)):
         raised = floor + (1 << bit)
-        kept = _at_least(xp, weights, xp.bitcast(raised, "float32"))
+        kept = at_least(xp, weights, xp.bitcast(raised, "float32"))
         floor = xp.where(xp.sum(kept, -1, keepdims=True) >= needed, raised, floor)
     return xp.bitcast(floor, "float32")

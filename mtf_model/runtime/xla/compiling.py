@@ -1,6 +1,6 @@
 """Compiles a program for a placement. Its devices may be real or simulated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +35,7 @@ def compile_training(
     """Compiles `(buffers, batch, step, seed) -> (buffers, outputs)`, which reuses the buffers."""
     with waiting("Compiling the train step"):
         lowered, stacks = lower_training(outline, placement.without_devices(), settings)
-        arguments = _arguments(lowered, placement)
+        arguments = abstract_arguments(lowered, placement)
 
         def train_step(*arguments: Any) -> Any:
             return lowered.call(*arguments)
@@ -51,11 +51,16 @@ def compile_inference(
     outline: Outline, placement: Placement, quantize: str | None = None
 ) -> tuple[jax.stages.Compiled, Forms]:
     """Compiles `(weights, batch, step, seed) -> outputs`, and returns what `weights` must hold."""
-    sizes = (f"{name} {' x '.join(map(str, s.shape))}" for name, s in outline.signature.items())
-    with waiting(f"Compiling the model for {', '.join(sizes)}"):
+    with waiting(f"Compiling the model for {sizes_of(outline)}"):
         lowered, forms = lower_inference(outline, placement.without_devices(), quantize)
         jitted = jax.jit(lowered.call, out_shardings=placement.everywhere, keep_unused=True)
-        return cache.compiled(jitted.lower(*_arguments(lowered, placement))), forms
+        return cache.compiled(jitted.lower(*abstract_arguments(lowered, placement))), forms
+
+
+def sizes_of(outline: Outline, left_out: Collection[str] = ()) -> str:
+    """Describes a program's features, as in "inputs 16 x 64"."""
+    shapes = {name: s.shape for name, s in outline.signature.items() if name not in left_out}
+    return ", ".join(f"{name} {' x '.join(map(str, shape))}" for name, shape in shapes.items())
 
 
 def compile_pieces(
@@ -86,7 +91,7 @@ def _compile_piece(outline: Outline, piece: Piece, placement: Placement) -> jax.
             tensor.shape.to_integer_list, tensor.dtype.name, sharding=sharding
         )
 
-    read, *others = _arguments(lowered, placement)
+    read, *others = abstract_arguments(lowered, placement)
     assigned = {name: read.pop(name) for name in piece.assigned}
     gives, sums = ({n: abstract(t) for n, t in g.items()} for g in (piece.gives, piece.adds))
     results = (*_shardings(((assigned, sums), gives)), placement.everywhere)
@@ -94,7 +99,7 @@ def _compile_piece(outline: Outline, piece: Piece, placement: Placement) -> jax.
     return cache.compiled(jitted.lower((assigned, sums), read, *others))
 
 
-def _arguments(lowered: jax.export.Exported, placement: Placement) -> tuple[Any, ...]:
+def abstract_arguments(lowered: jax.export.Exported, placement: Placement) -> tuple[Any, ...]:
     """Returns the shapes of a program's arguments, with its shardings on these devices."""
     pairs = zip(lowered.in_avals, lowered.in_shardings_jax(placement.everywhere.mesh), strict=True)
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x, sharding in pairs]

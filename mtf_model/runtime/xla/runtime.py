@@ -19,6 +19,7 @@ from mtf_model.runtime.interface import CompiledProgram, Training
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
 from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
+from mtf_model.runtime.xla.resident import Resident
 from mtf_model.runtime.xla.steps import take_steps
 from mtf_model.runtime.xla.weight_forms import Form, Forms
 from mtf_model.runtime.xla.whole_step import WholeStep
@@ -61,6 +62,10 @@ class XlaRuntime:
             outline, self._placement, self._settings.quantize
         )
         return _CompiledProgram(compiled, forms, self._loaded)
+
+    def resident(self) -> Resident:
+        """Returns the means to run programs whose state stays on the devices between calls."""
+        return Resident(self._placement, self._settings.quantize, self._loaded.get)
 
 
 class _LoadedWeights:

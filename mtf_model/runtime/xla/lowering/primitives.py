@@ -191,6 +191,16 @@ def write_in_place(_: Call, axis: int, old: Any, new: Any, position: Any) -> Any
     )
 
 
+def scatter_in_place(_: Call, axis: int, old: Any, new: Any, places: Any) -> Any:
+    # With the axes before `axis` as batch axes, XLA need not transpose the cache.
+    before = tuple(range(axis))
+    numbers = lax.ScatterDimensionNumbers(
+        tuple(range(axis + 1, old.ndim)), (axis,), (axis,), before, before
+    )
+    indices = lax.broadcast_in_dim(places, (*new.shape[: axis + 1], 1), (0, axis))
+    return lax.scatter(old, indices, new, numbers, mode="drop")
+
+
 def zeros(of: Type) -> Any:
     return lax.full(of.shape, 0, of.dtype)
 

@@ -218,9 +218,9 @@ def _resplit(translation: Translation, operation: Any) -> Values:
     return translation.add(primitives.resplit, (layouts,), operation.inputs, operation.outputs)
 
 
-def _written(translation: Translation, operation: Any) -> Values:
+def _written(write: Callable[..., Any], translation: Translation, operation: Any) -> Values:
     (_, *parts), cache = operation.inputs, operation.outputs[:1]
-    written = translation.add(primitives.write_in_place, (operation.axis,), parts, cache)
+    written = translation.add(write, (operation.axis,), parts, cache)
     return [*written, *(translation.values[x] for x in parts)]
 
 
@@ -270,9 +270,10 @@ RULES: Mapping[type, Rule] = {
     compiler_hints.Barrier: _calling(primitives.barrier),
     compiler_hints.Marker: _passing_through,
     compiler_hints.Resplit: _resplit,
+    compiler_hints.Scattered: functools.partial(_written, primitives.scatter_in_place),
     compiler_hints.ToDevice: functools.partial(_move, False),
     compiler_hints.ToHost: functools.partial(_move, True),
-    compiler_hints.Written: _written,
+    compiler_hints.Written: functools.partial(_written, primitives.write_in_place),
     mesh_graph.FixedLoop: loops.fixed_loop,
 }
 

@@ -23,7 +23,12 @@ def top_k(translation: Translation, operation: Any) -> Sequence[Value]:
 def _top_k(call: Call, among: Any, on_one_cpu: bool, x: Any) -> Any:
     *rows, (_, k) = call.outputs[0].dims
     x = primitives.aligned(x, call.inputs[0].dims, (*rows, among))
-    blocks, rest = divmod(among.size, _BLOCK)
+    return largest(x, k, on_one_cpu)
+
+
+def largest(x: Any, k: int, on_one_cpu: bool) -> tuple[Any, Any]:
+    """Returns the k largest values along the last axis, in falling order, and their indices."""
+    blocks, rest = divmod(x.shape[-1], _BLOCK)
     if on_one_cpu and not rest and blocks >= _FEWEST_BLOCKS_FOR_EACH * k:
         return _by_blocks(x, k)
     if k == 1:
@@ -41,6 +46,6 @@ def _by_blocks(x: Any, k: int) -> tuple[Any, Any]:
     # The blocks are sorted by index, so that a tie goes to the first value, as in a plain top-k.
     chosen = -lax.top_k(-lax.top_k(jnp.max(blocks, -1), k)[1], k)[0]
     candidates = jnp.take_along_axis(blocks, chosen[..., None], -2, mode="clip")
-    largest, places = lax.top_k(candidates.reshape(*rows, -1), k)
+    values, places = lax.top_k(candidates.reshape(*rows, -1), k)
     starts = jnp.take_along_axis(chosen, places // _BLOCK, -1, mode="clip") * _BLOCK
-    return largest, starts + places % _BLOCK
+    return values, starts + places % _BLOCK

@@ -1,0 +1,83 @@
+"""Chooses the shapes that the engine runs in. Each is compiled apart, and padding costs time.
+
+A new shape is compiled only once running in looser ones has wasted as much time as compiling
+takes. Times are estimated from sizes and never measured, so that all hosts choose alike.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+SECONDS_TO_COMPILE = 1.0
+_MOST_COMPILED = 24
+_SHORTEST = 16
+
+_Shape = TypeVar("_Shape", bound=Hashable)
+_Compiled = TypeVar("_Compiled")
+
+
+class PrefillShape(NamedTuple):
+    rows: int
+    length: int
+
+
+class StepShape(NamedTuple):
+    """`memory` is the length of the encoder's keys, and `cells` that of the decoder's KV cache."""
+
+    slots: int
+    memory: int
+    cells: int
+
+    def holds(self, other: "StepShape") -> bool:
+        return self[0] >= other[0] and self[1] >= other[1] and self[2] >= other[2]
+
+
+def padded(length: int, most: int | None = None) -> int:
+    """Rounds a length up to one of 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640..."""
+    octave = 1 << max(0, (length - 1).bit_length() - 1)
+    step = max(_SHORTEST, octave // (2 if length <= 256 else 4))
+    length = max(step, length + -length % step)
+    return length if most is None else min(length, most)
+
+
+def grown(first: int, factor: int, count: int, most: int) -> int:
+    """Multiplies `first` by `factor` until it reaches `count`, or else `most`."""
+    while first < count:
+        first *= factor
+    return min(first, most)
+
+
+class Catalog(Generic[_Shape, _Compiled]):
+    """The shapes in which one program has been compiled, and the time lost for want of others."""
+
+    def __init__(self, compile: Callable[[_Shape], _Compiled]) -> None:
+        self._compile = compile
+        self._compiled: collections.OrderedDict[_Shape, _Compiled] = collections.OrderedDict()
+        self._losses: dict[_Shape, float] = collections.defaultdict(float)
+
+    def choose(self, tight: _Shape, roomy: _Shape, seconds: Callable[[_Shape], float]) -> _Shape:
+        """Returns the shape for one call.
+
+        Args:
+            tight: The quickest shape for this call.
+            roomy: A shape that would serve many calls like it.
+            seconds: Estimates the call's time in a shape, which is infinite if it does not fit.
+        """
+        best = min(self._compiled, key=seconds, default=None)
+        if best is None or (least := seconds(best)) == math.inf:
+            return roomy
+        for shape in dict.fromkeys((tight, roomy)):
+            self._losses[shape] += max(0.0, least - seconds(shape))
+            if self._losses[shape] > SECONDS_TO_COMPILE:
+                self._losses.clear()  # The new shape may save what the others would have.
+                return shape
+        return best
+
+    def get(self, shape: _Shape) -> _Compiled:
+        if shape not in self._compiled:
+            self._compiled[shape] = self._compile(shape)
+            if len(self._compiled) > _MOST_COMPILED:
+                self._compiled.popitem(last=False)
+        self._compiled.move_to_end(shape)
+        return self._compiled[shape]

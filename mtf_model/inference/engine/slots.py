@@ -1,0 +1,174 @@
+"""The state of a batch of sequences on the devices, and the work that changes it.
+
+Each method decides at once, and adds what the devices must do to a list that `run` works through.
+So one thread can make all decisions, while others wait for the devices.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mtf_model.assembly.loaded_model import LoadedModel
+from mtf_model.graph.decoding.steps import LOGITS
+from mtf_model.graph.program import Batch
+from mtf_model.inference import batching
+from mtf_model.inference.engine import shapes
+from mtf_model.inference.engine.programs import Compiled, programs_of
+from mtf_model.inference.engine.shapes import PrefillShape, StepShape
+from mtf_model.runtime.xla.resident import Run, State
+
+_TOKENS_OF_A_PREFILL = {"cpu": 1024}
+_TOKENS_OF_AN_ACCELERATORS_PREFILL = 8192
+# Moving to a smaller shape takes as long as reading the state this many times.
+_READS_IN_A_MOVE = 6
+
+# Where an input's first state is, once its prefill has run.
+Prefilled = tuple[State, int]
+
+
+class Slots:
+    """One model's state for the sequences of a lane. `shape` is None until there is any."""
+
+    def __init__(self, model: LoadedModel, most: int, width: int, has_beams: bool) -> None:
+        """There are at most `most` slots. Each has `width` rows, which may be competing beams."""
+        self._model, self.most, self.width, self.has_beams = model, most, width, has_beams
+        self.programs, self.plan = programs_of(model), model.spec.plan
+        self.shape: StepShape | None = None
+        self._state: State = {}
+        self._work: list[Callable[[], None]] = []
+        self._wasted = 0.0
+        self._bound = functools.lru_cache(4)(self._bind)
+
+    def run(self) -> None:
+        work, self._work = self._work, []
+        for each in work:
+            each()
+
+    def then(self, work: Callable[[Any], None]) -> None:
+        """Adds work on the last step's logits."""
+        self._work.append(lambda: work(self._state[LOGITS]))
+
+    def prefill(self, inputs: Sequence[np.ndarray]) -> list[Prefilled]:
+        """Reads as many of the first inputs as suit one call."""
+        programs, replicas = self.programs, self.plan.mesh.replicas
+        count = longest = 0
+        for ids in inputs:
+            if count >= self.prefill_rows(max(longest, len(ids))):
+                break
+            count, longest = count + 1, max(longest, len(ids))
+        longest += programs.spare
+
+        def seconds(shape: PrefillShape) -> float:
+            calls = count / min(count, shape.rows) if shape.length >= longest else math.inf
+            return calls * programs.call_seconds(shape.rows * shape.length)
+
+        def shape_for(length: int, first_rows: int) -> PrefillShape:
+            rows = shapes.grown(first_rows, 4, count, self.prefill_rows(length))
+            return PrefillShape(rows if count > replicas else replicas, length)
+
+        tight = shape_for(shapes.padded(longest, self.longest_prefill), replicas)
+        roomy = shape_for(batching.rounded_up(longest, self.longest_prefill), 16 * replicas)
+        with programs.lock:
+            shape = programs.prefills.choose(tight, roomy, seconds)
+            run = self._bound(programs.prefills.get(shape))
+        self._model.programs.announce(self._model.spec)
+        batch = np.zeros(shape, np.int32)
+        for row, ids in zip(batch, inputs[:count], strict=False):
+            row[: len(ids)] = ids
+        state: State = {}
+        self._work.append(lambda: state.update(run({}, {"inputs": batch})))
+        return [(state, row) for row in range(min(count, shape.rows))]
+
+    @property
+    def longest_prefill(self) -> int:
+        programs, longest = self.programs, self.plan.lengths.inputs
+        if not programs.continues_prompts:
+            return longest
+        return shapes.padded(longest + programs.spare, programs.positions)
+
+    def prefill_rows(self, length: int) -> int:
+        """Returns the most inputs of a length that are read together."""
+        replicas = self.plan.mesh.replicas
+        tokens = _TOKENS_OF_A_PREFILL.get(self.plan.platform, _TOKENS_OF_AN_ACCELERATORS_PREFILL)
+        return min(self.most, replicas * max(1, tokens // shapes.padded(length)))
+
+    def fit(self, needed: StepShape, hoped_cells: int, kept: Sequence[int]) -> Sequence[int]:
+        """Chooses the shape of the next step, and returns the slots that those `kept` move to."""
+        programs, width = self.programs, self.width
+
+        def seconds(shape: StepShape) -> float:
+            return programs.step_seconds(width, shape) if shape.holds(needed) else math.inf
+
+        tight, roomy = self.step_shapes(needed, hoped_cells)
+        with programs.lock:
+            shape = programs.steps(width, self.has_beams).choose(tight, roomy, seconds)
+        old = self.shape
+        if old is not None and old.holds(needed):
+            loss = seconds(old) - seconds(shape)
+            self._wasted = self._wasted + loss if loss > 0 else 0.0
+            if self._wasted <= _READS_IN_A_MOVE * programs.reading_seconds(shape):
+                return kept
+        moved = kept if old and old.slots == shape.slots else range(len(kept))
+        self.shape, self._wasted = shape, 0.0
+        signature = programs.state_signature(width, shape)
+
+        def move() -> None:
+            resident, state = programs.resident, self._state
+            for name, spec in signature.items():
+                if name not in state or state[name].shape != spec.shape:
+                    new = resident.zeros({name: spec})
+                    if kept and name != LOGITS:
+                        new = resident.copy_rows(new, state, kept, moved)
+                    state.update(new)
+
+        self._work.append(move)
+        return moved
+
+    def step_shapes(self, needed: StepShape, hoped_cells: int) -> tuple[StepShape, StepShape]:
+        """Returns the tightest shape for some sequences, and one that they could stay in."""
+        replicas, longest = self.plan.mesh.replicas, self.plan.lengths.inputs
+        most_cells = None if self.has_beams else self.programs.positions
+        tight = StepShape(
+            shapes.grown(replicas, 2, needed.slots, self.most),
+            shapes.padded(needed.memory, longest),
+            shapes.padded(needed.cells, most_cells),
+        )
+        few = batching.few_rows(self.plan) if needed.slots > replicas else replicas
+        roomy = StepShape(
+            shapes.grown(few, 2, needed.slots, self.most),
+            batching.rounded_up(needed.memory, longest),
+            shapes.padded(max(needed.cells, hoped_cells), most_cells),
+        )
+        if self.programs.continues_prompts:
+            return tight._replace(memory=0), roomy._replace(memory=0)
+        return tight, roomy
+
+    def enter(self, entering: Mapping[int, Prefilled]) -> None:
+        """Replaces what some slots hold by the first state of new inputs."""
+        by_prefill: dict[int, tuple[State, list[int], list[int]]] = {}
+        for slot, (source, row) in entering.items():
+            _, rows, slots = by_prefill.setdefault(id(source), (source, [], []))
+            rows.append(row)
+            slots.append(slot)
+
+        def copy() -> None:
+            for each in by_prefill.values():
+                self._state = self.programs.resident.copy_rows(self._state, *each)
+
+        self._work.append(copy)
+
+    def step(self, fed: Batch) -> None:
+        assert self.shape is not None
+        with self.programs.lock:
+            run = self._bound(self.programs.steps(self.width, self.has_beams).get(self.shape))
+
+        def take_step() -> None:
+            self._state = run(self._state, fed)
+
+        self._work.append(take_step)
+
+    def _bind(self, compiled: Compiled) -> Run:
+        return compiled(self.programs.fitted(self._model.weights))

@@ -1,0 +1,61 @@
+"""What an engine runs and compiles ahead of its first request, so that no request waits long."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from mtf_model.assembly.loaded_model import LoadedModel
+from mtf_model.inference import batching
+from mtf_model.inference.decoding import choose_decoding
+from mtf_model.inference.engine.requests import Request
+from mtf_model.inference.engine.shapes import PrefillShape, StepShape
+from mtf_model.inference.engine.slots import Slots
+
+_USUAL_LENGTH = 64
+
+
+def beam_sizes(model: LoadedModel) -> list[int]:
+    return sorted({1, choose_decoding(model.spec).beam_size})
+
+
+def trials(model: LoadedModel, width: int, most: int) -> Iterator[list[Request]]:
+    """Yields batches of one-token requests, in each size and with each way to choose a token."""
+    plain = dataclasses.replace(
+        choose_decoding(model.spec),
+        beam_size=width,
+        temperature=0.0,
+        top_k=None,
+        top_p=1.0,
+        limit=1,
+    )
+    ways = itertools.product([1.0] * (width == 1), (None, 2), (1.0, 0.5))
+    sampled = [dataclasses.replace(plain, temperature=t, top_k=k, top_p=p) for t, k, p in ways]
+    slots = Slots(model, most, width, width > 1)
+    for count in _counts(model, most):
+        _compile(slots, count, _USUAL_LENGTH, _USUAL_LENGTH)
+        for decoding in (plain, *sampled):
+            request = Request(np.ones(1, np.int32), decoding, repetition_penalty=2.0, log_probs=1)
+            yield [request] * count
+
+
+def compile_the_largest(model: LoadedModel, width: int, most: int) -> None:
+    """Compiles shapes that hold the longest inputs, and outputs up to the model's limit."""
+    lengths, slots = model.spec.plan.lengths, Slots(model, most, width, width > 1)
+    for count in dict.fromkeys((1, most)):
+        _compile(slots, count, lengths.inputs, lengths.targets)
+
+
+def _counts(model: LoadedModel, most: int) -> list[int]:
+    return sorted({1, min(most, 4), min(most, batching.few_rows(model.spec.plan)), most})
+
+
+def _compile(slots: Slots, count: int, inputs: int, targets: int) -> None:
+    programs, width = slots.programs, slots.width
+    length = min(inputs + programs.spare, slots.longest_prefill)
+    cells = targets * min(width, 2) + inputs * programs.continues_prompts
+    shape, _ = slots.step_shapes(StepShape(count, inputs, cells), cells)
+    with programs.lock:
+        programs.prefills.get(PrefillShape(min(shape.slots, slots.prefill_rows(length)), length))
+        programs.steps(width, width > 1).get(shape)

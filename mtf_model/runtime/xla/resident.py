@@ -1,0 +1,102 @@
+"""Runs programs whose state stays on the devices between calls, and moves that state's rows."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mtf_model.graph.outline import Outline
+from mtf_model.graph.program import Batch, Signature
+from mtf_model.graph.weights import Weights
+from mtf_model.runtime.xla import cache
+from mtf_model.runtime.xla.choosing import Chooser
+from mtf_model.runtime.xla.compiling import abstract_arguments, sizes_of
+from mtf_model.runtime.xla.lowering.programs import lower_inference
+from mtf_model.runtime.xla.placement import Placement, put
+from mtf_model.runtime.xla.weight_forms import Forms
+from mtf_model.system.progress import waiting
+
+State = dict[str, jax.Array]
+# From the state and the other features, to the state with the program's outputs added.
+Run = Callable[[State, Batch], State]
+_Load = Callable[[Weights, Forms, Mapping[str, Any]], Mapping[str, jax.Array]]
+
+
+class Resident:
+    """Compiles such programs, and makes their state. Each array's first dimension is its rows."""
+
+    def __init__(self, placement: Placement, quantize: str | None, load: _Load) -> None:
+        self._placement, self._quantize, self._load = placement, quantize, load
+        self.chooser = Chooser(placement)
+
+    def compile(self, outline: Outline, state: Collection[str] = ()) -> Callable[[Weights], Run]:
+        """Compiles a program. An output reuses the buffer of the `state` that has its name."""
+        placement, outputs = self._placement, outline.built.signature
+        with waiting(f"Compiling the model for {sizes_of(outline, state)}"):
+            lowered, forms = lower_inference(outline, placement.without_devices(), self._quantize)
+            weights, features, *_ = abstract_arguments(lowered, placement)
+            changed = {name: features.pop(name) for name in state if name in outputs}
+            read = {name: features.pop(name) for name in state if name not in outputs}
+
+            def program(weights: Any, changed: Any, read: Any, fed: Any) -> Any:
+                return lowered.call(weights, {**changed, **read, **fed}, np.int32(0), np.int32(0))
+
+            results = {name: placement.of_feature(s.dimensions) for name, s in outputs.items()}
+            jitted = jax.jit(program, out_shardings=results, donate_argnums=1, keep_unused=True)
+            compiled = cache.compiled(jitted.lower(weights, changed, read, features))
+        shardings = {name: array.sharding for name, array in weights.items()}
+
+        def run(weights: Any, state: State, fed: Any) -> State:
+            if placement.mesh.size > 1:
+                fed = {name: put(value, features[name].sharding) for name, value in fed.items()}
+            parts = ({name: state[name] for name in part} for part in (changed, read))
+            return {**state, **compiled(weights, *parts, fed)}
+
+        return lambda source: functools.partial(run, self._load(source, forms, shardings))
+
+    def zeros(self, signature: Signature) -> State:
+        return {
+            name: _jitted(_zeros, self._placement.of_feature(s.dimensions))(s.shape, s.dtype)
+            for name, s in signature.items()
+        }
+
+    def copy_rows(
+        self, state: State, source: State, rows: Sequence[int], to: Sequence[int]
+    ) -> State:
+        """Returns `state`, whose buffers it reuses, with some rows replaced by those of `source`.
+
+        A row is cut to size, or padded with zeros. An array that `source` lacks is left as it is.
+        """
+        state = dict(state)
+        for name in sorted(source.keys() & state.keys()):
+            pairs = np.zeros((2, len(state[name])), np.int32)
+            pairs[:, : len(rows)] = rows, to
+            copy = _jitted(_copy_rows, state[name].sharding)
+            state[name] = copy(state[name], source[name], pairs, np.int32(len(rows)))
+        return state
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], sharding: Any) -> Any:
+    options: Any = {"static_argnums": (0, 1)} if function is _zeros else {"donate_argnums": 0}
+    return jax.jit(function, out_shardings=sharding, **options)
+
+
+def _zeros(shape: tuple[int, ...], dtype: str) -> Any:
+    return lax.full(shape, 0, dtype)
+
+
+def _copy_rows(array: Any, source: Any, pairs: Any, count: Any) -> Any:
+    padding = [(0, size - has, 0) for size, has in zip(array.shape, source.shape, strict=True)]
+
+    def copy(number: Any, array: Any) -> Any:
+        row, to = lax.dynamic_index_in_dim(pairs, number, 1, False, allow_negative_indices=False)
+        values = lax.dynamic_index_in_dim(source, row, 0, False, allow_negative_indices=False)
+        values = lax.pad(values, jnp.zeros((), array.dtype), padding[1:])
+        return lax.dynamic_update_index_in_dim(array, values, to, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, count, copy, array)
