@@ -49,7 +49,7 @@ def test_the_main_job_is_offline_and_free_of_log_noise(runtime, trained, data, t
     starts = [start for start in starts if start not in after_a_long_wait]
     # A slow machine adds lines of progress.
     starts = [start for start, _ in itertools.groupby(starts)]
-    assert starts == ["Chosen", "Using", "Training", "Saved"], training.stderr
+    assert starts == ["Read", "Chosen", "Using", "Training", "Saved"], training.stderr
     assert f"the {runtime} runtime" in training.stderr
     assert "step 404/404, loss" in training.stderr
     assert "tokens/s, 00:00 left" in training.stderr
