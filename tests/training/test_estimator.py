@@ -62,6 +62,33 @@ def test_training_matches_mesh_tensorflows_own_estimator(model_type, data, tmp_p
     toy.assert_close(toy.weights(tmp_path / "ours", 3), toy.weights(tmp_path / "theirs", 3), 1e-5)
 
 
+def test_no_weight_can_be_read_after_its_update(data, tmp_path):
+    """TensorFlow orders only what depends, so any other read races with the update under load."""
+    estimator = toy.model(tmp_path, data, model_type="lm", **toy.SGD).estimator()
+    graphs = []
+
+    class Looking(tf.train.SessionRunHook):
+        def before_run(self, context):
+            graphs.append(context.original_args.fetches[0])
+
+    estimator.train(batches(data, pack=True, rows=8)[1], hooks=[Looking()], steps=1)
+
+    def needed_for(operation):
+        found, pending = set(), [operation]
+        while pending:
+            if (each := pending.pop()) not in found:
+                found.add(each)
+                pending += [*(tensor.op for tensor in each.inputs), *each.control_inputs]
+        return found
+
+    step = needed_for(graphs[0])
+    updates = [n for n in step if n.type == "AssignVariableOp" and "block_" in n.inputs[0].name]
+    assert updates
+    for update in updates:
+        readers = step.intersection(update.inputs[0].consumers()) - needed_for(update)
+        assert all(update in needed_for(reader) for reader in readers), readers
+
+
 def test_it_trains_from_scratch_on_the_default_schedule(untrained, data, tmp_path):
     model = toy.model(
         tmp_path, data, iterations_per_loop=7, keep_checkpoint_max=2, tpu_job_name="job"

@@ -86,9 +86,7 @@ def lower(
     else:
         devices = list(settings.mesh_devices or [""] * network.mesh.size)
         placer = None
-        mesh_impl = mtf.placement_mesh_impl.PlacementMeshImpl(
-            list(network.mesh.axes), list(network.mesh.rules), devices
-        )
+        mesh_impl = _ReadingOnce(list(network.mesh.axes), list(network.mesh.rules), devices)
 
     # After `tf.disable_v2_behavior()` the default is reference variables, with which a step's
     # updates race against its reads.
@@ -109,6 +107,20 @@ def lower(
         [lowering.lowered_operation(update) for update in built.updates],
         masters,
     )
+
+
+class _ReadingOnce(mtf.placement_mesh_impl.PlacementMeshImpl):  # type: ignore[misc]
+    """Gives all the uses of a variable one read of it.
+
+    Mesh TensorFlow reads with `tf.cast`, which returns a variable of the same dtype as it is. Each
+    use would then read for itself, and one in the backward pass could come after the update.
+    """
+
+    def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
+        def on_values(*slices: Any) -> Any:
+            return fn(*(x.value() if isinstance(x, tf.compat.v2.Variable) else x for x in slices))
+
+        return super().slicewise(on_values, *inputs)
 
 
 def _use_barriers(graph: Any) -> None:
