@@ -1,13 +1,18 @@
 """Named tensors that are read lazily, and how saved ones are matched to a model's variables."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mtf_model.errors import UsageError
+from mtf_model.graph.initial_values import initial_boxes
 from mtf_model.graph.outline import Variables
+from mtf_model.graph.parts import Part, index_of, overlap, shape_of, whole_box
 from mtf_model.system.notices import counted, log
+
+Values = Iterator[tuple[Part, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,17 +24,60 @@ class Weights:
         shapes: The shape of each.
         read: Returns one by name.
         identity: Equal for two `Weights` only if their values are.
+        read_parts: Does what `parts` does, if that can be done without reading whole tensors.
+        share: For a state that is spread over several hosts, where `read` needs them all. Given
+            names, it returns copies of the parts that this host is to save, in groups of which
+            each is held by the same hosts. Together the hosts' shares have every value once.
     """
 
     origin: str
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[str], np.ndarray]
     identity: Hashable = dataclasses.field(default_factory=object)
+    read_parts: Callable[[Collection[Part]], Values] | None = None
+    share: Callable[[Collection[str]], list[dict[Part, np.ndarray]]] | None = None
+
+    def parts(self, wanted: Collection[Part]) -> Values:
+        """Yields each of some distinct parts with its value, in whichever order is cheapest."""
+        if self.read_parts:
+            yield from self.read_parts(wanted)
+            return
+        for name, parts in by_name(wanted).items():
+            whole = self.read(name)
+            for part in parts:
+                yield part, cut(whole, part)
+
+
+def by_name(parts: Collection[Part]) -> dict[str, list[Part]]:
+    grouped = collections.defaultdict(list)
+    for part in parts:
+        grouped[part.name].append(part)
+    return grouped
+
+
+def cut(whole: np.ndarray, part: Part) -> np.ndarray:
+    """Returns a part of a tensor. It is never a view that would keep the rest in memory."""
+    return whole if part.box == whole_box(whole.shape) else whole[index_of(part.box)].copy()
 
 
 def in_memory(origin: str, arrays: Mapping[str, np.ndarray]) -> Weights:
     return Weights(
         origin, {name: array.shape for name, array in arrays.items()}, arrays.__getitem__
+    )
+
+
+def renamed(source: Weights, theirs: Mapping[str, str]) -> Weights:
+    """Returns some of the tensors under other names. `theirs` maps those to the source's."""
+
+    def read_parts(wanted: Collection[Part]) -> Values:
+        ours = collections.defaultdict(list)
+        for part in wanted:
+            ours[Part(theirs[part.name], part.box)].append(part)
+        return ((part, value) for found, value in source.parts(ours) for part in ours[found])
+
+    shapes = {name: source.shapes[saved] for name, saved in theirs.items()}
+    return Weights(
+        source.origin, shapes, lambda name: source.read(theirs[name]), read_parts=read_parts
     )
 
 
@@ -54,10 +102,32 @@ def fitted(
             return value.astype(variables[name].dtype, copy=False)
         return variables[name].initial_value(seed)
 
+    def read_parts(wanted: Collection[Part]) -> Values:
+        if source:
+            for part, value in _padded(source, [part for part in wanted if part.name in saved]):
+                yield part, value.astype(variables[part.name].dtype, copy=False)
+        for name, parts in by_name([part for part in wanted if part.name not in saved]).items():
+            values = initial_boxes(variables[name], seed, [part.box for part in parts])
+            yield from zip(parts, values, strict=True)
+
     shapes = {name: variable.shape for name, variable in variables.items()}
     if source is None:
-        return Weights("the initial weights", shapes, read)
-    return Weights(source.origin, shapes, read, source.identity)
+        return Weights("the initial weights", shapes, read, read_parts=read_parts)
+    return Weights(source.origin, shapes, read, source.identity, read_parts)
+
+
+def _padded(source: Weights, wanted: Collection[Part]) -> Values:
+    """Yields parts that may reach past a tensor's masked vocabulary rows, with zeros there."""
+    inside = collections.defaultdict(list)
+    for part in wanted:
+        box = overlap(part.box, whole_box(source.shapes[part.name]))
+        if box is None:
+            yield part, np.zeros(shape_of(part.box), np.float32)
+        else:
+            inside[Part(part.name, box)].append(part)
+    for found, value in source.parts(inside):
+        for part in inside[found]:
+            yield part, _resized(np.asarray(value), shape_of(part.box))
 
 
 def _resized(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
