@@ -1,108 +1,221 @@
-"""One checkpoint: a TensorFlow tensor bundle, `model.ckpt-N.index` and its data files."""
+"""Reads one checkpoint: a TensorFlow tensor bundle, `model.ckpt-N.index` and its data files."""
 
+import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import hashlib
-import math
+import itertools
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
-import tensorflow.compat.v1 as tf
+import psutil
 
-from mtf_model.compat.eager import eagerly
+from mtf_model.checkpoint.bundle_index import Index, Piece, parse_index
 from mtf_model.errors import UsageError
-from mtf_model.graph.weights import Weights
+from mtf_model.graph.parts import Part, index_of, overlap, shape_of, whole_box
+from mtf_model.graph.weights import Values, Weights
 from mtf_model.plan import limits
 from mtf_model.system import confinement, storage
+from mtf_model.system.checksums import checksum_of
 
 STEP = "global_step"
-# A data file holds about this much, which bounds the extra memory that writing needs.
-_SHARD_BYTES = 2**28
-_SMALL = 4096
+# An open file costs a descriptor if it is local, and 64 MiB of read-ahead if it is in a bucket.
+_MOST_LOCAL_FILES, _MOST_REMOTE_FILES = 256, 32
+_FILES_AT_ONCE = 4
 
 
 class DamagedCheckpointError(UsageError):
     """A checkpoint whose files are missing, cut short or changed."""
 
 
+class UnreachableCheckpointError(UsageError):
+    """A checkpoint that its disk or store will not give, and that may well be whole."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A bundle's contents.
+
+    Attributes:
+        verify: Given a host's index and the number of hosts, tests the checksums of that host's
+            share of the files.
+    """
+
     prefix: str
     step: int
     weights: Weights
+    verify: Callable[[int, int], None]
 
 
 def read_bundle(prefix: str) -> Checkpoint:
     """Opens a checkpoint. Its tensors are read, and their checksums tested, when asked for."""
-    for path in files_of(prefix):
-        confinement.to_read(*os.path.split(path))
-    with _reporting_damage(prefix):
-        index = storage.read_bytes(f"{prefix}.index")
-        reader = tf.train.NewCheckpointReader(prefix)
-        shapes = {n: tuple(shape) for n, shape in reader.get_variable_to_shape_map().items()}
-        dtypes = reader.get_variable_to_dtype_map()
-        step = 0 if shapes.pop(STEP, None) is None else _as_step(reader.get_tensor(STEP))
-        # Reading the small tensors opens the data files. They then stay readable even if a running
-        # trainer removes this checkpoint.
-        for name in (name for name, shape in shapes.items() if math.prod(shape) <= _SMALL):
-            reader.get_tensor(name)
-
-    def read(name: str) -> np.ndarray:
-        with _reporting_damage(prefix):
-            if dtypes[name] == tf.string:
-                raise ValueError(f"{name} holds text in place of numbers")
-            return np.asarray(reader.get_tensor(name))
-
+    with reporting_damage(prefix):
+        present = [confinement.to_read(*os.path.split(path)) for path in files_of(prefix)]
+        content = storage.read_bytes(f"{prefix}.index")
+        index = parse_index(content)
+        reader = _Reader(prefix, index, present)
+        step = _as_step(reader.read(STEP)[()]) if STEP in index.tensors else 0
+    shapes = {name: tensor.shape for name, tensor in index.tensors.items() if name != STEP}
     # The index holds a checksum of every tensor, so it stands for their values.
-    identity = hashlib.sha256(index).hexdigest()
-    return Checkpoint(prefix, step, Weights(prefix, dict(sorted(shapes.items())), read, identity))
+    identity = hashlib.sha256(content).hexdigest()
+    weights = Weights(prefix, shapes, reader.read, identity, reader.read_parts)
+    return Checkpoint(prefix, step, weights, reader.verify)
+
+
+def data_file(prefix: str, number: int, count: int) -> str:
+    return f"{prefix}.data-{number:05}-of-{count:05}"
+
+
+class _Reader:
+    """Reads stored pieces in the order of their files, from any number of threads."""
+
+    def __init__(self, prefix: str, index: Index, present: Collection[str]) -> None:
+        self._prefix, self._tensors = prefix, index.tensors
+        self._kept: dict[Piece, bytes] = {}
+        self._sizes: dict[int, int] = {}
+        self._open: dict[int, storage.RandomAccessFile] = {}
+        weakref.finalize(self, _close, self._open)
+        numbers = sorted({piece.file for t in index.tensors.values() for piece in t.pieces})
+        self._paths = {number: data_file(prefix, number, index.files) for number in numbers}
+        names = set(map(os.path.basename, present))
+        for path in self._paths.values():
+            if os.path.basename(path) not in names:
+                raise FileNotFoundError(f"{path} is missing")
+        self._is_local = storage.is_local(prefix)
+        self._most_open = _MOST_LOCAL_FILES if self._is_local else _MOST_REMOTE_FILES
+        # Local files that are open stay readable even if a running trainer removes them.
+        for number in numbers[:_MOST_LOCAL_FILES] if self._is_local else ():
+            self._open[number] = self._opened(number)
+
+    def read(self, name: str) -> np.ndarray:
+        ((_, value),) = self.read_parts([Part(name, whole_box(self._tensors[name].shape))], False)
+        return value
+
+    def read_parts(self, wanted: Collection[Part], is_all: bool = True) -> Values:
+        """Reads each piece that the parts overlap, once. `is_all` means that no more follow."""
+        users: dict[tuple[Piece, str], list[Part]] = collections.defaultdict(list)
+        lacking: collections.Counter[Part] = collections.Counter()
+        for part in wanted:
+            for piece in self._tensors[part.name].pieces:
+                if overlap(piece.box, part.box) is not None:
+                    users[piece, part.name].append(part)
+                    lacking[part] += 1
+        if is_all:
+            self._kept = {p: self._kept[p] for p, _ in users if p in self._kept}
+        filling: dict[Part, np.ndarray] = {}
+        for piece, name in _in_reading_order(users, self._most_open):
+            stored = self._array(name, piece)
+            for part in users[piece, name]:
+                if part not in filling:
+                    filling[part] = np.zeros(shape_of(part.box), stored.dtype)
+                common = overlap(piece.box, part.box) or ()
+                filling[part][index_of(common, part.box)] = stored[index_of(common, piece.box)]
+                lacking[part] -= 1
+                if not lacking[part]:
+                    yield part, filling.pop(part)
+
+    def verify(self, host: int, hosts: int) -> None:
+        """Reads a share of the files, and keeps what it read for `read_parts` if there is room.
+
+        The files are in the order of the hosts that wrote them, and the shares follow that order.
+        So a host that resumes on the same mesh goes on to want just what it has read here.
+        """
+        files = collections.defaultdict(list)
+        for piece, name in sorted((p, n) for n, t in self._tensors.items() for p in t.pieces):
+            files[piece.file].append((name, piece))
+        sizes = [sum(piece.size for _, piece in pieces) for pieces in files.values()]
+        mine = [
+            (pieces, size)
+            for pieces, size, end in zip(
+                files.values(), sizes, itertools.accumulate(sizes), strict=True
+            )
+            if min(hosts - 1, int(hosts * (end - size / 2) / max(1, sum(sizes)))) == host
+        ]
+        has_room = sum(size for _, size in mine) < psutil.virtual_memory().available / 3
+
+        def verify_file(pieces: list[tuple[str, Piece]]) -> None:
+            for name, piece in pieces:
+                content = self._content(name, piece)
+                if has_room:
+                    self._kept[piece] = content
+
+        with concurrent.futures.ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            list(threads.map(verify_file, [pieces for pieces, _ in mine]))
+
+    def _array(self, name: str, piece: Piece) -> np.ndarray:
+        content = self._kept.pop(piece, None) or self._content(name, piece)
+        return np.frombuffer(content, self._tensors[name].dtype).reshape(shape_of(piece.box))
+
+    def _content(self, name: str, piece: Piece) -> bytes:
+        with reporting_damage(self._prefix):
+            if self._tensors[name].dtype is None:
+                raise ValueError(f"{name} holds text in place of numbers")
+            # The file is out of `_open` while it is read, so no other thread uses it.
+            file = self._open.pop(piece.file, None) or self._opened(piece.file)
+            end, size = piece.offset + piece.size, self._sizes[piece.file]
+            try:
+                if end > size:
+                    raise ValueError(f"{self._paths[piece.file]} is cut short")
+                content = file.read(piece.offset, piece.size)
+            finally:
+                self._put_back(piece.file, file, is_finished=end >= size and not self._is_local)
+            if checksum_of(content) != piece.checksum:
+                raise ValueError(f"{name} does not match its checksum")
+            return content
+
+    def _opened(self, number: int) -> storage.RandomAccessFile:
+        if number not in self._sizes:
+            self._sizes[number] = storage.size_of(self._paths[number])
+        return storage.retried(storage.RandomAccessFile)(self._paths[number])
+
+    def _put_back(self, number: int, file: storage.RandomAccessFile, is_finished: bool) -> None:
+        if is_finished or self._open.setdefault(number, file) is not file:
+            file.close()
+        for least_recent in list(self._open)[: -self._most_open]:
+            if unused := self._open.pop(least_recent, None):
+                unused.close()
+
+
+def _in_reading_order(
+    pieces: Collection[tuple[Piece, str]], most_open: int
+) -> Iterator[tuple[Piece, str]]:
+    """Goes forward through each file, and through several at once to finish the tensors begun.
+
+    An unfinished tensor holds memory. One in more files than can stay open is left for later.
+    """
+    queues: dict[int, collections.deque[tuple[Piece, str]]] = {}
+    files: dict[str, list[int]] = collections.defaultdict(list)
+    for piece, name in sorted(pieces):
+        queues.setdefault(piece.file, collections.deque()).append((piece, name))
+        files[name].append(piece.file)
+    scattered = {name for name, numbers in files.items() if len(set(numbers)) > most_open // 2}
+    begun: dict[str, None] = {}
+    while queues:
+        file = files[next(iter(begun))][0] if begun else next(iter(queues))
+        piece, name = queues[file].popleft()
+        if not queues[file]:
+            del queues[file]
+        files[name].remove(file)
+        if not files[name]:
+            begun.pop(name, None)
+        elif name not in scattered:
+            begun[name] = None
+        yield piece, name
+
+
+def _close(files: Mapping[int, storage.RandomAccessFile]) -> None:
+    for file in files.values():
+        file.close()
 
 
 def _as_step(value: object) -> int:
     if not isinstance(value, numbers.Integral) or not 0 <= int(value) <= limits.STEPS.most:
         raise ValueError(f"its {STEP}, {value!r}, is not a number of steps")
     return int(value)
-
-
-def write_bundle(prefix: str, weights: Weights, step: int, dtype: str) -> None:
-    """Writes a checkpoint. The index comes last, so a crash leaves it either whole or absent."""
-    groups = list(groups_of(weights.shapes, _SHARD_BYTES))
-    directory, base = os.path.split(prefix)
-    parts = [
-        os.path.join(directory, f"{base}.{number}{storage.TEMPORARY_SUFFIX}")
-        for number in range(len(groups))
-    ]
-    stored = tf.as_dtype(dtype).as_numpy_dtype
-    try:
-        with storage.gfile(), eagerly(), tf.device("/cpu:0"):
-            for part, names in zip(parts, groups, strict=True):
-                tensors = {name: weights.read(name) for name in names}
-                for name, tensor in tensors.items():
-                    if tf.as_dtype(tensor.dtype).is_floating:
-                        tensors[name] = tensor.astype(stored, copy=False)
-                if part == parts[0]:
-                    tensors[STEP] = np.array(step, np.int64)
-                tf.raw_ops.SaveV2(
-                    prefix=part,
-                    tensor_names=list(tensors),
-                    shape_and_slices=[""] * len(tensors),
-                    tensors=[tf.constant(tensor) for tensor in tensors.values()],
-                )
-                storage.flush_to_disk(f"{part}.data-00000-of-00001")
-            merged = f"{prefix}{storage.TEMPORARY_SUFFIX}"
-            tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=parts, destination_prefix=merged, delete_old_dirs=False
-            )
-        storage.flush_to_disk(f"{merged}.index")
-        remove_bundle(prefix)
-        for suffix in [*(f".data-{n:05}-of-{len(parts):05}" for n in range(len(parts))), ".index"]:
-            storage.rename(merged + suffix, prefix + suffix)
-    finally:
-        for name in storage.names_in(directory):
-            if name.startswith(f"{base}.") and storage.TEMPORARY_SUFFIX in name:
-                storage.remove(os.path.join(directory, name))
 
 
 def files_of(prefix: str) -> list[str]:
@@ -118,26 +231,24 @@ def remove_bundle(prefix: str) -> None:
         storage.remove(path)
 
 
-def groups_of(shapes: Mapping[str, tuple[int, ...]], limit: int) -> Iterator[list[str]]:
-    """Yields the names in order, in groups of about `limit` bytes as float32."""
-    group: list[str] = []
-    size = 0
-    for name, shape in shapes.items():
-        if group and size + 4 * math.prod(shape) > limit:
-            yield group
-            group, size = [], 0
-        group.append(name)
-        size += 4 * math.prod(shape)
-    yield group
-
-
 @contextlib.contextmanager
-def _reporting_damage(prefix: str) -> Iterator[None]:
+def reporting_damage(prefix: str) -> Iterator[None]:
+    """Tells damage, which is a missing file or a wrong content, from a failure to read."""
     try:
         yield
-    except (tf.errors.OpError, OSError, RuntimeError, IndexError, ValueError) as error:
-        cause = str(getattr(error, "message", error)).splitlines()[0]
+    except UsageError:
+        raise
+    except (FileNotFoundError, ValueError) as error:
         raise DamagedCheckpointError(
-            f"The checkpoint {prefix} cannot be read: {cause}. Copy its files again, or choose "
-            "another step."
+            f"The checkpoint {prefix} cannot be read: {_first_line(error)}. Copy its files again, "
+            "or choose another step."
         ) from None
+    except OSError as error:
+        raise UnreachableCheckpointError(
+            f"The checkpoint {prefix} could not be fetched: {_first_line(error)}. It is left as it "
+            "is. Check the connection and the permissions, and run again."
+        ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")

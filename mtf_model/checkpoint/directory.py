@@ -1,13 +1,14 @@
 """The model directory. docs/model-directory.md gives its format."""
 
+import contextlib
 import numbers
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mtf_model.checkpoint import bundle, layout, records, vocabulary_files
+from mtf_model.checkpoint import bundle, layout, records, shards, vocabulary_files
 from mtf_model.checkpoint.layout import CONFIG as CONFIG
 from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
 from mtf_model.checkpoint.layout import POINTER as POINTER
@@ -108,10 +109,17 @@ class ModelDirectory:
     def open(self, step: int, pretrained: bool = False) -> TrainedModel:
         return self.open_prefix(self.prefix(step), pretrained)
 
-    def open_prefix(self, prefix: str, pretrained: bool = False) -> TrainedModel:
-        """Opens a checkpoint of any name, with this directory's config and vocabulary."""
+    def open_prefix(
+        self, prefix: str, pretrained: bool = False, verifier: tuple[int, int] | None = None
+    ) -> TrainedModel:
+        """Opens a checkpoint of any name, with this directory's config and vocabulary.
+
+        With a `verifier`, a host's index and the number of hosts, that host's share is tested now.
+        """
         manifest = self._manifest()
         checkpoint = bundle.read_bundle(prefix)
+        if verifier:
+            checkpoint.verify(*verifier)
         model = TrainedModel(checkpoint.weights, checkpoint.step, self.config(pretrained), None)
         vocabularies = None
         if "vocabulary" in manifest:
@@ -172,25 +180,50 @@ class ModelDirectory:
         self._write_json(self.file(MANIFEST), {"format": FORMAT})
 
     def save(self, step: int, weights: Weights, dtype: str, record: Mapping[str, Any]) -> None:
-        """Writes a checkpoint, which becomes the latest only once it is whole."""
-        self.save_record(step, record)
+        """Writes a checkpoint from one host. It becomes the latest only once it is whole."""
         try:
-            bundle.write_bundle(self.prefix(step), weights, step, dtype)
+            groups = [shards.whole(weights)]
+            written = shards.write_shards(self.prefix(step), groups, weights.shapes, dtype, step)
+            self.commit(step, written, record)
         except BaseException:
+            self.abandon(step)
+            raise
+
+    def commit(
+        self,
+        step: int,
+        written: Sequence[str],
+        record: Mapping[str, Any],
+        leaving: Iterable[int] = (),
+    ) -> None:
+        """Makes the latest checkpoint of the shards that all the hosts have `written`.
+
+        `leaving` are the steps that are about to be removed, which the pointer need not list.
+        """
+        self.save_record(step, record)
+        shards.join_shards(self.prefix(step), written)
+        self._point_to(step, leaving)
+
+    def abandon(self, step: int) -> None:
+        """Clears away a failed save. What cannot be removed now is left to the next run."""
+        shards.remove_unfinished(self.prefix(step))
+        with contextlib.suppress(OSError):
             if step not in self.steps():
                 self.remove(step)
-            raise
-        self._point_to(step)
 
     def save_record(self, step: int, record: Mapping[str, Any]) -> None:
         """Writes what `record` returns, and leaves the step's weights as they are."""
         self._write_json(f"{self.prefix(step)}.json", record)
 
+    def surplus(self, count: int, latest: int, also: int | None = None) -> list[int]:
+        """Returns the steps before the last `count` up to the latest, less the step `also`."""
+        steps = [*(saved for saved in self.steps() if saved < latest), latest]
+        return [step for step in steps[:-count] if step != also]
+
     def keep_only(self, count: int, latest: int, also: int | None = None) -> None:
-        """Removes all but the last `count` checkpoints up to the latest, and the step `also`."""
-        for step in [saved for saved in self.steps() if saved <= latest][:-count]:
-            if step != also:
-                self.remove(step)
+        """Removes the `surplus` checkpoints."""
+        for step in self.surplus(count, latest, also):
+            self.remove(step)
         self._point_to(latest)
 
     def remove(self, step: int) -> None:
@@ -221,12 +254,14 @@ class ModelDirectory:
             ):
                 storage.remove(self.file(name))
 
-    def _point_to(self, step: int) -> None:
-        lines = [f'model_checkpoint_path: "model.ckpt-{step}"']
-        lines += [
-            f'all_model_checkpoint_paths: "model.ckpt-{n}"' for n in self.steps() if n <= step
-        ]
-        storage.write(self.file(POINTER), "\n".join(lines) + "\n")
+    def _point_to(self, step: int, leaving: Iterable[int] = ()) -> None:
+        listed = sorted({saved for saved in self.steps() if saved <= step}.difference(leaving))
+        lines = [f'model_checkpoint_path: "model.ckpt-{step}"\n']
+        lines += [f'all_model_checkpoint_paths: "model.ckpt-{saved}"\n' for saved in listed]
+        path, content = self.file(POINTER), "".join(lines).encode()
+        # A bucket takes one write a second to an object, so none is spent on what is there.
+        if not storage.exists(path) or storage.read_bytes(path) != content:
+            storage.write(path, content)
 
     def _best_step(self, latest: int) -> int:
         best = (self.record(latest).get("best") or {}).get("step")

@@ -12,7 +12,8 @@ TEMPLATES = "mtf_model.templates.json"
 
 _VOCABULARIES = re.compile(r"(inputs\.)?(spiece\.model|tokenizer\.json)")
 _FILES = re.compile(
-    r"checkpoint|operative_config\.gin|mtf_model(\.templates)?\.json|metrics\.jsonl|graph\.pbtxt"
+    r"checkpoint|operative_config\.gin|mtf_model(\.templates)?\.json|graph\.pbtxt"
+    r"|metrics\.jsonl(\.\d+)?"
     f"|{_VOCABULARIES.pattern}"
     r"|model\.ckpt-\d+\..+|trainer-.+\.lease|events\.out\.tfevents\..+"
 )

@@ -1,18 +1,44 @@
-"""Reads `metrics.jsonl`."""
+"""Reads `metrics.jsonl`.
+
+Where a file cannot be appended to, a run writes its lines to `metrics.jsonl.1`, `.2` and so on, and
+joins these sequels to the first file when it ends.
+"""
 
 import json
+import os
+import re
 from typing import Any
 
 from mtf_model.system import confinement, storage
 from mtf_model.system.notices import counted, log
 
 FILE = "metrics.jsonl"
+_SEQUEL = re.compile(r"metrics\.jsonl\.(\d+)")
 
 
 def read_metrics(directory: str) -> list[dict[str, Any]]:
     """Returns the logged records, and warns of lines that are damaged or that a crash cut short."""
-    path = confinement.to_read(directory, FILE)
-    text = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
+    # The sequels come first, since the first file has all their lines before they are removed.
+    later = [_read(directory, os.path.basename(path)) for path in sequels_in(directory)]
+    records = _read(directory, FILE)
+    for sequel in later:
+        last = records[-1]["step"] if records else -1
+        records += [record for record in sequel if record["step"] > last]
+    return records
+
+
+def sequels_in(directory: str) -> list[str]:
+    """Returns the paths of the sequels, in order."""
+    matches = filter(None, map(_SEQUEL.fullmatch, storage.names_in(directory)))
+    return [os.path.join(directory, m[0]) for m in sorted(matches, key=lambda m: int(m[1]))]
+
+
+def _read(directory: str, name: str) -> list[dict[str, Any]]:
+    path = confinement.to_read(directory, name)
+    try:
+        text = storage.read_bytes(path).decode(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
     records = {number: _record(line) for number, line in enumerate(text.splitlines(), 1) if line}
     if damaged := [number for number, record in records.items() if record is None]:
         log.warning(

@@ -52,8 +52,9 @@ def export_huggingface(spec: ModelSpec, weights: Weights, folder: str) -> str:
     weights = fitted(outline_of_weights(spec.network).variables, weights, seed=0)
     architecture, model = _described(spec, weights.shapes)
     vocabulary = model.vocabulary
-    saved_as = {architecture.canonical_name(name): name for name in weights.shapes}
-    tensors = architecture.to_tensors(lambda name: weights.read(saved_as[name]), vocabulary)
+    values = {architecture.canonical_name(name): value for name, value in weights.each()}
+    tensors = architecture.to_tensors(values.__getitem__, vocabulary)
+    values.clear()
     files = architecture.export_files(model)
     files[WEIGHTS] = safetensors.numpy.save(tensors, {"format": "pt"})
     # The config is written last, so that a folder which has it is whole.

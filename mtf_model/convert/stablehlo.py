@@ -103,7 +103,7 @@ def export_stablehlo(
     if program == "train":
         about["flops_per_step"] = training_flops(built)
     archive = io.BytesIO()
-    values: dict[str, Any] = {name: _storable(weights.read(name)) for name in shapes}
+    values: dict[str, Any] = {n: _storable(value) for n, value in weights.each() if n in shapes}
     np.savez(archive, **values)
     runner = importlib.resources.files("mtf_model.convert") / "stablehlo_program.py"
     files.update(tokenizer_files.in_the_models_ids(spec.vocabularies))

@@ -7,13 +7,14 @@ had in the whole.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat.eager import eagerly
 from mtf_model.graph import randomness
+from mtf_model.graph.outline import VariableSpec
 from mtf_model.graph.parts import Box, index_of, overlap, shape_of, whole_box
 
 # For each stateful operation: its stateless twin, and how far four values advance the counter.
@@ -30,21 +31,7 @@ _VALUES_AT_ONCE = 2**22
 _Draw = Callable[[int, int], np.ndarray]
 
 
-class Initializable(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
-
-    @property
-    def initializer(self) -> Any: ...
-
-
-def initial_value(variable: Initializable, seed: int) -> np.ndarray:
+def initial_value(variable: VariableSpec, seed: int) -> np.ndarray:
     """Returns the whole value, which depends on the seed and the variable's name alone."""
     if isinstance(variable.initializer, tf.zeros_initializer):
         return np.zeros(variable.shape, variable.dtype)
@@ -53,7 +40,7 @@ def initial_value(variable: Initializable, seed: int) -> np.ndarray:
         return np.asarray(session.run(value), variable.dtype)
 
 
-def initial_boxes(variable: Initializable, seed: int, boxes: Sequence[Box]) -> list[np.ndarray]:
+def initial_boxes(variable: VariableSpec, seed: int, boxes: Sequence[Box]) -> list[np.ndarray]:
     """Returns boxes of `initial_value`. Only an unusual initializer has to make the whole."""
     shape = variable.shape
     if list(boxes) == [whole_box(shape)]:
@@ -77,7 +64,7 @@ def initial_boxes(variable: Initializable, seed: int, boxes: Sequence[Box]) -> l
     return values
 
 
-def _initial_tensor(variable: Initializable, seed: int) -> Any:
+def _initial_tensor(variable: VariableSpec, seed: int) -> Any:
     initializer = variable.initializer
     with tf.Graph().as_default(), tf.device("/cpu:0"):
         tf.set_random_seed(randomness.name_key(f"{seed}/{variable.name}"))

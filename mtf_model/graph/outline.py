@@ -16,7 +16,6 @@ from mtf_model.compat.control_flow import control_flow_version
 from mtf_model.compat.process import without_collecting
 from mtf_model.compat.quick_building import building_quickly
 from mtf_model.errors import UsageError
-from mtf_model.graph import randomness
 from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble, dimensions_of
 from mtf_model.plan.mesh import Mesh
 from mtf_model.system.progress import waiting
@@ -52,17 +51,6 @@ class VariableSpec:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    def initial_value(self, seed: int) -> np.ndarray:
-        """Runs the variable's initializer. The result depends on the seed and the name alone."""
-        if isinstance(self.initializer, tf.zeros_initializer):
-            return np.zeros(self.shape, self.dtype)
-        with tf.Graph().as_default(), tf.device("/cpu:0"):
-            tf.set_random_seed(randomness.name_key(f"{seed}/{self.name}"))
-            shape = self.shape if self.initializer is None or callable(self.initializer) else None
-            variable = tf.get_variable("value", shape, initializer=self.initializer)
-            with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
-                return np.asarray(session.run(variable.initial_value), self.dtype)
 
 
 Variables = Mapping[str, VariableSpec]

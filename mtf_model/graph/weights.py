@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 import numpy as np
 
 from mtf_model.errors import UsageError
-from mtf_model.graph.initial_values import initial_boxes
+from mtf_model.graph.initial_values import initial_boxes, initial_value
 from mtf_model.graph.outline import Variables
 from mtf_model.graph.parts import Part, index_of, overlap, shape_of, whole_box
 from mtf_model.system.notices import counted, log
@@ -46,6 +46,11 @@ class Weights:
             whole = self.read(name)
             for part in parts:
                 yield part, cut(whole, part)
+
+    def each(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields every tensor whole, in whichever order is cheapest."""
+        wanted = [Part(name, whole_box(shape)) for name, shape in self.shapes.items()]
+        return ((part.name, value) for part, value in self.parts(wanted))
 
 
 def by_name(parts: Collection[Part]) -> dict[str, list[Part]]:
@@ -100,7 +105,7 @@ def fitted(
         if source and name in saved:
             value = _resized(np.asarray(source.read(name)), variables[name].shape)
             return value.astype(variables[name].dtype, copy=False)
-        return variables[name].initial_value(seed)
+        return initial_value(variables[name], seed)
 
     def read_parts(wanted: Collection[Part]) -> Values:
         if source:

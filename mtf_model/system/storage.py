@@ -1,19 +1,57 @@
 """Files, local or behind any `tf.io.gfile` scheme. Every failure is an `OSError`.
 
+An operation that fails in a way that may pass, as a bucket's 503 does, is tried again. Such a
+failure is never taken for a file's absence.
+
 Local paths do not load TensorFlow, so commands that only read a file start at once.
 """
 
 import contextlib
+import errno
+import functools
 import glob as local_glob
 import hashlib
 import io
 import os
+import stat
+import time
 import uuid
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any, ParamSpec, TypeVar
 
 PathLike = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
+# The pauses between attempts. TensorFlow's Cloud Storage client makes ten within each of them.
+SECONDS_BETWEEN_ATTEMPTS: tuple[float, ...] = (0.25, 1, 2, 4)
+_PASSING_ERRORS = (errno.EAGAIN, errno.EIO, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT)
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class UnavailableError(OSError):
+    """A failure of a remote store that says nothing about the file, and may pass."""
+
+
+def may_pass(error: BaseException) -> bool:
+    return isinstance(error, UnavailableError) or getattr(error, "errno", None) in _PASSING_ERRORS
+
+
+def retried(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Makes a function, which must be safe to repeat, outlast failures that pass."""
+
+    @functools.wraps(function)
+    def patient(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        for seconds in SECONDS_BETWEEN_ATTEMPTS:
+            try:
+                return function(*args, **kwargs)
+            except OSError as error:
+                if not may_pass(error):
+                    raise
+            time.sleep(seconds)
+        return function(*args, **kwargs)
+
+    return patient
 
 
 def as_path(path: PathLike) -> str:
@@ -33,6 +71,14 @@ def gfile() -> Iterator[Any]:
         yield tf.io.gfile
     except tf.errors.NotFoundError as error:
         raise FileNotFoundError(cause_of(error)) from error
+    except (
+        tf.errors.AbortedError,  # The Cloud Storage client has used up its own attempts.
+        tf.errors.DeadlineExceededError,
+        tf.errors.InternalError,  # A download was cut short.
+        tf.errors.UnavailableError,
+        tf.errors.UnknownError,
+    ) as error:
+        raise UnavailableError(cause_of(error)) from error
     except tf.errors.OpError as error:
         raise OSError(cause_of(error)) from error
 
@@ -54,24 +100,58 @@ def _file_system(path: str) -> Iterator[Any]:
             yield backend.tf_backend
 
 
+@retried
+def _status(path: str) -> tuple[bool, int] | None:
+    """Returns whether a path is a directory and its size, or None if there is nothing there.
+
+    Both `os.path.isdir` and `gfile.isdir` answer False to any failure.
+    """
+    if not is_local(path):
+        with contextlib.suppress(FileNotFoundError), gfile() as files:
+            remote = files.stat(path)
+            return remote.is_directory, remote.length
+        return None
+    try:
+        local = os.stat(path)
+    except (OSError, ValueError) as error:
+        if may_pass(error):
+            raise
+        return None
+    return stat.S_ISDIR(local.st_mode), local.st_size
+
+
 def exists(path: str) -> bool:
-    with _file_system(path) as files:
-        return bool(files.exists(path))
+    return _status(path) is not None
 
 
 def is_directory(path: str) -> bool:
-    with _file_system(path) as files:
-        return bool(files.isdir(path))
+    status = _status(path)
+    return status is not None and status[0]
+
+
+def size_of(path: str) -> int:
+    if (status := _status(path)) is None:
+        raise FileNotFoundError(f"{path} is missing")
+    return status[1]
 
 
 def names_in(directory: str) -> list[str]:
     """Returns the sorted names in a directory, if there is one, less backups that end in `~`."""
-    if not is_directory(directory):
-        return []
-    with _file_system(directory) as files:
-        return sorted(name.strip("/") for name in files.listdir(directory))
+
+    @retried
+    def listed() -> list[str]:
+        try:
+            with _file_system(directory) as files:
+                return sorted(name.strip("/") for name in files.listdir(directory))
+        except FileNotFoundError:
+            if is_directory(directory):  # `gfile.listdir` begins with `gfile.isdir`.
+                raise UnavailableError(f"{directory} could not be listed") from None
+            return []
+
+    return listed() if is_directory(directory) else []
 
 
+@retried
 def glob(pattern: str) -> list[str]:
     if is_local(pattern):
         return sorted(local_glob.glob(pattern, recursive=True))
@@ -91,11 +171,13 @@ def obstacle_to_writing(directory: str) -> str | None:
     return None if os.access(nearest, os.W_OK | os.X_OK) else f"{nearest} is read-only"
 
 
+@retried
 def make_directory(path: str) -> None:
     with _file_system(path) as files:
         files.makedirs(path or ".", exist_ok=True)
 
 
+@retried
 def remove(path: str) -> None:
     """Removes a file, if it is there."""
     with contextlib.suppress(FileNotFoundError), _file_system(path) as files:
@@ -103,8 +185,19 @@ def remove(path: str) -> None:
 
 
 def rename(source: str, target: str) -> None:
-    with _file_system(source) as files:
-        files.replace(source, target)
+    """Moves a file. On an object store that is a copy and a removal, so it is never a folder."""
+    has_tried = False
+
+    @retried
+    def attempt() -> None:
+        nonlocal has_tried
+        if has_tried and not exists(source):
+            return  # The last attempt worked, and its answer was lost.
+        has_tried = True
+        with _file_system(source) as files:
+            files.replace(source, target)
+
+    attempt()
 
 
 def open_binary(path: str) -> IO[bytes]:
@@ -112,8 +205,12 @@ def open_binary(path: str) -> IO[bytes]:
     return open(path, "rb") if is_local(path) else io.BufferedReader(_RemoteFile(path))
 
 
+@retried
 def read_bytes(path: str) -> bytes:
-    with open_binary(path) as file:
+    if not is_local(path):
+        with gfile() as files:
+            return bytes(files.GFile(path, "rb").read())
+    with open(path, "rb") as file:
         return file.read()
 
 
@@ -127,13 +224,20 @@ def write(path: str, content: str | bytes) -> None:
             file.write(data)
         return
     temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
-    try:
+
+    @retried
+    def write_temporary() -> None:
         with _file_system(path) as files, files.open(temporary, "wb") as file:
             file.write(data)
         flush_to_disk(temporary)
+
+    try:
+        write_temporary()
         rename(temporary, path)
-    finally:
-        remove(temporary)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove(temporary)
+        raise
 
 
 def in_memory(content: bytes) -> str:
@@ -155,14 +259,43 @@ class _RemoteFile(io.RawIOBase):
     """Gives a `GFile` the interface that `gzip` and `io.TextIOWrapper` need."""
 
     def __init__(self, path: str) -> None:
-        with gfile() as files:
-            self._file = files.GFile(path, "rb")
+        self._file, self._place = RandomAccessFile(path), 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with gfile():
-            data = self._file.read(len(buffer))
+        data = self._file.read(self._place, len(buffer))
         buffer[: len(data)] = data
+        self._place += len(data)
         return len(data)
+
+
+class RandomAccessFile:
+    """Reads ranges of a file, for one thread at a time.
+
+    Cloud Storage's client downloads 64 MiB from wherever a read lands outside its last download.
+    So ranges cost their size only if they are read in order, through one of these.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file: Any = open(path, "rb") if is_local(path) else None  # noqa: SIM115
+
+    @retried
+    def read(self, start: int, count: int) -> bytes:
+        """Returns so many bytes, or fewer at the end of the file."""
+        try:
+            with contextlib.nullcontext() if is_local(self._path) else gfile() as files:
+                self._file = self._file or (files.GFile if files else open)(self._path, "rb")
+                if start != self._file.tell():
+                    self._file.seek(start)
+                return bytes(self._file.read(count))
+        except OSError:
+            self.close()  # A `GFile` keeps its first error.
+            raise
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()

@@ -15,13 +15,13 @@ from mtf_model.system import storage
 
 
 def check_room(directory: ModelDirectory, plan: Plan, variables: Variables) -> None:
-    """Checks that one checkpoint fits in this host's memory, and on the directory's disk."""
-    copied = sum(variable.size * variable.dtype.itemsize for variable in variables.values())
+    """Checks that this host's share of a checkpoint fits in its memory, and all of it on disk."""
+    copied = sum(v.size * v.dtype.itemsize for v in variables.values()) // hosts.count()
     memory = psutil.virtual_memory().total + psutil.swap_memory().total
     if copied > memory:
         raise UsageError(
-            f"A save copies the model's state, {_megabytes(copied)}, to this host, which has "
-            f"{_megabytes(memory)} of memory. Use a smaller model or a larger host."
+            f"A save copies {_megabytes(copied)} of the model's state to this host, which has "
+            f"{_megabytes(memory)} of memory. Use a smaller model, or more or larger hosts."
         )
     if not storage.is_local(directory.path) or not hosts.is_chief():
         return

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from mtf_model.config.architecture import bindings_of, differences
 from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Variables
-from mtf_model.graph.weights import Weights, fitted
+from mtf_model.graph.weights import Weights, fitted, renamed
 from mtf_model.plan.batch import Lengths
 from mtf_model.runtime import hosts
 from mtf_model.system import storage
@@ -92,19 +93,16 @@ class Start:
 
 
 def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Start:
+    """Returns the same start on every host. The chief chooses it, and all test its checksums."""
     origin = origin_name(pretrained.source) if pretrained else None
-    if not directory.steps():
-        if (named := directory.named_step()) is not None:
-            raise DamagedCheckpointError(
-                f"{directory.prefix(named)}.index is missing, and there is no other checkpoint. "
-                f"Restore it, or delete {directory.file(POINTER)} to start again."
-            )
+    steps, named = hosts.decide("start", lambda: _candidates(directory))
+    if not steps:
         if pretrained is None:
             return Start()
-        model = open_pretrained(pretrained.source, pretrained.step)
+        model = _open_together(pretrained)
         return Start(model, run_start=model.step, origin=origin)
 
-    start = _last_whole_checkpoint(directory)
+    start = _last_whole_checkpoint(directory, steps, named)
     if pretrained is None or origin == start.origin:
         return start
     if origin == origin_name(directory.path):
@@ -116,30 +114,72 @@ def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Star
             f"{pretrained.source}. Use a new model_dir, or leave out the pretrained model to go on."
         )
     # The original library wrote this directory, and kept no note of where its run began.
-    began_at = open_pretrained(pretrained.source, pretrained.step).step
+    began_at = _open_together(pretrained).step
     return dataclasses.replace(start, run_start=began_at, origin=origin)
 
 
-def _last_whole_checkpoint(directory: ModelDirectory) -> Start:
-    latest = directory.nearest(-1)
-    problems: dict[int, DamagedCheckpointError] = {}
-    for step in reversed([saved for saved in directory.steps() if saved <= latest]):
-        try:
-            model, record = directory.open(step), directory.record(step)
-            for name in model.weights.shapes:
-                model.weights.read(name)  # Tests its checksum.
-        except DamagedCheckpointError as error:
-            problems[step] = error
+def _candidates(directory: ModelDirectory) -> tuple[list[int], int | None]:
+    """Returns the steps that a run might resume from, best first, and the one in the pointer."""
+    steps, named = directory.steps(), directory.named_step()
+    if not steps and named is not None:
+        raise DamagedCheckpointError(
+            f"{directory.prefix(named)}.index is missing, and there is no other checkpoint. "
+            f"Restore it, or delete {directory.file(POINTER)} to start again."
+        )
+    return (steps[: steps.index(named) + 1] if named in steps else steps)[::-1], named
+
+
+def _open_together(pretrained: Pretrained) -> TrainedModel:
+    """Opens one step on every host, though the directory's own trainer may be adding more."""
+    theirs = ModelDirectory(storage.as_path(pretrained.source))
+
+    def chosen() -> int | str:
+        return theirs.nearest(pretrained.step) if theirs.steps() else pretrained.step
+
+    return open_pretrained(pretrained.source, hosts.decide("start", chosen))
+
+
+def _last_whole_checkpoint(directory: ModelDirectory, steps: list[int], named: int | None) -> Start:
+    problems: dict[int, str] = {}
+    for step in steps:
+        found = _verified(directory, step)
+        if isinstance(found, str):
+            problems[step] = found
             continue
-        named = directory.named_step()
-        if named is not None and named > latest:
-            problems[named] = DamagedCheckpointError(f"{directory.prefix(named)}.index is missing.")
+        if named is not None and named > steps[0]:
+            problems[named] = f"{directory.prefix(named)}.index is missing."
         for problem in problems.values():
             log.warning(f"{problem} Going on from step {step} instead.")
-        return Start(
-            model, True, record.get("run_start", 0), record.get("origin"), record, tuple(problems)
+        return dataclasses.replace(found, damaged=tuple(problems))
+    raise DamagedCheckpointError(problems[steps[0]])
+
+
+def _verified(directory: ModelDirectory, step: int) -> Start | str:
+    """Opens a step, or says what damage any host has found. Other failures are raised on all."""
+    opened = []
+
+    def damage() -> str | None:
+        prefix = directory.prefix(step)
+        if not hosts.is_chief():
+            _require_shared(directory, f"{prefix}.index")
+        try:
+            model = directory.open_prefix(prefix, verifier=(hosts.index(), hosts.count()))
+            record = directory.record(step)
+        except DamagedCheckpointError as error:
+            return str(error)
+        opened.append(Start(model, True, record.get("run_start", 0), record.get("origin"), record))
+        return None
+
+    return next(filter(None, hosts.each("start", damage)), None) or opened[0]
+
+
+def _require_shared(directory: ModelDirectory, chiefs_file: str) -> None:
+    if not storage.exists(chiefs_file):
+        raise UsageError(
+            f"model_dir={directory.path!r} is not the same folder on every host: this one does not "
+            "see the first host's files. Each host saves its own slices there, so use a bucket or "
+            "a shared disk."
         )
-    raise problems[latest]
 
 
 def _selected(weights: Weights, variables: Variables, bindings: Bindings) -> Weights:
@@ -150,26 +190,41 @@ def _selected(weights: Weights, variables: Variables, bindings: Bindings) -> Wei
         theirs = {name: mtf_utils.init_checkpoint_variable_mapping(name) for name in wanted}
     if not pattern and theirs == {name: name for name in variables}:
         return weights
-    shapes = {
-        name: weights.shapes[saved]
-        for name, saved in theirs.items()
-        if saved in weights.shapes and re.search(pattern, saved)
-    }
-    return Weights(weights.origin, shapes, lambda name: weights.read(theirs[name]))
+    taken = {n: s for n, s in theirs.items() if s in weights.shapes and re.search(pattern, s)}
+    return renamed(weights, taken)
 
 
 @contextlib.contextmanager
 def holding(directory: ModelDirectory, start: Start) -> Iterator[None]:
     """Makes this run the directory's one trainer, and clears what the last one left unfinished."""
     hosts.wait_for_all()  # Every host has now read what it needs of the directory.
-    if not hosts.is_chief():
-        yield
-        hosts.wait_for_all()
-        return
-    with lease.holding(directory.path):
-        expected = {start.step, *start.damaged} if start.is_resumed else {None}
-        if directory.latest_step() not in expected:
-            raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
-        directory.tidy(start.step if start.is_resumed else -1, start.damaged)
+    with contextlib.ExitStack() as held:
+
+        def take() -> None:
+            held.enter_context(lease.holding(directory.path))
+            expected = {start.step, *start.damaged} if start.is_resumed else {None}
+            if directory.latest_step() not in expected:
+                raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
+            directory.tidy(start.step if start.is_resumed else -1, start.damaged)
+
+        hosts.decide("start", take)
+        if hosts.count() > 1 and not start.is_resumed:
+            _check_shared(directory)
         yield
     hosts.wait_for_all()
+
+
+def _check_shared(directory: ModelDirectory) -> None:
+    """Refuses, before any step, a directory in which the hosts' shards would never meet."""
+
+    def leave_a_file() -> str:
+        name = f"trainer-{uuid.uuid4().hex[:12]}{storage.TEMPORARY_SUFFIX}"
+        storage.write(directory.file(name), "")
+        return name
+
+    path = directory.file(hosts.decide("start", leave_a_file))
+    try:
+        hosts.each("start", lambda: _require_shared(directory, path))
+    finally:
+        if hosts.is_chief():
+            storage.remove(path)

@@ -24,8 +24,9 @@ def supervised(
 ) -> Iterator[Monitor]:
     """Yields the run's monitor, and ends once all is written. `describe` is as for `Saver`."""
     with holding(directory, start):
-        saver = Saver(directory, settings, describe, start.step if start.is_resumed else None)
         metrics = MetricsLog(directory.path, start.step if start.is_resumed else -1)
+        last_good = start.step if start.is_resumed else None
+        saver = Saver(directory, settings, describe, last_good, metrics.flush)
         monitor = Monitor(facts, settings, saver, metrics, validation, profiling)
         with monitor.watching():
             yield monitor

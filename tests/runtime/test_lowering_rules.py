@@ -462,7 +462,7 @@ def in_jax(program, platform):
         for name, variable in built.variables.items()
     }
     shardings = compiled.input_shardings[0][0]
-    buffers = {name: stacks.load(name, in_memory("", first), s) for name, s in shardings.items()}
+    buffers = stacks.load(in_memory("", first), shardings)
     inputs = compiling.placed_inputs(compiled, {"unused": np.zeros((), np.int32)}, STEP, SEED)
     buffers, outputs = jax.tree.map(np.asarray, compiled(buffers, *inputs))
     for buffer, names in stacks.members.items():

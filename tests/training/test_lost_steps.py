@@ -94,7 +94,7 @@ def test_an_exception_at_any_point_of_the_loop_leaves_the_last_step(
         "the log": (MetricsLog, "write"),
         "the progress": (Progress, "update"),
         "validation": (scoring, "log_likelihoods"),
-        "a save": (ModelDirectory, "save"),
+        "a save": (ModelDirectory, "commit"),
     }
     for point, (holder, name) in patched.items():
         monkeypatch.setattr(holder, name, faults.before(point, getattr(holder, name)))
@@ -153,7 +153,7 @@ def test_a_closed_terminal_saves_the_step(undisturbed, data, tmp_path):
 def test_a_last_save_that_fails_once_is_tried_again(undisturbed, data, tmp_path, monkeypatch):
     faults = Faults()
     faults.arm("a save", 0, OSError("Stale file handle"))
-    monkeypatch.setattr(ModelDirectory, "save", faults.before("a save", ModelDirectory.save))
+    monkeypatch.setattr(ModelDirectory, "commit", faults.before("a save", ModelDirectory.commit))
     toy.steady_model(tmp_path, data).train("toy", 3)
     assert faults.point is None
     toy.assert_close(toy.tensors(tmp_path), toy.tensors(undisturbed, 3), 0)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import mesh_tensorflow as mtf
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mtf_model.checkpoint.bundle import groups_of
 from mtf_model.compat import estimator_hooks, mesh_graph
 from mtf_model.graph import lookups, randomness
 from mtf_model.graph.program import Program, assemble
@@ -43,8 +43,13 @@ class Lowered:
             weights, step = saved(path)
             session.run(others)
             _assign(session, [(step_variable, step)])
-            for names in groups_of(weights.shapes, _BYTES_PER_TRANSFER):
-                _assign(session, [(self.masters[name], weights.read(name)) for name in names])
+            group: list[tuple[Any, Any]] = []
+            for name, value in weights.each():
+                group.append((self.masters[name], value))
+                if sum(held.nbytes for _, held in group) >= _BYTES_PER_TRANSFER:
+                    _assign(session, group)
+                    group.clear()
+            _assign(session, group)
 
         return tf.train.Scaffold(
             init_op=others,
@@ -58,7 +63,7 @@ class Lowered:
     def read(self, session: Any, step: int) -> Weights:
         """Returns the masters' values, fetched a group at a time as they are asked for."""
         shapes = {name: tuple(master.shape.as_list()) for name, master in self.masters.items()}
-        group_of = {n: group for group in groups_of(shapes, _BYTES_PER_TRANSFER) for n in group}
+        group_of = {name: group for group in _groups_of(shapes) for name in group}
         fetched: dict[str, np.ndarray] = {}
 
         def read(name: str) -> np.ndarray:
@@ -167,3 +172,16 @@ def _assign(session: Any, pairs: list[tuple[Any, Any]]) -> None:
     """Sets variables by feeding their initializers, since a finalized graph takes no new ops."""
     feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
     session.run([variable.initializer for variable, _ in pairs], feeds)
+
+
+def _groups_of(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
+    """Yields the names in order, in groups of about one transfer."""
+    group: list[str] = []
+    size = 0
+    for name, shape in shapes.items():
+        if group and size + 4 * math.prod(shape) > _BYTES_PER_TRANSFER:
+            yield group
+            group, size = [], 0
+        group.append(name)
+        size += 4 * math.prod(shape)
+    yield group

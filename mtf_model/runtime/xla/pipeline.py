@@ -42,8 +42,8 @@ class Pipeline:
                 if stage not in self._readers[name]:
                     self._readers[name].append(stage)
         self._unread = {}
-        for name, variable in outline.variables.items():
-            value = state.read(name)
+        for name, value in state.each():
+            variable = outline.variables[name]
             for stage in self._readers[name]:
                 stage.state[name] = put(value, stage.placement.of_variable(variable.dimensions))
             if not self._readers[name]:

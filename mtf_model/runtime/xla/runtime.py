@@ -1,7 +1,6 @@
 """Runs compiled programs on JAX's devices."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -18,10 +17,10 @@ from mtf_model.plan.settings import Settings
 from mtf_model.runtime.interface import CompiledProgram, Training
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
-from mtf_model.runtime.xla.placement import devices_for, put, stage_placements
+from mtf_model.runtime.xla.placement import devices_for, stage_placements
 from mtf_model.runtime.xla.resident import Resident
 from mtf_model.runtime.xla.steps import take_steps
-from mtf_model.runtime.xla.weight_forms import Form, Forms
+from mtf_model.runtime.xla.weight_forms import Form, Forms, load_forms
 from mtf_model.runtime.xla.whole_step import WholeStep
 from mtf_model.system.processor import cores
 from mtf_model.system.progress import waiting
@@ -77,15 +76,12 @@ class _LoadedWeights:
         self._lock = threading.Lock()
 
     def get(self, weights: Weights, forms: Forms, shardings: Mapping[str, Any]) -> dict[str, Any]:
-        read = functools.lru_cache(1)(weights.read)  # A variable's forms come one after another.
         with self._lock:
             if weights.identity != self._identity:
                 self._identity, self._arrays = weights.identity, {}
             if lacking := [form for form in forms.values() if form not in self._arrays]:
                 with waiting(f"Loading {weights.origin}"):
-                    for form in lacking:
-                        value = form.made_from(read(form.variable))
-                        self._arrays[form] = put(value, shardings[form.key])
+                    self._arrays.update(load_forms(weights, lacking, shardings))
             return {key: self._arrays[form] for key, form in forms.items()}
 
 

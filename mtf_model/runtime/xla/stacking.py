@@ -8,15 +8,17 @@ each.
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from mtf_model.graph.outline import Variables
+from mtf_model.graph.parts import Box, Part, box_of, shape_of
 from mtf_model.graph.weights import Weights
-from mtf_model.runtime.xla.placement import Placement, put
+from mtf_model.runtime.xla.placement import Placement
 
 _LARGEST_STACKED = 2**12
 
@@ -45,19 +47,67 @@ class Stacks:
             self.variables[buffer].dimensions, len(self.members[buffer]) > 1
         )
 
-    def load(self, buffer: str, weights: Weights, sharding: jax.sharding.Sharding) -> jax.Array:
-        """Reads one variable at a time, and keeps on the host only what its own devices need."""
-        names, first = self.members[buffer], self.variables[buffer]
-        if len(names) == 1:
-            return put(weights.read(buffer), sharding)
-        shape = (len(names), *first.shape)
-        indices = sharding.addressable_devices_indices_map(shape).values()
-        shards = {
-            repr(index): (index[1:], np.empty(sharding.shard_shape(shape), first.dtype))
-            for index in filter(None, indices)
-        }
-        for row, name in enumerate(names):
-            value = weights.read(name)
-            for index, shard in shards.values():
-                shard[row] = value[index]
-        return jax.make_array_from_callback(shape, sharding, lambda index: shards[repr(index)][1])
+    def load(self, weights: Weights, shardings: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """Returns each buffer, having read only the parts that this host's devices hold."""
+        places: dict[Part, tuple[str, int]] = {}
+        for buffer, sharding in shardings.items():
+            indices = sharding.addressable_devices_indices_map(self._shape(buffer)).values()
+            for row, name in enumerate(self.members[buffer]):
+                places.update({Part(name, self._box(buffer, i)): (buffer, row) for i in indices})
+        lacking = collections.Counter(buffer for buffer, _ in places.values())
+        shards: dict[str, dict[Box, np.ndarray]] = collections.defaultdict(dict)
+        buffers = {}
+        for part, value in weights.parts(places):
+            buffer, row = places[part]
+            if (rows := len(self.members[buffer])) == 1:
+                shards[buffer][part.box] = value
+            else:
+                if part.box not in shards[buffer]:
+                    dtype = self.variables[buffer].dtype
+                    shards[buffer][part.box] = np.empty((rows, *value.shape), dtype)
+                shards[buffer][part.box][row] = value
+            lacking[buffer] -= 1
+            if not lacking[buffer]:
+                buffers[buffer] = self._put(buffer, shards.pop(buffer), shardings[buffer])
+        return {buffer: buffers[buffer] for buffer in shardings}
+
+    def share(
+        self, buffers: Mapping[str, jax.Array], names: Collection[str]
+    ) -> list[dict[Part, np.ndarray]]:
+        """Does `Weights.share`. A part goes to whichever of its holders has least to save."""
+        loads: collections.Counter[int] = collections.Counter()
+        groups: dict[tuple[int, ...], dict[Part, np.ndarray]] = collections.defaultdict(dict)
+        for buffer, members in self.members.items():
+            array = buffers[buffer]
+            holders = collections.defaultdict(set)
+            for device, index in array.sharding.devices_indices_map(array.shape).items():
+                holders[self._box(buffer, index)].add(device.process_index)
+            here = {self._box(buffer, shard.index): shard for shard in array.addressable_shards}
+            for box in sorted(holders):
+                hosts = tuple(sorted(holders[box]))
+                for row, name in enumerate(members):
+                    if name not in names:
+                        continue
+                    writer = min(hosts, key=loads.__getitem__)
+                    loads[writer] += math.prod(shape_of(box))
+                    if writer == jax.process_index():
+                        held = np.asarray(here[box].data)
+                        # A copy, since a view would keep the next step from reusing the buffer.
+                        groups[hosts][Part(name, box)] = np.array(
+                            held[row] if members[1:] else held
+                        )
+        return list(groups.values())
+
+    def _shape(self, buffer: str) -> tuple[int, ...]:
+        rows, shape = len(self.members[buffer]), self.variables[buffer].shape
+        return shape if rows == 1 else (rows, *shape)
+
+    def _box(self, buffer: str, index: Any) -> Box:
+        """Returns the box of each member that an index into a buffer takes."""
+        within = index[1:] if len(self.members[buffer]) > 1 else index
+        return box_of(within, self.variables[buffer].shape)
+
+    def _put(self, buffer: str, shards: Mapping[Box, np.ndarray], sharding: Any) -> jax.Array:
+        return jax.make_array_from_callback(
+            self._shape(buffer), sharding, lambda index: shards[self._box(buffer, index)]
+        )

@@ -1,11 +1,17 @@
 """The forms in which inference keeps weights on the devices: narrowed, transposed or quantized."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+import jax
 import numpy as np
 
+from mtf_model.graph.parts import Box, Part, box_of, whole_box
 from mtf_model.graph.program import Dimensions
+from mtf_model.graph.weights import Weights
+from mtf_model.runtime.xla.placement import put
 
 LARGEST_INT8 = 127
 
@@ -49,3 +55,42 @@ class Form:
 
 
 Forms = Mapping[str, Form]
+
+
+def load_forms(
+    weights: Weights, forms: Iterable[Form], shardings: Mapping[str, Any]
+) -> Iterator[tuple[Form, jax.Array]]:
+    """Yields each form on the devices. One of several hosts reads only the slices that it holds."""
+    users: dict[Part, list[Form]] = collections.defaultdict(list)
+    for form in dict.fromkeys(forms):
+        for box in _boxes_for(form, weights.shapes[form.variable], shardings[form.key]):
+            users[Part(form.variable, box)].append(form)
+    lacking = collections.Counter(form for each in users.values() for form in each)
+    slices: dict[Form, dict[Box, np.ndarray]] = collections.defaultdict(dict)
+    for part, value in weights.parts(users):
+        shape = weights.shapes[part.name]
+        for form in users[part]:
+            if part.box == whole_box(shape):
+                yield form, put(form.made_from(value), shardings[form.key])
+                continue
+            slices[form][part.box] = form.made_from(value)
+            if len(slices[form]) == lacking[form]:
+                yield form, _joined(form, slices.pop(form), shape, shardings[form.key])
+
+
+def _boxes_for(form: Form, shape: tuple[int, ...], sharding: Any) -> list[Box]:
+    """Returns what this host needs of a variable. A row's scale depends on all of the row."""
+    if sharding.is_fully_addressable or form.dtype == "int8" or form.is_scales:
+        return [whole_box(shape)]
+    way = -1 if form.transposed else 1
+    indices = sharding.addressable_devices_indices_map(shape[::way]).values()
+    return sorted({box_of(index[::way], shape) for index in indices})
+
+
+def _joined(
+    form: Form, slices: Mapping[Box, np.ndarray], shape: tuple[int, ...], sharding: Any
+) -> jax.Array:
+    way = -1 if form.transposed else 1
+    return jax.make_array_from_callback(
+        shape[::way], sharding, lambda index: slices[box_of(index[::way], shape)]
+    )

@@ -1,5 +1,6 @@
 """Runs each training step as one program over the whole mesh, with no pipeline stages."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ class WholeStep:
         self._compiled, self._stacks = compiling.compile_training(outline, placement, settings)
         shardings = self._compiled.input_shardings[0][0]
         with waiting(f"Loading {state.origin}"):
-            self._buffers = {n: self._stacks.load(n, state, s) for n, s in shardings.items()}
+            self._buffers = self._stacks.load(state, shardings)
         self._is_one_cpu = placement.is_one_cpu
 
     def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
@@ -50,4 +51,5 @@ class WholeStep:
             )
 
         shapes = {name: variable.shape for name, variable in self._stacks.variables.items()}
-        return Weights(f"the weights at step {step}", shapes, read)
+        share = functools.partial(self._stacks.share, self._buffers) if hosts.count() > 1 else None
+        return Weights(f"the weights at step {step}", shapes, read, share=share)
