@@ -12,12 +12,13 @@ import numpy as np
 from mtf_model.compat.gin_internals import Key
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
+from mtf_model.graph.parts import Box, index_of, shape_of, whole_box
 from mtf_model.graph.weights import Weights
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.json_files import Kind
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
 
-# Tensors by name, as safetensors slices: `get_shape()` is free, and `[:]` reads the values.
+# Tensors by name, as safetensors slices: `get_shape()` is free, and indexing reads the values.
 Tensors = Mapping[str, Any]
 _VOCAB_DIVISOR = 128
 _UNITRANSFORMER = "mesh_tensorflow.transformer.transformer.Unitransformer"
@@ -82,6 +83,24 @@ class Correspondence:
         size, rest = divmod(shape[-1], math.prod(self.heads))
         # Mesh TensorFlow has no heads dimension of size 1.
         return shape if rest else (*shape[:-1], *(n for n in self.heads if n > 1), size)
+
+    def read(self, tensor: Any, box: Box, first: int, vocabulary: Any) -> np.ndarray:
+        """Returns a box of the variable, whose last axis starts at `first` in the tensor's."""
+
+        def stored(box: Box) -> np.ndarray:
+            index = index_of((*box[:-1], (box[-1][0] + first, box[-1][1] + first)))
+            return tensor[index[::-1]].T if self.transposed else tensor[index]
+
+        if (axis := self.tokens_axis(vocabulary)) is None:
+            return np.ascontiguousarray(stored(box))
+        # Their table lacks row 0, which is for padding, and the rows after the last token.
+        value = np.zeros(shape_of(box), stored(((0, 1),) * len(box)).dtype)
+        ours = np.asarray(vocabulary.our_ids) - box[axis][0]
+        theirs = np.flatnonzero((ours >= 0) & (ours < value.shape[axis]))
+        for run in filter(len, np.split(theirs, np.flatnonzero(np.diff(theirs) > 1) + 1)):
+            rows = stored((*box[:axis], (int(run[0]), int(run[-1]) + 1), *box[axis + 1 :]))
+            np.moveaxis(value, axis, 0)[ours[run]] = np.moveaxis(rows, axis, 0)
+        return value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,30 +193,29 @@ class Architecture(abc.ABC):
         return {}
 
     def to_variables(self, tensors: Tensors, vocabulary: Any, source: str) -> Weights:
-        """Returns the tensors as variables, each of which is read when it is asked for."""
+        """Returns the tensors as variables, of which only the slices asked for are read."""
         shapes, places = {}, {}
         for parts in self._parts().values():
             for place, part in enumerate(parts):
                 shape = tensors[part.theirs].get_shape()
                 *leading, last = shape[::-1] if part.transposed else shape
-                shapes[part.ours] = part.our_shape(
-                    (*leading, last // len(parts)), vocabulary, source
-                )
-                places[part.ours] = (part, place, len(parts))
+                width = last // len(parts)
+                shapes[part.ours] = part.our_shape((*leading, width), vocabulary, source)
+                places[part.ours] = (part, place * width, (*leading, width))
 
-        def read(name: str) -> np.ndarray:
-            part, place, count = places[name]
-            whole = tensors[part.theirs][:]
-            whole = whole.T if part.transposed else whole
-            value = np.split(whole, count, -1)[place]
-            if (axis := part.tokens_axis(vocabulary)) is None:
-                return np.ascontiguousarray(value).reshape(shapes[name])
-            # Row 0 is for padding, which their table lacks.
-            ours = np.zeros(shapes[name], value.dtype)
-            np.moveaxis(ours, axis, 0)[vocabulary.our_ids] = np.moveaxis(value, axis, 0)
-            return ours
+        def read_box(name: str, box: Box) -> np.ndarray:
+            part, first, flat_shape = places[name]
+            if not part.heads:
+                return part.read(tensors[part.theirs], box, first, vocabulary)
+            flat = part.read(tensors[part.theirs], whole_box(flat_shape), first, vocabulary)
+            return flat.reshape(shapes[name])[index_of(box)]
 
-        return Weights(source, shapes, read)
+        return Weights(
+            source,
+            shapes,
+            lambda name: read_box(name, whole_box(shapes[name])),
+            read_parts=lambda wanted: ((part, read_box(*part)) for part in wanted),
+        )
 
     # Exporting.
 

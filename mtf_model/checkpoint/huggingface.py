@@ -22,6 +22,7 @@ CONFIG = "config.json"
 _DTYPES = ("F16", "BF16", "F32", "F64")
 # By default, Mesh TensorFlow rounds an embedding's rows up to a multiple of this.
 _VOCAB_DIVISOR = 128
+_ROWS_AT_ONCE = 4096
 
 
 def download(name: str, refresh: bool) -> str:
@@ -120,8 +121,17 @@ def _account_for(tensors: Tensors, architecture: Architecture, name: str) -> Non
                 f"{', '.join(_DTYPES)} can be imported. Use the model as it was before quantizing."
             )
     for copy, original in copies.items():
-        if copy in tensors and not np.array_equal(tensors[copy][:], tensors[original][:]):
+        if copy in tensors and not _are_equal(tensors[copy], tensors[original]):
             raise UsageError(
                 f"{name}'s {CONFIG} says that {copy} is {original}, but their values differ. "
                 "If the model has its own output projection, set tie_word_embeddings to false."
             )
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Compares two tensors without holding either whole."""
+    rows = first.get_shape()[0]
+    bands = (slice(n, min(n + _ROWS_AT_ONCE, rows)) for n in range(0, rows, _ROWS_AT_ONCE))
+    return first.get_shape() == second.get_shape() and all(
+        np.array_equal(first[band], second[band]) for band in bands
+    )

@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow
 import pytest
 import tensorflow.compat.v1 as tf
+import toy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtf_model.checkpoint import shards
+from mtf_model.architectures.protocol import InMemory
+from mtf_model.checkpoint import huggingface, shards, tensor_files
 from mtf_model.checkpoint.bundle import DamagedCheckpointError, read_bundle
 from mtf_model.graph import initial_values
 from mtf_model.graph.outline import VariableSpec
@@ -165,3 +167,24 @@ def test_slices_past_a_smaller_saved_vocabulary_are_zeros(tmp_path):
     found = dict(state.parts([Part("w", ((n, n + 4), (0, 2))) for n in (0, 4, 8)]))
     joined = np.concatenate([found[part] for part in sorted(found)])
     np.testing.assert_array_equal(joined, np.pad(saved, [(0, 7), (0, 0)]))
+
+
+@pytest.mark.parametrize("family", ["decoders/gpt2", "decoders/qwen2", "encoder_decoders/marian"])
+def test_a_hugging_face_model_is_read_slice_by_slice(family, monkeypatch):
+    """GPT-2 has fused matrices, Qwen2 transposed ones, and all three renumber their tokens."""
+    folder, counts = str(toy.FIXTURES / family), []
+
+    class Counting(InMemory):
+        def __getitem__(self, index):
+            counts.append((value := super().__getitem__(index)).size)
+            return value
+
+    tensors = {n: Counting(t[:]) for n, t in tensor_files.open_tensors(folder, "").items()}
+    weights = huggingface.open_huggingface(folder, "", tensors).weights
+    for name, shape in weights.shapes.items():
+        whole, halves = weights.read(name), [((0, n // 2), (n // 2, n)) for n in shape]
+        counts.clear()
+        quarters = [Part(name, box) for box in itertools.product(*halves)]
+        for part, value in weights.parts(quarters):
+            np.testing.assert_array_equal(value, whole[index_of(part.box)], strict=True)
+        assert sum(counts) <= whole.size + len(quarters) or name.endswith("_bias"), name
