@@ -7,6 +7,7 @@ from typing import Any
 import gin
 import mesh_tensorflow as mtf
 
+from mtf_model.assembly.added_tokens import with_added_tokens
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import open_pretrained
 from mtf_model.compat.jax_devices import sparing_the_tpu
@@ -432,8 +433,12 @@ class MtfModel:
             vocab_size: Stands in for a vocabulary.
             pretrained: The model that would be fine-tuned.
         """
-        trained = open_pretrained(pretrained) if pretrained else None
-        return forecast(self._workspace.builder.for_planning(trained, vocab_size), compile)
+        builder, trained = self._workspace.builder, None
+        planned = functools.partial(builder.for_planning, vocab_size=vocab_size)
+        if pretrained:
+            tokens = builder.settings().add_tokens
+            trained = with_added_tokens(open_pretrained(pretrained), tokens, planned)
+        return forecast(planned(trained), compile)
 
     def report(self, output_file: PathLike | None = None) -> Any:
         """Returns a matplotlib Figure of the run's curves. A notebook adds what `eval` has found.

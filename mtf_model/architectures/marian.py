@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from mtf_model.architectures.bart import WORDS, BartArchitecture
 from mtf_model.architectures.protocol import Correspondence, ExportedModel, Tensors
 from mtf_model.architectures.registry import register
+from mtf_model.errors import UsageError
 from mtf_model.vocabulary import byte_level, marian, tokenizer_settings
 from mtf_model.vocabulary.tokenizer_settings import TOKENIZER_CONFIG, TokenizerSettings
 from mtf_model.vocabulary.vocabularies import Vocabularies
@@ -47,7 +48,14 @@ class MarianArchitecture(BartArchitecture):
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
         files = super().export_files(model)
-        if own := marian.as_files(model.input_vocabulary or model.vocabulary, model.vocabulary):
+        inputs, targets = model.input_vocabulary or model.vocabulary, model.vocabulary
+        own = marian.as_files(inputs, targets)
+        if not own and inputs.definition != targets.definition:
+            raise UsageError(
+                "Marian's two tokenizers cannot be written with added tokens. Export the model as "
+                "format='saved_model_ids'."
+            )
+        if own:
             del files[byte_level.TOKENIZER_FILE]
             files[TOKENIZER_CONFIG]["tokenizer_class"] = "MarianTokenizer"
         return {**files, **(own or {})}

@@ -1,6 +1,8 @@
 """`ModelSpec`: a model's settings, plan, vocabulary and network, which is all but its weights."""
 
 import dataclasses
+import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -24,6 +26,7 @@ from mtf_model.plan.plan import Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
 from mtf_model.system.hub import T5_SMALL
 from mtf_model.system.notices import log, say_once
+from mtf_model.vocabulary.added_tokens import with_tokens
 from mtf_model.vocabulary.plain import ByteVocabulary
 from mtf_model.vocabulary.tokenizing import Tokenizer
 from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
@@ -149,7 +152,7 @@ def make_spec(
     except UsageError as error:
         raise UsageError(f"{error} The bindings are in {configuration.bindings.origin}.") from None
     plan = make_plan(configuration.settings, machine)
-    vocabularies = _vocabularies(vocabulary, task, trained)
+    vocabularies = _vocabularies(vocabulary, task, trained, configuration.settings.add_tokens)
     for side in (vocabularies.inputs, vocabularies.targets):
         limits.VOCABULARY.check("The vocabulary's size", side.vocab_size)
     model_type = configuration.settings.model_type or (
@@ -177,17 +180,23 @@ def _lack_of_a_config(trained: TrainedModel | None) -> str:
     return f"{trained.config.source} {state}"
 
 
-def _vocabularies(given: Any, task: Any, trained: TrainedModel | None) -> Vocabularies:
+def _vocabularies(
+    given: Any, task: Any, trained: TrainedModel | None, added: Sequence[str] | None
+) -> Vocabularies:
     """Returns the one vocabulary that the model, the task and the user agree on."""
     candidates = {}
     if trained and trained.vocabularies:
         candidates[f"that of {trained.weights.origin}"] = trained.vocabularies
     if task is not None and (own := vocabularies_of(task)):
         candidates[f"that of the task {task.name!r}"] = own
-    if given is not None:
-        candidates[f"vocabulary={given!s}"] = open_vocabulary(
-            given, trained.embedding_rows if trained else None
-        )
+        _need(added, own, f"The task {task.name!r}", "Define the task with no vocabulary.")
+    rows = trained.embedding_rows if trained else None
+    opened = None if given is None else open_vocabulary(given, rows)
+    if trained and (saved := trained.vocabularies or opened):
+        advice = "Train or import into a new model_dir, with this model as the pretrained one."
+        _need(added, saved, trained.weights.origin, advice)
+    if opened:
+        candidates[f"vocabulary={given!s}"] = with_tokens(opened, added)
 
     if not candidates and trained:
         raise UsageError(
@@ -196,7 +205,7 @@ def _vocabularies(given: Any, task: Any, trained: TrainedModel | None) -> Vocabu
         )
     if not candidates:
         log.warning("No vocabulary was given, so each byte is a token. Give one for shorter rows.")
-        return Vocabularies(*[ByteVocabulary()] * 2)
+        return with_tokens(Vocabularies(*[ByteVocabulary()] * 2), added)
 
     (first_name, first), *others = candidates.items()
     for name, other in others:
@@ -207,3 +216,12 @@ def _vocabularies(given: Any, task: Any, trained: TrainedModel | None) -> Vocabu
                 "throughout, or train from scratch in a new model_dir."
             )
     return first
+
+
+def _need(added: Sequence[str] | None, fixed: Vocabularies, owner: str, advice: str) -> None:
+    """Refuses `add_tokens` for a vocabulary that lacks some of them, and that cannot grow here."""
+    if with_tokens(fixed, added) is not fixed:
+        raise UsageError(
+            f"{owner} has a fixed vocabulary, which lacks some of "
+            f"add_tokens={reprlib.repr(list(added or ()))}. {advice}"
+        )

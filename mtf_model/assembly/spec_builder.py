@@ -82,9 +82,9 @@ class SpecBuilder:
         """Returns a spec to run on this machine. `changes` are as for `Given.request`."""
         return self._build(ThisMachine(), trained, vocabulary, task, changes)
 
-    def for_weights_alone(self, trained: TrainedModel) -> ModelSpec:
+    def for_weights_alone(self, trained: TrainedModel, **changes: Any) -> ModelSpec:
         """Returns a spec that will not run, and so claims no device."""
-        return self._build(UnclaimedMachine(asks_gpus=False), trained, None, None, {})
+        return self._build(UnclaimedMachine(asks_gpus=False), trained, None, None, changes)
 
     def for_estimator(
         self, trained: TrainedModel | None, vocabulary: Any, on_one_cpu: bool, lengths: Any = None

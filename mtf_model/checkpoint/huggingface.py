@@ -15,7 +15,8 @@ from mtf_model.errors import UsageError
 from mtf_model.plan import limits
 from mtf_model.system import hub, storage
 from mtf_model.system.json_files import check_fields
-from mtf_model.system.notices import counted
+from mtf_model.system.notices import counted, log
+from mtf_model.vocabulary.tokenizer_settings import settings_of
 from mtf_model.vocabulary.vocabularies import both_sides
 
 CONFIG = "config.json"
@@ -61,6 +62,11 @@ def open_huggingface(folder: str, name: str, replacements: Tensors | None = None
     vocabulary = vocabularies and vocabularies.targets
     architecture = architecture.with_vocabulary(vocabulary)
     weights = architecture.to_variables(tensors, vocabulary, name)
+    if asked := settings_of(vocabulary).ways_to_search:
+        log.info(
+            f"{name} asks to be decoded with {', '.join(f'{n}={v!r}' for n, v in asked.items())}. "
+            "An export keeps that. Here, decoding follows the options of each call."
+        )
 
     gin_text = architecture.as_gin()
     rows = TrainedModel(weights, 0, None, None).embedding_rows

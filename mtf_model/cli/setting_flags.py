@@ -38,6 +38,10 @@ def add_flag(parser: Any, name: str) -> None:
         if field.default is not False:
             options["help"] = f"The opposite of --{name}"
             parser.add_argument(f"--no_{name}", dest=name, action="store_false", **options)
+    elif name in values.LISTS:
+        parser.add_argument(
+            f"--{name}", action="extend", nargs="+", metavar=declared.metavar, **options
+        )
     elif declared.choices:
         parser.add_argument(f"--{name}", choices=declared.choices, **options)
     else:

@@ -44,6 +44,8 @@ def _not_like(text: str, examples: str) -> argparse.ArgumentTypeError:
     return argparse.ArgumentTypeError(f"{text!r} must be like {examples}")
 
 
+# Their items may hold any separator, so each is a word of the command.
+LISTS = ("add_tokens",)
 SETTINGS: dict[str, Callable[[str], Any]] = {
     "batch_size": batch_size,
     "model_parallelism": model_parallelism,

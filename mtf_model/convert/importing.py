@@ -1,5 +1,6 @@
 """Writes a model from another format or directory into a model directory of its own."""
 
+from mtf_model.assembly.added_tokens import with_added_tokens
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.checkpoint.templates_file import templates_of_pretrained, write_templates
@@ -21,7 +22,9 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
         )
     model, origin = open_pretrained(source, checkpoint_step, refresh=True), origin_name(source)
     templates = templates_of_pretrained(origin)
-    spec = workspace.builder.for_weights_alone(model)
+    builder = workspace.builder
+    model = with_added_tokens(model, builder.settings().add_tokens, builder.for_weights_alone)
+    spec = builder.for_weights_alone(model)
     workspace.guard.check_saving(spec.vocabularies)
     variables = outline_of_weights(spec.network).variables
     weights = fitted(variables, model.weights, seed=0)

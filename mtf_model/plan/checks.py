@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from mtf_model.errors import UsageError, is_number, whole_number
+from mtf_model.plan import limits
 
 MAX_SEED = 2**31 - 1
 
@@ -66,6 +67,20 @@ def devices(name: str, value: Any) -> tuple[str, ...] | None:
     if not isinstance(names, list | tuple) or not all(isinstance(d, str) for d in names):
         raise UsageError(f"{name}={value!r} must list device names, such as ['gpu:0', 'gpu:1'].")
     return tuple(names) or None
+
+
+def tokens(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise UsageError(f"{name}={value!r} must be a list of tokens, such as ['{{', '}}'].")
+    limits.ADDED_TOKENS.check_total(name, len(value))
+    for token in value:
+        if not isinstance(token, str) or not re.fullmatch(r"[^\0\ud800-\udfff]+", token):
+            raise UsageError(
+                f"{name} holds {token!r}. A token must be Unicode text that is not empty, and has "
+                "no null character."
+            )
+        limits.TOKEN.check_total(f"A token of {name}", len(token))
+    return tuple(dict.fromkeys(value))
 
 
 def index(name: str, value: Any) -> int:

@@ -155,6 +155,12 @@ class _Ranked:
     init_checkpoint: PathLike | None = setting(
         "Where `train` takes its first weights and step from"
     )
+    add_tokens: Sequence[str] | None = setting(
+        "[Tokens to add](models.md#adding-tokens) to the vocabulary and the embedding of a new run",
+        check=checks.tokens,
+        group=Group.TRAINING,
+        metavar="TOKEN",
+    )
     runtime: str = setting(
         "What [runs the graph](hardware.md)", default="auto", choices=RUNTIMES, group=Group.HARDWARE
     )

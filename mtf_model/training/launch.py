@@ -1,7 +1,10 @@
 """From a call of `train` or `finetune` to a run."""
 
+import dataclasses
+import functools
 from typing import Any
 
+from mtf_model.assembly.added_tokens import with_added_tokens
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
@@ -23,6 +26,10 @@ def train(
     workspace.builder.join_hosts()
     hosts.decide("lease", lambda: lease.refuse_if_held(directory.path))
     start = find_start(directory, pretrained)
+    if start.model and not start.is_resumed:
+        build = functools.partial(workspace.builder.build, task=provider)
+        grown = with_added_tokens(start.model, workspace.builder.settings().add_tokens, build)
+        start = dataclasses.replace(start, model=grown)
     provider, templates = for_training(directory.path, start, provider, split)
     spec = workspace.builder.build(start.model, task=provider)
     workspace.guard.check_saving(spec.vocabularies, provider, split)

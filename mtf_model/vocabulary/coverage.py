@@ -53,7 +53,7 @@ class Coverage:
             yield (
                 f"The vocabulary lacks {f'{share:.2%}' if share >= 1e-4 else 'under 0.01%'} of the "
                 f"characters in {source}: {listed}{f' and {more} more' if more else ''}. The "
-                "model can neither read nor write them. Replace them, or use a wider vocabulary."
+                "model can neither read nor write them. Replace them, or train with add_tokens."
             )
 
 

@@ -99,6 +99,12 @@ def test_export_gives_back_each_tensor_and_the_ways_to_decode(kind, imported, tm
         assert config[name] == original[name]
 
 
+def test_a_models_own_way_to_search_is_named(notices, tmp_path):
+    folder = changed("t5", tmp_path, "generation_config.json", top_k=50, min_length=56)
+    MtfModel(tmp_path / "run").import_pretrained(folder)
+    assert "asks to be decoded with num_beams=3, min_length=56. An export" in notices[0]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_export_is_read_as_the_original_was(kind, imported, torch_python, tmp_path):

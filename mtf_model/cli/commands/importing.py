@@ -14,6 +14,7 @@ def add_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory(parser)
     model_flags.add_checkpoint(parser)
     setting_flags.add_flag(parser, "checkpoint_dtype")
+    setting_flags.add_flag(parser, "add_tokens")
     model_flags.add_model(parser)
 
 
