@@ -186,6 +186,7 @@ def from_definition(
     """Returns the tokenizer that `read` defines, with the tokens and the end in `settings`."""
     with _blaming(path):
         definition = tokenizer_json.with_added_tokens(read(), settings.added_tokens)
+        definition = tokenizer_json.within(definition, rows) if rows else definition
         return _sized(definition, path, rows, tokenizer_json.end_of(definition, settings), settings)
 
 

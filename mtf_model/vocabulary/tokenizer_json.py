@@ -1,6 +1,7 @@
 """Reads and edits a tokenizer's definition, which is the text of a `tokenizer.json`."""
 
 import functools
+import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -68,6 +69,21 @@ def with_added_tokens(definition: str, added: Mapping[int, Mapping[str, Any]]) -
         if tokenizer.token_to_id(token["content"]) != number:
             raise ValueError(f"its added token {token['content']!r} cannot have the id {number}")
     return str(tokenizer.to_str())
+
+
+def within(definition: str, rows: int) -> str:
+    """Drops the tokens that a model has no row for, if all are special, as bart-large-cnn's is."""
+    tokenizer, size = parsed(definition)
+    special = {n for n, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    if size <= rows or not special.issuperset(range(rows, size)):
+        return definition
+    fields = json.loads(definition)
+    fields["added_tokens"] = [token for token in fields["added_tokens"] if token["id"] < rows]
+    if isinstance(own := fields["model"]["vocab"], list):
+        fields["model"]["vocab"] = own[:rows]
+    else:
+        fields["model"]["vocab"] = {text: n for text, n in own.items() if n < rows}
+    return json.dumps(fields, ensure_ascii=False)
 
 
 def with_tokens_around_texts(definition: str, before: Iterable[int], after: Iterable[int]) -> str:

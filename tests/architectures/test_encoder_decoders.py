@@ -99,6 +99,21 @@ def test_export_gives_back_each_tensor_and_the_ways_to_decode(kind, imported, tm
         assert config[name] == original[name]
 
 
+def test_only_a_special_token_may_lack_a_row(imported, tmp_path):
+    """bart-large-cnn has no row for its tokenizer's last token, <mask>."""
+
+    def with_a_further_token(name, special):
+        added = read(folder_of("bart") / "tokenizer.json")["added_tokens"]
+        rows = read(folder_of("bart") / "config.json")["vocab_size"]
+        added.append({**added[0], "id": rows, "content": "<last>", "special": special})
+        return changed("bart", tmp_path / name, "tokenizer.json", added_tokens=added)
+
+    MtfModel(tmp_path / "run").import_pretrained(with_a_further_token("special", True))
+    toy.assert_close(toy.weights(tmp_path / "run"), toy.weights(imported("bart")), 0)
+    with pytest.raises(UsageError, match="has 35 tokens, and the model only 34"):
+        MtfModel(tmp_path / "other").import_pretrained(with_a_further_token("plain", False))
+
+
 def test_a_models_own_way_to_search_is_named(notices, tmp_path):
     folder = changed("t5", tmp_path, "generation_config.json", top_k=50, min_length=56)
     MtfModel(tmp_path / "run").import_pretrained(folder)
