@@ -9,6 +9,7 @@ import calls
 import defaults
 import large_data
 import scoring_work
+import serving
 import starting
 import whole_commands
 from entrants import Entrants
@@ -31,6 +32,7 @@ _COMMANDS = (
     defaults.defaults,
     whole_commands.translate,
     whole_commands.greedy,
+    serving.serving,
 )
 _DATA_FILES = (
     "banking77/train.csv",

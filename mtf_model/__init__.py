@@ -13,14 +13,14 @@ from mtf_model.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
     from mtf_model.data.file_task import register_task
-    from mtf_model.inference.generation import Hypothesis
+    from mtf_model.inference.hypotheses import Hypothesis
     from mtf_model.model import MtfModel
 
 __version__ = "0.1.0"
 __all__ = ["Hypothesis", "MtfModel", "TrainingError", "UsageError", "register_task", "tune_process"]
 
 _HOME_OF = {
-    "Hypothesis": "mtf_model.inference.generation",
+    "Hypothesis": "mtf_model.inference.hypotheses",
     "MtfModel": "mtf_model.model",
     "register_task": "mtf_model.data.file_task",
 }

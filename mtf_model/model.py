@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import gin
 import mesh_tensorflow as mtf
@@ -19,8 +19,9 @@ from mtf_model.data.files.reading import Reading
 from mtf_model.data.holdout import parse_holdout
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, generation, prediction_files, scoring, templating
-from mtf_model.inference.decoding import choose_decoding
+from mtf_model.inference.controls.options import Controls, only_controls
 from mtf_model.inference.eval_request import EvalRequest, evaluate_checkpoints
+from mtf_model.inference.recipe import choose_recipe
 from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
 from mtf_model.plan.declaration import taking
 from mtf_model.plan.settings import Arguments
@@ -150,6 +151,8 @@ class MtfModel:
         beam_size: int | None = None,
         early_stopping: bool = False,
         limit: int | None = None,
+        draft: "PathLike | MtfModel | None" = None,
+        **controls: Unpack[Controls],
     ) -> Any:
         """Computes the loss and a task's metrics, and writes them with the predictions.
 
@@ -164,19 +167,20 @@ class MtfModel:
             beam_size: The number of beams. The default is greedy decoding.
             early_stopping: As for `generate`.
             limit: The most examples of each task to evaluate. They are evenly spaced in the split.
+            draft: As for `generate`.
+            **controls: The same.
 
         Returns:
             A dict of `step`, `loss` and the metrics, which a mixture names "task/metric". For
             several checkpoints, a list of such dicts.
         """
+        decoding = {
+            "beam_size": beam_size,
+            "early_stopping": early_stopping,
+            **only_controls(controls),
+        }
         request = EvalRequest(
-            split,
-            summary_dir,
-            eval_with_score,
-            compute_sequence_length,
-            beam_size,
-            early_stopping,
-            limit,
+            split, summary_dir, eval_with_score, compute_sequence_length, limit, decoding, draft
         )
         return evaluate_checkpoints(
             self._workspace, mixture_or_task_name, checkpoint_steps, request
@@ -199,6 +203,11 @@ class MtfModel:
         early_stopping: bool = False,
         vocabulary: Any = None,
         template: str | bool | None = None,
+        num_return_sequences: int | None = None,
+        logprobs: int | None = None,
+        stream: bool = False,
+        draft: "PathLike | MtfModel | None" = None,
+        **controls: Unpack[Controls],
     ) -> Any:
         """Returns an output for each input, in order. The model stays loaded for the next call.
 
@@ -218,17 +227,38 @@ class MtfModel:
             vocabulary: For a directory that does not keep its own.
             template: Makes the model's input from each text or dict. The default is the one that
                 it was trained with. A name chooses among a mixture's, and False turns it off.
+            num_return_sequences: How many samples or beams to return for each input, as a list.
+            logprobs: Gives each `Hypothesis` its `tokens`, with this many alternatives to each.
+            stream: Whether each result is an iterator over the pieces of its text.
+            draft: A smaller model or its directory, to guess ahead. It changes no output.
+            **controls: `max_new_tokens`, `min_new_tokens`, `repetition_penalty`,
+                `no_repeat_ngram_size`, `stop`, `bad_words`, `prefix`, `choices`, `regex` and
+                `json_schema`. docs/generation.md describes them.
 
         Returns:
             For each input, its text; or its `Hypothesis` with `return_scores`; or with `n_best`,
             a list of `Hypothesis`, best first. For one text as `inputs`, just its result.
         """
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
-        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        search = {"n_best": n_best, "alpha": alpha, "early_stopping": early_stopping}
-        decoding = choose_decoding(model.spec, beam_size=beam_size, **search, **sampling)
+        recipe = choose_recipe(
+            model,
+            beam_size=beam_size,
+            n_best=n_best,
+            alpha=alpha,
+            early_stopping=early_stopping,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            num_return_sequences=num_return_sequences,
+            return_scores=return_scores,
+            logprobs=logprobs,
+            stream=stream,
+            draft=self._workspace.draft(draft),
+            **only_controls(controls),
+        )
         texts = templating.prompts(self.model_dir, inputs, template)
-        results = generation.answer(model, texts, decoding, bool(n_best), return_scores)
+        results = generation.generate(model, generation.encode_prompts(model, texts), recipe)
         return results[0] if isinstance(inputs, str | Mapping) else results
 
     @quiet_loggers()
@@ -272,6 +302,10 @@ class MtfModel:
         encoding: str | None = None,
         validation_share: float | None = None,
         validation_seed: int | None = None,
+        num_return_sequences: int | None = None,
+        logprobs: int | None = None,
+        draft: "PathLike | MtfModel | None" = None,
+        **controls: Unpack[Controls],
     ) -> list[str]:
         """Writes an answer to `<output_file>-<step>` for each line or row of `input_file`.
 
@@ -291,6 +325,10 @@ class MtfModel:
             "top_k": keep_top_k,
             "top_p": top_p,
             "early_stopping": early_stopping,
+            "num_return_sequences": num_return_sequences,
+            "logprobs": logprobs,
+            "draft": draft,
+            **only_controls(controls),
         }
         generate = functools.partial(self.generate, seed=seed, vocabulary=vocabulary, **options)
         reading = Reading(columns, template, None, header, delimiter, encoding)
@@ -303,6 +341,7 @@ class MtfModel:
             parse_holdout(validation_share, validation_seed),
             vocabulary,
             generate,
+            is_detailed=num_return_sequences is not None or logprobs is not None,
         )
 
     @quiet_loggers()
@@ -450,7 +489,7 @@ class MtfModel:
 
     def close(self) -> None:
         """Frees the weights and programs that are kept between calls. The model stays usable."""
-        self._workspace.loader.close()
+        self._workspace.close()
 
 
 gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)

@@ -12,6 +12,7 @@ from mtf_model.cli.commands import (
     predict,
     report,
     score,
+    serve,
     train,
     vocabulary,
 )
@@ -21,6 +22,7 @@ _COMMANDS = {
     "eval": evaluate,
     "predict": predict,
     "score": score,
+    "serve": serve,
     "import": importing,
     "export": export,
     "plan": plan,

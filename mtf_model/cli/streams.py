@@ -32,11 +32,15 @@ def require_output() -> None:
 
 
 def write_lines(lines: Iterable[object]) -> None:
+    write(f"{line}\n" for line in lines)
+
+
+def write(texts: Iterable[str]) -> None:
     """Writes to standard output, unless it is closed. Only a broken pipe is raised as it is."""
     if sys.stdout is None:
         return
     try:
-        sys.stdout.writelines(f"{line}\n" for line in lines)
+        sys.stdout.writelines(texts)
         sys.stdout.flush()
     except OSError as error:
         _discard(sys.stdout.fileno())  # Python would try the same text again as it exits.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from mtf_model.assembly.workspace import Workspace
@@ -9,6 +10,7 @@ from mtf_model.checkpoint.directory import is_one_step
 from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.inference import evaluation, templating
+from mtf_model.inference.controls.options import DECLARED
 from mtf_model.inference.results import table_path, write_results
 from mtf_model.runtime import hosts
 from mtf_model.system import confinement, storage
@@ -17,15 +19,15 @@ from mtf_model.system.notices import log
 
 @dataclasses.dataclass(frozen=True)
 class EvalRequest:
-    """The options of `MtfModel.eval`."""
+    """The options of `MtfModel.eval`. `decoding` has keywords of `generate`."""
 
     split: str
     summary_dir: storage.PathLike | None
     with_score: bool
     raises_lengths: bool
-    beam_size: int | None
-    early_stopping: bool
     limit: int | None
+    decoding: Mapping[str, Any]
+    draft: Any
 
     def __post_init__(self) -> None:
         if self.limit is not None:
@@ -38,16 +40,17 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
     folder, obstacle = hosts.decide(
         "results", lambda: _results_folder(workspace, provider, request)
     )
-    search = {"beam_size": request.beam_size, "early_stopping": request.early_stopping}
+    decoding = {**request.decoding, "draft": workspace.draft(request.draft)}
     examples, all_metrics = None, []
     for model in workspace.loader.each(steps, task=provider):
         if examples is None:
             examples = evaluation.read_split(model.spec, provider, request.split)
             if request.limit:
                 examples = [each.sample(request.limit) for each in examples]
+            _check_that_controls_apply(decoding, examples, request.with_score)
         if request.raises_lengths:
             model = evaluation.with_room_for(model, examples)
-        results = [evaluation.evaluate(model, e, request.with_score, **search) for e in examples]
+        results = [evaluation.evaluate(model, e, request.with_score, **decoding) for e in examples]
         if obstacle:
             log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
         else:
@@ -61,6 +64,16 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
         if not is_one_step(steps):
             log.info(f"Step {model.step}: {evaluation.in_brief(metrics)}")
     return all_metrics[0] if is_one_step(steps) else all_metrics
+
+
+def _check_that_controls_apply(
+    decoding: Mapping[str, Any], examples: list[evaluation.TaskExamples], with_score: bool
+) -> None:
+    given = [name for name in (*DECLARED, "draft") if decoding.get(name) is not None]
+    if given and (with_score or not any(each.needs_outputs for each in examples)):
+        raise UsageError(
+            f"{given[0]} cannot apply, since {examples[0].name} is only scored. Leave it out."
+        )
 
 
 def _results_folder(

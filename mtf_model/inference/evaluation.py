@@ -18,7 +18,7 @@ from mtf_model.data.tasks import tokens_in
 from mtf_model.errors import UsageError, is_number
 from mtf_model.graph.score import learned_positions
 from mtf_model.inference import generation, scoring
-from mtf_model.inference.decoding import choose_decoding
+from mtf_model.inference.recipe import choose_recipe
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.notices import counted, log
 from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
@@ -173,7 +173,7 @@ def evaluate(
     """
     spec, tokens = model.spec, examples.tokens
     is_decoded = examples.needs_outputs and not with_score
-    how = choose_decoding(spec, **decoding) if is_decoded else None
+    how = choose_recipe(model, **decoding) if is_decoded else None
     shaper = spec.shaper()
     shaped = [shaper.shape(example) for example in tokens]
     shaper.report_cuts(examples.name)

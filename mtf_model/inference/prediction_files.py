@@ -32,6 +32,7 @@ def predict(
     holdout: Holdout | None,
     vocabulary: Any,
     generate: Callable[..., Sequence[Any]],
+    is_detailed: bool = False,
 ) -> list[str]:
     """Writes `<output_file>-<step>` for each checkpoint. `generate` is `MtfModel.generate`."""
     from mtf_model.runtime import hosts  # It loads JAX, which the command's reading does without.
@@ -43,8 +44,8 @@ def predict(
         text.check_writable(paths[-1])
         workspace.guard.check("output_file", paths[-1:], [input_file], vocabulary)
         answers = generate(prompts.texts, checkpoint_step=step, template=False)
-        write = functools.partial(text.write_text, paths[-1], contents(name, prompts, answers))
-        hosts.decide("results", write)
+        written = contents(name, prompts, answers, is_detailed)
+        hosts.decide("results", functools.partial(text.write_text, paths[-1], written))
     return paths
 
 
@@ -76,33 +77,39 @@ def _held_out(prompts: Prompts, holdout: Holdout, name: str) -> Prompts:
     return prompts.only(places)
 
 
-def lines_of(answers: Sequence[Any], is_ranked: bool = False) -> list[str]:
-    """Returns a line for each answer. If it `is_ranked`, it is a list of `Hypothesis`."""
-    if is_ranked:
-        return [strict_json.one_line(list(map(dataclasses.asdict, best))) for best in answers]
+def lines_of(answers: Sequence[Any], is_detailed: bool = False) -> list[str]:
+    """Returns a line for each answer. If it `is_detailed`, it is a `Hypothesis` or a list."""
+    if is_detailed:
+        return [strict_json.one_line(_as_json(answer)) for answer in answers]
     return list(map(text.one_line, answers))
 
 
-def contents(name: str, prompts: Prompts, answers: Sequence[Any], is_ranked: bool = False) -> str:
+def contents(name: str, prompts: Prompts, answers: Sequence[Any], is_detailed: bool = False) -> str:
     """Returns the text of an output file, in the format that its name says."""
     suffix = _suffix(name)
-    # For lines of input, lines of answers are a TSV file already, and ranked ones are JSON Lines.
-    is_json = suffix in JSON_LINES and (prompts.is_table or not is_ranked)
+    # For lines of input, lines of answers are a TSV file already, and detailed ones are JSON Lines.
+    is_json = suffix in JSON_LINES and (prompts.is_table or not is_detailed)
     if not is_json and suffix != ".csv" and not (suffix == ".tsv" and prompts.is_table):
-        return "".join(f"{line}\n" for line in lines_of(answers, is_ranked))
+        return "".join(f"{line}\n" for line in lines_of(answers, is_detailed))
 
     names = list(dict.fromkeys(key for record in prompts.records for key in record))
     column = "prediction"
     while column in names:
         column = f"new_{column}"
-    if is_ranked:
-        answers = [list(map(dataclasses.asdict, best)) for best in answers]
+    if is_detailed:
+        answers = list(map(_as_json, answers))
     rows = [{**row, column: answer} for row, answer in zip(prompts.records, answers, strict=True)]
     if is_json:
         return "".join(f"{strict_json.one_line(_plain(row))}\n" for row in rows)
     names.append(column)
     cells = ([_cell(row.get(key)) for key in names] for row in rows)
     return spreadsheets.as_csv([names, *cells], "\t" if suffix == ".tsv" else ",")
+
+
+def _as_json(answer: Any) -> Any:
+    if isinstance(answer, list):
+        return list(map(_as_json, answer))
+    return answer if isinstance(answer, str | int) else dataclasses.asdict(answer)
 
 
 def _suffix(name: str) -> str:

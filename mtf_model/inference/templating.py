@@ -37,9 +37,12 @@ _NOTHING_SAID = Reading()
 
 def prompts(directory: str, inputs: Inputs, template: Any) -> list[Any]:
     """Returns what the model is to read for each text or dict. Ids stay as they are."""
+    return prompts_with(_saved(directory, Reading(template=template)), inputs, template)
+
+
+def prompts_with(saved: Saved, inputs: Inputs, template: Any) -> list[Any]:
     reading = Reading(template=template)
-    saved = {} if reading.template == "" else read_templates(directory)
-    options = options_for_inputs(saved, reading.template)
+    options = options_for_inputs({} if reading.template == "" else saved, reading.template)
     return _texts("inputs", inputs, options, lambda table, own: inputs_side(table, own, reading))
 
 
@@ -49,13 +52,21 @@ def for_scoring(directory: str, inputs: Any, targets: Any, reading: Reading) -> 
         read_lines(side) if isinstance(side, str | os.PathLike) else side
         for side in (inputs, targets)
     )
-    saved = {} if reading.template == "" else read_templates(directory)
-    options = options_for(saved, reading)
+    return pairs_with(_saved(directory, reading), inputs, targets, reading)
+
+
+def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: Reading) -> tuple[Any, Any]:
+    options = options_for({} if reading.template == "" else saved, reading)
     options = {name: Templates(own.target_template) for name, own in options.items()}
     return (
-        None if inputs is None else prompts(directory, inputs, reading.template),
+        None if inputs is None else prompts_with(saved, inputs, reading.template),
         _texts("targets", targets, options, _targets_side),
     )
+
+
+def _saved(directory: str, reading: Reading) -> Saved:
+    """With templates turned off, even a damaged file of them does not stand in the way."""
+    return {} if reading.template == "" else read_templates(directory)
 
 
 def for_task(directory: str, provider: Any, split: str, asked: Reading = _NOTHING_SAID) -> Any:

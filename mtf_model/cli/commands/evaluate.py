@@ -24,7 +24,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
     parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")
     task_flags.add_metrics(task_flags.add_examples(parser))
-    decoding_flags.add_decoding(parser, "beam_size", "early_stopping")
+    decoding_flags.add_decoding(parser, "beam_size", "early_stopping", *decoding_flags.CONTROLS)
     model_flags.add_inference(parser)
 
 
@@ -38,9 +38,8 @@ def run(flags: Namespace) -> None:
         flags.summary_dir,
         flags.split or "validation",
         compute_sequence_length=flags.sequence_length is None,
-        beam_size=flags.beam_size,
-        early_stopping=flags.early_stopping,
         limit=flags.limit,
+        **decoding_flags.given_in(flags),
     )
     lines = [strict_json.dumps(metrics)] if flags.json else _tables(metrics)
     output.once(streams.write_lines, lines)

@@ -1,5 +1,6 @@
 """Write an output for each line of a text file, or for each row of a table."""
 
+import itertools
 from argparse import ArgumentParser, Namespace
 
 from mtf_model.cli import (
@@ -10,6 +11,7 @@ from mtf_model.cli import (
     streams,
     task_flags,
 )
+from mtf_model.cli.decoding_flags import CONTROLS, DETAILS, SAMPLING, SEARCH
 from mtf_model.data.holdout import parse_holdout
 from mtf_model.inference import prediction_files
 from mtf_model.system import storage, text
@@ -22,21 +24,28 @@ def add_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("data")
     data_flags.add_reading(group, has_targets=False)
     task_flags.add_holdout(group)
-    decoding_flags.add_decoding(parser, *decoding_flags.NAMES)
+    decoding_flags.add_decoding(parser, *SEARCH, *SAMPLING, *DETAILS, "stream", *CONTROLS)
     model_flags.add_inference(parser)
 
 
 def run(flags: Namespace) -> None:
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
+    options = decoding_flags.given_in(flags)
+    if flags.stream:
+        model_flags.refuse(flags, ["output_file"], "gets whole outputs, and --stream prints pieces")
     prompts = prediction_files.open_inputs(
         flags.model_dir, flags.input_file, flags.output_file, data_flags.reading_of(flags), holdout
     )
-    model = output.open_for_output(flags, [storage.as_path(flags.input_file)])
-    options = {name: getattr(flags, name) for name in ("checkpoint_step", *decoding_flags.NAMES)}
-    answers = model.generate(prompts.texts, template=False, **options)
-    path, is_ranked = flags.output_file, bool(flags.n_best)
-    if path:
-        contents = prediction_files.contents(path, prompts, answers, is_ranked)
+    read = [storage.as_path(flags.input_file), *decoding_flags.files_in(flags)]
+    answers = output.open_for_output(flags, read).generate(
+        prompts.texts, checkpoint_step=flags.checkpoint_step, template=False, **options
+    )
+    path, is_detailed = flags.output_file, not options.keys().isdisjoint(DETAILS)
+    if flags.stream:
+        for piece in itertools.chain.from_iterable(itertools.chain(each, "\n") for each in answers):
+            output.once(streams.write, [piece])
+    elif path:
+        contents = prediction_files.contents(path, prompts, answers, is_detailed)
         output.once(text.write_text, path, contents)
     else:
-        output.once(streams.write_lines, prediction_files.lines_of(answers, is_ranked))
+        output.once(streams.write_lines, prediction_files.lines_of(answers, is_detailed))

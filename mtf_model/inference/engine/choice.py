@@ -81,8 +81,7 @@ class Choice:
         return allowed
 
     def _seen(self, search: Search, path: Path) -> np.ndarray:
-        before = search.prompt if self._programs.continues_prompts else [self._programs.start_id]
-        return np.concatenate([before, path.ids]).astype(np.intp)
+        return np.concatenate([self._programs.start_ids, search.prompt, path.ids]).astype(np.intp)
 
     def make(self, logits: Any) -> None:
         chooser, has_beams, notes = self._chooser, self._has_beams, self._most_log_probs >= 0

@@ -72,7 +72,7 @@ class Programs:
         self.positions = decoder.max_length_dim.size if decoder.max_length_dim else None
         self.vocab: int = decoder.output_vocab_dim.size
         self.continues_prompts = self._network.continues_prompts
-        self.start_id: int = options.start_token or 0
+        self.start_ids: list[int] = [options.start_token] if options.attend_to_start else []
         self.end_ids = (EOS_ID, *options.end_tokens)
         self.reads_ahead = bool(decoder.input_full_attention)
         self.can_go_back = self._is_plain and not options.token_types

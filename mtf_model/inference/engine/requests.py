@@ -37,7 +37,7 @@ class Request:
         inputs: Ids that have been shaped.
         draw_key: With the seed, this decides the random draws.
         repetition_penalty: As in transformers. A language model's prompt counts as seen, and so
-            does an encoder-decoder's start id.
+            does a decoder's start token.
         log_probs: None, or how many of the likeliest tokens to report beside each chosen one.
         streams: Whether to report tokens as they come, which beam search cannot.
     """

@@ -1,0 +1,60 @@
+"""Serve the model over HTTP, with OpenAI's API."""
+
+import dataclasses
+import importlib
+import os
+import signal
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from mtf_model.cli import decoding_flags, model_flags
+from mtf_model.cli.decoding_flags import CONTROLS, SAMPLING, SEARCH
+from mtf_model.errors import UsageError
+from mtf_model.server.options import KEY_VARIABLE, ServerOptions
+
+_FLAGS: dict[str, tuple[Any, str, str]] = {
+    "host": (str, "ADDRESS", "0.0.0.0 lets other machines in"),
+    "port": (int, "PORT", "0 takes any that is free"),
+    "api_key": (str, "KEY", f"Require this key. {KEY_VARIABLE} keeps it out of the process list"),
+    "served_model_name": (str, "NAME", "Answer only requests for this model name"),
+    "slots": (int, "N", "The sequences that are decoded at once"),
+    "max_queue": (int, "N", "The most sequences running or waiting. More get 429"),
+    "max_request_bytes": (int, "N", "The largest body. A larger gets 413"),
+    "drain_seconds": (float, "S", "How long requests in progress may take after SIGTERM"),
+}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    model_flags.add_directory(parser)
+    group = parser.add_argument_group("server")
+    for field in dataclasses.fields(ServerOptions):
+        if field.name in _FLAGS:
+            kind, metavar, text = _FLAGS[field.name]
+            text += "" if field.default is None else f". Default: {field.default}"
+            group.add_argument(
+                f"--{field.name}", type=kind, default=field.default, metavar=metavar, help=text
+            )
+    decoding_flags.add_decoding(parser, *SEARCH, *SAMPLING, *CONTROLS)
+    model_flags.add_inference(parser)
+
+
+def run(flags: Namespace) -> None:
+    given = {name: getattr(flags, name) for name in _FLAGS}
+    if given["api_key"] is None:
+        given["api_key"] = os.environ.get(KEY_VARIABLE)
+    defaults = decoding_flags.given_in(flags)
+    options = ServerOptions(**given, draft=defaults.pop("draft", None), defaults=defaults)
+    for library in ("fastapi", "prometheus_client", "uvicorn"):
+        try:
+            importlib.import_module(library)
+        except ImportError:
+            raise UsageError(f"serve needs {library}. Install mtf_model[serve].") from None
+    from mtf_model.server import running
+
+    with running.take_port(options) as listener:
+        workspace = model_flags.open_model(flags)._workspace
+        server = running.Server(workspace, flags.checkpoint_step, options)
+        # After it has drained, uvicorn passes the signal on to these. The defaults would kill us.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: server.stop())
+        server.run(listener)

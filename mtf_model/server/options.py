@@ -1,0 +1,44 @@
+"""The settings of a server, and its fixed limits."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_model.errors import UsageError, positive_number, whole_number
+from mtf_model.plan import limits
+from mtf_model.plan.limits import Limit
+
+KEY_VARIABLE = "MTF_MODEL_API_KEY"
+SEQUENCES = Limit(2**8, "sequences in a request")
+BEAMS = Limit(2**4, "beams in a request")
+_PORTS = Limit(2**16 - 1, "for a port")
+_BYTES = Limit(2**28, "bytes in a request")
+_QUEUE = Limit(2**20, "sequences in the queue")
+_SECONDS = Limit(2**16, "seconds")
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerOptions:
+    """The flags of `serve`. `defaults` has keywords of `generate`, for requests that omit them."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+    served_model_name: str | None = None
+    draft: str | None = None
+    slots: int | None = None
+    max_queue: int = 1024
+    max_request_bytes: int = 2**20
+    drain_seconds: float = 30.0
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _PORTS.whole_number("port", self.port, minimum=0)
+        _QUEUE.whole_number("max_queue", self.max_queue)
+        _BYTES.whole_number("max_request_bytes", self.max_request_bytes)
+        _SECONDS.check("drain_seconds", positive_number("drain_seconds", self.drain_seconds))
+        if self.slots is not None:
+            limits.ROWS.check("slots", whole_number("slots", self.slots))
+        for name in ("host", "api_key", "served_model_name"):
+            if getattr(self, name) == "":
+                raise UsageError(f"{name} is empty. Give it a value, or leave it out.")

@@ -1,0 +1,128 @@
+"""Sends a server 10,000 requests, of which some are malformed, oversized or abandoned.
+
+It fails unless every good request gets what `generate` gives, every slot is freed, and the server's
+memory stays flat.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import json
+import pathlib
+import random
+import re
+import sys
+import tempfile
+import time
+import urllib.request
+from typing import Any
+
+import psutil
+
+from mtf_model import MtfModel, register_task
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "benchmarks"))
+from serving import post, server
+
+# Growth after the first fifth of the requests, in which every shape is compiled.
+MOST_MEBIBYTES = 30
+CLIENTS, MOST_BYTES = 16, 2**16
+WAYS: list[dict[str, Any]] = [
+    {},
+    {"max_new_tokens": 3},
+    {"temperature": 1.5, "top_p": 0.9, "seed": 3},
+    {"beam_size": 2},
+    {"choices": ["abc", "fed", "a"]},
+    {"regex": "[a-c]{2,5}f"},
+    {"no_repeat_ngram_size": 2, "repetition_penalty": 1.5},
+]
+FIELDS = [*{name for way in WAYS for name in way}, "prompt", "n", "stop", "stream", "logprobs", "x"]
+ODD_VALUES = [-1, 0, 1e-300, 1e300, 10**30, "", "(", "\0", [], [[]], [None], {}, {"a": 1}, True]
+
+
+def trained_model(folder: pathlib.Path, texts: list[str]) -> MtfModel:
+    """Returns a model that has begun to learn to reverse a text, so that its answers differ."""
+    options = {"gin_file": "t5.1.0.tiny", "extra_gin_bindings": ["num_layers = 1"]}
+    options |= {"vocabulary": "bytes", "batch_size": 16, "sequence_length": 32}
+    model = MtfModel(folder, learning_rate_schedule=0.03, **options)
+    model.train(register_task("reverse", train=[(text, text[::-1]) for text in texts]), 300)
+    return model
+
+
+def exchange(port: int, body: bytes) -> tuple[int, str]:
+    with contextlib.closing(post(port, body)) as connection:
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def try_one(port: int, number: int, cases: list[tuple[dict[str, Any], str]]) -> str:
+    """Sends the request with this number, checks the reply, and returns the request's kind."""
+    generator = random.Random(number)
+    body, expected = generator.choice(cases)
+    streams = "beam_size" not in body and generator.random() < 0.5
+    encoded = json.dumps({**body, "stream": streams}).encode()
+    kinds = ["good", "odd value", "malformed", "oversized", "abandoned"]
+    (kind,) = generator.choices(kinds, [70, 12, 6, 4, 8])
+    if kind == "abandoned":
+        slow = {"prompt": [body["prompt"]] * 4, "min_new_tokens": 32, "stream": streams}
+        with contextlib.closing(post(port, json.dumps(slow).encode())):
+            time.sleep(generator.random() / 50)
+        return kind
+    if kind == "odd value":
+        encoded = json.dumps(
+            {**body, generator.choice(sorted(FIELDS)): generator.choice(ODD_VALUES)}
+        )
+    elif kind == "malformed":
+        encoded = encoded[: generator.randrange(len(encoded))] + generator.randbytes(2) + b'"'
+    elif kind == "oversized":
+        encoded = json.dumps({"prompt": "a" * MOST_BYTES}).encode()
+    status, text = exchange(port, encoded)
+    statuses = {"good": [200], "odd value": [200, 400], "malformed": [400], "oversized": [413]}
+    is_right = status in statuses[kind]
+    if is_right and kind == "good":
+        replies = re.findall(r"^data: (\{.*)$", text, re.MULTILINE) if streams else [text]
+        is_right = "".join(json.loads(each)["choices"][0]["text"] for each in replies) == expected
+    if not is_right:
+        raise SystemExit(f"Request {number}, {encoded[:200]!r}, got {status}: {text[:500]}")
+    return kind
+
+
+def held_sequences(port: int) -> float:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    page = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+    counts = re.findall(r"^mtf_model_(?:running|waiting)_sequences (\S+)", page, re.MULTILINE)
+    running, waiting = map(float, counts)
+    return running + waiting
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    count, generator = parser.parse_args().requests, random.Random(0)
+    texts = ["".join(generator.choices("abcdef", k=generator.randint(1, 9))) for _ in range(2000)]
+    with tempfile.TemporaryDirectory() as folder:
+        model = trained_model(pathlib.Path(folder), texts)
+        cases = [
+            ({"prompt": text, **way}, model.generate(text, **way))
+            for text in texts[:30]
+            for way in WAYS
+        ]
+        with (
+            server("--model_dir", folder, "--max_request_bytes", MOST_BYTES) as (process, port),
+            concurrent.futures.ThreadPoolExecutor(CLIENTS) as clients,
+        ):
+            kinds, sizes = collections.Counter(), []
+            for numbers in (range(count // 5), range(count // 5, count)):
+                kinds.update(clients.map(lambda n: try_one(port, n, cases), numbers))
+                sizes.append(psutil.Process(process.pid).memory_info().rss / 2**20)
+            time.sleep(1)
+            held = held_sequences(port)
+    print(f"{dict(kinds)}, with {len({text for _, text in cases})} different right answers.")
+    print(f"Memory went from {sizes[0]:.1f} to {sizes[1]:.1f} MiB, and {held:.0f} slots are held.")
+    if held or process.returncode or sizes[1] - sizes[0] > MOST_MEBIBYTES:
+        raise SystemExit(f"The check failed. The server's exit status was {process.returncode}.")
+
+
+if __name__ == "__main__":
+    main()
