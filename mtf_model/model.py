@@ -122,7 +122,7 @@ class MtfModel:
         Args:
             mixture_or_task_name: As for `train`.
             finetune_steps: The number of extra steps.
-            pretrained_model_dir: A model directory, a Hugging Face folder, or a name on the Hub.
+            pretrained_model_dir: A model directory, a Hugging Face or PEFT folder, or a Hub name.
             pretrained_checkpoint_step: Which of a directory's checkpoints. -1 is its latest.
             split: The split to train on.
             epochs: The passes to make over the split, in place of `finetune_steps`.
@@ -432,7 +432,7 @@ class MtfModel:
 
         Args:
             export_dir: A SavedModel gets a new folder in here, or else in `model_dir`. The other
-                formats go straight into it, or else into `<model_dir>/huggingface-<step>` or
+                formats go straight into it, or else into `<model_dir>/<format>-<step>` or
                 `<model_dir>/stablehlo-<program>-<step>`.
             checkpoint_step: -1 for the latest, a step, or "best".
             beam_size: As for `generate`. An exported program's way of decoding is fixed.
@@ -441,8 +441,8 @@ class MtfModel:
             vocabulary: For a directory that does not keep its own.
             eval_with_score: Whether the export scores targets, in place of decoding.
             format: "saved_model" takes up to `batch_size` texts; "saved_model_ids" takes ids and
-                has no custom ops; "huggingface" is a folder for transformers; "stablehlo" is a
-                program for JAX alone, on a CPU, a GPU or a TPU.
+                has no custom ops; "huggingface" is a folder for transformers; "peft" has LoRA's
+                adapters alone; "stablehlo" is a program for JAX alone, on a CPU, a GPU or a TPU.
             program: For "stablehlo": "decode", which is the default, "score" or "train".
             steps: For a train program, the step at which its schedule ends.
             sentencepiece_model_path: The older name of `vocabulary`.

@@ -46,7 +46,11 @@ def with_added_tokens(
             tables[name] = _Table.of(old, new, side, axis, now[name].shape[axis])
     added = int((former_ids(old.targets, new.targets) < 0).sum())
     log.info(f"The vocabulary gains {counted(added, 'token')}.")
-    return dataclasses.replace(model, weights=_grown(model.weights, tables))
+    weights, unmerged = (
+        _grown(model.weights, tables),
+        model.unmerged and _grown(model.unmerged, tables),
+    )
+    return dataclasses.replace(model, weights=weights, unmerged=unmerged, base=None)
 
 
 @dataclasses.dataclass(frozen=True)

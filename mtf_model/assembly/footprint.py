@@ -101,7 +101,7 @@ class Footprint:
             items = variable.size // split.mesh.slices_of_variable(
                 variable.dimensions, split.fully_sharded
             )
-            stored[variable.trainable] += items * variable.dtype.itemsize
+            stored[variable.is_weight] += items * variable.dtype.itemsize
             weight_items += items * variable.trainable
 
         # Gradients have the activations' format. So has a second copy of the weights, which

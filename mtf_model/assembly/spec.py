@@ -1,6 +1,7 @@
 """`ModelSpec`: a model's settings, plan, vocabulary and network, which is all but its weights."""
 
 import dataclasses
+import functools
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import mesh_tensorflow as mtf
 from mesh_tensorflow.transformer import utils as mtf_utils
 
+from mtf_model.assembly import tuning
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import search_path, selectors
 from mtf_model.config.ranking import Configuration
 from mtf_model.config.sizes import check_sizes
+from mtf_model.data.pairs import PairShaper, has_pairs
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.tasks import TaskReader, vocabularies_of
 from mtf_model.errors import UsageError
@@ -34,13 +37,19 @@ from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
 
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
-    """All that it takes to build a model's graphs. `reason` explains an automatic mesh."""
+    """All that it takes to build a model's graphs.
+
+    Attributes:
+        reason: Explains an automatic mesh.
+        has_pairs: Whether the task has chosen and rejected answers, for DPO.
+    """
 
     configuration: Configuration
     plan: Plan
     vocabularies: Vocabularies
     network: Network
     reason: str | None = None
+    has_pairs: bool = False
 
     @property
     def settings(self) -> Settings:
@@ -59,15 +68,25 @@ class ModelSpec:
             f"in {plan.precision.activations}{products}."
         )
 
+    @functools.cached_property
+    def teacher(self) -> tuning.Teacher | None:
+        source = self.settings.teacher
+        return tuning.open_teacher(source, self.network, self.vocabularies) if source else None
+
     def with_lengths(self, lengths: Lengths) -> "ModelSpec":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, lengths=lengths))
 
     def shaper(self) -> Shaper:
         return Shaper(self.network.model_type, self.plan.lengths)
 
+    def training_shaper(self) -> Shaper:
+        return (PairShaper if self.has_pairs else Shaper)(
+            self.network.model_type, self.plan.lengths
+        )
+
     def packed_signature(self, rows: int) -> Signature:
         """Returns the signature of packed training batches. A language model's have no prompts."""
-        lengths = self.shaper().row_lengths(has_inputs=False)
+        lengths = self.training_shaper().row_lengths(has_inputs=False)
         return packed_signature(lengths, rows, self.settings.ensemble_inputs)
 
     def task_reader(self, dataset_fn: str = selectors.TRAIN_DATASET) -> TaskReader:
@@ -94,7 +113,8 @@ class ModelSpec:
             )
         if settings.microbatches is None:
             microbatches = self.plan.enough_microbatches(microbatches)
-        return TrainStep.of(network, settings, microbatches, first_step, last_step)
+        losses = tuning.losses_of(self.configuration, self.teacher, self.has_pairs)
+        return TrainStep.of(network, settings, microbatches, first_step, last_step, losses)
 
     def train_outline(
         self, signature: Signature, first_step: int, last_step: int | None
@@ -168,7 +188,8 @@ def make_spec(
     )
     with configuration.bindings.blamed_for("Layers"):
         _ = network.options
-    return ModelSpec(configuration, plan, vocabularies, network)
+    pairs = task is not None and has_pairs(task)
+    return ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs)
 
 
 def _lack_of_a_config(trained: TrainedModel | None) -> str:

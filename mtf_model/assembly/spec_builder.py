@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from mtf_model.assembly import mesh_search
+from mtf_model.assembly.chosen_layers import with_chosen_layers
 from mtf_model.assembly.footprint import footprint_of
 from mtf_model.assembly.spec import ModelSpec, make_spec
 from mtf_model.checkpoint.directory import ModelDirectory
@@ -108,6 +109,8 @@ class SpecBuilder:
         self, trained: TrainedModel | None, vocab_size: int | None, **changes: Any
     ) -> ModelSpec:
         """Returns a spec for any named topology, TPU or no TPU. It needs no vocabulary."""
+        if trained and (chosen := self.settings(**changes).keep_layers):
+            trained = with_chosen_layers(trained, chosen)
         trained = trained or self._latest()
         vocabulary = None
         has_own = self._vocabulary is not None or (trained is not None and trained.vocabularies)

@@ -1,6 +1,7 @@
 """The model directory. docs/model-directory.md gives its format."""
 
 import contextlib
+import dataclasses
 import numbers
 import os
 import re
@@ -8,13 +9,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mtf_model.checkpoint import bundle, layout, records, shards, vocabulary_files
+from mtf_model.checkpoint import bundle, frozen, layout, records, shards, vocabulary_files
 from mtf_model.checkpoint.layout import CONFIG as CONFIG
 from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
 from mtf_model.checkpoint.layout import POINTER as POINTER
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.errors import UsageError
+from mtf_model.graph import adapters
 from mtf_model.graph.weights import Weights
 from mtf_model.system import confinement, json_files, storage, strict_json
 from mtf_model.system.notices import log
@@ -26,6 +28,7 @@ FORMAT = 1
 _INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
 _WRITTEN_BY_A_RUN = (
     "model.ckpt-",
+    frozen.NAME,
     "metrics.jsonl",
     "trainer-",
     POINTER,
@@ -117,17 +120,19 @@ class ModelDirectory:
         With a `verifier`, a host's index and the number of hosts, that host's share is tested now.
         """
         manifest = self._manifest()
-        checkpoint = bundle.read_bundle(prefix)
+        checkpoint = frozen.read_with_frozen(prefix)
         if verifier:
             checkpoint.verify(*verifier)
-        model = TrainedModel(checkpoint.weights, checkpoint.step, self.config(pretrained), None)
+        saved, config = checkpoint.weights, self.config(pretrained)
+        unmerged = saved if adapters.adapted_in(saved) else None
+        model = TrainedModel(adapters.merged(saved), checkpoint.step, config, None, unmerged)
         vocabularies = None
         if "vocabulary" in manifest:
             vocabularies = vocabulary_files.load_vocabularies(self.path, manifest["vocabulary"])
         elif storage.exists(path := self._to_read(SENTENCEPIECE_FILE)):
             found = read_sentencepiece(path, model.embedding_rows)
             vocabularies = Vocabularies(found, found)
-        return TrainedModel(model.weights, model.step, model.config, vocabularies)
+        return dataclasses.replace(model, vocabularies=vocabularies)
 
     def contents(self, step: int) -> list[bytes | None]:
         """Returns the bytes of the files that `open` reads. The index stands for the weights."""

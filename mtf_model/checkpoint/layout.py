@@ -15,7 +15,7 @@ _FILES = re.compile(
     r"checkpoint|operative_config\.gin|mtf_model(\.templates)?\.json|graph\.pbtxt"
     r"|metrics\.jsonl(\.\d+)?"
     f"|{_VOCABULARIES.pattern}"
-    r"|model\.ckpt-\d+\..+|trainer-.+\.lease|events\.out\.tfevents\..+"
+    r"|(model\.ckpt-\d+|frozen\.ckpt)\..+|trainer-.+\.lease|events\.out\.tfevents\..+"
 )
 # For damaged checkpoints, profiles, and the results of `Estimator.evaluate`.
 _FOLDERS = re.compile(r"damaged|plugins|eval")

@@ -1,8 +1,10 @@
 """Finds the model that a run starts from: a directory, a checkpoint, or a name on the Hub."""
 
+import contextlib
+import dataclasses
 import os
 
-from mtf_model.checkpoint import huggingface
+from mtf_model.checkpoint import huggingface, peft
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.errors import UsageError, suggestion
@@ -13,14 +15,17 @@ from mtf_model.vocabulary.vocabularies import is_hub_name
 def open_pretrained(
     source: storage.PathLike, step: int | str = -1, refresh: bool = False
 ) -> TrainedModel:
-    """Opens a model directory at a step, a `model.ckpt-N` prefix, or a Hugging Face model.
+    """Opens a model directory at a step, a `model.ckpt-N` prefix, or a Hugging Face or PEFT model.
 
     With `refresh`, the Hub is asked for its latest revision even if the cache has one.
     """
     name = storage.as_path(source)
     directory = ModelDirectory(name)
     if directory.steps():
-        return directory.open(directory.nearest(step), pretrained=True)
+        model = directory.open(found := directory.nearest(step), pretrained=True)
+        with contextlib.suppress(UsageError):  # The weights are of use without their record.
+            model = dataclasses.replace(model, base=directory.record(found).get("base"))
+        return model
     if step not in (-1, 0):
         raise UsageError(
             f"pretrained_checkpoint_step={step} needs a model directory with checkpoints, and "
@@ -30,7 +35,9 @@ def open_pretrained(
     if storage.exists(f"{prefix}.index"):
         return ModelDirectory(os.path.dirname(prefix) or ".").open_prefix(prefix, pretrained=True)
     if storage.exists(directory.file(huggingface.CONFIG)):
-        return huggingface.open_huggingface(name, name)
+        return dataclasses.replace(huggingface.open_huggingface(name, name), base=origin_name(name))
+    if peft.is_in(name):
+        return peft.open_peft(name, name, refresh)
     if storage.exists(name):
         raise UsageError(
             f"The pretrained model {name!r} has neither model.ckpt-N files nor a Hugging Face "
@@ -43,7 +50,10 @@ def open_pretrained(
             f"The pretrained model {name!r} does not exist.{nearest} Give a model directory, a "
             f"checkpoint, or a Hub name such as {hub.T5_SMALL!r}."
         )
-    return huggingface.open_huggingface(huggingface.download(name, refresh), name)
+    if adapter := peft.download(name, refresh):
+        return peft.open_peft(adapter, name, refresh)
+    model = huggingface.open_huggingface(huggingface.download(name, refresh), name)
+    return dataclasses.replace(model, base=name)
 
 
 def origin_name(source: storage.PathLike) -> str:

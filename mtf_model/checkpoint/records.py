@@ -27,7 +27,7 @@ _KIND = Kind(f"one of {list(_VOCABULARIES)}", lambda kind: kind in list(_VOCABUL
 
 _RECORD = {
     "run_start": _STEP,
-    "origin": TEXT.or_null(),
+    **dict.fromkeys(("origin", "base", "teacher"), TEXT.or_null()),
     "seed": whole_number_up_to(MAX_SEED),
     "examples_before": _COUNT,
     "data": OBJECT,

@@ -9,12 +9,20 @@ from mtf_model.vocabulary.vocabularies import Vocabularies
 
 @dataclasses.dataclass(frozen=True)
 class TrainedModel:
-    """Weights at a step, with as much of their config and vocabulary as was kept beside them."""
+    """Weights at a step, with as much of their config and vocabulary as was kept beside them.
+
+    Attributes:
+        weights: Those of a plain model, with any LoRA adapters merged in.
+        unmerged: If it has adapters, those beside their base.
+        base: The Hugging Face model that has these weights, less any adapters, if one is known.
+    """
 
     weights: Weights
     step: int
     config: SavedConfig | None
     vocabularies: Vocabularies | None
+    unmerged: Weights | None = None
+    base: str | None = None
 
     @property
     def model_type(self) -> str:

@@ -15,7 +15,7 @@ from mtf_model.errors import UsageError
 from mtf_model.plan import settings
 from mtf_model.plan.declaration import Group
 
-PRETRAINED_HELP = "A name on the Hugging Face Hub, its folder, or a model directory"
+PRETRAINED_HELP = "A name on the Hugging Face Hub, its folder, a PEFT folder, or a model directory"
 
 
 def add_directory(parser: ArgumentParser) -> None:

@@ -47,7 +47,10 @@ def add_holdout(parser: Any) -> None:
 def add_training_examples(parser: ArgumentParser) -> None:
     group = add_examples(parser)
     group.add_argument(
-        "--objective", choices=OBJECTIVES, help="Pre-train on the plain text of --data"
+        "--objective",
+        choices=OBJECTIVES,
+        help="Pre-train on the plain text of --data. Or with dpo, learn from its prompt, "
+        "chosen and rejected columns",
     )
     group.add_argument(
         "--validation", nargs="+", metavar="FILE", help="Data to validate on, with --data"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import gin
@@ -167,6 +167,8 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
     users = (ambient, request.files, request.overrides)
     given_now = {name for layer in users for name in _settings_in(layer)}
     remembered = frozenset(written.keys() - given_now - request.arguments.keys())
+    _apply_lora(written, values, remembered, bool(saved and "lora_rank" in _settings_in(layers[1])))
+    remembered = remembered.intersection(written)
     if saved:
         _check_remembered({name: values[name] for name in remembered}, saved)
     settings = plan_settings.check_settings(values)
@@ -188,6 +190,26 @@ def without_replaced_hardware(files: Bindings, arguments: Mapping[str, Any]) -> 
     if names := [n for n in _HARDWARE if n in replaced - arguments.keys() and recorded.get(n)]:
         say_once(f"Hardware was given, so the gin files' own is left out: {', '.join(names)}.")
     return files.where(lambda key: _setting_of(key) not in replaced)
+
+
+def _apply_lora(
+    written: dict[str, Any], values: dict[str, Any], remembered: Set[str], had_adapters: bool
+) -> None:
+    """Forgets the settings of adapters that are merged, and gives new adapters AdamW.
+
+    Adafactor's steps are in proportion to the weights, and half of an adapter starts at zero.
+    """
+    forgotten: Iterable[str] = ()
+    if not values.get("lora_rank"):
+        forgotten = [name for name in remembered if name.startswith("lora_")]
+        written.pop("lora_rank", None)
+    elif "optimizer" in remembered and not had_adapters:
+        forgotten = ["optimizer"]
+    for name in forgotten:
+        written.pop(name, None)
+        del values[name]
+    if values.get("lora_rank") and values.get("optimizer") is None:
+        values["optimizer"] = AdamW
 
 
 def _check_remembered(values: dict[str, Any], saved: SavedConfig) -> None:

@@ -28,11 +28,10 @@ class ExportRequest:
 
     def __post_init__(self) -> None:
         decodes = self.beam_size or self.temperature or self.top_k
-        if one_of("format", self.format, EXPORT_FORMATS) == "huggingface" and (
-            decodes or self.with_score
-        ):
+        has_no_program = one_of("format", self.format, EXPORT_FORMATS) in ("huggingface", "peft")
+        if has_no_program and (decodes or self.with_score):
             raise UsageError(
-                "format='huggingface' holds weights only. Leave out the decoding options."
+                f"format={self.format!r} holds weights only. Leave out the decoding options."
             )
         if self.program is not None and self.format != "stablehlo":
             raise UsageError(
@@ -87,6 +86,11 @@ def export(
         from mtf_model.convert.stablehlo import export_stablehlo
 
         spec, name = builder.for_one_program(trained, vocabulary), request.program_name
+        if name == "train" and (spec.settings.lora_rank or spec.settings.teacher):
+            raise UsageError(
+                "program='train' cannot hold the frozen weights that lora_rank or a teacher needs. "
+                "Leave out the teacher, and merge adapters with `mtf-model import --lora_rank 0`."
+            )
         path, decoding = folder(f"stablehlo-{name}-{step}"), request.decoding(spec)
         record = directory.record(step)
         return export_stablehlo(spec, trained, record, path, name, request.steps, decoding)
@@ -96,6 +100,10 @@ def export(
         from mtf_model.convert.huggingface import export_huggingface
 
         return export_huggingface(spec, trained.weights, folder(f"huggingface-{step}"))
+    if request.format == "peft":
+        from mtf_model.convert.peft import export_peft
+
+        return export_peft(spec, trained, directory.record(step), folder(f"peft-{step}"))
 
     from mtf_model.convert.saved_model import export_saved_model
 

@@ -1,12 +1,16 @@
 """Writes a model from another format or directory into a model directory of its own."""
 
+from mtf_model.assembly import tuning
 from mtf_model.assembly.added_tokens import with_added_tokens
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.checkpoint.templates_file import templates_of_pretrained, write_templates
 from mtf_model.errors import UsageError
+from mtf_model.graph import adapters
+from mtf_model.graph.freezing import REFERENCE
 from mtf_model.graph.score import outline_of_weights
-from mtf_model.graph.weights import fitted
+from mtf_model.graph.weights import fitted, is_optimizer_state
+from mtf_model.layers.lora import Lora, is_of_an_adapter
 from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
 
@@ -28,12 +32,18 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
     workspace.guard.check_saving(spec.vocabularies)
     variables = outline_of_weights(spec.network).variables
     weights = fitted(variables, model.weights, seed=0)
+    lora = Lora.of(spec.settings)
+    tuning.check_same_adapters(model, lora, may_change=True)
+    if lora and model.unmerged:
+        base = fitted(variables, adapters.base_of(model.unmerged), seed=0)
+        weights = adapters.laid_over(base, adapters.only(model.unmerged, _is_kept_of_adapters))
+    record = {"run_start": 0, "origin": origin}
+    if model.base and (lora or not model.unmerged):
+        record["base"] = model.base
     try:
         write_templates(directory.path, templates)
         directory.describe(spec.operative_config, spec.vocabularies)
-        directory.save(
-            0, weights, spec.plan.precision.checkpoints, {"run_start": 0, "origin": origin}
-        )
+        directory.save(0, weights, spec.plan.precision.checkpoints, record)
     except OSError as error:
         raise UsageError(
             f"{directory.path} cannot be written: {error}. Make room, and try again."
@@ -42,3 +52,8 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
     log.info(
         f"Imported {parameters:,} parameters from {model.weights.origin} into {directory.path}."
     )
+
+
+def _is_kept_of_adapters(name: str) -> bool:
+    is_a_weight = is_of_an_adapter(name) and not is_optimizer_state(name)
+    return name == adapters.SCALE or (is_a_weight and not name.startswith(REFERENCE))

@@ -1,6 +1,7 @@
 """A task made of data files, or of rows in Python."""
 
 import contextlib
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -36,6 +37,8 @@ class FileTask:
     Attributes:
         files: Each split's paths or rows. A split that is held out has those of "train".
         sides: The features of its examples: "inputs", if they have them, and "targets".
+        objective: How to pre-train on its plain text, if at all.
+        rejected: For DPO, a task of the same rows, whose targets are their rejected answers.
         is_chat: Whether its rows are conversations.
     """
 
@@ -49,7 +52,10 @@ class FileTask:
         objective: str | None = None,
         holdout: Holdout | None = None,
     ) -> None:
-        self.objective = objective and one_of("objective", objective, OBJECTIVES)
+        has_pairs = objective is not None and one_of("objective", objective, OBJECTIVES) == "dpo"
+        self.objective = None if has_pairs else objective
+        if has_pairs:
+            reading, of_the_rejected = _readings_of_pairs(reading)
         self._name = name
         self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
         self.metrics = parse_metrics(metrics)
@@ -64,6 +70,9 @@ class FileTask:
             if id(data) not in copies:
                 copies[id(data)] = _kept(data, f"The {split} rows of {name!r}")
         self.files = {split: copies[id(data)] for split, data in files.items()}
+        self.rejected: FileTask | None = None
+        if has_pairs:
+            self.rejected = FileTask(name, self.files, of_the_rejected, (), None, None, holdout)
         self.is_chat = not objective and holds_conversations(next(iter(copies.values())), reading)
         if holdout:
             self.files["validation"] = self.files["train"]
@@ -74,7 +83,7 @@ class FileTask:
                 f"The splits of {name!r} differ in whether they have inputs ({with_inputs}). Give "
                 "files with the same columns."
             )
-        if objective and any(with_inputs.values()):
+        if self.objective and any(with_inputs.values()):
             raise UsageError(
                 f"objective={objective!r} makes inputs and targets from plain text, and {name!r} "
                 "has two columns. Choose one with --columns."
@@ -110,8 +119,9 @@ class FileTask:
     def with_reading(self, reading: Reading) -> "FileTask":
         """Returns a task of the same name and data that reads it in another way."""
         files = {k: v for k, v in self.files.items() if not self.holdout or k != "validation"}
+        objective = "dpo" if self.rejected else self.objective
         return FileTask(
-            self.name, files, reading, self.metrics, self.vocabularies, self.objective, self.holdout
+            self.name, files, reading, self.metrics, self.vocabularies, objective, self.holdout
         )
 
     def examples(self, split: str) -> Iterator[Example]:
@@ -156,6 +166,23 @@ class FileTask:
 
     def num_input_examples(self, split: str) -> int:
         return sum(1 for _ in self.examples(split))
+
+
+def _readings_of_pairs(reading: Reading) -> tuple[Reading, Reading]:
+    """Returns how to read the prompts with their chosen answers, and with their rejected ones."""
+    *prompt, chosen = reading.columns or ["chosen"]
+    prompt = [] if reading.template else prompt or ["prompt"]
+    target = reading.templates[1]
+    if target and target.names != (chosen,):
+        raise UsageError(
+            f"target_template={reading.target_template!r} applies to both answers with "
+            f"objective='dpo', so it may use only the column {chosen!r}."
+        )
+    for_rejected = str(target.with_column("rejected")) if target else reading.target_template
+    return (
+        dataclasses.replace(reading, columns=(*prompt, chosen)),
+        dataclasses.replace(reading, columns=(*prompt, "rejected"), target_template=for_rejected),
+    )
 
 
 def _kept(data: Any, name: str) -> Any:
@@ -213,7 +240,8 @@ def register_task(
             By default they are found from the columns' names and contents.
         metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions.
         vocabulary: As for `MtfModel`. By default the task takes the model's.
-        objective: To pre-train on plain text: "span_corruption", "ul2", "prefix_lm" or "lm".
+        objective: To pre-train on plain text: "span_corruption", "ul2", "prefix_lm" or "lm". Or
+            "dpo", for rows with a `prompt`, a `chosen` answer and a `rejected` one.
         template: Makes the inputs from columns, as in "question: {text}".
         target_template: The same for the targets.
         header: Whether a table's first row names its columns. By default that is detected.

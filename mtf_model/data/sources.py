@@ -9,6 +9,7 @@ import numpy as np
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixing import DealtMixture, DrawnMixture, table_of_shares
 from mtf_model.data.mixture import TaskMixture
+from mtf_model.data.pairs import PairSource, has_pairs
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.source import Source, StoredSource
 from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
@@ -23,6 +24,9 @@ _SURVEYED = 2048
 
 def open_source(provider: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> Source:
     tasks = reader.tasks(provider, split)
+    if has_pairs(provider):
+        sides = (provider, provider.rejected)
+        return PairSource(*(_Files(side, split, reader, seed, shuffle) for side in sides))
     parts: dict[str, Any] = {}
     for task, readable in tasks:
         kind = _Files if isinstance(readable, FileTask) else _Task

@@ -74,12 +74,16 @@ class TaskReader:
     def _file_records(self, task: FileTask, split: str) -> Iterator[dict[str, Any]]:
         vocabulary = self.tokenizer.vocabularies.targets
         template = template_for(vocabulary, task.describe(split)) if task.is_chat else None
+        rejected = iter(examples_of(task.rejected, split)) if task.rejected else None
         for example in examples_of(task, split):
             text = example.targets[0]
             if template:
                 tokens = {"targets": encode_conversation(vocabulary, template, text)}
             else:
                 tokens = dict(self.tokenizer.encode(example.inputs, text))
+            if rejected:
+                other = next(rejected).targets[0]
+                tokens["rejected"] = self.tokenizer.encode(None, other)["targets"]
             yield {
                 **tokens,
                 "inputs_pretokenized": example.inputs or "",

@@ -49,6 +49,9 @@ def token_lengths(provider: Any, split: str, tokenizer: Tokenizer) -> list[Token
     found = []
     for (name, store), rate in zip(stores.items(), rates, strict=True):
         inputs, targets = _sample(store).T
+        if rejected := tasks[0].rejected:  # Both answers must fit. The same rows are sampled.
+            others = _sample(tokens_of(rejected, split, tokenizer.vocabularies))[:, 1]
+            targets = np.maximum(targets, others)
         share = rate / sum(rates)
         found.append(TokenLengths(name, len(store), share, inputs if inputs[0] else None, targets))
     return found

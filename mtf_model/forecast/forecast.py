@@ -29,12 +29,13 @@ class Forecast(dict[str, Any]):
 
     def __str__(self) -> str:
         mesh = ",".join(f"{name}:{size}" for name, size in self["mesh_shape"].items())
-        memory = self["estimated_memory"]
+        memory, trained = self["estimated_memory"], self["trained_parameters"]
         rows = {
             "Devices": f"{self['devices']} ({self['tpu_topology'] or self['platform'].upper()})",
             "Mesh": mesh or "one device",
             "Runtime": f"{self['runtime']}, in {self['precision']}",
-            "Model": f"{self['model_type']}, {self['parameters']:,} parameters",
+            "Model": f"{self['model_type']}, {self['parameters']:,} parameters"
+            + (f", of which {trained:,} are trained" if trained < self["parameters"] else ""),
             "Batch": f"{self['batch_size']:,} rows of {self['sequence_length']}",
             "Microbatches": f"{self['microbatches']}, of {self['microbatch_size']} rows a replica",
             "Arithmetic": f"{self['flops_per_step']:.3g} FLOP a step",
@@ -81,7 +82,7 @@ def forecast(spec: ModelSpec, compile: bool) -> Forecast:
     microbatches = spec.train_step(0, ANY_LAST_STEP).microbatches
     split = Split(plan.mesh, plan.batch_size, microbatches, settings.fully_sharded)
     memory = footprint.memory(split)
-    weights = {name: v for name, v in footprint.variables.items() if v.trainable}
+    weights = {name: v for name, v in footprint.variables.items() if v.is_weight}
 
     def split_of(variable: Any) -> dict[str, list[str]]:
         axes = plan.mesh.split_of_variable(variable.dimensions, settings.fully_sharded)
@@ -100,6 +101,7 @@ def forecast(spec: ModelSpec, compile: bool) -> Forecast:
         microbatches=microbatches,
         microbatch_size=split.rows,
         parameters=sum(variable.size for variable in weights.values()),
+        trained_parameters=sum(v.size for v in weights.values() if v.trainable),
         flops_per_step=footprint.flops_per_row * plan.batch_size,
         estimated_bytes_per_device=memory.total,
         estimated_memory=dataclasses.asdict(memory),

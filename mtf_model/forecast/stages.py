@@ -119,7 +119,7 @@ def _memory(outline: Outline, pieces: list[Piece], live: int, slices: _Slices) -
     stored = {True: 0, False: 0}
     for name in {name for piece in pieces for name in piece.variables}:
         variable = outline.variables[name]
-        stored[variable.trainable] += slices.items(variable.dimensions) * variable.dtype.itemsize
+        stored[variable.is_weight] += slices.items(variable.dimensions) * variable.dtype.itemsize
     passes = [piece for piece in pieces if piece.phase in (FORWARD, BACKWARD)]
     taken = (t for piece in passes for t in piece.takes.values() if not is_offloaded(t))
     return {

@@ -16,6 +16,7 @@ from mtf_model.compat.control_flow import control_flow_version
 from mtf_model.compat.process import without_collecting
 from mtf_model.compat.quick_building import building_quickly
 from mtf_model.errors import UsageError
+from mtf_model.graph.freezing import FrozenVariable
 from mtf_model.graph.program import Built, Dimensions, Program, Signature, assemble, dimensions_of
 from mtf_model.plan.mesh import Mesh
 from mtf_model.system.progress import waiting
@@ -23,7 +24,7 @@ from mtf_model.system.progress import waiting
 
 @dataclasses.dataclass(frozen=True)
 class VariableSpec:
-    """A weight (`trainable`) or a piece of optimizer state.
+    """A weight, which is `trainable` or `frozen`, or else a piece of optimizer state.
 
     Attributes:
         tokens: The vocabulary's size, if the rows of `vocab` beyond it are masked. A saved value
@@ -36,6 +37,11 @@ class VariableSpec:
     trainable: bool
     initializer: Any = dataclasses.field(compare=False)
     tokens: int | None = None
+    frozen: bool = False
+
+    @property
+    def is_weight(self) -> bool:
+        return self.trainable or self.frozen
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
         """Returns whether a saved shape is the variable's, apart from masked vocabulary rows."""
@@ -138,6 +144,7 @@ def outline(program: Program, signature: Signature) -> Outline:
             variable.trainable,
             variable.get_master().initializer,
             tokens,
+            isinstance(variable, FrozenVariable),
         )
         for variable in graph.all_variables
     }

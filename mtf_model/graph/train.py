@@ -11,8 +11,6 @@ import tensorflow.compat.v1 as tf
 from mtf_model.errors import UsageError
 from mtf_model.graph.loss_scale import LossScale
 from mtf_model.graph.network import Features
-from mtf_model.graph.objectives.cross_entropy import cross_entropy
-from mtf_model.graph.objectives.microbatch import TransformerLosses
 from mtf_model.graph.program import Built, Model
 from mtf_model.graph.schedule import Schedule, rule_of
 from mtf_model.layers.cuts import Cuts
@@ -54,17 +52,14 @@ class TrainStep:
         microbatches: int,
         first_step: int,
         last_step: int | None,
-        losses: Losses | None = None,
+        losses: Losses,
     ) -> "TrainStep":
-        """Returns the program for a run over these steps, which its schedule depends on.
-
-        `losses` is for a network that is not a transformer, and so takes no `settings.loss_fn`.
-        """
+        """Returns the program for a run over these steps, which its schedule depends on."""
         optimizer = settings.optimizer or mtf.optimize.AdafactorOptimizer
         schedule = Schedule(rule_of(settings, optimizer), first_step, last_step)
         return cls(
             network,
-            losses or TransformerLosses(settings.loss_fn or cross_entropy),
+            losses,
             schedule,
             optimizer,
             microbatches,

@@ -9,8 +9,9 @@ import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.assembly.spec import ModelSpec
-from mtf_model.checkpoint.bundle import read_bundle
+from mtf_model.checkpoint.frozen import read_with_frozen
 from mtf_model.errors import UsageError
+from mtf_model.graph import adapters
 from mtf_model.graph.decoding.beam import BeamSearch
 from mtf_model.graph.decoding.decode import Decode, UserPrediction
 from mtf_model.graph.outline import Variables, outline
@@ -52,8 +53,8 @@ class InferenceModel:
         def saved(path: str | None) -> tuple[Weights, int]:
             if path is None and self.unsaved:
                 return self.unsaved(variables, seed)
-            checkpoint = read_bundle(str(path))
-            return fitted(variables, checkpoint.weights, seed), checkpoint.step
+            checkpoint = read_with_frozen(str(path))
+            return fitted(variables, adapters.merged(checkpoint.weights), seed), checkpoint.step
 
         outputs = lowered.outputs
         if mode == _Modes.EVAL:

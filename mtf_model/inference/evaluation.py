@@ -26,6 +26,7 @@ from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
 # Attention's memory grows with the square of a length, so no example raises one beyond this.
 _MOST_ROOM = 4096
 _QUOTED_CHARACTERS = 40
+PREFERENCE_ACCURACY = "preference_accuracy"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +148,7 @@ def lengths_for(spec: ModelSpec, split: Sequence[TaskExamples]) -> Lengths:
         taken = lengths[other] if is_joined else 0
         room = min(_MOST_ROOM, positions - taken) if positions else _MOST_ROOM
         room = max(room, lengths[side])
-        sizes = [[len(record.get(side, ())) for record in each.records] for each in split]
+        sizes = [[_size_of(record, side) for record in each.records] for each in split]
         lengths[side] = max(
             [lengths[side], *(n for of_task in sizes for n in of_task if n <= room)]
         )
@@ -162,6 +163,10 @@ def lengths_for(spec: ModelSpec, split: Sequence[TaskExamples]) -> Lengths:
                     "or remove those, or raise sequence_length."
                 )
     return Lengths(**lengths)
+
+
+def _size_of(record: Mapping[str, Any], side: str) -> int:
+    return max(len(record.get(side, ())), len(record.get("rejected", ())) * (side == "targets"))
 
 
 def evaluate(
@@ -182,7 +187,18 @@ def evaluate(
         prompts = [shaper.shape({"inputs": example["inputs"]}) for example in tokens]
         outputs = generation.generate(model, prompts, how)
     scores, counts = scoring.log_likelihoods(model, shaped, use_predict_fn=with_score)
-    return measured(spec, examples, scores if with_score else outputs, scores, counts, with_score)
+    result = measured(spec, examples, scores if with_score else outputs, scores, counts, with_score)
+    if spec.has_pairs:
+        result.metrics[PREFERENCE_ACCURACY] = _preference_accuracy(model, examples, scores)
+    return result
+
+
+def _preference_accuracy(model: LoadedModel, examples: TaskExamples, chosen: list[float]) -> float:
+    """Returns the percentage of pairs in which the chosen answer is the likelier."""
+    shape = model.spec.shaper().shape
+    others = [shape(tokens_in({**r, "targets": r["rejected"]})) for r in examples.records]
+    rejected, _ = scoring.log_likelihoods(model, others, use_predict_fn=False)
+    return 100 * float(np.mean(np.greater(chosen, rejected)))
 
 
 def measured(

@@ -1,6 +1,7 @@
 """The checks of single settings. Each takes a name and a value, and returns the value to use."""
 
 import inspect
+import os
 import re
 from typing import Any
 
@@ -54,12 +55,56 @@ def callbacks(name: str, value: Any) -> tuple[Any, ...]:
 def variable_filter(name: str, value: Any) -> Any:
     if callable(value):
         return value
+    return pattern(name, value, "a regular expression or a function of a variable")
+
+
+def pattern(name: str, value: Any, kind: str = "a regular expression") -> str:
     try:
-        return re.compile(value).pattern
+        return str(re.compile(value).pattern)
     except (re.error, TypeError) as error:
-        raise UsageError(
-            f"{name}={value!r} must be a regular expression or a function of a variable: {error}."
-        ) from None
+        raise UsageError(f"{name}={value!r} must be {kind}: {error}.") from None
+
+
+def share(name: str, value: Any) -> float:
+    if not is_number(value) or not 0 <= value <= 1:
+        raise UsageError(f"{name}={value!r} must be a number from 0 to 1.")
+    return float(value)
+
+
+def dropout(name: str, value: Any) -> float:
+    if not is_number(value) or not 0 <= value < 1:
+        raise UsageError(f"{name}={value!r} must be a number from 0 up to, but not including, 1.")
+    return float(value)
+
+
+def words(name: str, value: Any) -> tuple[str, ...]:
+    items = _items(value)
+    if not items or not all(isinstance(item, str) and item for item in items):
+        raise UsageError(f"{name}={value!r} must list one or more names, such as 'q,v'.")
+    return tuple(sorted(set(items)))
+
+
+def blocks(name: str, value: Any) -> tuple[int, ...]:
+    items = [
+        int(n) if isinstance(n, str) and re.fullmatch("[0-9]{1,9}", n) else n for n in _items(value)
+    ]
+    if not items:
+        raise UsageError(f"{name}={value!r} must list one or more numbers, such as '0,2,5'.")
+    limits.LAYERS.check_total(f"The length of {name}", len(items))
+    return tuple(index(f"An item of {name}", item) for item in items)
+
+
+def path(name: str, value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise UsageError(f"{name}={value!r} must be a path, or a name on the Hub.")
+    return value
+
+
+def _items(value: Any) -> list[Any]:
+    """Returns the items of a list, or of a text that has commas between them."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return list(value) if isinstance(value, list | tuple | range) else []
 
 
 def devices(name: str, value: Any) -> tuple[str, ...] | None:

@@ -123,7 +123,7 @@ class _Ranked:
     optimizer: str | Callable[..., Any] | None = setting(
         "`adafactor`, `adamw`, or a class of `mtf.optimize.Optimizer` that takes `learning_rate=`",
         check=checks.function,
-        default_text="Adafactor, or the pretrained model's",
+        default_text="Adafactor, or the pretrained model's. With LoRA, AdamW",
         group=Group.TRAINING,
         metavar="NAME",
         kept=Kept.FOR_THE_MODEL,
@@ -302,6 +302,95 @@ class _Ranked:
         group=Group.TRAINING,
         kept=Kept.FOR_THE_RUN,
     )
+    lora_rank: int | None = setting(
+        "Freezes the model, and trains [LoRA adapters](guides/tune.md#lora) of this rank. With 0, "
+        "a pretrained model's are merged into it",
+        check=lambda name, value: limits.RANK.whole_number(name, value, minimum=0),
+        default_text="That of the pretrained model's adapters, if it has any",
+        group=Group.TUNING,
+        kept=Kept.FOR_THE_MODEL,
+    )
+    lora_alpha: float | None = setting(
+        "An adapter's product is multiplied by this, over the rank",
+        check=positive_number,
+        default_text="Twice the rank",
+        group=Group.TUNING,
+        kept=Kept.FOR_THE_MODEL,
+    )
+    lora_rank_stabilized: bool = setting(
+        "rsLoRA: divides `lora_alpha` by the rank's square root",
+        default=False,
+        check=check_flag,
+        group=Group.TUNING,
+        kept=Kept.FOR_THE_MODEL,
+    )
+    lora_targets: str | Sequence[str] | None = setting(
+        "The matrices to adapt, by the ends of their names, such as `q,v`",
+        check=checks.words,
+        default_text="`all`, which is every matrix in a block",
+        group=Group.TUNING,
+        metavar="A,B",
+        kept=Kept.FOR_THE_MODEL,
+    )
+    lora_also_train: str | None = setting(
+        "A regular expression for the variables to train in full, beside the adapters",
+        check=checks.pattern,
+        group=Group.TUNING,
+        metavar="REGEX",
+        kept=Kept.FOR_THE_MODEL,
+    )
+    lora_dropout: float = setting(
+        "The dropout on the adapters' inputs",
+        default=0.0,
+        check=checks.dropout,
+        group=Group.TUNING,
+        metavar="RATE",
+        kept=Kept.FOR_THE_RUN,
+    )
+    frozen_dtype: str | None = setting(
+        "Rounds the matrices of [frozen models](guides/tune.md#frozen-weights), in memory",
+        choices=("bfloat16", "int8"),
+        default_text="The activations' format",
+        group=Group.TUNING,
+        kept=Kept.FOR_THE_RUN,
+    )
+    teacher: PathLike | None = setting(
+        "A model to [distil](guides/tune.md#distillation): a directory, a folder or a Hub name",
+        check=checks.path,
+        group=Group.TUNING,
+        metavar="NAME_OR_DIR",
+    )
+    teacher_temperature: float = setting(
+        "Softens the teacher's and the student's distributions",
+        default=2.0,
+        check=positive_number,
+        group=Group.TUNING,
+        metavar="T",
+        kept=Kept.FOR_THE_RUN,
+    )
+    teacher_weight: float = setting(
+        "The teacher's share of the loss. The rest is the targets' cross-entropy",
+        default=0.5,
+        check=checks.share,
+        group=Group.TUNING,
+        metavar="SHARE",
+        kept=Kept.FOR_THE_RUN,
+    )
+    keep_layers: str | Sequence[int] | None = setting(
+        "Starts a shallower model from these blocks of the pretrained one, counted from 0",
+        check=checks.blocks,
+        default_text="All",
+        group=Group.TUNING,
+        metavar="A,B",
+    )
+    dpo_beta: float = setting(
+        "In [DPO](guides/tune.md#preferences), a higher one keeps the model nearer to its start",
+        default=0.1,
+        check=positive_number,
+        group=Group.TUNING,
+        metavar="BETA",
+        kept=Kept.FOR_THE_RUN,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -359,6 +448,8 @@ class Settings(_Ranked):
     mesh_devices: tuple[str, ...] | None = None
     partition: Partition | None = None
     optimizer: Callable[..., Any] | None = None
+    lora_targets: tuple[str, ...] | None = None
+    keep_layers: tuple[int, ...] | None = None
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Arguments)}

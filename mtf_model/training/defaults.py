@@ -12,6 +12,7 @@ from mtf_model.config import selectors
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.token_lengths import token_lengths
 from mtf_model.graph.score import learned_positions
+from mtf_model.layers import AdamW
 from mtf_model.plan.batch import DEFAULT_LENGTH, Lengths, compute_batch_size
 from mtf_model.plan.mesh import divisors
 from mtf_model.system.notices import counted
@@ -22,6 +23,7 @@ _NOAM = "mesh_tensorflow.transformer.learning_rate_schedules.learning_rate_sched
 # The noam schedule starts at 0.01. These bindings keep that rate, and end it with a long decay.
 _FINETUNING = {"multiplier": 1.0, "linear_decay_fraction": 0.5}
 _FINETUNING_IN_WORDS = "a learning rate of 0.01 that falls to 0 over the second half of the run"
+_LORA_RATE = 0.001
 # A TPU's matrix unit pads a row to the first of these.
 _TPU_LENGTH_UNIT, _LENGTH_UNIT = 128, 16
 
@@ -49,7 +51,8 @@ def choose_defaults(
     chooses_lengths = "sequence_length" not in configuration.given
     chooses_rows = spec.settings.batch_size is None
     chooses_rate = is_finetuning and _has_the_default_schedule(spec)
-    if not (chooses_lengths or chooses_rows or chooses_rate):
+    chooses_peak = _has_adapters_and_no_rate(spec)
+    if not (chooses_lengths or chooses_rows or chooses_rate or chooses_peak):
         return None
     sources = token_lengths(provider, split, Tokenizer(spec.vocabularies))
     if sources is None:
@@ -80,6 +83,11 @@ def choose_defaults(
     if chooses_rate:
         values.update({("", _NOAM, name): value for name, value in _FINETUNING.items()})
         choices.append(_FINETUNING_IN_WORDS)
+    if chooses_peak:
+        schedule = spec.settings.schedule or "cosine"
+        values["", selectors.RUN, "learning_rate_schedule"] = _LORA_RATE
+        values["", selectors.MTF_MODEL, "schedule"] = schedule
+        choices.append(f"a {schedule} schedule with a peak of {_LORA_RATE}")
 
     notice = (
         f"Chosen for this data: {'; '.join(choices)}. A step has about "
@@ -98,6 +106,16 @@ def _has_the_default_schedule(spec: ModelSpec) -> bool:
         and settings.schedule is None
         and optimizer is inspect.unwrap(mtf.optimize.AdafactorOptimizer)
         and not any(selector == _NOAM for _, selector, _ in spec.configuration.given_bindings)
+    )
+
+
+def _has_adapters_and_no_rate(spec: ModelSpec) -> bool:
+    """Whether the run would be LoRA at AdamW's own rate, which is too low for all but DPO."""
+    settings = spec.settings
+    return (
+        bool(settings.lora_rank and settings.optimizer is AdamW and not spec.has_pairs)
+        and settings.learning_rate_schedule is None
+        and not any(key[1].endswith(".warmup_cosine") for key in spec.network.bindings.values)
     )
 
 

@@ -23,7 +23,7 @@ from mtf_model.runtime.estimator.training import training_spec
 from mtf_model.system.storage import PathLike
 from mtf_model.training.launch import initial_checkpoint
 from mtf_model.training.run import Run
-from mtf_model.training.start import find_start
+from mtf_model.training.start import Start, find_start
 
 
 @dataclasses.dataclass
@@ -47,12 +47,17 @@ def standalone_estimator(
     directory = workspace.directory
     directory.check_folders()
     pretrained = initial_checkpoint(workspace, init_checkpoint)
-    trained = find_start(directory, pretrained).model
+
+    def start_now() -> Start:
+        chosen = workspace.builder.settings().keep_layers
+        return find_start(directory, pretrained).with_layers(chosen)
+
+    trained = start_now().model
     spec = workspace.builder.for_estimator(trained, vocabulary, on_one_cpu, lengths)
     call = _TrainCall()
 
     def unsaved(variables: Variables, seed: int) -> tuple[Weights, int]:
-        start = find_start(directory, pretrained)
+        start = start_now()
         return start.state(variables, spec.network.bindings, seed), start.step
 
     inference = InferenceModel(spec, choose_decoding(spec), scores, unsaved)
@@ -60,7 +65,7 @@ def standalone_estimator(
     def model_fn(features: dict[str, Any], mode: str, params: Mapping[str, Any]) -> Any:
         if mode != tf.estimator.ModeKeys.TRAIN:
             return inference.model_fn(features, mode, params)
-        features, start = inference.shaped(features, mode), find_start(directory, pretrained)
+        features, start = inference.shaped(features, mode), start_now()
         last_step = call.max_steps if call.steps is None else start.step + call.steps
         run = Run(directory, spec, start)
         training = run.for_own_batches(signature_of(features), last_step, call.cleanup)

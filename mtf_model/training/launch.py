@@ -25,7 +25,7 @@ def train(
     directory.check_writable()
     workspace.builder.join_hosts()
     hosts.decide("lease", lambda: lease.refuse_if_held(directory.path))
-    start = find_start(directory, pretrained)
+    start = find_start(directory, pretrained).with_layers(workspace.builder.settings().keep_layers)
     if start.model and not start.is_resumed:
         build = functools.partial(workspace.builder.build, task=provider)
         grown = with_added_tokens(start.model, workspace.builder.settings().add_tokens, build)

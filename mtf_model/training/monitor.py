@@ -21,6 +21,7 @@ from mtf_model.runtime.interface import Runtime, Training
 from mtf_model.system.notices import log
 from mtf_model.system.progress import Progress
 from mtf_model.training.failures import DivergedError, RunStoppedError
+from mtf_model.training.frozen import Frozen
 from mtf_model.training.interruption import Interruption
 from mtf_model.training.metrics_log import MetricsLog
 from mtf_model.training.repetition import Repetition
@@ -50,6 +51,7 @@ class RunFacts:
     record: Mapping[str, Any]
     stream: str | None = None
     epoch_size: int | None = None
+    frozen: Frozen = dataclasses.field(default_factory=Frozen)
 
 
 class Monitor:
@@ -208,7 +210,7 @@ class Monitor:
         self._interruption.confer()
         if not self._interruption.has_failed:
             with self._holding_errors():
-                self._line.update(validation.run(step, state))
+                self._line.update(validation.run(step, self._facts.frozen.for_inference(state)))
         if self._sound_step == step:
             self._log()
 
@@ -219,7 +221,8 @@ class Monitor:
         first, state, last = training.first_step, training.state, self._sound_step
         if (latest := self._saver.latest()) and latest[0] > first:
             first, position = latest[0], self._saved_positions[latest[0]]
-            state = fitted(training.outline.variables, latest[1], training.seed)
+            saved = self._facts.frozen.put_into(latest[1], state)
+            state = fitted(training.outline.variables, saved, training.seed)
         if last <= first:
             return
         for error in self._interruption.errors:
@@ -304,7 +307,7 @@ class Monitor:
             self._saver.wait()
         if self._sound_step < step:
             return
-        record = dict(self._facts.record)
+        record, state = dict(self._facts.record), self._facts.frozen.left_out_of(state)
         if position:
             record["data"] = {"stream": self._facts.stream, **dataclasses.asdict(position)}
             self._saved_positions[step] = position

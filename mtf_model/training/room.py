@@ -16,7 +16,8 @@ from mtf_model.system import storage
 
 def check_room(directory: ModelDirectory, plan: Plan, variables: Variables) -> None:
     """Checks that this host's share of a checkpoint fits in its memory, and all of it on disk."""
-    copied = sum(v.size * v.dtype.itemsize for v in variables.values()) // hosts.count()
+    changing = (variable for variable in variables.values() if not variable.frozen)
+    copied = sum(v.size * v.dtype.itemsize for v in changing) // hosts.count()
     memory = psutil.virtual_memory().total + psutil.swap_memory().total
     if copied > memory:
         raise UsageError(

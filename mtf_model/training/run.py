@@ -9,6 +9,7 @@ from typing import Any
 
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.pretrained import origin_name
 from mtf_model.checkpoint.templates_file import write_templates
 from mtf_model.config import selectors
 from mtf_model.data.files.saved_templates import Saved
@@ -24,6 +25,7 @@ from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.system.notices import counted, log
 from mtf_model.training.failures import explaining_failures
+from mtf_model.training.frozen import Frozen, first_state
 from mtf_model.training.monitor import Monitor, Profiling, RunFacts
 from mtf_model.training.room import check_room
 from mtf_model.training.start import Start
@@ -84,6 +86,11 @@ class Run:
                 "so could not save. Give it again, or to change the objective give "
                 "mtf_model.graph.objectives.cross_entropy.cross_entropy."
             )
+        if (earlier := start.record.get("teacher")) and spec.settings.teacher is None:
+            raise UsageError(
+                f"{directory.path} was trained with teacher={earlier}, which it does not keep. "
+                "Give it again, or start a new model_dir with this one as the pretrained model."
+            )
         self._is_surveyed = True
         given = spec.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
@@ -98,17 +105,17 @@ class Run:
         batches = stream.batches(position)
         first_batch = next(batches)
         built = self._outline(signature_of(first_batch.features), last_step)
-        state = start.state(built.variables, spec.network.bindings, self._seed)
+        state, frozen = first_state(self._directory.path, spec, start, built.variables, self._seed)
         if start.is_resumed and (
             last_step <= start.step or (validation and validation.has_stalled(start.step))
         ):
             log.info(f"{self._directory.path} is at step {start.step}, and the run is finished.")
             return
 
-        check_room(self._directory, spec.plan, built.variables)
+        check_room(self._directory, spec.plan, frozen.to_be_saved(built.variables))
         runtime = runtime_for(spec.plan, spec.settings, self._directory.path)
         facts = dataclasses.replace(
-            self._facts(built, last_step, examples_before=before),
+            self._facts(built, frozen, last_step, examples_before=before),
             stream=stream.identity,
             epoch_size=stream.source.size,
         )
@@ -127,13 +134,13 @@ class Run:
         self, signature: Signature, last_step: int | None, stack: contextlib.ExitStack
     ) -> Training:
         """Sets up a run whose batches come from the caller's Estimator, until `stack` closes."""
-        start = self._start
+        spec, start = self._spec, self._start
         built = self._outline(signature, last_step)
-        state = start.state(built.variables, self._spec.network.bindings, self._seed)
-        check_room(self._directory, self._spec.plan, built.variables)
+        state, frozen = first_state(self._directory.path, spec, start, built.variables, self._seed)
+        check_room(self._directory, spec.plan, frozen.to_be_saved(built.variables))
         log.info(start.provenance)
         end = 2**31 - 1 if last_step is None else last_step
-        monitor = stack.enter_context(self._supervised(self._facts(built, end), None, None))
+        monitor = stack.enter_context(self._supervised(self._facts(built, frozen, end), None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
 
     def _stream(self, provider: Any, split: str) -> Stream:
@@ -146,7 +153,7 @@ class Run:
         self._is_surveyed = source.survey(spec.shaper())
         members = spec.settings.ensemble_inputs
         shape = (*([members] if members else []), spec.plan.batch_size)
-        return Stream(source, spec.shaper(), shape, option("pack", True))
+        return Stream(source, spec.training_shaper(), shape, option("pack", True))
 
     def _position(self, stream: Stream) -> Position:
         saved = dict(self._start.record.get("data") or {})
@@ -177,8 +184,8 @@ class Run:
     def _outline(self, signature: Signature, last_step: int | None) -> Outline:
         return self._spec.train_outline(signature, self._start.run_start, last_step)
 
-    def _facts(self, built: Outline, last_step: int, **noted: int) -> RunFacts:
-        start = self._start
+    def _facts(self, built: Outline, frozen: Frozen, last_step: int, **noted: int) -> RunFacts:
+        start, settings = self._start, self._spec.settings
         record = {
             **start.record,
             "run_start": start.run_start,
@@ -186,9 +193,15 @@ class Run:
             "seed": self._seed,
             **noted,
         }
-        if loss_fn := self._spec.settings.loss_fn:
+        # Only under adapters does a Hugging Face model's name go on standing for the weights.
+        base = record.pop("base", start.model and start.model.base)
+        if base and settings.lora_rank:
+            record["base"] = base
+        if settings.teacher:
+            record["teacher"] = origin_name(settings.teacher)
+        if loss_fn := settings.loss_fn:
             record["loss_fn"] = getattr(loss_fn, "__name__", type(loss_fn).__name__)
-        return RunFacts(start.step, last_step, training_flops(built), record)
+        return RunFacts(start.step, last_step, training_flops(built), record, frozen=frozen)
 
     def _supervised(
         self, facts: RunFacts, validation: Validation | None, profiling: Profiling | None
@@ -198,6 +211,7 @@ class Run:
         def describe() -> None:
             if self._templates is not None:
                 write_templates(directory.path, self._templates)
+            facts.frozen.write(directory.path, spec.plan.precision.checkpoints)
             directory.describe(spec.operative_config, spec.vocabularies)
 
         return supervised(
@@ -213,8 +227,10 @@ class Run:
             log.info(self._start.provenance)
             return
         parameters = sum(v.size for v in built.variables.values() if v.trainable)
+        frozen = sum(v.size for v in built.variables.values() if v.frozen)
+        beside = f", beside {frozen:,} that are frozen," if frozen else ""
         log.info(
-            f"Training {parameters:,} parameters on {stream.source.name}, "
+            f"Training {parameters:,} parameters{beside} on {stream.source.name}, "
             f"{'resuming ' if self._start.is_resumed else ''}from step {self._start.step} "
             f"to {last_step}, with "
             f"{counted(spec.plan.batch_size, 'row')} a batch. "

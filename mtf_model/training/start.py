@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mesh_tensorflow.transformer import utils as mtf_utils
 
+from mtf_model.assembly.chosen_layers import with_chosen_layers
 from mtf_model.assembly.loader import INFERENCE_LENGTHS
 from mtf_model.checkpoint.bundle import DamagedCheckpointError
 from mtf_model.checkpoint.directory import POINTER, ModelDirectory
@@ -68,6 +69,13 @@ class Start:
         if lengths:
             record[INFERENCE_LENGTHS] = lengths.as_dict()
         return dataclasses.replace(self, record=record)
+
+    def with_layers(self, chosen: Sequence[int] | None) -> "Start":
+        """Applies `keep_layers` to a new run's pretrained model. A resumed run has them already."""
+        if chosen is None or self.record.get("keep_layers") == list(chosen):
+            return self
+        model = with_chosen_layers(None if self.is_resumed else self.model, chosen)
+        return dataclasses.replace(self, model=model, record={"keep_layers": list(chosen)})
 
     @property
     def provenance(self) -> str:

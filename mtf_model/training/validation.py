@@ -45,7 +45,10 @@ class Validation:
         self._spec = spec.with_lengths(evaluation.lengths_for(spec, self._split))
         self._is_mixture = is_mixture(provider)
         self._programs = ProgramCache(model_dir, announce=False)
-        self._metrics_of([self._rehearsed(examples) for examples in self._split])
+        rehearsed = [self._rehearsed(examples) for examples in self._split]
+        if spec.has_pairs:
+            rehearsed[0].metrics[evaluation.PREFERENCE_ACCURACY] = 0.0
+        self._metrics_of(rehearsed)
 
     def run(self, step: int, state: Weights) -> dict[str, Any]:
         """Returns the metrics, each named `validation_...`, and updates `best`."""

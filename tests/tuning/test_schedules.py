@@ -13,7 +13,7 @@ AFTER_WARMING_UP = {
 }
 
 
-@pytest.mark.parametrize("schedule", ["cosine", "linear", toy.long("constant")])
+@pytest.mark.parametrize("schedule", ["cosine", toy.long("linear"), toy.long("constant")])
 def test_a_schedule_rises_to_the_learning_rate_and_is_remembered(
     schedule, command, trained, data, tmp_path
 ):

@@ -23,8 +23,10 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object")
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
     parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")
-    task_flags.add_metrics(task_flags.add_examples(parser))
     decoding_flags.add_decoding(parser, "beam_size", "early_stopping", *decoding_flags.CONTROLS)
+    data = task_flags.add_examples(parser)
+    task_flags.add_metrics(data)
+    data.add_argument("--objective", choices=["dpo"], help="Compare chosen and rejected answers")
     model_flags.add_inference(parser)
 
 

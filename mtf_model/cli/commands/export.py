@@ -1,4 +1,4 @@
-"""Write a model as a TensorFlow SavedModel, a Hugging Face folder or StableHLO."""
+"""Write a model as a TensorFlow SavedModel, a Hugging Face or PEFT folder, or StableHLO."""
 
 from argparse import ArgumentParser, Namespace
 

@@ -13,8 +13,8 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=PRETRAINED_HELP)
     model_flags.add_directory(parser)
     model_flags.add_checkpoint(parser)
-    setting_flags.add_flag(parser, "checkpoint_dtype")
-    setting_flags.add_flag(parser, "add_tokens")
+    for name in ("checkpoint_dtype", "add_tokens", "lora_rank"):
+        setting_flags.add_flag(parser, name)
     model_flags.add_model(parser)
 
 

@@ -7,10 +7,14 @@ from typing import Any
 import mesh_tensorflow as mtf
 
 from mtf_model.compat import transformer_hooks
+from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
+from mtf_model.graph.freezing import REFERENCE, TEACHER, Freezing
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.objectives import cross_entropy
 from mtf_model.layers.cuts import Cuts
+
+Edit = Callable[[Features], Features]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +43,14 @@ class ForwardPass:
         return mtf.reduce_sum(mtf.to_float(values) * self.weights) / self.tokens_in_batch
 
 
+@dataclasses.dataclass(frozen=True)
+class FrozenPass:
+    """A frozen model's `logits` and `nats`, as in `ForwardPass`. No gradient flows through them."""
+
+    logits: Any
+    nats: Any
+
+
 class Microbatch:
     """One part of a step's batch. Gradient accumulation sums the objective over the parts.
 
@@ -57,18 +69,22 @@ class Microbatch:
         whole: Features,
         microbatches: int,
         cuts: Cuts | None,
+        freezing: Freezing,
+        teacher: Bindings | None,
     ) -> None:
         self.network, self.features, self.whole = network, features, whole
         self.microbatches = microbatches
-        self._cuts = cuts
+        self._cuts, self._freezing, self._teacher = cuts, freezing, teacher
         self._auxiliary_losses: list[Any] = []
         self._logged: dict[str, Any] = {}
+        self._was_taught = False
 
-    def forward(self, edit: Callable[[Features], Features] = dict) -> ForwardPass:
-        """Runs the model in training mode. Each call has the same weights, and its own dropout.
+    def forward(self, edit: Edit = dict, dropout: bool = True) -> ForwardPass:
+        """Runs the model that is trained. Each call has the same weights, and its own dropout.
 
         Args:
             edit: Turns `features` into those that this pass reads. It is applied to `whole` too.
+            dropout: With False, the layers run as in evaluation, and gradients still flow.
         """
         if self._cuts and self._logged:
             raise UsageError(
@@ -89,10 +105,40 @@ class Microbatch:
             logits, loss = mtf.to_float(logits), mtf.to_float(loss)
             passes.append(ForwardPass(logits, targets, nats, weights, loss, tokens))
 
-        with transformer_hooks.diverting_loss(stack, keep):
-            _, auxiliary = network.forward(model, edit(self.features), "train", self.microbatches)
+        features, mode = edit(self.features), "train" if dropout else "eval"
+        with transformer_hooks.diverting_loss(stack, keep), self._freezing.applied("", dropout):
+            _, auxiliary = network.forward(model, features, mode, self.microbatches)
         self._auxiliary_losses.append(mtf.to_float(auxiliary))
         return passes[0]
+
+    def reference(self, edit: Edit = dict) -> FrozenPass:
+        """Runs the model as it was when the run began, without dropout."""
+        return self._frozen_pass(self.network, REFERENCE, edit)
+
+    def teacher(self, edit: Edit = dict) -> FrozenPass:
+        """Runs the model of the setting `teacher`, without dropout."""
+        if self._teacher is None:
+            raise UsageError("loss_fn runs a teacher, and there is none. Give one as teacher.")
+        self._was_taught = True
+        return self._frozen_pass(
+            dataclasses.replace(self.network, bindings=self._teacher), TEACHER, edit
+        )
+
+    def _frozen_pass(self, network: Network, role: str, edit: Edit) -> FrozenPass:
+        what = "A teacher" if role == TEACHER else "A reference model, as DPO has,"
+        if self._cuts:
+            raise UsageError(
+                f"{what} needs a forward pass of its own, and pipeline_stages can cut only one "
+                "into stages. Leave pipeline_stages out, and split the models with fully_sharded."
+            )
+        features = edit(self.features)
+        with network.bindings.active(), self._freezing.applied(role):
+            model = network.build()
+            if decoder_of(model).ensemble_dim:
+                raise UsageError(f"{what} cannot be an ensemble. Use a single model.")
+            logits, _ = network.forward(model, features, "score")
+        nats, _ = network.cross_entropy(logits, features["targets"])
+        return FrozenPass(mtf.to_float(logits), nats)
 
     def sums(self, objective: "Objective") -> dict[str, Any]:
         """Applies an objective, and returns the scalars to sum over the step's microbatches.
@@ -110,6 +156,8 @@ class Microbatch:
             )
         if not self._logged:
             raise UsageError("loss_fn never ran the model. Call its argument's forward().")
+        if self._teacher is not None and not self._was_taught:
+            raise UsageError("loss_fn never ran the teacher. Call teacher(), or give none.")
         total = mtf.add_n([mtf.to_float(shares.pop("objective")), *self._auxiliary_losses])
         metrics = {f"objective/{name}": mtf.to_float(share) for name, share in shares.items()}
         return {"objective": total, **self._logged, **metrics}
@@ -125,6 +173,8 @@ class TransformerLosses:
     """The `train.Losses` of a transformer that is trained with an objective."""
 
     objective: Objective
+    freezing: Freezing = dataclasses.field(default_factory=Freezing)
+    teacher: Bindings | None = None
 
     def __call__(
         self,
@@ -134,4 +184,7 @@ class TransformerLosses:
         microbatches: int,
         cuts: Cuts | None,
     ) -> dict[str, Any]:
-        return Microbatch(network, features, whole, microbatches, cuts).sums(self.objective)
+        batch = Microbatch(
+            network, features, whole, microbatches, cuts, self.freezing, self.teacher
+        )
+        return batch.sums(self.objective)

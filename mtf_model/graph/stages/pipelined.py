@@ -14,6 +14,7 @@ from typing import Any
 import mesh_tensorflow as mtf
 
 from mtf_model.compat import mesh_graph
+from mtf_model.graph.freezing import FrozenVariable
 from mtf_model.graph.loss_scale import LossScale
 from mtf_model.graph.network import Features
 from mtf_model.graph.outline import Outline, outline
@@ -136,7 +137,8 @@ def _layers(graph: Any) -> tuple[list[partition.Layer], list[list[Any]]]:
 
     def weights(of_a_layer: Sequence[Any]) -> dict[str, int]:
         read = (tensor.operation for tensor in mesh_graph.read_from_outside(of_a_layer))
-        return {v.name: v.size for v in read if isinstance(v, mtf.Variable) and v.trainable}
+        variables = (v for v in read if isinstance(v, mtf.Variable))
+        return {v.name: v.size for v in variables if v.trainable or isinstance(v, FrozenVariable)}
 
     pairs = zip(starts, operations, strict=True)
     return [

@@ -1,0 +1,225 @@
+"""LoRA against PEFT, in both directions, and DPO and distillation against formulas in PyTorch."""
+
+import json
+import pathlib
+import subprocess
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import toy
+
+from mtf_model import MtfModel, UsageError, register_task
+
+RATE, BETA, TEMPERATURE, WEIGHT = 0.5, 0.3, 3.0, 0.7
+# Two prompts fill a row, so these make one batch of four rows, the last of them half empty.
+PROMPTS = ["red cat", "blue dog", "green fox", "cat dog", "fox red", "dog blue", "red green"]
+CHOSEN = ["rot katze", "blau", "gruen fuchs rot", "hund", "fuchs rot", "hund blau blau", "rot"]
+REJECTED = ["hund", "rot hund katze", "blau", "katze katze", "gruen", "rot", "fuchs gruen blau"]
+PAIRS = list(zip(PROMPTS, CHOSEN, strict=True))
+ONE_BATCH = {
+    **toy.SGD,
+    "learning_rate_schedule": RATE,
+    "batch_size": 4,
+    "sequence_length": {"inputs": 6, "targets": 8},
+    "log_every": 1,
+    "save_every": 1,
+}
+DECODERS = toy.FIXTURES / "decoders"
+OTHER_FAMILIES = {
+    "qwen3": DECODERS,
+    **dict.fromkeys(("bart", "t5gemma"), toy.FIXTURES / "encoder_decoders"),
+}
+# The base, and the options of PEFT's LoraConfig.
+THEIRS = {
+    "t5": ("t5", {"r": 2, "lora_alpha": 5, "target_modules": ["q", "v", "wo"]}),
+    "t5, mixed": (
+        "t5",
+        {
+            "r": 2,
+            "use_rslora": True,
+            "target_modules": ["k", "wi"],
+            "rank_pattern": {"wi": 3},
+            "alpha_pattern": {"wi": 2},
+            "modules_to_save": ["final_layer_norm"],
+        },
+    ),
+    "gpt2": ("gpt2", {"r": 2, "target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True}),
+    "llama": ("llama", {"r": 3, "use_rslora": True, "target_modules": "all-linear"}),
+    **{name: (name, {"r": 2, "target_modules": "all-linear"}) for name in OTHER_FAMILIES},
+}
+OURS = {
+    "t5": {"lora_rank": 2, "lora_targets": "q,EncDecAttention/o", "lora_also_train": "embed|norm"},
+    "gpt2": {"lora_rank": 2, "lora_targets": "q,v,wo", "lora_rank_stabilized": True},
+    "llama": {"lora_rank": 2, "lora_alpha": 3, "lora_also_train": "logits"},
+    **{name: {"lora_rank": 2, "lora_also_train": "norm"} for name in OTHER_FAMILIES},
+}
+SPLITS = [
+    {"mesh_shape": "batch:2,model:2", "microbatches": 2},
+    toy.long({"runtime": "estimator", "mesh_shape": "model:2"}),
+    toy.long({}),
+    toy.long({"mesh_shape": "batch:2", "fully_sharded": True, "layers": {"recompute": "full"}}),
+    toy.long({"runtime": "estimator", "microbatches": 2}),
+]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("torch")
+
+
+@pytest.fixture(scope="module")
+def bases(root, data, untrained):
+    """Hugging Face folders. The teacher is wider and deeper than the other T5."""
+    teacher = toy.model(root / "wide", data, ["num_layers = 2", "d_model = 48"], seed=1)
+    teacher.train("toy", 0)
+    return {
+        "t5": MtfModel(untrained).export(root / "t5", format="huggingface"),
+        "teacher": teacher.export(root / "teacher", format="huggingface"),
+        **{name: str(DECODERS / name) for name in ("gpt2", "llama")},
+        **{name: str(folder / name) for name, folder in OTHER_FAMILIES.items()},
+    }
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    return register_task("pairs", train=PAIRS)
+
+
+@pytest.fixture(scope="module")
+def ours(root, bases, pairs, request):
+    models = {}
+    for name in OURS if request.config.getoption("--long") else ["gpt2"]:
+        sizes, options = {"batch_size": 4, "sequence_length": 16}, OURS[name]
+        models[name] = MtfModel(root / f"ours-{name}", learning_rate=0.03, **sizes, **options)
+        models[name].finetune(pairs, 3, bases[name])
+    return models
+
+
+@pytest.fixture(scope="module")
+def theirs(torch_python, root, bases, ours, request):
+    """All that PyTorch computes, in one process since it starts slowly."""
+    triples = list(zip(PROMPTS, CHOSEN, REJECTED, strict=True))
+    calls = {
+        "dpo": ["dpo", bases["t5"], triples, BETA, RATE, 2, root / "dpo.safetensors"],
+        "distil": [
+            *("distil", bases["t5"], bases["teacher"], PAIRS, TEMPERATURE, WEIGHT, RATE),
+            root / "distil.safetensors",
+        ],
+    }
+    for name, (base, options) in THEIRS.items():
+        if name in OTHER_FAMILIES and not request.config.getoption("--long"):
+            continue
+        rate = RATE if name == "t5" else None
+        calls[name] = ["make_adapter", bases[base], root / f"peft-{name}", options, PAIRS, rate]
+    for name, model in ours.items():
+        calls[f"ours {name}"] = ["load_adapter", model.export(format="peft"), PAIRS]
+    script = pathlib.Path(__file__).with_name("in_torch.py")
+    command = [torch_python, script, json.dumps(calls, default=str)]
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def scores_of(model, base):
+    return model.score(None if (DECODERS / base).exists() else PROMPTS, CHOSEN)[0]
+
+
+def assert_same_change(before, ours, theirs):
+    """Compares what steps changed in each tensor. That is known only to the weights' last place."""
+    before, ours, theirs = map(safetensors.numpy.load_file, (before, ours, theirs))
+    assert ours.keys() == theirs.keys() == before.keys()
+    for name, start in before.items():
+        size = toy.rms(theirs[name] - start)
+        assert size > 0, name
+        allowed = 1e-4 * size + 2 * np.spacing(np.abs(start).max())
+        np.testing.assert_allclose(ours[name], theirs[name], 0, allowed, err_msg=name)
+
+
+@pytest.mark.parametrize("name", [name if name == "gpt2" else toy.long(name) for name in OURS])
+def test_peft_loads_our_adapters_and_scores_alike(name, ours, theirs, bases, tmp_path):
+    scores = scores_of(MtfModel(ours[name].model_dir, sequence_length=32), name)
+    np.testing.assert_allclose(theirs[f"ours {name}"], scores, 0, 1e-4)
+    plain = MtfModel(tmp_path, batch_size=4, sequence_length=32)
+    plain.import_pretrained(bases[name])
+    assert np.abs(np.subtract(scores_of(plain, name), scores)).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    "name", [toy.long(name) if name in OTHER_FAMILIES else name for name in THEIRS]
+)
+def test_pefts_adapters_import_and_score_alike(name, theirs, root, tmp_path):
+    model = MtfModel(tmp_path, batch_size=4, sequence_length=32)
+    model.import_pretrained(root / f"peft-{name}")
+    np.testing.assert_allclose(scores_of(model, THEIRS[name][0]), theirs[name], 0, 1e-4)
+
+
+def test_an_imported_adapter_is_exported_as_it_was(theirs, root, tmp_path):
+    model = MtfModel(tmp_path)
+    model.import_pretrained(root / "peft-llama")
+    folders = (pathlib.Path(model.export(format="peft")), root / "peft-llama")
+    tensors = (safetensors.numpy.load_file(f / "adapter_model.safetensors") for f in folders)
+    toy.assert_close(*tensors, 0)
+    ours, original = (json.loads((f / "adapter_config.json").read_text()) for f in folders)
+    for field in ("base_model_name_or_path", "r", "lora_alpha", "use_rslora"):
+        assert ours[field] == original[field]
+
+
+@pytest.mark.parametrize(
+    "options", [*SPLITS, toy.long({"pipeline_stages": 2, "microbatches": 2})], ids=str
+)
+def test_a_step_of_lora_is_pefts(options, theirs, root, pairs, tmp_path):
+    plain = ["Layers.loss = 'masked_mean'", "Unitransformer.z_loss = 0.0"]
+    model = MtfModel(tmp_path, extra_gin_bindings=plain, **ONE_BATCH, **options)
+    model.finetune(pairs, 1, root / "peft-t5")
+    folders = (root / "peft-t5", model.export(format="peft"), root / "peft-t5-stepped")
+    assert_same_change(*(f"{folder}/adapter_model.safetensors" for folder in folders))
+
+
+def assert_resumes_exactly(model, task, source):
+    """Repeats the second of two steps."""
+    whole = toy.tensors(model.model_dir)
+    assert not any(name.startswith(("teacher", "reference")) for name in whole)
+    for path in pathlib.Path(model.model_dir).glob("model.ckpt-2.*"):
+        path.unlink()
+    model.finetune(task, 2, source)
+    toy.assert_close(toy.tensors(model.model_dir), whole, 0)
+
+
+def assert_same_weights(model, step, bases, expected):
+    ours = model.export(checkpoint_step=step, format="huggingface")
+    assert_same_change(f"{bases['t5']}/model.safetensors", f"{ours}/model.safetensors", expected)
+
+
+@pytest.mark.parametrize("options", SPLITS, ids=str)
+def test_dpo_follows_its_formula_and_resumes(options, theirs, root, bases, tmp_path):
+    columns = zip(PROMPTS, CHOSEN, REJECTED, strict=True)
+    rows = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in columns]
+    task = register_task("preferences", train=rows, objective="dpo")
+    # The model's dropout must play no part.
+    dropout = ["dropout_rate = 0.5"]
+    model = MtfModel(tmp_path, dpo_beta=BETA, extra_gin_bindings=dropout, **ONE_BATCH, **options)
+    model.finetune(task, 2, bases["t5"])
+    assert toy.logged(tmp_path, "examples") == [7, 14]
+    names = ("objective", "objective/reward_margin", "objective/reward_accuracy")
+    logged = np.transpose([toy.logged(tmp_path, name) for name in names])
+    # At the first step every margin is 0, but for rounding, which then decides the accuracy.
+    np.testing.assert_allclose(logged[0, :2], [np.log(2), 0], 0, 1e-5)
+    np.testing.assert_allclose(logged[1], theirs["dpo"][1], 0, 1e-5)
+    assert_same_weights(model, 2, bases, root / "dpo.safetensors")
+    assert_resumes_exactly(model, task, bases["t5"])
+
+
+@pytest.mark.parametrize("options", SPLITS, ids=str)
+def test_distillation_follows_its_formula_and_resumes(
+    options, theirs, root, bases, pairs, tmp_path
+):
+    teaching = {"teacher_temperature": TEMPERATURE, "teacher_weight": WEIGHT}
+    model = MtfModel(tmp_path, teacher=bases["teacher"], **teaching, **ONE_BATCH, **options)
+    model.finetune(pairs, 2, bases["t5"])
+    logged = [toy.logged(tmp_path, n)[0] for n in ("objective", "objective/teacher_divergence")]
+    np.testing.assert_allclose(logged, theirs["distil"], 0, 1e-5)
+    assert_same_weights(model, 1, bases, root / "distil.safetensors")
+    assert_resumes_exactly(model, pairs, bases["t5"])
+    assert not list(tmp_path.glob("frozen*"))
+    with pytest.raises(UsageError, match=r"was trained with teacher=.* Give it again"):
+        MtfModel(tmp_path).train(pairs, 3)
