@@ -73,11 +73,15 @@ def results(folder: str, inputs: list[str], targets: list[str], steps: int) -> d
     found |= {"scores": [], "lengths": [], "outputs": [], "output_scores": []}
     for text, target in zip(inputs, targets, strict=True):
         ids, labels = ids_of(tokenizer, text, target)
-        output = model.generate(torch.tensor([ids]), max_new_tokens=steps)[0, 1:].tolist()
+        options = {"max_new_tokens": steps, "output_scores": True, "return_dict_in_generate": True}
+        made = model.generate(torch.tensor([ids]), **options)
+        output = made.sequences[0, 1:].tolist()
         found["scores"].append(log_probs(model, ids, labels).sum().item())
         found["lengths"].append(len(labels))
         found["outputs"].append(tokenizer.decode(output, skip_special_tokens=True))
-        found["output_scores"].append(log_probs(model, ids, output).sum().item())
+        # These are after any token has been forced or suppressed.
+        each = torch.cat(made.scores).log_softmax(-1)[range(len(output)), output]
+        found["output_scores"].append(each.sum().item())
     return found
 
 

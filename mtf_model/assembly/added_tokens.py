@@ -34,7 +34,8 @@ def with_added_tokens(
     old = before.vocabularies
     if (new := with_tokens(old, tokens)) is old:
         return model
-    model = dataclasses.replace(model, vocabularies=new)
+    # It is no longer its base, and any adapters are merged in.
+    model = dataclasses.replace(model, vocabularies=new, unmerged=None, base=None)
     was, now = (outline_of_weights(spec.network).variables for spec in (before, build(model)))
     tables = {}
     for name, shape in model.weights.shapes.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import gin
 import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import transformer, transformer_layers
 
 from mtf_model.config import selectors
@@ -13,6 +14,7 @@ from mtf_model.config.bindings import MACRO
 from mtf_model.graph.network import Features, Network
 from mtf_model.graph.outline import Outline, outline
 from mtf_model.graph.program import Built, FeatureSpec
+from mtf_model.layers import boundaries
 
 _LAYERS_THAT_PACK = (
     transformer_layers.SelfAttention,
@@ -23,14 +25,21 @@ _LAYERS_THAT_PACK = (
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """The program that returns `scores`, in nats for each row."""
+    """The program that returns `scores`, in nats for each row.
+
+    With `as_decoded`, the model's forced and suppressed tokens apply, as they do in decoding.
+    """
 
     network: Network
+    as_decoded: bool = False
 
     def build(self, features: Features) -> Built:
         features = self.network.joined(features)
         targets = features["targets"]
         logits, _ = self.network.forward(self.network.build(), features, "score")
+        if self.as_decoded:
+            position = mtf.range(targets.mesh, targets.shape.dims[-1], tf.int32)
+            logits = boundaries.as_decoded(self.network.options[-1], logits, position)
         nats, _ = self.network.cross_entropy(logits, targets)
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
 

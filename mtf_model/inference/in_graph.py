@@ -34,7 +34,7 @@ def outputs(
         shaper.shape({**example, "targets": np.array(output.ids, np.int32)})
         for example, output in zip(examples, chosen, strict=True)
     ]
-    scores, _ = scoring.log_likelihoods(model, pairs)
+    scores, _ = scoring.log_likelihoods(model, pairs, as_decoded=True)
     return [[dataclasses.replace(only, score=s)] for only, s in zip(chosen, scores, strict=True)]
 
 

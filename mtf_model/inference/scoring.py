@@ -77,7 +77,10 @@ def score_tokens(model: LoadedModel, examples: Sequence[Tokens], targets: list[A
 
 
 def log_likelihoods(
-    model: LoadedModel, examples: Sequence[Tokens], use_predict_fn: bool = False
+    model: LoadedModel,
+    examples: Sequence[Tokens],
+    use_predict_fn: bool = False,
+    as_decoded: bool = False,
 ) -> tuple[list[float], list[int]]:
     """Returns the score of each shaped example, and the number of tokens that it covers."""
     if not examples:
@@ -86,7 +89,14 @@ def log_likelihoods(
     # A prompt, which shaping has made negative, lengthens a language model's rows.
     has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
     lengths = spec.shaper().row_lengths(has_inputs)
-    packs = spec.settings.predict_fn is None and keeps_examples_apart(network)
+    predict_fn, options = spec.settings.predict_fn, network.options[-1]
+    as_decoded = as_decoded and bool(options.forced_first_token or options.suppressed_tokens)
+    program = (
+        UserPrediction(network, predict_fn, "scores")
+        if predict_fn and use_predict_fn
+        else Score(network, as_decoded)
+    )
+    packs = predict_fn is None and not as_decoded and keeps_examples_apart(network)
     positions = learned_positions(network)
     is_packed = [packs and _can_share_a_row(network, each, positions) for each in examples]
     packed = [place for place, shares in enumerate(is_packed) if shares]
@@ -98,7 +108,7 @@ def log_likelihoods(
         Progress("Scoring", len(examples), "example") as progress,
     ):
         for places, found in itertools.chain(
-            _one_to_a_row(model, examples, lengths, alone, use_predict_fn),
+            _one_to_a_row(model, examples, lengths, alone, program),
             _packed(model, examples, lengths, packed),
         ):
             scores[places] = found
@@ -128,17 +138,11 @@ def _one_to_a_row(
     examples: Sequence[Tokens],
     lengths: Mapping[str, int],
     places: list[int],
-    use_predict_fn: bool,
+    program: Score | UserPrediction,
 ) -> Iterator[tuple[Sequence[int], np.ndarray]]:
     """Yields the places of each batch's examples, and their scores."""
     if not places:
         return
-    network, predict_fn = model.spec.network, model.spec.settings.predict_fn
-    program = (
-        UserPrediction(network, predict_fn, "scores")
-        if predict_fn and use_predict_fn
-        else Score(network)
-    )
     groups = batching.groups(model.spec, examples, lengths, places)
     jobs = (Job(program, group.features(), number) for number, group in enumerate(groups))
     for group, outputs in zip(groups, model.run_all(jobs), strict=True):

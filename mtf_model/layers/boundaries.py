@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import transformer_parts
+from mtf_model.layers.options import Layers
 
 _END = 1
 
@@ -58,13 +59,16 @@ def ending_after(end_tokens: tuple[int, ...], logits: Any, context: Any) -> Any:
     return _certain_where(has_ended, _END, logits)
 
 
-def starting_with(token: int, logits: Any, context: Any) -> Any:
-    """Returns a decoding step's logits, with `token` made certain at the first position."""
-    return _certain_where(mtf.equal(context.position, 0), token, logits)
+def as_decoded(options: Layers, logits: Any, position: Any) -> Any:
+    """Returns logits without the suppressed tokens, and with any forced one certain at first."""
+    if options.suppressed_tokens:
+        logits = _without(options.suppressed_tokens, logits)
+    if options.forced_first_token:
+        logits = _certain_where(mtf.equal(position, 0), options.forced_first_token, logits)
+    return logits
 
 
-def without(tokens: tuple[int, ...], logits: Any) -> Any:
-    """Returns a decoding step's logits, with these tokens ruled out."""
+def _without(tokens: tuple[int, ...], logits: Any) -> Any:
     vocab = logits.shape.dims[-1]
     is_allowed = np.isin(np.arange(vocab.size), tokens, invert=True).astype(np.int32)
     allowed = mtf.import_tf_tensor(logits.mesh, tf.constant(is_allowed), [vocab])

@@ -147,10 +147,8 @@ class _Stack:
             result = call(context, *ids)
         if context.losses:
             context.losses[:] = map(mtf.to_float, context.losses)
-        if context.mode == "incremental" and options.suppressed_tokens:
-            result = boundaries.without(options.suppressed_tokens, result)
-        if context.mode == "incremental" and options.forced_first_token:
-            result = boundaries.starting_with(options.forced_first_token, result, context)
+        if context.mode == "incremental":
+            result = boundaries.as_decoded(options, result, context.position)
         if context.new_states is not None and options.end_tokens:
             return boundaries.ending_after(options.end_tokens, result, context)
         return result

@@ -56,7 +56,7 @@ def test_scores_and_greedy_tokens_are_transformers(kind, options, imported):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["umt5", "t5gemma"])
+@pytest.mark.parametrize("kind", ["umt5", "bart", "marian", "t5gemma"])
 def test_beams_have_the_scores_of_their_texts(kind, imported):
     inputs = expected_of(kind)["inputs"]
     model = MtfModel(imported(kind), sequence_length={"inputs": 32, "targets": 4})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tokenizers
 import toy
-from tiny_models import folder_of, in_transformers, tensors_in
+from tiny_models import folder_of, in_transformers, read, tensors_in
 
 from mtf_model import MtfModel, UsageError, register_task
 from mtf_model.vocabulary.added_tokens import with_tokens
@@ -92,6 +92,21 @@ def test_a_run_starts_with_them_and_opens_again(untrained, tmp_path):
     size = 3 + 2 * len(toy.WORDS)
     np.testing.assert_array_equal(after[:size], before[:size])
     np.testing.assert_allclose(after[size], before[1:size].mean(0), 0, 1e-6)
+
+
+@pytest.mark.long
+def test_adapters_are_merged_and_their_base_is_no_longer_named(data, tmp_path):
+    task, options = toy.task(tmp_path, toy.TEST), {"sequence_length": 32, "batch_size": 2}
+    first = MtfModel(tmp_path / "first", lora_rank=2, learning_rate=0.1, **options)
+    first.finetune(task, 2, folder_of("t5"))
+    grown = MtfModel(tmp_path / "grown", lora_rank=2, add_tokens=["{"], **options)
+    grown.finetune(task, 0, tmp_path / "first")
+    before, after = (each.export(format="huggingface") for each in (first, grown))
+    old, new = (rows_by_token(each, "shared.weight") for each in (before, after))
+    np.testing.assert_equal({token: new[token] for token in old}, old)
+    name = "encoder.block.0.layer.0.SelfAttention.q.weight"
+    np.testing.assert_array_equal(tensors_in(after)[name], tensors_in(before)[name])
+    assert not read(f"{grown.export(format='peft')}/adapter_config.json")["base_model_name_or_path"]
 
 
 @pytest.mark.long
