@@ -1,10 +1,19 @@
 """Adapts a copy of a seqio task to how it is read here. The user's own task is not changed."""
 
 import copy
+import functools
 import inspect
+import itertools
+import random
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import seqio
+import tensorflow as tf
+from tensorflow.python.data.util import random_seed
+
+from mtf_model.compat.replacing import replaced
 
 
 def seedable_and_untrimmed(task: Any) -> Any:
@@ -25,14 +34,36 @@ def seedable_and_untrimmed(task: Any) -> Any:
         dataset_fn = task.source._dataset_fn
         if "seed" not in inspect.signature(dataset_fn).parameters:
             adapted._source = copy.copy(task.source)
-            adapted._source._dataset_fn = lambda split, shuffle_files, seed=None: dataset_fn(
-                split=split, shuffle_files=shuffle_files
-            )
+            adapted._source._dataset_fn = functools.partial(_with_seed, dataset_fn)
     return adapted
 
 
+def _with_seed(
+    dataset_fn: Callable[..., Any], split: str, shuffle_files: bool, seed: int | None = None
+) -> Any:
+    """Calls a function that takes no seed, and seeds each of its shuffles that has none.
+
+    Every host and every resumed run would otherwise read the files in an order of its own.
+    """
+    if seed is None or not shuffle_files:
+        return dataset_fn(split=split, shuffle_files=shuffle_files)
+    seeds, get_seed = itertools.count(seed), random_seed.get_seed
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        with replaced(random_seed, "get_seed", lambda s: get_seed(next(seeds) if s is None else s)):
+            dataset = dataset_fn(split=split, shuffle_files=True)
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+    options = tf.data.Options()
+    options.deterministic = True  # TFDS turns that off when it shuffles with no seed.
+    return dataset.with_options(options)
+
+
 def without_metrics(task: Any) -> Any:
-    """Returns a copy of a task that has no metric functions."""
+    """Returns a copy of a task that has no metrics."""
     bare = copy.copy(task)
-    vars(bare)["_all_metric_fns"] = ([], [], [])
+    vars(bare).update(_all_metric_fns=([], [], []), metric_objs=[])
     return bare

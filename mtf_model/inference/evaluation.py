@@ -17,7 +17,8 @@ from mtf_model.data.metrics import NamedMetric, answers_in
 from mtf_model.data.tasks import tokens_in
 from mtf_model.errors import UsageError, is_number
 from mtf_model.graph.score import learned_positions
-from mtf_model.inference import generation, scoring
+from mtf_model.inference import generation, scoring, seqio_metrics
+from mtf_model.inference.engine import Output
 from mtf_model.inference.recipe import choose_recipe
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.notices import counted, log
@@ -79,7 +80,8 @@ class TaskExamples:
 
     @property
     def needs_outputs(self) -> bool:
-        return bool(self.task.predict_metric_fns) and "inputs" in self.records[0]
+        is_asked = bool(self.task.predict_metric_fns) or seqio_metrics.need_outputs(self.task)
+        return is_asked and "inputs" in self.records[0]
 
     def processed_targets(self) -> list[Any]:
         pairs = zip(self.targets, self.records, strict=True)
@@ -178,16 +180,19 @@ def evaluate(
     """
     spec, tokens = model.spec, examples.tokens
     is_decoded = examples.needs_outputs and not with_score
-    how = choose_recipe(model, **decoding) if is_decoded else None
+    is_scored = seqio_metrics.need_scored_outputs(examples.task)
+    how = choose_recipe(model, return_scores=is_scored, **decoding) if is_decoded else None
     shaper = spec.shaper()
     shaped = [shaper.shape(example) for example in tokens]
     shaper.report_cuts(examples.name)
-    outputs: list[Any] = []
+    decoded: list[Output] = []
     if how:
         prompts = [shaper.shape({"inputs": example["inputs"]}) for example in tokens]
-        outputs = generation.generate(model, prompts, how)
+        decoded = [best for best, *_ in generation.outputs_of(model, prompts, how)]
     scores, counts = scoring.log_likelihoods(model, shaped, use_predict_fn=with_score)
-    result = measured(spec, examples, scores if with_score else outputs, scores, counts, with_score)
+    outputs = [how.steering.text(each.ids) for each in decoded] if how else []
+    given: list[Any] = [*scores] if with_score else [*outputs]
+    result = measured(spec, examples, given, decoded, scores, counts, with_score)
     if spec.has_pairs:
         result.metrics[PREFERENCE_ACCURACY] = _preference_accuracy(model, examples, scores)
     return result
@@ -205,11 +210,15 @@ def measured(
     spec: ModelSpec,
     examples: TaskExamples,
     outputs: list[Any],
+    decoded: list[Output],
     scores: list[float],
     counts: list[int],
     with_score: bool = False,
 ) -> TaskResult:
-    """Computes the metrics of the outputs, if there are any, and of the targets' scores."""
+    """Computes the metrics of the outputs, if there are any, and of the targets' scores.
+
+    `decoded` has the ids of the outputs, if those are texts.
+    """
     task = examples.task
     metrics: dict[str, Any] = {}
     # A file's metrics compare text.
@@ -223,6 +232,7 @@ def measured(
             metrics.update(metric_fn(targets, predictions, **known))
         for metric_fn in task.score_metric_fns:
             metrics.update(metric_fn(targets, scores))
+        metrics.update(seqio_metrics.computed(task, examples.records, decoded, scores))
     metrics.update(
         loss=-sum(scores) / max(1, sum(counts)), examples=len(scores), tokens=sum(counts)
     )

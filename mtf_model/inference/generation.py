@@ -25,14 +25,21 @@ def encode_prompts(model: LoadedModel, inputs: Iterable[str]) -> list[Tokens]:
 
 def generate(model: LoadedModel, examples: Sequence[Tokens], recipe: Recipe) -> list[Any]:
     """Returns the recipe's result for each example, which has been shaped and has only inputs."""
-    prompts = list(enumerate(example["inputs"] for example in examples))
     if recipe.streams and (recipe.is_scored or recipe.is_a_list):
         raise UsageError(
             "stream gives the pieces of one text, so logprobs, return_scores, n_best and "
             "num_return_sequences cannot apply. Leave them out, or leave out stream."
         )
     if recipe.streams:
-        return [streaming.stream(model, prompt, place, recipe) for place, prompt in prompts]
+        return [streaming.stream(model, e["inputs"], n, recipe) for n, e in enumerate(examples)]
+    return list(map(recipe.result, outputs_of(model, examples, recipe)))
+
+
+def outputs_of(
+    model: LoadedModel, examples: Sequence[Tokens], recipe: Recipe
+) -> list[list[engine.Output]]:
+    """Returns the ids and scores from which the recipe makes each example's result."""
+    prompts = list(enumerate(example["inputs"] for example in examples))
     if engine.why_no_engine(model):
         outputs = in_graph.outputs(model, examples, recipe.decoding, recipe.is_scored)
     else:
@@ -40,7 +47,7 @@ def generate(model: LoadedModel, examples: Sequence[Tokens], recipe: Recipe) -> 
         found = iter(engine.run_all(model, requests, recipe.draft))
         outputs = [[*itertools.chain(*itertools.islice(found, recipe.samples))] for _ in prompts]
     _report_cuts([output for each in outputs for output in each[: recipe.samples]], recipe)
-    return list(map(recipe.result, outputs))
+    return outputs
 
 
 def _report_cuts(outputs: Sequence[engine.Output], recipe: Recipe) -> None:

@@ -13,6 +13,7 @@ from mtf_model.errors import UsageError, is_number, suggestion
 from mtf_model.graph.weights import Weights
 from mtf_model.inference import evaluation
 from mtf_model.inference.decoding import choose_decoding
+from mtf_model.inference.engine import Output
 from mtf_model.system.notices import log
 from mtf_model.vocabulary.tokenizing import Tokenizer
 
@@ -103,11 +104,14 @@ class Validation:
             outputs = [tokenizer.decode(example["targets"]) for example in tokens]
         counts = [len(example["targets"]) for example in tokens]
         scores = [-float(count) for count in counts]
+        pairs = zip(tokens, scores, strict=True) if outputs else ()
+        decoded = [Output(example["targets"].tolist(), score) for example, score in pairs]
         # A sound metric may fail on outputs that are all right, so wrong ones are tried as well.
-        for tried in (outputs, [*outputs[1:], *outputs[:1]]):
+        for shift in (0, 1):
+            tried, ids = outputs[shift:] + outputs[:shift], decoded[shift:] + decoded[:shift]
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    return evaluation.measured(spec, examples, tried, scores, counts)
+                    return evaluation.measured(spec, examples, tried, ids, scores, counts)
             except UsageError:
                 raise
             except Exception as error:

@@ -1,6 +1,7 @@
 """seqio tasks and mixtures, file tasks, and their metrics."""
 
 import json
+import random
 
 import pytest
 import sacrebleu
@@ -9,6 +10,7 @@ import toy
 
 import mtf_model
 from mtf_model import MtfModel, UsageError
+from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
 
 import t5.data  # isort: skip
 
@@ -48,6 +50,66 @@ def test_a_seqio_task_evaluates_as_the_same_file_does(trained, vocabulary, tmp_p
     )
     assert (tmp_path / "old_targets").read_text().splitlines() == toy.TARGETS
     assert json.loads((tmp_path / "toy_400_metrics.json").read_text()) == from_file
+
+
+def test_metric_objects_and_metrics_with_auxiliary_values_are_computed(
+    trained, vocabulary, tmp_path
+):
+    def confidence(targets, predictions, aux_values):
+        return {"scores": aux_values["scores"].tolist(), "texts": predictions}
+
+    def total(targets, scores):
+        return {"total": sum(scores)}
+
+    def task_with(*metric_objs, **options):
+        source = old_style_task("old", toy.TEST, vocabulary).source
+        features = dict.fromkeys(("inputs", "targets"), seqio.Feature(vocabulary))
+        steps = [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos]
+        return seqio.Task("objects", source, features, steps, metric_objs=metric_objs, **options)
+
+    accuracy, metrics = t5.evaluation.metrics.accuracy, seqio.metrics
+    task = task_with(
+        metrics.PassthroughLegacyMetric.from_metric_fn(accuracy).empty(),
+        metrics.LegacyMetric.empty(total, None),
+        metric_fns=[confidence],
+    )
+    model = MtfModel(trained())
+    found, from_file = (model.eval(each, summary_dir=tmp_path) for each in (task, "toy"))
+    assert found["accuracy"] == from_file["accuracy"] > 0
+    assert found["total"] == pytest.approx(-from_file["loss"] * from_file["tokens"])
+    answers = model.generate(toy.INPUTS, return_scores=True)
+    assert found["texts"] == [answer.text for answer in answers]
+    assert found["scores"] == pytest.approx([answer.score for answer in answers], abs=1e-5)
+
+    validated = MtfModel(tmp_path / "run", validate_every=1, best_metric="accuracy")
+    validated.finetune(task, 0, trained())
+    needs_more = metrics.Metric(metrics.ModelOutputType.SCORE_WITH_INTERMEDIATES)
+    with pytest.raises(UsageError, match="takes SCORE_WITH_INTERMEDIATES, which no model"):
+        model.eval(task_with(needs_more), summary_dir=tmp_path)
+
+
+@pytest.mark.parametrize("how", ["tensorflow", "python", "its own seed"])
+def test_the_seed_decides_the_order_of_files_that_a_dataset_function_shuffles(how, vocabulary):
+    def dataset_fn(split, shuffle_files):
+        numbers = random.sample(range(1, 50), 49) if how == "python" else range(1, 50)
+        rows = toy.tf.data.Dataset.from_tensor_slices({"targets": [[n] for n in numbers]})
+        return rows if how == "python" else rows.shuffle(50, seed=3 if "own" in how else None)
+
+    def order(dataset):
+        return [int(row["targets"][0]) for row in dataset]
+
+    source = seqio.FunctionDataSource(dataset_fn, ["train"])
+    task = seedable_and_untrimmed(
+        seqio.Task("files", source, {"targets": seqio.Feature(vocabulary)})
+    )
+    state = random.getstate()
+    first, again, other = (order(task.source.get_dataset("train", seed=n)) for n in (1, 1, 2))
+    assert random.getstate() == state
+    assert first == again != sorted(first)
+    if how == "its own seed":
+        assert first == other == order(dataset_fn("train", True))
+    else:
+        assert first != other
 
 
 def test_a_mixture_is_trained_at_its_rates_and_evaluated_task_by_task(
