@@ -4,8 +4,10 @@ import json
 import shutil
 import signal
 
+import bucket as buckets
 import pytest
 import toy
+from conftest import require
 from google_cloud import GoogleCloud
 from processes import wait_until
 
@@ -24,18 +26,23 @@ def succeed(process):
     return output
 
 
+@pytest.mark.long
 def test_a_pod_trains_is_preempted_resumes_on_fewer_hosts_evaluates_and_predicts(
     cloud, data, tmp_path
 ):
-    alone, run = tmp_path / "alone", tmp_path / "run"
+    require(buckets.can_be_built(), "The mock bucket needs g++")
+    bucket = buckets.Bucket(latency=0.005, failure_rate=0.01)
+    cloud.variables.update(buckets.environment())
+    alone, run = tmp_path / "alone", bucket.objects / "run"
     options = {**toy.SGD, "learning_rate_schedule": 0.1}
     toy.model(alone, data, ["dropout_rate = 0.1"], **options).train("toy", 0)
     shutil.copytree(alone, run)
-    model = ("--model_dir", run, "--precision", "float32", "--model_parallelism", 2)
-    train = ("train", *model, "--data", data / "train.csv", "--log_every", 1, "--steps")
+    shutil.copytree(data, bucket.objects / "data")
+    model = ("--model_dir", f"{bucket.url}/run", "--precision", "float32", "--model_parallelism", 2)
+    train = ("train", *model, "--data", f"{bucket.url}/data/train.csv", "--log_every", 1, "--steps")
 
     launcher = cloud.launch("--create", "v4-32", "--spot", "--wait", "--", *train, 10**6)
-    wait_until(lambda: (run / "metrics.jsonl").exists() and toy.logged(run, "step"), launcher)
+    wait_until(lambda: any(run.glob("metrics.jsonl*")), launcher)
     indices = [int((cloud.home(worker) / "process_index").read_text()) for worker in range(4)]
     assert indices == [1, 2, 3, 0]
     cloud.signal(2, signal.SIGTERM)
@@ -48,26 +55,54 @@ def test_a_pod_trains_is_preempted_resumes_on_fewer_hosts_evaluates_and_predicts
     assert all(f"Saving step {stopped_at}:" in cloud.log(worker) for worker in range(4))
 
     succeed(cloud.launch("--delete"))
-    last = stopped_at + 4
+    last = stopped_at + 10
+    bucket.fail("read", f"model.ckpt-{stopped_at}.data", times=2)
     succeed(cloud.launch("--create", "v4-16", "--wait", "--", *train, last))
+    assert bucket.mend() == 0
+    assert f"resuming from step {stopped_at} " in cloud.log(0)
     one_process = MtfModel(alone, log_every=1)
     one_process.train("toy", last)
     assert toy.logged(run, "loss") == pytest.approx(toy.logged(alone, "loss"), abs=1e-5)
 
-    test = ("--data", data / "test.csv", "--json", "--limit", 8)
+    test = ("--data", f"{bucket.url}/data/test.csv", "--json", "--limit", 8)
     succeed(cloud.launch("--wait", "--", "eval", *model, *test))
-    printed = [[line for line in cloud.log(n).splitlines() if line[0] == "{"] for n in (0, 1)]
+    printed = [[line for line in cloud.log(n).splitlines() if line[:1] == "{"] for n in (0, 1)]
     assert list(map(len, printed)) == [1, 0]
     assert json.loads(printed[0][0]) == pytest.approx(one_process.eval("toy", limit=8), abs=1e-5)
 
-    inputs = tmp_path / "inputs.txt"
-    inputs.write_text("\n".join(toy.INPUTS[:8]))
-    files = ("--input_file", inputs, "--output_file", "answers.txt")
+    (bucket.objects / "in.txt").write_text("\n".join(toy.INPUTS[:8]))
+    files = ("--input_file", f"{bucket.url}/in.txt", "--output_file", f"{bucket.url}/answers.txt")
     succeed(cloud.launch("--delete", "--", "predict", *model, *files))
-    answers = (cloud.home(0) / "answers.txt").read_text().splitlines()
+    answers = (bucket.objects / "answers.txt").read_text().splitlines()
     assert answers == one_process.generate(toy.INPUTS[:8])
-    assert not (cloud.home(1) / "answers.txt").exists()
+    requests = bucket.take_requests()
+    assert len({r.process for r in requests if r.kind == "write" and "answers" in r.name}) == 1
+    assert not [request for request in requests if request.kind == "refused"]
     assert not cloud.nodes
+
+
+ON_A_POD = """
+import os, sys
+if sys.argv[1] == "gke":
+    os.environ.update(TPU_WORKER_HOSTNAMES="127.0.0.1,127.0.0.1", TPU_WORKER_ID=sys.argv[2])
+    os.environ.update(TPU_SKIP_MDS_QUERY="true")
+import jax
+from mtf_model.plan.settings import check_settings
+from mtf_model.runtime import hosts
+
+hosts.join(check_settings({"tpu": "local"}))
+process = jax.process_index()
+print("chosen by", hosts.decide("test", lambda: process), "of", jax.device_count())
+print("worker", hosts.index(), "is the chief:", hosts.is_chief())
+"""
+
+
+@pytest.mark.parametrize(("where", "listed"), [("vm", "v4-16"), toy.long("gke", "v4-8")])
+def test_a_pods_hosts_find_each_other_and_the_coordinator_chooses(where, listed, cloud):
+    cloud.create("pod", {"acceleratorType": listed})
+    workers = [cloud.run_on(worker, "-c", ON_A_POD, where, worker) for worker in (0, 1)]
+    for worker, output in enumerate(map(succeed, workers)):
+        assert f"chosen by 1 of 2\nworker {worker} is the chief: {worker == 0}" in output
 
 
 BESIDE_A_TRAINER = """

@@ -45,7 +45,8 @@ def claim_the_chip():
             "num_nodes": state.num_processes,
             "collectives": _jax.make_gloo_tcp_collectives(state.client, hostname="127.0.0.1"),
         }
-    clients.append(xla_client.make_cpu_client(num_devices=1, **pod))
+    # As on a TPU, its programs run in the order of their calls.
+    clients.append(xla_client.make_cpu_client(asynchronous=False, num_devices=1, **pod))
     (HOME / "process_index").write_text(str(clients[-1].process_index()))
     return clients[-1]
 

@@ -7,8 +7,10 @@ import signal
 import socket
 import sys
 
+import bucket as buckets
 import pytest
 import toy
+from conftest import require
 from processes import Process, reserved_address, wait_until
 
 from mtf_model.compat import jax_cluster
@@ -58,6 +60,7 @@ def assert_reports_the_others_death(host):
     assert "Another host of this run has stopped" in output.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_path):
     whole = five_steps("lm", DROPOUT)
     split = from_step_0(whole, tmp_path / "split")
@@ -93,7 +96,7 @@ folder, scratch, address, index = sys.argv[1:]
 os.environ.update(
     SLURM_JOB_ID="1", SLURM_STEP_NODELIST="127.0.0.1", SLURM_NTASKS="2", SLURM_PROCID=index,
     SLURM_LOCALID="0", JAX_COORDINATOR_BIND_ADDRESS=address, JAX_COORDINATOR_PORT=address[10:],
-    JAX_COMPILATION_CACHE_DIR=f"{scratch}/compiled",
+    JAX_COMPILATION_CACHE_DIR=f"{scratch}/compiled", JAX_DISABLE_MOST_OPTIMIZATIONS="1",
 )
 import jax, pytest
 from mtf_model import MtfModel, UsageError
@@ -129,7 +132,7 @@ if index == "0":
 
 def test_slurm_tasks_find_each_other_and_agree(trained, tmp_path):
     (tmp_path / "inputs.txt").write_text("red cat\n" * 4)
-    with two_hosts("-c", SLURM_TASK, trained(), tmp_path, "ADDRESS") as hosts:
+    with two_hosts("-c", SLURM_TASK, trained("lm"), tmp_path, "ADDRESS") as hosts:
         statuses, outputs = zip(*(host.finish() for host in hosts), strict=True)
     assert statuses == (0, 0), outputs
     first, second = (re.search("samples: .*", output)[0] for output in outputs)
@@ -203,7 +206,8 @@ def test_a_failed_collective_is_not_blamed_on_a_host_that_lives(monkeypatch):
 
 
 def test_two_hosts_lose_nothing_when_one_is_killed():
+    require(buckets.can_be_built(), "The mock bucket needs g++")
     script = toy.ROOT / "scripts" / "kill_and_resume.py"
-    with Process(sys.executable, script, "--hosts", 2, "--kills", 2) as process:
+    with Process(sys.executable, script, "--hosts", 2, "--kills", 3, "--bucket") as process:
         status, output = process.finish()
     assert status == 0, output

@@ -18,6 +18,7 @@ from mtf_model.inference.engine.search import Search
 from mtf_model.inference.engine.slots import Slots
 from mtf_model.inference.engine.support import why_no_engine
 from mtf_model.inference.failures import explaining_memory
+from mtf_model.runtime import hosts
 from mtf_model.system.progress import Progress
 
 # With fewer sequences than this in each, more lanes only read the weights more often.
@@ -43,6 +44,7 @@ def run_all(
     model: LoadedModel, requests: Sequence[Request], draft: LoadedModel | None = None
 ) -> list[list[Output]]:
     """Returns the outputs of each request, in order. The first failure is raised."""
+    hosts.check_same_batch({str(place): each.inputs for place, each in enumerate(requests)})
     engine, results = engine_for(model, draft=draft), {}
     # With the longest first, neighbours have like lengths, and memory runs out at once if it will.
     order = sorted(range(len(requests)), key=lambda place: -len(requests[place].inputs))

@@ -19,10 +19,10 @@ import numpy as np
 
 from mtf_model.compat import jax_cluster
 from mtf_model.errors import HostLostError, TrainingError, UsageError
-from mtf_model.runtime.hosts import departure, roles
+from mtf_model.runtime.hosts import departure, lifeline, roles
 
 # Python handles a signal only between two calls of the store.
-_MILLISECONDS_A_LOOK = 1000
+_MILLISECONDS_A_LOOK = 250
 _KINDS_OF_ERROR = (UsageError, OSError, TrainingError)
 
 _Value = TypeVar("_Value")
@@ -125,4 +125,4 @@ def _wait_for(key: str) -> str:
         if is_last_look:
             raise HostLostError
         # A host may have set the key since that look, and then have ended as it should.
-        is_last_look = departure.hosts_gone() > 0
+        is_last_look = lifeline.is_broken() or departure.hosts_gone() > 0

@@ -31,7 +31,12 @@ def join(settings: Settings) -> None:
     """Joins the run's other hosts, if it has any. This must come before JAX finds its devices."""
     hosts = expected(settings)
     check_hosts(settings, hosts)
-    if hosts == 1 or jax.distributed.is_initialized():
+    if hosts == 1:
+        return
+    # A lone CPU device may run two programs at once. If the hosts take up their collectives in
+    # different orders, they wait for each other for ever.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if jax.distributed.is_initialized():
         return
     cluster, bind_address = _cluster(settings), _bind_address(settings.coordinator)
     all_gpus = {name: jax.config.read(name) for name in _VISIBLE_GPUS}

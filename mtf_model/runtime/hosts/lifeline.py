@@ -87,6 +87,10 @@ def _watch(connection: socket.socket, grace: float) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
+def is_broken() -> bool:
+    return _broken.is_set()
+
+
 def has_lost_a_host() -> bool:
     """Waits for as long as it can take to tell whether another host has died."""
     return _broken.wait(_SECONDS_TO_NOTICE)
