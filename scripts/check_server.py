@@ -37,7 +37,10 @@ WAYS: list[dict[str, Any]] = [
     {"regex": "[a-c]{2,5}f"},
     {"no_repeat_ngram_size": 2, "repetition_penalty": 1.5},
 ]
-FIELDS = [*{name for way in WAYS for name in way}, "prompt", "n", "stop", "stream", "logprobs", "x"]
+FIELDS = [
+    *{name for way in WAYS for name in way},
+    *("prompt", "n", "stop", "stream", "logprobs", "alpha", "top_k", "prefix", "json_schema", "x"),
+]
 ODD_VALUES = [-1, 0, 1e-300, 1e300, 10**30, "", "(", "\0", [], [[]], [None], {}, {"a": 1}, True]
 
 

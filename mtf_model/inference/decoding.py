@@ -21,6 +21,8 @@ _DEFAULTS = {
     "alpha": 0.6,
     "n_best": 1,
 }
+# Past these, sampling is greedy or uniform already, and float32 would overflow or lose its masks.
+_LEAST, _HOTTEST = 1e-12, 1e6
 _NAMES_IN_GIN = {
     "beam_size": "beam_size",
     "temperature": "temperature",
@@ -86,7 +88,8 @@ def choose_decoding(spec: ModelSpec, **given: Any) -> Decoding:
         early_stopping=check_flag("early_stopping", given.get("early_stopping", False)),
     )
     _check(decoding, has_predict_fn=settings.predict_fn is not None, alpha_given="alpha" in given)
-    return decoding
+    temperature = decoding.temperature and min(max(decoding.temperature, _LEAST), _HOTTEST)
+    return dataclasses.replace(decoding, temperature=temperature, top_p=max(decoding.top_p, _LEAST))
 
 
 def _not_negative(name: str, value: Any) -> float:
@@ -97,6 +100,7 @@ def _not_negative(name: str, value: Any) -> float:
 
 def _check(decoding: Decoding, has_predict_fn: bool, alpha_given: bool) -> None:
     beams, temperature = decoding.beam_size, decoding.temperature
+    limits.ALPHA.check("alpha", decoding.alpha)
     if not 0 < decoding.top_p <= 1:
         raise UsageError(f"top_p={decoding.top_p} must be above 0 and at most 1.")
     if beams > 1 and temperature:

@@ -44,6 +44,13 @@ def test_several_samples_begin_with_the_usual_one(model):
     assert all(len(samples) == 4 and len(set(samples)) > 1 for samples in several)
 
 
+def test_sampling_holds_at_the_ends_of_its_ranges(model):
+    for options in ({"temperature": 1e-300}, {"temperature": 9.0, "top_p": 1e-300}):
+        assert model.generate(toy.INPUTS[:3], **options) == toy.TARGETS[:3]
+    hottest = model.generate(toy.INPUTS, temperature=1e300, seed=0, choices=LABELS)
+    assert set(hottest) == set(LABELS)
+
+
 def test_streams_that_are_read_in_turns_give_the_usual_texts(model):
     options = {"temperature": 3.0, "seed": 5, "min_new_tokens": 4}
     streams = model.generate(toy.INPUTS[:2], stream=True, **options)
@@ -150,6 +157,7 @@ def test_the_commands_take_controls(trained, data, command, tmp_path):
         ({"json_schema": {"type": "nothing"}}, "json_schema cannot be used"),
         ({"num_return_sequences": 2}, "Give a temperature"),
         ({"num_return_sequences": 2, "n_best": 2, "beam_size": 2}, "both count the outputs"),
+        ({"beam_size": 2, "alpha": 1e300}, "alpha=1e.300 is above the limit of 32"),
         ({"draft": 3}, "draft=3 must be a model directory"),
         ({"logprobs": 21}, "logprobs=21 is above the limit of 20"),
         ({"stream": True, "beam_size": 2}, "stream cannot apply with beam_size=2"),
