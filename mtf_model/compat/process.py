@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 # Python's default is 700 or 2,000, at which building a graph spends much of its time collecting.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+_USUAL_THRESHOLDS = gc.get_threshold()
 
 _is_tuned = False
 _is_ours = False
@@ -35,6 +36,17 @@ def take_over() -> None:
     global _is_ours
     _is_ours = True
     tune_process()
+
+
+def settle_for_serving() -> None:
+    """Has the command collect as often as usual again, but only what it makes from now on.
+
+    A failed request leaves a cycle of its error and its frames, which holds its whole body.
+    """
+    if _is_ours:
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(*_USUAL_THRESHOLDS)
 
 
 def is_tuned() -> bool:

@@ -9,6 +9,7 @@ import uvicorn
 
 from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.assembly.workspace import Workspace
+from mtf_model.compat.process import settle_for_serving
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.errors import UsageError
 from mtf_model.inference import engine
@@ -62,6 +63,7 @@ class Server:
     @quiet_loggers()
     def run(self, listener: socket.socket) -> None:
         """Returns after `stop`, once the requests in progress have been answered."""
+        settle_for_serving()
         host, port = listener.getsockname()[:2]
         log.info(
             f"Serving {self._name!r} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, "
