@@ -77,3 +77,11 @@ class Scattered(Marker):
         kept = old * (1 - mtf.reduce_sum(chosen, reduced_dim=count))
         super().__init__([kept + mtf.einsum([new, chosen], old.shape), old, new, places])
         self.result = self.outputs[0]
+
+
+class Attended(Marker):
+    """Marks `result` as softmax(q . k + bias) . v, so that one kernel can compute it."""
+
+    def __init__(self, result: Any, q: Any, k: Any, v: Any, bias: Any, memory: Any) -> None:
+        super().__init__([result, q, k, v, bias])
+        self.memory, self.result = memory, self.outputs[0]

@@ -11,7 +11,7 @@ from test_fast_decoding import untrained_on_ids
 from mtf_model import MtfModel, UsageError
 from mtf_model.inference import engine
 from mtf_model.inference.decoding import choose_decoding
-from mtf_model.inference.engine import Request, lane, shapes
+from mtf_model.inference.engine import Request, lane, shapes, slots
 
 import mesh_tensorflow as mtf  # isort: skip
 
@@ -33,7 +33,7 @@ def folders(tmp_path_factory):
 
     def folder_of(kind, layers=2):
         if (kind, layers) not in made:
-            bindings = [f"num_layers = {layers}", *(LM if kind == "lm" else ())]
+            bindings = [f"num_layers = {layers}", "d_kv = 16", *(LM if kind == "lm" else ())]
             made[kind, layers] = untrained_on_ids(tmp_path_factory.mktemp(kind), TOKENS, bindings)
         return made[kind, layers]
 
@@ -74,7 +74,7 @@ def texts(outputs):
 
 @pytest.mark.parametrize(
     ("kind", "mesh_shape"),
-    [("bitransformer", None), ("lm", "batch:2,model:2"), toy.long("lm", None)],
+    [("bitransformer", None), toy.long("lm", "batch:2,model:2"), toy.long("lm", None)],
 )
 def test_unlike_requests_in_few_slots_match_the_estimator(kind, mesh_shape, folders, monkeypatch):
     # The cache starts small, and has to grow.
@@ -103,6 +103,7 @@ def test_unlike_requests_in_few_slots_match_the_estimator(kind, mesh_shape, fold
 def test_a_lane_that_shrinks_keeps_its_sequences(model, folders, monkeypatch):
     expected = engine.run_all(model, requests(model, WAYS[1]))
     monkeypatch.setattr(shapes, "SECONDS_TO_COMPILE", 0.0)
+    monkeypatch.setattr(slots, "_READS_IN_A_MOVE", 0)
     eager = loaded(folders("bitransformer"))
     decoder, sizes = engine.engine_for(eager), set()
     tickets = [decoder.submit(request) for request in requests(eager, WAYS[1])]

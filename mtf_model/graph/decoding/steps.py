@@ -20,7 +20,7 @@ from mtf_model.errors import UsageError
 from mtf_model.graph.decoding.kv_cache import ending_in
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built, FeatureSpec, Signature
-from mtf_model.layers.compiler_hints import Scattered
+from mtf_model.layers.compiler_hints import Attended, Scattered
 from mtf_model.layers.examples import take
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
@@ -54,7 +54,8 @@ class Prefill:
             table = model.decoder.max_length_dim or length
             options.update(beam_size=1, max_decode_length=min(length.size, table.size))
             decode = functools.partial(model.decode, ids, **options)
-        context = transformer_steps.first_part(decoder_of(model), decode)
+        with transformer_hooks.wrapping_attention(_marked):
+            context = transformer_steps.first_part(decoder_of(model), decode)
 
         cells = mtf.Dimension(CELL, length.size if self.network.continues_prompts else 1)
         state = {_PLACES: mtf.broadcast(mtf.range(ids.mesh, cells, tf.int32), [batch, cells])}
@@ -85,9 +86,38 @@ class Prefill:
         return _laid_out(state, CELL) if MEMORY in names else state
 
 
+def _marked(
+    attend: Callable[..., Any],
+    q: Any,
+    k: Any,
+    v: Any,
+    memory_length_dim: Any,
+    key_dim: Any,
+    value_dim: Any,
+    bias: Any = None,
+    *others: Any,
+    **options: Any,
+) -> Any:
+    """Wraps attention, and marks it if nothing but a bias comes between its product and softmax."""
+    known = len(q.graph.operations)
+    result = attend(q, k, v, memory_length_dim, key_dim, value_dim, bias, *others, **options)
+    product, after, *_ = q.graph.operations[known:]
+    is_plain = product.inputs == [q, k] and after.inputs == [*product.outputs, bias]
+    has_channels_last = [x.shape.dims[-1] for x in (q, k, v)] == [key_dim, key_dim, value_dim]
+    if not is_plain or not has_channels_last or others or options.get("extra_logit") is not None:
+        return result
+    return Attended(result, q, k, v, bias, memory_length_dim).result
+
+
 def _laid_out(cache: Any, length: str) -> Any:
     """Returns keys or values as [batch, heads, length, d_kv]."""
     return ending_in(cache, length, cache.shape.dims[-1].name)
+
+
+def keys_and_values(state: Signature) -> frozenset[str]:
+    """Returns the names of those arrays of a prefill's state that only attention reads."""
+    by_cell = (name for name, s in state.items() if {CELL, MEMORY} & dict(s.dimensions).keys())
+    return frozenset(by_cell) - {_SOURCE, _PLACES}
 
 
 def state_signature(state: Signature, sizes: Mapping[str, int]) -> dict[str, FeatureSpec]:
@@ -240,8 +270,8 @@ class _Cache:
         if kind:
             own = (q.shape - k.shape).dims
             q = mtf.transpose(q, [*(q.shape - own - key_dim), *own, key_dim])
-        result = attend(
-            q, k, v, memory, key_dim, value_dim, bias, *others, context=context, **options
+        result = _marked(
+            attend, q, k, v, memory, key_dim, value_dim, bias, *others, context=context, **options
         )
         return mtf.transpose(result, wanted) if kind else result
 

@@ -17,6 +17,9 @@ from mtf_model.inference.engine.slots import Prefilled, Slots
 _MOST_BYTES_A_DEVICE = 2**29
 # A new shape has room for at least this many tokens of output.
 _HOPED_TOKENS = 64
+# Where attention reads only live cells, room costs so little that a shape has this much.
+_HOPED_LIVE_CELLS = 256
+_MOST_FORESEEN = 1024
 # A KV cache of this size costs too little to be worth growing by stages.
 _FEW_BYTES = 2**22
 
@@ -75,8 +78,9 @@ class Lane:
     def _read(self, waiting: collections.deque[Search], quota: int) -> None:
         """Plans a prefill. A lane that will stay full reads ahead, so as to read many at once."""
         count = quota if quota == self._slots.most else quota - len(self)
+        inputs = [search.request.inputs for search in itertools.islice(waiting, _MOST_FORESEEN)]
         try:
-            read = self._slots.prefill([s.request.inputs for s in itertools.islice(waiting, count)])
+            read = self._slots.prefill(inputs[:count], map(len, inputs))
         except Exception:
             self._staged.append((waiting.popleft(), ({}, 0)))  # It fails with the lane.
             raise
@@ -115,6 +119,8 @@ class Lane:
         needed = StepShape(len(searches), self._memory(searches), cells)
         hoped = self._hoped_cells(searches)
         most = max(len(s.prompt) + s.limit * s.width for s in searches)
+        if self._programs.read_live:
+            hoped = max(hoped, min(most, max(len(s.prompt) for s in searches) + _HOPED_LIVE_CELLS))
         if self._programs.state_bytes(needed._replace(cells=most)) <= _FEW_BYTES:
             hoped = most
         moved = self._slots.fit(needed, hoped, list(self._running))
@@ -137,9 +143,10 @@ class Lane:
 
 
 def _features(searches: Mapping[int, Search], rows: tuple[int, int], cells: int) -> Batch:
-    """Returns what a step without beams is fed. An unused row's position is past all cells."""
-    tokens, positions = np.zeros(rows, np.int32), np.full(rows, cells, np.int32)
+    """Returns what a step without beams is fed. A search's spare rows are past all cells."""
+    tokens, positions = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
     for slot, search in searches.items():
+        positions[slot] = cells
         for row, path in enumerate(search.rows):
             tokens[slot, row], positions[slot, row] = search.last_token(path), search.position(path)
     return {"tokens": tokens, "positions": positions}
@@ -148,7 +155,7 @@ def _features(searches: Mapping[int, Search], rows: tuple[int, int], cells: int)
 def _beam_features(searches: Mapping[int, Search], rows: tuple[int, int], cells: int) -> Batch:
     """Returns what a step with beams is fed, and gives each beam its next cell."""
     slots, width = rows
-    fed = {name: np.zeros(rows, np.int32) for name in ("tokens", "parents")}
+    fed: dict[str, np.ndarray] = {n: np.zeros(rows, np.int32) for n in ("tokens", "parents")}
     fed.update(positions=np.zeros(slots, np.int32), cells=np.full(rows, cells, np.int32))
     size = -(-cells // 8)
     masks = [bytes(size)] * (slots * width)

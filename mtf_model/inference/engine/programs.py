@@ -30,6 +30,8 @@ _WEIGHTS_A_SECOND, _BYTES_A_SECOND, _SECONDS_A_CALL = 8e10, 1.2e10, 3e-4
 _SPEED_OF_INT8, _SPEED_OF_AN_ACCELERATOR = 2.5, 200
 # Reading the weights takes as long as multiplying this many rows by them.
 _ROWS_OF_READING = 8
+# A cell that attention does not read still needs a mask, at this share of the cost.
+_SHARE_OF_MASKS = 0.02
 _MOST_BEAM_SIZES = 8
 _PLAIN_LAYERS = (
     transformer_layers.SelfAttention.call,
@@ -53,6 +55,8 @@ class Programs:
         reads_ahead: Whether a prompt's tokens attend to later ones.
         can_go_back: Whether the KV cache is all the state, so that tokens can be taken back.
         spare: The number of positions that a prefill needs after the prompt.
+        read_live: The arrays of keys and values, if attention stops at their last live cell. Until
+            a step has been built, this is a guess from the prefill.
     """
 
     def __init__(self, model: LoadedModel, runtime: Runtime) -> None:
@@ -84,6 +88,8 @@ class Programs:
         self._variables: Variables = {}
         self._bytes: dict[str, int] = {}
         self._seconds_a_token = 0.0
+        self.read_live: frozenset[str] = frozenset()
+        self._has_a_step = False
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -122,7 +128,8 @@ class Programs:
         return self.state_bytes(shape) / _BYTES_A_SECOND / self._speed
 
     def step_seconds(self, width: int, shape: StepShape) -> float:
-        return self.call_seconds(shape.slots * width) + self.reading_seconds(shape)
+        share = _SHARE_OF_MASKS if self.read_live else 1
+        return self.call_seconds(shape.slots * width) + share * self.reading_seconds(shape)
 
     def call_seconds(self, tokens: int) -> float:
         return _SECONDS_A_CALL + (tokens + _ROWS_OF_READING) * self._seconds_a_token
@@ -134,6 +141,8 @@ class Programs:
         inputs = FeatureSpec(((BATCH, shape.rows), ("length", shape.length)))
         built = outline(steps.Prefill(self._network), {"inputs": inputs})
         self._state, self._variables = built.built.signature, built.variables
+        if not self._has_a_step and self.resident.live_attentions(built):
+            self.read_live = steps.keys_and_values(self._state)
         one_of_each = steps.state_signature(self._state, _sizes(1, StepShape(1, 1, 1))).values()
         self._bytes = {
             name: sum(_size_in_bytes(s) for s in one_of_each if name in dict(s.dimensions))
@@ -160,6 +169,9 @@ class Programs:
         built = outline(step, signature)
         if any(isinstance(operation, steps.Absent) for operation, _ in built.operations):
             raise UndrivableError("a layer reads the encoder's output or its KV cache directly")
+        arrays = steps.keys_and_values(self._state)
+        is_live = 2 * self.resident.live_attentions(built) == len(arrays)
+        self.read_live, self._has_a_step = arrays if is_live else frozenset(), True
         return built
 
 

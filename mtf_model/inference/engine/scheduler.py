@@ -196,7 +196,8 @@ class Engine:
         return Lane(slots, saves_memory, drafting.Drafter(self._draft, most).propose)
 
     def _run(self, key: tuple[int, int]) -> None:
-        with explaining_memory(self._model.spec.plan, key[0]):
+        sharing = self._programs.resident.side_by_side(min(len(self._lanes), self._most_lanes))
+        with explaining_memory(self._model.spec.plan, key[0]), sharing:
             self._lanes[key].run()
 
     def _finish(

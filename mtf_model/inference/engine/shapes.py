@@ -56,20 +56,24 @@ class Catalog(Generic[_Shape, _Compiled]):
         self._compiled: collections.OrderedDict[_Shape, _Compiled] = collections.OrderedDict()
         self._losses: dict[_Shape, float] = collections.defaultdict(float)
 
-    def choose(self, tight: _Shape, roomy: _Shape, seconds: Callable[[_Shape], float]) -> _Shape:
+    def choose(
+        self, tight: _Shape, roomy: _Shape, seconds: Callable[[_Shape], float], calls: float = 1
+    ) -> _Shape:
         """Returns the shape for one call.
 
         Args:
             tight: The quickest shape for this call.
             roomy: A shape that would serve many calls like it.
             seconds: Estimates the call's time in a shape, which is infinite if it does not fit.
+            calls: How many calls like it are known to come, this one included.
         """
         best = min(self._compiled, key=seconds, default=None)
         if best is None or (least := seconds(best)) == math.inf:
             return roomy
         for shape in dict.fromkeys((tight, roomy)):
-            self._losses[shape] += max(0.0, least - seconds(shape))
-            if self._losses[shape] > SECONDS_TO_COMPILE:
+            loss = max(0.0, least - seconds(shape))
+            self._losses[shape] += loss
+            if self._losses[shape] + loss * (calls - 1) > SECONDS_TO_COMPILE:
                 self._losses.clear()  # The new shape may save what the others would have.
                 return shape
         return best

@@ -6,7 +6,7 @@ So one thread can make all decisions, while others wait for the devices.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,8 @@ class Slots:
         """Adds work on the last step's logits."""
         self._work.append(lambda: work(self._state[LOGITS]))
 
-    def prefill(self, inputs: Sequence[np.ndarray]) -> list[Prefilled]:
-        """Reads as many of the first inputs as suit one call."""
+    def prefill(self, inputs: Sequence[np.ndarray], later: Iterable[int]) -> list[Prefilled]:
+        """Reads as many of the first inputs as suit one call. `later` has the lengths that wait."""
         programs, replicas = self.programs, self.plan.mesh.replicas
         count = longest = 0
         for ids in inputs:
@@ -71,8 +71,9 @@ class Slots:
 
         tight = shape_for(shapes.padded(longest, self.longest_prefill), replicas)
         roomy = shape_for(batching.rounded_up(longest, self.longest_prefill), 16 * replicas)
+        alike = sum(shapes.padded(n + programs.spare) == tight.length for n in later)
         with programs.lock:
-            shape = programs.prefills.choose(tight, roomy, seconds)
+            shape = programs.prefills.choose(tight, roomy, seconds, max(1, alike / count))
             run = self._bound(programs.prefills.get(shape))
         self._model.programs.announce(self._model.spec)
         batch = np.zeros(shape, np.int32)
@@ -119,9 +120,9 @@ class Slots:
             resident, state = programs.resident, self._state
             for name, spec in signature.items():
                 if name not in state or state[name].shape != spec.shape:
-                    new = resident.zeros({name: spec})
+                    new = {name: resident.zeros(spec, name in self._loose)}
                     if kept and name != LOGITS:
-                        new = resident.copy_rows(new, state, kept, moved)
+                        new = resident.copy_rows(new, state, kept, moved, self._loose)
                     state.update(new)
 
         self._work.append(move)
@@ -156,7 +157,7 @@ class Slots:
 
         def copy() -> None:
             for each in by_prefill.values():
-                self._state = self.programs.resident.copy_rows(self._state, *each)
+                self._state = self.programs.resident.copy_rows(self._state, *each, self._loose)
 
         self._work.append(copy)
 
@@ -169,6 +170,11 @@ class Slots:
             self._state = run(self._state, fed)
 
         self._work.append(take_step)
+
+    @property
+    def _loose(self) -> Collection[str]:
+        """The arrays whose unused cells may hold anything. A spare row of guesses reads all."""
+        return self.programs.read_live if self.has_beams or self.width == 1 else ()
 
     def _bind(self, compiled: Compiled) -> Run:
         return compiled(self.programs.fitted(self._model.weights))

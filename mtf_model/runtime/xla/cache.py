@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-import platform
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from mtf_model.compat import jax_cache
 from mtf_model.runtime import hosts
 from mtf_model.system import storage
 from mtf_model.system.cache import folder, source_digest
+from mtf_model.system.processor import instruction_set
 
 _MOST_LOWERED_PROGRAMS = 500
 _MOST_COMPILED_BYTES = 2 * 2**30
@@ -61,7 +61,7 @@ def compiled(
 def keep_compiled_programs() -> None:
     """Turns on JAX's own cache, unless the user has set it up already."""
     root, in_use = folder(), jax.config.jax_compilation_cache_dir
-    compiled = root and str(root / "compiled" / _processor())
+    compiled = root and str(root / "compiled" / instruction_set())
     # Only the coordinator writes to JAX's cache, and this folder may be its alone. A host that
     # loads a program skips the exchanges by which the others compile it, and they wait for ever.
     # CPU hosts each have their own key for a program, so even a shared folder serves only one.
@@ -80,11 +80,3 @@ def keep_compiled_programs() -> None:
 def _code_version() -> str:
     versions = [importlib.metadata.version(name) for name in ("mesh-tensorflow", "jax", "jaxlib")]
     return repr([tf.__version__, *versions, source_digest()])
-
-
-def _processor() -> str:
-    """Names the CPU's instruction set, since a home folder may be shared by unlike machines."""
-    features = ""
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
-        features = next((line for line in file if line.startswith(("flags", "Features"))), "")
-    return f"{platform.machine()}-{hashlib.sha256(features.encode()).hexdigest()[:8]}"

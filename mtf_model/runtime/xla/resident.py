@@ -10,12 +10,14 @@ import numpy as np
 from jax import lax
 
 from mtf_model.graph.outline import Outline
-from mtf_model.graph.program import Batch, Signature
+from mtf_model.graph.program import Batch, FeatureSpec
 from mtf_model.graph.weights import Weights
 from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.choosing import Chooser
 from mtf_model.runtime.xla.compiling import abstract_arguments, sizes_of
+from mtf_model.runtime.xla.lowering import live_attention
 from mtf_model.runtime.xla.lowering.programs import lower_inference
+from mtf_model.runtime.xla.native import calls, library
 from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.weight_forms import Forms
 from mtf_model.system.progress import waiting
@@ -32,6 +34,8 @@ class Resident:
     def __init__(self, placement: Placement, quantize: str | None, load: _Load) -> None:
         self._placement, self._quantize, self._load = placement, quantize, load
         self.chooser = Chooser(placement)
+
+    side_by_side = staticmethod(library.sharing_the_cores)
 
     def compile(self, outline: Outline, state: Collection[str] = ()) -> Callable[[Weights], Run]:
         """Compiles a program. An output reuses the buffer of the `state` that has its name."""
@@ -58,32 +62,64 @@ class Resident:
 
         return lambda source: functools.partial(run, self._load(source, forms, shardings))
 
-    def zeros(self, signature: Signature) -> State:
-        return {
-            name: _jitted(_zeros, self._placement.of_feature(s.dimensions))(s.shape, s.dtype)
-            for name, s in signature.items()
-        }
+    def live_attentions(self, outline: Outline) -> int:
+        """Returns how many of a program's attentions read no cell after the last visible one."""
+        return live_attention.count_in(outline) if self._placement.is_one_cpu else 0
+
+    def zeros(self, spec: FeatureSpec, is_loose: bool = False) -> jax.Array:
+        """Returns a new array. One that only live attentions read may be loose, or unset."""
+        sharding = self._placement.of_feature(spec.dimensions)
+        if is_loose:
+            return _jitted(calls.unset, sharding, 3)(_target("unset"), spec.shape, spec.dtype)
+        return _jitted(_zeros, sharding, 2)(spec.shape, spec.dtype)
 
     def copy_rows(
-        self, state: State, source: State, rows: Sequence[int], to: Sequence[int]
+        self,
+        state: State,
+        source: State,
+        rows: Sequence[int],
+        to: Sequence[int],
+        loose: Collection[str] = (),
     ) -> State:
         """Returns `state`, whose buffers it reuses, with some rows replaced by those of `source`.
 
-        A row is cut to size, or padded with zeros. An array that `source` lacks is left as it is.
+        A row is cut to size, or padded with zeros unless its array is `loose`. An array that
+        `source` lacks is left as it is.
         """
-        state = dict(state)
-        for name in sorted(source.keys() & state.keys()):
+        state, names = dict(state), sorted(source.keys() & state.keys())
+        if loose and all(state[name].dtype.itemsize == 4 for name in names):
+            arrays, sources = ([each[name] for name in names] for each in (state, source))
+            pairs = np.full((len(arrays[0]) + 1, 2), -1, np.int32)
+            pairs[: len(rows)] = np.transpose([rows, to])
+            settings = (_target("copy_rows"), tuple(name not in loose for name in names))
+            copy = _jitted(calls.copy_rows, None, 2, donates=True)
+            return {
+                **state,
+                **dict(zip(names, copy(*settings, arrays, sources, pairs), strict=True)),
+            }
+        for name in names:
             pairs = np.zeros((2, len(state[name])), np.int32)
             pairs[:, : len(rows)] = rows, to
-            copy = _jitted(_copy_rows, state[name].sharding)
+            copy = _jitted(_copy_rows, state[name].sharding, 0, donates=True)
             state[name] = copy(state[name], source[name], pairs, np.int32(len(rows)))
         return state
 
 
 @functools.cache
-def _jitted(function: Callable[..., Any], sharding: Any) -> Any:
-    options: Any = {"static_argnums": (0, 1)} if function is _zeros else {"donate_argnums": 0}
-    return jax.jit(function, out_shardings=sharding, **options)
+def _jitted(
+    function: Callable[..., Any], sharding: Any, settings: int, donates: bool = False
+) -> Any:
+    """The first arguments are `settings`, and the one after them may give up its buffers."""
+    donated = (settings,) if donates else ()
+    return jax.jit(
+        function, out_shardings=sharding, static_argnums=range(settings), donate_argnums=donated
+    )
+
+
+def _target(kernel: str) -> str:
+    kernels = library.library()
+    assert kernels is not None
+    return kernels.targets[kernel]
 
 
 def _zeros(shape: tuple[int, ...], dtype: str) -> Any:

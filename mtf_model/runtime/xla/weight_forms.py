@@ -1,4 +1,4 @@
-"""The forms in which inference keeps weights on the devices: narrowed, transposed or quantized."""
+"""The forms in which inference keeps weights on the devices: narrowed, packed or quantized."""
 
 import collections
 import dataclasses
@@ -11,6 +11,7 @@ import numpy as np
 from mtf_model.graph.parts import Box, Part, box_of, whole_box
 from mtf_model.graph.program import Dimensions
 from mtf_model.graph.weights import Weights
+from mtf_model.runtime.xla.native import calls
 from mtf_model.runtime.xla.placement import put
 
 LARGEST_INT8 = 127
@@ -23,16 +24,19 @@ class Form:
     Attributes:
         dtype: In "int8", each row is divided by its scale, which maps its largest value to 127.
         is_scales: Whether this is the vector of those scales.
+        panel: If not 0, the rows and their scales are packed so many together, for our kernel.
     """
 
     variable: str
     dtype: str
     transposed: bool = False
     is_scales: bool = False
+    panel: int = 0
 
     @property
     def key(self) -> str:
         key = f"{self.variable}:{self.dtype}{':T' if self.transposed else ''}"
+        key = f"{key}:panels" if self.panel else key
         return f"{key}:scales" if self.is_scales else key
 
     @property
@@ -41,10 +45,16 @@ class Form:
 
     def dimensions(self, of_variable: Dimensions) -> Dimensions:
         dimensions = of_variable[::-1] if self.transposed else of_variable
+        if self.panel:
+            (_, outputs), (_, inputs) = dimensions
+            shape = calls.packed_shape(outputs, inputs, self.dtype, self.panel)
+            return tuple(zip(("panels", "words", "panel"), shape, strict=True))
         return dimensions[:1] if self.is_scales else dimensions
 
     def made_from(self, value: np.ndarray) -> np.ndarray:
         value = value.T if self.transposed else value
+        if self.panel:
+            return calls.packed(value, self.dtype)
         if self.dtype != "int8" and not self.is_scales:
             return value.astype(self.dtype, copy=False)
         value = value.astype(np.float32, copy=False)

@@ -61,8 +61,11 @@ def aligned(x: Any, dims: Sequence[Any], wanted: Sequence[Any]) -> Any:
     if dims == wanted:
         return x
     places = [wanted.index(dim) for dim in dims]
-    if places != sorted(places):
+    moved = [place for place, (_, size) in zip(places, dims, strict=True) if size > 1]
+    if moved != sorted(moved):
         x = lax.transpose(x, sorted(range(len(dims)), key=places.__getitem__))
+    elif places != sorted(places):  # XLA would copy for a transpose, even of a dimension of size 1.
+        x = lax.reshape(x, [wanted[place][1] for place in sorted(places)])
     if len(dims) == len(wanted):
         return x
     return lax.broadcast_in_dim(x, [size for _, size in wanted], sorted(places))

@@ -26,6 +26,7 @@ from mtf_model.runtime.xla.lowering.repeats import stacks_for, with_repeats
 from mtf_model.runtime.xla.lowering.tracing import Scope
 from mtf_model.runtime.xla.lowering.translation import COUNTER, Rule, Target, Translation, type_of
 from mtf_model.runtime.xla.lowering.weight_products import WeightProducts
+from mtf_model.runtime.xla.native import library
 from mtf_model.runtime.xla.placement import Placement
 from mtf_model.runtime.xla.stacking import Stacks
 from mtf_model.runtime.xla.weight_forms import Forms
@@ -138,7 +139,7 @@ def lower_inference(
 
     Its blocks are never scanned: a decoding step is bound by reading the weights, which a scan
     would also copy, and all of a model's programs share one set of them on the devices. With
-    `keeps_layouts`, no weight is asked for transposed.
+    `keeps_layouts`, no weight is asked for transposed or packed, and only XLA's kernels are used.
     """
     reorders = placement.is_one_cpu and not keeps_layouts
     products = WeightProducts(outline.variables, reorders, quantize)
@@ -292,7 +293,7 @@ class _Lowering:
                 return jax.export.export(
                     jax.jit(program, keep_unused=True),
                     platforms=[platform],
-                    disabled_checks=tf_pieces.XLA_OPERATIONS,
+                    disabled_checks=[*tf_pieces.XLA_OPERATIONS, *library.checks_to_disable()],
                 )(*abstract)
 
         interface = (abstract, jax.tree.structure(results))

@@ -1,9 +1,11 @@
 """Lowers inference's products of activations with weights: few rows on a CPU, and int8.
 
 XLA's CPU kernel repacks its right operand on every call, and with few rows that costs more than the
-arithmetic. So a weight is stored as [outputs, inputs] and made the left operand.
+arithmetic. So a weight is packed once, for our own kernel. Where that cannot be used, it is stored
+as [outputs, inputs] and made the left operand.
 """
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,13 +16,18 @@ from jax import lax
 
 from mtf_model.compat import mesh_graph
 from mtf_model.graph.outline import Variables
-from mtf_model.runtime.xla.lowering import rules
+from mtf_model.layers.compiler_hints import Attended
+from mtf_model.runtime.xla.lowering import live_attention, rules
 from mtf_model.runtime.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.runtime.xla.lowering.nodes import Call, Type, Value
 from mtf_model.runtime.xla.lowering.products import transposed
 from mtf_model.runtime.xla.lowering.translation import Rule, Translation
+from mtf_model.runtime.xla.native import calls
+from mtf_model.runtime.xla.native.library import library
 from mtf_model.runtime.xla.weight_forms import LARGEST_INT8, Form
 
+# A smaller weight would gain too little for our kernel to be worth compiling.
+_FEWEST_PACKED = 2**16
 _MOST_THIN_ROWS = 128
 _MOST_NARROW_OUTPUTS = 2**14
 
@@ -43,6 +50,8 @@ class WeightProducts:
         return self._value(Form(variable.name, dtype.name))
 
     def rule_for(self, operation: Any) -> Rule:
+        if self._on_one_cpu and isinstance(operation, Attended):
+            return live_attention.attended
         rule = rules.rule_for(operation)
         is_special = (self._on_one_cpu or self._quantize) and rule is rules.RULES[
             mtf.EinsumOperation
@@ -53,13 +62,19 @@ class WeightProducts:
         rows, matrix = operation.inputs
         is_flipped = matrix.shape.dims[0] == rows.shape.dims[-1]
         form = Form(matrix.operation.name, self._quantize or matrix.dtype.name, is_flipped)
+        is_worth_it = self._on_one_cpu and matrix.size >= _FEWEST_PACKED
+        if is_worth_it and form.dtype in ("float32", "int8") and (kernels := library()):
+            inputs = [rows, self._value(dataclasses.replace(form, panel=kernels.panel))]
+            settings = (kernels.targets["product"], form.dtype)
+            return translation.add(_packed_product, settings, inputs, operation.outputs)
         forms = [form, form.scales] if self._quantize else [form]
         inputs = [rows, *map(self._value, forms)]
         return translation.add(_product, (self._on_one_cpu,), inputs, operation.outputs)
 
     def _value(self, form: Form) -> Value:
         dimensions = form.dimensions(self._variables[form.variable].dimensions)
-        return self._values.setdefault(form, Value(Type(dimensions, form.dtype), is_state=True))
+        dtype = "int32" if form.panel else form.dtype
+        return self._values.setdefault(form, Value(Type(dimensions, dtype), is_state=True))
 
 
 def _is_product(operation: Any) -> bool:
@@ -74,6 +89,12 @@ def _is_product(operation: Any) -> bool:
     *leading, inner = rows.shape.dims
     outer = [dimension for dimension in matrix.shape.dims if dimension != inner]
     return len(outer) == 1 and operation.outputs[0].shape.dims == leading + outer
+
+
+def _packed_product(call: Call, target: str, dtype: str, x: Any, panels: Any) -> Any:
+    (output,), rows = call.outputs, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    product = calls.product(target, rows, panels, output.shape[-1], dtype)
+    return product.astype(output.dtype).reshape(output.shape)
 
 
 def _product(call: Call, on_one_cpu: bool, x: Any, matrix: Any, scales: Any = None) -> Any:

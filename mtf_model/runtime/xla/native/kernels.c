@@ -1,0 +1,4 @@
+#include "attention.h"
+#include "packing.h"
+#include "product.h"
+#include "rows.h"
