@@ -44,13 +44,12 @@ def measure(
     bucket: buckets.Bucket, name: str, data: pathlib.Path, model: list[str], hosts: int
 ) -> dict[str, list[int]]:
     """Returns figures for each process: what its first run wrote, its second read, and its peak."""
-    figures = {}
+    figures: dict[str, list[int]] = {}
     for steps, kind in ((1, "write"), (2, "read")):
         peaks = train(f"{bucket.url}/{name}", data, model, hosts, steps)
         requests = [request for request in bucket.take_requests() if request.kind == kind]
         figures[kind] = [sum(r.bytes for r in requests if r.process == pid) for pid in peaks]
-        figures[f"peak {steps}"] = list(peaks.values())
-    figures["peak"] = list(map(max, figures["peak 1"], figures["peak 2"]))
+        figures["peak"] = list(map(max, peaks.values(), figures.get("peak", [0] * hosts)))
     print(f"{name}: {figures}", file=sys.stderr)
     return figures
 
@@ -78,10 +77,14 @@ def main() -> None:
         data.write_text("inputs,targets\n" + "".join(f"a{n},b{n}\n" for n in range(20)))
         small = ["--gin_param", "num_heads=4", "--learning_rate", "1e-4"]
         large += ["--learning_rate", "1e-4"]
-        tiny = {n: measure(bucket, f"tiny-{n}", data, [*TINY, *small], n) for n in (1, HOSTS)}
+        tiny = {
+            n: list(train(f"{bucket.url}/tiny-{n}", data, [*TINY, *small], n, 1).values())
+            for n in (1, HOSTS)
+        }
+        print(f"tiny: {tiny}", file=sys.stderr)
         one, four = (measure(bucket, f"large-{n}", data, large, n) for n in (1, HOSTS))
     size = sum(path.stat().st_size for path in bucket.objects.glob("large-4/model.ckpt-1.*"))
-    alone = one["peak"][0] - tiny[1]["peak"][0]
+    alone = one["peak"][0] - tiny[1][0]
     print(f"The checkpoint is {size / 1e6:,.0f} MB.")
     print(f"One process reads {one['read'][0] / size:.3f} of it to resume.")
     print(f"Its peak memory beyond a tiny model's is {alone / 1e6:,.0f} MB.")
@@ -89,7 +92,7 @@ def main() -> None:
     is_met = True
     for host in range(HOSTS):
         written, read = four["write"][host] / size, four["read"][host] / size
-        memory = (four["peak"][host] - tiny[HOSTS]["peak"][host]) / alone
+        memory = (four["peak"][host] - tiny[HOSTS][host]) / alone
         print(f"| {host} | {written:.3f} | {read:.3f} | {memory:.3f} |")
         is_met &= max(written, read) <= MOST_BYTES and memory <= MOST_MEMORY
     apart = difference(bucket.objects / "large-4", bucket.objects / "large-1")

@@ -24,7 +24,8 @@ from mtf_model.system.text import read_text
 from mtf_model.vocabulary.byte_level import TOKENIZER_FILE
 from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 
-FORMAT = 1
+# The newest format. A directory has the oldest that describes it, so that more releases read it.
+FORMAT = 2
 _INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
 _WRITTEN_BY_A_RUN = (
     "model.ckpt-",
@@ -174,15 +175,19 @@ class ModelDirectory:
         for path in layout.folders_in(self.path):
             confinement.refuse_links(path, "choose another model_dir")
 
-    def describe(self, operative_config: str, vocabularies: Vocabularies) -> None:
+    def describe(
+        self, operative_config: str, vocabularies: Vocabularies, least_format: int = 1
+    ) -> None:
         """Writes the operative config, the vocabularies and the manifest."""
         saved = vocabulary_files.save_vocabularies(self.path, vocabularies)
         storage.write(self.file(CONFIG), f"{_CONFIG_START}{operative_config}\n{_CONFIG_END}\n")
-        self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": saved})
+        # The checkpoints of earlier runs may need a later format than this one's.
+        number = max(least_format, self._manifest().get("format", 1) if self.steps() else 1)
+        self._write_json(self.file(MANIFEST), {"format": number, "vocabulary": saved})
 
     def describe_as_list(self) -> None:
         """Writes the manifest of a `PipelineModel`, which has no vocabulary or gin config."""
-        self._write_json(self.file(MANIFEST), {"format": FORMAT})
+        self._write_json(self.file(MANIFEST), {"format": 1})
 
     def save(self, step: int, weights: Weights, dtype: str, record: Mapping[str, Any]) -> None:
         """Writes a checkpoint from one host. It becomes the latest only once it is whole."""
@@ -293,10 +298,10 @@ class ModelDirectory:
 
     def _check_manifest(self, manifest: Mapping[str, Any]) -> None:
         records.check_format(manifest)
-        if manifest["format"] != FORMAT:
+        if manifest["format"] > FORMAT:
             raise UsageError(
                 f"{self.path} has format {manifest['format']}, from a newer mtf_model. This "
-                f"one reads format {FORMAT}: upgrade it."
+                f"one reads formats up to {FORMAT}: upgrade it."
             )
         records.check_vocabularies(manifest)
 

@@ -36,6 +36,13 @@ _RECORD = {
 _POSITION = {
     "stream": TEXT.or_null(),
     **dict.fromkeys(("epoch", "index", "rows", "examples"), _COUNT),
+    "landmarks": Kind(
+        "an object of lists of counts",
+        lambda value: (
+            OBJECT.accepts(value)
+            and all(isinstance(v, list) and all(map(_COUNT.accepts, v)) for v in value.values())
+        ),
+    ),
 }
 _BEST = {"step": _STEP, "metric": TEXT, "value": _NUMBER.or_null()}
 

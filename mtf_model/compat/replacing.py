@@ -8,7 +8,8 @@ from typing import Any
 @contextlib.contextmanager
 def replaced(holder: Any, name: str, replacement: Any) -> Iterator[None]:
     """Replaces an attribute for the length of the context."""
-    original = getattr(holder, name)
+    # `getattr` alone would unwrap a class's static method.
+    original = getattr(holder, "__dict__", {}).get(name, getattr(holder, name))
     setattr(holder, name, replacement)
     try:
         yield

@@ -7,12 +7,15 @@ from fractions import Fraction
 
 import numpy as np
 
+from mtf_model.data.crew import Crew
+from mtf_model.data.examples import Cursor, Examples, Landmarks, interleaved
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.source import Source, StoredSource
 from mtf_model.errors import UsageError
-from mtf_model.vocabulary.tokenizing import Tokens
 
 _CHOICES_PER_BLOCK = 4096
+# The landmark that holds how many examples each part has given. No task has this name.
+_TAKEN = "(taken)"
 
 
 class _Mixture(Source):
@@ -33,10 +36,38 @@ class _Mixture(Source):
         """Returns the examples of all the parts together, which is what an epoch means here."""
         return sum(part.count() for part in self._parts)
 
-    def _interleaved(self, choices: Iterator[int], taken: Sequence[int]) -> Iterator[Tokens]:
-        """Yields the next example of each chosen part, of which so many are taken already."""
-        streams = [part.endless(int(n)) for part, n in zip(self._parts, taken, strict=True)]
-        return (next(streams[choice]) for choice in choices)
+
+class _Interleaving(Cursor):
+    """Gives the next example of each chosen part, of which so many are `taken` already."""
+
+    def __init__(
+        self,
+        parts: Sequence[Source],
+        choices: Iterator[np.ndarray],
+        taken: Sequence[int],
+        landmarks: Landmarks | None,
+        crew: Crew,
+    ) -> None:
+        self._cursors = [
+            p.endless(int(n), landmarks, crew) for p, n in zip(parts, taken, strict=True)
+        ]
+        self._blocks, self._choices = choices, np.zeros(0, np.uint8)
+        self._taken = [int(count) for count in taken]
+
+    def take(self, count: int) -> Examples:
+        while len(self._choices) < count and (block := next(self._blocks, None)) is not None:
+            self._choices = np.concatenate([self._choices, block])
+        chosen, self._choices = self._choices[:count], self._choices[count:]
+        runs = {}
+        for part, examples in enumerate(np.bincount(chosen).tolist()):
+            if examples:
+                runs[part] = self._cursors[part].take(examples)
+                self._taken[part] += examples
+        return interleaved(runs, chosen)
+
+    def landmarks(self) -> Landmarks:
+        of_parts = {name: marks for c in self._cursors for name, marks in c.landmarks().items()}
+        return {**of_parts, _TAKEN: list(self._taken)} if of_parts else {}
 
 
 class DrawnMixture(_Mixture):
@@ -51,15 +82,20 @@ class DrawnMixture(_Mixture):
         self.identity = f"{self.contents}/{seed}"
         self.text_digest = "".join(part.text_digest for part in parts)
 
-    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
-        taken = np.zeros(len(self._parts), int)
-        blocks = map(self._choices, itertools.count())
-        for block in itertools.islice(blocks, skip // _CHOICES_PER_BLOCK):
-            taken += np.bincount(block, minlength=len(taken))
-        choices = itertools.chain.from_iterable(blocks)
-        for choice in itertools.islice(choices, skip % _CHOICES_PER_BLOCK):
-            taken[choice] += 1
-        return self._interleaved(choices, taken.tolist())
+    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+        first, within = divmod(skip, _CHOICES_PER_BLOCK)
+        taken = (landmarks or {}).get(_TAKEN, ())
+        if len(taken) != len(self._parts):
+            before = itertools.chain(
+                map(self._choices, range(first)), [self._choices(first)[:within]]
+            )
+            counts = np.zeros(len(self._parts), np.int64)
+            for block in before:
+                counts += np.bincount(block, minlength=len(counts))
+            taken = counts.tolist()
+        later = map(self._choices, itertools.count(first + 1))
+        choices = itertools.chain([self._choices(first)[within:]], later)
+        return _Interleaving(self._parts, choices, taken, landmarks, crew)
 
     def _choices(self, block: int) -> np.ndarray:
         generator = np.random.default_rng([self._seed, block, len(self._parts)])
@@ -85,21 +121,12 @@ class DealtMixture(_Mixture, StoredSource):
         shares = [f"{rate / sum(rates):.9g}" for rate in rates]
         self.identity = f"{self.contents}/{[part.identity for part in parts]}/{shares}/{seed}"
 
-    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
-        choices, taken = self._choices(number), self._taken_before(number)
+    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+        choices, taken = self._choices(epoch), self._taken_before(epoch)
         for first in range(0, skip, _CHOICES_PER_BLOCK):
             block = choices[first : min(first + _CHOICES_PER_BLOCK, skip)]
             taken += np.bincount(block, minlength=len(taken))
-        return self._interleaved(iter(choices[skip:]), taken.tolist())
-
-    def sizes(self, number: int) -> np.ndarray:
-        choices = self._choices(number)
-        spans = zip(self._taken_before(number), self._taken_before(number + 1), strict=True)
-        of_parts = [_sizes_between(p, *span) for p, span in zip(self._parts, spans, strict=True)]
-        sizes = np.empty((self.size, 2), np.result_type(*{each.dtype for each in of_parts}))
-        for place, of_part in enumerate(of_parts):
-            sizes[choices == place] = of_part
-        return sizes
+        return _Interleaving(self._parts, iter([choices[skip:]]), taken.tolist(), landmarks, crew)
 
     def _choices(self, epoch: int) -> np.ndarray:
         """Returns the part of each of an epoch's examples."""
@@ -120,13 +147,6 @@ class DealtMixture(_Mixture, StoredSource):
             taken.append(math.floor(examples * rate / rates + Fraction(1, 2)))
             examples, rates = examples - taken[-1], rates - rate
         return np.array(taken, np.int64)
-
-
-def _sizes_between(part: StoredSource, start: int, stop: int) -> np.ndarray:
-    """Returns the sizes of a slice of the examples that `part.endless` yields."""
-    epochs = range(start // part.size, max(start, stop - 1) // part.size + 1)
-    first = start % part.size
-    return np.concatenate([part.sizes(int(epoch)) for epoch in epochs])[first:][: stop - start]
 
 
 def table_of_shares(name: str, parts: Mapping[str, Source], rates: Sequence[float]) -> str:

@@ -13,12 +13,6 @@ from mtf_model.vocabulary.tokenizing import Tokens
 Row = Sequence[Tokens]
 
 
-def pack(examples: Sequence[Tokens], lengths: Mapping[str, int]) -> list[list[Tokens]]:
-    """Puts each example, in order, into the first row with room for all of its features."""
-    sizes = [[len(example[name]) for name in lengths] for example in examples]
-    return [[examples[number] for number in row] for row in first_fit(sizes, lengths)]
-
-
 def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> list[list[int]]:
     """Returns the numbers of each row's examples, given their sizes in the order of `lengths`."""
     room = np.tile(_capacity(lengths), (len(sizes), 1))
@@ -33,8 +27,8 @@ def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> lis
     return rows
 
 
-def examples_by_row(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[np.ndarray]:
-    """Returns how many examples `first_fit` puts in each row of each window.
+def rows_of(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[np.ndarray]:
+    """Returns the row that `first_fit` gives each example of each window.
 
     The windows are packed side by side, so many take little longer than one.
 
@@ -43,19 +37,21 @@ def examples_by_row(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -
     """
     capacity, longest = _capacity(lengths), max(map(len, windows))
     dtype = np.min_scalar_type(max(capacity))
-    # A short window is filled up with examples that need no room, and so are not counted.
+    # A short window is filled up with examples that need no room, and are cut off at the end.
     needed = np.zeros((longest, len(capacity), len(windows), 1), dtype)
     for number, sizes in enumerate(windows):
         needed[: len(sizes), :-1, number, 0] = sizes
         needed[: len(sizes), -1, number] = 1
     room = np.empty((len(capacity), len(windows), longest), dtype)
     room.T[:] = capacity
+    rows = np.empty((len(windows), longest), np.min_scalar_type(longest))
     each, opened = np.arange(len(windows)), 0
-    for example in needed:
+    for number, example in enumerate(needed):
         places = (room[:, :, : opened + 1] >= example).all(axis=0).argmax(axis=1)
         room[:, each, places] -= example[:, :, 0]
+        rows[:, number] = places
         opened = max(opened, int(places.max()) + 1)
-    return [counts[counts > 0].astype(np.int64) for counts in capacity[-1] - room[-1]]
+    return [places[: len(sizes)] for places, sizes in zip(rows, windows, strict=True)]
 
 
 def _capacity(lengths: Mapping[str, int]) -> list[int]:

@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-
+from mtf_model.data.crew import Crew
+from mtf_model.data.examples import Cursor, EndlessCursor, IteratorCursor, Landmarks
 from mtf_model.data.shaping import Shaper
 from mtf_model.vocabulary.tokenizing import Tokens
 
 
 class Source:
     """Examples, epoch by epoch, in an order that the seed alone decides.
+
+    A subclass defines `epoch` or `cursor`, and has the other from that.
 
     Attributes:
         name: For messages.
@@ -31,7 +33,19 @@ class Source:
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
         """Yields an epoch's examples after the first `skip`. With no `size`, epoch 0 never ends."""
-        raise NotImplementedError
+        return iter(self.cursor(number, skip, None if skip else {}, Crew()))
+
+    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+        """Returns the place after the first `skip` examples of an epoch.
+
+        Args:
+            epoch: As for the method of that name.
+            skip: The same.
+            landmarks: What a cursor gave at that place, or {} at the start. With None, a seqio task
+                is read in one pipeline from its start, as release 0.1.0 read it.
+            crew: Shares the work.
+        """
+        return IteratorCursor(self.epoch(epoch, skip))
 
     def survey(self, shaper: Shaper) -> bool:
         """Warns of what is cut or unknown, and returns whether it has looked at every example."""
@@ -42,18 +56,18 @@ class Source:
         assert self.size
         return self.size
 
-    def endless(self, skip: int) -> Iterator[Tokens]:
-        """Yields the examples of one epoch after another, after the first `skip`."""
+    def endless(
+        self, skip: int, landmarks: Landmarks | None = None, crew: Crew | None = None
+    ) -> Cursor:
+        """Returns the place after the first `skip` examples of one epoch after another."""
         first, within = divmod(skip, self.size) if self.size else (0, skip)
-        for number in itertools.count(first):
-            yield from self.epoch(number, within if number == first else 0)
+        return EndlessCursor(
+            self.cursor(number, within if number == first else 0, landmarks, crew or Crew())
+            for number in itertools.count(first)
+        )
 
 
 class StoredSource(Source):
     """A source whose examples are all tokenized already, so that their lengths are known."""
 
     size: int
-
-    def sizes(self, number: int) -> np.ndarray:
-        """Returns the lengths of an epoch's inputs, or 0, and targets, in order: [size, 2]."""
-        raise NotImplementedError

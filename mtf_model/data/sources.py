@@ -1,11 +1,14 @@
 """Opens a task or a mixture as a source of training examples."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from mtf_model.data.crew import Crew
+from mtf_model.data.examples import Cursor, Examples, IteratorCursor, Landmarks
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixing import DealtMixture, DrawnMixture, table_of_shares
 from mtf_model.data.mixture import TaskMixture
@@ -14,9 +17,9 @@ from mtf_model.data.shaping import Shaper
 from mtf_model.data.source import Source, StoredSource
 from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
 from mtf_model.data.token_cache import tokens_of
+from mtf_model.data.token_store import TokenStore
 from mtf_model.errors import UsageError
 from mtf_model.system.notices import counted, log
-from mtf_model.vocabulary.tokenizing import Tokens
 
 # Only the start of a seqio task is surveyed, since it may be endless.
 _SURVEYED = 2048
@@ -59,15 +62,15 @@ class _Files(StoredSource):
         self.size = len(self._store)
         self.has_inputs = "inputs" in self._store[0]
 
-    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
+    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
         order = np.arange(self.size, dtype=np.uint32)
-        self._shuffle(order, number)
-        return (self._store[int(index)] for index in order[skip:])
+        if self._seed is not None:
+            np.random.default_rng([self._seed, epoch]).shuffle(order)
+        return _StoreCursor(self._store, self._sizes, order[skip:])
 
-    def sizes(self, number: int) -> np.ndarray:
-        sizes = self._store.sizes()
-        self._shuffle(sizes.view(f"u{2 * sizes.itemsize}").ravel(), number)
-        return sizes
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray:
+        return self._store.sizes()
 
     def survey(self, shaper: Shaper) -> bool:
         for sizes in self._store.size_blocks():
@@ -77,14 +80,20 @@ class _Files(StoredSource):
             log.warning(warning)
         return True
 
-    def _shuffle(self, items: np.ndarray, epoch: int) -> None:
-        """Permutes an array in place. The permutation does not depend on its type."""
-        if self._seed is not None:
-            np.random.default_rng([self._seed, epoch]).shuffle(items)
+
+class _StoreCursor(Cursor):
+    def __init__(self, store: TokenStore, sizes: np.ndarray, order: np.ndarray) -> None:
+        self._store, self._sizes, self._order = store, sizes, order
+
+    def take(self, count: int) -> Examples:
+        # A view would keep the whole epoch's order.
+        taken, self._order = self._order[:count].copy(), self._order[count:]
+        store = self._store
+        return Examples(len(taken), lambda place: store[int(taken[place])], self._sizes[taken])
 
 
 class _Task(Source):
-    """seqio repeats the task itself, since its pipeline is slow to build for each epoch."""
+    """A seqio task, as one endless epoch."""
 
     def __init__(self, task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> None:
         self._task, self._split, self._reader = task, split, reader
@@ -97,13 +106,24 @@ class _Task(Source):
             "inputs" in task.output_features and task.output_features["inputs"].required
         )
 
-    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
+    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+        from mtf_model.data.rounds import RoundsCursor
+
+        marks = (landmarks or {}).get(self._task.name)
+        if landmarks is not None and (marks or not skip) and self._in_pieces:
+            return RoundsCursor(self._in_pieces, marks, crew)
         if skip:
             log.info(
                 f"Replaying {counted(skip, 'example')} of {self.name}, to find the run's place."
             )
         records = self._reader.records(self._task, self._split, self._seed, self._shuffle, None)
-        return map(tokens_in, itertools.islice(records, skip, None))
+        return IteratorCursor(map(tokens_in, itertools.islice(records, skip, None)))
+
+    @functools.cached_property
+    def _in_pieces(self) -> Any:
+        from mtf_model.data.task_pieces import in_pieces
+
+        return in_pieces(self._task, self._split, self._reader, self._seed, self._shuffle)
 
     def survey(self, shaper: Shaper) -> bool:
         tokenizer, seen = self._reader.tokenizer, 0

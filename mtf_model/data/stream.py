@@ -3,33 +3,42 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from mtf_model.data import packing
+from mtf_model.data.crew import Crew
+from mtf_model.data.examples import Examples, Landmarks, listed
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.source import Source, StoredSource
 from mtf_model.system.progress import waiting
-from mtf_model.vocabulary.tokenizing import Tokens
 
 # Examples are packed this many at a time. Changing it changes every saved position.
 WINDOW = 1024
-# To count a run's steps, this many windows are packed side by side.
-_WINDOWS_AT_ONCE = 512
+# So many windows are packed side by side: to count a run's steps, and to train. Those of a seqio
+# task have to be preprocessed first, and a batch waits for them all.
+_WINDOWS_AT_ONCE, _WINDOWS_AHEAD, _WINDOWS_AHEAD_IN_A_TASK = 512, 64, 4
+_BATCHES_AHEAD = 2
+_SIDES = ("inputs", "targets")
 
 
 @dataclasses.dataclass(frozen=True)
 class Position:
     """After `rows` rows of the window that starts at example `index` of an epoch.
 
-    `examples` counts all that have been trained on.
+    `examples` counts all that have been trained on. `landmarks` lead a seqio task to the window.
     """
 
     epoch: int = 0
     index: int = 0
     rows: int = 0
     examples: int = 0
+    landmarks: Landmarks | None = None
+
+    def as_record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 _START = Position()
@@ -37,11 +46,16 @@ _START = Position()
 
 @dataclasses.dataclass(frozen=True)
 class TrainingBatch:
+    """A batch. If other hosts fill some of its rows, `all_tokens` counts theirs too."""
+
     features: Mapping[str, np.ndarray]
     after: Position
+    all_tokens: int | None = None
 
     @property
     def tokens(self) -> int:
+        if self.all_tokens is not None:
+            return self.all_tokens
         return sum(int(np.count_nonzero(ids)) for ids in self._ids)
 
     @property
@@ -50,17 +64,67 @@ class TrainingBatch:
 
     @property
     def _ids(self) -> list[np.ndarray]:
-        return [self.features[side] for side in ("inputs", "targets") if side in self.features]
+        return [self.features[side] for side in _SIDES if side in self.features]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Window:
+    """A run of examples, with no tokens read unless their sizes could not be known otherwise.
+
+    Attributes:
+        sizes: What is left of each once it is shaped, [examples, features of `lengths`].
+    """
+
+    start: Position
+    examples: Examples
+    is_shaped: bool
+    lengths: Mapping[str, int]
+    sizes: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """Consecutive rows of a window. Row `n` has the examples `order[bounds[n] : bounds[n + 1]]`."""
+
+    window: _Window
+    order: np.ndarray
+    bounds: np.ndarray
+    first: int = 0
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def split(self, count: int) -> tuple["_Rows", "_Rows"]:
+        count = min(count, len(self))
+        head = _Rows(self.window, self.order, self.bounds[: count + 1], self.first)
+        return head, _Rows(self.window, self.order, self.bounds[count:], self.first + count)
+
+    @property
+    def examples(self) -> np.ndarray:
+        return self.order[self.bounds[0] : self.bounds[-1]]
+
+    @property
+    def tokens(self) -> int:
+        is_counted = [name in _SIDES for name in self.window.lengths]
+        return int(self.window.sizes[self.examples][:, is_counted].sum())
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """A source's examples as batches of `shape`: [rows], or [ensemble members, rows]."""
+    """A source's examples as batches of `shape`: [rows], or [ensemble members, rows].
+
+    Attributes:
+        crew: Prepares the batches ahead of their steps. Without one, each is made when asked for.
+        own_rows: Which rows this host's devices hold, as truth values of `shape`. The others are
+            left as zeros. None means all.
+    """
 
     source: Source
     shaper: Shaper
     shape: tuple[int, ...]
     pack: bool = True
+    crew: Crew | None = None
+    own_rows: np.ndarray | None = None
 
     @property
     def identity(self) -> str:
@@ -81,17 +145,8 @@ class Stream:
         return is_same_text and saved.startswith(f"{self.source.contents}/")
 
     def batches(self, start: Position) -> Iterator[TrainingBatch]:
-        rows = self._rows(start)
-        while True:
-            taken, lengths, positions = zip(
-                *itertools.islice(rows, math.prod(self.shape)), strict=True
-            )
-            if self.pack:
-                features = packing.packed_batch(taken, lengths[0])
-            else:
-                features = packing.padded_batch([row[0] for row in taken], lengths[0], len(taken))
-            shaped = {name: ids.reshape(*self.shape, -1) for name, ids in features.items()}
-            yield TrainingBatch(shaped, positions[-1])
+        batches = self._batches(start)
+        return self.crew.ahead(batches, _BATCHES_AHEAD) if self.crew else batches
 
     def steps_in(self, epochs: float, start: Position = _START, before: int = 0) -> int:
         """Returns the number of batches from `start` that complete so many epochs, by packing them.
@@ -101,53 +156,102 @@ class Stream:
         wanted = math.ceil(before + epochs * self.source.count()) - start.examples
         if wanted <= 0:
             return 0
-        with waiting("Counting the run's steps"):
-            if isinstance(self.source, StoredSource):
-                rows = self._rows_by_sizes(self.source, start, wanted)
-            else:
-                places = enumerate((at for _, _, at in self._rows(start)), 1)
-                rows = next(n for n, at in places if at.examples >= start.examples + wanted)
-        return math.ceil(rows / math.prod(self.shape))
-
-    def _rows_by_sizes(self, source: StoredSource, start: Position, wanted: int) -> int:
-        """Counts the rows that `_rows` would yield for so many examples, with no tokens read."""
         if not self.pack:
-            return wanted
-        lengths = self.shaper.row_lengths(source.has_inputs)
-        windows = map(self.shaper.shaped_sizes, _windows_of_sizes(source, start))
-        rows, done = 0, start.rows
+            return math.ceil(wanted / math.prod(self.shape))
+        count, at_once = 0, self._growing()
+        if isinstance(self.source, StoredSource):
+            enough = wanted // min(WINDOW, self.source.size) + 2
+            at_once = itertools.repeat(min(enough, _WINDOWS_AT_ONCE))
+        with waiting("Counting the run's steps"):
+            for rows in self._packed(start, at_once):
+                if len(rows.examples) >= wanted:
+                    count += int(np.searchsorted(rows.bounds - rows.bounds[0], wanted))
+                    break
+                count, wanted = count + len(rows), wanted - len(rows.examples)
+        return math.ceil(count / math.prod(self.shape))
+
+    def _batches(self, start: Position) -> Iterator[TrainingBatch]:
+        packed, examples = self._packed(start, self._growing()), start.examples
+        left = next(packed)
         while True:
-            enough = wanted // min(WINDOW, source.size) + 2
-            group = list(itertools.islice(windows, min(enough, _WINDOWS_AT_ONCE)))
-            by_row = np.concatenate(packing.examples_by_row(group, lengths))[done:]
-            totals = np.cumsum(by_row)
-            if totals[-1] >= wanted:
-                return rows + int(np.searchsorted(totals, wanted)) + 1
-            rows, wanted, done = rows + len(by_row), wanted - int(totals[-1]), 0
+            spans: list[_Rows] = []
+            while lacking := math.prod(self.shape) - sum(map(len, spans)):
+                span, left = (left or next(packed)).split(lacking)
+                spans += [span] if span else []
+            examples += sum(len(span.examples) for span in spans)
+            after = dataclasses.replace(spans[-1].window.start, rows=left.first, examples=examples)
+            tokens = None if self.own_rows is None else sum(span.tokens for span in spans)
+            yield TrainingBatch(self._filled(spans), after, tokens)
 
-    def _rows(self, at: Position) -> Iterator[tuple[packing.Row, Mapping[str, int], Position]]:
-        while True:
-            for rows, lengths, size in self._windows(at.epoch, at.index):
-                for row in rows[at.rows :]:
-                    at = Position(at.epoch, at.index, at.rows + 1, at.examples + len(row))
-                    yield row, lengths, at
-                at = dataclasses.replace(at, index=at.index + size, rows=0)
-            at = Position(epoch=at.epoch + 1, examples=at.examples)
+    def _filled(self, spans: Sequence[_Rows]) -> dict[str, np.ndarray]:
+        """Reads the examples of this host's rows, and returns the features of a batch."""
+        count = math.prod(self.shape)
+        is_own = np.ones(count, bool) if self.own_rows is None else self.own_rows.ravel()
+        rows, first = [], 0
+        for span in spans:
+            read, is_shaped = span.window.examples.read, span.window.is_shaped
+            for row in np.flatnonzero(is_own[first : first + len(span)]).tolist():
+                examples = map(read, span.order[span.bounds[row] : span.bounds[row + 1]].tolist())
+                rows.append(list(examples if is_shaped else map(self.shaper.shape, examples)))
+            first += len(span)
+        lengths = spans[0].window.lengths
+        if self.pack:
+            features = packing.packed_batch(rows, lengths)
+        else:
+            features = packing.padded_batch([row[0] for row in rows], lengths, len(rows))
+        for name, own in features.items():
+            if len(rows) < count:
+                features[name] = np.zeros((count, own.shape[1]), own.dtype)
+                features[name][is_own] = own
+            features[name] = features[name].reshape(*self.shape, -1)
+        return features
 
-    def _windows(
-        self, epoch: int, skip: int
-    ) -> Iterator[tuple[list[list[Tokens]], Mapping[str, int], int]]:
-        """Yields the rows of each window, their lengths, and the number of examples in them."""
-        examples = self.source.epoch(epoch, skip)
-        while window := list(itertools.islice(examples, WINDOW)):
-            lengths = self.shaper.row_lengths(self.source.has_inputs or "inputs" in window[0])
-            shaped = [self.shaper.shape(example) for example in window]
-            rows = packing.pack(shaped, lengths) if self.pack else [[each] for each in shaped]
-            yield rows, lengths, len(window)
+    def _packed(self, start: Position, at_once: Iterator[int]) -> Iterator[_Rows]:
+        """Yields the rows of each window from `start`, having packed so many windows at once."""
+        windows, done = self._windows(start), start.rows
+        for most in at_once:
+            group = [next(windows)]
+            # A source with no sizes may be slow, or about to fail, so it is not read ahead.
+            while len(group) < most and not group[-1].is_shaped:
+                group.append(next(windows))
+            for _, alike in itertools.groupby(group, lambda window: window.lengths):
+                for rows in self._side_by_side(list(alike)):
+                    yield rows.split(done)[1]
+                    done = 0
 
+    def _side_by_side(self, windows: Sequence[_Window]) -> Iterator[_Rows]:
+        sizes = [window.sizes for window in windows]
+        alone = (np.arange(len(each)) for each in sizes)
+        places = packing.rows_of(sizes, windows[0].lengths) if self.pack else alone
+        for window, rows in zip(windows, places, strict=True):
+            bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+            yield _Rows(window, np.argsort(rows, kind="stable"), bounds)
 
-def _windows_of_sizes(source: StoredSource, start: Position) -> Iterator[np.ndarray]:
-    for epoch in itertools.count(start.epoch):
-        sizes = source.sizes(epoch)
-        for first in range(start.index if epoch == start.epoch else 0, len(sizes), WINDOW):
-            yield sizes[first : first + WINDOW].copy()  # A view would keep the whole epoch's.
+    def _windows(self, start: Position) -> Iterator[_Window]:
+        # A run that is under way with no landmarks has none to give.
+        landmarks = start.landmarks or (None if start.index or start.rows else {})
+        index = start.index
+        for epoch in itertools.count(start.epoch):
+            cursor = self.source.cursor(epoch, index, landmarks, self.crew or Crew())
+            while True:
+                at = Position(epoch, index, landmarks=cursor.landmarks() or None)
+                if not (examples := cursor.take(WINDOW)).count:
+                    break
+                yield self._window(at, examples)
+                index += examples.count
+            index = 0
+
+    def _window(self, start: Position, examples: Examples) -> _Window:
+        lengths = self.shaper.row_lengths(self.source.has_inputs or "inputs" in examples.read(0))
+        if examples.sizes is not None:
+            return _Window(
+                start, examples, False, lengths, self.shaper.shaped_sizes(examples.sizes)
+            )
+        shaped = [self.shaper.shape(examples.read(place)) for place in range(examples.count)]
+        sizes = np.array([[len(example[name]) for name in lengths] for example in shaped])
+        return _Window(start, listed(shaped), True, lengths, sizes)
+
+    def _growing(self) -> Iterator[int]:
+        """Yields numbers of windows to pack at once. The first batch waits for one alone."""
+        most = _WINDOWS_AHEAD if isinstance(self.source, StoredSource) else _WINDOWS_AHEAD_IN_A_TASK
+        return itertools.accumulate(itertools.repeat(1), lambda n, _: min(2 * n, most))

@@ -43,6 +43,7 @@ class RunFacts:
         record: What is saved beside every checkpoint.
         stream: The identity of the data stream, if the run has one of ours.
         epoch_size: The examples in an epoch, if that is known.
+        has_landmarks: Whether its places in the data have them, which format 1 does not allow.
     """
 
     first_step: int
@@ -51,6 +52,7 @@ class RunFacts:
     record: Mapping[str, Any]
     stream: str | None = None
     epoch_size: int | None = None
+    has_landmarks: bool = False
     frozen: Frozen = dataclasses.field(default_factory=Frozen)
 
 
@@ -309,7 +311,7 @@ class Monitor:
             return
         record, state = dict(self._facts.record), self._facts.frozen.left_out_of(state)
         if position:
-            record["data"] = {"stream": self._facts.stream, **dataclasses.asdict(position)}
+            record["data"] = {"stream": self._facts.stream, **position.as_record()}
             self._saved_positions[step] = position
         if self._validation:
             record["best"] = self._validation.best

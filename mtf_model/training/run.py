@@ -12,6 +12,7 @@ from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.pretrained import origin_name
 from mtf_model.checkpoint.templates_file import write_templates
 from mtf_model.config import selectors
+from mtf_model.data.crew import Crew
 from mtf_model.data.files.saved_templates import Saved
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
@@ -21,6 +22,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
 from mtf_model.plan import checks, limits
 from mtf_model.runtime import hosts
+from mtf_model.runtime.host_crew import check_same_stream, new_crew, own_rows
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.system.notices import counted, log
@@ -96,8 +98,17 @@ class Run:
         self._seed = start.record.get("seed", 0) if given is None else given
 
     def train(self, provider: Any, split: str, length: RunLength) -> None:
+        with contextlib.closing(new_crew()) as crew:
+            stream = self._stream(provider, split, crew)
+            has_trained = self._train(provider, stream, length)
+        if has_trained:
+            if not self._is_surveyed:
+                stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
+            log.info(f"Saved {self._directory.prefix(self._directory.nearest(-1))}")
+
+    def _train(self, provider: Any, stream: Stream, length: RunLength) -> bool:
+        """Returns False if the run had finished already."""
         spec, start = self._spec, self._start
-        stream = self._stream(provider, split)
         position = self._position(stream)
         before = self._examples_before(stream)
         last_step = length.last_step(start, stream, position, before)
@@ -110,7 +121,7 @@ class Run:
             last_step <= start.step or (validation and validation.has_stalled(start.step))
         ):
             log.info(f"{self._directory.path} is at step {start.step}, and the run is finished.")
-            return
+            return False
 
         check_room(self._directory, spec.plan, frozen.to_be_saved(built.variables))
         runtime = runtime_for(spec.plan, spec.settings, self._directory.path)
@@ -118,6 +129,7 @@ class Run:
             self._facts(built, frozen, last_step, examples_before=before),
             stream=stream.identity,
             epoch_size=stream.source.size,
+            has_landmarks=first_batch.after.landmarks is not None,
         )
         profile = functools.partial(runtime.profiling, self._directory.path)
         profiling = profile if spec.settings.profile else None
@@ -126,9 +138,7 @@ class Run:
         with explaining_failures(spec.plan), supervision as monitor:
             batches = itertools.chain([first_batch], batches)
             monitor.train(runtime, built, state, batches, self._seed, position, stream.batches)
-        if not self._is_surveyed:
-            stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
-        log.info(f"Saved {self._directory.prefix(self._directory.nearest(-1))}")
+        return True
 
     def for_own_batches(
         self, signature: Signature, last_step: int | None, stack: contextlib.ExitStack
@@ -143,7 +153,7 @@ class Run:
         monitor = stack.enter_context(self._supervised(self._facts(built, frozen, end), None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
 
-    def _stream(self, provider: Any, split: str) -> Stream:
+    def _stream(self, provider: Any, split: str, crew: Crew) -> Stream:
         spec = self._spec
         option = functools.partial(spec.network.bindings.take, selectors.TRAIN_DATASET)
         reader = spec.task_reader()
@@ -153,7 +163,10 @@ class Run:
         self._is_surveyed = source.survey(spec.shaper())
         members = spec.settings.ensemble_inputs
         shape = (*([members] if members else []), spec.plan.batch_size)
-        return Stream(source, spec.training_shaper(), shape, option("pack", True))
+        rows = own_rows(spec.plan, spec.settings, shape)
+        stream = Stream(source, spec.training_shaper(), shape, option("pack", True), crew, rows)
+        check_same_stream(stream)
+        return stream
 
     def _position(self, stream: Stream) -> Position:
         saved = dict(self._start.record.get("data") or {})
@@ -212,7 +225,8 @@ class Run:
             if self._templates is not None:
                 write_templates(directory.path, self._templates)
             facts.frozen.write(directory.path, spec.plan.precision.checkpoints)
-            directory.describe(spec.operative_config, spec.vocabularies)
+            least_format = 2 if facts.has_landmarks else 1
+            directory.describe(spec.operative_config, spec.vocabularies, least_format)
 
         return supervised(
             directory, self._start, spec.settings, facts, describe, validation, profiling

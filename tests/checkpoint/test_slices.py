@@ -188,3 +188,16 @@ def test_a_hugging_face_model_is_read_slice_by_slice(family, monkeypatch):
         for part, value in weights.parts(quarters):
             np.testing.assert_array_equal(value, whole[index_of(part.box)], strict=True)
         assert sum(counts) <= whole.size + len(quarters) or name.endswith("_bias"), name
+
+
+def test_the_originals_saver_restores_what_two_hosts_saved():
+    """The original resumes with `Saver`, and fine-tunes with `init_from_checkpoint`."""
+    prefix = str(toy.FIXTURES / "format-2" / "model" / "model.ckpt-130")
+    ours = dict(read_bundle(prefix).weights.each())
+    with tf.Graph().as_default(), tf.Session() as session:
+        theirs = {name: tf.get_variable(name, value.shape) for name, value in ours.items()}
+        tf.train.Saver().restore(session, prefix)
+        np.testing.assert_equal(session.run(theirs), ours)
+        tf.train.init_from_checkpoint(prefix, {name: name for name in theirs})
+        session.run(tf.global_variables_initializer())
+        np.testing.assert_equal(session.run(theirs), ours)

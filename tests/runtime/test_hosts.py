@@ -99,7 +99,7 @@ os.environ.update(
     JAX_COMPILATION_CACHE_DIR=f"{scratch}/compiled", JAX_DISABLE_MOST_OPTIMIZATIONS="1",
 )
 import jax, pytest
-from mtf_model import MtfModel, UsageError
+from mtf_model import MtfModel, UsageError, register_task
 from mtf_model.errors import HostLostError
 from mtf_model.runtime import hosts
 
@@ -121,6 +121,9 @@ with pytest.raises(UsageError, match="Host 1 has other inputs than host 0"):
     model.generate([["red cat", "red dog"][int(index)]] * 4, temperature=5.0)
 with pytest.raises(UsageError, match="Host 1 has come to '1', and host 0 to '0'"):
     hosts.barrier(index)
+with pytest.raises(UsageError, match="Host 1 has other training data"):
+    rows = register_task("rows", train=[("red", "rot"), ("cat", index)])
+    MtfModel(f"{scratch}/new", mesh_shape="batch:2", batch_size=2).finetune(rows, 1, folder)
 with pytest.raises(OSError, match="No such file.*absent"):
     hosts.decide("test", lambda: open("/absent"))
 assert hosts.each("test", lambda: index) == ["0", "1"]

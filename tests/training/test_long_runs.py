@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 
+import format_2
 import pytest
 import seqio
 import toy
@@ -154,8 +155,8 @@ def test_running_out_of_memory_names_the_settings(data, tmp_path):
 
 def test_a_newer_format_is_refused(run):
     manifest = json.loads((run / "mtf_model.json").read_text())
-    (run / "mtf_model.json").write_text(json.dumps({**manifest, "format": 2}))
-    with pytest.raises(UsageError, match="format 2, from a newer mtf_model"):
+    (run / "mtf_model.json").write_text(json.dumps({**manifest, "format": 3}))
+    with pytest.raises(UsageError, match="format 3, from a newer mtf_model"):
         MtfModel(run).generate("red")
 
 
@@ -169,6 +170,19 @@ def test_a_format_1_directory_opens_and_resumes(data, tmp_path):
         expected["scores"], abs=1e-4
     )
     model.train("toy", 6)
+    assert toy.logged(run, "loss") == pytest.approx(expected["losses"], abs=1e-4)
+    assert format_of(run) == 1
+
+
+def format_of(directory):
+    return json.loads((directory / "mtf_model.json").read_text())["format"]
+
+
+def test_a_format_2_directory_opens_and_resumes(tmp_path):
+    fixture = ROOT / "tests" / "fixtures" / "format-2"
+    run = shutil.copytree(fixture / "model", tmp_path / "run")
+    MtfModel(run, log_every=1).train(format_2.task(), format_2.SAVED + format_2.FURTHER)
+    expected = json.loads((fixture / "expected.json").read_text())
     assert toy.logged(run, "loss") == pytest.approx(expected["losses"], abs=1e-4)
 
 
@@ -206,7 +220,10 @@ def test_a_mixture_with_a_dataset_fn_resumes_exactly(undisturbed, data, tmp_path
                 mixture, stop, undisturbed
             )
     toy.assert_close(toy.tensors(tmp_path / "stopped"), toy.tensors(tmp_path / "straight"), 0)
-    assert any(line.startswith("Replaying") for line in notices)
+    assert not any(line.startswith("Replaying") for line in notices)
+    assert format_of(tmp_path / "stopped") == 2
+    MtfModel(tmp_path / "stopped").train("toy", 113)
+    assert format_of(tmp_path / "stopped") == 2
 
 
 @pytest.mark.quick

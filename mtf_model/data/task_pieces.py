@@ -1,0 +1,232 @@
+"""Cuts a seqio task's source into pieces, and runs its preprocessors on one piece at a time.
+
+A piece's examples depend only on its records and its seed. So any host can make any piece, and a
+run can resume at one without preprocessing those before it.
+"""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import seqio
+import tensorflow as tf
+
+from mtf_model.compat import seqio_pieces
+from mtf_model.compat.eager import eagerly
+from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
+from mtf_model.data.crew import Crew
+from mtf_model.data.objectives import ObjectiveTask
+from mtf_model.data.tasks import TaskReader
+from mtf_model.errors import UsageError
+from mtf_model.system.notices import log
+from mtf_model.system.storage import cause_of
+
+# The source is read in units of records: this many, or fewer if they would be over so many bytes.
+_UNIT_RECORDS, _UNIT_BYTES = 1024, 2**21
+_RECORDS_SAMPLED = 16
+# Small files are read together, in shards of at least about this many units.
+_LEAST_UNITS_IN_A_SHARD = 16
+_EXAMPLES_AT_ONCE = 1024
+
+
+class Piece(NamedTuple):
+    """What came of so many `records`, which were gone through `repeats` times.
+
+    Attributes:
+        ids: Every example's inputs and targets, end to end.
+        sizes: [examples, 2]. An example with no inputs has -1 for them.
+    """
+
+    records: int
+    repeats: int
+    ids: np.ndarray
+    sizes: np.ndarray
+
+
+NO_PIECE = Piece(0, 1, np.zeros(0, np.int32), np.zeros((0, 2), np.int32))
+
+
+def in_pieces(
+    task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool
+) -> "TaskPieces | None":
+    """Returns a task's pieces, or None if cutting it up would change its examples."""
+    pieces = TaskPieces(task, split, reader, seed, shuffle)
+    if obstacle := pieces.obstacle():
+        log.info(
+            f"The task {task.name!r} {obstacle}, so it is read as one pipeline: every host "
+            "preprocesses all of it, and resuming replays it."
+        )
+        return None
+    return pieces
+
+
+class TaskPieces:
+    def __init__(self, task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> None:
+        self._task, self._split, self._reader = seedable_and_untrimmed(task), split, reader
+        self.name, self.seed = task.name, seed
+        self.shuffle = shuffle and task.shuffle_buffer_size is not None
+        self._is_cached = reader.use_cached and task.supports_caching
+        self._in_use = threading.Lock()
+
+    def obstacle(self) -> str | None:
+        """Traces the preprocessors, and says why they cannot be run on pieces, if they cannot."""
+        if type(self._task).get_dataset is not seqio.Task.get_dataset:
+            return "has a get_dataset of its own"
+        with self._building():
+            self._pipeline = self._new_pipeline(self._records(0, 0, 1))
+        step = min(self._pipeline.steps - seqio_pieces.LOCAL_STEPS, default=None)
+        return step and f"has a preprocessor that acts on the whole dataset ({step})"
+
+    def measure(self) -> tuple[int, int]:
+        """Returns the number of shards to read the source in, and the records in a unit."""
+        with self._building():
+            sample = list(self._records(0, 0, 1).take(_RECORDS_SAMPLED))
+            size = sum(map(_bytes_in, tf.nest.flatten(sample, expand_composites=True)))
+            unit = max(1, min(_UNIT_RECORDS, _UNIT_BYTES * len(sample) // max(1, size)))
+            files = len(self._source.list_shards(self._split)) if self.shuffle else 1
+            if files <= 1:
+                return 1, unit
+            enough = _LEAST_UNITS_IN_A_SHARD * unit
+            found = int(self._records(0, 0, files).take(enough).reduce(0, lambda n, _: n + 1))
+        return max(1, files * found // enough), unit
+
+    def least_units(self, unit: int, pieces: int) -> int:
+        """Returns the units that each of so many pieces needs, to fill the shuffle buffer."""
+        return math.ceil(self._task.shuffle_buffer_size / (unit * pieces)) if self.shuffle else 1
+
+    def units(self, epoch: int, shard: int, shards: int, unit: int, skip: int) -> Iterator[Any]:
+        """Yields a shard's units after the first `skip`, each as a function that returns it."""
+        if isinstance(self._task, ObjectiveTask):
+            yield from self._units_of_text(epoch, unit, skip)
+            return
+        with self._building():
+            windows = iter(self._records(epoch, shard, shards).skip(skip * unit).window(unit))
+        while True:
+            with self._reading():
+                window = next(windows, None)
+            if window is None:
+                return
+            yield functools.partial(tf.data.Dataset.zip, window)
+
+    def make(self, units: Sequence[Any], place: Sequence[int], fill: int, crew: Crew) -> Piece:
+        """Preprocesses units, repeated as often as they fit in `fill` records, at a `place`."""
+        if not units:
+            return NO_PIECE
+        ids, sizes = [NO_PIECE.ids], [NO_PIECE.sizes]
+        with self._in_use, self._reading():
+            datasets = [unit() for unit in units]
+            count = sum(int(dataset.cardinality()) for dataset in datasets)
+            repeats = max(1, fill // count)
+            records = _concatenated(datasets).repeat(repeats)
+            if seqio_pieces.SHUFFLE in self._pipeline.steps:
+                with self._building():
+                    self._pipeline = self._new_pipeline(records)
+            for tokens, lengths in self._pipeline.run(records, self.seed_at(*place)):
+                crew.check()
+                is_ragged = isinstance(tokens, tf.RaggedTensor)
+                ids.append((tokens.flat_values if is_ragged else tokens).numpy().ravel())
+                sizes.append(lengths.numpy())
+        return Piece(count, repeats, np.concatenate(ids), np.concatenate(sizes))
+
+    def seed_at(self, *place: int) -> int:
+        """Returns a seed for a place in the task. seqio adds small numbers to it."""
+        return int(np.random.default_rng([self.seed, len(place), *place]).integers(1, 2**30))
+
+    @functools.cached_property
+    def _source(self) -> Any:
+        return seqio_pieces.source_of(self._task, self._split, self._is_cached)
+
+    def _records(self, epoch: int, shard: int, shards: int) -> Any:
+        return self._source.get_dataset(
+            split=self._split,
+            shuffle=self.shuffle,
+            seed=self.seed_at(epoch, shard),
+            shard_info=seqio.ShardInfo(shard, shards) if shards > 1 else None,
+        )
+
+    def _units_of_text(self, epoch: int, unit: int, skip: int) -> Iterator[Any]:
+        """A file's lines can be read in any order, so a host reads none that it does not need."""
+        lines = self._task.text_of(self._split)
+        order = np.arange(len(lines), dtype=np.uint32)
+        if self.shuffle:
+            np.random.default_rng(self.seed_at(epoch)).shuffle(order)
+
+        def read(first: int) -> Any:
+            texts = [lines[line].targets[0] for line in order[first : first + unit].tolist()]
+            return tf.data.Dataset.from_tensor_slices({"targets": tf.constant(texts)})
+
+        return (functools.partial(read, first) for first in range(skip * unit, len(order), unit))
+
+    def _new_pipeline(self, like: Any) -> "_Pipeline":
+        """Takes the steps of `seqio.Task.get_dataset` that come between its source and shuffle."""
+
+        def preprocess(records: Any) -> Any:
+            if not self._is_cached:
+                records = self._task.preprocess_precache(records, seed=1)
+            return self._task.preprocess_postcache(records, self._reader.lengths.as_dict(), seed=1)
+
+        return _Pipeline(preprocess, like)
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        with self._reading(), self._reader.bindings.active():
+            yield
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with eagerly(), tf.device("/cpu:0"):
+                yield
+        except tf.errors.OpError as error:
+            raise UsageError(f"The task {self.name!r} cannot be read: {cause_of(error)}") from None
+
+
+class _Pipeline:
+    """Preprocessors that are traced once, and then run on any records with any seed.
+
+    Attributes:
+        steps: The names of their kinds of dataset.
+    """
+
+    def __init__(self, preprocess: Callable[[Any], Any], like: Any) -> None:
+        self._records = tf.Variable(tf.data.experimental.to_variant(like), trainable=False)
+        self._seed = tf.Variable(0, dtype=tf.int64, trainable=False)
+        records = tf.data.Dataset.from_tensors(0).flat_map(
+            lambda _: tf.data.experimental.from_variant(self._records.value(), like.element_spec)
+        )
+        with seqio_pieces.seeds_offset_by(self._seed) as seeds:
+            self._examples = preprocess(records)
+        self.steps = set(seqio_pieces.steps_of(self._examples, [records, *seeds]))
+
+    @functools.cached_property
+    def _batches(self) -> Any:
+        return self._examples.map(_flat).ragged_batch(_EXAMPLES_AT_ONCE)
+
+    def run(self, records: Any, seed: int) -> Iterator[tuple[Any, Any]]:
+        """Yields batches of the examples' ids and sizes. One run must end before the next."""
+        self._records.assign(tf.data.experimental.to_variant(records))
+        self._seed.assign(seed)
+        return iter(self._batches)
+
+
+def _flat(example: Any) -> tuple[Any, Any]:
+    sides = [tf.cast(example[side], tf.int32) for side in ("inputs", "targets") if side in example]
+    sizes = [*[-1] * (2 - len(sides)), *map(tf.size, sides)]
+    return tf.concat([tf.reshape(ids, [-1]) for ids in sides], 0), tf.stack(sizes)
+
+
+def _concatenated(datasets: Sequence[Any]) -> Any:
+    """Joins datasets in a balanced tree, so that no record passes through many joins."""
+    if len(datasets) == 1:
+        return datasets[0]
+    middle = len(datasets) // 2
+    return _concatenated(datasets[:middle]).concatenate(_concatenated(datasets[middle:]))
+
+
+def _bytes_in(tensor: Any) -> int:
+    value = np.asarray(tensor)
+    return sum(map(len, value.flat)) if value.dtype == object else value.nbytes
