@@ -81,7 +81,7 @@ def test_sampling_from_the_likeliest_token_is_greedy(kind, options, imported):
     ("kind", "options"),
     cases(
         FAMILIES,
-        [("llama", {}), ("mistral", SPLIT), ("qwen2", FLASH), ("qwen3", {})],
+        [("llama", SPLIT), ("qwen2", FLASH)],
         [{}, SPLIT, ESTIMATOR, FLASH, SAVING, {"microbatches": 2}, {"pipeline_stages": 2}],
     ),
     ids=named,

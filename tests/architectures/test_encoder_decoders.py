@@ -39,7 +39,7 @@ def imported(tmp_path_factory):
     ("kind", "options"),
     cases(
         KINDS,
-        [("pile_t5", {}), ("bart", SPLIT), ("marian", {}), ("t5gemma", {})],
+        [("pile_t5", {}), ("bart", {}), ("marian", {}), ("t5gemma", {})],
         [{}, SPLIT, ESTIMATOR],
     ),
     ids=named,

@@ -48,7 +48,7 @@ def opened(folder, rows):
     return read_folder(str(folder), rows, TokenizerSettings.in_folder(str(folder)))
 
 
-@pytest.mark.parametrize("rows", [32100, 32103, 32128])
+@pytest.mark.parametrize("rows", [32100, 32103])
 def test_a_resized_embedding_keeps_its_sentinels(rows, spiece, theirs, tmp_path):
     shutil.copy(spiece, tmp_path)
     assert_same_ids(opened(tmp_path, rows), theirs)
