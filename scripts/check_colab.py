@@ -2,6 +2,7 @@
 
 The versions are from googlecolab/backend-info, for the packages that this one uses and those that
 the kernel loads. PyTorch is left out. The notebooks install the last commit, as they do in Colab.
+Run this with Python 3.13, which is Colab's.
 """
 
 import argparse
@@ -16,19 +17,21 @@ COMMON = """
     pip setuptools==80.10.2 ipykernel==6.17.1 ipython==7.34.0 jupyter_client==7.4.9 nbclient==0.10.4
     traitlets==5.7.1 numpy==2.1.3 scipy==1.16.3 pandas==2.2.3 matplotlib==3.10.0 pillow==11.3.0
     scikit-learn==1.6.1 psutil==5.9.5 requests==2.32.4 tqdm==4.67.3 nltk==3.9.1 gin-config==0.5.0
-    absl-py==1.4.0 chardet==5.2.0 keras==3.13.2 flax==0.11.2 editdistance==0.8.1 openpyxl==3.1.5
+    chardet==5.2.0 keras==3.13.2 flax==0.11.2 editdistance==0.8.1 openpyxl==3.1.5
 """
 IMAGES = {
-    # Commit 003ff57 of that repository.
+    # The GPU image, at commit 003ff57 of that repository.
     "current": """
         jax==0.11.1 jaxlib==0.11.1 tensorflow==2.21.0 tensorflow-text==2.21.1 tf_keras==2.21.0
         tensorboard==2.21.0 protobuf==6.33.6 tensorflow-datasets==4.9.10 pyarrow==23.0.1
         transformers==5.21.0 huggingface_hub==1.33.0 tokenizers==0.23.3 sentencepiece==0.2.2
+        jax-cuda13-plugin==0.11.1 jax-cuda13-pjrt==0.11.1 absl-py==2.0.0
     """,
     # A runtime may be pinned to an earlier image. Here JAX, its plugin and TensorFlow are too old.
     "2026-08": """
         jax==0.7.2 jaxlib==0.7.2 jax-cuda12-plugin==0.7.2 jax-cuda12-pjrt==0.7.2 protobuf==5.29.6
         tensorflow==2.20.0 tensorflow-text~=2.20.0 tf_keras~=2.20.0 tensorflow-datasets==4.9.9
+        absl-py==1.4.0
     """,
 }
 
@@ -59,6 +62,7 @@ def check(image: str, settings: list[str], folder: pathlib.Path) -> None:
     variables.update(
         PATH=f"{python.parent}:{os.environ['PATH']}",
         MTF_MODEL_CACHE=str(folder / "cache"),
+        PIP_NO_COMPILE="0",  # pip reads this as "do not compile".
         NO_GCE_CHECK="true",
         TPU_SKIP_MDS_QUERY="1",
     )
@@ -68,7 +72,7 @@ def check(image: str, settings: list[str], folder: pathlib.Path) -> None:
 
     source = folder / "mtf_model.zip"
     run("git", "-C", ROOT, "archive", "--output", source, "HEAD")
-    run(uv, "venv", "--quiet", "--python", "3.13", folder / "venv")
+    run(uv, "venv", "--quiet", "--python", sys.executable, folder / "venv")
     run(uv, "pip", "install", "--quiet", "--python", python, *f"{COMMON}{IMAGES[image]}".split())
     for name in ("finetune", "plan"):
         run(python, "-c", RUN_A_NOTEBOOK, ROOT / "notebooks" / f"{name}.ipynb", source, *settings)
