@@ -11,6 +11,7 @@ _CACHE = tempfile.TemporaryDirectory()
 os.environ.setdefault("MTF_MODEL_CACHE", _CACHE.name)
 
 import gin
+import jax
 import pytest
 import toy
 
@@ -24,6 +25,11 @@ SLOWEST_FILES = (
     *("test_fast_decoding.py", "test_stablehlo.py", "test_hosts.py", "test_long_runs.py"),
     *("test_memory_options.py", "test_repeated_blocks.py", "test_lowering_rules.py"),
     *("test_compat.py", "test_pipelines.py", "test_training.py", "test_gpt2.py"),
+    *("test_engine.py", "test_against_torch.py", "test_encoder_decoders.py", "test_server.py"),
+)
+OPTIMIZED_FILES = (
+    *("test_references.py", "test_gpt2.py", "test_controls_against_transformers.py"),
+    *("test_in_transformers.py", "test_native_kernels.py"),
 )
 
 
@@ -50,6 +56,17 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Keeps the garbage collector from searching the libraries' own objects again and again."""
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _optimizer(request):
+    """Turns off LLVM's optimizer, which takes most of a tiny model's time. XLA's own passes stay.
+
+    It stays on with --long, and in the files that run real models. Other processes inherit this.
+    """
+    is_off = not request.config.getoption("--long") and request.path.name not in OPTIMIZED_FILES
+    jax.config.update("jax_disable_most_optimizations", is_off)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_off)
 
 
 def require(is_there, reason):

@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 
-import jax
 import pytest
 import shell
 import stand_ins
@@ -37,14 +36,6 @@ def imports_of(source):
 def needs_torch(block):
     modules = {line.split()[1].partition(".")[0] for line in imports_of(block.text)}
     return bool(modules & {"torch", "transformers"})
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_compiles():
-    """Turns off LLVM's optimizer, which takes longer than these runs. No figure is compared."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="module")
