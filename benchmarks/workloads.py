@@ -56,8 +56,8 @@ def decode_batch() -> np.ndarray:
 def prompts() -> list[str]:
     """Returns texts in which each word is one of GPT-2's tokens."""
     words = re.findall(r"\w+", "the old red dog sees a small cat and finds new roads near rivers")
-    chosen = np.random.default_rng(0).choice(words, (PROMPTS, PROMPT_LENGTHS["inputs"]))
-    return [" ".join(row) for row in chosen]
+    chosen = np.random.default_rng(0).choice(words, (PROMPTS, PROMPT_LENGTHS["inputs"] - 1))
+    return [" ".join(["The", *row]) for row in chosen]
 
 
 class Turns:

@@ -90,6 +90,7 @@ class Programs:
         self._seconds_a_token = 0.0
         self.read_live: frozenset[str] = frozenset()
         self._has_a_step = False
+        self._last_fitted: tuple[Weights, Weights] | None = None
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -110,7 +111,10 @@ class Programs:
 
     def fitted(self, weights: Weights) -> Weights:
         """Returns the weights as the programs read them. A prefill must have been compiled."""
-        return fitted(self._variables, weights, 0)
+        last = self._last_fitted
+        if last is None or last[0] is not weights:
+            last = self._last_fitted = (weights, fitted(self._variables, weights, 0))
+        return last[1]
 
     def state_signature(self, width: int, shape: StepShape) -> Signature:
         """Returns the arrays that are kept between steps. A prefill must have been compiled."""
