@@ -1,8 +1,10 @@
 """Our CPU kernels against NumPy's formulas, with each instruction set, and life without them."""
 
 import functools
+import os
 import platform
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import scipy.special
 from test_fast_decoding import untrained_on_ids
 
 from mtf_model import MtfModel
+from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.lowering import live_attention
 from mtf_model.runtime.xla.lowering.nodes import Call, Type
 from mtf_model.runtime.xla.native import calls, library
@@ -19,10 +22,20 @@ from mtf_model.runtime.xla.weight_forms import Form
 import mesh_tensorflow as mtf  # isort: skip
 
 pytestmark = pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("cc"),
+    platform.machine() != "x86_64" or not (shutil.which("cc") or os.environ.get("CI")),
     reason="The kernels need an x86-64 processor and a C compiler.",
 )
 AVX2 = "cc -march=haswell"
+GROUPED = [
+    "utils.run.model_type = 'lm'",
+    "Unitransformer.shared_embedding_and_softmax_weights = False",
+    "d_kv = 16",
+    "d_model = 64",
+    "d_ff = 1024",
+    "SelfAttention.num_memory_heads = 2",
+    "Layers.positions = 'rotary'",
+    "Layers.sliding_window = 5",
+]
 
 
 @pytest.fixture(params=["cc", AVX2])
@@ -101,20 +114,28 @@ def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
     assert not library._restored("key", tmp_path / "copy")
 
 
-def test_without_a_compiler_a_model_says_so_and_gives_the_same(tmp_path, monkeypatch, capsys):
-    folder = untrained_on_ids(tmp_path, 12, ["d_kv = 16", "d_model = 64", "d_ff = 1024"])
-    prompts, way = [[3, 4, 5, 6, 7], [8]], {"beam_size": 2, "return_scores": True}
+def test_a_model_gives_the_same_with_no_compiler_and_says_why_it_is_slower(
+    tmp_path, monkeypatch, capsys
+):
+    """Its queries share keys, within a window. Cells that are left unset here hold NaN."""
+    folder = untrained_on_ids(tmp_path, 12, GROUPED)
+    prompts = [[3, 4, 5, 6, 7, 2], [8], [9, 9, 4]]
+
+    def outputs():
+        model = MtfModel(folder, sequence_length={"inputs": 8, "targets": 20})
+        found = [model.generate(prompts, beam_size=n, n_best=n) for n in (1, 3)]
+        return [each for way in found for best in way for each in best]
+
     monkeypatch.setenv("CC", AVX2)
-    called = []
-    for name in library.KERNELS:
-        kernel = getattr(calls, name)
-        monkeypatch.setattr(calls, name, lambda *a, f=kernel: called.append(f.__name__) or f(*a))
-    monkeypatch.setenv("MTF_MODEL_CACHE", "off")
-    expected = MtfModel(folder).generate(prompts, **way)
-    assert set(called) == set(library.KERNELS)
+    monkeypatch.setattr(cache, "lowered", lambda _, lower: lower())
+    monkeypatch.setattr(calls, "unset", lambda _, shape, dtype: jax.lax.full(shape, np.nan, dtype))
+    spies = {name: mock.Mock(wraps=getattr(calls, name)) for name in ("product", "attention")}
+    with mock.patch.multiple(calls, **spies):
+        found = outputs()
+    assert all(spy.called for spy in spies.values())
 
     monkeypatch.setenv("CC", "no-such-compiler")
-    found = MtfModel(folder).generate(prompts, **way)
+    expected = outputs()
     assert "slower CPU kernels, since 'no-such-compiler' could not" in capsys.readouterr().err
     assert [each.text for each in found] == [each.text for each in expected]
     assert [each.score for each in found] == pytest.approx([each.score for each in expected], 1e-4)

@@ -145,7 +145,7 @@ class Programs:
         inputs = FeatureSpec(((BATCH, shape.rows), ("length", shape.length)))
         built = outline(steps.Prefill(self._network), {"inputs": inputs})
         self._state, self._variables = built.built.signature, built.variables
-        if not self._has_a_step and self.resident.live_attentions(built):
+        if self._is_plain and not self._has_a_step and self.resident.live_attentions(built):
             self.read_live = steps.keys_and_values(self._state)
         one_of_each = steps.state_signature(self._state, _sizes(1, StepShape(1, 1, 1))).values()
         self._bytes = {
@@ -174,7 +174,8 @@ class Programs:
         if any(isinstance(operation, steps.Absent) for operation, _ in built.operations):
             raise UndrivableError("a layer reads the encoder's output or its KV cache directly")
         arrays = steps.keys_and_values(self._state)
-        is_live = 2 * self.resident.live_attentions(built) == len(arrays)
+        # An unusual layer might mix rows, as experts do, and so spread an empty slot's garbage.
+        is_live = self._is_plain and 2 * self.resident.live_attentions(built) == len(arrays)
         self.read_live, self._has_a_step = arrays if is_live else frozenset(), True
         return built
 

@@ -98,7 +98,7 @@ def _library(compiler: str) -> Library | None:
         reason = next((line for line in lines if "error" in line), error)
         log.info(
             f"Using XLA's slower CPU kernels, since {compiler!r} could not build ours ({reason}). "
-            "They need GCC or Clang, which the variable CC may name."
+            "They need a C compiler such as GCC, which the variable CC may name."
         )
         return None
 
