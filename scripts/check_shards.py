@@ -97,7 +97,7 @@ def main() -> None:
         is_met &= max(written, read) <= MOST_BYTES and memory <= MOST_MEMORY
     apart = difference(bucket.objects / "large-4", bucket.objects / "large-1")
     print(f"In TensorFlow's reader, the weights are within {apart:.1e} of one process's.")
-    sys.exit(0 if is_met and apart < 1e-2 else "A limit is passed.")
+    sys.exit(0 if is_met and apart < 1e-5 else "A limit is passed.")
 
 
 if __name__ == "__main__":
