@@ -5,14 +5,18 @@ import inspect
 from typing import Any
 
 import mesh_tensorflow as mtf
+import numpy as np
 
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.compat.gin_internals import Key
 from mtf_model.config import selectors
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.token_lengths import token_lengths
+from mtf_model.graph.parts import Part
 from mtf_model.graph.score import learned_positions
+from mtf_model.graph.weights import Weights, is_optimizer_state
 from mtf_model.layers import AdamW
+from mtf_model.layers.lora import is_matrix
 from mtf_model.plan.batch import DEFAULT_LENGTH, Lengths, compute_batch_size
 from mtf_model.plan.mesh import divisors
 from mtf_model.system.notices import counted
@@ -23,7 +27,9 @@ _NOAM = "mesh_tensorflow.transformer.learning_rate_schedules.learning_rate_sched
 # The noam schedule starts at 0.01. These bindings keep that rate, and end it with a long decay.
 _FINETUNING = {"multiplier": 1.0, "linear_decay_fraction": 0.5}
 _FINETUNING_IN_WORDS = "a learning rate of 0.01 that falls to 0 over the second half of the run"
-_LORA_RATE = 0.001
+# AdamW's steps do not grow with the weights, as Adafactor's do, and T5's are 20 times Llama's.
+_LORA_RATE_FOR_UNIT_WEIGHTS = 0.01
+_SAMPLED_ROWS = 64
 # A TPU's matrix unit pads a row to the first of these.
 _TPU_LENGTH_UNIT, _LENGTH_UNIT = 128, 16
 
@@ -44,15 +50,18 @@ class Defaults:
 
 
 def choose_defaults(
-    spec: ModelSpec, provider: Any, split: str, is_finetuning: bool
+    spec: ModelSpec, provider: Any, split: str, is_finetuning: bool, weights: Weights | None
 ) -> Defaults | None:
-    """Returns None if everything was given, or if the examples do not come from files."""
+    """Returns None if everything was given, or if the examples do not come from files.
+
+    `weights` are those that the run starts from, if any.
+    """
     configuration = spec.configuration
     chooses_lengths = "sequence_length" not in configuration.given
     chooses_rows = spec.settings.batch_size is None
     chooses_rate = is_finetuning and _has_the_default_schedule(spec)
-    chooses_peak = _has_adapters_and_no_rate(spec)
-    if not (chooses_lengths or chooses_rows or chooses_rate or chooses_peak):
+    peak = _peak_for_adapters(weights) if weights and _has_adapters_and_no_rate(spec) else None
+    if not (chooses_lengths or chooses_rows or chooses_rate or peak):
         return None
     sources = token_lengths(provider, split, Tokenizer(spec.vocabularies))
     if sources is None:
@@ -83,11 +92,11 @@ def choose_defaults(
     if chooses_rate:
         values.update({("", _NOAM, name): value for name, value in _FINETUNING.items()})
         choices.append(_FINETUNING_IN_WORDS)
-    if chooses_peak:
+    if peak:
         schedule = spec.settings.schedule or "cosine"
-        values["", selectors.RUN, "learning_rate_schedule"] = _LORA_RATE
+        values["", selectors.RUN, "learning_rate_schedule"] = peak
         values["", selectors.MTF_MODEL, "schedule"] = schedule
-        choices.append(f"a {schedule} schedule with a peak of {_LORA_RATE}")
+        choices.append(f"a {schedule} schedule with a peak of {peak}")
 
     notice = (
         f"Chosen for this data: {'; '.join(choices)}. A step has about "
@@ -117,6 +126,17 @@ def _has_adapters_and_no_rate(spec: ModelSpec) -> bool:
         and settings.learning_rate_schedule is None
         and not any(key[1].endswith(".warmup_cosine") for key in spec.network.bindings.values)
     )
+
+
+def _peak_for_adapters(weights: Weights) -> float | None:
+    """Returns a rate in proportion to the first block's typical matrix, to one digit."""
+    samples = [
+        Part(name, ((0, min(shape[0], _SAMPLED_ROWS)), (0, shape[1])))
+        for name, shape in weights.shapes.items()
+        if "/block_000/" in name and is_matrix(name, shape) and not is_optimizer_state(name)
+    ]
+    sizes = [np.sqrt(np.mean(np.square(x, dtype=np.float32))) for _, x in weights.parts(samples)]
+    return float(f"{_LORA_RATE_FOR_UNIT_WEIGHTS * np.median(sizes):.1g}") if sizes else None
 
 
 def _ceiling(spec: ModelSpec) -> Lengths:

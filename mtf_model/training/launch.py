@@ -35,8 +35,9 @@ def train(
     workspace.guard.check_saving(spec.vocabularies, provider, split)
     workspace.loader.close()
     is_finetuning = length.extra or start.is_import
+    weights = start.model.weights if start.model else None
     if (not start.is_resumed or start.is_import) and (
-        defaults := choose_defaults(spec, provider, split, is_finetuning)
+        defaults := choose_defaults(spec, provider, split, is_finetuning, weights)
     ):
         spec = workspace.builder.build(start.model, task=provider, defaults=defaults.bindings)
         start = start.with_inference_lengths(defaults.inference_lengths)

@@ -54,6 +54,23 @@ def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tm
     toy.assert_same_training(split, whole)
 
 
+@pytest.mark.long
+def test_two_processes_train_and_validate_adapters_as_one_does(command, trained, data, tmp_path):
+    flags = ["--pretrained", trained(), "--teacher", trained(), "--lora_rank", 2, "--steps", 3]
+    flags += ["--data", data / "train.csv", "--validation", data / "test.csv", "--batch_size", 4]
+    assert command("train", "--model_dir", tmp_path / "whole", *flags)[0] == 0
+    flags += ["--mesh_shape", "batch:2,model:2", "--fully_sharded", "--coordinator", "ADDRESS"]
+    train = ("-m", "mtf_model", "train", "--model_dir", tmp_path / "split", *flags)
+    with two_hosts(*train, "--hosts", 2, "--host_index") as hosts:
+        for host in hosts:
+            status, output = host.finish()
+            assert status == 0, output
+    split, whole = tmp_path / "split", tmp_path / "whole"
+    assert toy.tensors(split).keys() == toy.tensors(whole).keys()
+    for name in ("objective", "validation_loss"):
+        assert toy.logged(split, name) == pytest.approx(toy.logged(whole, name), abs=1e-5)
+
+
 def assert_reports_the_others_death(host):
     status, output = host.finish()
     assert status == 1, output

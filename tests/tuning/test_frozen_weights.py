@@ -1,6 +1,7 @@
 """What runs with frozen weights save, how they resume, and what they refuse."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -105,6 +106,27 @@ def test_dpo_on_adapters_shares_the_base_and_raises_preference_accuracy(
     assert after > 50
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_language_models_margin_is_that_of_its_answers_alone(family, tmp_path):
+    rows = [("one two", "three", "four five"), ("a", "b c d", "e"), ("red", "cat", "dog")]
+    columns = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in rows]
+    sizes = {"batch_size": 2, "sequence_length": 12, "log_every": 1, "save_every": 1}
+    model = MtfModel(tmp_path, lora_rank=2, learning_rate=0.02, dpo_beta=0.5, **sizes)
+    task = register_task("pairs", train=columns, objective="dpo")
+    for steps in (0, 2):
+        model.finetune(task, steps, toy.FIXTURES / "decoders" / family)
+    likelihoods = []
+    for side in (1, 2):
+        answers = register_task("answers", validation=[(r[0], r[side]) for r in rows], metrics=())
+        before, after = model.eval(answers, [0, 1])
+        likelihoods.append((before["loss"] - after["loss"]) * after["tokens"] / len(rows))
+    expected = 0.5 * (likelihoods[0] - likelihoods[1])
+    assert toy.logged(tmp_path, "examples") == [3, 6]
+    assert toy.logged(tmp_path, "objective/reward_margin") == pytest.approx([0, expected], abs=1e-5)
+    assert expected > 0.01
+
+
 @pytest.mark.parametrize(
     ("dtype", "runtime"),
     [("int8", "estimator"), toy.long("int8", "xla"), toy.long("bfloat16", "xla")],
@@ -179,7 +201,10 @@ def test_merging_forgets_the_adapters_settings_and_new_ones_get_a_schedule(
     MtfModel(tmp_path / "merged", lora_rank=0).import_pretrained(adapted)
     assert "lora" not in (tmp_path / "merged/operative_config.gin").read_text()
     MtfModel(tmp_path / "again", lora_rank=1).finetune("toy", 0, tmp_path / "merged")
-    assert any("a cosine schedule with a peak of 0.001" in line for line in notices)
+    merged = toy.weights(tmp_path / "merged")
+    sizes = [toy.rms(x) for name, x in merged.items() if re.search(r"/([qkvo]|kernel)$", name)]
+    chosen = f"a cosine schedule with a peak of {np.median(sizes) / 100:.1g}."
+    assert any(chosen in line for line in notices)
     assert len(toy.weights(tmp_path / "again")) == 2 * (3 * 4 + 2 * 2)
 
 
