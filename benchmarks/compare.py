@@ -11,12 +11,14 @@ import large_data
 import scoring_work
 import serving
 import starting
+import tuning
 import whole_commands
 from entrants import Entrants
 
 _CALLS = (
     calls.train,
     calls.train_bfloat16,
+    tuning.lora_step,
     calls.decode,
     calls.short,
     calls.prompts,
@@ -30,6 +32,9 @@ _COMMANDS = (
     large_data.ten_million_rows,
     whole_commands.finetune,
     defaults.defaults,
+    tuning.lora,
+    tuning.distillation,
+    tuning.dpo,
     whole_commands.translate,
     whole_commands.greedy,
     serving.serving,

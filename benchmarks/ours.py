@@ -25,7 +25,7 @@ def random_task() -> seqio.Task:
     return seqio.Task("random", source, {"inputs": feature, "targets": feature})
 
 
-def train(model_dir: str, precision: str) -> None:
+def train(model_dir: str, precision: str, **options: Any) -> None:
     def between_steps(record: dict) -> None:
         turns.end(record["loss"])
         turns.begin()
@@ -41,9 +41,14 @@ def train(model_dir: str, precision: str) -> None:
         iterations_per_loop=1,
         log_every=1,
         callbacks=[between_steps],
+        **options,
     )
     turns.begin()
     model.train(random_task(), 10**6, model_dir)
+
+
+def train_lora(model_dir: str, precision: str) -> None:
+    train(model_dir, precision, lora_rank=workloads.LORA_RANK)
 
 
 def decode(model_dir: str, precision: str) -> None:
@@ -129,5 +134,8 @@ if __name__ == "__main__":
     # Release 0.1.0 has no such function, and tunes the allocator without being asked.
     if hasattr(mtf_model, "tune_process"):
         mtf_model.tune_process()
-    jobs = {job.__name__: job for job in (train, decode, short, prompts, products, compiling)}
+    jobs = {
+        job.__name__: job
+        for job in (train, train_lora, decode, short, prompts, products, compiling)
+    }
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -44,7 +44,21 @@ def _rows(data: str) -> list[list[str]]:
 
 
 def train(name: str, precision: str) -> None:
-    trainer = Trainer(_pretrained(name), precision, workloads.LEARNING_RATE)
+    _repeat_steps(Trainer(_pretrained(name), precision, workloads.LEARNING_RATE))
+
+
+def train_lora(name: str, precision: str) -> None:
+    import peft
+
+    rank, rate = workloads.LORA_RANK, workloads.LEARNING_RATE
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    trainer = Trainer(peft.get_peft_model(_pretrained(name), config), precision, rate)
+    adapters = [each for each in trainer.model.parameters() if each.requires_grad]
+    trainer.optimizer = torch.optim.AdamW(adapters, rate, fused=True)
+    _repeat_steps(trainer)
+
+
+def _repeat_steps(trainer: Trainer) -> None:
     inputs, targets = (torch.tensor(ids).long() for ids in workloads.train_batch().values())
     workloads.Turns().repeat(lambda: trainer.step({"input_ids": inputs, "labels": targets}))
 
@@ -106,5 +120,7 @@ def prompts(name: str) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(workloads.cores())
-    jobs = {job.__name__: job for job in (train, finetune, first_step, predict, prompts)}
+    jobs = {
+        job.__name__: job for job in (train, train_lora, finetune, first_step, predict, prompts)
+    }
     jobs[sys.argv[1]](*sys.argv[2:])

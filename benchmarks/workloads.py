@@ -26,7 +26,7 @@ SHORT_TEXT, SHORT_LENGTHS = (
     {"inputs": 16, "targets": 16},
 )
 PROMPTS, PROMPT_LENGTHS = 16, {"inputs": 256, "targets": 64}
-LEARNING_RATE = 0.001
+LEARNING_RATE, LORA_RANK = 0.001, 8
 # How the line begins in which a command reports its first step.
 FIRST_STEP = "Training step 1/"
 # Banking77 packs into about 30 examples a batch at these lengths.
