@@ -2,14 +2,15 @@
 
 import json
 import pathlib
+import signal
+import subprocess
 import time
 
-from contenders import show
 from entrants import NAME, Entrants, mtf_model
 from whole_commands import output_of
 
-_EXACT_MATCH, _EPOCHS = 85.0, 0.6
-# The recipe of scripts/check-banking77. Its rate is constant, so one run gives every shorter one.
+_EXACT_MATCH, _EPOCHS = 85.0, 0.75
+# The recipe of scripts/check-banking77. Its rate is constant, so it may be stopped at any step.
 _RECIPE = (
     "--batch_size",
     32,
@@ -18,38 +19,27 @@ _RECIPE = (
     "--learning_rate",
     0.003,
 )
-_RECIPE_STEPS, _SAVE_EVERY = 120, 20
 
 
 def defaults(entrants: Entrants, data: pathlib.Path) -> None:
-    """Prints a row for each of the recipe's checkpoints, back to the last that is not good enough.
-
-    Our time is a whole command's, validation included. The recipe's ends when it saves that step.
-    """
+    """Times our whole command, validation included, and then gives the recipe as long."""
     train, test = (data / "banking77" / name for name in ("train.csv", "test.csv"))
     ours, theirs = (entrants.folder / name for name in ("defaults", "recipe"))
+    command = ("train", "--pretrained", NAME, "--data", train, "--model_dir")
 
-    def started(model_dir: pathlib.Path, *flags: object) -> float:
-        start = time.time()
-        source = ("--pretrained", NAME, "--data", train)
-        output_of(mtf_model("train", "--model_dir", model_dir, *source, *flags))
-        return start
-
-    def exact_match(model_dir: pathlib.Path, step: int) -> float:
-        flags = ("--model_dir", model_dir, "--checkpoint_step", step, "--data", test, "--json")
+    def exact_match(model_dir: pathlib.Path) -> float:
+        flags = ("--model_dir", model_dir, "--data", test, "--json")
         return json.loads(output_of(mtf_model("eval", *flags)))["accuracy"]
 
     _ = entrants.model  # Downloads the model, before any clock starts.
-    start = started(ours, "--validation_share", 0.05, "--epochs", _EPOCHS)
-    our_seconds, our_match = time.time() - start, exact_match(ours, -1)
-    if our_match < _EXACT_MATCH:
-        raise SystemExit(f"The defaults reach {our_match:.1f}%, and not {_EXACT_MATCH}%.")
-
-    start = started(theirs, *_RECIPE, "--steps", _RECIPE_STEPS, "--save_every", _SAVE_EVERY)
-    for step in range(_RECIPE_STEPS, 0, -_SAVE_EVERY):
-        seconds = (theirs / f"model.ckpt-{step}.index").stat().st_mtime - start
-        match = exact_match(theirs, step)
-        work = f"Banking77 by default, to {our_match:.1f}%: the recipe's step {step}, {match:.1f}%"
-        show(work, [our_seconds], [seconds])
-        if match < _EXACT_MATCH:
-            return
+    start = time.perf_counter()
+    output_of(mtf_model(*command, ours, "--validation_share", 0.05, "--epochs", _EPOCHS))
+    seconds = time.perf_counter() - start
+    with subprocess.Popen(mtf_model(*command, theirs, *_RECIPE, "--steps", 300)) as recipe:
+        time.sleep(seconds)
+        recipe.send_signal(signal.SIGTERM)  # It ends the step that it is in, and saves.
+    our_match, their_match = exact_match(ours), exact_match(theirs)
+    work = f"Banking77's exact match after {seconds:.0f} s with the defaults: the tuned recipe"
+    print(f"| {work} | {our_match:.1f}% | {their_match:.1f}% | |", flush=True)
+    if not our_match >= _EXACT_MATCH > their_match:
+        raise SystemExit(f"The defaults must reach {_EXACT_MATCH}%, and before the recipe does.")
