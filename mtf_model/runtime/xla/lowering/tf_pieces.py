@@ -147,6 +147,11 @@ def _exported(piece: _Piece, inputs: tuple[Any, ...]) -> jax.export.Exported:
 
     graph = tf.GraphDef.FromString(piece.graph)
     dtypes = {node.name: node.attr["dtype"].type for node in graph.node if node.name in piece.feeds}
+    for node in (node for node in graph.node if node.name in dtypes):
+        # Nothing reads it once it is fed, but TensorFlow 2.21 would still try to compile it.
+        node.op = "Const"
+        node.ClearField("attr")
+        node.attr["dtype"].type = node.attr["value"].tensor.dtype = dtypes[node.name]
 
     def function(*tensors: Any) -> list[Any]:
         pairs = zip(piece.feeds, tensors, strict=True)
