@@ -29,7 +29,7 @@ SLOWEST_FILES = (
 )
 OPTIMIZED_FILES = (
     *("test_references.py", "test_gpt2.py", "test_controls_against_transformers.py"),
-    *("test_in_transformers.py", "test_native_kernels.py"),
+    *("test_in_transformers.py", "test_native_kernels.py", "test_lowering_rules.py"),
 )
 
 
@@ -62,7 +62,7 @@ def pytest_collection_finish():
 def _optimizer(request):
     """Turns off LLVM's optimizer, which takes most of a tiny model's time. XLA's own passes stay.
 
-    It stays on with --long, and in the files that run real models. Other processes inherit this.
+    It stays on with --long, for real models and for the lowering rules. Subprocesses inherit it.
     """
     is_off = not request.config.getoption("--long") and request.path.name not in OPTIMIZED_FILES
     jax.config.update("jax_disable_most_optimizations", is_off)

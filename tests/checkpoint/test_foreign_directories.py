@@ -205,7 +205,7 @@ def hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("bart", {"model_type": "bart"}, "has model_type 'bart'"),
+        ("whisper", {"model_type": "whisper"}, "has model_type 'whisper'"),
         ("gelu", {"feed_forward_proj": "gelu"}, "activation 'gelu'"),
     ],
 )
