@@ -69,6 +69,14 @@ def _optimizer(request):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_off)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _free_programs():
+    """Each compiled program holds memory mappings, of which the kernel allows only 65,530."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
 def require(is_there, reason):
     """Skips a test that needs something which this machine lacks. In CI, it fails instead."""
     if not is_there:

@@ -34,8 +34,7 @@ def with_added_tokens(
     old = before.vocabularies
     if (new := with_tokens(old, tokens)) is old:
         return model
-    # It is no longer its base, and any adapters are merged in.
-    model = dataclasses.replace(model, vocabularies=new, unmerged=None, base=None)
+    model = dataclasses.replace(model, vocabularies=new, base=None)  # It is its base no longer.
     was, now = (outline_of_weights(spec.network).variables for spec in (before, build(model)))
     tables = {}
     for name, shape in model.weights.shapes.items():
@@ -51,7 +50,7 @@ def with_added_tokens(
         _grown(model.weights, tables),
         model.unmerged and _grown(model.unmerged, tables),
     )
-    return dataclasses.replace(model, weights=weights, unmerged=unmerged, base=None)
+    return dataclasses.replace(model, weights=weights, unmerged=unmerged)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -101,6 +101,7 @@ def test_exported_programs_train_score_and_decode_as_the_model_does(
     toy.assert_close(dict(np.load(tmp_path / "trained.npz")), toy.weights(run.model_dir), 1e-5)
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_on_a_cpu_without_tensorflow(tmp_path, with_jax_alone):
     sizes = ["--rows=4", "--inputs=16", "--targets=8", "--microbatches=2", "--preset=t5.1.1.tiny"]
     subprocess.run([sys.executable, BENCHMARK, "export", tmp_path / "step", *sizes], check=True)

@@ -94,10 +94,9 @@ def test_dpo_on_adapters_shares_the_base_and_raises_preference_accuracy(
     adapted, preferences, tmp_path
 ):
     before = MtfModel(adapted).eval(preferences, summary_dir=tmp_path / "eval")
-    options = {"validate_every": 40, "best_metric": "preference_accuracy", "dpo_beta": 0.05}
-    MtfModel(tmp_path / "dpo", learning_rate=0.03, **SIZES, **options).finetune(
-        preferences, 40, adapted
-    )
+    options = {"validate_every": 160, "best_metric": "preference_accuracy", "dpo_beta": 0.05}
+    options |= {"learning_rate": 0.01, "schedule": "cosine"}  # A higher, constant rate is erratic.
+    MtfModel(tmp_path / "dpo", **SIZES, **options).finetune(preferences, 160, adapted)
     assert toy.logged(tmp_path / "dpo", "objective")[0] == pytest.approx(np.log(2), abs=1e-5)
     copies = {n: x for n, x in frozen_in(tmp_path / "dpo").items() if n.startswith("reference/")}
     toy.assert_close(copies, {f"reference/{n}": x for n, x in toy.weights(adapted).items()}, 0)
