@@ -462,6 +462,7 @@ class MtfModel:
         compile: bool = False,
         vocab_size: int | None = None,
         pretrained: PathLike | None = None,
+        tokens: float | None = None,
     ) -> Forecast:
         """Returns what training would use, as a dict that prints as a table. It makes no weights.
 
@@ -471,13 +472,14 @@ class MtfModel:
             compile: Whether to compile the real step for those devices, and add its figures.
             vocab_size: Stands in for a vocabulary.
             pretrained: The model that would be fine-tuned.
+            tokens: A number of tokens to estimate the training time for, such as 1e9.
         """
         builder, trained = self._workspace.builder, None
         planned = functools.partial(builder.for_planning, vocab_size=vocab_size)
         if pretrained:
-            tokens = builder.settings().add_tokens
-            trained = with_added_tokens(open_pretrained(pretrained), tokens, planned)
-        return forecast(planned(trained), compile)
+            added = builder.settings().add_tokens
+            trained = with_added_tokens(open_pretrained(pretrained), added, planned)
+        return forecast(planned(trained), compile, tokens)
 
     def report(self, output_file: PathLike | None = None) -> Any:
         """Returns a matplotlib Figure of the run's curves. A notebook adds what `eval` has found.

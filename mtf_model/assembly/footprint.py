@@ -19,6 +19,7 @@ from mtf_model.graph.keeping import is_offloaded, is_worth_keeping
 from mtf_model.graph.outline import Outline, Variables, outline, shapes_of
 from mtf_model.graph.program import Dimensions, dimensions_of
 from mtf_model.layers.compiler_hints import Barrier, ToDevice
+from mtf_model.layers.flash import FlashAttention, FlashGradient
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import BYTES, Precision
 
@@ -65,8 +66,12 @@ class _Array:
         return cls(dimensions_of(tensor), tensor.dtype.size)
 
     def slice_bytes(self, split: Split) -> int:
+        mesh, names = split.mesh, dict(self.dimensions)
+        # Flash attention's keys and values are split as its queries are.
+        is_a_key = mesh.splits_sequences and "length" not in names
+        aliases = {"memory_length": "length"} if is_a_key else {}
         sizes = (
-            size * split.rows if name == "batch" else size // split.mesh.ways(name)
+            size * split.rows if name == "batch" else size // mesh.ways(aliases.get(name, name))
             for name, size in self.dimensions
         )
         return math.prod(sizes) * self.item_bytes
@@ -78,9 +83,19 @@ class Footprint:
     def __init__(self, outline: Outline, precision: Precision) -> None:
         operations = [operation for operation, _ in outline.operations]
         self.variables: Variables = outline.variables
+        self._variables = collections.Counter(
+            dataclasses.replace(v, name="") for v in outline.variables.values()
+        )
         self.flops_per_row = training_flops(outline)
+        self.model_flops_per_row = training_flops(outline, recomputed=False)
         self.shapes = shapes_of(operations)
-        self._precision = precision
+        self.precision = precision
+        self._exchanged = collections.Counter(
+            _Array.of(tensor)
+            for operation in operations
+            if isinstance(operation, FlashAttention | FlashGradient)
+            for tensor in (*operation.inputs, *operation.outputs)
+        )
         self._kept = collections.Counter(map(_Array.of, _kept_for_the_backward_pass(operations)))
         self._remade = [_Array.of(tensor) for tensor in _largest_recomputed_group(operations)]
         self._sums = collections.Counter(
@@ -94,25 +109,40 @@ class Footprint:
                 if name not in ("batch", "outer_batch"):
                     self.sizes[name].add(size)
 
-    def memory(self, split: Split) -> Memory:
+    def working_weights(self, split: Split) -> int:
+        """Returns the bytes of weights that a device multiplies by, once FSDP has gathered them."""
+        items = sum(
+            count * variable.size // split.mesh.slices_of_variable(variable.dimensions, False)
+            for variable, count in self._variables.items()
+            if variable.is_weight
+        )
+        return items * BYTES[self.precision.activations]
+
+    def state(self, split: Split) -> Memory:
+        """Returns the memory apart from the activations."""
         stored: collections.Counter[bool] = collections.Counter()
         weight_items = 0
-        for variable in self.variables.values():
-            items = variable.size // split.mesh.slices_of_variable(
-                variable.dimensions, split.fully_sharded
+        for variable, count in self._variables.items():
+            items = (
+                count
+                * variable.size
+                // split.mesh.slices_of_variable(variable.dimensions, split.fully_sharded)
             )
             stored[variable.is_weight] += items * variable.dtype.itemsize
             weight_items += items * variable.trainable
 
         # Gradients have the activations' format. So has a second copy of the weights, which
         # microbatches share, and which otherwise is made only as each layer needs it.
-        narrow = weight_items * BYTES[self._precision.activations]
-        has_copy = split.microbatches > 1 and self._precision.activations != self._precision.weights
+        narrow = weight_items * BYTES[self.precision.activations]
+        has_copy = split.microbatches > 1 and self.precision.activations != self.precision.weights
+        weights = stored[True] + narrow if has_copy else stored[True]
+        return Memory(weights, stored[False], narrow, 0)
+
+    def memory(self, split: Split) -> Memory:
         kept = [array.slice_bytes(split) * count for array, count in self._kept.items()]
         largest = max(array.slice_bytes(split) for array in self._kept)
         activations = sum(kept) + largest + sum(array.slice_bytes(split) for array in self._remade)
-        weights = stored[True] + narrow if has_copy else stored[True]
-        return Memory(weights, stored[False], narrow, activations)
+        return dataclasses.replace(self.state(split), activations=activations)
 
     def communication(self, split: Split) -> int:
         """Returns the bytes that each device sends in a step, with sums taken round a ring."""
@@ -123,9 +153,12 @@ class Footprint:
             is_per_row = any(name == "batch" for name, _ in array.dimensions)
             times = count * (split.microbatches if is_per_row else 1)
             sent += times * array.slice_bytes(split) * 2 * (devices - 1) / devices
+        ways = mesh.ways("length") if mesh.splits_sequences else 1
+        exchanged = sum(a.slice_bytes(split) * count for a, count in self._exchanged.items())
+        sent += split.microbatches * exchanged * (ways - 1) / ways
         if split.fully_sharded:
-            gathered = self.memory(dataclasses.replace(split, fully_sharded=False)).gradients
-            sent += 2 * split.microbatches * gathered * (mesh.replicas - 1) / mesh.replicas
+            shards = mesh.replicas * ways
+            sent += 2 * split.microbatches * self.working_weights(split) * (shards - 1) / shards
         return round(sent)
 
 

@@ -1,92 +1,135 @@
-"""`model_parallelism="auto"`: the split that fits a TPU with the least communication."""
+"""`model_parallelism="auto"`: the split that fits a TPU, and whose step is estimated quickest."""
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from mtf_model.assembly.footprint import Footprint, Split
+from mtf_model.assembly.step_time import step_time
 from mtf_model.errors import UsageError
 from mtf_model.plan.batch import compute_batch_size
 from mtf_model.plan.mesh import Mesh, axes_for, divisors
 from mtf_model.plan.settings import Settings
 from mtf_model.plan.topology import Topology, slice_of
-from mtf_model.system.figures import gibibytes
+from mtf_model.system.figures import duration, gibibytes
 
-# The estimate may be a quarter short, and the runtime keeps some memory for itself.
+# The estimate may be short, and the runtime keeps some memory for itself.
 USABLE_SHARE = 0.8
+# A sequence axis or recomputation must promise this much speed, since times are only estimates.
+_WORTH_A_CHANGE = 1.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the search may choose among, besides the model axis and the microbatches.
+
+    Attributes:
+        footprint: Returns the model's, with a sequence axis or not, and with a policy of
+            recomputation. None as the policy is the model's own.
+        sequence_parallelisms: The sizes of a sequence axis, or None for any.
+    """
+
+    footprint: Callable[[bool, str | None], Footprint]
+    sequence_parallelisms: Sequence[int] | None
+    shardings: Sequence[bool]
+    recomputations: Sequence[str | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    model_parallelism: int
-    microbatches: int
-    reason: str
+    split: Split
+    recompute: str | None
+    seconds: float
+    bytes_per_device: int
+
+    @property
+    def seconds_a_row(self) -> float:
+        return self.seconds / self.split.batch_size
 
 
-def choose(footprint: Footprint, settings: Settings, topology: Topology) -> Choice:
+def choose(options: Options, settings: Settings, topology: Topology) -> tuple[Choice, str]:
+    """Returns the choice, and the reason for it."""
     if topology.generation is None:
         raise UsageError(
             f"model_parallelism='auto' needs to know each device's memory, which "
             f"tpu_topology={topology.name!r} does not say. Name the slice, as in 'v5e-8'."
         )
-    splits = list(_splits(footprint, settings, topology))
-    fitting = [split for split in splits if fits(footprint, split, topology)]
-    if not fitting:
-        raise _nothing_fits(footprint, settings, topology, splits)
-
-    best = min(fitting, key=lambda split: (footprint.communication(split), split.microbatches))
-    parallelism = dict(best.mesh.axes).get("model", 1)
-    too_large = sorted({str(s.mesh) for s in splits} - {str(s.mesh) for s in fitting})
-    reason = (
-        f"Of the meshes that fit, {best.mesh} sends the least: "
-        f"{gibibytes(footprint.communication(best))} from each device in a step. "
-        f"{'These do not fit: ' + '; '.join(too_large) + '. ' if too_large else ''}"
-        f"With microbatches={best.microbatches} it needs about "
-        f"{gibibytes(footprint.memory(best).total)} of each device's "
+    best = _best(options, settings, topology)
+    if best is None:
+        raise _nothing_fits(options, settings, topology)
+    split = best.split
+    chosen = [f"microbatches={split.microbatches}"]
+    chosen += ["fully_sharded=True"] if split.fully_sharded else []
+    chosen += [f"recompute={best.recompute!r}"] if best.recompute else []
+    return best, (
+        f"Of the ways that fit, the mesh {split.mesh} with {', '.join(chosen)} is estimated to be "
+        f"the quickest: {duration(best.seconds)} a step, in about "
+        f"{gibibytes(best.bytes_per_device)} of each device's "
         f"{gibibytes(topology.generation.bytes_per_device)}."
     )
-    return Choice(parallelism, best.microbatches, reason)
 
 
-def fits(footprint: Footprint, split: Split, topology: Topology) -> bool:
+def _best(options: Options, settings: Settings, topology: Topology) -> Choice | None:
+    """Tries the plainest kind of graph first, and builds another only if it might do better."""
     assert topology.generation is not None
-    return footprint.memory(split).total <= USABLE_SHARE * topology.generation.bytes_per_device
+    rates, room = topology.generation.rates, USABLE_SHARE * topology.generation.bytes_per_device
+    plain, best = options.footprint(False, None), None
+    splits = [s for s in _splits(options, settings, topology) if plain.state(s).total <= room]
+    for recompute, has_sequence in itertools.product(options.recomputations, (False, True)):
+        to_beat = best.seconds_a_row / _WORTH_A_CHANGE if best else float("inf")
+        hopeful = [
+            split
+            for split in splits
+            if split.mesh.splits_sequences == has_sequence
+            and step_time(plain, split, rates).total / split.batch_size < to_beat
+        ]
+        if not hopeful:
+            continue
+        footprint = options.footprint(has_sequence, recompute)
+        seconds = {split: step_time(footprint, split, rates).total for split in hopeful}
+        for split in sorted(hopeful, key=lambda split: seconds[split] / split.batch_size):
+            if seconds[split] / split.batch_size >= to_beat:
+                break
+            if (needed := footprint.memory(split).total) <= room:
+                best = Choice(split, recompute, seconds[split], needed)
+                break
+    return best
 
 
-def _splits(footprint: Footprint, settings: Settings, topology: Topology) -> Iterator[Split]:
+def _splits(options: Options, settings: Settings, topology: Topology) -> Iterator[Split]:
     """Yields every split in which the model and the batch divide evenly."""
-    for parallelism in divisors(topology.devices):
+    sizes, degrees = options.footprint(False, None).sizes, divisors(topology.devices)
+    for model, sequence in itertools.product(degrees, options.sequence_parallelisms or degrees):
         try:
-            mesh = Mesh(
-                axes_for(topology, parallelism, settings.ensemble_parallelism),
-                settings.layout_rules,
-            )
-            mesh.check_splits(footprint.sizes)
+            axes = axes_for(topology, model, settings.ensemble_parallelism, sequence)
+            mesh = Mesh.of(axes, settings.layout_rules)
+            mesh.check_splits(sizes)
             rows = compute_batch_size(
                 settings.batch_size or mesh.replicas, settings.sequence_length, mesh
             )
         except UsageError:
             continue
+        if sequence > 1 and not mesh.splits_sequences:
+            continue
         for microbatches in divisors(rows // mesh.replicas):
             if settings.microbatches in (None, microbatches):
-                yield Split(mesh, rows, microbatches, settings.fully_sharded)
+                yield from (Split(mesh, rows, microbatches, each) for each in options.shardings)
 
 
-def _nothing_fits(
-    footprint: Footprint, settings: Settings, topology: Topology, splits: list[Split]
-) -> UsageError:
-    generation = topology.generation
+def _nothing_fits(options: Options, settings: Settings, topology: Topology) -> UsageError:
+    generation, splits = topology.generation, list(_splits(options, settings, topology))
     assert generation is not None
     if not splits:
         return UsageError(
             f"No mesh of the {topology.devices} devices of {topology.name} divides both the model "
             f"and batch_size={settings.batch_size}. Use a multiple of {topology.devices} rows."
         )
-    least = min(footprint.memory(split).total for split in splits)
-    advice = "No larger slice of it would do: shorten the sequences, or set fully_sharded=True."
+    leanest = options.recomputations[-1]
+    least = min(options.footprint(s.mesh.splits_sequences, leanest).memory(s).total for s in splits)
+    advice = "No larger slice of it would do: shorten the sequences, or use pipeline_stages."
     chips = 2 * topology.chips
     while chips <= generation.max_chips:
-        larger = slice_of(generation, chips)
-        if any(fits(footprint, split, larger) for split in _splits(footprint, settings, larger)):
+        if _best(options, settings, larger := slice_of(generation, chips)):
             advice = f"The smallest slice that would do is {larger.name}."
             break
         chips *= 2

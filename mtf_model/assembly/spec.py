@@ -23,6 +23,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, packed_signature
 from mtf_model.graph.stages.pipelined import training_outline
 from mtf_model.graph.train import TrainStep
+from mtf_model.layers.hardware import Hardware
 from mtf_model.plan import limits
 from mtf_model.plan.batch import Lengths
 from mtf_model.plan.plan import Machine, Plan, make_plan
@@ -76,6 +77,12 @@ class ModelSpec:
     def with_lengths(self, lengths: Lengths) -> "ModelSpec":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, lengths=lengths))
 
+    def with_hardware(self, **changes: Any) -> "ModelSpec":
+        hardware = dataclasses.replace(self.network.hardware, **changes)
+        return dataclasses.replace(
+            self, network=dataclasses.replace(self.network, hardware=hardware)
+        )
+
     def shaper(self) -> Shaper:
         return Shaper(self.network.model_type, self.plan.lengths)
 
@@ -119,8 +126,19 @@ class ModelSpec:
     def train_outline(
         self, signature: Signature, first_step: int, last_step: int | None
     ) -> Outline:
+        self.check_lengths(signature)
         step = self.train_step(first_step, last_step)
-        return training_outline(step, signature, self.plan.stages, self.settings.partition)
+        return training_outline(step, signature, self.plan, self.settings.partition)
+
+    def check_lengths(self, signature: Signature) -> None:
+        """Refuses to train on rows that the mesh's sequence axis does not divide."""
+        mesh, lengths = self.plan.mesh, sorted({spec.shape[-1] for spec in signature.values()})
+        if mesh.splits_sequences and any(length % mesh.ways("length") for length in lengths):
+            raise UsageError(
+                f"sequence_length={self.plan.lengths.as_dict()} gives rows of "
+                f"{' and '.join(map(str, lengths))} tokens, and the mesh {mesh} cuts each into "
+                f"{mesh.ways('length')} equal parts. Use multiples of {mesh.ways('length')}."
+            )
 
     def _check_offloading(self) -> None:
         for option in filter(None, (options.offloading for options in self.network.options)):
@@ -185,6 +203,9 @@ def make_spec(
         vocabularies.targets.vocab_size,
         plan.mesh,
         plan.precision,
+        Hardware(plan.platform, plan.mesh.splits_sequences)
+        if plan.runtime == "xla"
+        else Hardware(),
     )
     with configuration.bindings.blamed_for("Layers"):
         _ = network.options

@@ -1,18 +1,21 @@
 """Makes a `ModelSpec` for each call, from the model's arguments and the call's weights and task."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from mtf_model.assembly import mesh_search
 from mtf_model.assembly.chosen_layers import with_chosen_layers
-from mtf_model.assembly.footprint import footprint_of
+from mtf_model.assembly.footprint import Footprint, footprint_of
 from mtf_model.assembly.spec import ModelSpec, make_spec
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.given import Given
 from mtf_model.config.ranking import Configuration, configure
 from mtf_model.errors import UsageError
+from mtf_model.graph.score import may_add_recomputation
 from mtf_model.plan import limits
+from mtf_model.plan.mesh import SEQUENCE
 from mtf_model.plan.plan import Accelerators, Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
 from mtf_model.plan.topology import parse_topology
@@ -95,14 +98,15 @@ class SpecBuilder:
             changes["sequence_length"] = lengths
         if on_one_cpu:
             changes.update(tpu=None, mesh_shape="", mesh_devices=(), fully_sharded=False)
-            changes.update(pipeline_stages=1, partition=None, scan_layers=False)
+            changes.update(pipeline_stages=1, partition=None, virtual_stages=1, scan_layers=False)
+            changes["sequence_parallelism"] = 1
             changes.update(coordinator=None, hosts=None, host_index=None)
             changes["precision"] = self.settings().precision or "float32"
         return self.build(trained, vocabulary, **changes)
 
     def for_one_program(self, trained: TrainedModel, vocabulary: Any) -> ModelSpec:
         """Returns a spec for the xla runtime with no pipeline, on the topology if one is named."""
-        changes = {"runtime": "xla", "pipeline_stages": 1, "partition": None}
+        changes = {"runtime": "xla", "pipeline_stages": 1, "partition": None, "virtual_stages": 1}
         return self._for_any_hardware(trained, vocabulary, changes)
 
     def for_planning(
@@ -167,14 +171,37 @@ class SpecBuilder:
                 f"model_parallelism='auto' does not search with pipeline_stages="
                 f"{settings.pipeline_stages}. Give a number: `mtf-model plan` shows what it needs."
             )
-        alone = with_changes(mesh_shape="", batch_size=1, microbatches=1)
-        choice = mesh_search.choose(
-            footprint_of(alone), settings, parse_topology(settings.tpu_topology)
+        alone = with_changes(mesh_shape="", sequence_parallelism=1, batch_size=1, microbatches=1)
+        choice, reason = mesh_search.choose(
+            _options(alone, configuration), settings, parse_topology(settings.tpu_topology)
         )
+        split, axes = choice.split, dict(choice.split.mesh.axes)
         chosen = with_changes(
-            model_parallelism=choice.model_parallelism, microbatches=choice.microbatches
+            model_parallelism=axes.get("model", 1),
+            sequence_parallelism=axes.get(SEQUENCE, 1),
+            microbatches=split.microbatches,
+            fully_sharded=split.fully_sharded,
         )
-        return dataclasses.replace(chosen, reason=choice.reason)
+        return dataclasses.replace(chosen.with_hardware(recompute=choice.recompute), reason=reason)
+
+
+def _options(alone: ModelSpec, configuration: Configuration) -> mesh_search.Options:
+    """Leaves to the search what the user has not settled, and the runtime and the model can do."""
+    settings, is_xla = configuration.settings, alone.plan.runtime == "xla"
+
+    @functools.cache
+    def footprint(splits_sequences: bool, recompute: str | None) -> Footprint:
+        spec = alone.with_hardware(splits_sequences=splits_sequences, recompute=recompute)
+        return footprint_of(spec)
+
+    sequence = settings.sequence_parallelism or (None if is_xla else 1)
+    is_free = is_xla and not settings.fully_sharded and "fully_sharded" not in configuration.given
+    return mesh_search.Options(
+        footprint,
+        [sequence] if sequence else None,
+        (False, True) if is_free else (settings.fully_sharded,),
+        (None, "minimal", "full") if may_add_recomputation(alone.network) else (None,),
+    )
 
 
 def _is_automatic(settings: Settings) -> bool:

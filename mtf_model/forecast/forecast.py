@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import re
 from typing import Any
 
@@ -10,9 +11,12 @@ import psutil
 
 from mtf_model.assembly.footprint import ANY_LAST_STEP, Split, footprint_of
 from mtf_model.assembly.spec import ModelSpec
+from mtf_model.errors import UsageError, positive_number
 from mtf_model.forecast import compiler
 from mtf_model.forecast.stages import compile_stages, stage_figures, stage_lines
+from mtf_model.forecast.timing import time_figures, time_rows
 from mtf_model.graph.outline import Outline, check_axes_differ
+from mtf_model.plan import limits
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.placement import devices_for, stage_placements
 from mtf_model.system.figures import aligned, gibibytes
@@ -51,10 +55,10 @@ class Forecast(dict[str, Any]):
             )
             for kind, figures in self["collectives"].items():
                 rows[f"  {kind}"] = f"{figures['count']}, of {gibibytes(figures['bytes'])} in all"
-        if self["reason"]:
-            rows["Why"] = self["reason"]
+        why = {"Why": self["reason"]} if self["reason"] else {}
+        lines = aligned([*rows.items(), *time_rows(self).items(), *why.items()])
         stages = [*stage_lines(self), ""] if "stages" in self else []
-        return "\n".join([*aligned(list(rows.items())), "", *stages, *aligned(self._weight_rows())])
+        return "\n".join([*lines, "", *stages, *aligned(self._weight_rows())])
 
     __repr__ = __str__
 
@@ -74,8 +78,11 @@ class Forecast(dict[str, Any]):
         return [("Weight", "Count", "Shape", "Split"), *rows]
 
 
-def forecast(spec: ModelSpec, compile: bool) -> Forecast:
+def forecast(spec: ModelSpec, compile: bool, tokens: float | None = None) -> Forecast:
     plan, settings = spec.plan, spec.settings
+    count = None if tokens is None else _checked_tokens(tokens, spec)
+    signature = spec.packed_signature(plan.batch_size)
+    spec.check_lengths(signature)
     footprint = footprint_of(spec)
     check_axes_differ(plan.mesh, footprint.shapes)
     plan.mesh.check_splits(footprint.sizes)
@@ -100,6 +107,8 @@ def forecast(spec: ModelSpec, compile: bool) -> Forecast:
         batch_size=plan.batch_size,
         microbatches=microbatches,
         microbatch_size=split.rows,
+        fully_sharded=settings.fully_sharded,
+        tokens_per_step=sum(math.prod(s.shape) for n, s in signature.items() if "_" not in n),
         parameters=sum(variable.size for variable in weights.values()),
         trained_parameters=sum(v.size for v in weights.values() if v.trainable),
         flops_per_step=footprint.flops_per_row * plan.batch_size,
@@ -112,9 +121,8 @@ def forecast(spec: ModelSpec, compile: bool) -> Forecast:
             n: {"shape": dict(v.dimensions), "split": split_of(v)} for n, v in weights.items()
         },
     )
-    if not compile and plan.stages == 1:
-        return figures
-    built = spec.train_outline(spec.packed_signature(plan.batch_size), 0, ANY_LAST_STEP)
+    if compile or plan.stages > 1:
+        built = spec.train_outline(signature, 0, ANY_LAST_STEP)
     if plan.stages > 1:
         figures.update(stage_figures(built, settings.fully_sharded))
         largest = max(figures["stages"], key=lambda stage: stage["estimated_bytes_per_device"])
@@ -123,9 +131,22 @@ def forecast(spec: ModelSpec, compile: bool) -> Forecast:
         )
         between = max(stage["bytes_to_other_stages"] for stage in figures["stages"])
         figures["estimated_bytes_sent"] = figures["estimated_bytes_sent"] // plan.stages + between
+    if plan.rates:
+        figures.update(time_figures(figures, footprint, split, plan, count))
     if compile:
         _add_compiled(figures, spec, built)
     return figures
+
+
+def _checked_tokens(tokens: float, spec: ModelSpec) -> int:
+    limits.RUN_TOKENS.check("tokens", positive_number("tokens", tokens))
+    if spec.plan.rates is None:
+        raise UsageError(
+            f"tokens={tokens:g} asks for a run's time, which needs the devices' published rates, "
+            f"and those of this {spec.plan.platform.upper()} are not known. Name a slice as "
+            "tpu_topology, such as 'v5e-8'."
+        )
+    return math.ceil(tokens)
 
 
 def _add_compiled(figures: Forecast, spec: ModelSpec, built: Outline) -> None:
@@ -133,7 +154,7 @@ def _add_compiled(figures: Forecast, spec: ModelSpec, built: Outline) -> None:
     devices = (
         compiler.simulated_devices(plan.topology) if plan.topology else devices_for(plan, settings)
     )
-    placements = stage_placements(plan, devices, settings.fully_sharded)
+    placements = stage_placements(plan, devices, settings.fully_sharded, is_simulated=True)
     cache.keep_compiled_programs()
     try:
         if plan.stages > 1:

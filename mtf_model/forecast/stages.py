@@ -1,5 +1,6 @@
 """Estimates each pipeline stage's memory and communication, and draws the 1F1B schedule."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -12,10 +13,9 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Dimensions, dimensions_of
 from mtf_model.graph.stages.pieces import Piece, pieces_of
 from mtf_model.graph.stages.pipelined import PipelinedStep
-from mtf_model.plan import pipeline_schedule
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.partition import parameters_of
-from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD
+from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD, Schedule
 from mtf_model.runtime.xla.compiling import compile_pieces
 from mtf_model.runtime.xla.placement import Placement
 from mtf_model.system.figures import aligned, gibibytes
@@ -55,26 +55,25 @@ def stage_figures(outline: Outline, fully_sharded: bool) -> dict[str, Any]:
     assert staging is not None
     pieces, stages = pieces_of(outline.built, step.stages), []
     slices = _Slices(step.network.mesh, fully_sharded)
-    ends = (0, *step.boundaries, len(staging.layers))
-    for stage, (start, end) in enumerate(itertools.pairwise(ends)):
-        layers = staging.layers[start:end]
-        live = pipeline_schedule.live_microbatches(stage, step.stages, step.microbatches)
-        memory = _memory(outline, [p for p in pieces if p.stage == stage], live, slices)
+    order = step.order
+    for stage in range(order.stages):
+        layers = {
+            number: layer
+            for number, layer in enumerate(staging.layers)
+            if bisect.bisect(step.boundaries, number) % order.stages == stage
+        }
+        memory = _memory(outline, pieces, order, stage, slices)
         stages.append(
             {
-                "layers": [{"name": layer.name, "type": layer.kind} for layer in layers],
-                "parameters": parameters_of(layers),
-                "live_microbatches": live,
+                "layers": [{"name": x.name, "type": x.kind, "index": n} for n, x in layers.items()],
+                "parameters": parameters_of([*layers.values()]),
+                "live_microbatches": order.most_held(stage),
                 "estimated_bytes_per_device": sum(memory.values()),
                 "estimated_memory": memory,
-                "bytes_to_other_stages": _bytes_sent(pieces, stage, step.microbatches, slices),
+                "bytes_to_other_stages": _bytes_sent(pieces, order, stage, slices),
             }
         )
-    return {
-        "stages": stages,
-        "idle_share": pipeline_schedule.idle_share(step.stages, step.microbatches),
-        "schedule": pipeline_schedule.timetable(step.stages, step.microbatches),
-    }
+    return {"stages": stages, "idle_share": order.idle_share, "schedule": order.timetable()}
 
 
 def compile_stages(
@@ -85,11 +84,11 @@ def compile_stages(
     A stage holds its variables, sums and saved activations between programs, and each program
     needs its temporaries besides.
     """
-    programs = [
-        (piece, compiler.read_figures(p)) for piece, p in compile_pieces(outline, placements)
-    ]
+    assert isinstance(outline.program, PipelinedStep)
+    compiled = compile_pieces(outline, pieces_of(outline.built, outline.program.stages), placements)
+    programs = [(piece, compiler.read_figures(program)) for piece, program in compiled]
     for number, stage in enumerate(stages):
-        own = [figures for piece, figures in programs if piece.stage == number]
+        own = [figures for piece, figures in programs if piece.stage % len(stages) == number]
         working = max((figures.temporary_bytes for figures in own), default=0)
         stage["bytes_per_device"] = stage["estimated_bytes_per_device"] + working
     return compiler.combined([f for _, f in programs], max(s["bytes_per_device"] for s in stages))
@@ -98,14 +97,11 @@ def compile_stages(
 def stage_lines(figures: Mapping[str, Any]) -> list[str]:
     """Returns the table of stages, and the drawing of their schedule."""
     rows = [("Stage", "Layers", "Parameters", "Memory a device")]
-    first = 0
     for number, stage in enumerate(figures["stages"]):
-        names = [layer["name"] for layer in stage["layers"]]
-        ends = " to ".join(dict.fromkeys([names[0], names[-1]]))
-        numbers = "-".join(map(str, dict.fromkeys([first, first + len(names) - 1])))
+        spans = itertools.groupby(enumerate(stage["layers"]), lambda x: x[1]["index"] - x[0])
+        layers = "; ".join(_span_in_words([layer for _, layer in span]) for _, span in spans)
         size = gibibytes(stage.get("bytes_per_device", stage["estimated_bytes_per_device"]))
-        rows.append((str(number), f"{numbers}: {ends}", f"{stage['parameters']:,}", size))
-        first += len(names)
+        rows.append((str(number), layers, f"{stage['parameters']:,}", size))
     drawing = []
     for number, slots in enumerate(figures["schedule"]):
         half, marks = _MOST_SLOTS_DRAWN // 2, [slot or "." for slot in slots]
@@ -115,28 +111,41 @@ def stage_lines(figures: Mapping[str, Any]) -> list[str]:
     return [*aligned(rows), "", title, *aligned(drawing, " ")]
 
 
-def _memory(outline: Outline, pieces: list[Piece], live: int, slices: _Slices) -> dict[str, int]:
+def _span_in_words(layers: Sequence[Mapping[str, Any]]) -> str:
+    ends = layers[:: len(layers) - 1 or 1]
+    return f"{'-'.join(str(x['index']) for x in ends)}: {' to '.join(x['name'] for x in ends)}"
+
+
+def _memory(
+    outline: Outline, pieces: list[Piece], order: Schedule, stage: int, slices: _Slices
+) -> dict[str, int]:
+    pieces = [piece for piece in pieces if piece.stage % order.stages == stage]
     stored = {True: 0, False: 0}
     for name in {name for piece in pieces for name in piece.variables}:
         variable = outline.variables[name]
         stored[variable.is_weight] += slices.items(variable.dimensions) * variable.dtype.itemsize
     passes = [piece for piece in pieces if piece.phase in (FORWARD, BACKWARD)]
-    taken = (t for piece in passes for t in piece.takes.values() if not is_offloaded(t))
+    taken = {
+        span: slices.bytes_of(
+            t for p in passes if p.stage == span for t in p.takes.values() if not is_offloaded(t)
+        )
+        for span in range(stage, order.spans, order.stages)
+    }
     return {
         "weights": stored[True],
         "optimizer": stored[False],
         "gradients": slices.bytes_of(tensor for piece in passes for tensor in piece.adds.values()),
-        "activations": live * slices.bytes_of(taken),
+        "activations": order.most_held(stage, taken),
     }
 
 
-def _bytes_sent(pieces: list[Piece], stage: int, microbatches: int, slices: _Slices) -> int:
+def _bytes_sent(pieces: list[Piece], order: Schedule, stage: int, slices: _Slices) -> int:
     """Counts a step's activations, gradients and tied weights that go to other stages."""
     sent = 0
-    for other in {piece.stage for piece in pieces} - {stage}:
-        wanted = {name for piece in pieces if piece.stage == other for name in piece.takes}
-        for piece in (piece for piece in pieces if piece.stage == stage):
-            times = microbatches if piece.phase in (FORWARD, BACKWARD) else 1
+    for other in {*range(order.stages)} - {stage}:
+        wanted = {name for p in pieces if p.stage % order.stages == other for name in p.takes}
+        for piece in (piece for piece in pieces if piece.stage % order.stages == stage):
+            times = order.microbatches if piece.phase in (FORWARD, BACKWARD) else 1
             sent += times * slices.bytes_of(t for name, t in piece.gives.items() if name in wanted)
             # A tied weight comes back the size of the gradient that went.
             sent += 2 * slices.bytes_of(t for name, t in piece.adds.items() if name in wanted)

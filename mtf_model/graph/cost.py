@@ -6,20 +6,36 @@ from typing import Any
 from mtf_model.compat import mesh_graph
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.train import TrainStep
+from mtf_model.layers.flash import FlashGradient
+from mtf_model.plan.plan import Plan
 
 
-def training_flops(outline: Outline) -> int:
-    """Counts the multiplications and additions in matrix products. Lookups cost nothing."""
+def training_flops(outline: Outline, recomputed: bool = True) -> int:
+    """Counts the multiplications and additions in matrix products. Lookups cost nothing.
+
+    Without those that the backward pass has `recomputed`, they are the model FLOPs that MFU counts.
+    """
     assert isinstance(outline.program, TrainStep)
-    microbatches = outline.program.microbatches
+    microbatches, total, has_turned = outline.program.microbatches, 0, False
 
     def repeats(loop: Any) -> int:
         return loop.repeats if isinstance(loop, mesh_graph.FixedLoop) else microbatches
 
-    return (microbatches if outline.built.staging else 1) * sum(
-        _flops(operation) * math.prod(map(repeats, loops))
-        for operation, loops in outline.operations
-    )
+    for operation, loops in outline.operations:
+        has_turned = has_turned or is_gradient(operation)
+        flops = _flops(operation) * math.prod(map(repeats, loops))
+        if recomputed or not has_turned:
+            total += flops
+        elif isinstance(operation, FlashGradient):
+            total += flops * 4 // 5  # One of its five products makes the logits again.
+        elif is_gradient(operation):
+            total += flops
+    return (microbatches if outline.built.staging else 1) * total
+
+
+def is_gradient(operation: Any) -> bool:
+    """Whether `mtf.gradients` made an operation. A copy that recomputes keeps its forward name."""
+    return "/gradients/" in operation.name
 
 
 def _flops(operation: Any) -> int:
@@ -29,3 +45,10 @@ def _flops(operation: Any) -> int:
         return 0
     dimensions = {dimension for tensor in operation.inputs for dimension in tensor.shape.dims}
     return 2 * math.prod(dimension.size for dimension in dimensions)
+
+
+def seconds_at_the_peak(outline: Outline, plan: Plan) -> float | None:
+    """Returns the time of a step with an MFU of 100%, if the devices' peak rate is known."""
+    if plan.rates is None:
+        return None
+    return training_flops(outline, recomputed=False) / (plan.rates.flops * plan.whole_mesh.size)

@@ -14,7 +14,9 @@ from mtf_model.compat import transformer_hooks
 from mtf_model.config.bindings import Bindings
 from mtf_model.graph.objectives import cross_entropy
 from mtf_model.layers import boundaries, stacks
+from mtf_model.layers.chunked_logits import ChunkedLogits
 from mtf_model.layers.cuts import Cuts
+from mtf_model.layers.hardware import Hardware
 from mtf_model.layers.options import Layers, bound_options
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import Precision
@@ -32,6 +34,7 @@ class Network:
     output_vocab_size: int
     mesh: Mesh
     precision: Precision
+    hardware: Hardware = dataclasses.field(default_factory=Hardware)
 
     @property
     def continues_prompts(self) -> bool:
@@ -86,7 +89,7 @@ class Network:
             self.mesh_shape,
         )
         is_float16 = self.precision.activations == "float16"
-        stacks.adapt(model, cuts, is_float16)
+        stacks.adapt(model, cuts, is_float16, self.hardware)
         cross_entropy.install(decoder_of(model), self.options[-1], is_float16, whole_targets)
         return model
 
@@ -148,6 +151,8 @@ class Network:
         counts = mtf.to_float(mtf.greater(targets, 0))
         if self.model_type == "delimited_lm":
             counts *= mtf.to_float(mtf.logical_not(transformer.delimited_lm_inputs_mask(targets)))
+        if isinstance(chunked := logits.operation, ChunkedLogits):
+            return (chunked.log_sum - chunked.of_target) * counts, counts
         # The same operations as in the objective, so that a compiler does them once.
         nats = mtf.layers.softmax_cross_entropy_with_logits(
             mtf.to_float(logits), mtf.maximum(targets, 0), logits.shape.dims[-1]

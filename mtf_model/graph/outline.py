@@ -174,4 +174,6 @@ def _check_layout(mesh: Mesh, shapes: Sequence[Sequence[Any]]) -> None:
     sizes = collections.defaultdict(set)
     for name, size in (dimension for shape in shapes for dimension in shape):
         sizes[name].add(size)
+    if mesh.splits_sequences:
+        sizes.pop("length", None)  # Inference has all lengths, and training has checked its own.
     mesh.check_splits(dict(sorted(sizes.items())))

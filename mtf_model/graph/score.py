@@ -9,6 +9,7 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import transformer, transformer_layers
 
+from mtf_model.compat import transformer_parts
 from mtf_model.config import selectors
 from mtf_model.config.bindings import MACRO
 from mtf_model.graph.network import Features, Network
@@ -86,6 +87,13 @@ def _is_mesh_tensorflows(value: Any) -> bool:
     if isinstance(value, gin.config.ConfigurableReference):
         return bool(value.configurable.selector.startswith(("mesh_tensorflow.", MACRO)))
     return not callable(value)
+
+
+def may_add_recomputation(network: Network) -> bool:
+    """Returns whether a model has no policy of recomputation yet, and its stacks can take one."""
+    is_unset = all(o.recompute == "none" and o.recompute_group for o in network.options)
+    stacks = (stack.layer_stack for stack in _stacks(network))
+    return is_unset and all(map(transformer_parts.runs_layers_in_turn, stacks))
 
 
 def learned_positions(network: Network) -> int | None:

@@ -17,11 +17,13 @@ from mtf_model.compat.attention_cap import editing_attention_logits
 from mtf_model.errors import UsageError
 from mtf_model.layers.activations import soft_cap
 from mtf_model.layers.flash import flash_attention
+from mtf_model.layers.hardware import Hardware
 from mtf_model.layers.norms import rms_norm
 from mtf_model.layers.options import Layers
 from mtf_model.layers.positions import rotary
 from mtf_model.layers.sparse import Sparsity, sparse_attention
 from mtf_model.layers.visibility import Visibility
+from mtf_model.system.notices import say_once
 
 _PLAIN_CALLS = (transformer_layers.SelfAttention.call, transformer_layers.EncDecAttention.call)
 # These settings of a layer need the whole [length, memory_length] matrix of attention logits.
@@ -29,7 +31,7 @@ _DENSE_ONLY = ("attention_kwargs", "attention_func", "z_loss_coeff", "use_hyperp
 _QK_NORM_EPSILON = 1e-6
 
 
-def adapt_attention(layer: Any, options: Layers, block: int) -> None:
+def adapt_attention(layer: Any, options: Layers, block: int, hardware: Hardware) -> None:
     """Applies the options to one attention layer, in place. `block` is its block's index."""
     is_self = not isinstance(layer, transformer_layers.EncDecAttention)
     if options.positions:
@@ -41,6 +43,11 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
     )
     is_rotary = is_self and options.positions == "rotary"
     window = options.window_of(block) if is_self else None
+    if options.attention == "auto" and (options.attention_cap or _own_part(layer, is_self)):
+        say_once(f"Attention is dense in a {type(layer).__name__} that needs all of its logits.")
+        options = dataclasses.replace(
+            options, attention="dense", attention_block=Layers.attention_block
+        )
     of_the_core = _first_of(
         sparse_attention=is_sparse,
         attention=options.attention != "dense",
@@ -53,9 +60,9 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
         qk_norm=options.qk_norm,
         query_divisor=options.query_divisor,
     )
-    if of_the_core:
-        _check_core(layer, of_the_core, options, is_self)
-    elif not of_the_projections:
+    if of_the_core and (part := _own_part(layer, is_self)):
+        raise _cannot(layer, of_the_core, options, part)
+    if not of_the_core and not of_the_projections:
         return
     has_own_projections = (
         type(layer).make_params is not transformer_layers.SelfAttention.make_params
@@ -64,9 +71,8 @@ def adapt_attention(layer: Any, options: Layers, block: int) -> None:
         raise _cannot(layer, of_the_projections, options, "projections")
 
     sparsity = Sparsity(options.sparse_window, options.sparse_first_tokens) if is_sparse else None
-    transformer_parts.mix_in(
-        layer, _Adapted, options=options, sparsity=sparsity, window=window, is_self=is_self
-    )
+    attributes = {"sparsity": sparsity, "window": window, "is_self": is_self}
+    transformer_parts.mix_in(layer, _Adapted, options=options, hardware=hardware, **attributes)
 
 
 def _first_of(**applies: Any) -> str | None:
@@ -74,15 +80,13 @@ def _first_of(**applies: Any) -> str | None:
     return next(filter(applies.get, applies), None)
 
 
-def _check_core(layer: Any, option: str, options: Layers, is_self: bool) -> None:
-    """Refuses an option of the attention function for a layer that it would not reproduce."""
+def _own_part(layer: Any, is_self: bool) -> str | None:
+    """Returns what a layer has that our attention functions would not reproduce, if anything."""
     if type(layer).call not in _PLAIN_CALLS:
-        raise _cannot(layer, option, options, "call")
-    for name in filter(functools.partial(getattr, layer), _DENSE_ONLY):
-        raise _cannot(layer, option, options, name)
+        return "call"
     supported = (None, "bias", "bias_shared") if is_self else (None,)
-    if layer.relative_attention_type not in supported:
-        raise _cannot(layer, option, options, "relative_attention_type")
+    own_bias = None if layer.relative_attention_type in supported else "relative_attention_type"
+    return next(filter(functools.partial(getattr, layer), _DENSE_ONLY), own_bias)
 
 
 def _cannot(layer: Any, option: str, options: Layers, part: str) -> UsageError:
@@ -96,6 +100,7 @@ class _Adapted:
     """A mixin that overrides an attention layer's projections and its attention function."""
 
     options: Layers
+    hardware: Hardware
     sparsity: Sparsity | None
     window: int | None
     is_self: bool
@@ -125,8 +130,14 @@ def _attend(
 ) -> Any:
     """Computes dense, sparse or flash attention. From `q` on, the arguments are `dense`'s."""
     options, sparsity = layer.options, layer.sparsity
+    dims = (context.length_dim, memory_length_dim, key_dim)
     # A decoding step has one query, so its logits are small and dense attention is used.
-    if context.mode == "incremental" or (options.attention == "dense" and not sparsity):
+    is_dense = context.mode == "incremental" or (options.attention == "dense" and not sparsity)
+    if not is_dense:
+        visibility = _visibility(layer, context)
+        if options.attention == "auto" and not sparsity:
+            is_dense = not layer.hardware.prefers_flash(visibility.shape_for(q, *dims))
+    if is_dense:
         if sparsity:
             allowed = sparsity.allows(
                 context.position, mtf.range(q.mesh, memory_length_dim, tf.int32)
@@ -149,12 +160,8 @@ def _attend(
     if context.train and others["dropout_rate"]:
         v = mtf.broadcast(v, [*rows, memory_length_dim, value_dim])
         v = mtf.dropout(v, True, rate=others["dropout_rate"], noise_shape=v.shape - value_dim)
-    visibility = _visibility(layer, context)
-    if layer.window:
-        visibility = _within(layer.window, visibility)
     if sparsity:
         return sparse_attention(q, k, v, key_dim, context, visibility, sparsity)
-    dims = (context.length_dim, memory_length_dim, key_dim)
     whole_keys = options.attention == "chunked"
     return flash_attention(q, k, v, *dims, visibility, options.attention_block, whole_keys)
 
@@ -193,12 +200,17 @@ def _visibility(layer: Any, context: Any) -> Visibility:
 
     ids = [x for x in (context.subsequence_id, context.sequence_id) if isinstance(x, mtf.Tensor)]
     is_ordered = context.read_priority is not None
-    return Visibility(
+    is_causal = context.model.fully_autoregressive
+    visibility = Visibility(
         (ids[0], of_keys(ids[0])) if ids else None,
         (context.read_priority, of_keys(context.write_priority)) if is_ordered else None,
-        context.model.fully_autoregressive,
+        is_causal,
         transformer_parts.relative_bias(layer, context),
+        is_only_causal=is_causal
+        and context.read_priority is context.write_priority
+        and isinstance(context.read_priority.operation, mtf.RangeOperation),
     )
+    return _within(layer.window, visibility) if layer.window else visibility
 
 
 class _Projections:

@@ -14,35 +14,41 @@ import tensorflow.compat.v1 as tf
 from mtf_model.compat import mesh_graph
 
 
-def map_chunks(function: Callable[[Any], Any], x: Any, dim: Any, size: int) -> Any:
-    """Returns `function(x)`, computed on `size` positions of the dimension `dim` at a time.
+def map_chunks(function: Callable[..., Any], x: Any, dim: Any, size: int, *ids: Any) -> Any:
+    """Returns `function(x, *ids)`, computed on `size` positions of the dimension `dim` at a time.
 
     `function` must treat each position independently and in the same way, as a feed-forward layer
     does. Whatever it builds without reading its argument, such as variables or a dropout mask that
-    is shared along `dim`, is built once, outside the loop.
+    is shared along `dim`, is built once, outside the loop. `ids` are integer tensors with `dim`.
     """
     graph, part = x.graph, mtf.Dimension(dim.name, min(size, dim.size))
     chunks = mtf.Dimension("chunks", -(-dim.size // part.size))
     whole = mtf.Dimension(dim.name, chunks.size * part.size)
-    # [..., dim, ...] is padded to a whole number of chunks, and becomes [chunks, ..., part, ...].
-    split = mtf.replace_dimensions(
-        mtf.pad(x, [0, whole.size - dim.size], dim.name), whole, [chunks, part]
-    )
-    split = mtf.transpose(split, [chunks, *(split.shape - chunks)])
+
+    def in_chunks(tensor: Any) -> Any:
+        """Pads [..., dim, ...] to a whole number of chunks, as [chunks, ..., part, ...].
+
+        A chunk's positions are evenly spaced, so that a sequence axis splits each chunk alike.
+        """
+        padded = mtf.pad(tensor, [0, whole.size - dim.size], dim.name)
+        split = mtf.replace_dimensions(padded, whole, [part, chunks])
+        return mtf.transpose(split, [chunks, *(split.shape - chunks)])
+
+    splits = [in_chunks(tensor) for tensor in (x, *ids)]
 
     # The function is built once, on a placeholder. Its operations that depend on the chunk form
     # the loop's body, and the other tensors that they read become inputs of the loop.
-    chunk = _placeholder(split, without=chunks)
-    result, operations = mesh_graph.apart(graph, lambda: function(chunk))
-    body = mesh_graph.downstream(operations, [chunk])
+    chunk = [_placeholder(split, without=chunks) for split in splits]
+    result, operations = mesh_graph.apart(graph, lambda: function(*chunk))
+    body = mesh_graph.downstream(operations, chunk)
     graph.operations.extend(operation for operation in operations if operation not in body)
-    shared = [tensor for tensor in mesh_graph.read_from_outside(body) if tensor is not chunk]
+    shared = [tensor for tensor in mesh_graph.read_from_outside(body) if tensor not in chunk]
     stand_ins = [_placeholder(tensor) for tensor in shared]
     mesh_graph.rewire(body, dict(zip(shared, stand_ins, strict=True)))
 
-    (output,) = _Loop([split, *shared], [chunk, *stand_ins], body, [result], chunks).outputs
-    output = mtf.transpose(output, mtf.replace_dimensions(result.shape, part, [chunks, part]))
-    return mtf.slice(mtf.replace_dimensions(output, [chunks, part], whole), 0, dim.size, dim.name)
+    (output,) = _Loop([*splits, *shared], [*chunk, *stand_ins], body, [result], chunks).outputs
+    output = mtf.transpose(output, mtf.replace_dimensions(result.shape, part, [part, chunks]))
+    return mtf.slice(mtf.replace_dimensions(output, [part, chunks], whole), 0, dim.size, dim.name)
 
 
 def _placeholder(like: Any, without: Any = None) -> Any:

@@ -1,5 +1,7 @@
 """The input and output of a stack: token embeddings, token-type embeddings and the logits."""
 
+import copy
+import functools
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -7,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import transformer_parts
 from mtf_model.layers.activations import soft_cap
+from mtf_model.layers.chunked_logits import ChunkedLogits
 from mtf_model.layers.compiler_hints import Resplit
 from mtf_model.layers.examples import example_starts, take
 from mtf_model.layers.kernels import Kernel
@@ -16,8 +19,9 @@ from mtf_model.layers.options import Layers
 class Embedding:
     """Wraps a `VocabEmbedding` to apply `Layers`. It computes the logits, tied or untied."""
 
-    def __init__(self, words: Any, options: Layers, is_tied: bool) -> None:
+    def __init__(self, words: Any, options: Layers, is_tied: bool, targets: Any = None) -> None:
         self._words, self._options, self._is_tied = words, options, is_tied
+        self._targets = targets
 
     def ids_to_embedding(self, ids: Any, context: Any) -> Any:
         options = self._options
@@ -48,7 +52,22 @@ class Embedding:
         return x + mtf.gather(table, kinds, types, output_shape=x.shape)
 
     def hidden_to_logits(self, hidden: Any, context: Any) -> Any:
+        options, model = self._options, context.model
+        if not options.chunked_logits or self._targets is None:
+            return self._logits(context, hidden)
+        if options.mask_padded_vocabulary:
+            is_real = mtf.to_float(real_tokens(model, model.output_vocab_dim, hidden.mesh))
+        else:
+            is_real = mtf.ones(hidden.mesh, [model.output_vocab_dim])
+        project = functools.partial(self._logits, context)
+        chunked = ChunkedLogits(project, hidden, self._targets, options.logits_chunk, is_real)
+        return chunked.outputs[0]
+
+    def _logits(self, context: Any, hidden: Any) -> Any:
         model, vocab = context.model, context.model.output_vocab_dim
+        if self._options.chunked_logits and self._targets is not None:
+            context = copy.copy(context)
+            context.length_dim = hidden.shape.get_dim_by_name(context.length_dim.name)
         if not self._is_tied:
             logits = mtf.layers.dense(
                 hidden,

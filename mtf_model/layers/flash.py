@@ -1,18 +1,20 @@
 """Flash attention (Dao et al., 2022): attention in blocks with an online softmax, and its gradient.
 
 Only one block of logits exists at a time. The backward pass recomputes each block from the queries,
-the keys and each query's log-sum-exp.
+the keys and each query's log-sum-exp. The xla runtime may lower both to a fused kernel instead.
 """
 
 import dataclasses
 from typing import Any
 
 import mesh_tensorflow as mtf
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat.mesh_graph import FusedProducts
 from mtf_model.layers.kernels import Kernel, State
 from mtf_model.layers.visibility import Visibility
+from mtf_model.plan.attention import AttentionShape
 
 _HIDDEN = -1e9
 
@@ -41,18 +43,22 @@ def flash_attention(
         block: The number of queries, and of keys, in a block.
         whole_keys: Whether each block of queries takes all keys at once: chunked attention.
     """
-    rows = (q.shape - length - channels).dims
-    query_block = min(block, length.size)
-    keys_at_once = memory_length.size if whole_keys else min(block, memory_length.size)
-    tiling = _Tiling(
-        query_block,
-        _blocks_in(keys_at_once, query_block) * query_block,
-        length.size,
-        memory_length.size,
-        visibility.is_causal,
-    )
     zero = mtf.zeros(q.mesh, [], tf.int32)
     marks = [*(visibility.segments or (zero, zero)), *(visibility.priorities or (zero, zero))]
+    # The dimensions that the masks vary along come first, and the heads after them.
+    others = (q.shape - length - channels).dims
+    examples = [dim for dim in others if any(dim in mark.shape.dims for mark in marks)]
+    rows = [*examples, *(dim for dim in others if dim not in examples)]
+    query_block = min(block, length.size)
+    keys_at_once = memory_length.size if whole_keys else min(block, memory_length.size)
+    tiling = Tiling(
+        query_block,
+        _blocks_in(keys_at_once, query_block) * query_block,
+        visibility.shape_for(q, length, memory_length, channels),
+        visibility.is_causal,
+        len(examples),
+        may_fuse=not whole_keys,
+    )
     inputs = [
         mtf.broadcast(q, [*rows, length, channels]),
         *(mtf.broadcast(x, [*rows, memory_length, channels]) for x in (k, v)),
@@ -69,41 +75,71 @@ def flash_attention(
 
 
 class FlashAttention(FusedProducts):
-    """Its outputs are the attention, [..., length, channels], and a log-sum-exp for each query."""
+    """Its outputs are the attention, [..., length, channels], and a log-sum-exp for each query.
 
-    def __init__(self, inputs: list[Any], tiling: "_Tiling") -> None:
+    Its inputs are the queries, the keys and the values; the queries' and the keys' segments; their
+    priorities; and any bias, at each of `Tiling.distances`. All have the same leading dimensions.
+    """
+
+    def __init__(self, inputs: list[Any], tiling: "Tiling") -> None:
         q = inputs[0]
         shapes, dtypes = [q.shape, mtf.Shape(q.shape.dims[:-1])], [q.dtype, tf.float32]
         splittable, flops = q.shape.dims[:-2], 4 * q.size * tiling.keys
         super().__init__(
-            Kernel(_forward, tiling), inputs, shapes, dtypes, splittable, name="flash", flops=flops
+            Kernel(forward, tiling), inputs, shapes, dtypes, splittable, name="flash", flops=flops
         )
         self.tiling = tiling
 
     def gradient(self, grad_ys: list[Any]) -> list[Any]:
-        floats = [x for x in self.inputs if x.dtype.is_floating]
-        backward = FusedProducts(
-            Kernel(_backward, self.tiling),
-            [grad_ys[0], *self.outputs, *self.inputs],
+        gradients = iter(FlashGradient(self, grad_ys[0]).outputs)
+        return [next(gradients) if x.dtype.is_floating else None for x in self.inputs]
+
+
+class FlashGradient(FusedProducts):
+    """From `dy` and a `FlashAttention`'s outputs and inputs, to its float inputs' gradients."""
+
+    def __init__(self, attention: FlashAttention, dy: Any) -> None:
+        floats = [x for x in attention.inputs if x.dtype.is_floating]
+        super().__init__(
+            Kernel(backward, attention.tiling),
+            [dy, *attention.outputs, *attention.inputs],
             [x.shape for x in floats],
             [x.dtype for x in floats],
             floats[0].shape.dims[:-2],
             name="flash_gradient",
-            flops=self.flops * 5 // 2,
+            flops=attention.flops * 5 // 2,
         )
-        gradients = iter(backward.outputs)
-        return [next(gradients) if x.dtype.is_floating else None for x in self.inputs]
+        self.tiling = attention.tiling
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiling:
-    """How queries and keys are cut into blocks. `key_block` is a multiple of `query_block`."""
+class Tiling:
+    """How queries and keys are cut into blocks. `key_block` is a multiple of `query_block`.
+
+    Attributes:
+        example_rank: The number of leading dimensions that the segments and priorities vary along.
+        may_fuse: Whether a fused kernel, with blocks of its own, may take the place of these.
+    """
 
     query_block: int
     key_block: int
-    queries: int
-    keys: int
+    shape: AttentionShape
     is_causal: bool
+    example_rank: int
+    may_fuse: bool
+
+    @property
+    def queries(self) -> int:
+        return self.shape.queries
+
+    @property
+    def keys(self) -> int:
+        return self.shape.keys
+
+    @property
+    def strips(self) -> tuple[int, int]:
+        """The shape of `distances`."""
+        return self.offset(0, self.key_blocks - 1) + 1, self.query_block + self.key_block - 1
 
     @property
     def query_blocks(self) -> int:
@@ -119,11 +155,19 @@ class _Tiling:
         A relative bias is constant along a diagonal, and the same in all blocks at one offset. So
         the shape is [offsets, diagonals].
         """
-        offsets = mtf.Dimension("offsets", self.offset(0, self.key_blocks - 1) + 1)
-        diagonals = mtf.Dimension("diagonals", self.query_block + self.key_block - 1)
+        offsets, diagonals = map(mtf.Dimension, ("offsets", "diagonals"), self.strips)
         offset = (mtf.range(mesh, offsets, tf.int32) - self.query_blocks + 1) * self.query_block
         diagonal = mtf.range(mesh, diagonals, tf.int32) - self.query_block + 1
         return mtf.add(offset, diagonal, output_shape=[offsets, diagonals])
+
+    def places_of_distances(self) -> np.ndarray:
+        """Returns where the flattened `distances` has each one from 1 - queries to keys - 1."""
+        offsets, diagonals = self.strips
+        above_the_least = (
+            np.arange(1 - self.queries, self.keys) + self.query_blocks * self.query_block - 1
+        )
+        offset = np.minimum(above_the_least // self.query_block, offsets - 1)
+        return offset * diagonals + above_the_least - offset * self.query_block
 
     def offset(self, i: Any, j: Any) -> Any:
         """Returns the row of `distances` for the query block `i` and the key block `j`."""
@@ -137,7 +181,7 @@ class _Tiling:
 class _Blocks:
     """One device's queries, keys and values, with blocks as their first axis."""
 
-    def __init__(self, xp: Any, tiling: _Tiling, q: Any, k: Any, v: Any, *rest: Any) -> None:
+    def __init__(self, xp: Any, tiling: Tiling, q: Any, k: Any, v: Any, *rest: Any) -> None:
         self._xp, self._tiling = xp, tiling
         sizes = [tiling.query_block, tiling.key_block] * 2
         # The marks are the queries' and keys' segments, then their priorities. Keys that only pad
@@ -155,13 +199,13 @@ class _Blocks:
         xp, tiling = self._xp, self._tiling
         logits = xp.matmul(xp.row(self.q, i), xp.row(self.k, j), transpose_b=True, exact=True)
         for strip in self.bias_strips:
-            logits += _toeplitz(xp, xp.row(strip, tiling.offset(i, j)), tiling.query_block)
+            logits += toeplitz(xp, xp.row(strip, tiling.offset(i, j)), tiling.query_block)
         segment, read = (xp.row(mark, i) for mark in self._marks[::2])
         key_segment, write = (xp.row(mark, j)[..., 0][..., None, :] for mark in self._marks[1::2])
         return xp.where(xp.equal(segment, key_segment) & (read >= write), logits, _HIDDEN)
 
 
-def _forward(xp: Any, tiling: _Tiling, *inputs: Any) -> State:
+def forward(xp: Any, tiling: Tiling, *inputs: Any) -> State:
     blocks = _Blocks(xp, tiling, *inputs)
     q, v, shape = blocks.q, blocks.v, xp.shape(blocks.q)
 
@@ -187,7 +231,7 @@ def _forward(xp: Any, tiling: _Tiling, *inputs: Any) -> State:
     return _joined(xp, outputs, tiling.queries), _joined(xp, log_sums, tiling.queries)[..., 0]
 
 
-def _backward(xp: Any, tiling: _Tiling, dy: Any, y: Any, log_sum: Any, *inputs: Any) -> State:
+def backward(xp: Any, tiling: Tiling, dy: Any, y: Any, log_sum: Any, *inputs: Any) -> State:
     blocks = _Blocks(xp, tiling, *inputs)
     q, k, v = blocks.q, blocks.k, blocks.v
     expected = xp.sum(xp.astype(dy, "float32") * xp.astype(y, "float32"), -1)
@@ -260,7 +304,7 @@ def _joined(xp: Any, blocks: Any, length: int) -> Any:
     return xp.reshape(in_order, [*rows, count * block, channels])[..., :length, :]
 
 
-def _toeplitz(xp: Any, diagonals: Any, height: int) -> Any:
+def toeplitz(xp: Any, diagonals: Any, height: int) -> Any:
     """Returns the Toeplitz matrix whose [r, c] is `diagonals[c - r + height - 1]`, with no gather.
 
     It repeats the vector as rows of length `width + 1`, flattens them, and reshapes to rows of
@@ -275,7 +319,7 @@ def _toeplitz(xp: Any, diagonals: Any, height: int) -> Any:
 
 
 def _diagonal_sums(xp: Any, matrix: Any) -> Any:
-    """Sums each diagonal of a matrix, which is the transpose of `_toeplitz`."""
+    """Sums each diagonal of a matrix, which is the transpose of `toeplitz`."""
     *rows, height, columns = xp.shape(matrix)
     width = height + columns - 1
     flat = xp.reshape(_padded(xp, matrix, -1, height - 1, 0), [*rows, height * width])

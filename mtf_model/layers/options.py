@@ -14,7 +14,7 @@ RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full
 _CHOICES = {
     "norm": ("layer", "fused_layer", "mixed_fused_layer", "rms", "scale"),
     "positions": ("learned", "none", "relative", "rotary", "sinusoidal"),
-    "attention": ("dense", "chunked", "flash"),
+    "attention": ("dense", "chunked", "flash", "auto"),
     "sparse_attention": ("none", "all", "interspersed"),
     "loss": ("mesh", "masked_mean"),
     "recompute": RECOMPUTATIONS,
@@ -28,6 +28,7 @@ _RANGES = {
     "sparse_window": (1, limits.LENGTH),
     "sparse_first_tokens": (0, limits.LENGTH),
     "feed_forward_chunk": (1, limits.LENGTH),
+    "logits_chunk": (1, limits.LENGTH),
     "token_types": (2, limits.TABLE),
     "token_type_separator": (1, limits.VOCABULARY),
     "start_token": (0, limits.VOCABULARY),
@@ -107,6 +108,8 @@ class Layers:
     attention_cap: float | None = None
     logits_cap: float | None = None
     logits_bias: bool = False
+    chunked_logits: bool = False
+    logits_chunk: int = 256
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -135,6 +138,7 @@ class Layers:
             ("sparse_window", is_sparse, "sparse_attention"),
             ("sparse_first_tokens", is_sparse, "sparse_attention"),
             ("feed_forward_chunk", self.chunked_feed_forward, "chunked_feed_forward=True"),
+            ("logits_chunk", self.chunked_logits, "chunked_logits=True"),
             ("scale_output_init", self.init_stddev, "init_stddev"),
             ("recompute_group", self.recompute != "none" or not self.recompute_group, "recompute"),
             ("split_saved_inputs", self.recomputes, "recompute"),
@@ -145,11 +149,17 @@ class Layers:
                     f"Layers.{name}={getattr(self, name)!r} would have no effect. Set {needed} "
                     f"too, or set it back to {getattr(Layers, name)!r}."
                 )
-        if self.attention_cap and (is_sparse or self.attention != "dense"):
+        if self.attention_cap and (is_sparse or self.attention in ("chunked", "flash")):
             name = "sparse_attention" if is_sparse else "attention"
             raise UsageError(
                 f"Layers.{name}={getattr(self, name)!r} cannot apply with attention_cap="
                 f"{self.attention_cap}, which needs dense attention. Leave out one or the other."
+            )
+        if self.chunked_logits and (self.gather_logits or self.float32_loss is False):
+            other = "gather_logits=True" if self.gather_logits else "float32_loss=False"
+            raise UsageError(
+                f"Layers.{other} cannot apply with chunked_logits=True, which keeps no logits and "
+                "works in float32. Leave out one or the other."
             )
         if not self.attend_to_start and (is_sparse or self.positions not in ("rotary", "none")):
             name = "sparse_attention" if is_sparse else "positions"

@@ -19,6 +19,7 @@ from mtf_model.layers.attention import adapt_attention
 from mtf_model.layers.chunks import map_chunks
 from mtf_model.layers.cuts import Cuts
 from mtf_model.layers.embedding import Embedding
+from mtf_model.layers.hardware import Hardware
 from mtf_model.layers.initialization import initializing
 from mtf_model.layers.norms import further_norm, in_float32, sublayer_norm
 from mtf_model.layers.options import Layers, bound_options
@@ -41,21 +42,25 @@ def make_encoder(vocab_size: int, layout: Any = None, mesh_shape: Any = None) ->
         return adapt(encoder)
 
 
-def adapt(model: Any, cuts: Cuts | None = None, is_float16: bool = False) -> Any:
+def adapt(
+    model: Any, cuts: Cuts | None = None, is_float16: bool = False, hardware: Hardware | None = None
+) -> Any:
     """Changes a new `Bitransformer` or `Unitransformer` as gin's `Layers` say, and returns it.
 
     Args:
         model: The model.
         cuts: Marks where each layer begins, for a pipeline.
         is_float16: Whether activations are float16, in which Mesh TensorFlow's norms overflow.
+        hardware: What the model will run on.
     """
+    hardware = hardware or Hardware()
     if not hasattr(model, "encoder"):
-        _Stack(model, cuts, is_float16)
+        _Stack(model, cuts, is_float16, hardware)
         return model
     with gin.config_scope("encoder"):
-        encoder = _Stack(model.encoder, cuts, is_float16)
+        encoder = _Stack(model.encoder, cuts, is_float16, hardware)
     with gin.config_scope("decoder"):
-        _Stack(model.decoder, cuts, is_float16)
+        _Stack(model.decoder, cuts, is_float16, hardware)
     transformer_parts.make_shared_params_in(model, encoder.initializing)
     return model
 
@@ -63,8 +68,9 @@ def adapt(model: Any, cuts: Cuts | None = None, is_float16: bool = False) -> Any
 class _Stack:
     """Changes one `Unitransformer` in place, under the current gin scope."""
 
-    def __init__(self, stack: Any, cuts: Cuts | None, is_float16: bool) -> None:
-        self._stack, self._cuts, self._options = stack, cuts, bound_options()
+    def __init__(self, stack: Any, cuts: Cuts | None, is_float16: bool, hardware: Hardware) -> None:
+        self._stack, self._cuts, self._hardware = stack, cuts, hardware
+        self._options = hardware.applied_to(bound_options())
         self._blocks = gin.get_bindings(transformer.make_layer_stack).get("num_layers", 6)
         self._region: Region | None = None
         self._grouped = self._losses_before = 0
@@ -138,7 +144,7 @@ class _Stack:
                 name="embedding",
                 ensemble_dim=stack.ensemble_dim,
             )
-            embedding = Embedding(words, options, is_tied)
+            embedding = Embedding(words, options, is_tied, *ids[1:])
             context.shared_params = {**context.shared_params, "embedding": embedding}
             if options.has_own_positions:
                 context.shared_params["positional_embedding"] = position_table(
@@ -161,7 +167,7 @@ class _Stack:
         dense = [layer for layer in layers if isinstance(layer, transformer_layers.DenseReluDense)]
         for place, layer in enumerate(layers):
             if isinstance(layer, transformer_layers.SelfAttention):
-                adapt_attention(layer, options, place // self._per_block)
+                adapt_attention(layer, options, place // self._per_block, self._hardware)
         if options.sliding_window:
             found = [each for each in layers if isinstance(each, transformer_layers.SelfAttention)]
             self._need("sliding_window", found, "attention")

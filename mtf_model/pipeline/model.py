@@ -14,7 +14,7 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.data.stream import Position
 from mtf_model.errors import UsageError, one_of
 from mtf_model.forecast.stages import StageForecast, stage_figures
-from mtf_model.graph.cost import training_flops
+from mtf_model.graph.cost import seconds_at_the_peak, training_flops
 from mtf_model.graph.outline import Outline, outline
 from mtf_model.graph.program import signature_of
 from mtf_model.graph.stages.pipelined import training_outline
@@ -39,7 +39,7 @@ from mtf_model.training.supervision import supervised
 
 _OF_RECOMPUTATION = ("recompute", "recompute_group", "split_saved_inputs", "offload_saved_inputs")
 _SETTINGS = (
-    *("pipeline_stages", "partition", "microbatches", "batch_size", "seed"),
+    *("pipeline_stages", "virtual_stages", "partition", "microbatches", "batch_size", "seed"),
     *("tpu", "tpu_topology", "model_parallelism", "mesh_shape", "layout_rules", "mesh_devices"),
     *("runtime", "fully_sharded", "scan_layers", "precision", "weight_dtype", "checkpoint_dtype"),
     *("optimizer", "learning_rate_schedule", "variable_filter", "clip_gradient_norm"),
@@ -112,7 +112,13 @@ class PipelineModel:
         for notice in self._plan.notices:
             log.warning(notice)
         facts = RunFacts(
-            start.step, steps, training_flops(built), {"seed": seed}, None, len(examples)
+            start.step,
+            steps,
+            training_flops(built),
+            {"seed": seed},
+            None,
+            len(examples),
+            seconds_at_the_peak=seconds_at_the_peak(built, self._plan),
         )
         position = Position(examples=start.record.get("data", {}).get("examples", 0))
         batches_from = functools.partial(examples.shuffled, self._plan.batch_size, seed)
@@ -165,7 +171,7 @@ class PipelineModel:
         network = self._network(examples)
         step = TrainStep.of(network, settings, microbatches, 0, last_step, ListNetwork.losses)
         signature = signature_of(examples.at([0] * plan.batch_size))
-        return training_outline(step, signature, plan.stages, settings.partition)
+        return training_outline(step, signature, plan, settings.partition)
 
     @quiet_loggers()
     def _apply(self, examples: Arrays, checkpoint_step: int) -> dict[str, np.ndarray]:

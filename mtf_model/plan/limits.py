@@ -54,6 +54,7 @@ PATTERN = Limit(2**16, "characters in a prefix, a regular expression or a schema
 ALPHA = Limit(2**5, "for the exponent of a length penalty")
 PENALTY = Limit(100, "for a repetition penalty")
 STEPS = Limit(10**15, "steps")
+RUN_TOKENS = Limit(10**18, "tokens in a planned run")
 EPOCHS = Limit(10**5, "epochs")
 EXAMPLES = Limit(2**32, "examples in a split")
 SOURCES = Limit(2**9, "sources in a mixture")

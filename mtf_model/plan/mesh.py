@@ -13,6 +13,7 @@ from mtf_model.plan.topology import Topology
 DEFAULT_LAYOUT_RULES = (
     "ensemble:ensemble,batch:batch,d_ff:model,heads:model,vocab:model,experts:batch"
 )
+STAGE, SEQUENCE = "stage", "sequence"
 
 Axes = tuple[tuple[str, int], ...]
 Rules = tuple[tuple[str, str], ...]
@@ -24,6 +25,13 @@ class Mesh:
 
     axes: Axes
     rules: Rules
+
+    @classmethod
+    def of(cls, axes: Axes, rules: Rules) -> "Mesh":
+        """Returns a mesh whose `sequence` axis splits `length`, unless a rule says otherwise."""
+        has_own = any(name == "length" or axis == SEQUENCE for name, axis in rules)
+        adds = SEQUENCE in dict(axes) and not has_own
+        return cls(axes, (*rules, ("length", SEQUENCE)) if adds else rules)
 
     @property
     def size(self) -> int:
@@ -50,19 +58,34 @@ class Mesh:
         """The degree of data parallelism: the number of slices that a batch is cut into."""
         return self.ways("batch") * self.ways("outer_batch")
 
+    @property
+    def splits_sequences(self) -> bool:
+        return self.axis_of("length") == SEQUENCE
+
+    def split_of_tensor(self, dimensions: Axes) -> list[str | None]:
+        """Returns the mesh axis of each dimension. A length that would be uneven stays whole."""
+        return [None if size % self.ways(name) else self.axis_of(name) for name, size in dimensions]
+
     def split_of_variable(self, dimensions: Axes, fully_sharded: bool) -> list[tuple[str, ...]]:
         """Returns the mesh axes that split each dimension of a stored variable.
 
-        Under FSDP, a variable is also split among the replicas, along its longest dimension
-        that they divide.
+        Under FSDP, a variable is also split over the `batch` and `sequence` axes, along its longest
+        dimension that they divide. A mesh with a `stage` axis runs a pipelined model as one
+        program, for inference. That axis splits `d_model` where it can, so that products exchange
+        partial sums and the weights stay where they are.
         """
-        split = [tuple(filter(None, [self.axis_of(name)])) for name, _ in dimensions]
-        replica_axis = self.axis_of("batch")
-        if fully_sharded and replica_axis and (replica_axis,) not in split:
-            left = [size // self.ways(name) for name, size in dimensions]
-            divisible = [i for i, size in enumerate(left) if size % self.ways("batch") == 0]
+        split = [tuple(filter(None, [axis])) for axis in self.split_of_tensor(dimensions)]
+        sizes, names = dict(self.axes), [name for name, _ in dimensions]
+        replica_axes = [self.axis_of("batch"), SEQUENCE if self.splits_sequences else None]
+        for axis in [STAGE, *(replica_axes if fully_sharded else ())]:
+            if axis not in sizes or any(axis in axes for axes in split):
+                continue
+            ways = (math.prod(sizes[each] for each in axes) for axes in split)
+            left = [size // parts for (_, size), parts in zip(dimensions, ways, strict=True)]
+            divisible = [n for n, size in enumerate(left) if size % sizes[axis] == 0]
+            widths = [n for n in divisible if axis == STAGE and names[n] == "d_model"]
             if divisible:
-                split[max(divisible, key=left.__getitem__)] += (replica_axis,)
+                split[max(widths or divisible, key=left.__getitem__)] += (axis,)
         return split
 
     def slices_of_variable(self, dimensions: Axes, fully_sharded: bool) -> int:
@@ -77,7 +100,8 @@ class Mesh:
             uneven = [size for size in all_sizes if size % ways]
             if uneven:
                 on_axis = [s for name in sizes if self.axis_of(name) == axis for s in sizes[name]]
-                setting = "model_parallelism or mesh_shape" if axis == "model" else "mesh_shape"
+                has_setting = axis in ("model", SEQUENCE)
+                setting = f"{axis}_parallelism or mesh_shape" if has_setting else "mesh_shape"
                 raise UsageError(
                     f"The dimension {dimension!r} has size {min(uneven)}, which the mesh axis "
                     f"{axis}:{ways} does not divide. For this model, {axis!r} can have any size "
@@ -119,21 +143,26 @@ def parse_rules(layout_rules: Any) -> Rules:
 
 
 def axes_for(
-    topology: Topology, model_parallelism: Any, ensemble_parallelism: int | None = None
+    topology: Topology,
+    model_parallelism: Any,
+    ensemble_parallelism: int | None = None,
+    sequence_parallelism: int | None = None,
 ) -> Axes:
-    """Divides a slice among tensor, ensemble and data parallelism, with no axis of size 1.
+    """Divides a slice among the kinds of parallelism, with no axis of size 1.
 
     Args:
         topology: The slice.
         model_parallelism: The devices that share one copy of the model, or a hierarchical
             tiling: a list of (axis name, physical shape), of which the first shape may be None.
         ensemble_parallelism: The number of ensemble members that train side by side.
+        sequence_parallelism: The devices that share each row's length.
     """
     if isinstance(model_parallelism, list | tuple):
         return _tiled_axes(topology, model_parallelism)
     remaining = topology.devices
     sizes = {}
-    for axis, value in (("model", model_parallelism), ("ensemble", ensemble_parallelism or 1)):
+    degrees = (model_parallelism, sequence_parallelism or 1, ensemble_parallelism or 1)
+    for axis, value in zip(("model", SEQUENCE, "ensemble"), degrees, strict=True):
         sizes[axis] = whole_number(f"{axis}_parallelism", value)
         if remaining % sizes[axis]:
             whose = "of" if remaining == topology.devices else "that model_parallelism leaves of"
@@ -142,8 +171,9 @@ def axes_for(
                 f"tpu_topology={topology.name!r}. Use one of {divisors(remaining)}."
             )
         remaining //= sizes[axis]
-    axes = (("ensemble", sizes["ensemble"]), ("batch", remaining), ("model", sizes["model"]))
-    return tuple((name, size) for name, size in axes if size > 1)
+    sizes["batch"] = remaining
+    names = ("ensemble", "batch", SEQUENCE, "model")
+    return tuple((name, sizes[name]) for name in names if sizes[name] > 1)
 
 
 def _tiled_axes(topology: Topology, tiling: Sequence[Any]) -> Axes:

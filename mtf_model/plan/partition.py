@@ -46,15 +46,21 @@ def check_partition(name: str, value: Any) -> Partition:
     return str(value)
 
 
-def boundaries(layers: Sequence[Layer], stages: int, partition: Partition) -> tuple[int, ...]:
-    """Returns the layers, numbered from 0, at which the stages after the first begin."""
+def boundaries(
+    layers: Sequence[Layer], stages: int, partition: Partition, virtual: int = 1
+) -> tuple[int, ...]:
+    """Returns the layers, numbered from 0, at which the virtual stages after the first begin."""
+    setting = f"pipeline_stages={stages}" + (
+        f" times virtual_stages={virtual}" if virtual > 1 else ""
+    )
+    stages *= virtual
     if stages > len(layers):
         raise UsageError(
-            f"pipeline_stages={stages} is more than the model's {len(layers)} layers, and each "
+            f"{setting} is more than the model's {len(layers)} layers, and each "
             f"stage needs one. Use at most {len(layers)}."
         )
     if isinstance(partition, tuple):
-        return _explicit(partition, len(layers), stages)
+        return _explicit(partition, len(layers), stages, setting)
     if partition == "parameters":
         return _balanced(layers, stages)
     pattern = "" if partition == "uniform" else partition.partition(":")[2]
@@ -64,20 +70,20 @@ def boundaries(layers: Sequence[Layer], stages: int, partition: Partition) -> tu
     if len(matching) < stages:
         raise UsageError(
             f"partition={partition!r} matches {len(matching) or 'none'} of the layers, and "
-            f"pipeline_stages={stages} needs one for each stage. The layers' types are: "
+            f"{setting} needs one for each stage. The layers' types are: "
             f"{', '.join(dict.fromkeys(layer.kind for layer in layers))}."
         )
     each, extra = divmod(len(matching), stages)
     return tuple(matching[stage * each + min(stage, extra)] for stage in range(1, stages))
 
 
-def _explicit(given: tuple[int, ...], layers: int, stages: int) -> tuple[int, ...]:
+def _explicit(given: tuple[int, ...], layers: int, stages: int, setting: str) -> tuple[int, ...]:
     has_ends = len(given) == stages + 1 and (given[0], given[-1]) == (0, layers)
     inner = given[1:-1] if has_ends else given
     is_rising = all(a < b for a, b in itertools.pairwise((0, *inner, layers)))
     if len(inner) != stages - 1 or not is_rising:
         raise UsageError(
-            f"partition={list(given)} does not cut {layers} layers into pipeline_stages={stages}. "
+            f"partition={list(given)} does not cut {layers} layers into {setting}. "
             f"Give {stages - 1} rising numbers from 1 to {layers - 1}: the layers, counted from 0, "
             "at which the stages after the first begin."
         )

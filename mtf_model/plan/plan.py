@@ -6,12 +6,12 @@ from typing import Protocol
 from mtf_model.errors import UsageError
 from mtf_model.plan import limits
 from mtf_model.plan.batch import Lengths, compute_batch_size
-from mtf_model.plan.mesh import Axes, Mesh, axes_for, divisors
+from mtf_model.plan.mesh import SEQUENCE, STAGE, Axes, Mesh, axes_for, divisors
 from mtf_model.plan.precision import Precision
+from mtf_model.plan.rates import Rates, rates_of_gpu
 from mtf_model.plan.settings import Settings
-from mtf_model.plan.topology import Topology, parse_topology
+from mtf_model.plan.topology import Topology, generation_of, parse_topology
 
-STAGE = "stage"
 DEFAULT_TOPOLOGY = "v2-8"
 DEFAULT_MODEL_PARALLELISM = 8
 # With this many, stages are idle for less than a fifth of a step.
@@ -24,12 +24,14 @@ class Accelerators:
 
     Attributes:
         slices: The TPU slices that they are in. Only the data center's network links those.
+        kind: The name of their model, such as "TPU v4" or "NVIDIA L4".
     """
 
     platform: str = "cpu"
     count: int = 0
     has_bfloat16: bool = True
     slices: int = 1
+    kind: str = ""
 
 
 class Machine(Protocol):
@@ -51,6 +53,8 @@ class Plan:
         topology: The TPU slice that the mesh was worked out from, if it was.
         mesh: The devices of one stage, which is all of them without a pipeline.
         notices: What a user should hear about these choices before a run.
+        virtual_stages: The separate spans of layers that each stage's devices hold.
+        rates: Each device's published rates, if they are known.
     """
 
     runtime: str
@@ -62,6 +66,8 @@ class Plan:
     precision: Precision
     notices: tuple[str, ...] = ()
     stages: int = 1
+    virtual_stages: int = 1
+    rates: Rates | None = None
 
     @property
     def whole_mesh(self) -> Mesh:
@@ -81,6 +87,8 @@ class Plan:
     def enough_microbatches(self, least: int = 1) -> int:
         """Returns `least` microbatches, or more to fill a pipeline, as the batch divides."""
         counts = divisors(self.batch_size // self.mesh.replicas)
+        if self.virtual_stages > 1:
+            counts = [count for count in counts if count % self.stages == 0] or counts
         wanted = max(least, _MICROBATCHES_A_STAGE * self.stages if self.stages > 1 else 1)
         return next((count for count in counts if count >= wanted), counts[-1])
 
@@ -88,7 +96,6 @@ class Plan:
 def make_plan(settings: Settings, machine: Machine) -> Plan:
     stages = stages_of(settings)
     runtime = _runtime(settings, machine, stages)
-    check_hosts(settings, settings.hosts or 1)
     is_elsewhere = settings.tpu and not machine.has_tpu_chips
     found = Accelerators() if is_elsewhere else machine.accelerators(settings, runtime)
     platform, present = found.platform, found.count
@@ -99,7 +106,13 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
         platform = "gpu" if on_gpu else "cpu"
 
     axes, topology = _axes(settings, present if settings.tpu else 0, found.slices, stages)
-    mesh = Mesh(tuple(axis for axis in axes if axis[0] != STAGE), settings.layout_rules)
+    axes = _with_sequence(axes, settings.sequence_parallelism)
+    mesh = Mesh.of(tuple(axis for axis in axes if axis[0] != STAGE), settings.layout_rules)
+    if runtime != "xla" and mesh.rules != settings.layout_rules and mesh.splits_sequences:
+        raise UsageError(
+            f"The sequence axis of the mesh {mesh} needs the xla runtime, and this run takes the "
+            "estimator one. Set runtime='xla' on the machine that has the devices."
+        )
     whole = _with_stages(mesh, stages)
     _check_mesh(settings, whole, runtime, platform, present, topology)
 
@@ -121,7 +134,23 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
     notices = _notices(settings, whole, platform, present)
     if machine.has_tpu_chips and not settings.tpu and not settings.mesh_devices:
         notices += ("This runs on the CPU. Give tpu='local' to use this machine's TPU.",)
-    return Plan(runtime, platform, topology, mesh, batch_size, lengths, precision, notices, stages)
+    generation = (topology and topology.generation) or generation_of(found.kind)
+    rates = generation.rates if generation else rates_of_gpu(found.kind)
+    others = (stages, settings.virtual_stages or 1, None if platform == "cpu" else rates)
+    return Plan(runtime, platform, topology, mesh, batch_size, lengths, precision, notices, *others)
+
+
+def _with_sequence(axes: Axes, parallelism: int | None) -> Axes:
+    """Adds the axis of `sequence_parallelism` to a mesh that lacks it."""
+    in_mesh = dict(axes).get(SEQUENCE)
+    if parallelism and in_mesh not in (None, parallelism):
+        raise UsageError(
+            f"sequence_parallelism={parallelism} differs from mesh_shape's {SEQUENCE}:{in_mesh}. "
+            "Give only one."
+        )
+    return (
+        (*axes, (SEQUENCE, parallelism)) if parallelism and parallelism > (in_mesh or 1) else axes
+    )
 
 
 def _with_stages(mesh: Mesh, stages: int) -> Mesh:
@@ -136,20 +165,15 @@ def stages_of(settings: Settings) -> int:
         raise UsageError(
             f"pipeline_stages={stages} differs from mesh_shape's {STAGE}:{in_mesh}. Give only one."
         )
-    if settings.partition is not None and stages == 1:
-        raise UsageError(
-            f"partition={settings.partition!r} divides layers among stages, and there is only one. "
-            "Give pipeline_stages too."
-        )
+    for name in ("partition", "virtual_stages"):
+        if (value := getattr(settings, name)) not in (None, 1) and stages == 1:
+            raise UsageError(
+                f"{name}={value!r} divides layers among stages, and there is only one. Give "
+                "pipeline_stages too."
+            )
+    virtual = settings.virtual_stages or 1
+    limits.STAGES.check_total(f"{stages} stages with virtual_stages={virtual}", stages * virtual)
     return stages
-
-
-def check_hosts(settings: Settings, hosts: int) -> None:
-    if hosts > 1 and (stages := stages_of(settings)) > 1:
-        raise UsageError(
-            f"pipeline_stages={stages} runs on the devices of one host, and this run has several. "
-            "Use one host, or split the model across hosts with model_parallelism or fully_sharded."
-        )
 
 
 def _runtime(settings: Settings, machine: Machine, stages: int) -> str:
@@ -198,14 +222,16 @@ def _axes(
 
     model_parallelism = settings.model_parallelism
     if model_parallelism is None:
-        model_parallelism = 1 if tpu_devices or stages > 1 else DEFAULT_MODEL_PARALLELISM
+        is_split_otherwise = stages > 1 or settings.sequence_parallelism
+        model_parallelism = 1 if tpu_devices or is_split_otherwise else DEFAULT_MODEL_PARALLELISM
     if topology.devices % stages:
         raise UsageError(
             f"pipeline_stages={stages} must divide the {topology.devices} devices of "
             f"tpu_topology={topology.name!r}. Use one of {divisors(topology.devices)}."
         )
     of_a_stage = dataclasses.replace(topology, devices=topology.devices // stages)
-    return axes_for(of_a_stage, model_parallelism, settings.ensemble_parallelism), topology
+    others = (settings.ensemble_parallelism, settings.sequence_parallelism)
+    return axes_for(of_a_stage, model_parallelism, *others), topology
 
 
 def _check_mesh(
@@ -244,8 +270,8 @@ def _check_mesh(
         if size > 1 and axis not in (*followed, STAGE):
             raise UsageError(
                 f"No layout rule names the mesh axis {axis!r}, so its {size} devices would all do "
-                f"the same work. Name the axis one of {sorted(followed)}, or add a rule such as "
-                f"'batch:{axis}' to layout_rules."
+                f"the same work. Name the axis one of {sorted({*followed, SEQUENCE})}, or add a "
+                f"rule such as 'batch:{axis}' to layout_rules."
             )
 
 

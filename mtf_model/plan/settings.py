@@ -212,6 +212,18 @@ class _Ranked:
         group=Group.HARDWARE,
         metavar="HOW",
     )
+    virtual_stages: int | None = setting(
+        "[Interleaves](pipelines.md#interleaving) this many spans of layers in each stage",
+        check=limits.STAGES.whole_number,
+        default_text="1",
+        group=Group.HARDWARE,
+    )
+    sequence_parallelism: int | None = setting(
+        "[Sequence parallelism](hardware.md#long-sequences): the devices that share a row's length",
+        check=limits.DEVICES.whole_number,
+        default_text="1",
+        group=Group.MESH,
+    )
     ensemble_parallelism: int | None = setting(
         "The size of the [mesh's](hardware.md#meshes) `ensemble` axis",
         check=limits.MEMBERS.whole_number,

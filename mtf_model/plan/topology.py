@@ -6,6 +6,7 @@ import re
 
 from mtf_model.errors import UsageError
 from mtf_model.plan import limits
+from mtf_model.plan.rates import Rates
 
 _GIB = 2**30
 
@@ -19,6 +20,8 @@ class Generation:
             cores, and 1 where it counts chips.
         grid_rank: The number of axes in a grid of chips.
         max_chips: The size of a full pod.
+        chip_rates: A chip's TFLOP/s in bfloat16, and the GB/s of its memory and of one link.
+        kinds: What JAX calls its devices.
     """
 
     name: str
@@ -27,21 +30,36 @@ class Generation:
     bytes_per_device: int
     grid_rank: int
     max_chips: int
+    chip_rates: tuple[float, float, float]
+    kinds: tuple[str, ...]
+
+    @property
+    def rates(self) -> Rates:
+        return Rates.of_tpu(*self.chip_rates, self.devices_per_chip)
 
 
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v2", 2, 2, 8 * 10**9, 2, 256),
-        Generation("v3", 2, 2, 16 * _GIB, 2, 1024),
-        Generation("v4", 2, 1, 32 * _GIB, 3, 4096),
-        Generation("v5e", 1, 1, 16 * _GIB, 2, 256),
-        Generation("v5p", 2, 1, 95 * _GIB, 3, 8960),
-        Generation("v6e", 1, 1, 32 * _GIB, 2, 256),
-        Generation("tpu7x", 2, 2, 96 * _GIB, 3, 9216),
+        Generation("v2", 2, 2, 8 * 10**9, 2, 256, (46, 716, 62), ("TPU v2",)),
+        Generation("v3", 2, 2, 16 * _GIB, 2, 1024, (123, 900, 100), ("TPU v3",)),
+        Generation("v4", 2, 1, 32 * _GIB, 3, 4096, (275, 1200, 45), ("TPU v4",)),
+        Generation("v5e", 1, 1, 16 * _GIB, 2, 256, (197, 820, 45), ("TPU v5e", "TPU v5 lite")),
+        Generation("v5p", 2, 1, 95 * _GIB, 3, 8960, (459, 2765, 90), ("TPU v5p", "TPU v5")),
+        Generation("v6e", 1, 1, 32 * _GIB, 2, 256, (918, 1638, 90), ("TPU v6e", "TPU v6 lite")),
+        Generation("tpu7x", 2, 2, 96 * _GIB, 3, 9216, (2307, 7400, 90), ("TPU7x",)),
+        # These two are as JAX describes them. Google gives their links as twice as fast as tpu7x's.
+        Generation("tpu8t", 1, 1, 231 * 10**9, 3, 9600, (996, 6400, 180), ("TPU8t",)),
+        Generation("tpu8i", 2, 2, 309 * 10**9 // 2, 3, 1152, (1101, 8600, 180), ("TPU8i",)),
     )
 }
 _SPELLINGS = {**GENERATIONS, "v5litepod": GENERATIONS["v5e"]}
+
+
+def generation_of(kind: str) -> Generation | None:
+    """Returns the generation with this name, or whose devices JAX calls so."""
+    return next((g for g in GENERATIONS.values() if kind in (g.name, *g.kinds)), None)
+
 
 _NAME = re.compile(r"(?P<generation>[a-z0-9]+)-(?P<units>[1-9]\d*)")
 _GRID = re.compile(

@@ -41,11 +41,12 @@ def own_rows(plan: Plan, settings: Settings, shape: tuple[int, ...]) -> np.ndarr
     """Returns which rows of a batch this host's devices hold, or None if they hold them all."""
     if hosts.count() == 1:
         return None
-    placement, *_ = stage_placements(plan, devices_for(plan, settings), settings.fully_sharded)
+    placements = stage_placements(plan, devices_for(plan, settings), settings.fully_sharded)
     rows = signature_of({"ids": np.zeros((*shape, 1), np.int32)})["ids"].dimensions[:-1]
     is_own = np.zeros(shape, bool)
-    for index in placement.of_feature(rows).addressable_devices_indices_map(shape).values():
-        is_own[index] = True
+    for placement in placements:
+        for index in placement.of_feature(rows).addressable_devices_indices_map(shape).values():
+            is_own[index] = True
     return None if is_own.all() else is_own
 
 

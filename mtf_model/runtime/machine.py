@@ -18,7 +18,7 @@ from mtf_model.runtime.xla.runtime import XlaRuntime
 
 _SHARED_SETTINGS = (
     *("seed", "microbatches", "fully_sharded", "clip_gradient_norm", "quantize"),
-    *("save_checkpoints_steps", "validate_every", "patience"),
+    *("save_checkpoints_steps", "validate_every", "patience", "virtual_stages"),
 )
 
 
@@ -58,7 +58,8 @@ class ThisMachine:
                 "time. Stop any other that has it, or leave tpu out to run on the CPU beside it."
             ) from None
         slices = {getattr(device, "slice_index", 0) for device in devices}
-        return Accelerators("tpu", len(devices), slices=len(slices) or 1)
+        kind = devices[0].device_kind if devices else ""
+        return Accelerators("tpu", len(devices), slices=len(slices) or 1, kind=kind)
 
     def _gpus(self, settings: Settings) -> Accelerators:
         hosts.join(settings)
@@ -82,7 +83,9 @@ class UnclaimedMachine(ThisMachine):
     def _tpu(self, settings: Settings) -> Accelerators:
         generation = GENERATIONS.get(jax_devices.tpu_generation() or "")
         here = jax_devices.tpu_chips() * (generation.devices_per_chip if generation else 1)
-        return Accelerators("tpu", here * hosts.expected(settings))
+        return Accelerators(
+            "tpu", here * hosts.expected(settings), kind=generation.name if generation else ""
+        )
 
     def _gpus(self, settings: Settings) -> Accelerators:
         if not self._asks_gpus:
@@ -100,7 +103,10 @@ def _gpus_of_jax() -> Accelerators:
     if devices[0].platform == "cpu":
         return Accelerators()
     kinds = {str(getattr(device, "compute_capability", "")) for device in devices}
-    return Accelerators(devices[0].platform, len(devices), all(map(multiplies_in_bfloat16, kinds)))
+    has_bfloat16 = all(map(multiplies_in_bfloat16, kinds))
+    return Accelerators(
+        devices[0].platform, len(devices), has_bfloat16, kind=devices[0].device_kind
+    )
 
 
 def _gpus_of_tensorflow() -> Accelerators:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -149,7 +150,7 @@ def _ceiling(spec: ModelSpec) -> Lengths:
 
 def _lengths(spec: ModelSpec, sizes: Sizes, ceiling: Lengths) -> Lengths:
     unit = _TPU_LENGTH_UNIT if spec.plan.platform == "tpu" else _LENGTH_UNIT
-    lengths = sizes.lengths(ceiling, unit)
+    lengths = sizes.lengths(ceiling, math.lcm(unit, spec.plan.mesh.ways("length")))
     if spec.network.model_type == "aligned":
         lengths = Lengths(*(min(lengths.longest, most) for most in ceiling.as_dict().values()))
     batch = spec.settings.batch_size

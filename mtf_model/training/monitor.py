@@ -44,6 +44,7 @@ class RunFacts:
         stream: The identity of the data stream, if the run has one of ours.
         epoch_size: The examples in an epoch, if that is known.
         has_landmarks: Whether its places in the data have them, which format 1 does not allow.
+        seconds_at_the_peak: A step's time at an MFU of 100%, if the devices' peak rate is known.
     """
 
     first_step: int
@@ -54,6 +55,7 @@ class RunFacts:
     epoch_size: int | None = None
     has_landmarks: bool = False
     frozen: Frozen = dataclasses.field(default_factory=Frozen)
+    seconds_at_the_peak: float | None = None
 
 
 class Monitor:
@@ -150,8 +152,9 @@ class Monitor:
             return
         with self._holding_errors():
             self._line = self._describe(step, outputs)
-            speed = self._line["tokens_per_second"]
-            self._progress.update(step, f"loss {self._line['loss']:.4f}, {speed:,.0f} tokens/s")
+            speed = f"{self._line['tokens_per_second']:,.0f} tokens/s"
+            speed += f", MFU {self._line['mfu']:.0%}" if "mfu" in self._line else ""
+            self._progress.update(step, f"loss {self._line['loss']:.4f}, {speed}")
         is_due = step % self._settings.log_every == 0 or step == self._facts.last_step
         if is_due and not self._validates_at(step):
             self._log()
@@ -278,6 +281,8 @@ class Monitor:
             "tokens_per_second": round(tokens_per_second, 1),
             "flops_per_second": round(steps_per_second * self._facts.flops_per_step),
         }
+        if least := self._facts.seconds_at_the_peak:
+            line["mfu"] = float(f"{steps_per_second * least:.4g}")
         line.update({name: outputs[name] for name in outputs if name.startswith("objective/")})
         if "loss_scale" in outputs:
             line.update(loss_scale=outputs["loss_scale"], skipped=bool(outputs["skipped"]))

@@ -17,7 +17,7 @@ from mtf_model.data.files.saved_templates import Saved
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.errors import UsageError, positive_number
-from mtf_model.graph.cost import training_flops
+from mtf_model.graph.cost import seconds_at_the_peak, training_flops
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
 from mtf_model.plan import checks, limits
@@ -214,7 +214,10 @@ class Run:
             record["teacher"] = origin_name(settings.teacher)
         if loss_fn := settings.loss_fn:
             record["loss_fn"] = getattr(loss_fn, "__name__", type(loss_fn).__name__)
-        return RunFacts(start.step, last_step, training_flops(built), record, frozen=frozen)
+        flops, least = training_flops(built), seconds_at_the_peak(built, self._spec.plan)
+        return RunFacts(
+            start.step, last_step, flops, record, frozen=frozen, seconds_at_the_peak=least
+        )
 
     def _supervised(
         self, facts: RunFacts, validation: Validation | None, profiling: Profiling | None

@@ -1,5 +1,6 @@
 """A pipelined transformer computes what an unpipelined one does."""
 
+import collections
 import json
 import shutil
 
@@ -9,12 +10,14 @@ import toy
 from toy import assert_same_training, long
 
 from mtf_model import MtfModel, UsageError
+from mtf_model.compat import jax_devices
 
 BINDINGS = ["num_layers = 2", "dropout_rate = 0.1", "d_model = 32", "d_ff = 64"]
 TYPE_OF = {"t5.1.0.tiny": "bitransformer", "t5.1.1.tiny": "bitransformer", "gpt2.tiny": "lm"}
 TWO, FOUR = {"pipeline_stages": 2}, {"pipeline_stages": 4, "partition": "uniform"}
 UNEVEN, MESH = {"pipeline_stages": 2, "partition": [3]}, {"mesh_shape": "stage:2,batch:2,model:2"}
-IN_CI = [("t5.1.0.tiny", FOUR), ("gpt2.tiny", MESH)]
+INTERLEAVED = {**TWO, "virtual_stages": 2, "partition": "uniform"}
+IN_CI = [("t5.1.0.tiny", INTERLEAVED), ("gpt2.tiny", MESH)]
 
 
 def trained(five_steps, preset, **options):
@@ -35,7 +38,7 @@ def trained(five_steps, preset, **options):
     [
         (preset, options) if (preset, options) in IN_CI else long(preset, options)
         for preset in TYPE_OF
-        for options in (TWO, FOUR, UNEVEN, MESH, {**MESH, "fully_sharded": True})
+        for options in (TWO, FOUR, INTERLEAVED, UNEVEN, MESH, {**MESH, "fully_sharded": True})
     ],
     ids=str,
 )
@@ -72,7 +75,7 @@ def test_experts_clipping_frozen_weights_and_float16_within_stages(five_steps):
     toy.assert_close(*map(toy.weights, runs), 1e-5)
     runs = [
         five_steps("lm", BINDINGS, microbatches=2, precision="float16", **more)
-        for more in (TWO, {})
+        for more in (INTERLEAVED, {})
     ]
     np.testing.assert_allclose(*(toy.logged(run, "loss") for run in runs), 0, 0.01)
 
@@ -111,6 +114,29 @@ def test_24_layers_on_4_stages(data):
     assert [stage["live_microbatches"] for stage in plan["stages"]] == [4, 3, 2, 1]
     assert plan["idle_share"] == pytest.approx(np.mean(np.array(plan["schedule"]) == ""))
     assert "Stage 3 .  .  .  F0 B0 F1 B1" in str(plan)
+
+
+@pytest.mark.quick
+def test_interleaved_stages_take_turns_with_the_layers_and_idle_less(data):
+    plan = lm(data, 6, microbatches=4, **INTERLEAVED).plan()
+    indices = [[layer["index"] for layer in stage["layers"]] for stage in plan["stages"]]
+    assert indices == [[0, 1, 4, 5], [2, 3, 6, 7]]
+    assert plan["idle_share"] == pytest.approx(1 / 9)
+    assert "0-1: transformer/embedding to transformer/block_000; 4-5: " in str(plan)
+
+
+def test_in_inference_each_stage_holds_only_its_share_of_the_weights(copy_of_trained):
+    staged = MtfModel(copy_of_trained, mesh_shape="stage:4")
+    live_arrays = jax_devices.virtual_cpus(4)[0].client.live_arrays
+    before = {id(array): array for array in live_arrays()}
+    scores, _ = staged.score(toy.INPUTS, toy.TARGETS)
+    loaded = [array for array in live_arrays() if id(array) not in before]
+    held = collections.Counter()
+    for shard in (shard for array in loaded for shard in array.addressable_shards):
+        held[shard.device] += shard.data.size
+    assert [*held.values()] == [sum(w.size for w in toy.weights(staged.model_dir).values()) / 4] * 4
+    whole, _ = MtfModel(staged.model_dir).score(toy.INPUTS, toy.TARGETS)
+    assert scores == pytest.approx(whole, abs=1e-4)
 
 
 def planned_for_a_tpu(command, microbatches, *more):
@@ -169,10 +195,9 @@ def test_partitions(partition, sizes, data):
         ({**TWO, "partition": "even"}, "Use one of: parameters, uniform, type:REGEX"),
         ({"partition": "uniform"}, "Give pipeline_stages too"),
         ({**TWO, "runtime": "estimator"}, "needs the xla runtime"),
-        (
-            {**TWO, "coordinator": "127.0.0.1:1", "hosts": 2, "host_index": 0},
-            "the devices of one host",
-        ),
+        ({"virtual_stages": 2}, "Give pipeline_stages too"),
+        (INTERLEAVED, "pipeline_stages=2 times virtual_stages=2 is more than the model's 3 layers"),
+        ({**INTERLEAVED, "microbatches": 1}, "Give a multiple of 2 as microbatches"),
         ({**TWO, "mesh_shape": "stage:4"}, "differs from mesh_shape's stage:4"),
         ({"pipeline_stages": 3, "tpu_topology": "v5e-8"}, r"Use one of \[1, 2, 4, 8\]"),
     ],

@@ -1,5 +1,6 @@
 """Programs lower for TPUs and for CUDA. That needs neither the devices nor their libraries."""
 
+import collections
 import re
 
 import pytest
@@ -22,10 +23,10 @@ def prepared_on(platform, data, bindings=(), **options):
     return spec, Placement(spec.plan.mesh, platform, spec.settings.fully_sharded)
 
 
-def train_step(platform, data, bindings=(), **options):
+def train_step(platform, data, bindings=(), fuses=False, **options):
     spec, placement = prepared_on(platform, data, bindings, **options)
     built = stablehlo.train_outline(spec, 0, 100)
-    return programs.lower_training(built, placement, spec.settings)[0]
+    return programs.lower_training(built, placement, spec.settings, fuses)[0]
 
 
 def precisions(exported):
@@ -76,6 +77,20 @@ def test_every_memory_option_lowers(platform, name, data):
         assert mark in exported.mlir_module()
     with pytest.raises(UsageError, match="scan_layers=True cannot apply with activations that"):
         train_step(platform, data, scan_layers=True, **options)
+
+
+def test_attention_lowers_to_the_platforms_fused_kernels(platform, name, data):
+    options = {"layers": {"attention": "flash"}, "precision": "bfloat16", "sequence_parallelism": 2}
+    exported = train_step(platform, data, fuses=True, sequence_length=256, **options)
+    calls = re.findall(r"custom_call @\"?(tpu_custom_call|__cudnn[\w$]+)", exported.mlir_module())
+    # There are three attentions. Pallas has one kernel for the forward pass and two for the other.
+    expected = {
+        "tpu": {"tpu_custom_call": 9},
+        "cuda": {"__cudnn$fmhaScaleBiasSoftmax": 3, "__cudnn$fmhaScaleBiasSoftmaxBackward": 3},
+    }
+    assert collections.Counter(calls) == expected[name]
+    assert "stablehlo.all_to_all" in exported.mlir_module()
+    assert "stablehlo.while" not in exported.mlir_module()
 
 
 def test_the_pieces_of_a_pipeline_lower(platform, name, data):

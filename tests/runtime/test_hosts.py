@@ -13,6 +13,7 @@ import toy
 from conftest import require
 from processes import Process, reserved_address, wait_until
 
+from mtf_model import MtfModel
 from mtf_model.compat import jax_cluster
 from mtf_model.errors import TrainingError
 from mtf_model.runtime.hosts import joining, lifeline
@@ -52,6 +53,33 @@ def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tm
             status, output = host.finish()
             assert status == 0, output
     toy.assert_same_training(split, whole)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "split"),
+    [
+        ("bitransformer", ["--mesh_shape", "stage:2"]),
+        toy.long("lm", ["--mesh_shape", "stage:2,batch:2,model:2"]),
+        toy.long("bitransformer", ["--mesh_shape", "stage:2,sequence:2", "--virtual_stages", 2]),
+        toy.long("lm", ["--mesh_shape", "stage:2"]),
+    ],
+    ids=str,
+)
+def test_two_stages_on_two_processes_train_and_validate_as_one_device_does(
+    model_type, split, five_steps, data, tmp_path
+):
+    whole = five_steps(model_type, DROPOUT, microbatches=2)
+    staged = from_step_0(whole, tmp_path / "staged")
+    train = ["-m", "mtf_model", "train", "--model_dir", staged, "--data", data / "train.csv"]
+    train += ["--steps", 5, "--log_every", 1, "--save_every", 1, "--microbatches", 2, *split]
+    train += ["--validation", data / "test.csv", "--validate_every", 5]
+    with two_hosts(*train, "--coordinator", "ADDRESS", "--hosts", 2, "--host_index") as hosts:
+        for host in hosts:
+            status, output = host.finish()
+            assert status == 0, output
+    toy.assert_same_training(staged, whole)
+    expected = MtfModel(whole).eval("toy")["loss"]
+    assert toy.logged(staged, "validation_loss")[-1] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.long

@@ -1,14 +1,20 @@
 """Options that save memory change no result."""
 
+import math
 import re
 
 import pytest
 import toy
 from toy import assert_same_training, long
 
+from mtf_model import MtfModel, UsageError
+
+import mesh_tensorflow as mtf  # isort: skip
+
 BLOCKS = ["num_layers = 3", "dropout_rate = 0.1", "Layers.drop_path = 0.3"]
 FLASH = {"attention": "flash", "attention_block": 8}
 CHUNKS = {"chunked_feed_forward": True, "feed_forward_chunk": 8}
+LOGITS = {"chunked_logits": True, "logits_chunk": 4}
 SAVED = {
     "recompute": "full",
     "recompute_group": 2,
@@ -22,7 +28,12 @@ SPLIT = {"mesh_shape": "batch:2,model:2"}
     ("model_type", "layers", "options"),
     [
         ("lm", SAVED, SPLIT),
-        ("lm", {"recompute": "minimal_flash", **FLASH, **CHUNKS}, {"mesh_shape": "model:2"}),
+        (
+            "lm",
+            {"recompute": "minimal_flash", **FLASH, **CHUNKS, **LOGITS},
+            {"mesh_shape": "model:2"},
+        ),
+        long("bitransformer", LOGITS, {**SPLIT, "runtime": "estimator"}),
         long("lm", {"recompute": "minimal_offloaded"}, {}),
         long("lm", {"recompute": "minimal", "attention": "chunked", "attention_block": 8}, {}),
         long("lm", {"recompute": "minimal_flash"}, {}),
@@ -43,6 +54,42 @@ def test_recomputation_within_microbatches(five_steps):
         "lm", BLOCKS, layers={"recompute": "minimal_offloaded", **FLASH, **CHUNKS}, microbatches=2
     )
     assert_same_training(changed, five_steps("lm", BLOCKS, microbatches=2))
+
+
+@pytest.mark.parametrize(
+    ("preset", "layers", "options"),
+    [
+        ("t5.1.1.tiny", {}, {}),
+        long("t5.1.0.tiny", {"mask_padded_vocabulary": True, "logits_cap": 3}, {}),
+        long("t5.1.1.tiny", {"loss": "masked_mean"}, {"microbatches": 2, "pipeline_stages": 2}),
+    ],
+    ids=str,
+)
+def test_chunked_logits_keep_label_smoothing_z_loss_and_scores(preset, layers, options, five_steps):
+    bindings = ["Unitransformer.label_smoothing = 0.1", "Unitransformer.z_loss = 0.01"]
+    chunked, whole = (
+        five_steps("lm", bindings, gin_file=preset, layers=each or None, **options)
+        for each in ({**layers, **LOGITS}, layers)
+    )
+    assert_same_training(chunked, whole)
+    ours, theirs = (MtfModel(path).score(toy.INPUTS, toy.TARGETS)[0] for path in (chunked, whole))
+    assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_with_chunked_logits_no_whole_ones_exist(data):
+    # A smaller table would be looked up by a product with one-hot rows, of the logits' size.
+    options = {"model_type": "lm", "layers": LOGITS, "sequence_length": 52}
+    model = toy.model("unused", data, ["Unitransformer.vocab_divisor = 384"], **options)
+    program = model.plan(compile=True).program
+    sizes = {math.prod(map(int, s.split(","))) for s in re.findall(r"f32\[([\d,]+,384)\]", program)}
+    assert 4 * 4 * 384 in sizes
+    assert 4 * 52 * 384 not in sizes
+
+    def reading_logits(batch):
+        return mtf.reduce_mean(batch.forward().logits)
+
+    with pytest.raises(UsageError, match="keeps no whole logits, and the objective reads them"):
+        planned(data, LOGITS, loss_fn=reading_logits)
 
 
 def planned(data, layers, length=64, compile=False, **options):

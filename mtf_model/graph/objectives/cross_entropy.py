@@ -14,6 +14,7 @@ from mesh_tensorflow.transformer import transformer
 
 from mtf_model.compat import transformer_parts
 from mtf_model.errors import UsageError
+from mtf_model.layers.chunked_logits import ChunkedLogits
 from mtf_model.layers.embedding import real_tokens
 from mtf_model.layers.options import Layers
 
@@ -43,7 +44,14 @@ def install(stack: Any, options: Layers, is_float16: bool, whole_targets: Any = 
             f"apply with Unitransformer.{'loss_fn' if has_own_fn else 'loss_denominator'}. "
             "Leave out one or the other."
         )
-    changes_logits = options.mask_padded_vocabulary or options.gather_logits
+    if has_own_fn and options.chunked_logits:
+        raise UsageError(
+            "Layers.chunked_logits=True cannot apply with Unitransformer.loss_fn, which reads "
+            "whole logits. Leave out one or the other."
+        )
+    changes_logits = (
+        options.mask_padded_vocabulary or options.gather_logits or options.chunked_logits
+    )
     if not has_own_fn and (changes_loss or changes_logits or is_float16):
         transformer_parts.set_loss_fn(stack, functools.partial(_loss, options, whole_targets))
 
@@ -73,10 +81,32 @@ def _loss(
     options: Layers, whole_targets: Any, stack: Any, context: Any, logits: Any, targets: Any, _: Any
 ) -> Any:
     """Returns a float32 scalar. From `stack` on, the arguments are those of a stack's `loss_fn`."""
-    is_mean = options.loss == "masked_mean"
+    z_loss = stack.z_loss if context.train else 0.0
+    if isinstance(logits.operation, ChunkedLogits):
+        nats = _from_chunks(options, stack, logits.operation, z_loss)
+    else:
+        nats = _from_logits(options, stack, logits, targets, z_loss)
+    total = mtf.reduce_sum(mtf.to_float(nats) * token_weights(stack, targets))
+    if options.loss == "masked_mean":
+        return total / token_count(stack, whole_targets or targets)
+    return total / stack.loss_denominator(targets, context.num_microbatches)
+
+
+def _from_chunks(options: Layers, stack: Any, logits: ChunkedLogits, z_loss: float) -> Any:
+    """Returns what `_from_logits` does, from each position's statistics."""
+    expected = logits.of_target
+    if smoothing := stack.label_smoothing:
+        is_masked = options.mask_padded_vocabulary
+        tokens = stack.output_vocab_size_unpadded - 1 if is_masked else stack.output_vocab_dim.size
+        expected = expected * (1 - smoothing) + logits.total * (smoothing / tokens)
+    return logits.log_sum - expected + z_loss * mtf.square(logits.log_sum)
+
+
+def _from_logits(options: Layers, stack: Any, logits: Any, targets: Any, z_loss: float) -> Any:
+    """Returns each token's loss, with label smoothing and z-loss."""
     in_float32 = options.float32_loss
     if in_float32 is None:
-        in_float32 = is_mean or logits.dtype == tf.float16
+        in_float32 = options.loss == "masked_mean" or logits.dtype == tf.float16
     logits = mtf.to_float(logits) if in_float32 else logits
     vocab = logits.shape.dims[-1]
 
@@ -87,9 +117,4 @@ def _loss(
             is_real = mtf.cast(real_tokens(stack, vocab, logits.mesh), logits.dtype)
             spread = is_real / (stack.output_vocab_size_unpadded - 1)
         wanted = wanted * (1 - smoothing) + spread * smoothing
-    z_loss = stack.z_loss if context.train else 0.0
-    nats = mtf.layers.softmax_cross_entropy_with_logits(logits, wanted, vocab, z_loss)
-    total = mtf.reduce_sum(mtf.to_float(nats) * token_weights(stack, targets))
-    if is_mean:
-        return total / token_count(stack, whole_targets or targets)
-    return total / stack.loss_denominator(targets, context.num_microbatches)
+    return mtf.layers.softmax_cross_entropy_with_logits(logits, wanted, vocab, z_loss)

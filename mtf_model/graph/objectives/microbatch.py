@@ -6,12 +6,13 @@ from typing import Any
 
 import mesh_tensorflow as mtf
 
-from mtf_model.compat import transformer_hooks
+from mtf_model.compat import mesh_graph, transformer_hooks
 from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
 from mtf_model.graph.freezing import REFERENCE, TEACHER, Freezing
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.objectives import cross_entropy
+from mtf_model.layers.chunked_logits import ChunkedLogits
 from mtf_model.layers.cuts import Cuts
 
 Edit = Callable[[Features], Features]
@@ -159,8 +160,18 @@ class Microbatch:
         if self._teacher is not None and not self._was_taught:
             raise UsageError("loss_fn never ran the teacher. Call teacher(), or give none.")
         total = mtf.add_n([mtf.to_float(shares.pop("objective")), *self._auxiliary_losses])
+        if self.network.options[-1].chunked_logits and _reads_whole_logits(total, self.features):
+            raise UsageError(
+                "Layers.chunked_logits=True keeps no whole logits, and the objective reads them, "
+                "as distillation does. Set it to False."
+            )
         metrics = {f"objective/{name}": mtf.to_float(share) for name, share in shares.items()}
         return {"objective": total, **self._logged, **metrics}
+
+
+def _reads_whole_logits(loss: Any, features: Features) -> bool:
+    needed = mesh_graph.needed_for([loss.operation], given={*features.values()})
+    return any(isinstance(operation, ChunkedLogits) for operation in needed)
 
 
 # Returns a microbatch's share of the loss as a scalar `mtf.Tensor`, or a dict that has it under

@@ -14,6 +14,7 @@ from typing import Any
 import mesh_tensorflow as mtf
 
 from mtf_model.compat import mesh_graph
+from mtf_model.errors import UsageError
 from mtf_model.graph.freezing import FrozenVariable
 from mtf_model.graph.loss_scale import LossScale
 from mtf_model.graph.network import Features
@@ -23,22 +24,32 @@ from mtf_model.graph.train import Losses, TrainStep, squared_norm
 from mtf_model.layers.compiler_hints import Marker
 from mtf_model.layers.cuts import Cuts, LayerStart
 from mtf_model.plan import partition
-from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD
+from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD, Schedule
+from mtf_model.plan.plan import Plan
 
 MICROBATCH = "microbatch"
 NORM, UPDATE = "norm", "update"
 
 
 def training_outline(
-    step: TrainStep, signature: Signature, stages: int, how: partition.Partition | None
+    step: TrainStep, signature: Signature, plan: Plan, how: partition.Partition | None
 ) -> Outline:
     """Returns the outline of a step, cut into stages if there are several."""
+    stages, virtual = plan.stages, plan.virtual_stages
     if stages == 1:
         return outline(step, signature)
+    if virtual > 1 and step.microbatches % stages:
+        raise UsageError(
+            f"virtual_stages={virtual} takes microbatches in groups of pipeline_stages={stages}, "
+            f"and there are {step.microbatches}. Give a multiple of {stages} as microbatches, with "
+            "a batch_size to suit."
+        )
     survey = outline(_Survey(step.network, step.losses), signature).built.staging
     assert survey is not None
-    boundaries = partition.boundaries(survey.layers, stages, "parameters" if how is None else how)
-    pipelined = PipelinedStep(**vars(step), boundaries=boundaries)
+    boundaries = partition.boundaries(
+        survey.layers, stages, "parameters" if how is None else how, virtual
+    )
+    pipelined = PipelinedStep(**vars(step), boundaries=boundaries, virtual=virtual)
     return outline(pipelined, {**signature, MICROBATCH: FeatureSpec(())})
 
 
@@ -67,9 +78,15 @@ class PipelinedStep(TrainStep):
     """A `TrainStep` cut into stages. `boundaries` has the first layer of each later stage.
 
     It takes the whole batch, and the feature `microbatch`, which is the index of the part to use.
+    The graph treats each of the `virtual` spans on one set of devices as a stage of its own.
     """
 
     boundaries: tuple[int, ...] = ()
+    virtual: int = 1
+
+    @property
+    def order(self) -> Schedule:
+        return Schedule(self.stages // self.virtual, self.microbatches, self.virtual)
 
     @property
     def stages(self) -> int:

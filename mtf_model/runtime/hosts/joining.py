@@ -10,7 +10,8 @@ import jax
 
 from mtf_model.compat import jax_cluster, jax_devices
 from mtf_model.errors import UsageError
-from mtf_model.plan.plan import check_hosts, stages_of
+from mtf_model.plan.mesh import SEQUENCE, STAGE
+from mtf_model.plan.plan import stages_of
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.hosts import agreement, departure, lifeline, roles
 
@@ -30,7 +31,6 @@ def expected(settings: Settings) -> int:
 def join(settings: Settings) -> None:
     """Joins the run's other hosts, if it has any. This must come before JAX finds its devices."""
     hosts = expected(settings)
-    check_hosts(settings, hosts)
     if hosts == 1:
         return
     # A lone CPU device may run two programs at once. If the hosts take up their collectives in
@@ -90,8 +90,8 @@ def _cluster(settings: Settings) -> jax_cluster.Cluster | None:
 
 
 def _mesh_size(settings: Settings) -> int:
-    axes = dict(settings.mesh_shape or ())
-    return math.prod({**axes, "stage": stages_of(settings)}.values())
+    axes = {SEQUENCE: settings.sequence_parallelism or 1, **dict(settings.mesh_shape or ())}
+    return math.prod({**axes, STAGE: stages_of(settings)}.values())
 
 
 def _bind_address(coordinator: str | None) -> str | None:

@@ -8,9 +8,10 @@ import numpy as np
 
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Batch, dimensions_of
-from mtf_model.graph.stages.pieces import Piece, pieces_of
+from mtf_model.graph.stages.pieces import Piece
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.xla import cache
+from mtf_model.runtime.xla.kernel_check import may_fuse
 from mtf_model.runtime.xla.lowering.programs import (
     lower_inference,
     lower_piece,
@@ -34,7 +35,8 @@ def compile_training(
 ) -> tuple[jax.stages.Compiled, Stacks]:
     """Compiles `(buffers, batch, step, seed) -> (buffers, outputs)`, which reuses the buffers."""
     with waiting("Compiling the train step"):
-        lowered, stacks = lower_training(outline, placement.without_devices(), settings)
+        fuses = may_fuse(outline, placement)
+        lowered, stacks = lower_training(outline, placement.without_devices(), settings, fuses)
         arguments = abstract_arguments(lowered, placement)
 
         def train_step(*arguments: Any) -> Any:
@@ -52,9 +54,16 @@ def compile_inference(
 ) -> tuple[jax.stages.Compiled, Forms]:
     """Compiles `(weights, batch, step, seed) -> outputs`, and returns what `weights` must hold."""
     with waiting(f"Compiling the model for {sizes_of(outline)}"):
-        lowered, forms = lower_inference(outline, placement.without_devices(), quantize)
+        lowered, forms = lowered_for_inference(outline, placement, quantize)
         jitted = jax.jit(lowered.call, out_shardings=placement.everywhere, keep_unused=True)
         return cache.compiled(jitted.lower(*abstract_arguments(lowered, placement))), forms
+
+
+def lowered_for_inference(
+    outline: Outline, placement: Placement, quantize: str | None
+) -> tuple[jax.export.Exported, Forms]:
+    fuses = may_fuse(outline, placement)
+    return lower_inference(outline, placement.without_devices(), quantize, fuses=fuses)
 
 
 def sizes_of(outline: Outline, left_out: Collection[str] = ()) -> str:
@@ -64,21 +73,24 @@ def sizes_of(outline: Outline, left_out: Collection[str] = ()) -> str:
 
 
 def compile_pieces(
-    outline: Outline, placements: Sequence[Placement]
+    outline: Outline, pieces: Sequence[Piece], placements: Sequence[Placement]
 ) -> list[tuple[Piece, jax.stages.Compiled]]:
-    """Compiles each piece of a pipeline for its stage's devices, as a function of this form:
+    """Compiles each piece of a pipeline that this host has devices for, as a function of this form:
 
     `((assigned, sums), read, taken, batch, step, seed) -> ((assigned, sums), given, outputs)`
 
     `assigned` and `read` are variables. The first argument's buffers are reused.
     """
     with waiting("Compiling the pipeline's stages"):
-        pieces = pieces_of(outline.built, len(placements))
-        return [(p, _compile_piece(outline, p, placements[p.stage])) for p in pieces]
+        fuses = may_fuse(outline, next(each for each in placements if each.is_here))
+        placed = ((piece, placements[piece.stage % len(placements)]) for piece in pieces)
+        return [(p, _compile_piece(outline, p, on, fuses)) for p, on in placed if on.is_here]
 
 
-def _compile_piece(outline: Outline, piece: Piece, placement: Placement) -> jax.stages.Compiled:
-    lowered = lower_piece(outline, piece, placement.without_devices())
+def _compile_piece(
+    outline: Outline, piece: Piece, placement: Placement, fuses: bool
+) -> jax.stages.Compiled:
+    lowered = lower_piece(outline, piece, placement.without_devices(), fuses)
 
     def run(changing: tuple[Arrays, Arrays], read: Arrays, taken: Arrays, *inputs: Any) -> Any:
         state, sums = changing

@@ -1,30 +1,38 @@
-"""Runs a pipeline on the 1F1B schedule, with a thread for each stage.
+"""Runs a pipeline's steps. Every host walks through one schedule, and does its own stages' part.
 
-Stages send each other tensors, device to device. A tied weight has a copy in each stage that reads
-it. The first such stage receives all its gradients, updates it and sends the result to the others,
-so the copies stay identical.
+Dispatch is asynchronous, so one thread keeps all of a host's stages busy. A tied weight has a copy
+in each stage that reads it. The first such stage receives all its gradients, updates it and sends
+the result to the others, so the copies stay identical.
 """
 
 import collections
-import concurrent.futures
-import queue
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtf_model.errors import TrainingError
 from mtf_model.graph.keeping import is_offloaded
 from mtf_model.graph.outline import Outline
+from mtf_model.graph.parts import Part
 from mtf_model.graph.program import Batch, dimensions_of
-from mtf_model.graph.stages.pieces import Piece
+from mtf_model.graph.stages.pieces import Piece, pieces_of
 from mtf_model.graph.stages.pipelined import MICROBATCH, NORM, UPDATE, PipelinedStep
 from mtf_model.graph.weights import Weights
-from mtf_model.plan.pipeline_schedule import BACKWARD, passes
+from mtf_model.plan.pipeline_schedule import BACKWARD, FORWARD
+from mtf_model.runtime import hosts
 from mtf_model.runtime.xla.compiling import compile_pieces
 from mtf_model.runtime.xla.placement import Placement, put
+from mtf_model.runtime.xla.stacking import Stacks, share_of
+from mtf_model.runtime.xla.transfers import moved
+from mtf_model.system.progress import waiting
+
+Arrays = dict[str, jax.Array]
+_Types = Mapping[str, jax.ShapeDtypeStruct]
+# The host waits while a stage has this many passes in flight, or it would allocate for them all.
+_MOST_IN_FLIGHT = 2
 
 
 class Pipeline:
@@ -32,160 +40,219 @@ class Pipeline:
 
     def __init__(self, outline: Outline, placements: Sequence[Placement], state: Weights) -> None:
         assert isinstance(outline.program, PipelinedStep)
-        self._outline, self._microbatches = outline, outline.program.microbatches
-        self._stages = [_Stage(placement) for placement in placements]
-        self._readers: dict[str, list[_Stage]] = collections.defaultdict(list)
-        for piece, program in compile_pieces(outline, placements):
-            stage = self._stages[piece.stage]
-            stage.add(piece, program)
-            for name in [*piece.takes, *piece.variables]:
-                if stage not in self._readers[name]:
-                    self._readers[name].append(stage)
-        self._unread = {}
-        for name, value in state.each():
-            variable = outline.variables[name]
-            for stage in self._readers[name]:
-                stage.state[name] = put(value, stage.placement.of_variable(variable.dimensions))
-            if not self._readers[name]:
-                self._unread[name] = value
+        self._outline, order = outline, outline.program.order
+        self._events = order.events()
+        pieces = pieces_of(outline.built, order.spans)
+        self._pieces = {(piece.stage, piece.phase): piece for piece in pieces}
+        count = len(placements)
+        self._stages = [
+            _Stage(placement, [piece for piece in pieces if piece.stage % count == number])
+            for number, placement in enumerate(placements)
+        ]
+        for piece, program in compile_pieces(outline, pieces, placements):
+            self._stage_of(piece.stage).programs[piece.stage, piece.phase] = program
+
+        # The first stage also keeps the variables that no piece reads.
+        self._owners = dict.fromkeys(outline.variables, self._stages[0])
+        self._owners.update({name: s for s in self._stages[::-1] for name in s.variables})
+        self._owners.update({name: self._stage_of(p.stage) for p in pieces for name in p.assigned})
+        stacks = Stacks(outline.variables, {name: [name] for name in outline.variables})
+        with waiting(f"Loading {state.origin}"):
+            for stage in (stage for stage in self._stages if stage.placement.is_here):
+                held = (
+                    n for n, owner in self._owners.items() if owner is stage or n in stage.variables
+                )
+                stage.state = stacks.load(
+                    state, {n: stacks.sharding(n, stage.placement) for n in held}
+                )
+        hosts.barrier("pipeline")  # A collective waits only briefly for a host that is compiling.
 
     def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
-        """Makes one update, and returns the step's outputs."""
-        with concurrent.futures.ThreadPoolExecutor(len(self._stages), "stage") as threads:
-            runs = [
-                threads.submit(self._run, n, batch, step, seed) for n in range(len(self._stages))
-            ]
-        for error in (run.exception() for run in runs):
-            if error and not isinstance(error, _OtherStageFailedError):
-                raise error
-        return runs[-1].result()
+        """Starts one update, and returns its outputs, which may not be ready yet."""
+        for stage in self._stages:
+            stage.begin(self._outline, batch, step, seed)
+        given: dict[Any, Arrays] = {}
+        for each, has_ended in self._events:
+            if not (piece := self._pieces.get((each.span, each.phase))):
+                continue
+            if has_ended:
+                self._send(piece, piece.gives, given.pop(each), each.microbatch)
+            else:
+                given[each], _ = self._stage_of(each.span).run(piece, each.microbatch)
+        for piece in self._pieces.values():
+            sums = self._stage_of(piece.stage).sums
+            self._send(piece, piece.adds, {n: sums.pop(n) for n in piece.adds if n in sums}, None)
+        outputs: Arrays = {}
+        for piece in (p for p in self._pieces.values() if p.phase in (NORM, UPDATE)):
+            results, returned = self._stage_of(piece.stage).run(piece, None)
+            self._send(piece, piece.gives, results, None)
+            outputs.update(returned)
+        for stage in self._stages:
+            stage.end()
+        self._copy_tied_weights()
+        return self._on_every_host(outputs)
 
     def weights(self, step: int) -> Weights:
         def read(name: str) -> np.ndarray:
-            holders = self._readers[name]
-            return np.array(holders[0].state[name]) if holders else self._unread[name]
+            owner, variable = self._owners[name], self._outline.variables[name]
+            if hosts.count() == 1:
+                return np.array(owner.state[name])
+            whole = {name: owner.replicated(owner.state[name])} if owner.state else {}
+            types = {name: jax.ShapeDtypeStruct(variable.shape, variable.dtype)}
+            return np.array(self._from(owner, whole, types)[name])
+
+        def share(names: Collection[str]) -> list[dict[Part, np.ndarray]]:
+            buffers = (
+                ([name], owner.state.get(name), self._type_of_variable(name, owner))
+                for name, owner in self._owners.items()
+            )
+            return share_of(buffers, names)
 
         shapes = {name: variable.shape for name, variable in self._outline.variables.items()}
-        return Weights(f"the weights at step {step}", shapes, read)
+        origin = f"the weights at step {step}"
+        return Weights(origin, shapes, read, share=share if hosts.count() > 1 else None)
 
-    def _run(self, number: int, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
-        try:
-            return self._work(number, batch, step, seed)
-        except BaseException:
-            for stage in self._stages:
-                stage.inbox.put(None)
-            raise
+    def _stage_of(self, span: int) -> "_Stage":
+        return self._stages[span % len(self._stages)]
 
-    def _work(self, number: int, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
-        """Runs one stage's part of a step: its passes, its share of the norm, and its update."""
-        stage, signature = self._stages[number], self._outline.signature
-        placement = stage.placement
-        features = {
-            n: put(x, placement.of_feature(signature[n].dimensions)) for n, x in batch.items()
-        }
+    def _send(
+        self, piece: Piece, tensors: Mapping[str, Any], values: Arrays, microbatch: int | None
+    ) -> None:
+        """Gives each stage those of a piece's results that it takes."""
+        source = self._stage_of(piece.stage)
+        for stage in self._stages:
+            wanted = {name: tensor for name, tensor in tensors.items() if name in stage.takers}
+            if stage is not source:
+                types = {name: stage.type_of(tensor) for name, tensor in wanted.items()}
+                stage.receive(moved(values, types, source.placement, stage.placement), microbatch)
+            elif values:
+                kept = {name: stage.kept(values[name], tensor) for name, tensor in wanted.items()}
+                stage.receive(kept, microbatch)
 
-        def scalar(value: int) -> jax.Array:
-            return put(np.asarray(value, np.int32), placement.everywhere)
+    def _copy_tied_weights(self) -> None:
+        for source in self._stages:
+            for stage in (stage for stage in self._stages if stage is not source):
+                tied = (name for name in source.assigned if name in stage.variables)
+                types = {name: self._type_of_variable(name, stage) for name in tied}
+                stage.state.update(moved(source.state, types, source.placement, stage.placement))
 
-        counters, sums = (scalar(step), scalar(seed)), stage.zeros()
+    def _type_of_variable(self, name: str, stage: "_Stage") -> jax.ShapeDtypeStruct:
+        variable = self._outline.variables[name]
+        sharding = stage.placement.of_variable(variable.dimensions)
+        return jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=sharding)
 
-        def run(phase: str, microbatch: int | None = None) -> Mapping[str, Any]:
-            if phase not in stage.programs:
-                return {}
-            piece, program = stage.programs[phase]
-            taken = {name: stage.receive(name, microbatch, t) for name, t in piece.takes.items()}
-            assigned = {name: stage.state[name] for name in piece.assigned}
-            read = {name: stage.state[name] for name in piece.variables if name not in assigned}
-            changing = (assigned, {name: sums.pop(name) for name in piece.adds})
-            inputs = ({**features, MICROBATCH: scalar(microbatch or 0)}, *counters)
-            with jax.profiler.TraceAnnotation(f"stage {number} {phase} {microbatch}"):
-                # Waiting keeps the host from running ahead and allocating for later microbatches.
-                results = jax.block_until_ready(program(changing, read, taken, *inputs))
-            (assigned, added), given, outputs = results
-            stage.state.update(assigned)
-            sums.update(added)
-            for name, value in given.items():
-                self._send(name, microbatch, value, piece.gives[name])
-            for name, value in assigned.items():
-                for other in (reader for reader in self._readers[name] if reader is not stage):
-                    other.inbox.put(((name, None), _copy(value, other.state[name].sharding)))
+    def _on_every_host(self, outputs: Arrays) -> Arrays:
+        if hosts.count() == 1:
             return outputs
+        tensors = self._outline.built.outputs
+        types = {name: jax.ShapeDtypeStruct((), t.dtype.name) for name, t in tensors.items()}
+        return self._from(self._stages[-1], outputs, types)
 
-        for phase, microbatch in passes(number, len(self._stages), self._microbatches):
-            run(phase, microbatch)
-            if phase == BACKWARD:
-                stage.forget(microbatch)
-        for name, tensor in stage.summed.items():
-            self._send(name, None, sums.pop(name), tensor)
-        run(NORM)
-        outputs = run(UPDATE)
-        for name in self._copies_in(stage):
-            stage.state[name] = stage.wait_for((name, None))
-        stage.forget(None)
-        return outputs
-
-    def _send(self, name: str, microbatch: int | None, value: jax.Array, tensor: Any) -> None:
-        for reader in self._readers[name]:
-            sharding = reader.sharding_of(tensor)
-            if is_offloaded(tensor):
-                sharding = sharding.with_memory_kind("pinned_host")
-            reader.inbox.put(((name, microbatch), _copy(value, sharding)))
-
-    def _copies_in(self, stage: "_Stage") -> list[str]:
-        """Returns the variables that a stage holds and another updates."""
-        others = (other for other in self._stages if other is not stage)
-        return [name for other in others for name in other.assigned if name in stage.state]
-
-
-class _OtherStageFailedError(TrainingError):
-    pass
+    def _from(self, source: "_Stage", values: Arrays, types: _Types) -> Arrays:
+        """Returns, on every host, a local copy of arrays that are replicated within one stage."""
+        copies = dict(values)
+        for stage in (stage for stage in self._stages if stage is not source):
+            there = {n: t.update(sharding=stage.placement.everywhere) for n, t in types.items()}
+            copies.update(moved(values, there, source.placement, stage.placement))
+        return {name: array.addressable_data(0) for name, array in copies.items()}
 
 
 class _Stage:
-    """A stage's programs, its variables, and the tensors that it has been sent."""
+    """One set of devices: its pieces, its variables, and the tensors that it has been sent.
 
-    def __init__(self, placement: Placement) -> None:
+    On a host that has none of the devices, it holds no arrays and its methods do nothing.
+
+    Attributes:
+        takers: How many of its pieces take each tensor.
+    """
+
+    def __init__(self, placement: Placement, pieces: Sequence[Piece]) -> None:
         self.placement = placement
-        self.programs: dict[str, tuple[Piece, Any]] = {}
-        self.summed: dict[str, Any] = {}
-        self.assigned: list[str] = []
-        self.state: dict[str, jax.Array] = {}
-        self.inbox: queue.SimpleQueue[tuple[Hashable, jax.Array] | None] = queue.SimpleQueue()
-        self._received: dict[Any, jax.Array] = {}
-        self._zeros: Any = None
+        self.variables = {name for piece in pieces for name in piece.variables}
+        self.assigned = [name for piece in pieces for name in piece.assigned]
+        self.takers = collections.Counter(name for piece in pieces for name in piece.takes)
+        self.programs: dict[tuple[int, str], Callable[..., Any]] = {}
+        self.state: Arrays = {}
+        self.sums: Arrays = {}
+        self.replicated = jax.jit(lambda array: array, out_shardings=placement.everywhere)
+        self._pieces = pieces
+        self._received: dict[tuple[str, int | None], tuple[jax.Array, int]] = {}
+        self._in_flight: collections.deque[Any] = collections.deque()
+        self._inputs: tuple[Any, ...] = ()
+        self._before_updates: Arrays = {}
 
-    def add(self, piece: Piece, program: Any) -> None:
-        self.programs[piece.phase] = (piece, program)
-        self.summed.update(piece.adds)
-        self.assigned += piece.assigned
+    def type_of(self, tensor: Any) -> jax.ShapeDtypeStruct:
+        sharding = self.placement.of_tensor(dimensions_of(tensor))
+        shape = tensor.shape.to_integer_list
+        return jax.ShapeDtypeStruct(shape, tensor.dtype.name, sharding=sharding)
 
-    def sharding_of(self, tensor: Any) -> jax.sharding.NamedSharding:
-        return self.placement.of_tensor(dimensions_of(tensor))
+    def begin(self, outline: Outline, batch: Batch, step: int, seed: int) -> None:
+        if not self.placement.is_here:
+            return
+        shardings = {n: self.placement.of_feature(outline.signature[n].dimensions) for n in batch}
+        features = {name: put(value, shardings[name]) for name, value in batch.items()}
+        self._inputs = (features, self._scalar(step), self._scalar(seed))
+        self.sums = self._zeros()
+        # One span's update reuses the buffer of a variable, such as the loss scale, that the next
+        # span's may still have to read.
+        updates = (piece for piece in self._pieces if piece.phase in (NORM, UPDATE))
+        shared = {name for p in updates for name in p.variables if name not in p.assigned}
+        self._before_updates = {n: self.state[n].copy() for n in sorted(shared & {*self.assigned})}
 
-    def zeros(self) -> dict[str, jax.Array]:
-        """Returns a zero for each of the sums that this stage adds to."""
-        if self._zeros is None:
-            shapes = {name: tensor.shape.to_integer_list for name, tensor in self.summed.items()}
-            self._zeros = jax.jit(
-                lambda: {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()},
-                out_shardings={n: self.sharding_of(t) for n, t in self.summed.items()},
-            )
-        return dict(self._zeros()) if self.summed else {}
+    def run(self, piece: Piece, microbatch: int | None) -> tuple[Arrays, Arrays]:
+        """Starts a piece. Returns what it gives to others, and any outputs of the step."""
+        if not self.placement.is_here:
+            return {}, {}
+        if len(self._in_flight) == _MOST_IN_FLIGHT:
+            jax.block_until_ready(self._in_flight.popleft())
+        taken = {name: self._take(name, microbatch, t) for name, t in piece.takes.items()}
+        assigned = {name: self.state[name] for name in piece.assigned}
+        read = {
+            name: self._before_updates.get(name, self.state[name])
+            for name in piece.variables
+            if name not in assigned
+        }
+        changing = (assigned, {name: self.sums.pop(name) for name in piece.adds})
+        features, *counters = self._inputs
+        features = {**features, MICROBATCH: self._scalar(microbatch or 0)}
+        program = self.programs[piece.stage, piece.phase]
+        with jax.profiler.TraceAnnotation(f"stage {piece.stage} {piece.phase} {microbatch}"):
+            (assigned, added), given, outputs = program(changing, read, taken, features, *counters)
+        self.state.update(assigned)
+        self.sums.update(added)
+        if piece.phase in (FORWARD, BACKWARD):
+            self._in_flight.append(min(given.values(), key=lambda x: x.size, default=None))
+        return given, outputs
 
-    def receive(self, name: str, microbatch: int | None, tensor: Any) -> jax.Array:
-        return _copy(self.wait_for((name, microbatch)), self.sharding_of(tensor))
+    def kept(self, value: jax.Array, tensor: Any) -> jax.Array:
+        """Returns one of the stage's own results, in the memory where it waits."""
+        if not is_offloaded(tensor):
+            return value
+        return jax.device_put(value, value.sharding.with_memory_kind("pinned_host"))
 
-    def wait_for(self, key: Hashable) -> jax.Array:
-        while key not in self._received:
-            message = self.inbox.get()
-            if message is None:
-                raise _OtherStageFailedError
-            self._received.update([message])
-        return self._received[key]
+    def receive(self, values: Arrays, microbatch: int | None) -> None:
+        self._received.update({(n, microbatch): (x, self.takers[n]) for n, x in values.items()})
 
-    def forget(self, microbatch: int | None) -> None:
-        self._received = {key: x for key, x in self._received.items() if key[1] != microbatch}
+    def end(self) -> None:
+        assert not self._received, list(self._received)
+        self._inputs, self._before_updates = (), {}
 
+    def _take(self, name: str, microbatch: int | None, tensor: Any) -> jax.Array:
+        value, takers = self._received.pop((name, microbatch))
+        if takers > 1:
+            self._received[name, microbatch] = (value, takers - 1)
+        return (
+            jax.device_put(value, self.type_of(tensor).sharding) if is_offloaded(tensor) else value
+        )
 
-def _copy(value: jax.Array, sharding: Any) -> jax.Array:
-    return value if value.sharding == sharding else jax.device_put(value, sharding, may_alias=False)
+    def _scalar(self, value: int) -> jax.Array:
+        return put(np.asarray(value, np.int32), self.placement.everywhere)
+
+    @functools.cached_property
+    def _zeros(self) -> Callable[[], Arrays]:
+        """The program that gives a zero for each of the sums that this stage adds to."""
+        types = {n: self.type_of(t) for piece in self._pieces for n, t in piece.adds.items()}
+        return jax.jit(
+            lambda: {name: jnp.zeros(each.shape, each.dtype) for name, each in types.items()},
+            out_shardings={name: each.sharding for name, each in types.items()},
+        )

@@ -18,10 +18,20 @@ from mtf_model.runtime import hosts
 
 
 class Placement:
-    """A mesh on particular devices. For lowering alone, a platform's name may stand for them."""
+    """A mesh on particular devices. For lowering alone, a platform's name may stand for them.
 
-    def __init__(self, mesh: Mesh, devices: Sequence[Any] | str, fully_sharded: bool) -> None:
-        self.mesh, self.fully_sharded = mesh, fully_sharded
+    Attributes:
+        is_simulated: Whether programs can only be compiled for the devices, and not run.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        devices: Sequence[Any] | str,
+        fully_sharded: bool,
+        is_simulated: bool = False,
+    ) -> None:
+        self.mesh, self.fully_sharded, self.is_simulated = mesh, fully_sharded, is_simulated
         names, sizes = zip(*mesh.axes or [("batch", 1)], strict=True)
         kinds = (jax.sharding.AxisType.Auto,) * len(names)  # XLA infers what is not constrained.
         self.abstract_mesh = jax.sharding.AbstractMesh(sizes, names, kinds)
@@ -38,11 +48,16 @@ class Placement:
         return self.platform == "cpu" and self.mesh.size == 1
 
     @property
+    def is_here(self) -> bool:
+        """Whether this host has any of the devices."""
+        return self.is_simulated or bool(self.everywhere.addressable_devices)
+
+    @property
     def everywhere(self) -> jax.sharding.NamedSharding:
         return self._sharding([])
 
     def of_feature(self, dimensions: Dimensions) -> jax.sharding.NamedSharding:
-        return self._sharding([self.mesh.axis_of(name) for name, _ in dimensions])
+        return self._sharding(self.mesh.split_of_tensor(dimensions))
 
     def of_variable(
         self, dimensions: Dimensions, stacked: bool = False
@@ -60,14 +75,16 @@ class Placement:
         return jax.sharding.NamedSharding(self._jax_mesh, jax.sharding.PartitionSpec(*axes))
 
 
-def stage_placements(plan: Plan, devices: Sequence[Any], fully_sharded: bool) -> list[Placement]:
+def stage_placements(
+    plan: Plan, devices: Sequence[Any], fully_sharded: bool, is_simulated: bool = False
+) -> list[Placement]:
     """Returns each stage's mesh on its own devices. Without a pipeline there is one."""
     devices = devices[: plan.whole_mesh.size]
     if plan.stages > 1:
         devices = list(_arranged(devices, plan.whole_mesh).flat)
     size = plan.mesh.size
     return [
-        Placement(plan.mesh, devices[n : n + size], fully_sharded)
+        Placement(plan.mesh, devices[n : n + size], fully_sharded, is_simulated)
         for n in range(0, len(devices), size)
     ]
 

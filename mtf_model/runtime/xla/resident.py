@@ -14,9 +14,8 @@ from mtf_model.graph.program import Batch, FeatureSpec
 from mtf_model.graph.weights import Weights
 from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.choosing import Chooser
-from mtf_model.runtime.xla.compiling import abstract_arguments, sizes_of
+from mtf_model.runtime.xla.compiling import abstract_arguments, lowered_for_inference, sizes_of
 from mtf_model.runtime.xla.lowering import live_attention
-from mtf_model.runtime.xla.lowering.programs import lower_inference
 from mtf_model.runtime.xla.native import calls, library
 from mtf_model.runtime.xla.placement import Placement, put
 from mtf_model.runtime.xla.weight_forms import Forms
@@ -41,7 +40,7 @@ class Resident:
         """Compiles a program. An output reuses the buffer of the `state` that has its name."""
         placement, outputs = self._placement, outline.built.signature
         with waiting(f"Compiling the model for {sizes_of(outline, state)}"):
-            lowered, forms = lower_inference(outline, placement.without_devices(), self._quantize)
+            lowered, forms = lowered_for_inference(outline, placement, self._quantize)
             weights, features, *_ = abstract_arguments(lowered, placement)
             changed = {name: features.pop(name) for name in state if name in outputs}
             read = {name: features.pop(name) for name in state if name not in outputs}

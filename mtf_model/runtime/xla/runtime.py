@@ -17,7 +17,7 @@ from mtf_model.plan.settings import Settings
 from mtf_model.runtime.interface import CompiledProgram, Training
 from mtf_model.runtime.xla import cache, compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
-from mtf_model.runtime.xla.placement import devices_for, stage_placements
+from mtf_model.runtime.xla.placement import Placement, devices_for, stage_placements
 from mtf_model.runtime.xla.resident import Resident
 from mtf_model.runtime.xla.steps import take_steps
 from mtf_model.runtime.xla.weight_forms import Form, Forms, load_forms
@@ -33,9 +33,10 @@ class XlaRuntime:
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._plan, self._settings = plan, settings
-        self._stages = stage_placements(plan, devices_for(plan, settings), settings.fully_sharded)
-        # Only training is pipelined. All else runs on the first stage's devices.
-        self._placement = self._stages[0]
+        devices = devices_for(plan, settings)
+        self._stages = stage_placements(plan, devices, settings.fully_sharded)
+        # Only training is pipelined. All else is one program, with each weight split among stages.
+        self._placement = Placement(plan.whole_mesh, devices, settings.fully_sharded)
         self._loaded = _LoadedWeights()
         # A decoding step's operations are too small to keep several cores busy.
         self.batches_at_once = min(cores(), _MOST_BATCHES) if self._placement.is_one_cpu else 1
@@ -49,8 +50,7 @@ class XlaRuntime:
         else:
             trainer = WholeStep(outline, self._placement, training.state, self._settings)
 
-        is_inline = self._placement.is_one_cpu and len(self._stages) == 1
-        with keeping_freed_memory(is_inline) as after_step:
+        with keeping_freed_memory(self._placement.is_one_cpu) as after_step:
             take_steps(trainer, training, self._settings.iterations_per_loop, after_step)
 
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:

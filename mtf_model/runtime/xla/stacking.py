@@ -9,7 +9,7 @@ each.
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -74,29 +74,8 @@ class Stacks:
     def share(
         self, buffers: Mapping[str, jax.Array], names: Collection[str]
     ) -> list[dict[Part, np.ndarray]]:
-        """Does `Weights.share`. A part goes to whichever of its holders has least to save."""
-        loads: collections.Counter[int] = collections.Counter()
-        groups: dict[tuple[int, ...], dict[Part, np.ndarray]] = collections.defaultdict(dict)
-        for buffer, members in self.members.items():
-            array = buffers[buffer]
-            holders = collections.defaultdict(set)
-            for device, index in array.sharding.devices_indices_map(array.shape).items():
-                holders[self._box(buffer, index)].add(device.process_index)
-            here = {self._box(buffer, shard.index): shard for shard in array.addressable_shards}
-            for box in sorted(holders):
-                hosts = tuple(sorted(holders[box]))
-                for row, name in enumerate(members):
-                    if name not in names:
-                        continue
-                    writer = min(hosts, key=loads.__getitem__)
-                    loads[writer] += math.prod(shape_of(box))
-                    if writer == jax.process_index():
-                        held = np.asarray(here[box].data)
-                        # A copy, since a view would keep the next step from reusing the buffer.
-                        groups[hosts][Part(name, box)] = np.array(
-                            held[row] if members[1:] else held
-                        )
-        return list(groups.values())
+        each = ((members, buffers[b], buffers[b]) for b, members in self.members.items())
+        return share_of(each, names)
 
     def _shape(self, buffer: str) -> tuple[int, ...]:
         rows, shape = len(self.members[buffer]), self.variables[buffer].shape
@@ -111,3 +90,36 @@ class Stacks:
         return jax.make_array_from_callback(
             self._shape(buffer), sharding, lambda index: shards[self._box(buffer, index)]
         )
+
+
+def share_of(
+    buffers: Iterable[tuple[Sequence[str], jax.Array | None, Any]], names: Collection[str]
+) -> list[dict[Part, np.ndarray]]:
+    """Does `Weights.share`. A part goes to whichever of its holders has least to save.
+
+    Args:
+        buffers: For each, the names of its variables; the array, if this host holds any of it; and
+            something with its shape and its sharding.
+        names: The variables to save.
+    """
+    loads: collections.Counter[int] = collections.Counter()
+    groups: dict[tuple[int, ...], dict[Part, np.ndarray]] = collections.defaultdict(dict)
+    for members, array, like in buffers:
+        rows = 1 if members[1:] else 0
+        holders = collections.defaultdict(set)
+        for device, index in like.sharding.devices_indices_map(like.shape).items():
+            holders[box_of(index, like.shape)[rows:]].add(device.process_index)
+        shards = [] if array is None else array.addressable_shards
+        here = {box_of(shard.index, like.shape)[rows:]: shard for shard in shards}
+        for box in sorted(holders):
+            hosts = tuple(sorted(holders[box]))
+            for row, name in enumerate(members):
+                if name not in names:
+                    continue
+                writer = min(hosts, key=loads.__getitem__)
+                loads[writer] += math.prod(shape_of(box))
+                if writer == jax.process_index():
+                    held = np.asarray(here[box].data)
+                    # A copy, since a view would keep the next step from reusing the buffer.
+                    groups[hosts][Part(name, box)] = np.array(held[row] if rows else held)
+    return list(groups.values())

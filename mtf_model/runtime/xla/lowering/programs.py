@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import mesh_tensorflow as mtf
 
-from mtf_model.compat import mesh_graph
+from mtf_model.compat import attention_kernels, mesh_graph
 from mtf_model.compat.control_flow import control_flow_version
 from mtf_model.compat.eager import capturing_eager_tensors
 from mtf_model.compat.process import without_collecting
@@ -70,14 +70,17 @@ class _Finished:
 
 @without_collecting()
 def lower_training(
-    outline: Outline, placement: Placement, settings: Settings
+    outline: Outline, placement: Placement, settings: Settings, fuses: bool = False
 ) -> tuple[jax.export.Exported, Stacks]:
-    """Returns `(buffers, batch, step, seed) -> (buffers, outputs)`, and what the buffers hold."""
+    """Returns `(buffers, batch, step, seed) -> (buffers, outputs)`, and what the buffers hold.
+
+    With `fuses`, attention takes the platform's fused kernels, and the program is not portable.
+    """
     assignments = [
         op for op, _ in mesh_graph.walk(outline.graph.operations) if isinstance(op, mtf.Assign)
     ]
     offloads = offloads_activations(outline, placement)
-    lowering = _Lowering(outline, placement, rules.rule_for, offloads)
+    lowering = _Lowering(outline, placement, rules.rule_for, fuses, offloads)
     translation, before = lowering.translation, lowering.variables()
     with lowering.translating():
         outputs = lowering.translate(outline.built.outputs, assignments)
@@ -133,7 +136,11 @@ def _shortest_scan(
 
 @without_collecting()
 def lower_inference(
-    outline: Outline, placement: Placement, quantize: str | None = None, keeps_layouts: bool = False
+    outline: Outline,
+    placement: Placement,
+    quantize: str | None = None,
+    keeps_layouts: bool = False,
+    fuses: bool = False,
 ) -> tuple[jax.export.Exported, Forms]:
     """Returns `(weights, batch, step, seed) -> outputs`, and the form of each of the weights.
 
@@ -143,7 +150,7 @@ def lower_inference(
     """
     reorders = placement.is_one_cpu and not keeps_layouts
     products = WeightProducts(outline.variables, reorders, quantize)
-    lowering = _Lowering(outline, placement, products.rule_for)
+    lowering = _Lowering(outline, placement, products.rule_for, fuses)
     lowering.translation.state = {v.name: products.plain(v) for v in outline.graph.all_variables}
     with lowering.translating():
         outputs = lowering.translate(outline.built.outputs)
@@ -161,9 +168,11 @@ def lower_inference(
 
 
 @without_collecting()
-def lower_piece(outline: Outline, piece: Piece, placement: Placement) -> jax.export.Exported:
+def lower_piece(
+    outline: Outline, piece: Piece, placement: Placement, fuses: bool = False
+) -> jax.export.Exported:
     """Returns `(state, taken, batch, step, seed) -> (assigned, given, added, outputs)`."""
-    lowering = _Lowering(outline, placement, rules.rule_for)
+    lowering = _Lowering(outline, placement, rules.rule_for, fuses)
     translation, before = lowering.translation, lowering.variables()
     taken = {name: Value(type_of(tensor)) for name, tensor in piece.takes.items()}
     translation.values.update({piece.takes[name]: value for name, value in taken.items()})
@@ -208,11 +217,12 @@ class _Lowering:
         outline: Outline,
         placement: Placement,
         rule_for: Callable[[Any], Rule],
+        fuses: bool,
         offloads: bool = False,
     ) -> None:
         self._outline, self._placement = outline, placement
         activations = outline.program.network.precision.activations
-        self._target = Target(placement.platform, placement.mesh, activations, offloads)
+        self._target = Target(placement.platform, placement.mesh, activations, offloads, fuses)
         self.batch = {n: Value(Type(s.dimensions, s.dtype)) for n, s in outline.signature.items()}
         self._step, self._seed = Value(COUNTER), Value(COUNTER)
         self.translation = Translation(self._target, rule_for)
@@ -293,7 +303,11 @@ class _Lowering:
                 return jax.export.export(
                     jax.jit(program, keep_unused=True),
                     platforms=[platform],
-                    disabled_checks=[*tf_pieces.XLA_OPERATIONS, *library.checks_to_disable()],
+                    disabled_checks=[
+                        *tf_pieces.XLA_OPERATIONS,
+                        *library.checks_to_disable(),
+                        *attention_kernels.CUDNN_CALLS,
+                    ],
                 )(*abstract)
 
         interface = (abstract, jax.tree.structure(results))

@@ -14,9 +14,11 @@ from mtf_model.errors import UsageError
 from mtf_model.graph import randomness
 from mtf_model.layers import compiler_hints
 from mtf_model.layers.cuts import LayerStart
+from mtf_model.layers.flash import FlashAttention, FlashGradient
 from mtf_model.layers.kernels import Kernel
 from mtf_model.layers.recomputation import Recomputed
 from mtf_model.runtime.xla.lowering import (
+    attention,
     convolutions,
     cpu_savings,
     loops,
@@ -214,7 +216,7 @@ def _resplit(translation: Translation, operation: Any) -> Values:
         return _passing_through(translation, operation)
     # The first constraint keeps the second from spreading back to what makes the tensor.
     ends = (*operation.inputs, *operation.outputs)
-    layouts = tuple(tuple(map(mesh.axis_of, x.shape.dimension_names)) for x in ends)
+    layouts = tuple(tuple(mesh.split_of_tensor(type_of(x).dims)) for x in ends)
     return translation.add(primitives.resplit, (layouts,), operation.inputs, operation.outputs)
 
 
@@ -265,6 +267,8 @@ RULES: Mapping[type, Rule] = {
     mtf.Variable: _read,
     mtf.WhileLoopOperation: loops.while_loop,
     # Our own operations.
+    FlashAttention: attention.flash_attention,
+    FlashGradient: attention.flash_attention,
     LayerStart: _passing_through,
     Recomputed: _passing_through,
     compiler_hints.Barrier: _calling(primitives.barrier),

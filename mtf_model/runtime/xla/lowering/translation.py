@@ -23,12 +23,14 @@ class Target:
         platform: "cpu", "gpu" or "tpu".
         activations: The model's dtype.
         offloads: Whether tensors that are marked for host memory are moved there.
+        fuses: Whether flash attention takes the platform's fused kernel, where that applies.
     """
 
     platform: str
     mesh: Mesh
     activations: str
     offloads: bool = False
+    fuses: bool = False
 
     @property
     def is_one_cpu(self) -> bool:
