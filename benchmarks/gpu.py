@@ -7,6 +7,7 @@ The folder holds programs and no weights, so it is small. Those are drawn from a
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -16,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import workloads
@@ -29,8 +31,14 @@ def export(flags: argparse.Namespace) -> None:
     import ours
 
     from mtf_model import MtfModel
+    from mtf_model.convert import stablehlo
 
-    with tempfile.TemporaryDirectory() as folder:
+    # An export is portable, and so has no fused kernel. This one has the step that `train` runs.
+    fusing = functools.partial(stablehlo.lower_training, fuses=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(stablehlo, "lower_training", fusing),
+    ):
         model = MtfModel(
             folder,
             gin_file=flags.preset,
@@ -39,6 +47,7 @@ def export(flags: argparse.Namespace) -> None:
             sequence_length={"inputs": flags.inputs, "targets": flags.targets},
             microbatches=flags.microbatches,
             precision="bfloat16",
+            layers={"attention": flags.attention, "chunked_logits": flags.chunked_logits},
             learning_rate_schedule=workloads.LEARNING_RATE,
         )
         model.train(ours.random_task(), 0)
@@ -158,6 +167,8 @@ def main() -> None:
         command.add_argument("folder", type=pathlib.Path)
         command.set_defaults(function=function)
     exporting.add_argument("--preset", default="t5.1.1.base", help="a size of T5 1.1")
+    exporting.add_argument("--attention", choices=("flash", "dense"), default="flash")
+    exporting.add_argument("--chunked_logits", action="store_true")
     for name, default in (("rows", 128), ("inputs", 512), ("targets", 114), ("microbatches", 4)):
         exporting.add_argument(f"--{name}", type=int, default=default)
     running.add_argument("--platform", choices=("cuda", "tpu", "cpu"), default="cuda")

@@ -1,9 +1,11 @@
-"""Compiles a 12-layer GPT-2 for a TPU with each memory option, and checks what they must save.
+"""Compiles a 12-layer GPT-2 with each memory option, and checks the savings and `plan`'s estimates.
 
-With --time it also trains each for a few steps on this machine, which should be idle.
+It compiles for a TPU in bfloat16, or without libtpu for the CPU in float32. With --time it trains
+each for a few steps on this machine, which should be idle.
 """
 
 import argparse
+import importlib.util
 import itertools
 import re
 import statistics
@@ -19,6 +21,7 @@ from mtf_model import MtfModel
 
 SIZES = ["num_layers = 12", "d_model = 256", "d_ff = 1024", "num_heads = 4", "d_kv = 64"]
 LENGTH, ROWS, TOKENS = 2048, 4, 1000
+HAS_LIBTPU, TOLERANCE = importlib.util.find_spec("libtpu") is not None, 0.15
 FLASH = {"attention": "flash"}
 OPTIONS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -49,21 +52,22 @@ def model(folder: str, name: str, length: int, **settings: Any) -> MtfModel:
 
 
 def planned(name: str, length: int, compile: bool = False) -> dict[str, Any]:
-    slice_ = {"tpu_topology": "v6e-1", "model_parallelism": 1, "batch_size": ROWS}
-    return model("unused", name, length, **slice_).plan(compile=compile, vocab_size=TOKENS)
+    slice_ = {"tpu_topology": "v6e-1", "model_parallelism": 1} if HAS_LIBTPU else {}
+    unused = model("unused", name, length, batch_size=ROWS, **slice_)
+    return unused.plan(compile=compile, vocab_size=TOKENS)
 
 
 def compiled(name: str, length: int = LENGTH) -> dict[str, Any]:
     plan = planned(name, length, compile=True)
     device, host = plan["temporary_bytes_per_device"], plan["host_bytes_per_device"]
-    estimate = plan["estimated_memory"]["activations"]
+    error = plan["estimated_bytes_per_device"] / plan["bytes_per_device"] - 1
     print(
-        f"{name}, length {length}: {device / 2**20:,.0f} MiB on the device (estimated "
-        f"{estimate / 2**20:,.0f}), {host / 2**20:,.0f} MiB on the host, "
-        f"{plan['flops_per_step'] / 1e9:,.0f} GFLOP",
+        f"{name}, length {length}: {device / 2**20:,.0f} MiB of temporaries, "
+        f"{host / 2**20:,.0f} MiB on the host, {plan['flops_per_step'] / 1e9:,.0f} GFLOP, "
+        f"and an estimate of the total that is off by {error:+.0%}",
         flush=True,
     )
-    return {"device": device, "host": host, "flops": plan["flops_per_step"]}
+    return {"device": device, "host": host, "flops": plan["flops_per_step"], "error": error}
 
 
 def seconds_a_step(name: str) -> float:
@@ -90,11 +94,13 @@ def check_memory(pattern: str) -> None:
     claims = {
         "full needs at most a third of none": 3 * device["full"] <= device["none"],
         "minimal lies between": device["full"] < device["minimal"] < device["none"],
-        "offloading moves memory to the host": device["minimal_offloaded"] < device["minimal"]
-        and got["minimal_offloaded"]["host"] > 0,
+        "every estimate is close": all(abs(each["error"]) <= TOLERANCE for each in got.values()),
         "flash needs at most five times the memory": flash["device"] <= 5 * device["flash"],
         "sparse attention's arithmetic is linear": sparse == 4 * got["sparse"]["flops"],
     }
+    if HAS_LIBTPU:
+        moved = got["minimal_offloaded"]["host"] and device["minimal_offloaded"] < device["minimal"]
+        claims["offloading moves memory to the host"] = bool(moved)
     if failed := [claim for claim, holds in claims.items() if not holds]:
         sys.exit(f"These do not hold: {failed}")
 

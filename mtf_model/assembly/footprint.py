@@ -8,23 +8,21 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
 
+from mtf_model.assembly.liveness import Array, Liveness
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.graph.cost import training_flops
-from mtf_model.graph.keeping import is_offloaded, is_worth_keeping
 from mtf_model.graph.outline import Outline, Variables, outline, shapes_of
-from mtf_model.graph.program import Dimensions, dimensions_of
-from mtf_model.layers.compiler_hints import Barrier, ToDevice
 from mtf_model.layers.flash import FlashAttention, FlashGradient
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import BYTES, Precision
 
 # Only the schedule's constants depend on where a run ends.
 ANY_LAST_STEP = 1000
+_LANES_OF_A_TPU = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +39,20 @@ class Split:
         """The rows that a device works on at once."""
         return self.batch_size // self.mesh.replicas // self.microbatches
 
+    def slice_bytes(self, array: Array, lanes: int = 1) -> int:
+        """Returns the size of a device's slice of a tensor from a graph of one row.
+
+        Whichever dimension wastes the least is padded to a multiple of `lanes`.
+        """
+        axes, ways = self.mesh.split_of_activation(array.dimensions), dict(self.mesh.axes)
+        sizes = [
+            size * self.rows if name == "batch" else size // (ways[axis] if axis else 1)
+            for (name, size), axis in zip(array.dimensions, axes, strict=True)
+        ]
+        items = math.prod(sizes)
+        padded = (items // size * (size + -size % lanes) for size in sizes if size)
+        return min(padded, default=items) * array.item_bytes
+
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
@@ -56,31 +68,10 @@ class Memory:
         return sum(dataclasses.astuple(self))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Array:
-    dimensions: Dimensions
-    item_bytes: int
-
-    @classmethod
-    def of(cls, tensor: Any) -> "_Array":
-        return cls(dimensions_of(tensor), tensor.dtype.size)
-
-    def slice_bytes(self, split: Split) -> int:
-        mesh, names = split.mesh, dict(self.dimensions)
-        # Flash attention's keys and values are split as its queries are.
-        is_a_key = mesh.splits_sequences and "length" not in names
-        aliases = {"memory_length": "length"} if is_a_key else {}
-        sizes = (
-            size * split.rows if name == "batch" else size // mesh.ways(aliases.get(name, name))
-            for name, size in self.dimensions
-        )
-        return math.prod(sizes) * self.item_bytes
-
-
 class Footprint:
     """What a step holds and sends, given the outline of a `TrainStep` on a single row."""
 
-    def __init__(self, outline: Outline, precision: Precision) -> None:
+    def __init__(self, outline: Outline, precision: Precision, platform: str) -> None:
         operations = [operation for operation, _ in outline.operations]
         self.variables: Variables = outline.variables
         self._variables = collections.Counter(
@@ -91,15 +82,17 @@ class Footprint:
         self.shapes = shapes_of(operations)
         self.precision = precision
         self._exchanged = collections.Counter(
-            _Array.of(tensor)
+            Array.of(tensor)
             for operation in operations
             if isinstance(operation, FlashAttention | FlashGradient)
             for tensor in (*operation.inputs, *operation.outputs)
         )
-        self._kept = collections.Counter(map(_Array.of, _kept_for_the_backward_pass(operations)))
-        self._remade = [_Array.of(tensor) for tensor in _largest_recomputed_group(operations)]
+        self._is_on_cpu = platform == "cpu"
+        as_matrices = not outline.program.network.hardware.splits_sequences
+        self._liveness = Liveness(operations, self._is_on_cpu, as_matrices)
+        self._lanes = _LANES_OF_A_TPU if platform == "tpu" else 1
         self._sums = collections.Counter(
-            (_Array.of(operation.outputs[0]), _summed_dimensions(operation))
+            (Array.of(operation.outputs[0]), _summed_dimensions(operation))
             for operation in operations
             if isinstance(operation, mtf.EinsumOperation | mtf.ReduceOperation)
         )
@@ -139,10 +132,11 @@ class Footprint:
         return Memory(weights, stored[False], narrow, 0)
 
     def memory(self, split: Split) -> Memory:
-        kept = [array.slice_bytes(split) * count for array, count in self._kept.items()]
-        largest = max(array.slice_bytes(split) for array in self._kept)
-        activations = sum(kept) + largest + sum(array.slice_bytes(split) for array in self._remade)
-        return dataclasses.replace(self.state(split), activations=activations)
+        activations = self._liveness.peak(lambda array: split.slice_bytes(array, self._lanes))
+        state = self.state(split)
+        # XLA on a CPU copies the variables that a scan over blocks updates.
+        copies = state.weights + state.optimizer if self._is_on_cpu else 0
+        return dataclasses.replace(state, activations=activations + copies)
 
     def communication(self, split: Split) -> int:
         """Returns the bytes that each device sends in a step, with sums taken round a ring."""
@@ -152,9 +146,9 @@ class Footprint:
             # A sum over the batch is a gradient, which is sent once, whatever the microbatches.
             is_per_row = any(name == "batch" for name, _ in array.dimensions)
             times = count * (split.microbatches if is_per_row else 1)
-            sent += times * array.slice_bytes(split) * 2 * (devices - 1) / devices
+            sent += times * split.slice_bytes(array) * 2 * (devices - 1) / devices
         ways = mesh.ways("length") if mesh.splits_sequences else 1
-        exchanged = sum(a.slice_bytes(split) * count for a, count in self._exchanged.items())
+        exchanged = sum(split.slice_bytes(a) * count for a, count in self._exchanged.items())
         sent += split.microbatches * exchanged * (ways - 1) / ways
         if split.fully_sharded:
             shards = mesh.replicas * ways
@@ -167,47 +161,6 @@ def _summed_dimensions(operation: Any) -> frozenset[str]:
     return frozenset(names - set(operation.outputs[0].shape.dimension_names))
 
 
-def _kept_for_the_backward_pass(operations: Sequence[Any]) -> Iterable[Any]:
-    """Returns the activations that the forward pass must leave in memory.
-
-    A compiler redoes cheap elementwise work rather than keep its results. So each tensor that the
-    backward pass reads is traced back to the products, sums and residuals that it comes from.
-    """
-    first_backward = _first_backward(operations)
-    forward = set(operations[:first_backward])
-    pending = [t for op in operations[first_backward:] for t in op.inputs if t.operation in forward]
-    seen, kept = set(), []
-    while pending:
-        tensor = pending.pop()
-        if tensor in seen or "batch" not in tensor.shape.dimension_names:
-            continue
-        seen.add(tensor)
-        if is_offloaded(tensor):
-            continue
-        if is_worth_keeping(tensor.operation):
-            kept.append(tensor)
-        else:
-            pending.extend(tensor.operation.inputs)
-    return kept
-
-
-def _largest_recomputed_group(operations: Sequence[Any]) -> list[Any]:
-    """Returns the activations of one group of recomputed layers. Each begins with a barrier."""
-    groups: list[list[Any]] = [[]]
-    for operation in operations[_first_backward(operations) :]:
-        if isinstance(operation, Barrier):
-            groups.append([])
-        elif isinstance(operation, ToDevice) or (
-            "/gradients/" not in operation.name and is_worth_keeping(operation)
-        ):
-            groups[-1] += [t for t in operation.outputs if "batch" in t.shape.dimension_names]
-    return max(groups, key=lambda group: sum(tensor.size * tensor.dtype.size for tensor in group))
-
-
-def _first_backward(operations: Sequence[Any]) -> int:
-    return next(n for n, operation in enumerate(operations) if "/gradients/" in operation.name)
-
-
 def footprint_of(spec: ModelSpec) -> Footprint:
     step = spec.train_step(0, ANY_LAST_STEP)
     # The model axis stays, since a masked vocabulary is padded to suit it.
@@ -216,9 +169,10 @@ def footprint_of(spec: ModelSpec) -> Footprint:
     axes = tuple(axis for axis in mesh.axes if axis[0] == kept)
     alone = dataclasses.replace(spec.network, mesh=Mesh(axes, mesh.rules))
     program = dataclasses.replace(step, network=alone, microbatches=1)
-    return _footprint(program, tuple(spec.packed_signature(rows=1).items()))
+    signature = tuple(spec.packed_signature(rows=1).items())
+    return _footprint(program, signature, spec.plan.platform)
 
 
 @functools.lru_cache(maxsize=2)
-def _footprint(program: Any, signature: Any) -> Footprint:
-    return Footprint(outline(program, dict(signature)), program.network.precision)
+def _footprint(program: Any, signature: Any, platform: str) -> Footprint:
+    return Footprint(outline(program, dict(signature)), program.network.precision, platform)

@@ -66,6 +66,12 @@ class Mesh:
         """Returns the mesh axis of each dimension. A length that would be uneven stays whole."""
         return [None if size % self.ways(name) else self.axis_of(name) for name, size in dimensions]
 
+    def split_of_activation(self, dimensions: Axes) -> list[str | None]:
+        """The same in a train step, where a sequence axis splits keys as it does queries."""
+        if self.splits_sequences and "length" not in dict(dimensions):
+            dimensions = tuple(("length" if n == "memory_length" else n, x) for n, x in dimensions)
+        return self.split_of_tensor(dimensions)
+
     def split_of_variable(self, dimensions: Axes, fully_sharded: bool) -> list[tuple[str, ...]]:
         """Returns the mesh axes that split each dimension of a stored variable.
 

@@ -145,6 +145,18 @@ def test_fully_sharded_weights_take_a_share_of_the_memory(on_one_device):
     )
 
 
+@pytest.mark.parametrize("mesh", ["batch:4", "batch:2,sequence:2"])
+def test_full_sharding_moves_the_weights_and_not_the_logits(mesh):
+    plan = compiled_language_model(mesh_shape=mesh, fully_sharded=True)
+    moved = re.findall(r"= (.*) (?:all-gather|all-to-all)\(", plan.program)
+    with_vocabulary = {
+        shape for shape in shapes_in(" ".join(moved)) if {640, 1280, 2560} & {*shape}
+    }
+    assert (2560, 96) in with_vocabulary
+    assert not [shape for shape in with_vocabulary if {36, 72, 4 * 72} & {*shape}]
+    assert max(map(math.prod, shapes_in(plan.program))) == 4 * 72 * 2560
+
+
 def test_data_parallelism_sums_every_gradient_once():
     plan = compiled_language_model(mesh_shape="batch:4")
     # The embedding has two gradients, of the lookup and of the logits, which may be summed apart.

@@ -87,7 +87,7 @@ def test_assigning_a_batch_size_works_it_out_again():
         **{"v6e-1": 1, "v6e-4": 4, "v6e-8": 8, "tpu7x-8": 8, "tpu7x-16": 16},
         **{"1x1": 2, "2x2": 8, "4x4": 32, "4x4x4_twisted": 128, "v2:2x2": 8, "v3:4x4": 32},
         **{"v4:2x2x1": 4, "v5e:1x1": 1, "v5e:2x4": 8, "v5p:2x2x2": 8, "v6e:2x2": 4},
-        **{"tpu7x:2x2x1": 8, "tpu7x:2x2x2": 16},
+        **{"tpu7x:2x2x1": 8, "tpu7x:2x2x2": 16, "tpu8t-8": 8, "tpu8i:2x2x1": 8},
     }.items(),
 )
 def test_device_counts(topology, devices):

@@ -1,6 +1,7 @@
 """A train step scans over equal blocks, and gives what the blocks give when written out."""
 
 import json
+import re
 
 import gin
 import numpy as np
@@ -73,6 +74,16 @@ def test_the_compiled_step_is_no_longer_for_a_deeper_model_and_its_figures_count
     # Each gradient is summed once. The embedding's two may be summed apart.
     for plan in (four, twelve):
         assert 1 <= plan["collectives"]["all-reduce"]["bytes"] / 4 / plan["parameters"] < 1.2
+
+
+def test_a_scan_keeps_nothing_of_gelu_but_its_input(data):
+    def stacks(activation):
+        bindings = ["num_layers = 5", "d_ff = 72", f"DenseReluDense.activation = {activation!r}"]
+        program = toy.model("unused", data, bindings, model_type="lm").plan(compile=True).program
+        loops = re.findall(r"= \((.*)\) while\(", program)
+        return max(len(re.findall(r"f32\[5,4,\d+,72\]", loop)) for loop in loops)
+
+    assert stacks("gelu") == stacks("relu") == 1
 
 
 @pytest.mark.parametrize("options", [{"runtime": "estimator"}, {"pipeline_stages": 2}], ids=str)

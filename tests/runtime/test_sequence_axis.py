@@ -59,12 +59,19 @@ def test_it_scores_and_decodes_at_lengths_that_it_does_not_divide(model_type, tr
 
 
 def test_no_device_holds_an_attention_matrix_or_whole_activations(data):
-    options = {"model_type": "lm", "batch_size": 1, "sequence_length": 1200, **FOUR}
+    options = {
+        "model_type": "lm",
+        "batch_size": 2,
+        "microbatches": 1,
+        "sequence_length": 1200,
+        **FOUR,
+    }
     plan = toy.model("unused", data, ["d_ff = 72"], **options).plan(compile=True)
     shapes = {tuple(map(int, s.split(","))) for s in re.findall(r"f32\[([\d,]+)\]", plan.program)}
-    assert max(map(math.prod, shapes)) < 1200 * 1200 / 4
-    assert {max(shape) for shape in shapes if 72 in shape and max(shape) > 72} == {300}
+    assert max(map(math.prod, shapes)) < 1200 * 1200 / 2
+    assert max(math.prod(shape) for shape in shapes if 72 in shape) == 2 * 1200 / 4 * 72
     assert plan["collectives"]["all-to-all"]["count"] >= 8
+    assert plan["collectives"]["all-gather"]["bytes"] < 2 * 1200 * 32 * 4  # One hidden state.
 
 
 @pytest.mark.quick

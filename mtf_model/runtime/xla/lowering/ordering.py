@@ -49,6 +49,8 @@ def _in_turns(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
     turns: dict[Node, int] = {}
     sums, partial_sums = _long_sums(nodes, results)
     totals = {node.outputs[0] for node in sums}
+    # A sum may lie within one block. If each had its own zero, a scan would have to stack them.
+    zero_of = functools.cache(_zero)
 
     def turn_of(value: Value) -> int:
         # What depends on a total goes last, so as not to make the last block differ.
@@ -62,7 +64,8 @@ def _in_turns(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
     for place, node in enumerate(nodes):
         if node in sums:
             terms = _rare_ones_last(sums[node], lambda term: term.node and term.node.call)
-            for part in _running_sum(node, sorted(terms, key=turn_of)):
+            zero = zero_of(node.call.outputs[0])
+            for part in _running_sum(node, zero, sorted(terms, key=turn_of)):
                 turns[part] = max(map(turn_of, part.inputs))
         elif node in partial_sums:
             continue
@@ -130,11 +133,14 @@ def _is_sum_of_equals(call: Call) -> bool:
     return is_sum and call.inputs == call.outputs * 2
 
 
-def _running_sum(last: Node, terms: Sequence[Value]) -> list[Node]:
+def _zero(of: Type) -> Node:
+    number = Value(Type((), of.dtype), np.zeros((), jnp.dtype(of.dtype)))
+    return Node(Call(primitives.broadcast, (), (number.type,), (of,)), [number], is_backward=True)
+
+
+def _running_sum(last: Node, zero: Node, terms: Sequence[Value]) -> list[Node]:
     """Returns a sum that begins at zero, so that the first block has an addition like the rest."""
-    (total,) = last.call.outputs
-    zero = Value(Type((), total.dtype), np.zeros((), jnp.dtype(total.dtype)))
-    parts = [Node(Call(primitives.broadcast, (), (zero.type,), (total,)), [zero], last.is_backward)]
+    parts = [zero]
     for number, term in enumerate(terms, 1):
         outputs = last.outputs if number == len(terms) else None
         parts.append(Node(last.call, [*parts[-1].outputs, term], last.is_backward, outputs))
@@ -175,7 +181,15 @@ def _worth_keeping(nodes: Sequence[Node]) -> set[Value]:
     """Returns the residual stream, and what the backward passes of several blocks read."""
     forward = [node for node in nodes if not node.is_backward]
     uses = collections.Counter(value for node in forward for value in node.inputs)
-    sums = [node for node in forward if _is_sum_of_equals(node.call)]
+    sums, sources = [], dict[Value, frozenset[Value]]()
+    for node in (node for node in forward if node.call.function in _CHEAP and node.call.has_batch):
+        made = (value for value in node.inputs if value.node and value.node.call.has_batch)
+        theirs = {sources.get(value, frozenset([value])) for value in made}
+        # The two terms of a sum within an activation function, such as GELU, have one source.
+        if _is_sum_of_equals(node.call) and len(theirs) > 1:
+            sums.append(node)
+        elif len(together := frozenset[Value]().union(*theirs)) <= _DEEPEST_RECOMPUTATION:
+            sources[node.outputs[0]] = together
     readers = collections.Counter((v, n.call) for n in nodes if n.is_backward for v in n.inputs)
     return {
         *(value for node in sums for value in node.outputs),

@@ -2,13 +2,14 @@
 
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from mtf_model.graph import lookups
+from mtf_model.plan.mesh import Mesh
 from mtf_model.runtime.xla.lowering import primitives
 from mtf_model.runtime.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.runtime.xla.lowering.nodes import Call, Type, Value
@@ -27,7 +28,7 @@ def einsum(translation: Translation, operation: Any) -> Sequence[Value]:
         lookup := lookups.lookup_in(operation, target.mesh, on_tpu=target.platform == "tpu")
     ):
         function = _scatter if lookup.is_gradient else _gather
-        return translation.add(function, (), [lookup.other, lookup.ids], [output])
+        return _add(translation, function, (), [lookup.other, lookup.ids], output)
     if whole is None and operation.outputs[0].dtype.is_floating:
         (result,) = _matrix_product(translation, inputs, kept)
     else:
@@ -49,12 +50,40 @@ def _matrix_product(translation: Translation, inputs: list[Any], output: Type) -
     """
     target, narrow = translation.target, [_before_widening(translation, x) for x in inputs]
     is_narrow = output.dtype == "bfloat16" or (any if translation.is_backward else all)(narrow)
-    settings = (not is_narrow, target.platform == "cpu")
+    # Merging the batch with a length that is split would have XLA gather that length.
+    settings = (not is_narrow, target.platform == "cpu" and not target.mesh.splits_sequences)
     if target.is_one_cpu and output.dtype == "bfloat16" and "batch" not in dict(output.dims):
         # A weight's gradient is rounded in a separate node, so `cpu_savings.unrounded` can skip it.
         wide = translation.add(dot, settings, inputs, [Type(output.dims, "float32")])
         return translation.add(primitives.cast, (), wide, [output])
-    return translation.add(dot, settings, narrow if all(narrow) else inputs, [output])
+    return _add(translation, dot, settings, narrow if all(narrow) else inputs, output)
+
+
+def _add(
+    translation: Translation,
+    function: Callable[..., Any],
+    settings: tuple[Any, ...],
+    inputs: list[Any],
+    output: Type,
+) -> Sequence[Value]:
+    if translation.target.gathers_weights:
+        function, settings = _by_the_rules, (translation.target.mesh, function, settings)
+    return translation.add(function, settings, inputs, [output])
+
+
+def _by_the_rules(
+    call: Call, mesh: Mesh, function: Callable[..., Any], settings: tuple[Any, ...], *arrays: Any
+) -> Any:
+    """Runs a product with its operands and its result split as the layout rules say.
+
+    Under FSDP, XLA would otherwise often leave a weight in its shards and move the activations,
+    which are far larger, and may then hold the whole batch's logits on each device.
+    """
+
+    def laid_out(of: Type, x: Any) -> Any:
+        return primitives.resplit(call, (tuple(mesh.split_of_activation(of.dims)),), x)
+
+    return laid_out(call.outputs[0], function(call, *settings, *map(laid_out, call.inputs, arrays)))
 
 
 def _before_widening(translation: Translation, tensor: Any) -> Value | None:
@@ -72,7 +101,7 @@ def _before_widening(translation: Translation, tensor: Any) -> Value | None:
     return translation.add(primitives.reshape, (), [source], [wanted])[0]
 
 
-def dot(call: Call, is_exact: bool, on_cpu: bool, *arrays: Any) -> Any:
+def dot(call: Call, is_exact: bool, as_matrices: bool, *arrays: Any) -> Any:
     (wanted, dtype), sides = call.outputs[0], [t.dims for t in call.inputs]
     precision = lax.Precision.HIGHEST if is_exact else None
     if len(sides) != 2 or not set(sides[0]) ^ set(sides[1]) <= set(wanted):
@@ -88,7 +117,7 @@ def dot(call: Call, is_exact: bool, on_cpu: bool, *arrays: Any) -> Any:
     batch = [dim for dim in wanted if dim in left and dim in right]
     summed = [dim for dim in left if dim not in wanted]
     order = (*batch, *(dim for dim in left + right if dim not in batch + summed))
-    if on_cpu and a.dtype != jnp.float16:
+    if as_matrices and a.dtype != jnp.float16:
         (a, a_by_row), (b, b_by_row) = (_matrices(*pair, batch, summed) for pair in pairs)
         product = JaxArrays.matmul(a, b, a_by_row, not b_by_row).reshape(
             [size for _, size in order]

@@ -222,7 +222,12 @@ class _Lowering:
     ) -> None:
         self._outline, self._placement = outline, placement
         activations = outline.program.network.precision.activations
-        self._target = Target(placement.platform, placement.mesh, activations, offloads, fuses)
+        gathers = (
+            placement.fully_sharded and placement.mesh.size > 1 and bool(outline.built.updates)
+        )
+        self._target = Target(
+            placement.platform, placement.mesh, activations, offloads, fuses, gathers
+        )
         self.batch = {n: Value(Type(s.dimensions, s.dtype)) for n, s in outline.signature.items()}
         self._step, self._seed = Value(COUNTER), Value(COUNTER)
         self.translation = Translation(self._target, rule_for)

@@ -24,6 +24,7 @@ class Target:
         activations: The model's dtype.
         offloads: Whether tensors that are marked for host memory are moved there.
         fuses: Whether flash attention takes the platform's fused kernel, where that applies.
+        gathers_weights: Whether it is a train step under FSDP.
     """
 
     platform: str
@@ -31,6 +32,7 @@ class Target:
     activations: str
     offloads: bool = False
     fuses: bool = False
+    gathers_weights: bool = False
 
     @property
     def is_one_cpu(self) -> bool:
