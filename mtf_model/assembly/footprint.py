@@ -88,8 +88,7 @@ class Footprint:
             for tensor in (*operation.inputs, *operation.outputs)
         )
         self._is_on_cpu = platform == "cpu"
-        as_matrices = not outline.program.network.hardware.splits_sequences
-        self._liveness = Liveness(operations, self._is_on_cpu, as_matrices)
+        self._liveness = Liveness(operations, self._is_on_cpu)
         self._lanes = _LANES_OF_A_TPU if platform == "tpu" else 1
         self._sums = collections.Counter(
             (Array.of(operation.outputs[0]), _summed_dimensions(operation))
@@ -132,11 +131,14 @@ class Footprint:
         return Memory(weights, stored[False], narrow, 0)
 
     def memory(self, split: Split) -> Memory:
-        activations = self._liveness.peak(lambda array: split.slice_bytes(array, self._lanes))
+        in_the_loss, in_blocks = self._liveness.peaks(lambda a: split.slice_bytes(a, self._lanes))
         state = self.state(split)
-        # XLA on a CPU copies the variables that a scan over blocks updates.
-        copies = state.weights + state.optimizer if self._is_on_cpu else 0
-        return dataclasses.replace(state, activations=activations + copies)
+        if self._is_on_cpu:
+            # Its scan over blocks copies the variables that it updates. Those copies, and a lone
+            # microbatch's gradients, take the room that the logits have left.
+            in_blocks += state.weights + state.optimizer
+            in_the_loss -= state.gradients if split.microbatches == 1 else 0
+        return dataclasses.replace(state, activations=max(in_the_loss, in_blocks))
 
     def communication(self, split: Split) -> int:
         """Returns the bytes that each device sends in a step, with sums taken round a ring."""

@@ -19,6 +19,9 @@ from mtf_model.graph.keeping import is_worth_keeping
 from mtf_model.graph.program import Dimensions, dimensions_of
 from mtf_model.layers.compiler_hints import Barrier, Marker, Resplit, ToDevice, ToHost
 
+# XLA on a CPU holds the logits, the one-hot targets, the softmax, and the gradient in two layouts.
+_LOGITS_ON_A_CPU = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class Array:
@@ -46,11 +49,10 @@ class Liveness:
     Args:
         operations: A step's, in order, with each loop's body after the loop.
         on_cpu: XLA on a CPU fuses nothing into a matrix product, and offloads nothing.
-        as_matrices: Whether a CPU's operands are copied into matrices, as with no sequence axis.
     """
 
-    def __init__(self, operations: Sequence[Any], on_cpu: bool, as_matrices: bool) -> None:
-        self._on_cpu, self._as_matrices, self._is_backward = on_cpu, as_matrices, False
+    def __init__(self, operations: Sequence[Any], on_cpu: bool) -> None:
+        self._on_cpu, self._is_backward = on_cpu, False
         # The stored tensors that each tensor is computed from, and their first and last times.
         self._sources: dict[Any, frozenset[Any]] = collections.defaultdict(frozenset)
         self._lives: dict[Any, list[int]] = {}
@@ -65,9 +67,14 @@ class Liveness:
         lives = [_Life(Array.of(tensor), *self._lives[tensor]) for tensor in stored]
         self._arrays, self._counts = _census(lives + self._passing, len(operations))
 
-    def peak(self, bytes_of: Callable[[Array], int]) -> int:
-        """Returns the most bytes that are in memory at once, given each array's on a device."""
-        return int((self._counts @ [*map(bytes_of, self._arrays)]).max())
+    def peaks(self, bytes_of: Callable[[Array], int]) -> tuple[int, int]:
+        """Returns the most bytes in memory at once: while there are logits, and at other times."""
+        sizes = np.array([*map(bytes_of, self._arrays)], np.int64)
+        logits = np.where(["vocab" in dict(array.dimensions) for array in self._arrays], sizes, 0)
+        totals, of_logits = self._counts @ sizes, self._counts @ logits
+        least = _LOGITS_ON_A_CPU * logits.max(initial=0) if self._on_cpu else 0
+        in_the_loss = (totals - of_logits + np.maximum(of_logits, least))[of_logits > 0]
+        return int(in_the_loss.max(initial=0)), int(totals[of_logits == 0].max())
 
     def _follow(self, operation: Any, time: int) -> None:
         sources, inputs = self._sources, list(filter(_is_an_activation, operation.inputs))
@@ -97,7 +104,7 @@ class Liveness:
                 self._doubled.update(made)
                 for tensor in made:
                     self._store(tensor, time)
-            elif self._as_matrices and not mesh_graph.is_lookup(operation):
+            elif not mesh_graph.is_lookup(operation):
                 self._passing += [_Life(Array.of(tensor), time, time) for tensor in made] * 2
         if operation.inputs and not isinstance(operation, ToHost):
             for output in filter(_is_an_activation, operation.outputs):
