@@ -134,10 +134,11 @@ class Footprint:
         in_the_loss, in_blocks = self._liveness.peaks(lambda a: split.slice_bytes(a, self._lanes))
         state = self.state(split)
         if self._is_on_cpu:
-            # Its scan over blocks copies the variables that it updates. Those copies, and a lone
-            # microbatch's gradients, take the room that the logits have left.
-            in_blocks += state.weights + state.optimizer
-            in_the_loss -= state.gradients if split.microbatches == 1 else 0
+            # Its scan over blocks copies the variables that it updates, which count as gradients.
+            # Those copies, and a lone microbatch's gradients, take the room that the logits leave.
+            copies = state.weights + state.optimizer
+            in_the_loss -= copies + (state.gradients if split.microbatches == 1 else 0)
+            state = dataclasses.replace(state, gradients=state.gradients + copies)
         return dataclasses.replace(state, activations=max(in_the_loss, in_blocks))
 
     def communication(self, split: Split) -> int:

@@ -19,6 +19,7 @@ from mtf_model.runtime.xla.placement import _arranged
 class Gpu:
     compute_capability: str
     platform: str = "gpu"
+    device_kind: str = "NVIDIA GPU"
 
     def memory_stats(self):
         return None

@@ -106,9 +106,8 @@ def planned(data, layers, length=64, compile=False, **options):
 
 
 def test_recomputation_trades_memory_for_arithmetic(data):
-    plans = [
-        planned(data, {"recompute": kind}) for kind in ("none", "minimal", "minimal_flash", "full")
-    ]
+    kinds, chip = ("none", "minimal", "minimal_flash", "full"), {"tpu_topology": "v5e-1"}
+    plans = [planned(data, {"recompute": kind}, model_parallelism=1, **chip) for kind in kinds]
     none, minimal, with_attention, full = (plan["flops_per_step"] for plan in plans)
     attention = 2 * (2 * 4 * 64 * 64 * 32)  # One product, in both layers.
     assert (minimal - none, with_attention - none) == (2 * attention, attention)
