@@ -60,6 +60,9 @@ def tasks(folder: str, vocabulary: Any) -> list[Any]:
 
 
 def be_a_host(folder: str, address: str, count: int, index: int) -> None:
+    # With a core each, a host has as many threads whether it is alone or one of four.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[index % len(cores)]])
     from mtf_model.checkpoint.pretrained import open_pretrained
     from mtf_model.config.bindings import Bindings
     from mtf_model.data.shaping import Shaper

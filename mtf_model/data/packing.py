@@ -4,6 +4,7 @@ seqio's packer closes a row at the first example that does not fit, and a run ca
 the middle of its output. This one looks through a whole window of examples for room.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from mtf_model.vocabulary.tokenizing import Tokens
 
 Row = Sequence[Tokens]
+_ROWS_OF_SLACK = 32
 
 
 def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> list[list[int]]:
@@ -42,15 +44,21 @@ def rows_of(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[n
     for number, sizes in enumerate(windows):
         needed[: len(sizes), :-1, number, 0] = sizes
         needed[: len(sizes), -1, number] = 1
+    # With two target tokens or more in each example, a row cannot reach its limit of examples.
+    if min(sizes[:, list(lengths).index("targets")].min() for sizes in windows) > 1:
+        capacity, needed = capacity[:-1], needed[:, :-1]
     room = np.empty((len(capacity), len(windows), longest), dtype)
     room.T[:] = capacity
     rows = np.empty((len(windows), longest), np.min_scalar_type(longest))
-    each, opened = np.arange(len(windows)), 0
+    firsts, flat = np.arange(0, room.size, longest).reshape(room.shape[:2]), room.reshape(-1)
+    width = 0
     for number, example in enumerate(needed):
-        places = (room[:, :, : opened + 1] >= example).all(axis=0).argmax(axis=1)
-        room[:, each, places] -= example[:, :, 0]
-        rows[:, number] = places
-        opened = max(opened, int(places.max()) + 1)
+        # An example opens at most one row, so the open ones need be counted only now and then.
+        if number % _ROWS_OF_SLACK == 0:
+            width = int(rows[:, :number].max(initial=0)) + 1 + _ROWS_OF_SLACK
+        fits = functools.reduce(np.logical_and, room[:, :, :width] >= example)
+        rows[:, number] = places = fits.argmax(axis=1)
+        flat[firsts + places] -= example[:, :, 0]
     return [places[: len(sizes)] for places, sizes in zip(rows, windows, strict=True)]
 
 

@@ -187,24 +187,22 @@ class Stream:
         """Reads the examples of this host's rows, and returns the features of a batch."""
         count = math.prod(self.shape)
         is_own = np.ones(count, bool) if self.own_rows is None else self.own_rows.ravel()
-        rows, first = [], 0
+        rows: list[packing.Row] = [()] * count
+        first = 0
         for span in spans:
             read, is_shaped = span.window.examples.read, span.window.is_shaped
             for row in np.flatnonzero(is_own[first : first + len(span)]).tolist():
                 examples = map(read, span.order[span.bounds[row] : span.bounds[row + 1]].tolist())
-                rows.append(list(examples if is_shaped else map(self.shaper.shape, examples)))
+                rows[first + row] = [*(examples if is_shaped else map(self.shaper.shape, examples))]
             first += len(span)
         lengths = spans[0].window.lengths
         if self.pack:
             features = packing.packed_batch(rows, lengths)
         else:
-            features = packing.padded_batch([row[0] for row in rows], lengths, len(rows))
-        for name, own in features.items():
-            if len(rows) < count:
-                features[name] = np.zeros((count, own.shape[1]), own.dtype)
-                features[name][is_own] = own
-            features[name] = features[name].reshape(*self.shape, -1)
-        return features
+            nothing = dict.fromkeys(lengths, np.zeros(0, np.int32))
+            examples_alone = [row[0] if row else nothing for row in rows]
+            features = packing.padded_batch(examples_alone, lengths, count)
+        return {name: ids.reshape(*self.shape, -1) for name, ids in features.items()}
 
     def _packed(self, start: Position, at_once: Iterator[int]) -> Iterator[_Rows]:
         """Yields the rows of each window from `start`, having packed so many windows at once."""

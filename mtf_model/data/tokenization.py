@@ -24,8 +24,9 @@ from mtf_model.vocabulary.coverage import Coverage
 from mtf_model.vocabulary.tokenizing import Tokenizer
 from mtf_model.vocabulary.vocabularies import Vocabularies
 
-# A block ends at about this many characters, and is gathered this many rows at a time.
-_BLOCK_CHARACTERS = 2**19
+# A block ends at about this many characters, and is gathered this many rows at a time. A thread
+# waits for the GIL a few times in each block, so smaller ones would leave cores idle.
+_BLOCK_CHARACTERS = 2**21
 _ROWS_AT_A_TIME = 64
 # A row costs about as much memory as so many characters, however short it is.
 _CHARACTERS_OF_A_ROW = 32

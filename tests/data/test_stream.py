@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mtf_model.data import packing
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.source import Source
 from mtf_model.data.stream import Position, Stream
@@ -64,3 +65,12 @@ def test_a_position_saved_without_a_hash_of_the_text_is_still_taken_up():
     released = "c/train/0/True/lm/9/6/True"
     for saved, is_same in ((released, True), (f"{released}|abc", True), (f"{released}|x", False)):
         assert stream.continues(saved) == stream.has_examples_of(saved) == is_same
+
+
+@pytest.mark.parametrize(("least", "most"), [(1, 1), (1, 3), (2, 2), (2, 8), (7, 8)])
+def test_windows_side_by_side_are_packed_as_each_is_alone(least, most):
+    numbers, lengths = np.random.default_rng(0), {"inputs": 16, "targets": 8}
+    windows = [numbers.integers(least, most + 1, (count, 2)) for count in (300, 1, 77)]
+    for sizes, rows in zip(windows, packing.rows_of(windows, lengths), strict=True):
+        found = [np.flatnonzero(rows == row).tolist() for row in range(int(rows.max()) + 1)]
+        assert found == packing.first_fit(sizes.tolist(), lengths)
