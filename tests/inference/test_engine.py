@@ -115,6 +115,20 @@ def test_a_lane_that_shrinks_keeps_its_sequences(model, folders, monkeypatch):
     assert len(sizes) > 1
 
 
+def test_a_shape_worth_compiling_is_kept_though_no_lane_moves_to_it(folders, monkeypatch):
+    monkeypatch.setattr(shapes, "SECONDS_TO_COMPILE", 0.0)
+    monkeypatch.setattr(slots, "_READS_IN_A_MOVE", 10**9)
+    settled = loaded(folders("bitransformer"))
+    decoder, used = engine.engine_for(settled), set()
+    for request in requests(settled, WAYS[1]):
+        decoder.submit(request)
+    while not decoder.is_idle:
+        decoder.step()
+        used.update(each._slots.shape for each in decoder._lanes.values())
+    offered = decoder._programs.steps(1, False)._compiled
+    assert min(shape.slots for shape in offered) < min(shape.slots for shape in used)
+
+
 def test_log_probabilities_are_the_models_own_whatever_edits_them(model, folders):
     asked = requests(model, WAYS[1], log_probs=3, repetition_penalty=1.7, constraint=Without(0))
     outputs = [only for (only,) in engine.run_all(model, asked)]

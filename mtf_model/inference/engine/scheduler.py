@@ -21,8 +21,8 @@ from mtf_model.inference.failures import explaining_memory
 from mtf_model.runtime import hosts
 from mtf_model.system.progress import Progress
 
-# With fewer sequences than this in each, more lanes only read the weights more often.
-_FEWEST_SEQUENCES_OF_A_LANE = 16
+# Up to this many sequences share a lane, since more lanes would only read the weights more often.
+_SEQUENCES_WORTH_A_LANE = 16
 
 
 def engine_for(
@@ -167,7 +167,7 @@ class Engine:
         for width, queue in self._waiting.items():
             held = sum(len(lane) for (each, _), lane in self._lanes.items() if each == width)
             demand, (most, lanes) = len(queue) + held, self._most(width)
-            wanted = max(math.ceil(demand / most), demand * width // _FEWEST_SEQUENCES_OF_A_LANE)
+            wanted = math.ceil(max(demand / most, demand * width / _SEQUENCES_WORTH_A_LANE))
             lanes = min(lanes, wanted, demand)
             quotas.update({(width, n): min(most, math.ceil(demand / lanes)) for n in range(lanes)})
         return quotas
@@ -177,7 +177,7 @@ class Engine:
         lanes, spec = self._most_lanes, self._model.spec
         if self._slots is None:
             return batching.most_slots(spec, width), lanes
-        lanes = max(1, min(lanes, self._slots * width // _FEWEST_SEQUENCES_OF_A_LANE, self._slots))
+        lanes = max(1, min(lanes, self._slots * width // _SEQUENCES_WORTH_A_LANE, self._slots))
         return self._slots // lanes + -self._slots % spec.plan.mesh.replicas, lanes
 
     def _prepare(self, key: tuple[int, int], quota: int) -> None:

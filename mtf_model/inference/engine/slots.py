@@ -105,12 +105,18 @@ class Slots:
 
         tight, roomy = self.step_shapes(needed, hoped_cells)
         with programs.lock:
-            shape = programs.steps(width, self.has_beams).choose(tight, roomy, seconds)
+            catalog = programs.steps(width, self.has_beams)
+            shape = catalog.choose(tight, roomy, seconds)
+            catalog.get(shape)  # A new shape stays on offer, even if the state does not move yet.
         old = self.shape
         if old is not None and old.holds(needed):
             loss = seconds(old) - seconds(shape)
             self._wasted = self._wasted + loss if loss > 0 else 0.0
-            if self._wasted <= _READS_IN_A_MOVE * programs.reading_seconds(shape):
+            # Room that live attention skips costs little to keep, and much to get back.
+            shrinks = programs.read_live and shape.slots == old.slots
+            if self._wasted <= _READS_IN_A_MOVE * programs.reading_seconds(
+                old if shrinks else shape
+            ):
                 return kept
         moved = kept if old and old.slots == shape.slots else range(len(kept))
         self.shape, self._wasted = shape, 0.0

@@ -14,6 +14,8 @@ from mtf_model.inference.engine.shapes import PrefillShape, StepShape
 from mtf_model.inference.engine.slots import Slots
 
 _USUAL_LENGTH = 64
+# A busy server reads most inputs one at a time, as they come, and pays for all their padding.
+_LENGTHS_OF_LONE_INPUTS = (32, 48, 96, 128)
 
 
 def beam_sizes(model: LoadedModel) -> list[int]:
@@ -43,8 +45,13 @@ def trials(model: LoadedModel, width: int, most: int) -> Iterator[list[Request]]
 def compile_the_largest(model: LoadedModel, width: int, most: int) -> None:
     """Compiles shapes that hold the longest inputs, and outputs up to the model's limit."""
     lengths, slots = model.spec.plan.lengths, Slots(model, most, width, width > 1)
-    for count in dict.fromkeys((1, most)):
+    # Where attention reads only live cells, the longest shape is as good as any for short ones too.
+    for count in _counts(model, most) if slots.programs.read_live else dict.fromkeys((1, most)):
         _compile(slots, count, lengths.inputs, lengths.targets)
+    for length in _LENGTHS_OF_LONE_INPUTS:
+        shape = PrefillShape(model.spec.plan.mesh.replicas, min(length, slots.longest_prefill))
+        with slots.programs.lock:
+            slots.programs.prefills.get(shape)
 
 
 def _counts(model: LoadedModel, most: int) -> list[int]:
