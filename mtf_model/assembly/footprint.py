@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -15,7 +16,7 @@ import mesh_tensorflow as mtf
 from mtf_model.assembly.liveness import Array, Liveness
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.graph.cost import training_flops
-from mtf_model.graph.outline import Outline, Variables, outline, shapes_of
+from mtf_model.graph.outline import Outline, Variables, VariableSpec, outline, shapes_of
 from mtf_model.layers.flash import FlashAttention, FlashGradient
 from mtf_model.plan.mesh import Mesh
 from mtf_model.plan.precision import BYTES, Precision
@@ -114,12 +115,7 @@ class Footprint:
         """Returns the memory apart from the activations."""
         stored: collections.Counter[bool] = collections.Counter()
         weight_items = 0
-        for variable, count in self._variables.items():
-            items = (
-                count
-                * variable.size
-                // split.mesh.slices_of_variable(variable.dimensions, split.fully_sharded)
-            )
+        for variable, items in self._items_on_a_device(split):
             stored[variable.is_weight] += items * variable.dtype.itemsize
             weight_items += items * variable.trainable
 
@@ -136,10 +132,22 @@ class Footprint:
         if self._is_on_cpu:
             # Its scan over blocks copies the variables that it updates, which count as gradients.
             # Those copies, and a lone microbatch's gradients, take the room that the logits leave.
-            copies = state.weights + state.optimizer
+            copies = state.weights - self._frozen_bytes(split) + state.optimizer
             in_the_loss -= copies + (state.gradients if split.microbatches == 1 else 0)
             state = dataclasses.replace(state, gradients=state.gradients + copies)
         return dataclasses.replace(state, activations=max(in_the_loss, in_blocks))
+
+    def _frozen_bytes(self, split: Split) -> int:
+        return sum(
+            items * variable.dtype.itemsize
+            for variable, items in self._items_on_a_device(split)
+            if variable.is_weight and not variable.trainable
+        )
+
+    def _items_on_a_device(self, split: Split) -> Iterator[tuple[VariableSpec, int]]:
+        for variable, count in self._variables.items():
+            slices = split.mesh.slices_of_variable(variable.dimensions, split.fully_sharded)
+            yield variable, count * variable.size // slices
 
     def communication(self, split: Split) -> int:
         """Returns the bytes that each device sends in a step, with sums taken round a ring."""

@@ -153,6 +153,7 @@ def axes_for(
     model_parallelism: Any,
     ensemble_parallelism: int | None = None,
     sequence_parallelism: int | None = None,
+    stages: int = 1,
 ) -> Axes:
     """Divides a slice among the kinds of parallelism, with no axis of size 1.
 
@@ -162,7 +163,9 @@ def axes_for(
             tiling: a list of (axis name, physical shape), of which the first shape may be None.
         ensemble_parallelism: The number of ensemble members that train side by side.
         sequence_parallelism: The devices that share each row's length.
+        stages: The pipeline stages, which divide the slice. The axes are those of one stage.
     """
+    topology = dataclasses.replace(topology, devices=topology.devices // stages)
     if isinstance(model_parallelism, list | tuple):
         return _tiled_axes(topology, model_parallelism)
     remaining = topology.devices
@@ -172,6 +175,8 @@ def axes_for(
         sizes[axis] = whole_number(f"{axis}_parallelism", value)
         if remaining % sizes[axis]:
             whose = "of" if remaining == topology.devices else "that model_parallelism leaves of"
+            if stages > 1:
+                whose += f" each of the pipeline_stages={stages} of"
             raise UsageError(
                 f"{axis}_parallelism={value} must divide the {remaining} devices {whose} "
                 f"tpu_topology={topology.name!r}. Use one of {divisors(remaining)}."

@@ -229,9 +229,8 @@ def _axes(
             f"pipeline_stages={stages} must divide the {topology.devices} devices of "
             f"tpu_topology={topology.name!r}. Use one of {divisors(topology.devices)}."
         )
-    of_a_stage = dataclasses.replace(topology, devices=topology.devices // stages)
     others = (settings.ensemble_parallelism, settings.sequence_parallelism)
-    return axes_for(of_a_stage, model_parallelism, *others), topology
+    return axes_for(topology, model_parallelism, *others, stages), topology
 
 
 def _check_mesh(
