@@ -38,11 +38,9 @@ GROUPED = [
 ]
 
 
-@pytest.fixture(params=["cc", AVX2])
+@pytest.fixture(params=["cc", "cc -mno-avx512vnni", AVX2])
 def kernels(request, monkeypatch):
     monkeypatch.setenv("CC", request.param)
-    if request.param != AVX2 and library.library() is None:
-        pytest.skip("This processor has AVX-512 without VNNI.")
     return library.library()
 
 

@@ -111,6 +111,10 @@ def test_mesh_shape_outranks_the_topology_and_no_tpu_means_one_device():
     ("options", "message"),
     [
         ({"tpu": "t", "model_parallelism": 3}, r"model_parallelism=3 must divide.*\[1, 2, 4, 8\]"),
+        (
+            {"tpu": "t", "model_parallelism": 4, "pipeline_stages": 4},
+            r"the 2 devices of each of the pipeline_stages=4 of tpu_topology='v2-8'.*\[1, 2\]",
+        ),
         ({"tpu": "t", "tpu_topology": "v9-8"}, r"'v9-8' is not a TPU slice.*v5e"),
         ({"tpu": "t", "tpu_topology": "v4:2x2"}, r"has 2 axes, but a v4 grid has 3"),
         ({"tpu": "t", "model_parallelism": 4, "ensemble_parallelism": 4}, r"Use one of \[1, 2\]"),
