@@ -112,7 +112,7 @@ def test_mesh_shape_outranks_the_topology_and_no_tpu_means_one_device():
     [
         ({"tpu": "t", "model_parallelism": 3}, r"model_parallelism=3 must divide.*\[1, 2, 4, 8\]"),
         (
-            {"tpu": "t", "model_parallelism": 4, "pipeline_stages": 4},
+            {"tpu": "t", "runtime": "xla", "model_parallelism": 4, "pipeline_stages": 4},
             r"the 2 devices of each of the pipeline_stages=4 of tpu_topology='v2-8'.*\[1, 2\]",
         ),
         ({"tpu": "t", "tpu_topology": "v9-8"}, r"'v9-8' is not a TPU slice.*v5e"),
