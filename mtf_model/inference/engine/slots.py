@@ -114,9 +114,8 @@ class Slots:
             self._wasted = self._wasted + loss if loss > 0 else 0.0
             # Room that live attention skips costs little to keep, and much to get back.
             shrinks = programs.read_live and shape.slots == old.slots
-            if self._wasted <= _READS_IN_A_MOVE * programs.reading_seconds(
-                old if shrinks else shape
-            ):
+            read = programs.reading_seconds(old if shrinks else shape)
+            if self._wasted <= _READS_IN_A_MOVE * read:
                 return kept
         moved = kept if old and old.slots == shape.slots else range(len(kept))
         self.shape, self._wasted = shape, 0.0
