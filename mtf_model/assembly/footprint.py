@@ -104,11 +104,8 @@ class Footprint:
 
     def working_weights(self, split: Split) -> int:
         """Returns the bytes of weights that a device multiplies by, once FSDP has gathered them."""
-        items = sum(
-            count * variable.size // split.mesh.slices_of_variable(variable.dimensions, False)
-            for variable, count in self._variables.items()
-            if variable.is_weight
-        )
+        gathered = self._items_on_a_device(dataclasses.replace(split, fully_sharded=False))
+        items = sum(count for variable, count in gathered if variable.is_weight)
         return items * BYTES[self.precision.activations]
 
     def state(self, split: Split) -> Memory:

@@ -39,6 +39,6 @@ def test_fine_tuning(trained, data, tmp_path):
 def test_planning(tmp_path):
     outputs = execute("plan.ipynb", tmp_path, PRESET="t5.1.0.tiny")
     assert any(
-        "Of the ways that fit" in output.get("data", {}).get("text/plain", "") for output in outputs
+        "to be the quickest" in output.get("data", {}).get("text/plain", "") for output in outputs
     )
     assert sum(output.get("text", "").count("GiB a device") for output in outputs) == 4
