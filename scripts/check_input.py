@@ -1,7 +1,9 @@
 #!/usr/bin/env python
-"""Measures the processor time that each of four hosts spends on training batches, against one's.
+"""Measures the processor time that each of four hosts spends on its input, against one's.
 
 The hosts are processes that have joined as in a run, with a quarter of the rows each and no model.
+Each also does the whole job alone, in turns with its share, so that both are timed on one core
+under one load. A turn lasts until the reading ahead has stopped, so both cover the same examples.
 The text is NTREX, repeated, and the vocabulary is t5-small's.
 """
 
@@ -14,6 +16,7 @@ import pathlib
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,17 +25,23 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 
 from processes import Process, reserved_address
 
-HOSTS, ROWS, MOST = 4, 128, 0.35
+HOSTS, ROWS, TURNS, MOST = 4, 128, 5, 0.35
 FILES, PAIRS_IN_A_FILE = 8, 20_000
 # The batches that are timed, after the first.
-BATCHES = {"A file of pairs": 1500, "A seqio task of pairs": 200, "Span corruption": 100}
+BATCHES = {"Batches of that file": 1500, "A seqio task of pairs": 200, "Span corruption": 100}
+_SECONDS_A_LOOK = 0.25
+
+# The tokens that a job made, and a sum that depends on their places in a batch.
+Tally = tuple[int, int]
 
 
 def write_data(ntrex: pathlib.Path, folder: pathlib.Path) -> None:
     sides = [(ntrex / f"newstest2019.{code}.txt").read_text().splitlines() for code in ("en", "de")]
     pairs = itertools.cycle(zip(*sides, strict=True))
     for file in range(FILES):
-        lines = [f"{a}\t{b}\n" for a, b in itertools.islice(pairs, PAIRS_IN_A_FILE)]
+        # The lines are numbered, since a text that is repeated would be tokenized only once.
+        numbered = zip(range(PAIRS_IN_A_FILE), pairs, strict=False)
+        lines = [f"{n} {a}\t{n} {b}\n" for n, (a, b) in numbered]
         (folder / f"pairs-{file}.tsv").write_text("".join(lines))
     (folder / "text.txt").write_text("\n".join(sides[0] * 80))
 
@@ -59,16 +68,43 @@ def tasks(folder: str, vocabulary: Any) -> list[Any]:
     ]
 
 
-def be_a_host(folder: str, address: str, count: int, index: int) -> None:
-    # With a core each, a host has as many threads whether it is alone or one of four.
+def seconds_of(work: Callable[[], Any]) -> tuple[float, Any]:
+    """Returns the processor time of some work, with all that it sets off on other threads."""
+    from mtf_model.runtime import hosts
+
+    def is_busy() -> bool:
+        before = time.process_time()
+        time.sleep(_SECONDS_A_LOOK)
+        return time.process_time() - before > _SECONDS_A_LOOK / 20
+
+    began, result = time.process_time(), work()
+    while any(hosts.each("busy", is_busy)):
+        pass
+    return time.process_time() - began, result
+
+
+def in_turns(alone: Callable[[], Tally], shared: Callable[[], Tally]) -> dict[str, Any]:
+    """Returns the seconds, tokens and digests of both ways to do a job, summed over the turns."""
+    totals = {"alone": np.zeros(3), "shared": np.zeros(3)}
+    for _ in range(TURNS):
+        for name, work in (("alone", alone), ("shared", shared)):
+            seconds, tally = seconds_of(work)
+            totals[name] += (seconds, *tally)
+    return {name: total.tolist() for name, total in totals.items()}
+
+
+def be_a_host(folder: str, address: str, index: int) -> None:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[index % len(cores)]])
+    from mtf_model import register_task
     from mtf_model.checkpoint.pretrained import open_pretrained
     from mtf_model.config.bindings import Bindings
+    from mtf_model.data.crew import Crew
     from mtf_model.data.shaping import Shaper
     from mtf_model.data.sources import open_source
     from mtf_model.data.stream import Position, Stream
     from mtf_model.data.tasks import TaskReader
+    from mtf_model.data.token_cache import tokens_of
     from mtf_model.plan.batch import Lengths
     from mtf_model.plan.settings import check_settings
     from mtf_model.runtime import hosts
@@ -76,69 +112,77 @@ def be_a_host(folder: str, address: str, count: int, index: int) -> None:
     from mtf_model.system.hub import T5_SMALL
     from mtf_model.vocabulary.tokenizing import Tokenizer
 
-    if count > 1:
-        hosts.join(check_settings({"coordinator": address, "hosts": count, "host_index": index}))
+    hosts.join(check_settings({"coordinator": address, "hosts": HOSTS, "host_index": index}))
     vocabularies, lengths = open_pretrained(T5_SMALL).vocabularies, Lengths(128, 128)
     assert vocabularies
     reader = TaskReader(Bindings(), lengths, "bitransformer", Tokenizer(vocabularies))
-    own_rows = np.arange(ROWS) * count // ROWS == index if count > 1 else None
-    places = np.arange(ROWS * lengths.targets)
-    figures = {}
-    for (name, number), task in zip(
-        BATCHES.items(), tasks(folder, vocabularies.targets), strict=True
-    ):
-        with contextlib.closing(new_crew()) as crew:
-            opened = time.process_time()
-            source = open_source(task, "train", reader, 0, True)
-            stream = Stream(source, Shaper("bitransformer", lengths), (ROWS,), True, crew, own_rows)
-            batches = stream.batches(Position())
-            next(batches)
-            began, tokens, digest = time.process_time(), 0, 0
-            for batch in itertools.islice(batches, number):
+    own_rows, places = np.arange(ROWS) * HOSTS // ROWS == index, np.arange(ROWS * lengths.targets)
+
+    def tokenizer(crew: Crew) -> Callable[[], Tally]:
+        def tokenize() -> Tally:
+            task = register_task("new", train=f"{folder}/pairs-0.tsv", header=False)
+            return int(tokens_of(task, "train", vocabularies, crew).sizes().sum()), 0
+
+        return tokenize
+
+    def batcher(task: Any, number: int, crew: Crew) -> Callable[[], Tally]:
+        source = open_source(task, "train", reader, 0, True, crew)
+        rows = own_rows if crew.count > 1 else None
+        stream = Stream(source, Shaper("bitransformer", lengths), (ROWS,), True, crew, rows)
+        batches = stream.batches(Position())
+        seconds_of(lambda: next(batches))
+
+        def take() -> Tally:
+            tokens = digest = 0
+            for batch in itertools.islice(batches, number // TURNS):
                 tokens += batch.tokens
                 digest += int(batch.features["targets"].ravel() @ places)
-            seconds = time.process_time() - began
-            hosts.wait_for_all()
-        figures[name] = {"start": began - opened, "work": seconds, "tokens": tokens, "sum": digest}
-    pathlib.Path(folder, f"{count}-{index}.json").write_text(json.dumps(figures))
+            return tokens, digest
+
+        return take
+
+    with contextlib.closing(Crew()) as alone, contextlib.closing(new_crew()) as shared:
+        figures = {"Tokenizing a file of pairs": in_turns(tokenizer(alone), tokenizer(shared))}
+        for (name, number), task in zip(
+            BATCHES.items(), tasks(folder, vocabularies.targets), strict=True
+        ):
+            figures[name] = in_turns(batcher(task, number, alone), batcher(task, number, shared))
+    pathlib.Path(folder, f"{index}.json").write_text(json.dumps(figures))
 
 
-def figures_of(count: int, folder: str) -> list[Any]:
+def figures_of_hosts(folder: str) -> list[Any]:
     with reserved_address() as address, contextlib.ExitStack() as stack:
-        command = (sys.executable, __file__, "--host", folder, address, count)
-        for host in [stack.enter_context(Process(*command, index)) for index in range(count)]:
-            status, output = host.finish()
-            if status:
-                sys.exit(output)
-    return [json.loads(pathlib.Path(folder, f"{count}-{n}.json").read_text()) for n in range(count)]
+        command = (sys.executable, __file__, "--host", folder, address)
+        hosts = [stack.enter_context(Process(*command, index)) for index in range(HOSTS)]
+        for host in hosts:
+            if host.wait():
+                sys.exit(host.output())
+    return [json.loads(pathlib.Path(folder, f"{n}.json").read_text()) for n in range(HOSTS)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ntrex", type=pathlib.Path, default="../shared/data/ntrex")
-    parser.add_argument("--host", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--host", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.host:
-        folder, address, count, index = arguments.host
-        return be_a_host(folder, address, int(count), int(index))
+        folder, address, index = arguments.host
+        return be_a_host(folder, address, int(index))
     os.environ["MTF_MODEL_CACHE"] = "off"
     with tempfile.TemporaryDirectory() as folder:
         write_data(arguments.ntrex, pathlib.Path(folder))
-        (one,), several = figures_of(1, folder), figures_of(HOSTS, folder)
-    print("| Data | One host's tokens a second | Each of four hosts' share | To the first batch |")
-    print("|---|---|---|---|")
+        figures = figures_of_hosts(folder)
+    print("| Work | One host's tokens a second | Each of four hosts' share |\n|---|---|---|")
     misses = []
-    for name, alone in one.items():
-        shares = [host[name]["work"] / alone["work"] for host in several]
-        start = max(host[name]["start"] for host in several)
-        print(
-            f"| {name} | {alone['tokens'] / alone['work']:,.0f} | "
-            f"{', '.join(f'{share:.2f}' for share in shares)} | "
-            f"{alone['start']:.1f} s alone, {start:.1f} s as one of four |"
+    for name in figures[0]:
+        (whole, all_tokens, whole_digests), (own, tokens, digests) = (
+            np.array([host[name][way] for host in figures]).T for way in ("alone", "shared")
         )
-        if sum(host[name]["sum"] for host in several) != alone["sum"]:
-            misses.append(f"{name} gives other batches on {HOSTS} hosts.")
-        if max(shares) > MOST:
+        shares = ", ".join(f"{share:.2f}" for share in own / whole)
+        print(f"| {name} | {all_tokens.sum() / whole.sum():,.0f} | {shares} |")
+        if (tokens != all_tokens).any() or digests.sum() != whole_digests[0]:
+            misses.append(f"{name} gives other tokens on {HOSTS} hosts.")
+        if (own / whole).max() > MOST:
             misses.append(f"{name} costs a host more than {MOST} of the work.")
     sys.exit(" ".join(misses) or 0)
 

@@ -25,6 +25,10 @@ class Crew:
         self._dismissed = threading.Event()
         self._threads: list[concurrent.futures.ThreadPoolExecutor] = []
 
+    def each(self, topic: str, value: _Item) -> list[_Item]:
+        """Returns every host's small value. Only the thread that started the run may call this."""
+        return [value]
+
     def channel(self, name: str) -> Channel:
         """Returns a new channel. Every host must ask for the channels of one name in one order."""
         return lambda message: [message]

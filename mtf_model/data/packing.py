@@ -71,9 +71,10 @@ def _capacity(lengths: Mapping[str, int]) -> list[int]:
 def packed_batch(rows: Sequence[Row], lengths: Mapping[str, int]) -> dict[str, np.ndarray]:
     """Returns each feature, with its `_segmentation` (from 1) and `_position` (from 0)."""
     batch = {}
+    filled = [(place, row) for place, row in enumerate(rows) if row]
     for name, length in lengths.items():
         ids, segments, positions = (np.zeros((len(rows), length), np.int32) for _ in range(3))
-        for place, row in enumerate(rows):
+        for place, row in filled:
             start = 0
             for segment, example in enumerate(row, 1):
                 span = slice(start, start + len(example[name]))

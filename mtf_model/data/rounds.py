@@ -6,7 +6,6 @@ together. Nothing here depends on the number of hosts but who makes which piece.
 """
 
 import concurrent.futures
-import io
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 
 from mtf_model.data.crew import Crew
 from mtf_model.data.examples import Cursor, Examples, Landmarks, joined
+from mtf_model.data.exchange import Exchange, narrowed
 from mtf_model.data.task_pieces import Piece, TaskPieces
 from mtf_model.errors import UsageError
 from mtf_model.vocabulary.tokenizing import Tokens
@@ -30,7 +30,6 @@ _MOST_UNITS, _ENOUGH_TOKENS = 64, 2**21
 _MOST_EMPTY_EPOCHS = 8
 # A short run may never need another round, so none is begun until it has taken so many examples.
 _EXAMPLES_OF_A_SHORT_RUN = 4096
-_FAILED = b"failed: "
 
 
 class _Place(NamedTuple):
@@ -102,7 +101,7 @@ class RoundsCursor(Cursor):
     def __init__(self, task: TaskPieces, marks: Sequence[int] | None, crew: Crew) -> None:
         self._task, self._crew = task, crew
         self._place, self._given = _checked(task, marks) if marks else (_Place(*task.measure()), 0)
-        self._channel, self._thread = crew.channel(task.name), crew.thread()
+        self._exchange, self._thread = Exchange(crew, task.name), crew.thread()
         self._round: _Round | None = None
         self._coming: concurrent.futures.Future[_Round] | None = None
         self._readers: dict[int, Iterator[Any]] = {}
@@ -141,15 +140,10 @@ class RoundsCursor(Cursor):
         # The first piece moves from host to host, since a small task has no other.
         first = place.epoch * place.groups + place.group
         makers = [(first + number) % self._crew.count for number in range(each * len(shards))]
-        try:
-            message = _encoded(self._own_pieces(place, shards, makers))
-        except Exception as error:
-            self._crew.check()
-            self._channel(_FAILED + str(error).encode(errors="replace"))
-            raise
-        received = [
-            iter([*_decoded(host, theirs)]) for host, theirs in enumerate(self._channel(message))
-        ]
+        with self._exchange.reporting_failure():
+            own = map(_arrays_of, self._own_pieces(place, shards, makers))
+            gathered = self._exchange.all_gather(itertools.chain.from_iterable(own))
+        received = [_pieces_in(arrays) for arrays in gathered]
         pieces = [next(received[maker]) for maker in makers]
 
         is_small = max(len(piece.ids) for piece in pieces) < _ENOUGH_TOKENS
@@ -203,21 +197,10 @@ def _checked(task: TaskPieces, marks: Sequence[int]) -> tuple[_Place, int]:
     )
 
 
-def _encoded(pieces: Iterator[Piece]) -> bytes:
-    """Returns pieces as arrays in NumPy's file format, with ids in as few bytes as hold them."""
-    message = io.BytesIO()
-    for piece in pieces:
-        is_narrow = piece.ids.min(initial=0) >= 0 and piece.ids.max(initial=0) < 2**16
-        ids = piece.ids.astype(np.uint16) if is_narrow else piece.ids
-        for array in (np.array([piece.records, piece.repeats]), ids, piece.sizes):
-            np.save(message, array)
-    return message.getvalue()
+def _arrays_of(piece: Piece) -> list[np.ndarray]:
+    return [np.array([piece.records, piece.repeats]), narrowed(piece.ids), piece.sizes]
 
 
-def _decoded(host: int, message: bytes) -> Iterator[Piece]:
-    if message.startswith(_FAILED):
-        raise UsageError(f"On host {host}: {message.removeprefix(_FAILED).decode()}")
-    file = io.BytesIO(message)
-    while file.tell() < len(message):
-        counts, ids, sizes = (np.load(file) for _ in range(3))
+def _pieces_in(arrays: Sequence[np.ndarray]) -> Iterator[Piece]:
+    for counts, ids, sizes in zip(arrays[::3], arrays[1::3], arrays[2::3], strict=True):
         yield Piece(int(counts[0]), int(counts[1]), ids, sizes)

@@ -25,15 +25,28 @@ from mtf_model.system.notices import counted, log
 _SURVEYED = 2048
 
 
-def open_source(provider: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> Source:
+def open_source(
+    provider: Any,
+    split: str,
+    reader: TaskReader,
+    seed: int,
+    shuffle: bool,
+    crew: Crew | None = None,
+) -> Source:
+    """Opens a split. The hosts of a `crew` share the tokenizing of its files."""
+
+    def opened(task: Any) -> Source:
+        if not isinstance(task, FileTask):
+            return _Task(task, split, reader, seed, shuffle)
+        store = tokens_of(task, split, reader.tokenizer.vocabularies, crew)
+        return _Files(task.describe(split), store, seed if shuffle else None)
+
     tasks = reader.tasks(provider, split)
     if has_pairs(provider):
-        sides = (provider, provider.rejected)
-        return PairSource(*(_Files(side, split, reader, seed, shuffle) for side in sides))
+        return PairSource(opened(provider), opened(provider.rejected))
     parts: dict[str, Any] = {}
     for task, readable in tasks:
-        kind = _Files if isinstance(readable, FileTask) else _Task
-        parts[task.name] = kind(readable, split, reader, seed, shuffle)
+        parts[task.name] = opened(readable)
         if task is not readable:
             parts[task.name].text_digest = readable.text_of(split).digest
     sources = list(parts.values())
@@ -53,10 +66,8 @@ def open_source(provider: Any, split: str, reader: TaskReader, seed: int, shuffl
 class _Files(StoredSource):
     """Each epoch is a fresh permutation of the whole file, however the file was sorted."""
 
-    def __init__(self, task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> None:
-        self._store = tokens_of(task, split, reader.tokenizer.vocabularies)
-        self._seed = seed if shuffle else None
-        self.name = task.describe(split)
+    def __init__(self, name: str, store: TokenStore, seed: int | None) -> None:
+        self.name, self._store, self._seed = name, store, seed
         self.contents = self._store.facts["digest"]
         self.identity = f"{self.contents}/{self._seed}"
         self.size = len(self._store)

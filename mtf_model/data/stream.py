@@ -1,6 +1,7 @@
 """Training batches, and the place in the data that a run can resume from."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -81,6 +82,11 @@ class _Window:
     lengths: Mapping[str, int]
     sizes: np.ndarray
 
+    @functools.cached_property
+    def tokens(self) -> np.ndarray:
+        """The tokens of each example's inputs and targets."""
+        return self.sizes[:, [name in _SIDES for name in self.lengths]].sum(axis=1)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Rows:
@@ -105,8 +111,7 @@ class _Rows:
 
     @property
     def tokens(self) -> int:
-        is_counted = [name in _SIDES for name in self.window.lengths]
-        return int(self.window.sizes[self.examples][:, is_counted].sum())
+        return int(self.window.tokens[self.examples].sum())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from mtf_model.data.crew import Crew
+from mtf_model.data.exchange import Exchange
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
@@ -29,6 +31,8 @@ _KEPT = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
 _READERS = ("chardet", "ijson", "openpyxl", "pyarrow")
 _LINE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
 _BLOCK_BYTES = 2**20
+# The coordinator sends all of the tokens to every host, so more hosts than this each work alone.
+_MOST_HOSTS_SHARING = 32
 
 
 class _Used(NamedTuple):
@@ -47,8 +51,13 @@ class _Used(NamedTuple):
 _in_use: weakref.WeakKeyDictionary[FileTask, dict[str, _Used]] = weakref.WeakKeyDictionary()
 
 
-def tokens_of(task: FileTask, split: str, vocabularies: Vocabularies) -> TokenStore:
-    """Returns a split's tokens, as its data is now, and says how that was read."""
+def tokens_of(
+    task: FileTask, split: str, vocabularies: Vocabularies, crew: Crew | None = None
+) -> TokenStore:
+    """Returns a split's tokens, as its data is now, and says how that was read.
+
+    Every host of a `crew` must call it. They share the work if all of them lack the same tokens.
+    """
     with waiting(f"Looking for saved tokens of {task.describe(split)}"):
         data_key = _data_key(task, split)
         key = _key(data_key, vocabularies)
@@ -58,8 +67,9 @@ def tokens_of(task: FileTask, split: str, vocabularies: Vocabularies) -> TokenSt
         else:
             file = _KEPT.open(key) if key else None
             store = open_tokens(file) if file else None
+    exchange = _exchange_for(key if store is None else None, crew or Crew())
     if store is None:
-        store = tokenize(task, split, vocabularies, _expected_rows(task, split))
+        store = _tokenized(task, split, vocabularies, exchange)
         # Data that changed while it was read must not be kept under its old key.
         if _data_key(task, split, store.facts) != data_key:
             data_key = ""
@@ -82,6 +92,24 @@ def examples_of(task: FileTask, split: str) -> Iterable[Example]:
     if used and is_of_files and used.data_key == _data_key(task, "train"):
         return [Example(inputs, tuple(targets)) for inputs, targets in held_out]
     return task.examples(split)
+
+
+def _exchange_for(lacking: str | None, crew: Crew) -> Exchange | None:
+    """Returns a way to share the work, if every host is `lacking` the store of one key."""
+    if not 1 < crew.count <= _MOST_HOSTS_SHARING:
+        return None
+    keys = set(crew.each("tokenizing", lacking))
+    return Exchange(crew, "tokens") if lacking and keys == {lacking} else None
+
+
+def _tokenized(
+    task: FileTask, split: str, vocabularies: Vocabularies, exchange: Exchange | None
+) -> TokenStore:
+    with exchange.reporting_failure() if exchange else contextlib.nullcontext():
+        store = tokenize(task, split, vocabularies, _expected_rows(task, split), exchange)
+    if exchange:
+        exchange.all_gather([])  # A host that failed after the last block says so here.
+    return store
 
 
 def _key(data_key: str, vocabularies: Vocabularies) -> str | None:

@@ -1,20 +1,23 @@
-"""Tokenizes a file task's split on all cores, while its rows are still being read."""
+"""Tokenizes a file task's split on all cores and hosts, while its rows are still being read."""
 
 import collections
 import concurrent.futures
 import functools
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mtf_model.data.conversations import encode_conversation, template_for
+from mtf_model.data.exchange import Exchange, narrowed
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices
 from mtf_model.data.token_store import TokenStore, write_tokens
+from mtf_model.errors import UsageError
 from mtf_model.plan import limits
 from mtf_model.system.processor import cores
 from mtf_model.system.progress import Progress
@@ -33,6 +36,9 @@ _CHARACTERS_OF_A_ROW = 32
 # One thread reads the rows, and it cannot keep more than these busy.
 _MOST_THREADS = 16
 _MOST_HELD_OUT_CHARACTERS = 2**23
+
+# Ids and sizes for `write_tokens`, and what the vocabulary lost of those rows.
+_Encoded = tuple[np.ndarray, np.ndarray, Coverage]
 
 
 class _FewExamples:
@@ -53,9 +59,13 @@ class _FewExamples:
 
 
 def tokenize(
-    task: FileTask, split: str, vocabularies: Vocabularies, expected_rows: int | None
+    task: FileTask,
+    split: str,
+    vocabularies: Vocabularies,
+    expected_rows: int | None,
+    exchange: Exchange | None = None,
 ) -> TokenStore:
-    """Returns a new store.
+    """Returns a new store. With an `exchange`, each host tokenizes its share of every block.
 
     Its facts are the examples' `digest`, the `notices` of reading them, the `warnings` of the
     vocabulary, and any examples that were `held_out` from them, unless those are too many.
@@ -70,24 +80,32 @@ def tokenize(
         template = template_for(vocabularies.targets, name)
         encode = functools.partial(_encode_conversations, vocabularies.targets, template)
 
-    def submitted() -> Iterator[concurrent.futures.Future[Any]]:
+    host, hosts = (exchange.index, exchange.count) if exchange else (0, 1)
+
+    def submitted() -> Iterator[tuple[str, concurrent.futures.Future[_Encoded] | None]]:
         rows = 0
-        for block in blocks_of(task.read(split, notices, left_out.add)):
+        for block in blocks_of(task.read(split, notices, left_out.add), hosts):
             rows += len(block)
             limits.EXAMPLES.check_total(name, rows)
             digest.add(block)
-            inputs = [example.inputs for example in block if example.inputs is not None]
-            yield pool.submit(encode, inputs, [e.targets[0] for e in block])
+            own = block[len(block) * host // hosts : len(block) * (host + 1) // hosts]
+            inputs = [example.inputs for example in own if example.inputs is not None]
+            targets = [example.targets[0] for example in own]
+            yield str(digest), pool.submit(encode, inputs, targets) if own else None
             progress.update(min(rows, expected_rows or rows))
 
     def encoded() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         futures = submitted()
         pending = collections.deque(itertools.islice(futures, 2 * threads))
         while pending:
-            ids, sizes, of_block = pending.popleft().result()
-            coverage.add(of_block)
-            yield ids, sizes
+            read_so_far, future = pending.popleft()
+            own = [future.result()] if future else []
+            for ids, sizes, lost in _of_all(exchange, name, read_so_far, own) if exchange else own:
+                coverage.add(lost)
+                yield ids, sizes
             pending.extend(itertools.islice(futures, 1))
+        if exchange:
+            _of_all(exchange, name, "the end", [])
 
     def facts() -> dict[str, Any]:
         return {
@@ -106,32 +124,48 @@ def tokenize(
         return write_tokens(encoded(), most, facts)
 
 
-def blocks_of(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    """Yields the examples in lists that take about the same memory, however long each row is."""
+def blocks_of(examples: Iterable[Example], hosts: int = 1) -> Iterator[list[Example]]:
+    """Yields the examples in lists of about the same size in memory, for each of so many hosts."""
     rest = iter(examples)
     block: list[Example] = []
     characters = 0
     while more := list(itertools.islice(rest, _ROWS_AT_A_TIME)):
         block += more
         characters += sum([len(e.inputs or "") + len(e.targets[0]) for e in more])
-        if characters + _CHARACTERS_OF_A_ROW * len(block) >= _BLOCK_CHARACTERS:
+        if characters + _CHARACTERS_OF_A_ROW * len(block) >= hosts * _BLOCK_CHARACTERS:
             yield block
             block, characters = [], 0
     if block:
         yield block
 
 
+def _of_all(exchange: Exchange, name: str, read_so_far: str, own: list[_Encoded]) -> list[_Encoded]:
+    """Returns every host's share of a block, given this host's, if it has one."""
+    message = [np.array(read_so_far)]
+    for ids, sizes, lost in own:
+        message += [narrowed(ids), sizes, np.array(json.dumps(vars(lost)))]
+    shares = []
+    for theirs, *share in exchange.all_gather(message):
+        if theirs != read_so_far:
+            raise UsageError(
+                f"The hosts read different rows from {name}, so it changed while they were "
+                "reading. Start the run again when nothing is writing to it."
+            )
+        if share:
+            counts = json.loads(str(share[2]))
+            counts["unknown"] = collections.Counter(counts["unknown"])
+            shares.append((share[0], share[1], Coverage(**counts)))
+    return shares
+
+
 def _encode_conversations(
     vocabulary: Any, template: ChatTemplate, _: list[str], conversations: list[str]
-) -> tuple[np.ndarray, np.ndarray, Coverage]:
+) -> _Encoded:
     rows = [encode_conversation(vocabulary, template, each) for each in conversations]
     return np.concatenate(rows), np.array([(0, len(row)) for row in rows], np.int64), Coverage()
 
 
-def _encode(
-    vocabularies: Vocabularies, inputs: list[str], targets: list[str]
-) -> tuple[np.ndarray, np.ndarray, Coverage]:
-    """Returns a block for `write_tokens`, and what the vocabulary lost of it."""
+def _encode(vocabularies: Vocabularies, inputs: list[str], targets: list[str]) -> _Encoded:
     tokenizer = Tokenizer(vocabularies)
     sizes = np.zeros((len(targets), 2), np.int64)
     input_ids = np.zeros(0, np.int32)

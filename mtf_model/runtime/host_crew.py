@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from mtf_model.runtime import hosts
 from mtf_model.runtime.hosts import departure, lifeline
 from mtf_model.runtime.xla.placement import devices_for, stage_placements
 
+_Value = TypeVar("_Value")
 _MILLISECONDS_A_LOOK = 500
 _runs = itertools.count()
 
@@ -62,6 +64,9 @@ class _HostCrew(Crew):
         self.index, self.count = hosts.index(), hosts.count()
         self._folder = f"mtf_model/input/{next(_runs)}"
         self._channels: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+
+    def each(self, topic: str, value: _Value) -> list[_Value]:
+        return hosts.each(topic, lambda: value)
 
     def channel(self, name: str) -> Channel:
         folder, rounds = f"{self._folder}/{name}/{next(self._channels[name])}", itertools.count()

@@ -12,6 +12,7 @@ from mtf_model.assembly.spec import ModelSpec
 from mtf_model.compat.gin_internals import Key
 from mtf_model.config import selectors
 from mtf_model.config.bindings import Bindings
+from mtf_model.data.crew import Crew
 from mtf_model.data.token_lengths import token_lengths
 from mtf_model.graph.parts import Part
 from mtf_model.graph.score import learned_positions
@@ -51,7 +52,12 @@ class Defaults:
 
 
 def choose_defaults(
-    spec: ModelSpec, provider: Any, split: str, is_finetuning: bool, weights: Weights | None
+    spec: ModelSpec,
+    provider: Any,
+    split: str,
+    is_finetuning: bool,
+    weights: Weights | None,
+    crew: Crew,
 ) -> Defaults | None:
     """Returns None if everything was given, or if the examples do not come from files.
 
@@ -64,7 +70,7 @@ def choose_defaults(
     peak = _peak_for_adapters(weights) if weights and _has_adapters_and_no_rate(spec) else None
     if not (chooses_lengths or chooses_rows or chooses_rate or peak):
         return None
-    sources = token_lengths(provider, split, Tokenizer(spec.vocabularies))
+    sources = token_lengths(provider, split, Tokenizer(spec.vocabularies), crew)
     if sources is None:
         return None
 

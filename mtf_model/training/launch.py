@@ -1,5 +1,6 @@
 """From a call of `train` or `finetune` to a run."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -9,6 +10,7 @@ from mtf_model.assembly.workspace import Workspace
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
 from mtf_model.runtime import hosts
+from mtf_model.runtime.host_crew import new_crew
 from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
 from mtf_model.training import lease
@@ -36,15 +38,16 @@ def train(
     workspace.loader.close()
     is_finetuning = length.extra or start.is_import
     weights = start.model.weights if start.model else None
-    if (not start.is_resumed or start.is_import) and (
-        defaults := choose_defaults(spec, provider, split, is_finetuning, weights)
-    ):
-        spec = workspace.builder.build(start.model, task=provider, defaults=defaults.bindings)
-        start = start.with_inference_lengths(defaults.inference_lengths)
-        log.info(defaults.notice)
-    elif "sequence_length" in spec.configuration.given:
-        start = start.with_inference_lengths(None)
-    Run(directory, spec, start, templates).train(provider, split, length)
+    with contextlib.closing(new_crew()) as crew:
+        if (not start.is_resumed or start.is_import) and (
+            defaults := choose_defaults(spec, provider, split, is_finetuning, weights, crew)
+        ):
+            spec = workspace.builder.build(start.model, task=provider, defaults=defaults.bindings)
+            start = start.with_inference_lengths(defaults.inference_lengths)
+            log.info(defaults.notice)
+        elif "sequence_length" in spec.configuration.given:
+            start = start.with_inference_lengths(None)
+        Run(directory, spec, start, templates).train(provider, split, length, crew)
 
 
 def initial_checkpoint(workspace: Workspace, given: PathLike | None) -> Pretrained | None:

@@ -22,7 +22,7 @@ from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, signature_of
 from mtf_model.plan import checks, limits
 from mtf_model.runtime import hosts
-from mtf_model.runtime.host_crew import check_same_stream, new_crew, own_rows
+from mtf_model.runtime.host_crew import check_same_stream, own_rows
 from mtf_model.runtime.interface import Training
 from mtf_model.runtime.machine import runtime_for
 from mtf_model.system.notices import counted, log
@@ -97,10 +97,10 @@ class Run:
         given = spec.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
 
-    def train(self, provider: Any, split: str, length: RunLength) -> None:
-        with contextlib.closing(new_crew()) as crew:
-            stream = self._stream(provider, split, crew)
-            has_trained = self._train(provider, stream, length)
+    def train(self, provider: Any, split: str, length: RunLength, crew: Crew) -> None:
+        stream = self._stream(provider, split, crew)
+        has_trained = self._train(provider, stream, length)
+        crew.close()  # Its threads use the shaper.
         if has_trained:
             if not self._is_surveyed:
                 stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
@@ -159,7 +159,7 @@ class Run:
         reader = spec.task_reader()
         given = option("seed")
         seed = self._seed if given is None else checks.seed("mesh_train_dataset_fn.seed", given)
-        source = open_source(provider, split, reader, seed, option("shuffle", True))
+        source = open_source(provider, split, reader, seed, option("shuffle", True), crew)
         self._is_surveyed = source.survey(spec.shaper())
         members = spec.settings.ensemble_inputs
         shape = (*([members] if members else []), spec.plan.batch_size)

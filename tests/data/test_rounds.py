@@ -1,22 +1,21 @@
 """Hosts share the work on the input, in an order that does not depend on their number."""
 
 import collections
-import concurrent.futures
+import dataclasses
 import itertools
 import json
-import threading
 
 import numpy as np
 import pytest
 import seqio
 import tensorflow as tf
 import toy
+from streams import on_threads
 
 from mtf_model import UsageError, register_task
 from mtf_model.config.bindings import Bindings
 from mtf_model.data import rounds, task_pieces
 from mtf_model.data import stream as streaming
-from mtf_model.data.crew import Crew
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
@@ -89,41 +88,13 @@ def assert_same(batches, expected):
         np.testing.assert_equal(dict(ours.features), dict(theirs.features))
 
 
-class Threads(Crew):
-    """One of several hosts, each of which is a thread of this process."""
-
-    def __init__(self, index, count, posts):
-        super().__init__()
-        self.index, self.count, self._posts = index, count, posts
-
-    def channel(self, name):
-        numbers = itertools.count()
-
-        def exchange(message):
-            number = next(numbers)
-            keys = [(name, number, host) for host in range(self.count)]
-            self._posts[keys[self.index]] = message
-            while not all(key in self._posts for key in keys):
-                self.check()
-                threading.Event().wait(0.005)
-            return [self._posts[key] for key in keys]
-
-        return exchange
-
-
 def on_hosts(count, task, batches):
     """Returns each host's first batches."""
-    posts = {}
-    crews = [Threads(host, count, posts) for host in range(count)]
     owners = np.arange(ROWS) * count // ROWS
-    streams = [stream_of(task, crew, owners == crew.index) for crew in crews]
-    try:
-        with concurrent.futures.ThreadPoolExecutor(count) as threads:
-            runs = [threads.submit(first, batches, stream) for stream in streams]
-        return [run.exception() or run.result() for run in runs]
-    finally:
-        for crew in crews:
-            crew.close()
+    streams = [stream_of(task, None, owners == host) for host in range(count)]
+    return on_threads(
+        count, lambda crew: first(batches, dataclasses.replace(streams[crew.index], crew=crew))
+    )
 
 
 def assert_shares_add_up(shares, whole):
