@@ -26,6 +26,13 @@ _TWINS = {
 _PHILOX = 1
 _ARITHMETIC = {"Add": np.add, "AddV2": np.add, "Mul": np.multiply}
 _VALUES_AT_ONCE = 2**22
+# These are called directly, since making a variable takes much longer than drawing a small one.
+_USUAL_INITIALIZERS = (
+    tf.ones_initializer,
+    tf.random_normal_initializer,
+    tf.truncated_normal_initializer,
+    tf.variance_scaling_initializer,
+)
 
 # Returns a variable's values from one flat place up to another.
 _Draw = Callable[[int, int], np.ndarray]
@@ -36,7 +43,9 @@ def initial_value(variable: VariableSpec, seed: int) -> np.ndarray:
     if isinstance(variable.initializer, tf.zeros_initializer):
         return np.zeros(variable.shape, variable.dtype)
     value = _initial_tensor(variable, seed)
-    with tf.Session(graph=value.graph, config=tf.ConfigProto(device_count={"GPU": 0})) as session:
+    config = tf.ConfigProto(device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    with tf.Session(graph=value.graph, config=config) as session:
         return np.asarray(session.run(value), variable.dtype)
 
 
@@ -68,6 +77,8 @@ def _initial_tensor(variable: VariableSpec, seed: int) -> Any:
     initializer = variable.initializer
     with tf.Graph().as_default(), tf.device("/cpu:0"):
         tf.set_random_seed(randomness.name_key(f"{seed}/{variable.name}"))
+        if isinstance(initializer, _USUAL_INITIALIZERS):
+            return initializer(list(variable.shape), dtype=tf.float32)
         shape = variable.shape if initializer is None or callable(initializer) else None
         return tf.get_variable("value", shape, initializer=initializer).initial_value
 
