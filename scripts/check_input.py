@@ -9,6 +9,7 @@ The text is NTREX, repeated, and the vocabulary is t5-small's.
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -25,11 +26,12 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 
 from processes import Process, reserved_address
 
-HOSTS, ROWS, TURNS, MOST = 4, 128, 5, 0.35
+HOSTS, ROWS, TURNS, MOST = 4, 128, 25, 0.35
 FILES, PAIRS_IN_A_FILE = 8, 20_000
+# This comes once, before the first step. Every host parses all the rows, so it has no limit.
+TOKENIZING, TURNS_OF_TOKENIZING = "Tokenizing a file of pairs", 3
 # The batches that are timed, after the first.
-BATCHES = {"Batches of that file": 1500, "A seqio task of pairs": 200, "Span corruption": 100}
-_SECONDS_A_LOOK = 0.25
+BATCHES = {"Batches of that file": 1000, "A seqio task of pairs": 50, "Span corruption": 25}
 
 # The tokens that a job made, and a sum that depends on their places in a batch.
 Tally = tuple[int, int]
@@ -68,27 +70,38 @@ def tasks(folder: str, vocabulary: Any) -> list[Any]:
     ]
 
 
-def seconds_of(work: Callable[[], Any]) -> tuple[float, Any]:
-    """Returns the processor time of some work, with all that it sets off on other threads."""
-    from mtf_model.runtime import hosts
+class Meter:
+    """Times work, with all that it sets off on its crew's threads."""
 
-    def is_busy() -> bool:
-        before = time.process_time()
-        time.sleep(_SECONDS_A_LOOK)
-        return time.process_time() - before > _SECONDS_A_LOOK / 20
+    def __init__(self, crew: Any) -> None:
+        self.crew, self._threads, start = crew, [], crew.thread
 
-    began, result = time.process_time(), work()
-    while any(hosts.each("busy", is_busy)):
-        pass
-    return time.process_time() - began, result
+        def thread() -> Any:
+            self._threads.append(start())
+            return self._threads[-1]
+
+        crew.thread = thread
+
+    def seconds_of(self, work: Callable[[], Any]) -> tuple[float, Any]:
+        from mtf_model.runtime import hosts
+
+        hosts.wait_for_all()
+        began, result = time.process_time(), work()
+        # A thread does its work in order, and gives more only to one that was started after it.
+        for thread in self._threads:
+            thread.submit(int).result()
+        return time.process_time() - began, result
 
 
-def in_turns(alone: Callable[[], Tally], shared: Callable[[], Tally]) -> dict[str, Any]:
-    """Returns the seconds, tokens and digests of both ways to do a job, summed over the turns."""
-    totals = {"alone": np.zeros(3), "shared": np.zeros(3)}
-    for _ in range(TURNS):
-        for name, work in (("alone", alone), ("shared", shared)):
-            seconds, tally = seconds_of(work)
+def in_turns(
+    meters: dict[str, Meter], job: Callable[[Meter], Callable[[], Tally]], turns: int = TURNS
+) -> Any:
+    """Returns the seconds, tokens and digests of each way to do a job, summed over the turns."""
+    works = {name: job(meter) for name, meter in meters.items()}
+    totals = {name: np.zeros(3) for name in meters}
+    for _ in range(turns):
+        for name, meter in meters.items():
+            seconds, tally = meter.seconds_of(works[name])
             totals[name] += (seconds, *tally)
     return {name: total.tolist() for name, total in totals.items()}
 
@@ -118,19 +131,20 @@ def be_a_host(folder: str, address: str, index: int) -> None:
     reader = TaskReader(Bindings(), lengths, "bitransformer", Tokenizer(vocabularies))
     own_rows, places = np.arange(ROWS) * HOSTS // ROWS == index, np.arange(ROWS * lengths.targets)
 
-    def tokenizer(crew: Crew) -> Callable[[], Tally]:
+    def tokenizer(meter: Meter) -> Callable[[], Tally]:
         def tokenize() -> Tally:
             task = register_task("new", train=f"{folder}/pairs-0.tsv", header=False)
-            return int(tokens_of(task, "train", vocabularies, crew).sizes().sum()), 0
+            return int(tokens_of(task, "train", vocabularies, meter.crew).sizes().sum()), 0
 
         return tokenize
 
-    def batcher(task: Any, number: int, crew: Crew) -> Callable[[], Tally]:
+    def batcher(task: Any, number: int, meter: Meter) -> Callable[[], Tally]:
+        crew = meter.crew
         source = open_source(task, "train", reader, 0, True, crew)
         rows = own_rows if crew.count > 1 else None
         stream = Stream(source, Shaper("bitransformer", lengths), (ROWS,), True, crew, rows)
         batches = stream.batches(Position())
-        seconds_of(lambda: next(batches))
+        meter.seconds_of(lambda: next(batches))
 
         def take() -> Tally:
             tokens = digest = 0
@@ -142,11 +156,12 @@ def be_a_host(folder: str, address: str, index: int) -> None:
         return take
 
     with contextlib.closing(Crew()) as alone, contextlib.closing(new_crew()) as shared:
-        figures = {"Tokenizing a file of pairs": in_turns(tokenizer(alone), tokenizer(shared))}
+        meters = {"alone": Meter(alone), "shared": Meter(shared)}
+        figures = {TOKENIZING: in_turns(meters, tokenizer, TURNS_OF_TOKENIZING)}
         for (name, number), task in zip(
             BATCHES.items(), tasks(folder, vocabularies.targets), strict=True
         ):
-            figures[name] = in_turns(batcher(task, number, alone), batcher(task, number, shared))
+            figures[name] = in_turns(meters, functools.partial(batcher, task, number))
     pathlib.Path(folder, f"{index}.json").write_text(json.dumps(figures))
 
 
@@ -172,17 +187,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_data(arguments.ntrex, pathlib.Path(folder))
         figures = figures_of_hosts(folder)
-    print("| Work | One host's tokens a second | Each of four hosts' share |\n|---|---|---|")
+    print("| Work | Tokens | One host's seconds | Each of four hosts' share |\n|---|---|---|---|")
     misses = []
     for name in figures[0]:
         (whole, all_tokens, whole_digests), (own, tokens, digests) = (
             np.array([host[name][way] for host in figures]).T for way in ("alone", "shared")
         )
         shares = ", ".join(f"{share:.2f}" for share in own / whole)
-        print(f"| {name} | {all_tokens.sum() / whole.sum():,.0f} | {shares} |")
+        print(f"| {name} | {all_tokens[0]:,.0f} | {whole.mean():.1f} | {shares} |")
         if (tokens != all_tokens).any() or digests.sum() != whole_digests[0]:
             misses.append(f"{name} gives other tokens on {HOSTS} hosts.")
-        if (own / whole).max() > MOST:
+        if name != TOKENIZING and (own / whole).max() > MOST:
             misses.append(f"{name} costs a host more than {MOST} of the work.")
     sys.exit(" ".join(misses) or 0)
 
