@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import logging
 import os
 import pathlib
@@ -10,6 +11,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 _CACHE = tempfile.TemporaryDirectory()
 os.environ.setdefault("MTF_MODEL_CACHE", _CACHE.name)
 
+import filelock
 import gin
 import jax
 import pytest
@@ -56,6 +58,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Keeps the garbage collector from searching the libraries' own objects again and again."""
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -144,17 +147,33 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(data, tmp_path_factory):
+def made_once(tmp_path_factory):
+    """Returns the folder of a name, which `fill` fills in whichever worker asks for it first."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def folder_of(name, fill):
+        folder, done = root / name, root / f"{name}.done"
+        with filelock.FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                fill(folder)
+                done.touch()
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def trained(data, made_once):
     """Returns the directory of a model that has learned the toy task. Do not train in it."""
-    directories = {}
 
     def directory_of(model_type="bitransformer"):
-        if model_type not in directories:
-            path = tmp_path_factory.mktemp(model_type)
-            options = {"model_type": model_type, "learning_rate_schedule": 0.03, "batch_size": 16}
-            toy.model(path, data, **options).train("toy", toy.TRAINED_STEPS)
-            directories[model_type] = path
-        return directories[model_type]
+        options = {"model_type": model_type, "learning_rate_schedule": 0.03, "batch_size": 16}
+        return made_once(
+            model_type,
+            lambda path: toy.model(path, data, **options).train("toy", toy.TRAINED_STEPS),
+        )
 
     return directory_of
 
@@ -173,18 +192,17 @@ def untrained(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def five_steps(data, tmp_path_factory):
+def five_steps(data, made_once):
     """Trains for five steps from seed 0, once for each set of options, and saves every step."""
-    runs = {}
 
     def run(model_type, bindings, **options):
-        key = repr((model_type, bindings, options))
-        if key not in runs:
-            runs[key] = tmp_path_factory.mktemp("split")
-            options = {**toy.SGD, "model_type": model_type, "save_checkpoints_steps": 1, **options}
-            model = toy.model(runs[key], data, bindings, **options)
+        options = {**toy.SGD, "model_type": model_type, "save_checkpoints_steps": 1, **options}
+
+        def train(path):
+            model = toy.model(path, data, bindings, **options)
             model.train("toy", 0)
             model.train("toy", 5)
-        return runs[key]
+
+        return made_once(hashlib.sha256(repr((bindings, options)).encode()).hexdigest()[:16], train)
 
     return run

@@ -18,7 +18,7 @@ class Formulas:
     def logits(self, inputs, targets):
         """Returns the logits that predict each of `targets`. A language model has no inputs."""
         name = "transformer" if inputs is None else "decoder"
-        shifted = [0, *targets[:-1]]
+        shifted = jnp.append(0, jnp.asarray(targets)[:-1])
         hidden = self.stack(
             name, shifted, None if inputs is None else self.stack("encoder", inputs)
         )
@@ -36,7 +36,7 @@ class Formulas:
         log_probs = jax.nn.log_softmax(logits)
         spread = log_probs[:, 1:] if self.option("mask_padded_vocabulary") else log_probs
         smoothing = self.option("smoothing", 0)
-        nats = -(1 - smoothing) * log_probs[np.arange(len(targets)), np.array(targets)]
+        nats = -(1 - smoothing) * log_probs[np.arange(len(targets)), jnp.asarray(targets)]
         z_loss = self.option("z_loss", 1e-4) * jax.nn.logsumexp(logits, -1) ** 2
         return jnp.sum(nats - smoothing * spread.mean(-1) + z_loss)
 
@@ -44,16 +44,17 @@ class Formulas:
         return self.weights.get(f"{stack}/{name}", self.weights.get(f"shared/{name}"))
 
     def stack(self, name, ids, memory=None):
-        ids = np.array(ids)
-        x = self.table(name, "embedding")[np.where(ids == 0, self.option("start_token", 0), ids)]
+        ids = jnp.asarray(ids)
+        read = jnp.where(ids == 0, self.option("start_token", 0), ids)
+        x = jnp.take(self.table(name, "embedding"), read, axis=0)
         if self.option("positions") == "learned":
             x += self.table(name, "positional_embedding")[: len(ids)]
         if self.option("token_types"):
             is_separator = ids == self.option("token_type_separator")
-            kinds = np.minimum(
-                np.cumsum(is_separator) - is_separator, self.option("token_types") - 1
+            kinds = jnp.minimum(
+                jnp.cumsum(is_separator) - is_separator, self.option("token_types") - 1
             )
-            x += self.weights[f"{name}/token_type_embedding"][kinds]
+            x += jnp.take(self.weights[f"{name}/token_type_embedding"], kinds, axis=0)
         kinds = ["SelfAttention", *["EncDecAttention"] * (memory is not None), "DenseReluDense"]
         for block in range(2):
             for number, kind in enumerate(kinds):

@@ -175,3 +175,7 @@ needs_libtpu = pytest.mark.skipif(
 def long(*values):
     """Marks parameters of a test to be run only with --long."""
     return pytest.param(*values, marks=pytest.mark.long)
+
+
+# For a test whose half on the Estimator is slow, and whose subject is common to both runtimes.
+estimator_if_long = pytest.mark.parametrize("runtime", ["xla", long("estimator")])

@@ -57,6 +57,7 @@ def test_distilgpt2_gives_the_recorded_outputs(mesh, longest, imported, referenc
     assert outputs == tokenizer.decode_batch([row["greedy_ids"] for row in reference])
 
 
+@pytest.mark.long
 def test_export_gives_back_every_tensor(imported, tmp_path):
     folder = MtfModel(imported).export(tmp_path / "out", format="huggingface")
     original = safetensors.numpy.load_file(

@@ -25,7 +25,7 @@ def imported(request, shared, tmp_path_factory):
     ("imported", "runtime"),
     [
         ("google-t5/t5-small", "xla"),
-        ("google-t5/t5-small", "estimator"),
+        long("google-t5/t5-small", "estimator"),
         ("google/flan-t5-small", "xla"),
         long("google/flan-t5-small", "estimator"),
     ],

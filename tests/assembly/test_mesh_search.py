@@ -47,6 +47,7 @@ def test_auto_takes_the_quickest_split_that_fits():
     assert {**chosen, "reason": None} == {**quickest, "reason": None}
 
 
+@pytest.mark.long
 def test_auto_names_the_smallest_slice_that_fits():
     with pytest.raises(UsageError, match="smallest slice that would do is v5e-2"):
         wide("v5e-1")

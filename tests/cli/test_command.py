@@ -37,6 +37,7 @@ def test_help_and_data_load_no_large_library(data):
         assert not imported & {"tensorflow", "jax", "numpy"}
 
 
+@toy.estimator_if_long
 def test_the_main_job_is_offline_and_free_of_log_noise(runtime, trained, data, tmp_path):
     run = tmp_path / "run"
     training = run_offline(

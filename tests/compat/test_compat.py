@@ -50,7 +50,7 @@ model.finetune("old", 20, start)
 
 def test_an_old_script_with_tensorflow_1_behaviour_runs_on_both_runtimes(trained, data, tmp_path):
     (tmp_path / "old.py").write_text(OLD_SCRIPT)
-    script = [tmp_path / "old.py", trained(), data, tmp_path]
+    script = [tmp_path / "old.py", trained("lm"), data, tmp_path]
     subprocess.run([sys.executable, "-m", "mtf_model", *script], check=True)
     xla, estimator = tmp_path / "xla", tmp_path / "estimator"
     toy.assert_close(toy.weights(estimator), toy.weights(xla), 1e-4)

@@ -72,6 +72,7 @@ def test_saved_models_answer_alike_with_tensorflow_alone(trained, data, tmp_path
     np.testing.assert_allclose(scores, whole.score(toy.INPUTS, toy.TARGETS)[0][:3], 0, 1e-4)
 
 
+@pytest.mark.long
 def test_a_saved_model_takes_texts_in_a_vocabulary_of_bytes(data, tmp_path):
     model = toy.model(tmp_path, data, vocabulary="bytes")
     model.train("toy", 0)
@@ -85,7 +86,7 @@ def test_a_saved_model_takes_texts_in_a_vocabulary_of_bytes(data, tmp_path):
     assert [text.decode(errors="ignore") for text in outputs.numpy()] == model.generate(inputs)
 
 
-@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize("name", ["google-t5/t5-small", toy.long("google/flan-t5-small")])
 def test_import_then_export_gives_back_every_tensor(name, tmp_path):
     import huggingface_hub
 

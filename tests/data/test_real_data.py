@@ -9,7 +9,7 @@ import toy
 
 @pytest.mark.parametrize(
     ("objective", "preset"),
-    [("span_corruption", "t5.1.0.tiny"), ("prefix_lm", "t5.1.0.tiny"), ("lm", "lm.tiny")],
+    [("span_corruption", "t5.1.0.tiny"), toy.long("prefix_lm", "t5.1.0.tiny"), ("lm", "lm.tiny")],
 )
 def test_pre_training_on_plain_text(objective, preset, command, tmp_path):
     text, spiece = tmp_path / "text.txt", tmp_path / "spiece.model"
@@ -53,9 +53,9 @@ def test_pre_training_on_plain_text(objective, preset, command, tmp_path):
 @pytest.mark.parametrize(
     ("files", "columns", "metric", "examples"),
     [
-        ("{0}/banking77/test.csv", [], "accuracy", 3080),
+        toy.long("{0}/banking77/test.csv", [], "accuracy", 3080),
         ("{0}/webquestions/validation.json", ["--columns", "qText,answers"], "accuracy", 755),
-        ("{0}/ntrex/newstest2019.en.txt,{0}/ntrex/newstest2019.de.txt", [], "bleu", 1997),
+        toy.long("{0}/ntrex/newstest2019.en.txt,{0}/ntrex/newstest2019.de.txt", [], "bleu", 1997),
     ],
 )
 def test_the_published_data_sets_train_and_evaluate(

@@ -112,6 +112,7 @@ def test_the_seed_decides_the_order_of_files_that_a_dataset_function_shuffles(ho
         assert first != other
 
 
+@toy.estimator_if_long
 def test_a_mixture_is_trained_at_its_rates_and_evaluated_task_by_task(
     trained, vocabulary, runtime, tmp_path
 ):

@@ -24,7 +24,7 @@ ROWS = [
     for phrase in phrases
 ]
 # The heads stay as they are, so a mesh that would not divide the real model is still refused.
-SMALL = "num_layers = 1\nd_model = 24\nd_ff = 64\nd_kv = 2\n"
+SMALL = "num_layers = 1\nd_model = 24\nd_ff = 64\nd_kv = 2\ndropout_rate = 0.0\n"
 HUB = {
     "google-t5/t5-small": "t5.1.0.small",
     "google/flan-t5-small": "t5.1.1.small",

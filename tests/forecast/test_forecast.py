@@ -52,7 +52,7 @@ def test_t5_small_has_its_published_size_and_arithmetic(command):
 
 @pytest.mark.parametrize(
     ("preset", "millions"),
-    [("t5.1.0.11B", 11307), ("t5.1.1.xxl", 11135), ("t5.1.1.small", 77), ("lm.base", 110)],
+    [("t5.1.0.11B", 11307), toy.long("t5.1.1.xxl", 11135), ("t5.1.1.small", 77), ("lm.base", 110)],
 )
 def test_presets_have_their_published_sizes(preset, millions):
     assert round(MtfModel("unused", gin_file=preset).plan()["parameters"] / 1e6) == millions

@@ -46,7 +46,8 @@ def test_stages_train_as_one_device_does_with_dropout(preset, options, five_step
     assert_same_training(trained(five_steps, preset, **options), trained(five_steps, preset))
 
 
-@pytest.mark.parametrize("preset", ["gpt2.tiny", long("t5.1.0.tiny")])
+@pytest.mark.long
+@pytest.mark.parametrize("preset", ["gpt2.tiny", "t5.1.0.tiny"])
 def test_recomputation_within_stages(preset, five_steps):
     layers = {
         "recompute": "full",

@@ -185,6 +185,7 @@ def test_predict_fn_decodes_and_is_built_once_for_many_calls(trained, runtime):
         model.generate("red", beam_size=2)
 
 
+@toy.estimator_if_long
 def test_a_loaded_model_follows_new_checkpoints(untrained, trained, runtime, tmp_path):
     shutil.copytree(untrained, tmp_path, dirs_exist_ok=True)
     model = MtfModel(tmp_path, runtime=runtime)

@@ -219,6 +219,7 @@ def test_streams_grow_by_a_token_and_a_cancelled_request_frees_its_slot(model):
     assert [u.is_final for u in updates] == [False] * 35 + [True]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["bitransformer", toy.long("lm")])
 def test_a_draft_changes_the_number_of_steps_and_no_output(kind, folders):
     model, poor = loaded(folders(kind)), loaded(folders(kind, layers=1))

@@ -59,7 +59,7 @@ def untrained_on_ids(folder, size, bindings=()):
 @pytest.mark.parametrize(
     "stack", ["mixed", *map(toy.long, ("plain", "one_memory_head", "shared_kv"))]
 )
-@pytest.mark.parametrize("beam_size", [1, 3])
+@pytest.mark.parametrize("beam_size", [toy.long(1), 3])
 def test_decoding_matches_mesh_tensorflows_own(stack, beam_size, tmp_path):
     def stock(model, features, variable_dtype):
         return model.decode(features["inputs"], variable_dtype, beam_size)

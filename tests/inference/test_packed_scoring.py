@@ -100,7 +100,9 @@ def test_an_example_with_no_position_to_stand_at_is_refused(data, tmp_path):
         model.score(["red " * 6], ["rot " * 6])
 
 
-@pytest.mark.parametrize(("inputs", "targets"), [(2.6, 2.0), (3.4, 3.5), (4.5, 0.5), (1.0, 3.5)])
+@pytest.mark.parametrize(
+    ("inputs", "targets"), [(2.6, 2.0), long(3.4, 3.5), long(4.5, 0.5), (1.0, 3.5)]
+)
 def test_rows_are_nearly_full_in_few_shapes(inputs, targets, untrained, monkeypatch):
     """The arguments are the means of log-normal lengths. Each token costs 1 nat."""
     shapes = []

@@ -44,7 +44,7 @@ def test_a_product_rounds_each_row_and_each_outputs_weights(name, mesh_shape, un
     assert not np.allclose(rows @ matrix.T @ mixture, expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", toy.long("bfloat16")])
 def test_a_trained_model_keeps_its_answers(precision, trained, data, command, tmp_path):
     plain = MtfModel(trained()).eval("toy", summary_dir=tmp_path)
     status, output, errors = command(

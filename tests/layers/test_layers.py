@@ -24,7 +24,9 @@ def text(length, seed):
 
 
 # Two fit in a row, at offsets that no block or window divides. So a batch of 2 is one epoch.
-EXAMPLES = [(text(n + 1, 0), text(n, 1)) for n in (21, 11, 19, 14)]
+EXAMPLES = [
+    (text(n + 1, seed), text(n, seed + 1)) for n, seed in ((21, 0), (11, 0), (11, 2), (21, 2))
+]
 
 GPT2 = {
     **{"norm": "layer", "positions": "learned", "start_token": 1, "loss": "masked_mean"},
@@ -145,10 +147,11 @@ def by_formula(two_steps):
 
     def of(name):
         def objective(weights):
-            total = sum(
-                formulas(name, weights).summed_objective(None if is_lm(name) else inputs, targets)
-                for inputs, targets in EXAMPLES
-            )
+            total = 0
+            for of_one_length in (EXAMPLES[::3], EXAMPLES[1:3]):
+                inputs, targets = map(np.array, zip(*of_one_length, strict=True))
+                each = jax.vmap(formulas(name, weights).summed_objective)
+                total += each(None if is_lm(name) else inputs, targets).sum()
             is_mean = MODELS[name][3].get("loss") == "masked_mean"
             return total / (sum(len(t) for _, t in EXAMPLES) if is_mean else 2 * LENGTH)
 
@@ -177,7 +180,7 @@ SPLIT = {"mesh_shape": "batch:2,model:2"}
             for name in ("gpt2", "flash", "sparse")
         ),
         ("gpt2", {"mesh_shape": "model:2", "microbatches": 2}),
-        ("rotary", {**SPLIT, "runtime": "estimator"}),
+        toy.long("rotary", {**SPLIT, "runtime": "estimator"}),
     ],
     ids=str,
 )

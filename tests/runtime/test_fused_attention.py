@@ -68,11 +68,11 @@ def flash(block, **others):
 @pytest.mark.parametrize(
     ("kernel", "model_type", "options", "layers", "mesh"),
     [
-        (PALLAS, "bitransformer", LONG, flash(41), None),
+        long(PALLAS, "bitransformer", LONG, flash(41), None),
         (CUDNN, "bitransformer", LONG, flash(42), None),
         long(PALLAS, "delimited_lm", {}, flash(3), "batch:2,sequence:2,model:2"),
         long(CUDNN, "delimited_lm", {}, flash(4), "batch:2,sequence:2,model:2"),
-        long(PALLAS, "lm", {}, flash(5, positions="rotary", sliding_window=3), None),
+        (PALLAS, "lm", {}, flash(5, positions="rotary", sliding_window=3), None),
         long(CUDNN, "lm", {}, flash(6, positions="rotary"), "model:2"),
     ],
 )

@@ -58,7 +58,7 @@ def test_two_processes_train_as_one_device_does(model_type, five_steps, data, tm
 @pytest.mark.parametrize(
     ("model_type", "split"),
     [
-        ("bitransformer", ["--mesh_shape", "stage:2"]),
+        toy.long("bitransformer", ["--mesh_shape", "stage:2"]),
         toy.long("lm", ["--mesh_shape", "stage:2,batch:2,model:2"]),
         toy.long("bitransformer", ["--mesh_shape", "stage:2,sequence:2", "--virtual_stages", 2]),
         toy.long("lm", ["--mesh_shape", "stage:2"]),

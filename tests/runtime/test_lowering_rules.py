@@ -479,11 +479,14 @@ BY_PLATFORM = ("einsum-float32", "einsum-bfloat16", "lookups-float32", "top_k-fl
 @pytest.mark.parametrize(
     ("name", "platform"), [*((n, "cpu") for n in CASES), *((n, "tpu") for n in BY_PLATFORM)]
 )
-def test_a_rule_gives_what_mesh_tensorflow_gives(name, platform, monkeypatch):
+def test_a_rule_gives_what_mesh_tensorflow_gives(name, platform, monkeypatch, request):
     build, draws, dtype, through_tensorflow = CASES[name]
     monkeypatch.setenv("MTF_MODEL_CACHE", "off")
     if not through_tensorflow:
         monkeypatch.delattr(tf_pieces, "_add_piece")
+    if build is repeated_blocks:  # Its program is long, and has no rule that the others lack.
+        jax.config.update("jax_disable_most_optimizations", True)
+        request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", False))
     program = Case(build, draws, dtype)
     actual, expected = in_jax(program, platform), in_tensorflow(program)
     assert actual.keys() == expected.keys()

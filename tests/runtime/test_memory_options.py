@@ -27,7 +27,7 @@ SPLIT = {"mesh_shape": "batch:2,model:2"}
 @pytest.mark.parametrize(
     ("model_type", "layers", "options"),
     [
-        ("lm", SAVED, SPLIT),
+        long("lm", SAVED, SPLIT),
         (
             "lm",
             {"recompute": "minimal_flash", **FLASH, **CHUNKS, **LOGITS},
@@ -49,6 +49,7 @@ def test_the_loss_and_gradients_stay_the_same_with_dropout(model_type, layers, o
     assert_same_training(changed, five_steps(model_type, BLOCKS))
 
 
+@pytest.mark.long
 def test_recomputation_within_microbatches(five_steps):
     changed = five_steps(
         "lm", BLOCKS, layers={"recompute": "minimal_offloaded", **FLASH, **CHUNKS}, microbatches=2

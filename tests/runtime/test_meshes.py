@@ -31,8 +31,8 @@ MESHES = {
     ("model_type", "mesh"),
     [
         *(("bitransformer", mesh) for mesh in ("both", "fully sharded")),
-        *(("lm", mesh) for mesh in ("batch", "model", "fully sharded")),
-        long("lm", "both"),
+        ("lm", "batch"),
+        *(long("lm", mesh) for mesh in ("model", "both", "fully sharded")),
         *(long("bitransformer", mesh) for mesh in ("batch", "model")),
     ],
 )
@@ -57,7 +57,7 @@ def test_layout_rules_of_ones_own_split_what_they_name_and_nothing_else(data):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("runtime", ["xla", long("estimator")])
+@toy.estimator_if_long
 def test_layout_rules_of_ones_own_train_as_one_device_does(runtime, five_steps):
     split = five_steps("lm", DROPOUT, runtime=runtime, **OWN_LAYOUT)
     assert_same_training(split, five_steps("lm", DROPOUT))
@@ -74,7 +74,7 @@ def test_layout_rules_that_split_a_tensor_twice_over_one_axis_are_refused(data, 
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        ("bitransformer", {"mesh_shape": "batch:2,model:2", "runtime": "estimator"}),
+        long("bitransformer", {"mesh_shape": "batch:2,model:2", "runtime": "estimator"}),
         ("lm", {"mesh_shape": "model:4", "mesh_devices": [f"cpu:{n}" for n in range(4)]}),
         long("lm", {"mesh_shape": "batch:4", "runtime": "estimator", "autostack": False}),
     ],
@@ -87,7 +87,7 @@ def test_the_estimator_splits_alike(model_type, options, five_steps):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "runtime"), [("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
+    ("model_type", "runtime"), [("bitransformer", "xla"), long("lm", "xla"), ("lm", "estimator")]
 )
 def test_microbatches(model_type, runtime, five_steps):
     split = five_steps(model_type, [], microbatches=2, mesh_shape="batch:2", runtime=runtime)
@@ -95,7 +95,8 @@ def test_microbatches(model_type, runtime, five_steps):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "runtime"), [long("bitransformer", "xla"), ("lm", "xla"), ("lm", "estimator")]
+    ("model_type", "runtime"),
+    [long("bitransformer", "xla"), ("lm", "xla"), long("lm", "estimator")],
 )
 def test_experts(model_type, runtime, five_steps):
     split = five_steps(
@@ -104,6 +105,7 @@ def test_experts(model_type, runtime, five_steps):
     assert_same_training(split, five_steps(model_type, EXPERTS, sequence_length=10))
 
 
+@toy.estimator_if_long
 def test_ensembles(five_steps, runtime):
     bindings, members = ["Unitransformer.ensemble = 2"], {"ensemble_inputs": 2}
     whole = five_steps("lm", bindings, **members)
@@ -114,7 +116,7 @@ def test_ensembles(five_steps, runtime):
     assert toy.logged(whole, "examples")[1] == alone[3]  # Each member has batches of its own.
 
 
-@pytest.mark.parametrize("runtime", ["xla", long("estimator")])
+@toy.estimator_if_long
 def test_decoding_and_scoring_on_a_mesh(trained, runtime):
     split = MtfModel(trained(), mesh_shape="batch:2,model:2", runtime=runtime, batch_size=24)
     whole = MtfModel(trained(), batch_size=24)

@@ -62,6 +62,7 @@ def test_sgd_trains_in_bfloat16(five_steps):
     assert np.abs(np.subtract(toy.logged(narrow, "loss"), toy.logged(wide, "loss"))).max() > 1e-4
 
 
+@toy.estimator_if_long
 def test_bfloat16_activations_keep_float32_weights(trained, runtime, tmp_path):
     MtfModel(tmp_path, runtime=runtime, precision="bfloat16").finetune("toy", 2, trained())
     assert {value.dtype.name for value in toy.weights(tmp_path).values()} == {"float32"}
@@ -83,6 +84,7 @@ def rounded(values):
     return {name: value.astype("bfloat16").astype("float32") for name, value in values.items()}
 
 
+@toy.estimator_if_long
 def test_bfloat16_weights_take_a_float32_step_and_round_it(untrained, runtime, tmp_path):
     start, wide, narrow = (tmp_path / name for name in ("start", "wide", "narrow"))
     MtfModel(start, checkpoint_dtype="bfloat16").import_pretrained(untrained)

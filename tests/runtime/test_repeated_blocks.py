@@ -76,6 +76,7 @@ def test_the_compiled_step_is_no_longer_for_a_deeper_model_and_its_figures_count
         assert 1 <= plan["collectives"]["all-reduce"]["bytes"] / 4 / plan["parameters"] < 1.2
 
 
+@pytest.mark.long
 def test_a_scan_keeps_nothing_of_gelu_but_its_input(data):
     def stacks(activation):
         bindings = ["num_layers = 5", "d_ff = 72", f"DenseReluDense.activation = {activation!r}"]

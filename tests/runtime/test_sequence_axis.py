@@ -32,7 +32,7 @@ SAVING = {"recompute": "full", "chunked_logits": True, "logits_chunk": 8}
     ("name", "split"),
     [
         ("T5", BOTH),
-        ("rotary LM", FOUR),
+        long("rotary LM", FOUR),
         long("T5 of 12", FOUR),
         long("LM", BOTH),
         long("prefix LM", FOUR),

@@ -64,9 +64,9 @@ def test_what_is_given_is_kept(options, bindings, lengths, rows, data, tmp_path)
     [
         ({}, True),
         ({"optimizer": "adafactor"}, True),
-        ({"optimizer": "adamw"}, False),
+        toy.long({"optimizer": "adamw"}, False),
         ({"learning_rate": 0.1}, False),
-        ({"extra_gin_bindings": "learning_rate_schedule_noam.multiplier = 2"}, False),
+        toy.long({"extra_gin_bindings": "learning_rate_schedule_noam.multiplier = 2"}, False),
     ],
 )
 def test_only_adafactors_own_schedule_is_replaced(options, is_chosen, untrained, tmp_path, notices):

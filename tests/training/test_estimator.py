@@ -28,7 +28,7 @@ def batches(data, pack, rows=4):
     return vocabulary, input_fn
 
 
-@pytest.mark.parametrize("model_type", ["bitransformer", "delimited_lm"])
+@pytest.mark.parametrize("model_type", ["bitransformer", toy.long("delimited_lm")])
 def test_training_matches_mesh_tensorflows_own_estimator(model_type, data, tmp_path):
     """SGD at a constant rate, since the original reads the step in a race with its increment."""
     toy.model(tmp_path / "start", data, model_type=model_type).train("toy", 0)

@@ -34,7 +34,8 @@ def test_the_runtimes_train_alike_and_continue_each_others_checkpoints(untrained
 
 
 @pytest.mark.parametrize(
-    "model_type", [pytest.param("lm", marks=pytest.mark.quick), "delimited_lm", "aligned"]
+    "model_type",
+    [pytest.param("lm", marks=pytest.mark.quick), toy.long("delimited_lm"), toy.long("aligned")],
 )
 def test_the_runtimes_agree_on_single_stack_models_from_one_seed(model_type, data, tmp_path):
     for runtime in ("xla", "estimator"):
@@ -58,6 +59,7 @@ def test_the_logged_loss_is_nats_per_real_token_however_rows_are_packed(untraine
     assert toy.logged(tmp_path / "run", "loss") == pytest.approx([-sum(scores) / tokens], abs=1e-5)
 
 
+@toy.estimator_if_long
 def test_noam_is_the_default_and_spans_the_fine_tuning_run(trained, runtime, tmp_path):
     bindings = ["learning_rate_schedule_noam.warmup_steps = 4"]
     model = MtfModel(tmp_path, runtime=runtime, log_every=1, extra_gin_bindings=bindings)

@@ -10,6 +10,7 @@ from processes import wait_until
 from mtf_model import MtfModel, UsageError, register_task
 
 
+@toy.estimator_if_long
 def test_validation_keeps_the_best_checkpoint_and_stops_early(
     trained, runtime, data, tmp_path, command
 ):
