@@ -331,7 +331,8 @@ def repeated_blocks(d):
     hidden, results = mtf.Dimension("hidden", 4), []
 
     def weight(name, dims):
-        first = tf.constant_initializer(d.numbers.normal(0, 0.5, [dim.size for dim in dims]))
+        # Were these twice as large, rounding alone would move TensorFlow's own gradients by 2e-5.
+        first = tf.constant_initializer(d.numbers.normal(0, 0.25, [dim.size for dim in dims]))
         return mtf.get_variable(d.mesh, name, dims, initializer=first)
 
     for oddity in ("none", "constant", "function", "skip", "first", "tied", "output", "frozen"):
@@ -432,7 +433,9 @@ def in_tensorflow(program):
         randomness.key_all(mesh.graph, step, SEED)
         device = mtf.placement_mesh_impl.PlacementMeshImpl([], [], [""])
         lowering = mtf.Lowering(mesh.graph, {mesh: device}, autostack=False)
-        with tf.Session() as session:
+        config = tf.ConfigProto()
+        config.graph_options.rewrite_options.disable_meta_optimizer = True  # It takes longest.
+        with tf.Session(config=config) as session:
             session.run(tf.global_variables_initializer())
             values = session.run({n: lowering.export_to_tf_tensor(y) for n, y in outputs.items()})
             session.run(list(lowering.operations.values()))
@@ -479,14 +482,11 @@ BY_PLATFORM = ("einsum-float32", "einsum-bfloat16", "lookups-float32", "top_k-fl
 @pytest.mark.parametrize(
     ("name", "platform"), [*((n, "cpu") for n in CASES), *((n, "tpu") for n in BY_PLATFORM)]
 )
-def test_a_rule_gives_what_mesh_tensorflow_gives(name, platform, monkeypatch, request):
+def test_a_rule_gives_what_mesh_tensorflow_gives(name, platform, monkeypatch):
     build, draws, dtype, through_tensorflow = CASES[name]
     monkeypatch.setenv("MTF_MODEL_CACHE", "off")
     if not through_tensorflow:
         monkeypatch.delattr(tf_pieces, "_add_piece")
-    if build is repeated_blocks:  # Its program is long, and has no rule that the others lack.
-        jax.config.update("jax_disable_most_optimizations", True)
-        request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", False))
     program = Case(build, draws, dtype)
     actual, expected = in_jax(program, platform), in_tensorflow(program)
     assert actual.keys() == expected.keys()
