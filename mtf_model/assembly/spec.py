@@ -58,7 +58,9 @@ class ModelSpec:
 
     @property
     def operative_config(self) -> str:
-        return self.configuration.operative_config(self.network.model_type, self.plan.batch_size)
+        return self.configuration.operative_config(
+            self.network.model_type, self.plan.batch_size, self.plan.precision.checkpoints
+        )
 
     @property
     def summary(self) -> str:

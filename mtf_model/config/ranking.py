@@ -89,7 +89,7 @@ class Configuration:
         written = (name for name, value in self.unevaluated.items() if value is not None)
         return frozenset(written) - self.remembered
 
-    def operative_config(self, model_type: str, batch_size: int) -> str:
+    def operative_config(self, model_type: str, batch_size: int, checkpoint_dtype: str) -> str:
         """Returns a gin file of every parameter in use, in names that t5 0.9.4 also reads."""
         values = {**self.bindings.values, **self.bindings.used()}
         values = {key: value for key, value in values.items() if _is_kept_in_a_directory(key)}
@@ -104,6 +104,8 @@ class Configuration:
                 is_the_originals = name in gin_internals.parameters_of(selectors.RUN)
                 home = selectors.RUN if is_the_originals else selectors.MTF_MODEL
                 values["", home, name] = value
+        # t5 restores only the format that it is told of, which by default is bfloat16.
+        values["", selectors.VARIABLE_DTYPE, "master_dtype"] = checkpoint_dtype
         values = {key: gin_internals.as_reference(value) for key, value in values.items()}
         return gin_internals.render(
             values, self.bindings.imports | {selectors.RUN.rpartition(".")[0]}

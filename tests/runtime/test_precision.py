@@ -1,10 +1,13 @@
 """The number formats of activations, weights and checkpoints."""
 
+import gin
 import numpy as np
 import pytest
 import toy
 
 from mtf_model import MtfModel, TrainingError
+
+from mesh_tensorflow.transformer import utils as mtf_utils  # isort: skip
 
 
 def test_float16_skips_what_overflows_and_then_follows_float32(data, tmp_path, runtime):
@@ -78,6 +81,22 @@ def test_checkpoints_are_bfloat16_when_asked(untrained, tmp_path):
     MtfModel(tmp_path, checkpoint_dtype="bfloat16").import_pretrained(untrained)
     for name, value in toy.weights(untrained).items():
         np.testing.assert_array_equal(toy.weights(tmp_path)[name], value.astype("bfloat16"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_config_tells_t5_the_format_that_it_must_restore(dtype, untrained, tmp_path):
+    MtfModel(tmp_path, checkpoint_dtype=dtype).import_pretrained(untrained)
+    for directory, saved in ((tmp_path, dtype), (untrained, "float32")):
+        gin.parse_config_file(str(directory / "operative_config.gin"))
+        assert mtf_utils.get_variable_dtype().master_dtype.name == saved
+        gin.clear_config()
+
+
+def test_a_run_does_not_inherit_the_format_of_the_checkpoints_before_it(untrained, tmp_path):
+    MtfModel(tmp_path, checkpoint_dtype="bfloat16").import_pretrained(untrained)
+    MtfModel(tmp_path, batch_size=4).train("toy", 1)
+    assert {value.dtype.name for value in toy.weights(tmp_path).values()} == {"float32"}
+    assert "master_dtype = 'float32'" in (tmp_path / "operative_config.gin").read_text()
 
 
 def rounded(values):
