@@ -23,11 +23,12 @@ from mtf_model import cli
 SHARED = pathlib.Path(__file__).resolve().parents[2] / "shared"
 # These start first, so that no worker is left with one of them when the others have finished.
 SLOWEST_FILES = (
-    *("test_examples.py", "test_references.py", "test_meshes.py", "test_layers.py"),
-    *("test_fast_decoding.py", "test_stablehlo.py", "test_hosts.py", "test_long_runs.py"),
-    *("test_memory_options.py", "test_repeated_blocks.py", "test_lowering_rules.py"),
-    *("test_compat.py", "test_pipelines.py", "test_training.py", "test_gpt2.py"),
-    *("test_engine.py", "test_against_torch.py", "test_encoder_decoders.py", "test_server.py"),
+    *("test_examples.py", "test_hosts.py", "test_lowering_rules.py", "test_long_runs.py"),
+    *("test_references.py", "test_layers.py", "test_meshes.py", "test_decoding.py"),
+    *("test_controls_against_transformers.py", "test_server.py", "test_training.py"),
+    *("test_pipelines.py", "test_memory_options.py", "test_compat.py", "test_stablehlo.py"),
+    *("test_repeated_blocks.py", "test_gpt2.py", "test_engine.py", "test_export.py"),
+    *("test_fused_attention.py", "test_against_torch.py", "test_frozen_weights.py"),
 )
 OPTIMIZED_FILES = (
     *("test_references.py", "test_gpt2.py", "test_controls_against_transformers.py"),
