@@ -98,6 +98,19 @@ def steering_beam_search(
         yield final_state
 
 
+def ending_beams_at_several_tokens() -> contextlib.AbstractContextManager[None]:
+    """Lets beam search take a tuple of ids as its `eos_id`."""
+    namespace = mtf.beam_search.mtf
+    equal = namespace.equal
+
+    def equal_to_any(ids: Any, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(tokens, tuple):
+            return functools.reduce(mtf.logical_or, (equal(ids, token) for token in tokens))
+        return equal(ids, tokens, *args, **kwargs)
+
+    return replaced(namespace, "equal", equal_to_any)
+
+
 def finite_masks() -> contextlib.AbstractContextManager[None]:
     """Makes attention's masks work in float16 too."""
     return replaced(attention, "visibility_mask_to_attention_bias", transformer_parts.mask_as_bias)

@@ -147,9 +147,8 @@ def _best_beams(beams: Mapping[str, np.ndarray], decoding: Decoding, steps: int)
     for place in np.flatnonzero(beams["finished_found"]):
         output = _output(beams["finished_ids"][place])
         penalty = length_penalty(len(output.ids), decoding.alpha)
-        best.append(
-            dataclasses.replace(output, score=float(beams["finished_scores"][place]) * penalty)
-        )
+        score = float(beams["finished_scores"][place]) * penalty
+        best.append(dataclasses.replace(output, score=score, finish="end"))
     for live_ids, log_prob in zip(beams["live_ids"], beams["live_log_probs"], strict=True):
         best.append(_output(live_ids[:steps], float(log_prob)))
     return best[: decoding.n_best]

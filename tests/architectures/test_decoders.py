@@ -4,6 +4,7 @@ scripts/decoder_references.py made the tiny models and their results.
 """
 
 import pathlib
+import re
 
 import numpy as np
 import pytest
@@ -66,6 +67,32 @@ def test_beams_have_the_scores_of_their_texts(kind, options, imported):
     found = [each for row in model.generate(prompts, beam_size=3, n_best=2) for each in row]
     scores, _ = model.score(prompts, [each.text for each in found])
     np.testing.assert_allclose([each.score for each in found], scores, 0, 1e-4)
+
+
+def test_a_beam_finishes_at_a_second_end_token_on_both_runtimes(imported):
+    prompts = expected_of("mistral")["prompts"]
+    models = [MtfModel(imported("mistral"), sequence_length=LENGTHS, **o) for o in ({}, ESTIMATOR)]
+    engines, graphs = (
+        [each for row in model.generate(prompts, beam_size=3, n_best=3) for each in row]
+        for model in models
+    )
+    assert [each.text for each in graphs] == [each.text for each in engines]
+    for name in ("score", "normalized_score"):
+        ours, expected = ([getattr(each, name) for each in found] for found in (graphs, engines))
+        np.testing.assert_allclose(ours, expected, 0, 1e-4)
+
+
+def test_nothing_follows_an_end_token_when_most_tokens_are_one(imported, runtime):
+    layers = {"end_tokens": list(range(2, 22))}  # A token is a character, and these are a to t.
+    model = MtfModel(imported("mistral"), sequence_length=LENGTHS, layers=layers, runtime=runtime)
+    # With this length penalty, a beam that went on would win.
+    prompts = expected_of("mistral")["prompts"]
+    found = model.generate(prompts, beam_size=2, alpha=4.0, return_scores=True)
+    ended = [each for each in found if re.search("[a-t]", each.text)]
+    assert ended
+    for each in ended:
+        assert re.fullmatch("[^a-t]*[a-t]", each.text)
+        assert each.normalized_score == pytest.approx(each.score / ((5 + len(each.text)) / 6) ** 4)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from mtf_model.graph.decoding.kv_cache import AttentionCache
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built
 from mtf_model.layers.kernels import elementwise
+from mtf_model.vocabulary.vocabularies import EOS_ID
 
 # Beam search marks an empty place with about -INF; no real hypothesis scores near it.
 NO_HYPOTHESIS = -mtf.beam_search.INF / 2
@@ -28,6 +29,11 @@ def length_penalty(length: Any, alpha: float) -> Any:
 
 def _length_penalty(_: Any, alpha: float, length: Any) -> Any:
     return length_penalty(length, alpha)
+
+
+def _count_of(tokens: tuple[int, ...], ids: Any) -> Any:
+    """Returns 1 where an id is among the tokens, and 0 elsewhere."""
+    return mtf.add_n([mtf.to_int32(mtf.equal(ids, token)) for token in tokens])
 
 
 def check_beams(network: Network, beam_size: int, has_full_attention: bool) -> None:
@@ -144,8 +150,15 @@ class BeamSearch:
             kept[:], new_others = cache.apart(new_states)
             return logits, [cache.ancestry, *new_others]
 
-        with transformer_hooks.steering_beam_search(self._goes_on, self._closed, kept) as state:
-            result = beam_search(logits_with_cache, initial_ids, self.alpha, **options)
+        if self._end_tokens:
+            options["eos_id"] = (EOS_ID, *self._end_tokens)
+        with (
+            transformer_hooks.ending_beams_at_several_tokens(),
+            transformer_hooks.steering_beam_search(self._goes_on, self._closed, kept) as state,
+        ):
+            ids, scores = beam_search(logits_with_cache, initial_ids, self.alpha, **options)
+        if self._end_tokens:  # Whoever reads `outputs` looks for id 1.
+            ids += mtf.shift(_count_of(self._end_tokens, ids), 1, ids.shape.dims[-1], wrap=False)
         live_ids, live_log_probs, finished_ids, finished_scores = state[1:5]
         outputs.update(
             live_ids=live_ids,
@@ -155,15 +168,26 @@ class BeamSearch:
             finished_found=mtf.to_int32(mtf.greater(finished_scores, NO_HYPOTHESIS)),
             settled=mtf.to_int32(self._settled(*state)),
         )
-        return result
+        return ids, scores
+
+    @property
+    def _end_tokens(self) -> tuple[int, ...]:
+        return self.network.options[-1].end_tokens
 
     def _goes_on(self, step: Any, *state: Any) -> Any:
         settled = self._settled(step, *state)
         return mtf.logical_and(mtf.less(step, self.steps), mtf.logical_not(mtf.reduce_all(settled)))
 
     def _closed(self, *state: Any) -> list[Any]:
-        """Ends the live beams of a row that has stopped early, while other rows go on."""
+        """Ends the live beams of a row that has stopped early, while other rows go on.
+
+        It also ends those that have finished, which the search keeps when it has too few others.
+        """
         step, live_ids, live_log_probs, *others = state
+        if self._end_tokens:
+            ends = _count_of((EOS_ID, *self._end_tokens), live_ids)
+            ends = mtf.reduce_sum(ends, reduced_dim=live_ids.shape.dims[-1])
+            live_log_probs -= mtf.to_float(ends) * mtf.beam_search.INF
         if self.early_stopping:
             live_log_probs -= mtf.to_float(self._settled(*state)) * mtf.beam_search.INF
         return [step, live_ids, live_log_probs, *others]
