@@ -1,8 +1,10 @@
 """That the original libraries work after `import mtf_model`, in a fresh process."""
 
 import importlib.metadata
+import re
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -61,6 +63,14 @@ def test_an_old_script_with_tensorflow_1_behaviour_runs_on_both_runtimes(trained
     assert len(list((tmp_path / "export").glob("*/saved_model.pb"))) == 1
     rates = np.interp(range(20), [0, 2, 20], [0.01 / 32, 0.01, 0.01 / 32])
     np.testing.assert_allclose(toy.logged(tmp_path / "slanted", "learning_rate"), rates, 1e-5)
+
+
+@pytest.mark.quick
+def test_a_nightly_has_the_lower_bound_without_which_pip_23_finds_no_version():
+    project = tomllib.loads((toy.ROOT / "pyproject.toml").read_text())["project"]
+    nightlies = [line for line in project["dependencies"] if "-nightly" in line]
+    assert nightlies
+    assert all(re.search(r">=[\d.]+dev", line) for line in nightlies)
 
 
 @pytest.mark.quick
