@@ -32,6 +32,7 @@ from mtf_model.runtime.machine import ThisMachine, runtime_for
 from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
 from mtf_model.training.failures import explaining_failures
+from mtf_model.training.frozen import Frozen
 from mtf_model.training.monitor import RunFacts
 from mtf_model.training.room import check_room
 from mtf_model.training.start import find_start
@@ -116,8 +117,8 @@ class PipelineModel:
             steps,
             training_flops(built),
             {"seed": seed},
-            None,
-            len(examples),
+            Frozen(directory.path),
+            epoch_size=len(examples),
             seconds_at_the_peak=seconds_at_the_peak(built, self._plan),
         )
         position = Position(examples=start.record.get("data", {}).get("examples", 0))

@@ -30,16 +30,22 @@ class Frozen:
         variables: The names of the frozen variables on the devices.
         saved: The base and reference models as the directory keeps them, unrounded, if there are
             any. A teacher is not kept.
-        is_new: Whether this is the directory's first run, which writes them.
+        is_new: Whether they are still to be written, as in the directory's first run.
     """
 
+    directory: str
     variables: frozenset[str] = frozenset()
     saved: Weights | None = None
     is_new: bool = False
 
-    def write(self, directory: str, dtype: str) -> None:
+    def write(self, dtype: str) -> None:
         if self.is_new:
-            frozen_file.write_frozen(directory, self.saved, dtype)
+            frozen_file.write_frozen(self.directory, self.saved, dtype)
+
+    def as_written(self) -> "Frozen":
+        """Returns the same weights, read from the directory's own copy and not their source."""
+        saved = frozen_file.read_frozen(self.directory)
+        return dataclasses.replace(self, saved=saved, is_new=False)
 
     def to_be_saved(self, variables: Variables) -> Variables:
         """Returns the variables that the run's first save writes, in one file or another."""
@@ -49,11 +55,15 @@ class Frozen:
     def left_out_of(self, state: Weights) -> Weights:
         return adapters.only(state, lambda name: name not in self.variables)
 
-    def put_into(self, checkpoint: Weights, state: Weights) -> Weights:
-        """Returns a whole state, from a checkpoint and any other state of the same run."""
+    def put_into(self, checkpoint: Weights, variables: Variables, first: Weights) -> Weights:
+        """Returns a checkpoint's whole state. Only a teacher comes from the run's `first` one."""
         if not self.variables:
             return checkpoint
-        return adapters.laid_over(checkpoint, adapters.only(state, self.variables.__contains__))
+        layers = [adapters.only(first, lambda name: name.startswith(TEACHER))]
+        if self.saved:
+            kept = {name: variables[name] for name in self.variables - layers[0].shapes.keys()}
+            layers.append(_on_the_devices(kept, self.saved))
+        return adapters.laid_over(checkpoint, *layers)
 
     def for_inference(self, state: Weights) -> Weights:
         """Returns the weights that opening this state's checkpoint would give."""
@@ -73,7 +83,8 @@ def first_state(
     if not is_new:
         _check_same_frozen(directory, frozen_before, names)
     if not any(variable.frozen for variable in variables.values()):
-        return start.state(variables, spec.network.bindings, seed), Frozen(is_new=is_new)
+        state = start.state(variables, spec.network.bindings, seed)
+        return state, Frozen(directory, is_new=is_new)
 
     def part(is_wanted: Callable[[str], object]) -> Variables:
         return {name: variable for name, variable in stored.items() if is_wanted(name)}
@@ -93,8 +104,9 @@ def first_state(
             _prefixed(TEACHER, spec.teacher.weights), of_the_teacher.__contains__
         )
         weights = adapters.laid_over(weights, fitted(of_the_teacher, source, seed))
-    frozen = frozenset(name for name, variable in variables.items() if variable.frozen)
-    return _on_the_devices(variables, weights), Frozen(frozen, saved if names else None, is_new)
+    unchanging = frozenset(name for name, variable in variables.items() if variable.frozen)
+    frozen = Frozen(directory, unchanging, saved if names else None, is_new)
+    return _on_the_devices(variables, weights), frozen
 
 
 def _own_weights(start: Start, variables: Variables, spec: ModelSpec, seed: int) -> Weights:

@@ -51,10 +51,10 @@ class RunFacts:
     last_step: int
     flops_per_step: int
     record: Mapping[str, Any]
+    frozen: Frozen
     stream: str | None = None
     epoch_size: int | None = None
     has_landmarks: bool = False
-    frozen: Frozen = dataclasses.field(default_factory=Frozen)
     seconds_at_the_peak: float | None = None
 
 
@@ -76,7 +76,7 @@ class Monitor:
     ) -> None:
         self._facts, self._settings = facts, settings
         self._saver, self._metrics, self._validation = saver, metrics, validation
-        self._profiling = profiling
+        self._profiling, self._frozen = profiling, facts.frozen
         self._profile = contextlib.ExitStack()
         self._interruption = Interruption()
         self._holding_errors = self._interruption.holding_errors
@@ -215,9 +215,17 @@ class Monitor:
         self._interruption.confer()
         if not self._interruption.has_failed:
             with self._holding_errors():
-                self._line.update(validation.run(step, self._facts.frozen.for_inference(state)))
+                self._line.update(validation.run(step, self._readable().for_inference(state)))
         if self._sound_step == step:
             self._log()
+
+    def _readable(self) -> Frozen:
+        """Returns the frozen weights. After a save, their source may be a step that is removed."""
+        if self._frozen.is_new and self._frozen.saved:
+            self._saver.wait()
+            if (self._saver.last_good or 0) > self._facts.first_step:
+                self._frozen = self._frozen.as_written()
+        return self._frozen
 
     def _repeat(
         self, runtime: Runtime, training: Training, position: Position, batches_from: BatchesFrom
@@ -226,7 +234,7 @@ class Monitor:
         first, state, last = training.first_step, training.state, self._sound_step
         if (latest := self._saver.latest()) and latest[0] > first:
             first, position = latest[0], self._saved_positions[latest[0]]
-            saved = self._facts.frozen.put_into(latest[1], state)
+            saved = self._readable().put_into(latest[1], training.outline.variables, state)
             state = fitted(training.outline.variables, saved, training.seed)
         if last <= first:
             return

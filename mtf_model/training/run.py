@@ -215,9 +215,7 @@ class Run:
         if loss_fn := settings.loss_fn:
             record["loss_fn"] = getattr(loss_fn, "__name__", type(loss_fn).__name__)
         flops, least = training_flops(built), seconds_at_the_peak(built, self._spec.plan)
-        return RunFacts(
-            start.step, last_step, flops, record, frozen=frozen, seconds_at_the_peak=least
-        )
+        return RunFacts(start.step, last_step, flops, record, frozen, seconds_at_the_peak=least)
 
     def _supervised(
         self, facts: RunFacts, validation: Validation | None, profiling: Profiling | None
@@ -227,7 +225,7 @@ class Run:
         def describe() -> None:
             if self._templates is not None:
                 write_templates(directory.path, self._templates)
-            facts.frozen.write(directory.path, spec.plan.precision.checkpoints)
+            facts.frozen.write(spec.plan.precision.checkpoints)
             least_format = 2 if facts.has_landmarks else 1
             directory.describe(spec.operative_config, spec.vocabularies, least_format)
 

@@ -9,6 +9,7 @@ They follow Cloud Storage's "Quotas & limits" and TensorFlow's client, `gcs_file
   the client does after the 429.
 - A rename is a copy and then a removal.
 - A read of up to 64 MiB that is outside the open file's last download fetches 64 MiB from there.
+  GCS_READ_CACHE_BLOCK_SIZE_MB changes that size.
 - An append, or a folder's rename, is logged as "refused" and fails. The client would imitate them,
   by uploading everything again and by moving the objects one by one.
 - An injected error is one that has outlasted the client's own ten attempts.

@@ -21,7 +21,10 @@ namespace {
 
 using std::string;
 
-constexpr size_t kReadAhead = 64 << 20;
+size_t ReadAhead() {
+  const char* given = getenv("GCS_READ_CACHE_BLOCK_SIZE_MB");
+  return size_t(given ? atoi(given) : 64) << 20;
+}
 
 double Seconds(timespec time) { return time.tv_sec + time.tv_nsec / 1e9; }
 
@@ -152,8 +155,8 @@ int64_t Read(const TF_RandomAccessFile* file, uint64_t offset, size_t n, char* o
   Reader& reader = *static_cast<Reader*>(file->plugin_file);
   std::lock_guard<std::mutex> hold(reader.lock);
   Ok(status);
-  size_t done = 0;
-  if (n > kReadAhead) {
+  size_t done = 0, ahead = ReadAhead();
+  if (n > ahead) {
     string direct;
     if (reader.Download(offset, n, &direct, status) < 0) return -1;
     done = direct.copy(out, n);
@@ -165,8 +168,8 @@ int64_t Read(const TF_RandomAccessFile* file, uint64_t offset, size_t n, char* o
     if (done < n && !(reader.has_the_end && offset + done >= end)) {
       reader.start = offset + done;
       reader.has_the_end = false;
-      if (reader.Download(reader.start, kReadAhead, &reader.buffer, status) < 0) return -1;
-      reader.has_the_end = reader.buffer.size() < kReadAhead;
+      if (reader.Download(reader.start, ahead, &reader.buffer, status) < 0) return -1;
+      reader.has_the_end = reader.buffer.size() < ahead;
       done += reader.buffer.copy(out + done, n - done);
     }
   }

@@ -198,3 +198,27 @@ def test_a_log_is_never_written_twice_in_a_second(bucket):
     log.close()
     assert "throttled" not in {request.kind for request in bucket.take_requests()}
     assert len(read_metrics(f"{bucket.url}/run")) == 5
+
+
+@pytest.mark.parametrize("frozen_dtype", [None, pytest.param("int8", marks=pytest.mark.long)])
+def test_lora_validates_and_recovers_once_its_imported_step_is_removed(
+    frozen_dtype, bucket, data, tmp_path, monkeypatch
+):
+    # Like a real model, this one must fit neither the read-ahead nor a GFile's 512 KiB buffer.
+    monkeypatch.setenv("GCS_READ_CACHE_BLOCK_SIZE_MB", "0")
+    toy.model(tmp_path / "base", data, ["d_ff = 4096"]).train("toy", 0)
+
+    def rate(step):
+        return tf.where(step < 3, 0.02, np.nan)
+
+    options = {"batch_size": 4, "sequence_length": toy.LENGTHS, "log_every": 1, "lora_rank": 2}
+    options |= {"learning_rate_schedule": rate, "frozen_dtype": frozen_dtype, "validate_every": 2}
+    url, folder, local = f"{bucket.url}/run", bucket.objects / "run", tmp_path / "local"
+    for directory in (local, url):
+        MtfModel(directory).import_pretrained(tmp_path / "base")
+    MtfModel(local, **options).train("toy", 3)
+    with pytest.raises(TrainingError, match=r"last good checkpoint is \S+ckpt-3"):
+        MtfModel(url, save_every=2, keep_checkpoint_max=1, **options).train("toy", 6)
+    assert not list(folder.glob("model.ckpt-0.*"))
+    assert toy.logged(folder, "validation_loss")[0] == toy.logged(local, "validation_loss")[0]
+    toy.assert_close(toy.tensors(folder), toy.tensors(local), 0)
