@@ -3,18 +3,22 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from mtf_model.assembly.loaded_model import LoadedModel, ProgramCache
 from mtf_model.assembly.spec_builder import SpecBuilder
-from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.bundle import DamagedCheckpointError
+from mtf_model.checkpoint.directory import ModelDirectory, is_open_ended
 from mtf_model.errors import UsageError
 from mtf_model.plan.batch import parse_lengths
 from mtf_model.runtime import hosts
+from mtf_model.system.notices import log
 
 # In a checkpoint's record, if the run's lengths were chosen to fit its data: those for other data.
 INFERENCE_LENGTHS = "inference_lengths"
+
+_Result = TypeVar("_Result")
 
 
 class ModelLoader:
@@ -26,25 +30,37 @@ class ModelLoader:
     def one(self, checkpoint_step: Any, vocabulary: Any = None) -> LoadedModel:
         self._builder.join_hosts()
         step = hosts.decide("checkpoint", lambda: self._directory.nearest(checkpoint_step))
-        return self._open(step, vocabulary, None)
+        return self.at(step, vocabulary)
 
-    def each(
-        self, checkpoint_steps: Any, vocabulary: Any = None, task: Any = None
-    ) -> Iterator[LoadedModel]:
-        return (self._open(step, vocabulary, task) for step in self.steps(checkpoint_steps))
+    def for_each(self, checkpoint_steps: Any, work: Callable[[int], _Result]) -> list[_Result]:
+        """Calls `work` on each step as the chief finds it, since a trainer may be saving meanwhile.
 
-    def steps(self, checkpoint_steps: Any) -> Iterator[int]:
-        """Yields the steps as the chief finds them, since a trainer may be saving meanwhile."""
+        If the trainer removes a step that is not yet read, "all" and None go on without it.
+        """
         self._builder.join_hosts()
         found = functools.cache(lambda: self._directory.select(checkpoint_steps))
+        results = []
         while (step := hosts.decide("checkpoint", lambda: next(found(), None))) is not None:
-            yield step
+            try:
+                if not self._is_removed(step):
+                    results.append(work(step))
+                    continue
+            except DamagedCheckpointError:
+                # Other hosts may have read their slices in time, and be inside a step.
+                if hosts.count() > 1 or not self._is_removed(step):
+                    raise
+            problem = f"Step {step} was removed from {self._directory.path} before it was read"
+            advice = "To keep it, raise the trainer's keep_checkpoint_max."
+            if not is_open_ended(checkpoint_steps):
+                raise DamagedCheckpointError(f"{problem}. {advice}")
+            log.warning(f"{problem}, so it is left out. {advice}")
+        return results
 
     def close(self) -> None:
         self._last = None
         self._programs.close()
 
-    def _open(self, step: int, vocabulary: Any, task: Any) -> LoadedModel:
+    def at(self, step: int, vocabulary: Any = None, task: Any = None) -> LoadedModel:
         given = (self._builder.given.request(), type(vocabulary), vocabulary, task)
         key, last = (step, self._directory.contents(step), given), self._last
         if last and last[0] == key:
@@ -60,3 +76,6 @@ class ModelLoader:
         loaded = LoadedModel(spec, trained.weights, step, self._programs)
         self._last = (key, loaded)
         return loaded
+
+    def _is_removed(self, step: int) -> bool:
+        return hosts.decide("checkpoint", lambda: step not in self._directory.steps())

@@ -81,7 +81,7 @@ class ModelDirectory:
         """Yields the steps that -1, a step, a list, "all", "best" or None (keep watching) mean."""
         if checkpoint_steps is None:
             return self._watch()
-        if isinstance(checkpoint_steps, str) and checkpoint_steps == "all":
+        if is_open_ended(checkpoint_steps):
             self.nearest(-1)
             return iter(self.steps())
         wanted = [checkpoint_steps] if is_one_step(checkpoint_steps) else checkpoint_steps
@@ -323,6 +323,13 @@ class ModelDirectory:
 
     def _write_json(self, path: str, content: Mapping[str, Any]) -> None:
         storage.write(path, strict_json.dumps(content, indent=2) + "\n")
+
+
+def is_open_ended(checkpoint_steps: Any) -> bool:
+    """Whether it stands for whichever steps there are, as "all" and None do."""
+    return checkpoint_steps is None or (
+        isinstance(checkpoint_steps, str) and checkpoint_steps == "all"
+    )
 
 
 def is_one_step(checkpoint_steps: Any) -> bool:

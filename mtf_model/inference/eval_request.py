@@ -41,8 +41,11 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
         "results", lambda: _results_folder(workspace, provider, request)
     )
     decoding = {**request.decoding, "draft": workspace.draft(request.draft)}
-    examples, all_metrics = None, []
-    for model in workspace.loader.each(steps, task=provider):
+    examples = None
+
+    def evaluate(step: int) -> dict[str, Any]:
+        nonlocal examples
+        model = workspace.loader.at(step, task=provider)
         if examples is None:
             examples = evaluation.read_split(model.spec, provider, request.split)
             if request.limit:
@@ -60,9 +63,11 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
             tables = ", ".join(table_path(folder, each.task.name, model.step) for each in examples)
             log.info(f"The examples, with their predictions and scores, are in {tables}.")
         metrics = evaluation.combined(results, is_mixture(provider))
-        all_metrics.append({"step": model.step, **metrics})
         if not is_one_step(steps):
             log.info(f"Step {model.step}: {evaluation.in_brief(metrics)}")
+        return {"step": model.step, **metrics}
+
+    all_metrics = workspace.loader.for_each(steps, evaluate)
     return all_metrics[0] if is_one_step(steps) else all_metrics
 
 

@@ -37,16 +37,19 @@ def predict(
     """Writes `<output_file>-<step>` for each checkpoint. `generate` is `MtfModel.generate`."""
     from mtf_model.runtime import hosts  # It loads JAX, which the command's reading does without.
 
-    name, paths = storage.as_path(output_file), []
+    name = storage.as_path(output_file)
     prompts = open_inputs(workspace.directory.path, input_file, name, reading, holdout)
-    for step in workspace.loader.steps(steps):
-        paths.append(f"{name}-{step}")
-        text.check_writable(paths[-1])
-        workspace.guard.check("output_file", paths[-1:], [input_file], vocabulary)
+
+    def predict(step: int) -> str:
+        path = f"{name}-{step}"
+        text.check_writable(path)
+        workspace.guard.check("output_file", [path], [input_file], vocabulary)
         answers = generate(prompts.texts, checkpoint_step=step, template=False)
         written = contents(name, prompts, answers, is_detailed)
-        hosts.decide("results", functools.partial(text.write_text, paths[-1], written))
-    return paths
+        hosts.decide("results", functools.partial(text.write_text, path, written))
+        return path
+
+    return workspace.loader.for_each(steps, predict)
 
 
 def open_inputs(

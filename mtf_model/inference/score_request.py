@@ -50,8 +50,9 @@ def score_checkpoints(
     prefix = storage.as_path(request.scores_file) if request.scores_file else None
     if prefix:
         text.check_writable(f"{prefix}.scores")
-    results = []
-    for model in workspace.loader.each(steps, vocabulary, provider):
+
+    def score(step: int) -> Any:
+        model = workspace.loader.at(step, vocabulary, provider)
         stem = f"{prefix}-{model.step}" if prefix and not is_one_step(steps) else prefix
         written = [f"{stem}.{end}" for end in ("scores", "targets", "lengths")] if stem else []
         workspace.guard.check("scores_file", written, request.files, vocabulary, provider, split)
@@ -61,7 +62,9 @@ def score_checkpoints(
             scored = _score_task(model, provider, split)
         if stem:
             hosts.decide("results", functools.partial(scored.write, stem))
-        results.append((scored.scores, scored.targets))
+        return scored.scores, scored.targets
+
+    results = workspace.loader.for_each(steps, score)
     return results[0] if is_one_step(steps) else results
 
 

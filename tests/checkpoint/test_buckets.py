@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 import tracemalloc
+import types
 
 import bucket as buckets
 import numpy as np
@@ -16,6 +17,7 @@ from conftest import require
 from mtf_model import MtfModel, TrainingError, UsageError
 from mtf_model.checkpoint import shards
 from mtf_model.checkpoint.bundle import read_bundle
+from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.metrics_file import read_metrics
 from mtf_model.graph.parts import Part, whole_box
 from mtf_model.graph.weights import in_memory
@@ -222,3 +224,28 @@ def test_lora_validates_and_recovers_once_its_imported_step_is_removed(
     assert not list(folder.glob("model.ckpt-0.*"))
     assert toy.logged(folder, "validation_loss")[0] == toy.logged(local, "validation_loss")[0]
     toy.assert_close(toy.tensors(folder), toy.tensors(local), 0)
+
+
+def test_a_watcher_goes_on_when_the_step_that_it_is_reading_is_removed(
+    bucket, run, undisturbed, notices, monkeypatch
+):
+    opened, folder = ModelDirectory.open, bucket.objects / "run"
+
+    def open_and_move_on(self, step, *others):
+        model = opened(self, step, *others)
+        if step == 8:
+            for path in undisturbed.glob("model.ckpt-12.*"):
+                shutil.copy(path, folder)
+            for path in folder.glob("model.ckpt-8.*"):
+                path.unlink()
+        return model
+
+    def stop(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ModelDirectory, "open", open_and_move_on)
+    monkeypatch.setattr("mtf_model.checkpoint.directory.time", types.SimpleNamespace(sleep=stop))
+    with pytest.raises(KeyboardInterrupt):
+        MtfModel(run).eval("toy", None, limit=2)
+    assert any("Step 8 was removed" in line for line in notices)
+    assert [path.name for path in folder.glob("*_eval/*_table.csv")] == ["toy_12_table.csv"]
