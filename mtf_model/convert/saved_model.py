@@ -1,7 +1,9 @@
 """Exports a TensorFlow SavedModel that takes text, as t5's does, or ids, with no custom ops."""
 
 import dataclasses
+import itertools
 import os
+import pathlib
 import tempfile
 from typing import Any
 
@@ -67,10 +69,22 @@ def export_saved_model(
         assets = {name: os.path.join(temporary, name) for name in files}
         for name, content in files.items():
             storage.write(assets[name], content)
-        path = estimator.export_saved_model(
-            folder, serving_input_fn, assets, checkpoint_path=directory.prefix(step)
-        )
-    return str(path.decode())
+        # The Estimator ends by renaming a folder, which an object store cannot do.
+        local = folder if storage.is_local(folder) else temporary
+        path: str = estimator.export_saved_model(
+            local, serving_input_fn, assets, checkpoint_path=directory.prefix(step)
+        ).decode()
+        return path if local == folder else _upload(pathlib.Path(path), folder)
+
+
+def _upload(saved: pathlib.Path, folder: str) -> str:
+    """Copies a SavedModel as a new version. Its graph goes last, so no part of one can load."""
+    versions = (os.path.join(folder, str(number)) for number in itertools.count(int(saved.name)))
+    target = next(path for path in versions if not storage.exists(path))
+    files = [path for path in saved.rglob("*") if path.is_file()]
+    for file in sorted(files, key=lambda path: path.name == "saved_model.pb"):
+        storage.upload(str(file), os.path.join(target, file.relative_to(saved)))
+    return target
 
 
 def _tokenized(texts: Any, side: str, spec: ModelSpec) -> Any:

@@ -240,6 +240,14 @@ def write(path: str, content: str | bytes) -> None:
         raise
 
 
+@retried
+def upload(local: str, path: str) -> None:
+    """Copies a local file, of any size, to a remote store."""
+    make_directory(os.path.dirname(path))
+    with gfile() as files:
+        files.copy(local, path, overwrite=True)
+
+
 def in_memory(content: bytes) -> str:
     """Returns a path, named after the content, at which TensorFlow can read it from memory."""
     path = f"ram://mtf_model/{hashlib.sha256(content).hexdigest()}"

@@ -249,3 +249,19 @@ def test_a_watcher_goes_on_when_the_step_that_it_is_reading_is_removed(
         MtfModel(run).eval("toy", None, limit=2)
     assert any("Step 8 was removed" in line for line in notices)
     assert [path.name for path in folder.glob("*_eval/*_table.csv")] == ["toy_12_table.csv"]
+
+
+def test_a_saved_model_goes_to_a_bucket_with_no_folder_renamed(bucket, run):
+    model = MtfModel(run, batch_size=2)
+    bucket.fail("write", "variables.index")
+    url = model.export(f"{bucket.url}/served", eval_with_score=True)
+    requests = bucket.take_requests()
+    assert bucket.mend() == 0
+    assert "refused" not in {request.kind for request in requests}
+    assert [r.name for r in requests if r.kind == "write"][-1].endswith("/saved_model.pb")
+
+    (version,) = (bucket.objects / "served").iterdir()
+    assert url == f"{bucket.url}/served/{int(version.name)}"
+    served = toy.tf.saved_model.load(str(version)).signatures["serving_default"]
+    scores = served(targets=tf.constant(toy.TARGETS[:2]))["scores"]
+    np.testing.assert_allclose(scores, model.score(targets=toy.TARGETS[:2])[0], 0, 1e-4)
