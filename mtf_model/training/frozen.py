@@ -68,7 +68,10 @@ class Frozen:
     def for_inference(self, state: Weights) -> Weights:
         """Returns the weights that opening this state's checkpoint would give."""
         changing = self.left_out_of(state)
-        return adapters.merged(adapters.laid_over(changing, self.saved) if self.saved else changing)
+        if not self.saved:
+            return changing
+        base = adapters.only(self.saved, lambda name: not name.startswith(REFERENCE))
+        return adapters.merged(adapters.laid_over(changing, base))
 
 
 def first_state(

@@ -90,6 +90,14 @@ def test_a_run_resumes_bit_for_bit(method, trained, untrained, preferences, tmp_
     toy.assert_close(toy.tensors(tmp_path / "resumed"), toy.tensors(tmp_path / "whole"), 0)
 
 
+def test_dpo_on_all_weights_validates_as_its_checkpoint_evaluates(trained, preferences, tmp_path):
+    model = MtfModel(tmp_path, validate_every=2, learning_rate=0.01, **SIZES)
+    model.finetune(preferences, 2, trained())
+    result = MtfModel(tmp_path).eval(preferences)
+    for name in ("loss", "preference_accuracy"):
+        assert toy.logged(tmp_path, f"validation_{name}")[-1] == pytest.approx(result[name], 1e-5)
+
+
 def test_dpo_on_adapters_shares_the_base_and_raises_preference_accuracy(
     adapted, preferences, tmp_path
 ):
