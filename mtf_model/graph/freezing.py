@@ -76,7 +76,8 @@ class _Weights:
         **options: Any,
     ) -> Any:
         """From `mesh` on, the arguments are those of `mtf.get_variable`."""
-        if not options.get("trainable", True):
+        is_trainable = options.get("trainable", True)
+        if not is_trainable and not self._role:
             return get(mesh, name, shape, dtype, **options)
         if not isinstance(dtype, mtf.VariableDType):
             parts = ("master_dtype", "slice_dtype", "activation_dtype")
@@ -90,7 +91,8 @@ class _Weights:
                 return self._frozen(mesh, scoped + suffix, shape, dtype, initializer)
             return get(mesh, name + suffix, shape, dtype, initializer=initializer)
 
-        if not lora or lora.trains_in_full(own):
+        # What no run trains, such as BART's bias on the logits, is not part of LoRA's base.
+        if not lora or not is_trainable or lora.trains_in_full(own):
             return trained("", shape, options.get("initializer"))
         # A reference model shares the base.
         value = self._frozen(mesh, own, shape, dtype, options.get("initializer"))
