@@ -40,7 +40,7 @@ def predict(
     name = storage.as_path(output_file)
     prompts = open_inputs(workspace.directory.path, input_file, name, reading, holdout)
 
-    def predict(step: int) -> str:
+    def write_answers(step: int) -> str:
         path = f"{name}-{step}"
         text.check_writable(path)
         workspace.guard.check("output_file", [path], [input_file], vocabulary)
@@ -49,7 +49,7 @@ def predict(
         hosts.decide("results", functools.partial(text.write_text, path, written))
         return path
 
-    return workspace.loader.for_each(steps, predict)
+    return workspace.loader.for_each(steps, write_answers)
 
 
 def open_inputs(

@@ -59,11 +59,11 @@ class Frozen:
         """Returns a checkpoint's whole state. Only a teacher comes from the run's `first` one."""
         if not self.variables:
             return checkpoint
-        layers = [adapters.only(first, lambda name: name.startswith(TEACHER))]
-        if self.saved:
-            kept = {name: variables[name] for name in self.variables - layers[0].shapes.keys()}
-            layers.append(_on_the_devices(kept, self.saved))
-        return adapters.laid_over(checkpoint, *layers)
+        teacher = adapters.only(first, lambda name: name.startswith(TEACHER))
+        if not self.saved:
+            return adapters.laid_over(checkpoint, teacher)
+        kept = {name: variables[name] for name in self.variables if not name.startswith(TEACHER)}
+        return adapters.laid_over(checkpoint, teacher, _on_the_devices(kept, self.saved))
 
     def for_inference(self, state: Weights) -> Weights:
         """Returns the weights that opening this state's checkpoint would give."""

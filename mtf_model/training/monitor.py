@@ -322,7 +322,7 @@ class Monitor:
             self._saver.wait()
         if self._sound_step < step:
             return
-        record, state = dict(self._facts.record), self._facts.frozen.left_out_of(state)
+        record, state = dict(self._facts.record), self._frozen.left_out_of(state)
         if position:
             record["data"] = {"stream": self._facts.stream, **position.as_record()}
             self._saved_positions[step] = position

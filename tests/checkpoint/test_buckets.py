@@ -202,7 +202,7 @@ def test_a_log_is_never_written_twice_in_a_second(bucket):
     assert len(read_metrics(f"{bucket.url}/run")) == 5
 
 
-@pytest.mark.parametrize("frozen_dtype", [None, pytest.param("int8", marks=pytest.mark.long)])
+@pytest.mark.parametrize("frozen_dtype", [None, toy.long("int8")])
 def test_lora_validates_and_recovers_once_its_imported_step_is_removed(
     frozen_dtype, bucket, data, tmp_path, monkeypatch
 ):

@@ -1,5 +1,6 @@
 """What runs with frozen weights save, how they resume, and what they refuse."""
 
+import itertools
 import json
 import re
 import shutil
@@ -98,32 +99,23 @@ def test_dpo_on_all_weights_validates_as_its_checkpoint_evaluates(trained, prefe
         assert toy.logged(tmp_path, f"validation_{name}")[-1] == pytest.approx(result[name], 1e-5)
 
 
-FAMILIES = [*toy.FIXTURES.glob("decoders/*"), *toy.FIXTURES.glob("encoder_decoders/*")]
+FAMILIES = {folder.name: folder for folder in sorted(toy.FIXTURES.glob("*decoders/*"))}
+COPIES = itertools.product(FAMILIES, ("teacher", "dpo", "dpo with lora"))
 IN_CI = {("marian", "teacher"), ("bart", "dpo with lora")}
 
 
 @pytest.mark.parametrize(
-    ("family", "method"),
-    [
-        pytest.param(
-            family,
-            method,
-            id=f"{family.name}-{method}",
-            marks=() if (family.name, method) in IN_CI else pytest.mark.long,
-        )
-        for family in sorted(FAMILIES)
-        for method in ("teacher", "dpo", "dpo with lora")
-    ],
+    ("family", "method"), [case if case in IN_CI else toy.long(*case) for case in COPIES]
 )
 def test_a_frozen_copy_computes_what_its_model_does(family, method, data, preferences, tmp_path):
     """BART's bias on the logits, which is never trained, is part of the copy too."""
     task, options, difference = {
-        "teacher": ("toy", {"teacher": family}, "teacher_divergence"),
+        "teacher": ("toy", {"teacher": FAMILIES[family]}, "teacher_divergence"),
         "dpo": (preferences, {}, "reward_margin"),
         "dpo with lora": (preferences, {"lora_rank": 2}, "reward_margin"),
     }[method]
     sizes = {**SIZES, "sequence_length": 32, "extra_gin_bindings": ["dropout_rate = 0.0"]}
-    MtfModel(tmp_path, **sizes, **options).finetune(task, 1, family)
+    MtfModel(tmp_path, **sizes, **options).finetune(task, 1, FAMILIES[family])
     assert toy.logged(tmp_path, f"objective/{difference}") == pytest.approx([0], abs=1e-5)
     assert not [name for name in toy.tensors(tmp_path) if name.startswith(("teach", "reference"))]
 
