@@ -63,3 +63,12 @@ def check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise UsageError(f"{name}={value!r} must be True or False.")
     return bool(value)
+
+
+def either(**names: Any) -> Any:
+    """Returns the value of a setting that has two names, of which at most one may be given."""
+    given = {name: value for name, value in names.items() if value is not None}
+    if len(given) > 1:
+        both = " and ".join(f"{name}={value!r}" for name, value in given.items())
+        raise UsageError(f"{both} are two names for one setting. Give one of them.")
+    return next(iter(given.values()), None)

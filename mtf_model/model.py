@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import gin
 import mesh_tensorflow as mtf
 
 from mtf_model.assembly.added_tokens import with_added_tokens
 from mtf_model.assembly.workspace import Workspace
-from mtf_model.checkpoint.pretrained import open_pretrained
+from mtf_model.checkpoint.pretrained import directory_of, open_pretrained
 from mtf_model.compat.jax_devices import sparing_the_tpu
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
@@ -17,6 +17,7 @@ from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.holdout import parse_holdout
+from mtf_model.errors import UsageError, either
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, generation, prediction_files, scoring, templating
 from mtf_model.inference.controls.options import Controls, only_controls
@@ -45,6 +46,31 @@ class MtfModel:
     def __init__(self, passed: Mapping[str, Any]) -> None:
         with quiet_loggers():
             self._workspace = Workspace(passed)
+
+    @classmethod
+    @quiet_loggers()
+    def from_pretrained(cls, name: PathLike, **settings: Any) -> Self:
+        """Opens a model to generate, score, evaluate or export with. It writes no file.
+
+        Args:
+            name: A name on the Hugging Face Hub, a Hugging Face or PEFT folder, or a model
+                directory.
+            **settings: Any of the constructor's keywords but `model_dir`.
+        """
+        if "model_dir" in settings:
+            raise UsageError(
+                f"from_pretrained runs {name} where it is, so it takes no model_dir. To train it "
+                f"in a folder, call MtfModel(FOLDER).finetune(task, pretrained={str(name)!r}, ...)."
+            )
+        directory: Any = directory_of(name)
+        return cls(directory, **settings)
+
+    def __repr__(self) -> str:
+        """Gives the call that opens this model, less any settings that are not plain values."""
+        given = self._workspace.builder.given.arguments
+        plain = (f", {k}={v!r}" for k, v in given.items() if isinstance(v, str | int | float))
+        opener = "" if self._workspace.has_folder else ".from_pretrained"
+        return f"{type(self).__name__}{opener}({self.model_dir!r}{''.join(plain)})"
 
     @property
     def model_dir(self) -> str:
@@ -116,6 +142,7 @@ class MtfModel:
         split: str = "train",
         *,
         epochs: float | None = None,
+        pretrained: PathLike | None = None,
     ) -> None:
         """Trains for more steps than a pretrained model has had. Called again, it resumes.
 
@@ -126,10 +153,12 @@ class MtfModel:
             pretrained_checkpoint_step: Which of a directory's checkpoints. -1 is its latest.
             split: The split to train on.
             epochs: The passes to make over the split, in place of `finetune_steps`.
+            pretrained: Another name for `pretrained_model_dir`, as on the command line.
         """
-        pretrained = launch.model_to_finetune(pretrained_model_dir, pretrained_checkpoint_step)
+        source = either(pretrained_model_dir=pretrained_model_dir, pretrained=pretrained)
+        start = launch.model_to_finetune(source, pretrained_checkpoint_step)
         length = RunLength(finetune_steps, epochs, extra=True)
-        launch.train(self._workspace, mixture_or_task_name, split, length, pretrained)
+        launch.train(self._workspace, mixture_or_task_name, split, length, start)
 
     @quiet_loggers()
     @sparing_the_tpu()
@@ -318,7 +347,9 @@ class MtfModel:
         Returns:
             The paths that were written.
         """
-        vocabulary = vocabulary or sentencepiece_model_path
+        vocabulary = either(
+            vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
+        )
         options: dict[str, Any] = {
             "beam_size": beam_size,
             "temperature": temperature,
@@ -450,7 +481,13 @@ class MtfModel:
         request = ExportRequest(
             format, beam_size, temperature, keep_top_k, eval_with_score, program, steps
         )
-        vocabulary = vocabulary or sentencepiece_model_path
+        vocabulary = either(
+            vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
+        )
+        if not export_dir and not self._workspace.has_folder:
+            raise UsageError(
+                f"{self.model_dir} has no folder of ours to export in. Give export_dir."
+            )
         arguments = (self._workspace, checkpoint_step, vocabulary, export_dir, request)
         return hosts.decide("export", lambda: export(*arguments))
 

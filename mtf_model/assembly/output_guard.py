@@ -7,6 +7,7 @@ from typing import Any
 
 from mtf_model.checkpoint import layout, vocabulary_files
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.pretrained import PretrainedDirectory
 from mtf_model.config.given import Given
 from mtf_model.data import tasks
 from mtf_model.errors import UsageError
@@ -14,6 +15,7 @@ from mtf_model.system import confinement, overwrites, storage
 from mtf_model.vocabulary.vocabularies import Vocabularies, files_named_by
 
 _RESULT = r"_(inputs|targets|\d+_(outputs|predictions|table\.csv|(metrics|mistakes)\.json))"
+_OF_A_PRETRAINED_MODEL = re.compile(r".*\.(json|safetensors|bin|model|spm|jinja)|merges\.txt")
 
 
 class OutputGuard:
@@ -34,11 +36,18 @@ class OutputGuard:
         def inputs() -> Iterator[str]:
             yield from map(storage.as_path, files)
             yield from layout.files_in(self._directory.path)
+            yield from self._pretrained_files()
             yield from self._given.gin_files
             yield from files_named_by([self._vocabulary, vocabulary])
             yield from () if task is None else tasks.files_of(tasks.find_task(task), split)
 
         overwrites.refuse(setting, outputs, inputs())
+
+    def _pretrained_files(self) -> Iterator[str]:
+        """Yields the files of a Hugging Face or PEFT folder that is run where it is."""
+        if isinstance(self._directory, PretrainedDirectory):
+            names = storage.names_in(self._directory.path)
+            yield from map(self._directory.file, filter(_OF_A_PRETRAINED_MODEL.fullmatch, names))
 
     def check_saving(self, vocabularies: Vocabularies, task: Any = None, split: str = "") -> None:
         """Refuses to train or import where the directory's files would replace the user's.

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
+from typing import Any
 
 from mtf_model.checkpoint import huggingface, peft
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.config.ranking import SavedConfig
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.system import hub, storage
 from mtf_model.vocabulary.vocabularies import is_hub_name
@@ -61,3 +64,49 @@ def origin_name(source: storage.PathLike) -> str:
     name = storage.as_path(source)
     is_here = storage.is_local(name) and (os.path.exists(name) or os.path.exists(f"{name}.index"))
     return os.path.realpath(name) if is_here else name.rstrip("/")
+
+
+class PretrainedDirectory(ModelDirectory):
+    """Shows a Hugging Face or PEFT model as a read-only model directory with one checkpoint.
+
+    The weights are read from the model's own files, so running it makes no second copy of them.
+    Its `path` is the user's name for the model, which may be a name on the Hub.
+    """
+
+    def __init__(self, source: storage.PathLike) -> None:
+        super().__init__(source)
+        self._source = source
+
+    @functools.cached_property
+    def _model(self) -> TrainedModel:
+        return open_pretrained(self._source)
+
+    def steps(self) -> list[int]:
+        return [self._model.step]
+
+    def open(self, step: int, pretrained: bool = False) -> TrainedModel:
+        return self._model
+
+    def config(self, pretrained: bool = False) -> SavedConfig | None:
+        return self._model.config
+
+    def record(self, step: int) -> dict[str, Any]:
+        """Returns what an import of the model would record."""
+        base = {"base": self._model.base} if self._model.base else {}
+        return {"run_start": 0, "origin": origin_name(self._source), **base}
+
+    def check_writable(self) -> None:
+        raise UsageError(
+            f"{self.path} was opened with from_pretrained, which gives it no folder to save in. To "
+            f"train it, call MtfModel(FOLDER).finetune(task, pretrained={self.path!r}, epochs=N)."
+        )
+
+
+def directory_of(source: storage.PathLike) -> ModelDirectory:
+    """Returns a directory that runs anything which `open_pretrained` opens."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise UsageError(
+            f"pretrained={source!r} must be a folder, or a Hub name such as {hub.T5_SMALL!r}."
+        )
+    directory = ModelDirectory(source)
+    return directory if directory.steps() else PretrainedDirectory(source)

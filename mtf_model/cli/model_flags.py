@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,26 @@ PRETRAINED_HELP = "A name on the Hugging Face Hub, its folder, a PEFT folder, or
 
 def add_directory(parser: ArgumentParser) -> None:
     parser.add_argument("--model_dir", required=True, metavar="DIR", help="The model's directory")
+
+
+class _Pretrained(Action):
+    """Stores the name as `model_dir` too, which is what messages and file checks go by."""
+
+    def __call__(self, _: Any, flags: Namespace, name: Any, option_string: Any = None) -> None:
+        flags.model_dir, flags.from_pretrained = name, True
+
+
+def add_directory_or_pretrained(parser: ArgumentParser) -> None:
+    """Adds the two ways to name a model for a command that only runs it."""
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model_dir", metavar="DIR", help="The model's directory")
+    source.add_argument(
+        "--pretrained",
+        action=_Pretrained,
+        dest="from_pretrained",
+        metavar="NAME_OR_DIR",
+        help=f"{PRETRAINED_HELP}. It is run where it is, with no import",
+    )
 
 
 def add_checkpoint(parser: ArgumentParser) -> None:
@@ -61,7 +81,10 @@ def open_model(flags: Namespace) -> Any:
     """Returns the `MtfModel` of the flags. What they omit is left to gin and the directory."""
     for module in flags.module_import:
         import_module(module)
-    return mtf_model.MtfModel(**setting_flags.given_in(flags))
+    given = setting_flags.given_in(flags)
+    if getattr(flags, "from_pretrained", False):
+        return mtf_model.MtfModel.from_pretrained(given.pop("model_dir"), **given)
+    return mtf_model.MtfModel(**given)
 
 
 def import_module(module: str) -> ModuleType:

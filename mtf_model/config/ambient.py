@@ -13,8 +13,11 @@ class Ambient:
 
     _newest: object = None
 
-    def __init__(self) -> None:
-        self._token = Ambient._newest = object()
+    def __init__(self, follows_gin: bool = True) -> None:
+        """A model that we open for our own use, such as a draft, is nobody's successor."""
+        self._token = object()
+        if follows_gin:
+            Ambient._newest = self._token
         self._seen = Bindings(*gin_internals.global_bindings())
 
     def bindings(self) -> Bindings:

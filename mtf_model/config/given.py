@@ -18,14 +18,16 @@ from mtf_model.plan import settings
 class Given:
     """Gin files and bindings are read once, here, so that a mistake in them shows at once."""
 
-    def __init__(self, passed: Mapping[str, Any], gin_files: Any, gin_bindings: Any) -> None:
+    def __init__(
+        self, passed: Mapping[str, Any], gin_files: Any, gin_bindings: Any, follows_gin: bool = True
+    ) -> None:
         # None stands for "not given", but for `tpu`, where it is how to ask for no TPU.
         self.arguments = {
             name: value
             for name, value in settings.without_aliases(passed).items()
             if name in settings.NAMES and (value is not None or name == "tpu")
         }
-        self._ambient = Ambient()
+        self._ambient = Ambient(follows_gin)
         self._used_elsewhere: frozenset[Key] = frozenset()
         files = map(reading.read_file, _listed("gin_file", gin_files))
         self._files = functools.reduce(Bindings.overridden_by, files, Bindings())

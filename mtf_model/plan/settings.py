@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mtf_model.errors import UsageError, check_flag, positive_number, whole_number
+from mtf_model.errors import UsageError, check_flag, either, positive_number, whole_number
 from mtf_model.plan import checks, limits, mesh
 from mtf_model.plan.batch import Lengths, parse_lengths
 from mtf_model.plan.declaration import Group, Kept, declaration_of, setting
@@ -482,12 +482,8 @@ def without_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
     for alias, name in ALIASES.items():
         if values.get(alias) is None:
             continue
-        if values.get(name) is not None:
-            raise UsageError(
-                f"{alias}={values[alias]!r} and {name}={values[name]!r} are two names for one "
-                "setting. Give one of them."
-            )
-        renamed[name] = declaration_of(FIELDS[name]).checked(alias, values[alias])
+        value = either(**{alias: values[alias], name: values.get(name)})
+        renamed[name] = declaration_of(FIELDS[name]).checked(alias, value)
     return renamed
 
 
