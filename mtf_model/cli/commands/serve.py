@@ -25,7 +25,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    model_flags.add_directory(parser)
+    model_flags.add_directory_or_pretrained(parser)
     group = parser.add_argument_group("server")
     for field in dataclasses.fields(ServerOptions):
         if field.name in _FLAGS:
