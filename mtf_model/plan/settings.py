@@ -247,11 +247,19 @@ class _Ranked:
     host_index: int | None = setting(
         "This host's number, from 0", check=checks.index, group=Group.HARDWARE
     )
+    save_checkpoints_secs: float = setting(
+        "Seconds between the extra saves that bound what a kill can cost. Only the newest is kept",
+        default=600,
+        check=positive_number,
+        group=Group.TRAINING,
+        metavar="SECONDS",
+    )
     clip_gradient_norm: float | None = setting(
         "The largest global norm of the gradients",
         check=positive_number,
         group=Group.TRAINING,
         metavar="NORM",
+        kept=Kept.FOR_THE_RUN,
     )
     log_every: int = setting(
         "Steps between the lines of `metrics.jsonl`",
@@ -260,9 +268,9 @@ class _Ranked:
         group=Group.WATCHING,
     )
     validate_every: int | None = setting(
-        "Steps between [validations](training.md). The last step is validated too",
-        check=whole_number,
-        default_text="Never, or at each save with `--validation`",
+        "Steps between [validations](training.md). The last step is validated too. 0 is never",
+        check=lambda name, value: whole_number(name, value, minimum=0),
+        default_text="At each save, if files or rows were given to validate on",
         group=Group.WATCHING,
     )
     validation_split: str = setting("The split to validate on", default="validation")
@@ -271,6 +279,12 @@ class _Ranked:
         default="loss",
         group=Group.WATCHING,
         metavar="NAME",
+    )
+    greater_is_better: bool | None = setting(
+        "Whether a higher `best_metric` is the better one",
+        check=check_flag,
+        default_text="Known for the built-in metrics, and measured for your own",
+        group=Group.WATCHING,
     )
     patience: int | None = setting(
         "Early stopping: ends a run after this many validations with no new best",
