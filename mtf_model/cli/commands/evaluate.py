@@ -19,7 +19,7 @@ from mtf_model.system.figures import aligned
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    model_flags.add_directory(parser)
+    model_flags.add_directory_or_pretrained(parser)
     parser.add_argument("--json", action="store_true", help="Print one JSON object")
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
     parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")

@@ -18,7 +18,7 @@ from mtf_model.system import storage, text
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    model_flags.add_directory(parser)
+    model_flags.add_directory_or_pretrained(parser)
     parser.add_argument("--input_file", required=True, metavar="FILE", help="- for standard input")
     output.add_output_file(parser, "A .csv or .jsonl file gets each row's columns too. ")
     group = parser.add_argument_group("data")

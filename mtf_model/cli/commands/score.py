@@ -14,7 +14,7 @@ from mtf_model.data.files.examples import paths_in, read_examples
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    model_flags.add_directory(parser)
+    model_flags.add_directory_or_pretrained(parser)
     output.add_output_file(parser)
     task_flags.add_examples(parser)
     model_flags.add_inference(parser)
