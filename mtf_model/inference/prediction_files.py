@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from mtf_model.checkpoint.templates_file import read_templates
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.formats import BINARY, JSON_LINES
-from mtf_model.data.files.json_records import Number
 from mtf_model.data.files.prompts import Prompts, read_prompts
 from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.table import Number
 from mtf_model.data.holdout import Holdout, Notices
 from mtf_model.errors import UsageError
 from mtf_model.system import spreadsheets, storage, strict_json, text

@@ -21,6 +21,8 @@ def read_arrow(file: ByteFile) -> Table:
 class ArrowTable(Table):
     """A table of Arrow's record batches, of which only the chosen columns are converted."""
 
+    has_padded_objects = True
+
     def __init__(self, name: str, form: str, schema: Any, batches: Iterable[Any]) -> None:
         self._class_names = _class_names(schema.metadata or {})
         # pandas saves an index that is not a plain range as one more column.

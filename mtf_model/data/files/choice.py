@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mtf_model.data.files import layouts
 from mtf_model.data.files.column_words import HEADER_WORDS, Role, role_of, states_its_role
 from mtf_model.data.files.columns import normalized
 from mtf_model.data.files.reading import Reading
@@ -28,6 +29,9 @@ def choose(table: Table, reading: Reading) -> Choice:
     inputs = Side.of_template(table, template, "template") if template else None
     targets = Side.of_template(table, target, "target_template") if target else None
     named = [table.column(name) for name in reading.columns or ()]
+    if not inputs and not named and (known := layouts.inputs_of(table)):
+        uses_its_columns = targets and not set(targets.columns).isdisjoint(known.columns)
+        inputs = known if not uses_its_columns and (targets or layouts.targets_of(table)) else None
     if not inputs and not targets:
         *before, last = (Side((column,)) for column in named or default_columns(table))
         return Choice(before[0] if before else None, last)
@@ -147,6 +151,8 @@ def _in_order(table: Table, first: Column, second: Column) -> list[Column]:
 
 def _left_for_targets(table: Table, inputs: Side) -> Column:
     left = _left_by(table, inputs)
+    if (known := layouts.targets_of(table)) and known in left:
+        return known
     named = [column for column in left if normalized(column.name) == "targets"]
     found = named or [column for column in left if role_of(column.name) is Role.TARGETS] or left
     if len(found) != 1:

@@ -28,6 +28,8 @@ __all__ = [
     "rereadable",
 ]
 
+# Of more files than this, only the first gets a line that says how it was read.
+_MAX_FILES_NAMED = 10
 _make_example = functools.partial(tuple.__new__, Example)  # `Example(...)` runs Python code.
 
 
@@ -53,8 +55,9 @@ def read_examples(
     """
     say = notices.append if notices is not None else lambda notice: log.log(*notice)
     first = None if like is None else _open(parts_of(like)[0], reading, None)
-    has_inputs, plain = None, []
-    for part in parts_of(source):
+    has_inputs, plain, parts = None, [], parts_of(source)
+    unnamed_files = unnamed_rows = 0
+    for number, part in enumerate(parts):
         table, choice = _open(part, reading, first)
         first = first or (table, choice)
         if has_inputs not in (None, bool(choice.inputs)):
@@ -63,8 +66,14 @@ def read_examples(
                 "it. Give files with the same columns."
             )
         has_inputs = bool(choice.inputs)
-        count = yield from _examples(table, choice, say)
+        is_named = len(parts) <= _MAX_FILES_NAMED or number == 0
+        count = yield from _examples(table, choice, say, is_named)
+        if not is_named:
+            unnamed_files, unnamed_rows = unnamed_files + 1, unnamed_rows + count
         plain.append((table.name, count) if isinstance(table, PlainText) else None)
+    if unnamed_files:
+        rows = counted(unnamed_rows, "row")
+        say((logging.INFO, f"Read {unnamed_files:,} more files, with {rows} in all."))
     if len(plain) == 2 and plain[0] and plain[1] and plain[0][1] == plain[1][1]:
         text = (
             f"{plain[0][0]} and {plain[1][0]} are read one after the other, as texts with no "
@@ -88,7 +97,9 @@ def _open(part: Any, reading: Reading, first: tuple[Table, Choice] | None) -> tu
     return table, choose_like(table, reading, *first) if first else choose(table, reading)
 
 
-def _examples(table: Table, choice: Choice, say: Any) -> Generator[Example, None, int]:
+def _examples(
+    table: Table, choice: Choice, say: Any, is_named: bool
+) -> Generator[Example, None, int]:
     count, empty, first, first_empty = 0, 0, None, ""
     try:
         for batch in table.batches:
@@ -111,7 +122,11 @@ def _examples(table: Table, choice: Choice, say: Any) -> Generator[Example, None
             f"{table.name}: {counted(empty, 'example')} with empty inputs or targets kept, the "
             f"first at {first_empty}."
         )
-    _report(table, choice, counted(count, "row"), first, say)
+    if is_named:
+        _report(table, choice, counted(count, "row"), first, say)
+    else:
+        for notice in table.notices:
+            say(notice)
     return count
 
 

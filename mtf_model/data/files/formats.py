@@ -1,9 +1,10 @@
 """Tells a file's format from its first bytes and its name, and opens it as a table."""
 
+import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mtf_model.data.files import arrow, dialects, workbooks
@@ -14,6 +15,7 @@ from mtf_model.data.files.paths import Parallel, list_files
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.table import Batch, Grid, Table, in_batches
 from mtf_model.data.files.tables import read_table
+from mtf_model.data.files.translation_memories import read_tmx
 from mtf_model.errors import UsageError
 from mtf_model.system.byte_files import ByteFile
 from mtf_model.system.quoting import quoted
@@ -22,8 +24,10 @@ from mtf_model.system.text import TextFile
 DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 JSON_LINES = (".jsonl", ".ndjson")
 BINARY = (".parquet", ".arrow", ".feather", ".xlsx")
-TABLE_SUFFIXES = (*DELIMITED, ".json", *JSON_LINES, *BINARY)
+TABLE_SUFFIXES = (*DELIMITED, ".json", *JSON_LINES, ".tmx", *BINARY)
+_XML_SUFFIXES = (".xml", ".xlf", ".xliff", ".sdlxliff", ".sgm")
 _JSON_START = re.compile(r'\ufeff?\s*(\{\s*("|$)|\[\s*([\[{"]|$))')
+_XML_START = re.compile(r"\ufeff?\s*<(\?xml\s|tmx[\s>]|xliff[\s>])")
 _POINTER = re.compile(rb"version https://git-lfs\.\S+\s+oid |/annex/objects/\S+\s*$")
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 
@@ -31,7 +35,7 @@ _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 class PlainText(Table):
     """A text file as one column, with a row for each line.
 
-    Unless it `is_verbatim`, blank lines and the space around the others are left out.
+    Unless it `is_verbatim`, blank lines are left out.
     """
 
     def __init__(self, file: TextFile, is_verbatim: bool) -> None:
@@ -63,9 +67,14 @@ def parts_of(source: Any) -> list[Any]:
     return parts
 
 
-def open_table(part: Any, reading: Reading, likely: Sequence[Sequence[str]] = ()) -> Table:
-    """Opens one of `parts_of` a source. `likely` is as for `expected_by`."""
-    expected = expected_by(reading, likely)
+def open_table(
+    part: Any,
+    reading: Reading,
+    likely: Sequence[Sequence[str]] = (),
+    on_damage: Callable[[int, UsageError], None] | None = None,
+) -> Table:
+    """Opens one of `parts_of` a source. `likely` and `on_damage` are as in `Expected`."""
+    expected = dataclasses.replace(expected_by(reading, likely), on_damage=on_damage)
     if isinstance(part, Parallel):
         table = _read_parallel(part, reading)
     elif not isinstance(part, str | ByteFile):
@@ -133,6 +142,13 @@ def _read_text(file: TextFile, reading: Reading, expected: Expected) -> Table:
     suffix = suffix_of(file.path)
     with file.open() as stream:
         start = stream.read(2**14)
+    if suffix == ".tmx" or (_XML_START.match(start) and re.search(r"<tmx[\s>]", start)):
+        return read_tmx(file, expected)
+    if suffix in _XML_SUFFIXES or (_XML_START.match(start) and suffix != ".txt"):
+        raise UsageError(
+            f"{file.path} is XML, of which only TMX can be read. Convert it to TMX, CSV or JSON "
+            "Lines. To read its markup as plain text, give it the suffix .txt."
+        )
     is_delimited = suffix in DELIMITED or (reading.delimiter and suffix not in TABLE_SUFFIXES)
     if suffix in (".json", *JSON_LINES) or (not is_delimited and _JSON_START.match(start)):
         return read_json(file, expected, suffix in JSON_LINES)
@@ -158,8 +174,8 @@ def _lines(file: TextFile, is_verbatim: bool) -> Iterator[Batch]:
         if is_verbatim:
             yield Batch(numbers, lines)
         else:
-            lines = list(map(str.strip, lines))
-            yield Batch(list(itertools.compress(numbers, lines)), list(filter(None, lines)))
+            has_text = list(map(str.strip, lines))
+            yield Batch(*(list(itertools.compress(part, has_text)) for part in (numbers, lines)))
 
 
 def _read_parallel(files: Parallel, reading: Reading) -> Table:
@@ -185,4 +201,4 @@ def _pairs_of_lines(inputs: TextFile, targets: TextFile) -> Iterator[tuple[int, 
                 f"{(inputs if pair[0] is None else targets).path} ends before line {number}, and "
                 "its parallel file goes on. Give two files with the same number of lines."
             )
-        yield number, pair
+        yield number, (pair[0].removesuffix("\n"), pair[1].removesuffix("\n"))

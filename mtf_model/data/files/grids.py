@@ -30,13 +30,19 @@ def grid_of(
         return Grid(name, form, 1, [], notices, unit, settings)
     start, names = find_header(sample[:SAMPLE_ROWS], expected, name, notices)
     first = Batch([line for line, _ in sample[start:]], [row for _, row in sample[start:]])
-    tidied = _tidied(itertools.chain([first], batches), names, f"{name}, {unit}", notices)
+    tidied = _tidied(itertools.chain([first], batches), names, f"{name}, {unit}", expected, notices)
     form += f", with {'a' if start else 'no'} header"
-    return Grid(name, form, names, tidied, notices, unit, settings)
+    grid = Grid(name, form, names, tidied, notices, unit, settings)
+    grid.has_padded_cells = True
+    return grid
 
 
 def _tidied(
-    batches: Iterator[Batch], names: list[str] | int, where: str, notices: Notices
+    batches: Iterator[Batch],
+    names: list[str] | int,
+    where: str,
+    expected: Expected,
+    notices: Notices,
 ) -> Iterator[Batch]:
     header = [] if isinstance(names, int) else list(map(normalized, names))
     width = names if isinstance(names, int) else len(names)
@@ -54,7 +60,11 @@ def _tidied(
         for line, row in zip(*batch, strict=True):
             used = width_of(row)
             if used > width:
-                raise misfit(f"{where} {line}", row, width)
+                error = misfit(f"{where} {line}", row, width)
+                if not expected.on_damage:
+                    raise error
+                expected.on_damage(line, error)
+                row = [""] * width
             if used == width and row[0].strip() in starts and _repeats(row, header):
                 notices.add(
                     f"{where} {line}: skipped {quoted(row)}, a repeat of the header.",

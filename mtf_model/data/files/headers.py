@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mtf_model.data.files.column_words import HEADER_WORDS, Role, is_usual, role_of
 from mtf_model.data.files.columns import normalized
 from mtf_model.data.files.table import Notices
+from mtf_model.errors import UsageError
 from mtf_model.system.quoting import quoted
 
 MOST_TITLE_ROWS = 10
@@ -26,11 +27,14 @@ class Expected:
         header: Whether there is one, if the user has said.
         names: The names of columns that the user has asked for.
         likely: Sets of names, any of which marks a header: a template's, or an earlier file's.
+        on_damage: Takes the line and the error of a row that cannot be read, for a caller that goes
+            on without it. An empty row then stands in its place. By default the error is raised.
     """
 
     header: bool | None = None
     names: tuple[str, ...] = ()
     likely: tuple[tuple[str, ...], ...] = ()
+    on_damage: Callable[[int, UsageError], None] | None = None
 
     def is_named_by(self, fields: Sequence[str]) -> bool:
         """Whether a row has the very names that are expected."""

@@ -64,7 +64,8 @@ def read_in_memory(source: Any, expected: Expected) -> Table:
         source = source()
     if hasattr(source, "itertuples"):  # pandas
         rows = enumerate(source.itertuples(index=False, name=None), 1)
-        return Grid(name, "rows", list(map(str, source.columns)), in_batches(rows), unit="row")
+        names = list(map(str, source.columns))
+        return _from_arrow(Grid(name, "rows", names, in_batches(rows), unit="row"))
     if hasattr(source, "to_arrow"):  # Polars
         source = source.to_arrow()
     if hasattr(source, "to_batches"):
@@ -76,8 +77,14 @@ def read_in_memory(source: Any, expected: Expected) -> Table:
     if isinstance(source, set | frozenset):
         raise UsageError(f"{name} has no order, so a run on it could not be repeated. Sort it.")
     if hasattr(source, "with_format") and hasattr(source, "features"):
-        source = _rows_of_dataset(source)
+        return _from_arrow(_of_rows(name, _rows_of_dataset(source), expected))
     return _of_rows(name, iter(source), expected)
+
+
+def _from_arrow(table: Table) -> Table:
+    """Marks a table of a library that keeps its nested objects in Arrow, or reads them from it."""
+    table.has_padded_objects = True
+    return table
 
 
 def _of_rows(name: str, rows: Iterator[Any], expected: Expected) -> Table:

@@ -1,33 +1,24 @@
-"""Reads JSON Lines, and JSON arrays of any size, one record at a time.
+"""Reads JSON Lines, JSON arrays and documents such as {"data": [...]}, one record at a time.
 
-These are decoded by `json`, since ijson refuses a NaN or a tab in any column and a comma after the
-last record, respells numbers, and names no line.
+Python's `json` decodes every value. This module only finds where each record starts, so that a file
+of any size is streamed, and so that a record reads the same in all three layouts.
 """
 
 import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
-from mtf_model.data.files import json_documents
+from mtf_model.data.files import layouts
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.records import table_of
-from mtf_model.data.files.table import Table
+from mtf_model.data.files.table import Number, Table
 from mtf_model.errors import UsageError
 from mtf_model.system.text import MAX_RECORD_CHARACTERS, TextFile, too_long
 
-
-class Number(str):
-    """A number as it was spelt, so that 1.50 is not trained on as 1.5."""
-
-    __slots__ = ()
-
-
-class _TooLongError(UsageError):
-    pass
-
+Numbered = Iterator[tuple[int, Any]]
 
 _CHUNK = 2**16
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
@@ -40,34 +31,43 @@ _DECODER = json.JSONDecoder(
 )
 
 
+class _TooLongError(UsageError):
+    pass
+
+
 def read_json(file: TextFile, expected: Expected, is_lines: bool) -> Table:
     """Opens a JSON file. Unless its name says that it `is_lines`, it may be one document."""
-    form, values = f"JSON in {file.encoding}", _values(file)
+    form = f"JSON in {file.encoding}"
+    values = _top_level_values(file, expected.on_damage if is_lines else None)
     with file.open() as stream:
         opening = "" if is_lines else _BETWEEN_RECORDS.sub("", stream.read(_CHUNK // 64))[:2]
     start: list[tuple[int, Any]] = []
     try:
         start.extend(itertools.islice(values, 2))
     except _TooLongError:
-        keys = json_documents.keys_with_records(file) if opening == '{"' and not start else []
+        keys = _keys_in_large_document(file) if opening == '{"' and not start else []
         if not keys and (start or opening != '["'):
             raise
     else:
-        keys = _keys_with_records(file, start, expected) if opening == '{"' else []
+        keys = _keys_in_document(file, start, expected) if opening == '{"' else []
+    unit = "record"
     if keys:
-        names = expected.names or next(iter(expected.likely), ())
-        key, numbered = json_documents.records_under(file, keys, names)
+        key, records = _records_under(file, keys, expected)
         form += f", under {key!r}"
     # One list of two texts is a pair, and any other list of texts is a column.
     elif opening == '["' and (not start or (len(start) == 1 and len(start[0][1]) != 2)):
-        numbered = json_documents.items_of(file)
+        records = _items_of_document(file, None)
     else:
-        numbered = itertools.chain(start, values)
-        return table_of(file.path, form, numbered, expected, "line", ["encoding"])
-    return table_of(file.path, form, numbered, expected, "record", ["encoding"])
+        records, unit = itertools.chain(start, values), "line"
+    first = list(itertools.islice(records, 1))
+    records = itertools.chain(first, records)
+    if first and layouts.is_squad_article(first[0][1]):
+        records, unit = enumerate(layouts.squad_questions(records, file.path), 1), "question"
+        form += ", in SQuAD's layout"
+    return table_of(file.path, form, records, expected, unit, ["encoding"])
 
 
-def _keys_with_records(file: TextFile, start: list[tuple[int, Any]], expected: Expected) -> Any:
+def _keys_in_document(file: TextFile, start: list[tuple[int, Any]], expected: Expected) -> Any:
     """Returns where a file's only object keeps its records, unless it is a record itself."""
     if len(start) != 1 or not isinstance(start[0][1], dict):
         return []
@@ -89,64 +89,173 @@ def _keys_with_records(file: TextFile, start: list[tuple[int, Any]], expected: E
     return keys
 
 
-def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
+def _keys_in_large_document(file: TextFile) -> list[str]:
+    """Returns the keys of the top object that hold a list of objects or of lists."""
+    with file.open() as stream:
+        scanner = _Scanner(stream, file.path)
+        return [key for key in scanner.keys_of_object() if scanner.skip_value()]
+
+
+def _records_under(file: TextFile, keys: list[str], expected: Expected) -> tuple[str, Numbered]:
+    """Returns one of the keys and its records. Dotted column names choose among several keys."""
+    names = expected.names or next(iter(expected.likely), ())
+    named = [key for key in keys if names and all(name.startswith(f"{key}.") for name in names)]
+    if len(keys) > 1 and not named:
+        raise UsageError(
+            f"{file.path} has records under each of {keys}. Choose one with dotted columns, "
+            f"as in --columns {keys[0]}.a,{keys[0]}.b."
+        )
+    key = (named or keys)[0]
+    records = _items_of_document(file, key)
+    return key, ((number, {key: record}) for number, record in records) if named else records
+
+
+def _items_of_document(file: TextFile, key: str | None) -> Numbered:
+    """Yields the numbered items of the list under a key, or of a document that is one list."""
+    with file.open() as stream:
+        scanner = _Scanner(stream, file.path)
+        for found in [None] if key is None else scanner.keys_of_object():
+            if found == key:
+                yield from enumerate((item for _, item in scanner.items_of_array()), 1)
+            else:
+                scanner.skip_value()
+        if scanner.peek():
+            raise scanner.invalid("it follows the end of the document")
+
+
+def _top_level_values(
+    file: TextFile, on_damage: Callable[[int, UsageError], None] | None
+) -> Numbered:
     """Yields each top-level value, or each item of a top-level array, with its first line."""
     with file.open() as stream:
-        buffer, at, line = stream.read(_CHUNK), 0, 1
-        in_array = began = tried_lines = False
-        while True:
-            start = _BETWEEN_RECORDS.match(buffer, at).end()  # type: ignore[union-attr]
-            line += buffer.count("\n", at, start)
-            at = start
-            if not began and _STARTS_AN_ARRAY.match(buffer, at):
-                in_array, began, at = True, True, at + 1
-                continue
-            if in_array and buffer.startswith("]", at):
-                in_array, began, at = False, False, at + 1
-                continue
+        scanner = _Scanner(stream, file.path)
+        while scanner.peek() and scanner.is_at_an_array_of_records:
+            yield from scanner.items_of_array()
+        while scanner.peek():
+            line = scanner.line
             try:
-                record, end = _DECODER.raw_decode(buffer, at)
-            except (json.JSONDecodeError, RecursionError) as error:
-                pending = buffer[at:]
-                # An error far from the buffer's end is real. One near it may be a cut record.
-                is_cut = "Unterminated" in str(error) or getattr(error, "pos", 0) > len(buffer) - 16
-                if is_cut and len(pending) > MAX_RECORD_CHARACTERS:
-                    raise _TooLongError(too_long(file.path, line)) from None
-                if is_cut and (more := stream.read(max(_CHUNK, len(pending)))):
-                    buffer, at, tried_lines = pending + more, 0, False
-                    continue
-                if not pending and not in_array:
-                    return
-                raise _invalid(file.path, line, error, buffer, at) from None
-            if end - at > MAX_RECORD_CHARACTERS:
-                raise _TooLongError(too_long(file.path, line))
+                record = scanner.value()
+            except UsageError as error:
+                if on_damage is None or isinstance(error, _TooLongError):
+                    raise
+                on_damage(line, error)
+                scanner.skip_line()
+                record = {}
             yield line, record
-            line += buffer.count("\n", at, end)
-            at, began = end, True
-            if not in_array and not tried_lines:
-                tried_lines = True
-                records, at = _whole_lines(buffer, at)
-                yield from enumerate(records, line + 1)
-                line += len(records)
+            yield from scanner.whole_lines()
 
 
-def _whole_lines(buffer: str, at: int) -> tuple[list[Any], int]:
-    """Decodes all of a buffer's next lines in one call if each is a record, and says where to."""
-    end = buffer.rfind("\n")
-    if end - at < MAX_RECORD_CHARACTERS and buffer.startswith("\n", at):
-        lines = buffer[at + 1 : end]
-        with contextlib.suppress(json.JSONDecodeError, RecursionError):
-            records = _DECODER.decode("[" + lines.replace("\n", ",") + "]")
-            if len(records) == lines.count("\n") + 1:
-                return records, end
-    return [], at
+class _Scanner:
+    """Moves through JSON text, and holds only a buffer of it. Commas count as white space."""
 
+    def __init__(self, stream: IO[str], path: str) -> None:
+        self._stream, self._path = stream, path
+        self._buffer, self._at, self.line = "", 0, 1
+        self._has_tried_lines = False
 
-def _invalid(path: str, line: int, error: Exception, buffer: str, at: int) -> UsageError:
-    if at == len(buffer):
-        return UsageError(f"{path}, line {line}: the JSON array is not closed. Is the file whole?")
-    cause = getattr(error, "msg", "it is nested too deeply")
-    return UsageError(
-        f"{path}, line {line}: the record that starts {buffer[at : at + 40].splitlines()[0]!r} is "
-        f"not valid JSON ({cause}). Mend it, or remove it."
-    )
+    def peek(self) -> str:
+        """Moves to the next character that is not white space, and returns it, or "" at the end."""
+        while True:
+            self._move_to(_BETWEEN_RECORDS.match(self._buffer, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    @property
+    def is_at_an_array_of_records(self) -> bool:
+        return bool(_STARTS_AN_ARRAY.match(self._buffer, self._at))
+
+    def value(self) -> Any:
+        """Decodes the value that `peek` has moved to."""
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except (json.JSONDecodeError, RecursionError) as error:
+                # An error far from the buffer's end is real. One near it may be a cut record.
+                near_end = getattr(error, "pos", 0) > len(self._buffer) - 16
+                is_cut = near_end or "Unterminated" in str(error)
+                if is_cut and len(self._buffer) - self._at > MAX_RECORD_CHARACTERS:
+                    raise _TooLongError(too_long(self._path, self.line)) from None
+                if is_cut and self._read_more():
+                    continue
+                raise self.invalid(getattr(error, "msg", "it is nested too deeply")) from None
+            if end - self._at > MAX_RECORD_CHARACTERS:
+                raise _TooLongError(too_long(self._path, self.line))
+            # A number may go on past the end of the buffer.
+            if type(value) is not Number or end < len(self._buffer) - 2 or not self._read_more():
+                self._move_to(end)
+                return value
+
+    def items_of_array(self) -> Numbered:
+        """Yields each item of the array that comes next, with its first line."""
+        for _ in self._until("]", "array"):
+            yield self.line, self.value()
+
+    def keys_of_object(self) -> Iterator[str]:
+        """Yields each key of the object that comes next. The caller must read past its value."""
+        for _ in self._until("}", "object"):
+            key = self.value()
+            if self.peek() != ":":
+                raise self.invalid("Expecting ':' delimiter")
+            self._at += 1
+            yield key
+
+    def skip_value(self) -> bool:
+        """Reads past a value of any size, and returns whether it is an array of records."""
+        if self.peek() == "[":
+            kinds = {type(item) for _, item in self.items_of_array()}
+            return not kinds.isdisjoint((dict, list))
+        for _ in self.keys_of_object() if self.peek() == "{" else [None]:
+            self.peek()
+            self.value()
+        return False
+
+    def skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._at)) < 0:
+            self._at = len(self._buffer)
+            if not self._read_more():
+                return
+        self._at = end
+
+    def whole_lines(self) -> Numbered:
+        """Decodes all of the buffer's next lines in one call, if each of them is a record."""
+        has_tried, self._has_tried_lines = self._has_tried_lines, True
+        if has_tried or not self._buffer.startswith("\n", self._at):
+            return
+        end, records = self._buffer.rfind("\n"), []
+        lines = self._buffer[self._at + 1 : end]
+        if len(lines) < MAX_RECORD_CHARACTERS:
+            with contextlib.suppress(json.JSONDecodeError, RecursionError):
+                records = _DECODER.decode("[" + lines.replace("\n", ",") + "]")
+        if len(records) == lines.count("\n") + 1:
+            yield from enumerate(records, self.line + 1)
+            self._move_to(end)
+
+    def invalid(self, cause: str) -> UsageError:
+        start = self._buffer[self._at : self._at + 40].partition("\n")[0]
+        return UsageError(
+            f"{self._path}, line {self.line}: the record that starts {start!r} is not valid JSON "
+            f"({cause}). Mend it, or remove it."
+        )
+
+    def _until(self, closing: str, kind: str) -> Iterator[None]:
+        """Steps into an array or object, and yields at the start of each of its members."""
+        self.peek()
+        self._at += 1
+        while (found := self.peek()) != closing:
+            if not found:
+                raise UsageError(
+                    f"{self._path}, line {self.line}: the JSON {kind} is not closed. Is the file "
+                    "whole?"
+                )
+            yield
+        self._at += 1
+
+    def _move_to(self, place: int) -> None:
+        self.line += self._buffer.count("\n", self._at, place)
+        self._at = place
+
+    def _read_more(self) -> bool:
+        pending = self._buffer[self._at :]
+        if more := self._stream.read(max(_CHUNK, len(pending))):
+            self._buffer, self._at, self._has_tried_lines = pending + more, 0, False
+        return bool(more)

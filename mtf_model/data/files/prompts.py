@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtf_model.data.files import dialects, formats
+from mtf_model.data.files import dialects, formats, layouts
 from mtf_model.data.files.choice import inputs_column
 from mtf_model.data.files.examples import summary
 from mtf_model.data.files.headers import find_header, width_of
@@ -67,6 +67,10 @@ def inputs_side(table: Table, chosen: Templates, reading: Reading) -> Side:
     """Returns how to make a table's inputs. Of two `columns`, as for training, it is the first."""
     column = next(iter([table.column(name) for name in reading.columns or ()]), None)
     if not chosen.template:
+        known = None if column else layouts.inputs_of(table)
+        # A model that was trained on one column of such a table goes on getting only that one.
+        if known and not chosen.column:
+            return known
         return Side(
             (column or (chosen.column and table.find(chosen.column)) or inputs_column(table),)
         )

@@ -38,7 +38,7 @@ Saved = Mapping[str, Templates]  # By the name of the task, or of each source in
 def templates_of(source: Any, reading: Reading) -> Templates:
     """Returns what to save for a source that is trained on."""
     inputs = None if reading.template else choose(_first_table(source, reading), reading).inputs
-    column = inputs.columns[0].name if inputs else None
+    column = inputs.columns[0].name if inputs and len(inputs.columns) == 1 else None
     return Templates(reading.template or None, reading.target_template or None, column)
 
 

@@ -18,7 +18,10 @@ _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """One column as it is, or a template with a column for each of its names."""
+    """One column as it is, or a template with a column for each of its names.
+
+    Several columns with no template are paragraphs, of which the empty ones are left out.
+    """
 
     columns: tuple[Column, ...]
     template: Template | None = None
@@ -35,16 +38,18 @@ class Side:
         columns = []
         for column in self.columns:
             values = table.values(batch, column)
-            texts = _stripped(values)
+            if len(self.columns) > 1 and not self.template and columns:
+                values = ["" if _is_missing(value) else value for value in values]
+            texts = _if_all_text(table, values)
             if texts is None and self.template:
                 texts = list(map(", ".join, _converted(table, batch, column, values, lists=True)))
             columns.append(texts or [text for (text,) in _converted(table, batch, column, values)])
-        return self.template.fill(columns) if self.template else columns[0]
+        return self._filled(columns)
 
     def answers(self, table: Table, batch: Batch) -> list[tuple[str, ...]]:
-        """Returns each row's right answers, of which a list holds several."""
+        """Returns each row's right answers, of which a list holds several, or an empty one."""
         values = [table.values(batch, column) for column in self.columns]
-        texts = list(itertools.takewhile(bool, map(_stripped, values)))
+        texts = list(itertools.takewhile(bool, (_if_all_text(table, v) for v in values)))
         if len(texts) == len(values):
             return list(zip(self._filled(texts), strict=True))
         converted = [
@@ -64,19 +69,25 @@ class Side:
         return answers
 
     def _filled(self, columns: list[Any]) -> list[str]:
-        return self.template.fill(columns) if self.template else columns[0]
+        if self.template:
+            return self.template.fill(columns)
+        if len(columns) == 1:
+            return columns[0]
+        return ["\n\n".join(filter(str.strip, row)) for row in zip(*columns, strict=True)]
 
     def __str__(self) -> str:
         if self.template:
             return f"the template {quoted(str(self.template))}"
+        if len(self.columns) > 1:
+            return " followed by ".join(str(Side((column,))) for column in self.columns)
         name, place, _ = self.columns[0]
         return f"column {place + 1}" if name in ("", str(place + 1)) else f"column {quoted(name)}"
 
 
-def _stripped(values: list[Any]) -> list[str] | None:
-    """Returns values without the space around them, or None unless all are valid text."""
+def _if_all_text(table: Table, values: list[Any]) -> list[str] | None:
+    """Returns values as plain strings, or None unless all of them are valid text."""
     try:
-        texts = list(map(str.strip, values))
+        texts = list(map(str.strip if table.has_padded_cells else str.__str__, values))
         "".join(texts).encode()
     except (TypeError, UnicodeEncodeError):
         return None
@@ -92,12 +103,17 @@ def _converted(
         for value in values:
             if hasattr(value, "tolist") and hasattr(value, "__len__"):  # An array.
                 value = value.tolist()
-            items = value or [None] if lists and isinstance(value, list | tuple) else [value]
+            items = value or [""] if lists and isinstance(value, list | tuple) else [value]
             converted.append(tuple(map(_as_text, items)))
     except ValueError as error:
         where = table.where(batch, len(converted))
         raise UsageError(f"{where}: {column.name!r} {error}.") from None
     return converted
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether a value is null, or one of the values that pandas writes for null."""
+    return value is None or (not isinstance(value, str) and str(value) in ("nan", "NaT", "<NA>"))
 
 
 def _as_text(value: Any) -> str:
@@ -109,7 +125,7 @@ def _as_text(value: Any) -> str:
     if isinstance(value, str):
         if not value.isascii() and _HALF_A_PAIR.search(value):
             raise ValueError("has half of a surrogate pair. Mend that \\u escape")
-        return value.strip()
+        return str.__str__(value)
     if isinstance(value, bool) or str(getattr(value, "dtype", "")) == "bool":
         return "true" if value else "false"
     is_plain = isinstance(value, numbers.Number | datetime.date | datetime.time | uuid.UUID)
@@ -121,6 +137,5 @@ def _as_text(value: Any) -> str:
         )
     if isinstance(value, list | tuple):
         raise ValueError("is a nested list. Give it text, or use it in a --template")
-    is_missing = value is None or is_plain or repr(value) == "<NA>"
-    found = "empty or null" if is_missing else f"of the type {type(value).__name__}"
+    found = "empty or null" if _is_missing(value) else f"of the type {type(value).__name__}"
     raise ValueError(f"is {found}. Give it text, or remove the record")

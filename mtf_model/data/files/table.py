@@ -3,6 +3,7 @@
 import abc
 import functools
 import itertools
+import json
 import logging
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,12 @@ _MOST_QUOTED = 10
 _MOST_NESTING = 16
 
 Notice = tuple[int, str]  # A level of `logging`, and a line for the user.
+
+
+class Number(str):
+    """A number as a JSON file spells it, so that 1.50 is not trained on or written out as 1.5."""
+
+    __slots__ = ()
 
 
 class Batch(NamedTuple):
@@ -64,7 +71,13 @@ class Table(abc.ABC):
         first: The first batch, which `batches` has too, or None if there are no rows.
         unit: What the batches' numbers count.
         settings: The settings of `Reading` that its format has a use for, columns aside.
+        has_padded_cells: Whether space around a cell is layout, as in a CSV file, and not text.
+        has_padded_objects: Whether each nested object has been given the keys of all the others,
+            with null values, as Arrow does.
     """
+
+    has_padded_cells = False
+    has_padded_objects = False
 
     def __init__(
         self,
@@ -100,6 +113,17 @@ class Table(abc.ABC):
     def values(self, batch: Batch, column: Column) -> list[Any]:
         cells = self.cells(batch, column.place)
         return [_inside(cell, column.within) for cell in cells] if column.within else cells
+
+    def objects(self, batch: Batch, column: Column) -> list[Any]:
+        """Returns a column's values as `json.loads` would. A row that lacks it gives None."""
+        cells = self.cells(batch, column.place, required=False)
+        try:
+            return [_plain(_inside(cell, column.within), self.has_padded_objects) for cell in cells]
+        except (RecursionError, ValueError):
+            raise UsageError(
+                f"{self.where(batch, 0)} or a row soon after: {column.name!r} is nested too "
+                "deeply, or has a number with thousands of digits. Mend that row, or remove it."
+            ) from None
 
     def sample(self, column: Column) -> list[Any]:
         """Returns the first values of a column that is not nested."""
@@ -208,6 +232,17 @@ def in_batches(numbered: Iterable[tuple[int, Any]]) -> Iterator[Batch]:
     pairs = iter(numbered)
     while some := list(itertools.islice(pairs, BATCH_ROWS)):
         yield Batch(*zip(*some, strict=True))
+
+
+def _plain(value: Any, drops_nulls: bool) -> Any:
+    if isinstance(value, str):
+        return json.loads(value) if isinstance(value, Number) else value
+    if isinstance(value, Mapping):
+        kept = (item for item in value.items() if item[1] is not None or not drops_nulls)
+        return {key: _plain(inner, drops_nulls) for key, inner in kept}
+    if isinstance(value, list | tuple):
+        return [_plain(item, drops_nulls) for item in value]
+    return _plain(value.tolist(), drops_nulls) if hasattr(value, "tolist") else value
 
 
 def _named(name: str, columns: list[Column]) -> list[Column]:

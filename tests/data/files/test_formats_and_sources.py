@@ -239,4 +239,4 @@ def test_a_document_too_large_for_one_record_streams(tmp_path):
     rows = [(f"example {n} " * 20, "label") for n in range(6000)]
     document = {"data": [{"text": text, "label": label} for text, label in rows], "more": [1]}
     (tmp_path / "t.json").write_text(json.dumps(document))
-    assert read(tmp_path / "t.json") == [(text.strip(), label) for text, label in rows]
+    assert read(tmp_path / "t.json") == rows

@@ -88,7 +88,7 @@ KINDS = [
     ("a.csv", f"qId,qText,user,label_id\n1,{A},u,x\n2,{B},v,y", PAIRS, ""),
     ("a.csv", f"id,text,targets\n1,{A},x\n2,{B},y", PAIRS, ""),
     ("a.tsv", f"x\t{A}\ny\t{B}\nx\t{C}\nx\t{D}", [*PAIRS, (C, "x"), (D, "x")], "column 2 is taken"),
-    ("a.csv", f"question,context,answer\n{A},{B},x", None, "--columns"),
+    ("a.csv", f"question,passage,answer\n{A},{B},x", None, "--columns"),
     ("a.csv", f"text,id\n{A},1\n{B},2", None, "'id' seems only to number"),
     ("a.tsv", f"1\t{A}\n2\t{B}\n3\t{C}", None, "seems only to number"),
     ("a.tsv", "1\tone\n2\ttwo\n3\tsix", [("1", "one"), ("2", "two"), ("3", "six")], ""),
