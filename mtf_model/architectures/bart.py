@@ -49,7 +49,6 @@ _UNREAD = (
     *("num_hidden_layers", "normalize_embedding", "static_position_embeddings"),
     *("extra_pos_embeddings", "force_bos_token_to_be_generated"),
 )
-_LONGEST_DEFAULT_LENGTH = 512
 
 
 @register
@@ -143,7 +142,6 @@ class BartArchitecture(Architecture):
             "DenseReluDense.dropout_rate": float(self.activation_dropout),
             "DenseReluDense.activation": _ACTIVATIONS[self.activation_function],
             "Unitransformer.max_length": self.max_position_embeddings,
-            "run.sequence_length": min(_LONGEST_DEFAULT_LENGTH, self.max_position_embeddings),
             "Layers.exact_gelu": self.activation_function == "gelu",
             "Layers.scale_embeddings": self.scale_embedding,
             "warmup_cosine.peak_rate": 3e-5,

@@ -81,8 +81,6 @@ class Gpt2Architecture(Architecture):
             "num_layers": self.n_layer,
             "dropout_rate": self.resid_pdrop,
             "Unitransformer.max_length": self.n_positions,
-            # A prompt and its continuation share the positions.
-            "run.sequence_length": self.n_positions // 2,
             "DenseReluDense.activation": _ACTIVATIONS[self.activation_function],
             "warmup_cosine.peak_rate": 1e-4,
             **self.boundaries.bindings(),

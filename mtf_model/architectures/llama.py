@@ -25,7 +25,6 @@ from mtf_model.vocabulary.tokenizer_settings import CONFIG, PATTERNS
 
 _WORDS, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _OUR_WORDS, _OUR_HEAD = "transformer/embedding", "transformer/logits/kernel"
-_LONGEST_DEFAULT_LENGTH = 512
 _COMMON_FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
@@ -113,7 +112,6 @@ class LlamaArchitecture(Architecture):
             "DenseReluDense.use_bias": self.mlp_bias,
             "Unitransformer.max_length": self.max_position_embeddings,
             "Unitransformer.shared_embedding_and_softmax_weights": self.tie_word_embeddings,
-            "run.sequence_length": min(_LONGEST_DEFAULT_LENGTH, self.max_position_embeddings // 2),
             "Layers.norm_epsilon": self.rms_norm_eps,
             "Layers.rotary_base": self.rope_theta,
             "Layers.rotary_scaling": self.rope_scaling,

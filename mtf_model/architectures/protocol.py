@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mtf_model.compat.gin_internals import Key
+from mtf_model.config import selectors
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
 from mtf_model.graph.parts import Box, index_of, shape_of, whole_box
@@ -21,7 +22,6 @@ from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
 # Tensors by name, as safetensors slices: `get_shape()` is free, and indexing reads the values.
 Tensors = Mapping[str, Any]
 _VOCAB_DIVISOR = 128
-_UNITRANSFORMER = "mesh_tensorflow.transformer.transformer.Unitransformer"
 
 
 class InMemory:
@@ -126,7 +126,7 @@ class ExportedModel:
     @property
     def max_length(self) -> int:
         """The longest sequence that it is meant for, whether or not it has a table of positions."""
-        return int(self.network.bindings.take(_UNITRANSFORMER, "max_length"))
+        return int(self.network.bindings.take(selectors.UNITRANSFORMER, "max_length"))
 
 
 class NotThisFamilyError(Exception):

@@ -35,7 +35,6 @@ _FIXED = {"hidden_activation": ("gelu_pytorch_tanh", "gelu_new"), "attention_bia
 # The model's own fields, which transformers copies into each stack's config.
 _OF_THE_MODEL = ("dropout_rate", "attention_dropout", "tie_word_embeddings")
 _DERIVED = ("vocab_size", "is_decoder", "cross_attention_hidden_size", *_OF_THE_MODEL)
-_LONGEST_DEFAULT_LENGTH = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,14 +175,12 @@ class T5GemmaArchitecture(Architecture):
         return dataclasses.replace(self, boundaries=Boundaries.of_vocabulary(vocabulary))
 
     def as_gin(self) -> str:
-        longest = self.decoder.max_position_embeddings
         bindings = {
             "d_model": self.decoder.hidden_size,
             "dropout_rate": float(self.dropout_rate),
             "SelfAttention.dropout_rate": float(self.attention_dropout),
-            "Unitransformer.max_length": longest,
+            "Unitransformer.max_length": self.decoder.max_position_embeddings,
             "Unitransformer.shared_embedding_and_softmax_weights": self.tie_word_embeddings,
-            "run.sequence_length": min(_LONGEST_DEFAULT_LENGTH, longest),
             "decoder/Layers.logits_cap": self.decoder.final_logit_softcapping,
             "warmup_cosine.peak_rate": 2e-5,
             **self.boundaries.bindings("decoder/"),

@@ -1,17 +1,15 @@
 """Opens a directory's checkpoints for inference, and reuses the last while nothing has changed."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mtf_model.assembly import context_length
 from mtf_model.assembly.loaded_model import LoadedModel, ProgramCache
 from mtf_model.assembly.spec_builder import SpecBuilder
 from mtf_model.checkpoint.bundle import DamagedCheckpointError
 from mtf_model.checkpoint.directory import ModelDirectory, is_open_ended
-from mtf_model.errors import UsageError
-from mtf_model.plan.batch import parse_lengths
 from mtf_model.runtime import hosts
 from mtf_model.system.notices import log
 
@@ -69,10 +67,7 @@ class ModelLoader:
         if task is None and trained.config:
             trained = dataclasses.replace(trained, config=trained.config.for_the_model_alone())
         spec = self._builder.build(trained, vocabulary, task)
-        if "sequence_length" in spec.configuration.remembered:
-            with contextlib.suppress(UsageError):  # Inference can do without a damaged record.
-                if lengths := self._directory.record(step).get(INFERENCE_LENGTHS):
-                    spec = spec.with_lengths(parse_lengths(lengths))
+        spec = context_length.for_inference(spec, self._directory, step)
         loaded = LoadedModel(spec, trained.weights, step, self._programs)
         self._last = (key, loaded)
         return loaded

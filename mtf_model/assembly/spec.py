@@ -21,11 +21,12 @@ from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
 from mtf_model.graph.outline import Outline
 from mtf_model.graph.program import Signature, packed_signature
+from mtf_model.graph.score import learned_positions, max_positions
 from mtf_model.graph.stages.pipelined import training_outline
 from mtf_model.graph.train import TrainStep
 from mtf_model.layers.hardware import Hardware
 from mtf_model.plan import limits
-from mtf_model.plan.batch import Lengths
+from mtf_model.plan.batch import DEFAULT_CONTEXT_LENGTH, Lengths
 from mtf_model.plan.plan import Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
 from mtf_model.system.hub import T5_SMALL
@@ -76,7 +77,22 @@ class ModelSpec:
         source = self.settings.teacher
         return tuning.open_teacher(source, self.network, self.vocabularies) if source else None
 
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model was built for. Relative positions have no limit."""
+        return max_positions(self.network)
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a stack reads at once. With no table, longer lengths raise it."""
+        longest = self.settings.sequence_length.longest
+        context = self.max_positions or DEFAULT_CONTEXT_LENGTH
+        return learned_positions(self.network) or max(context, longest)
+
     def with_lengths(self, lengths: Lengths) -> "ModelSpec":
+        """Returns the spec with other lengths. A decoder's table of positions bounds their sum."""
+        if lengths.context is None and self.network.continues_prompts:
+            lengths = dataclasses.replace(lengths, context=learned_positions(self.network))
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, lengths=lengths))
 
     def with_hardware(self, **changes: Any) -> "ModelSpec":
@@ -212,7 +228,30 @@ def make_spec(
     with configuration.bindings.blamed_for("Layers"):
         _ = network.options
     pairs = task is not None and has_pairs(task)
-    return ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs)
+    lengths = _lengths_within_positions(configuration, network)
+    if lengths != plan.lengths:
+        settings = dataclasses.replace(configuration.settings, sequence_length=lengths)
+        configuration = dataclasses.replace(configuration, settings=settings)
+        plan = make_plan(settings, machine)
+    spec = ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs)
+    return spec.with_lengths(lengths)
+
+
+def _lengths_within_positions(configuration: Configuration, network: Network) -> Lengths:
+    """Lowers the default lengths to a model's positions, and refuses a user's beyond its table."""
+    lengths = configuration.settings.sequence_length
+    if configuration.unevaluated.get("sequence_length") is None:
+        length = min(lengths.longest, max_positions(network) or lengths.longest)
+        return Lengths(length, length)
+    table = learned_positions(network)
+    if "sequence_length" in configuration.given and table and lengths.longest > table:
+        raise UsageError(
+            f"sequence_length={lengths.as_dict()} is more than the {table:,} positions that the "
+            f"model has embeddings for. Give at most {table:,}, or leave it out: a language model "
+            "scores a longer text in overlapping windows. To train a new model on longer "
+            "sequences, raise the gin binding Unitransformer.max_length."
+        )
+    return lengths
 
 
 def _lack_of_a_config(trained: TrainedModel | None) -> str:

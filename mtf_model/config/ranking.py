@@ -93,10 +93,11 @@ class Configuration:
         """Returns a gin file of every parameter in use, in names that t5 0.9.4 also reads."""
         values = {**self.bindings.values, **self.bindings.used()}
         values = {key: value for key, value in values.items() if _is_kept_in_a_directory(key)}
+        has_lengths = self.unevaluated.get("sequence_length") is not None
         remembered = {
             **{name: self.unevaluated.get(name) for name in _OF_A_RUN},
             "model_type": model_type,
-            "sequence_length": self.settings.sequence_length.as_dict(),
+            "sequence_length": self.settings.sequence_length.as_dict() if has_lengths else None,
             "batch_size": None if self.settings.batch_size is None else batch_size,
         }
         for name, value in remembered.items():

@@ -24,6 +24,7 @@ DECODE = "Bitransformer.decode"
 SAMPLE = "Unitransformer.sample_autoregressive"
 TRAIN_DATASET = "t5.models.mesh_transformer.mesh_train_dataset_fn"
 EVAL_DATASET = "t5.models.mesh_transformer.mesh_eval_dataset_fn"
+UNITRANSFORMER = f"{_TRANSFORMER}.Unitransformer"
 LAYERS = "mtf_model.layers.options.Layers"
 
 # These hold settings, which are ranked with the constructor's arguments.

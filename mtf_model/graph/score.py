@@ -102,6 +102,14 @@ def learned_positions(network: Network) -> int | None:
     return min(tables, default=None)
 
 
+def max_positions(network: Network) -> int | None:
+    """Returns the size of a model's table of positions, or the length that its RoPE is made for."""
+    if table := learned_positions(network):
+        return table
+    is_rotary = any(options.positions == "rotary" for options in network.options)
+    return int(network.bindings.take(selectors.UNITRANSFORMER, "max_length")) if is_rotary else None
+
+
 @functools.lru_cache(maxsize=4)
 def _stacks(network: Network) -> list[Any]:
     """Returns the model's `Unitransformer`s."""

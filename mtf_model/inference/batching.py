@@ -15,6 +15,8 @@ from mtf_model.vocabulary.tokenizing import Tokens
 # up to the batch size if one was given.
 _FEW_ROWS = 16
 _SHORTEST_ROW = 64
+# Batches of rows longer than this have fewer rows.
+_LONG_ROW = 512
 # With this many examples, shorter rows may save more time than their shapes take to compile.
 _MANY, _SHORTEST_ROW_OF_MANY = 1000, 16
 # A shorter shape is compiled only if it saves this many positions.
@@ -62,9 +64,15 @@ def groups(
         longest = {name: max(len(each.get(name, ())) for each in examples) for name in lengths}
         lengths = {name: rounded_up(longest[name], n, shortest) for name, n in lengths.items()}
     ordered = sorted(range(len(examples)) if places is None else places, key=size, reverse=True)
-    batches = [ordered[start : start + rows] for start in range(0, len(ordered), rows)]
+    found, start = [], 0
+    # Long examples go in smaller batches, each with a shape that fits it closely.
+    while not exact and start < len(ordered) and size(ordered[start]) > _LONG_ROW:
+        fitted = {n: rounded_up(size(ordered[start]), most) for n, most in lengths.items()}
+        count = rows_of_length(spec, rows, max(fitted.values()))
+        found.append(Group(ordered[start : start + count], count, fitted, examples))
+        start += count
+    batches = [ordered[first : first + rows] for first in range(start, len(ordered), rows)]
     needed = [rounded_up(size(first), max(lengths.values()), shortest) for first, *_ in batches]
-    found = []
     for taken, length in zip(batches, _in_few_shapes(needed, rows), strict=True):
         fitted = {
             n: most if exact else rounded_up(length, most, shortest) for n, most in lengths.items()
@@ -83,11 +91,25 @@ def _in_few_shapes(needed: Sequence[int], rows: int) -> Iterator[int]:
 
 
 def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
-    """Returns the next doubling of `shortest`, or the limit if that is not much more."""
+    """Returns the next doubling of `shortest`, or the limit if that is not much more.
+
+    Padding costs a long row more, so its length rises by quarters of a doubling: 640, 768, 896.
+    """
+    if length > _LONG_ROW:
+        step = 2 ** ((length - 1).bit_length() - 3)
+        return min(limit, length + -length % step)
     rounded = shortest
     while rounded < length:
         rounded *= 2
     return limit if limit <= 1.5 * rounded else rounded
+
+
+def rows_of_length(spec: ModelSpec, rows: int, length: int) -> int:
+    """Lowers the rows of a batch of long examples, so that it holds no more tokens than usual."""
+    if length <= _LONG_ROW or is_batch_size_given(spec):
+        return rows
+    replicas = spec.plan.mesh.replicas
+    return replicas * max(1, rows * _LONG_ROW // length // replicas)
 
 
 def most_rows(spec: ModelSpec, count: int, beams: int = 1) -> int:

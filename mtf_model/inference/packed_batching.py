@@ -151,7 +151,8 @@ def _rows_in_a_batch(
     replicas = spec.plan.mesh.replicas
     # A side that is longer than its limit gets fewer rows, and so takes no more memory.
     share = min(1, *(limits[side] / length for side, length in lengths.items()))
-    most = max(1, int(batching.most_rows(spec, examples) * share) // replicas)
+    most = batching.rows_of_length(spec, batching.most_rows(spec, examples), max(lengths.values()))
+    most = max(1, int(most * share) // replicas)
     rows = math.ceil(_FEW_POSITIONS / max(lengths.values()) / replicas)
     while 2 * rows * replicas * _ENOUGH_BATCHES <= needed:
         rows *= 2

@@ -1,7 +1,6 @@
 """The log-likelihood of given targets."""
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from mtf_model.assembly.loaded_model import Job, LoadedModel
+from mtf_model.assembly.spec import ModelSpec
+from mtf_model.data.shaping import Shaper
 from mtf_model.errors import UsageError
 from mtf_model.graph.decoding.decode import UserPrediction
 from mtf_model.graph.network import Network
@@ -16,6 +17,7 @@ from mtf_model.graph.score import PackedScore, Score, keeps_examples_apart, lear
 from mtf_model.inference import batching
 from mtf_model.inference.failures import explaining_memory
 from mtf_model.inference.packed_batching import packed_groups
+from mtf_model.plan.batch import Lengths
 from mtf_model.system import storage
 from mtf_model.system.progress import Progress
 from mtf_model.system.text import read_lines, write_lines
@@ -23,6 +25,7 @@ from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens, checked_text
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
 Texts = storage.PathLike | Sequence[str]
+_UNLIMITED = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,21 +62,52 @@ def pair_up(inputs: Texts | None, targets: Texts) -> list[tuple[str | None, str]
     return [(left[place * len(left) // len(right)], target) for place, target in enumerate(right)]
 
 
+class Scorer:
+    """Scores any number of batches with one model, and warns once of what they all lost.
+
+    Each method returns the score of each example, and the number of tokens that the score covers.
+    """
+
+    def __init__(self, model: LoadedModel, shows_progress: bool = True) -> None:
+        self._model, self._shows_progress = model, shows_progress
+        self._tokenizer, self._shaper = Tokenizer(model.spec.vocabularies), shaper_for(model.spec)
+
+    def encode(self, inputs: str | None, targets: str) -> Tokens:
+        # As in the original, a plain language model's text is scored with no end-of-sequence token.
+        return self._tokenizer.encode(inputs, targets, self._model.spec.network.model_type != "lm")
+
+    def texts(self, pairs: Sequence[tuple[str | None, str]]) -> tuple[list[float], list[int]]:
+        return self.tokens([self.encode(*pair) for pair in pairs])
+
+    def tokens(self, examples: Sequence[Tokens]) -> tuple[list[float], list[int]]:
+        shaped = [self._shaper.shape(example) for example in examples]
+        return log_likelihoods(self._model, shaped, True, shows_progress=self._shows_progress)
+
+    def report(self) -> None:
+        """Warns of unknown characters and of cuts, in all that was scored since the last report."""
+        self._tokenizer.report_unknown_characters("the text to score")
+        self._shaper.report_cuts("the text to score")
+
+
 def score_texts(model: LoadedModel, pairs: Sequence[tuple[str | None, str]]) -> Scored:
-    tokenizer = Tokenizer(model.spec.vocabularies)
-    # As in the original, a plain language model's text is scored with no end-of-sequence token.
-    end_targets = model.spec.network.model_type != "lm"
-    examples = [tokenizer.encode(inputs, targets, end_targets) for inputs, targets in pairs]
-    tokenizer.report_unknown_characters("the text to score")
-    return score_tokens(model, examples, [targets for _, targets in pairs])
+    scorer = Scorer(model)
+    scores, lengths = scorer.texts(pairs)
+    scorer.report()
+    return Scored(scores, [targets for _, targets in pairs], lengths)
 
 
 def score_tokens(model: LoadedModel, examples: Sequence[Tokens], targets: list[Any]) -> Scored:
-    shaper = model.spec.shaper()
-    shaped = [shaper.shape(example) for example in examples]
-    shaper.report_cuts("the text to score")
-    scores, lengths = log_likelihoods(model, shaped, use_predict_fn=True)
+    scorer = Scorer(model)
+    scores, lengths = scorer.tokens(examples)
+    scorer.report()
     return Scored(scores, targets, lengths)
+
+
+def shaper_for(spec: ModelSpec) -> Shaper:
+    """Returns the shaper of examples to be scored. It cuts nothing from a language model's."""
+    if _scores_in_windows(spec):
+        return Shaper(spec.network.model_type, Lengths(_UNLIMITED, _UNLIMITED))
+    return _shaper_of_a_row(spec)
 
 
 def log_likelihoods(
@@ -81,14 +115,71 @@ def log_likelihoods(
     examples: Sequence[Tokens],
     use_predict_fn: bool = False,
     as_decoded: bool = False,
+    shows_progress: bool = True,
 ) -> tuple[list[float], list[int]]:
-    """Returns the score of each shaped example, and the number of tokens that it covers."""
+    """Returns the score of each shaped example, and the number of tokens that it covers.
+
+    A language model scores an example that is longer than its context in overlapping windows.
+    """
     if not examples:
         return [], []
-    spec, network = model.spec, model.spec.network
+    spec = model.spec
     # A prompt, which shaping has made negative, lengthens a language model's rows.
     has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
-    lengths = spec.shaper().row_lengths(has_inputs)
+    lengths = _shaper_of_a_row(spec).row_lengths(has_inputs)
+    rows, owners = examples, list(range(len(examples)))
+    if _scores_in_windows(spec):
+        lengths["targets"] = size = min(lengths["targets"], spec.plan.lengths.context or _UNLIMITED)
+        windows = [list(_windows(example["targets"], size)) for example in examples]
+        rows = [{"targets": ids} for each in windows for ids in each]
+        owners = [place for place, each in enumerate(windows) for _ in each]
+    scores, done = np.zeros(len(examples)), 0
+    with explaining_memory(spec.plan), Progress("Scoring", len(rows), "example") as progress:
+        for places, found in _batches(model, rows, lengths, use_predict_fn, as_decoded):
+            np.add.at(scores, [owners[place] for place in places], found)
+            if shows_progress:
+                progress.update(done := done + len(places))
+    first = 0 if spec.network.scores_first_tokens else 1
+    return scores.tolist(), [int(np.sum(example["targets"][first:] > 0)) for example in examples]
+
+
+def _scores_in_windows(spec: ModelSpec) -> bool:
+    """A user's `predict_fn` may return any score, which need not be a sum over tokens."""
+    return spec.network.model_type == "lm" and spec.settings.predict_fn is None
+
+
+def _shaper_of_a_row(spec: ModelSpec) -> Shaper:
+    lengths = spec.plan.lengths
+    lengths = dataclasses.replace(lengths, targets=lengths.max_targets or lengths.targets)
+    return Shaper(spec.network.model_type, lengths)
+
+
+def _windows(ids: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Yields windows of at most `size` ids, which between them score each positive id once.
+
+    A window scores at most `size // 2` new tokens, unless it is the start of the text, so every
+    token is predicted from at least half a window. The ids before the new ones are made negative,
+    which means that they are read and not scored.
+    """
+    if len(ids) <= size:
+        yield ids
+        return
+    done = int(np.argmax(ids > 0))
+    while done < len(ids):
+        end = min(len(ids), max(size, done + max(1, size // 2)))
+        yield np.concatenate([-np.abs(ids[end - size : done]), ids[done:end]])
+        done = end
+
+
+def _batches(
+    model: LoadedModel,
+    examples: Sequence[Tokens],
+    lengths: Mapping[str, int],
+    use_predict_fn: bool,
+    as_decoded: bool,
+) -> Iterator[tuple[Sequence[int], np.ndarray]]:
+    """Yields the places and the scores of examples that all fit in rows of these lengths."""
+    spec, network = model.spec, model.spec.network
     predict_fn, options = spec.settings.predict_fn, network.options[-1]
     as_decoded = as_decoded and bool(options.forced_first_token or options.suppressed_tokens)
     program = (
@@ -101,20 +192,8 @@ def log_likelihoods(
     is_packed = [packs and _can_share_a_row(network, each, positions) for each in examples]
     packed = [place for place, shares in enumerate(is_packed) if shares]
     alone = [place for place, shares in enumerate(is_packed) if not shares]
-
-    scores, done = np.zeros(len(examples)), 0
-    with (
-        explaining_memory(spec.plan),
-        Progress("Scoring", len(examples), "example") as progress,
-    ):
-        for places, found in itertools.chain(
-            _one_to_a_row(model, examples, lengths, alone, program),
-            _packed(model, examples, lengths, packed),
-        ):
-            scores[places] = found
-            progress.update(done := done + len(places))
-    first = 0 if network.scores_first_tokens else 1
-    return scores.tolist(), [int(np.sum(example["targets"][first:] > 0)) for example in examples]
+    yield from _one_to_a_row(model, examples, lengths, alone, program)
+    yield from _packed(model, examples, lengths, packed)
 
 
 def _can_share_a_row(network: Network, example: Tokens, positions: int | None) -> bool:

@@ -5,11 +5,15 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from mtf_model.errors import UsageError, one_of, whole_number
 from mtf_model.plan import limits
 from mtf_model.plan.mesh import Mesh
 
 DEFAULT_LENGTH = 512
+# The context length of a model whose positions are relative, and so have no limit.
+DEFAULT_CONTEXT_LENGTH = 4096
 BATCH_METHODS = (
     "sequences_per_batch",
     "tokens_per_batch",
@@ -20,10 +24,20 @@ BATCH_METHODS = (
 
 @dataclasses.dataclass(frozen=True)
 class Lengths:
-    """The most tokens that a row holds, end-of-sequence tokens included."""
+    """The most tokens that a row holds, end-of-sequence tokens included.
+
+    Attributes:
+        targets: In generation, this is also the default limit of an output.
+        context: For a decoder-only model, the most tokens that a prompt and its continuation have
+            together. It may be less than `inputs + targets`.
+        max_targets: The longest target that is scored at once, if that is more than `targets`.
+            It is set in inference, unless a user gave the lengths.
+    """
 
     inputs: int
     targets: int
+    context: int | None = None
+    max_targets: int | None = None
 
     @property
     def longest(self) -> int:
@@ -31,6 +45,27 @@ class Lengths:
 
     def as_dict(self) -> dict[str, int]:
         return {"inputs": self.inputs, "targets": self.targets}
+
+    def kept_of_a_prompt(self, size: int, new_tokens: int) -> int:
+        """Returns the tokens that generation keeps of a prompt: all of them, if it can.
+
+        A prompt that must be cut leaves room for `new_tokens`, up to half of a shared context.
+        """
+        if size <= self.inputs or self.context is None:
+            return min(size, self.inputs)
+        return min(self.inputs, self.context - min(new_tokens, self.context // 2))
+
+    def kept(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """Returns how many tokens are kept of inputs and targets of these sizes, or arrays of them.
+
+        In a shared context the prompt gives way, unless the targets alone would fill the context.
+        """
+        inputs, targets = np.minimum(inputs, self.inputs), np.minimum(targets, self.targets)
+        if self.context is None:
+            return inputs, targets
+        beside_a_prompt = self.context - np.minimum(inputs, self.context // 2)
+        targets = np.where(targets < self.context, targets, beside_a_prompt)
+        return np.minimum(inputs, self.context - targets), targets
 
 
 def parse_lengths(sequence_length: Any) -> Lengths:

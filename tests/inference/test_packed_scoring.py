@@ -6,7 +6,7 @@ import pytest
 import toy
 from toy import long
 
-from mtf_model import MtfModel, UsageError
+from mtf_model import MtfModel
 from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.inference import scoring
 
@@ -92,12 +92,12 @@ def test_only_layers_that_keep_examples_apart_are_packed(
     np.testing.assert_allclose(scores, one_to_a_row(model, monkeypatch), 0, 1e-4)
 
 
-def test_an_example_with_no_position_to_stand_at_is_refused(data, tmp_path):
+def test_a_prompt_gives_way_where_the_positions_run_out(data, tmp_path):
     options = {"model_type": "lm", "layers": {"positions": "learned"}, "sequence_length": 8}
     model = toy.model(tmp_path, data, ["Unitransformer.max_length = 8"], **options)
     model.train(toy.task(tmp_path, toy.TEST), 0)
-    with pytest.raises(UsageError, match="exceeds size of positional embedding table"):
-        model.score(["red " * 6], ["rot " * 6])
+    (whole, last_four), _ = model.score(["cat " * 2 + "red " * 4, "red " * 4], ["rot " * 4] * 2)
+    assert whole == pytest.approx(last_four, abs=1e-5)
 
 
 @pytest.mark.parametrize(
