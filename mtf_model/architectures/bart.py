@@ -232,7 +232,7 @@ class BartArchitecture(Architecture):
         )
 
     def exported_name(self, tensor: str) -> str:
-        return tensor if tensor == _BIAS else f"model.{tensor}"
+        return tensor if tensor.startswith((_BIAS, "lm_head.")) else f"model.{tensor}"
 
     def to_tensors(
         self, read: Callable[[str], np.ndarray], vocabulary: Any

@@ -145,7 +145,7 @@ class Gpt2Architecture(Architecture):
         )
 
     def exported_name(self, tensor: str) -> str:
-        return f"transformer.{tensor}"
+        return tensor if tensor.startswith("lm_head.") else f"transformer.{tensor}"
 
     def as_config(self) -> dict[str, Any]:
         kind = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
