@@ -1,20 +1,20 @@
 """Refuses the fields of a config.json that a family does not implement."""
 
-import re
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mtf_model.errors import UsageError
-from mtf_model.vocabulary.tokenizer_settings import DECODING_FIELDS
 
-# These say where a model came from, how to initialize or store it, or what other heads would do.
-_IMMATERIAL = re.compile(
-    r"_.*|.*_(version|token_id)|unsloth_.*|transformers\.js_config|architectures|model_type"
-    r"|(torch_)?dtype|use_bfloat16|torchscript|tokenizer_class|initializer_(range|factor)|init_std"
-    r"|use_cache|cache_implementation|gradient_checkpointing|chunk_size_feed_forward|return_dict"
-    r"|output_\w+|id2label|label2id|num_labels|problem_type|classif\w*_dropout\w*|summary_\w+"
-    r"|task_specific_params|finetuning_task|prefix|is_encoder_decoder"
+# Each changes what transformers computes for one of our families, in the model or in the masks and
+# caches that all its models share. It ignores a field that it does not know, and so do we.
+_MATERIAL = (
+    *("auto_map", "quantization_config", "pruned_heads", "per_layer_config", "is_decoder"),
+    *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "partial_rotary_factor"),
+    *("encoder_layerdrop", "decoder_layerdrop", "sliding_window", "layer_types"),
+    *("attention_chunk_size", "kv_sharing_modes", "use_bidirectional_attention"),
+    # BART's code had these when it ran mBART and Pegasus too.
+    *("normalize_before", "add_final_layer_norm", "add_bias_logits"),
 )
 
 
@@ -24,7 +24,7 @@ def refuse_others(
     fixed: Mapping[str, Sequence[Any]],
     source: str,
 ) -> None:
-    """Refuses a field that is switched on, unless it is known or can change no result.
+    """Refuses a field that would change the model's results, and that is not implemented.
 
     Args:
         config: The fields.
@@ -40,9 +40,8 @@ def refuse_others(
                     f"{' or '.join(repr(v) for v in fixed[name] if v is not None)} is implemented. "
                     "It would give other results, so choose another model."
                 )
-        elif value and name not in (*known, *DECODING_FIELDS) and not _IMMATERIAL.fullmatch(name):
+        elif value and name.rpartition(".")[2] in _MATERIAL and name not in known:
             raise UsageError(
-                f"{source} has {name}={reprlib.repr(value)}, which is not implemented. Choose "
-                "another model. If that field does not change what the model computes, remove it "
-                "from config.json in a copy of the folder."
+                f"{source} has {name}={reprlib.repr(value)}, which is not implemented. It would "
+                "give other results, so choose another model."
             )

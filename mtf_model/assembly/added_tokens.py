@@ -50,7 +50,7 @@ def with_added_tokens(
         _grown(model.weights, tables),
         model.unmerged and _grown(model.unmerged, tables),
     )
-    return dataclasses.replace(model, weights=weights, unmerged=unmerged)
+    return dataclasses.replace(model, weights=weights, unmerged=unmerged).with_untrained_tokens()
 
 
 @dataclasses.dataclass(frozen=True)

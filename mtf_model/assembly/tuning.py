@@ -5,7 +5,7 @@ import dataclasses
 from mtf_model.checkpoint.pretrained import open_pretrained
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.bindings import Bindings
-from mtf_model.config.ranking import Configuration, Request, SavedConfig, configure
+from mtf_model.config.ranking import Configuration
 from mtf_model.config.sizes import check_sizes
 from mtf_model.errors import UsageError
 from mtf_model.graph.freezing import Freezing
@@ -42,7 +42,7 @@ def open_teacher(source: PathLike, student: Network, vocabularies: Vocabularies)
             f"teacher={source!s} has another vocabulary than the student, so their logits cannot "
             "be compared. Choose a teacher and a student with the same tokenizer."
         )
-    configuration = _configuration_of(model.config)
+    configuration = model.configuration()
     check_sizes(configuration.bindings)
     model_type = configuration.settings.model_type or model.model_type
     if model_type != student.model_type:
@@ -103,7 +103,7 @@ def check_same_adapters(model: TrainedModel | None, lora: Lora | None, may_chang
     """
     if not (model and model.unmerged and model.config) or (may_change and lora is None):
         return
-    before = Lora.of(_configuration_of(model.config).settings)
+    before = Lora.of(model.configuration().settings)
     for name in ("rank", "alpha", "rank_stabilized", "targets", "also_train"):
         had, has = (getattr(each, name, None) for each in (before, lora))
         if had != has:
@@ -112,8 +112,3 @@ def check_same_adapters(model: TrainedModel | None, lora: Lora | None, may_chang
                 f"has {has!r}. Leave it out to go on with them. To merge them into the model, "
                 "start a new model_dir from it with --lora_rank 0, in `train` or `import`."
             )
-
-
-def _configuration_of(config: SavedConfig) -> Configuration:
-    nothing = Bindings()
-    return configure(Request({}, nothing, nothing, nothing), config.for_the_model_alone())

@@ -15,8 +15,7 @@ from mtf_model.errors import UsageError
 from mtf_model.plan import limits
 from mtf_model.system import hub, storage
 from mtf_model.system.json_files import check_fields
-from mtf_model.system.notices import counted, log
-from mtf_model.vocabulary.tokenizer_settings import settings_of
+from mtf_model.system.notices import counted
 from mtf_model.vocabulary.vocabularies import both_sides
 
 CONFIG = "config.json"
@@ -42,31 +41,25 @@ def download(name: str, refresh: bool) -> str:
     return hub.download(name, [*files, *tensor_files.PICKLED_FILES])
 
 
-def open_huggingface(folder: str, name: str, replacements: Tensors | None = None) -> TrainedModel:
-    """Opens the model in a local folder, at step 0.
-
-    Args:
-        folder: The folder.
-        name: What the user called it.
-        replacements: Tensors that take the place of the folder's, under the names in its files.
-    """
+def open_huggingface(folder: str, name: str) -> TrainedModel:
+    """Opens the model in a local folder, at step 0. `name` is what the user called it."""
     if not storage.is_local(folder):
         raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
     architecture = read_architecture(folder, name)
-    tensors = architecture.normalize_tensors(
-        {**tensor_files.open_tensors(folder, name), **(replacements or {})}
-    )
+    tensors = architecture.normalize_tensors(tensor_files.open_tensors(folder, name))
+    return from_tensors(architecture, tensors, folder, name)
+
+
+def from_tensors(
+    architecture: Architecture, tensors: Tensors, folder: str, name: str
+) -> TrainedModel:
+    """Makes a model of a family's normalized tensors, and of the tokenizer in `folder`."""
     _account_for(tensors, architecture, name)
     found = architecture.read_vocabulary(folder, tensors, name)
     vocabularies = None if found is None else both_sides(found)
     vocabulary = vocabularies and vocabularies.targets
     architecture = architecture.with_vocabulary(vocabulary)
     weights = architecture.to_variables(tensors, vocabulary, name)
-    if asked := settings_of(vocabulary).ways_to_search:
-        log.info(
-            f"{name} asks to be decoded with {', '.join(f'{n}={v!r}' for n, v in asked.items())}. "
-            "An export keeps that. Here, decoding follows the options of each call."
-        )
 
     gin_text = architecture.as_gin()
     rows = TrainedModel(weights, 0, None, None).embedding_rows
@@ -127,14 +120,14 @@ def _account_for(tensors: Tensors, architecture: Architecture, name: str) -> Non
                 f"{', '.join(_DTYPES)} can be imported. Use the model as it was before quantizing."
             )
     for copy, original in copies.items():
-        if copy in tensors and not _are_equal(tensors[copy], tensors[original]):
+        if copy in tensors and not are_equal(tensors[copy], tensors[original]):
             raise UsageError(
                 f"{name}'s {CONFIG} says that {copy} is {original}, but their values differ. "
                 "If the model has its own output projection, set tie_word_embeddings to false."
             )
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Any, second: Any) -> bool:
     """Compares two tensors without holding either whole."""
     rows = first.get_shape()[0]
     bands = (slice(n, min(n + _ROWS_AT_ONCE, rows)) for n in range(0, rows, _ROWS_AT_ONCE))

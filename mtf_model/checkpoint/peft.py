@@ -1,19 +1,25 @@
 """Opens a LoRA adapter in PEFT's format, together with the Hugging Face model that it adapts."""
 
 import collections
+import contextlib
 import dataclasses
+import glob
+import itertools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import safetensors
 
-from mtf_model.architectures.protocol import Architecture, Correspondence
-from mtf_model.checkpoint import huggingface
+from mtf_model.architectures.protocol import Architecture, Correspondence, InMemory, Tensors
+from mtf_model.checkpoint import huggingface, tensor_files
 from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.config import selectors
 from mtf_model.errors import UsageError
 from mtf_model.graph import adapters
 from mtf_model.graph.weights import Weights, in_memory
@@ -21,6 +27,7 @@ from mtf_model.layers import lora
 from mtf_model.system import confinement, hub, json_files, storage
 from mtf_model.system.json_files import TEXT, TRUTH, Kind, check_fields
 from mtf_model.system.notices import log
+from mtf_model.vocabulary import tokenizer_settings
 from mtf_model.vocabulary.vocabularies import is_hub_name
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -32,19 +39,42 @@ _FIELDS = {
     "revision": TEXT.or_null(),
     "lora_alpha": _ALPHA,
     "use_rslora": TRUTH,
+    "modules_to_save": Kind(
+        "a list of names", lambda v: isinstance(v, list) and all(map(TEXT.accepts, v))
+    ).or_null(),
     "alpha_pattern": Kind(
         "an object of numbers",
         lambda v: isinstance(v, dict) and all(map(_ALPHA.accepts, v.values())),
     ).or_null(),
 }
-# Each changes what an adapter computes. So does any other field that begins with "use_".
+# Each changes what an adapter computes. So does any other field that begins with "use_". VeLoRA is
+# not among them, since it changes only the backward pass.
 _VARIANTS = (
     *("lora_bias", "layer_replication", "trainable_token_indices", "target_parameters"),
-    *("alora_invocation_tokens", "arrow_config"),
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
 # The other ways to start an adapter change the base model's weights, and do not save them.
 _INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
-_HALF = re.compile(r"(.+)\.lora_([AB])\.weight")
+_HALF = re.compile(r"(?P<module>.+)\.lora_(?P<of_a_table>embedding_)?(?P<half>[AB])(\.weight)?")
+# PEFT saves these, and no result depends on them: a module's spare names, and VeLoRA's state.
+_UNREAD = re.compile(r".+\.(modules_to_save\..+|original_module\..+|lora_velora_embed)")
+# What a tokenizer saves beside tokenizer_config.json. An adapter with that file replaces them all.
+_WITH_A_TOKENIZER_CONFIG = re.compile(r"special_tokens_map\.json|added_tokens\.json|.*\.jinja")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Adapter:
+    """One module's adapter. `a` is [rank, in] and `b` is [out, rank], as PEFT saves them."""
+
+    a: np.ndarray
+    b: np.ndarray
+    kind: lora.Lora
+    is_of_a_table: bool
+
+    def update(self) -> np.ndarray:
+        """Returns what it adds to the weight of a `torch.nn.Linear` or `torch.nn.Embedding`."""
+        product = self.b @ self.a * np.float32(self.kind.scale)
+        return product.T if self.is_of_a_table else product
 
 
 def is_in(folder: str) -> bool:
@@ -53,11 +83,10 @@ def is_in(folder: str) -> bool:
 
 def download(name: str, refresh: bool) -> str | None:
     """Returns the folder of an adapter on the Hub, or None if the name is that of a whole model."""
-    folder = hub.download(name, [huggingface.CONFIG], [] if refresh else [huggingface.CONFIG])
-    if os.path.exists(os.path.join(folder, huggingface.CONFIG)):
-        return None
-    folder = hub.download(name, [CONFIG, WEIGHTS], [] if refresh else [CONFIG, WEIGHTS])
-    return folder if is_in(folder) else None
+    folder = hub.download(
+        name, [CONFIG, huggingface.CONFIG], [] if refresh else [huggingface.CONFIG]
+    )
+    return hub.download(name, [CONFIG, WEIGHTS]) if is_in(folder) else None
 
 
 def modules_of(architecture: Architecture) -> dict[str, list[Correspondence]]:
@@ -79,52 +108,164 @@ def open_peft(folder: str, name: str, refresh: bool = False) -> TrainedModel:
     config = _read_config(folder, name)
     base_name, base_folder = _find_base(config, name, refresh)
     log.info(f"{name} is an adapter for {base_name}.")
-    halves, replaced = _read_tensors(folder, name)
-    base = huggingface.open_huggingface(base_folder, base_name, replaced)
     architecture = huggingface.read_architecture(base_folder, base_name)
+    if folder != name:  # It is on the Hub, and only its base says which files a tokenizer has.
+        folder = hub.download(name, [CONFIG, WEIGHTS, *architecture.vocabulary_files])
+    found, saved = _read_tensors(folder, name, config)
     modules = {architecture.exported_name(n): p for n, p in modules_of(architecture).items()}
-    patterns = config.get("alpha_pattern") or {}
-    for key in patterns:
-        if not any(_is_named(module, key) for module in halves):
-            raise UsageError(
-                f"{name}'s alpha_pattern has {key!r}, which is not the end of a module's name. "
-                "Regular expressions are not read there, so list the modules."
-            )
+    projections = {
+        module: (adapter, parts)
+        for module, adapter in found.items()
+        if (parts := modules.get(f"{module}.weight"))
+        and not adapter.is_of_a_table
+        and parts[0].vocabulary_axis is None
+    }
+    of_tables = {module: each for module, each in found.items() if module not in projections}
+    tensors = tensor_files.open_tensors(base_folder, base_name)
+    tensors = _with_whole_modules(architecture, tensors, saved, config)
+    tensors = _with_adapted_tables(architecture, tensors, of_tables, name)
+    with _tokenizer_folder(architecture, base_folder, folder) as tokenizer:
+        base = _with_own_tables(architecture, tensors, tokenizer, base_name)
 
-    pairs, kinds = {}, set()
-    for module, (a, b) in halves.items():
-        parts = modules.get(f"{module}.weight")
-        if not parts or a.ndim != 2 or b.shape[1:] != a.shape[:1] or len(b) % len(parts):
-            raise UsageError(
-                f"{name} has an adapter for {module}, which does not fit a matrix of {base_name}. "
-                "Check that the two belong together."
-            )
-        alphas = (alpha for key, alpha in patterns.items() if _is_named(module, key))
-        rank, alpha = len(a), next(alphas, config.get("lora_alpha", 8))
-        kinds.add(kind := lora.Lora(rank, alpha, (), None, config.get("use_rslora", False)))
-        for part, own in zip(parts, np.split(b, len(parts)), strict=True):
-            pairs[part.ours] = (a.T, own.T, kind.scale)
-
-    is_kept = len(kinds) == 1 and not replaced
-    arrays = {}
-    for matrix, (a, b, scale) in pairs.items():
-        arrays.update({matrix + lora.A: a, matrix + lora.B: b if is_kept else b * scale})
+    kinds = {adapter.kind for adapter in found.values()}
+    kept = kinds.pop() if len(kinds) == 1 and not saved and not of_tables else None
+    arrays, matrices = {}, []
+    for module, (adapter, parts) in projections.items():
+        if len(adapter.b) % len(parts):
+            raise _misfit(name, module)
+        for part, b in zip(parts, np.split(adapter.b, len(parts)), strict=True):
+            arrays[part.ours + lora.A] = adapter.a.T
+            arrays[part.ours + lora.B] = b.T if kept else b.T * adapter.kind.scale
+            matrices.append(part.ours)
     unmerged = adapters.laid_over(in_memory(name, arrays), base.weights)
-    unmerged = adapters.with_scale(unmerged, kind.scale if is_kept else 1.0)
+    unmerged = adapters.with_scale(unmerged, kept.scale if kept else 1.0)
     model = dataclasses.replace(base, weights=adapters.merged(unmerged))
-    if not is_kept:
+    if not kept:
         log.info(f"{name} has whole modules or several ranks, so it is merged into its base.")
         return model
     settings = {
-        "rank": kind.rank,
-        "alpha": float(kind.alpha),
-        "rank_stabilized": kind.rank_stabilized,
-        "targets": _targets_for(sorted(pairs), base.weights),
+        "rank": kept.rank,
+        "alpha": float(kept.alpha),
+        "rank_stabilized": kept.rank_stabilized,
+        "targets": _targets_for(sorted(matrices), base.weights),
     }
-    assert base.config
-    lines = "".join(f"\nMtfModel.lora_{key} = {value!r}" for key, value in settings.items())
-    saved = dataclasses.replace(base.config, text=f"{base.config.text}{lines}\n")
-    return dataclasses.replace(model, config=saved, unmerged=unmerged, base=base_name)
+    model = model.with_bindings({f"MtfModel.lora_{key}": value for key, value in settings.items()})
+    return dataclasses.replace(model, unmerged=unmerged, base=base_name)
+
+
+def _with_whole_modules(
+    architecture: Architecture, base: Tensors, saved: Tensors, config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the base's normalized tensors, replaced by any that the adapter saved whole.
+
+    The result has every name of a tied table. PEFT gives each of `modules_to_save` a copy of its
+    own, which unties it. It loads any other tensor into the base's, and so into all tied to that.
+    """
+    copies, own_modules = architecture.copies(), config.get("modules_to_save") or ()
+    normalized = {architecture.exported_name(n): n for n in (*copies, *copies.values())}
+    tensors = dict(architecture.normalize_tensors({**base, **saved}))
+    shared = architecture.normalize_tensors(base)
+    tables = {original: shared[original] for original in copies.values() if original in shared}
+    untied = {}
+    for key in filter(normalized.__contains__, saved):
+        is_own = any(key.removesuffix(".weight").endswith(module) for module in own_modules)
+        if is_own and not config.get("ensure_weight_tying"):
+            untied[normalized[key]] = saved[key]
+        else:
+            tables[copies.get(normalized[key], normalized[key])] = saved[key]
+    tied = {copy: tables[original] for copy, original in copies.items() if original in tables}
+    return {**tensors, **tables, **tied, **untied}
+
+
+def _with_adapted_tables(
+    architecture: Architecture, tensors: Tensors, found: Mapping[str, _Adapter], name: str
+) -> dict[str, Any]:
+    """Merges the adapters of embeddings and of the output projection into their tensors."""
+    normalized, merged = {architecture.exported_name(n): n for n in tensors}, dict(tensors)
+    for module, adapter in found.items():
+        key, update = normalized.get(f"{module}.weight"), adapter.update()
+        if key is None or list(update.shape) != tensors[key].get_shape():
+            raise _misfit(name, module)
+        merged[key] = InMemory(np.asarray(tensors[key][:], np.float32) + update)
+    return merged
+
+
+def _with_own_tables(
+    architecture: Architecture, tensors: Tensors, tokenizer: str, name: str
+) -> TrainedModel:
+    """Makes the model. Where an adapter has made tied tables differ, each becomes a variable."""
+    copies = architecture.copies()
+    plain = {key: tensor for key, tensor in tensors.items() if key not in copies}
+    original = next((key for key in copies.values() if key in tensors), None)
+    if original is None:
+        return huggingface.from_tensors(architecture, plain, tokenizer, name)
+
+    def table_of(module: str, default: Any) -> Any:
+        return next((tensors[key] for key in copies if key.startswith(module)), default)
+
+    decoder = table_of("decoder.", tensors[original])
+    encoder, head = table_of("encoder.", decoder), table_of("lm_head.", decoder)
+    model = huggingface.from_tensors(architecture, {**plain, original: decoder}, tokenizer, name)
+    (ours,) = (part.ours for part in modules_of(architecture)[original])
+
+    def differs(table: Any) -> bool:
+        if table.get_shape() != decoder.get_shape():
+            raise UsageError(
+                f"The adapter gives {name} token tables of the shapes {table.get_shape()} and "
+                f"{decoder.get_shape()}. Save it in PEFT with save_embedding_layers=True."
+            )
+        return table is not decoder and not huggingface.are_equal(table, decoder)
+
+    def as_variable(table: Any) -> np.ndarray:
+        vocabulary = model.vocabularies and model.vocabularies.targets
+        variables = architecture.to_variables({**plain, original: table}, vocabulary, name)
+        return np.asarray(variables.read(ours), np.float32)
+
+    arrays, bindings, rest = {}, {}, model.weights
+    if differs(head):
+        kernel = as_variable(head).T
+        # A tied table's logits may be scaled, and an untied projection's never are.
+        if model.configuration().bindings.take(selectors.LAYERS, "scale_tied_logits", True):
+            kernel = kernel * np.float32(len(kernel) ** -0.5)
+        stack = "transformer" if architecture.network_type == "lm" else "decoder"
+        arrays[f"{stack}/logits/kernel"] = np.ascontiguousarray(kernel)
+        bindings["Unitransformer.shared_embedding_and_softmax_weights"] = False
+    if differs(encoder):
+        arrays["encoder/embedding"], arrays["decoder/embedding"] = map(
+            as_variable, (encoder, decoder)
+        )
+        bindings["Bitransformer.shared_embedding"] = False
+        rest = adapters.only(rest, ours.__ne__)
+    weights = adapters.laid_over(in_memory(name, arrays), rest)
+    return dataclasses.replace(model, weights=weights).with_bindings(bindings)
+
+
+@contextlib.contextmanager
+def _tokenizer_folder(architecture: Architecture, base: str, adapter: str) -> Iterator[str]:
+    """Yields a folder of the base's tokenizer files, with the adapter's own laid over them."""
+
+    def files_in(folder: str) -> set[str]:
+        patterns = architecture.vocabulary_files
+        return {file for pattern in patterns for file in glob.glob(pattern, root_dir=folder)}
+
+    own, inherited = files_in(adapter) - {huggingface.CONFIG}, files_in(base) | {huggingface.CONFIG}
+    if not own:
+        yield base
+        return
+    if tokenizer_settings.TOKENIZER_CONFIG in own:
+        inherited = {file for file in inherited if not _WITH_A_TOKENIZER_CONFIG.fullmatch(file)}
+    with tempfile.TemporaryDirectory(prefix="adapter-tokenizer-") as folder:
+        for file in own | inherited:
+            os.makedirs(os.path.dirname(copy := os.path.join(folder, file)), exist_ok=True)
+            shutil.copyfile(confinement.to_read(adapter if file in own else base, file), copy)
+        yield folder
+
+
+def _misfit(name: str, module: str) -> UsageError:
+    return UsageError(
+        f"{name} has an adapter for {module}, which does not fit a matrix of its base model. Check "
+        "that the two belong together."
+    )
 
 
 def _read_config(folder: str, name: str) -> dict[str, Any]:
@@ -163,25 +304,43 @@ def _find_base(config: Mapping[str, Any], name: str, refresh: bool) -> tuple[str
 
 
 def _read_tensors(
-    folder: str, name: str
-) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], dict[str, Any]]:
-    """Returns each module's A and B, and the slices of the tensors that replace the base's."""
+    folder: str, name: str, config: Mapping[str, Any]
+) -> tuple[dict[str, _Adapter], dict[str, Any]]:
+    """Returns each module's adapter, and the slices of the tensors that were saved whole."""
+    halves: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    tables = set()
     try:
         file = safetensors.safe_open(confinement.to_read(folder, WEIGHTS), framework="numpy")
-        tensors = {key.removeprefix(PREFIX): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        halves = {
-            match.groups(): np.asarray(tensors.pop(match.string)[:], np.float32)
-            for match in filter(None, list(map(_HALF.fullmatch, tensors)))
-        }
+        keys = itertools.filterfalse(_UNREAD.fullmatch, file.keys())
+        tensors = {key.removeprefix(PREFIX): file.get_slice(key) for key in keys}
+        for match in filter(None, list(map(_HALF.fullmatch, tensors))):
+            value = np.asarray(tensors.pop(match.string)[:], np.float32)
+            halves[match["module"]][match["half"]] = value
+            if match["of_a_table"]:
+                tables.add(match["module"])
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise UsageError(
             f"{name}'s {WEIGHTS} cannot be read: {error}. Fetch it again, or save it with PEFT."
         ) from None
-    modules = dict.fromkeys(module for module, _ in halves)
-    if not halves or len(halves) != 2 * len(modules):
+    if not halves or any(len(pair) != 2 for pair in halves.values()):
         raise UsageError(f"{name}'s {WEIGHTS} lacks a lora_A or a lora_B. Fetch it again.")
-    replaced = {key.replace(".base_layer.", "."): tensor for key, tensor in tensors.items()}
-    return {module: (halves[module, "A"], halves[module, "B"]) for module in modules}, replaced
+    patterns = config.get("alpha_pattern") or {}
+    for key in patterns:
+        if not any(_is_named(module, key) for module in halves):
+            raise UsageError(
+                f"{name}'s alpha_pattern has {key!r}, which is not the end of a module's name. "
+                "Regular expressions are not read there, so list the modules."
+            )
+    found = {}
+    for module, pair in halves.items():
+        a, b = pair["A"], pair["B"]
+        if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
+            raise _misfit(name, module)
+        alphas = (alpha for key, alpha in patterns.items() if _is_named(module, key))
+        alpha = next(alphas, config.get("lora_alpha", 8))
+        kind = lora.Lora(len(a), alpha, (), None, config.get("use_rslora", False))
+        found[module] = _Adapter(a, b, kind, module in tables)
+    return found, {key.replace(".base_layer.", "."): tensor for key, tensor in tensors.items()}
 
 
 def _is_named(module: str, key: str) -> bool:

@@ -37,10 +37,10 @@ def open_pretrained(
     prefix = name.removesuffix(".index")
     if storage.exists(f"{prefix}.index"):
         return ModelDirectory(os.path.dirname(prefix) or ".").open_prefix(prefix, pretrained=True)
+    if peft.is_in(name):  # An adapter may have its base's config.json beside it.
+        return peft.open_peft(name, name, refresh)
     if storage.exists(directory.file(huggingface.CONFIG)):
         return dataclasses.replace(huggingface.open_huggingface(name, name), base=origin_name(name))
-    if peft.is_in(name):
-        return peft.open_peft(name, name, refresh)
     if storage.exists(name):
         raise UsageError(
             f"The pretrained model {name!r} has neither model.ckpt-N files nor a Hugging Face "

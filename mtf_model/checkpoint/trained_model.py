@@ -1,10 +1,17 @@
 """A model that has weights already, in whatever format it was found."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
 
-from mtf_model.config.ranking import SavedConfig
+from mtf_model.architectures.protocol import as_bindings
+from mtf_model.config.bindings import Bindings
+from mtf_model.config.ranking import Configuration, Request, SavedConfig, configure
 from mtf_model.graph.weights import Weights
 from mtf_model.vocabulary.vocabularies import Vocabularies
+
+# Matches the variables that have a row for each token.
+_TOKEN_TABLES = "/(embedding|logits/kernel)$"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,3 +42,19 @@ class TrainedModel:
     def embedding_rows(self) -> int | None:
         tables = [s for name, s in self.weights.shapes.items() if name.endswith("/embedding")]
         return tables[0][-2] if tables and len(tables[0]) >= 2 else None
+
+    def configuration(self) -> Configuration:
+        """Returns the settings and bindings of the model's own config, with nobody's overrides."""
+        nothing, saved = Bindings(), self.config and self.config.for_the_model_alone()
+        return configure(Request({}, nothing, nothing, nothing), saved)
+
+    def with_bindings(self, values: Mapping[str, Any]) -> Self:
+        """Returns the model with further gin bindings at the end of its config."""
+        config = self.config or SavedConfig("", self.weights.origin, pretrained=True)
+        text = f"{config.text}\n{as_bindings(values)}"
+        return dataclasses.replace(self, config=dataclasses.replace(config, text=text))
+
+    def with_untrained_tokens(self) -> Self:
+        """Makes LoRA train the token tables in full, so that the added tokens are learned."""
+        patterns = filter(None, (self.configuration().settings.lora_also_train, _TOKEN_TABLES))
+        return self.with_bindings({"MtfModel.lora_also_train": "|".join(dict.fromkeys(patterns))})

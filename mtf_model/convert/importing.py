@@ -27,6 +27,7 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
     model, origin = open_pretrained(source, checkpoint_step, refresh=True), origin_name(source)
     templates = templates_of_pretrained(origin)
     builder = workspace.builder
+    given = model
     model = with_added_tokens(model, builder.settings().add_tokens, builder.for_weights_alone)
     spec = builder.for_weights_alone(model)
     workspace.guard.check_saving(spec.vocabularies)
@@ -38,6 +39,8 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
         base = fitted(variables, adapters.base_of(model.unmerged), seed=0)
         weights = adapters.laid_over(base, adapters.only(model.unmerged, _is_kept_of_adapters))
     record = {"run_start": 0, "origin": origin}
+    if model is not given:
+        record["has_untrained_tokens"] = True
     if model.base and (lora or not model.unmerged):
         record["base"] = model.base
     try:

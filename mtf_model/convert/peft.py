@@ -43,12 +43,9 @@ def export_peft(
         module, ours = _module_of(architecture.exported_name(theirs)), [p.ours for p in parts]
         if module in in_full or adapted.isdisjoint(ours):
             continue
-        if parts[0].tokens_axis(vocabulary) is not None:
-            raise UsageError(
-                f"format='peft' cannot hold the adapter of {ours[0]}, since {module} has its "
-                "tokens in another order. Export the model as format='huggingface'."
-            )
         a, b = _fused(unmerged, ours)
+        if parts[0].tokens_axis(vocabulary) is not None:
+            b = b[vocabulary.our_ids]
         tensors.update({f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b})
         ranks[module], is_conv1d = len(a), not parts[0].transposed
 

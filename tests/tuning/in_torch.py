@@ -14,9 +14,13 @@ import transformers
 
 
 def load(folder):
-    is_t5 = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    config = transformers.AutoConfig.from_pretrained(folder)
+    is_t5 = config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
-    return kind.from_pretrained(folder).eval(), transformers.AutoTokenizer.from_pretrained(folder)
+    # Qwen2's own class would rebuild the fixture's tokenizer as one of bytes.
+    is_rebuilt = config.model_type == "qwen2"
+    tokenizer = transformers.PreTrainedTokenizerFast if is_rebuilt else transformers.AutoTokenizer
+    return kind.from_pretrained(folder).eval(), tokenizer.from_pretrained(folder)
 
 
 def logits_and_labels(model, tokenizer, text, answer):
@@ -26,7 +30,7 @@ def logits_and_labels(model, tokenizer, text, answer):
         if model.config.model_type == "t5gemma":  # Its tokenizer ends nothing.
             labels = torch.tensor([[*words, tokenizer.eos_token_id]])
         return model(input_ids=ids, labels=labels).logits[0], labels[0]
-    ids = words if model.config.model_type == "qwen3" else [model.config.bos_token_id, *words]
+    ids = words if "qwen" in model.config.model_type else [model.config.bos_token_id, *words]
     return model(input_ids=torch.tensor([ids])).logits[0, :-1], torch.tensor(ids[1:])
 
 
@@ -53,9 +57,17 @@ def load_adapter(folder, pairs):
 
 
 def make_adapter(base, folder, options, pairs, rate=None):
-    """Saves a random adapter and returns its scores. With a rate, it also saves it after a step."""
+    """Saves a random adapter and returns its scores. With a rate, it also saves it after a step.
+
+    Of the options, `new_token` grows the tokenizer and its tables, and saves it with the adapter.
+    """
     torch.manual_seed(0)
     model, tokenizer = load(base)
+    if token := options.pop("new_token", None):
+        tokenizer.add_tokens([token])
+        tokenizer.chat_template = "{{ messages[-1].content }} " + token
+        tokenizer.save_pretrained(folder)
+        model.resize_token_embeddings(max(len(tokenizer), model.config.vocab_size + 1))
     model = peft.get_peft_model(model, peft.LoraConfig(**options)).eval()
     with torch.no_grad():
         for parameter in (p for p in model.parameters() if p.requires_grad):

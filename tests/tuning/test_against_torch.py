@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 import subprocess
 
 import numpy as np
@@ -48,10 +49,34 @@ THEIRS = {
     "llama": ("llama", {"r": 3, "use_rslora": True, "target_modules": "all-linear"}),
     **{name: (name, {"r": 2, "target_modules": "all-linear"}) for name in OTHER_FAMILIES},
 }
+# These reach the token tables. GPT-2, T5, BART and Qwen2 tie them, and Llama does not.
+WORDS = {"r": 2, "target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
+THEIRS |= {
+    "llama, head": ("llama", {"r": 2, "target_modules": ["q_proj", "lm_head"]}),
+    "llama, embedding": ("llama", {"r": 2, "target_modules": ["embed_tokens"]}),
+    "llama, velora": ("llama", {"r": 2, "target_modules": ["q_proj"], "velora_config": {}}),
+    "qwen2, saved embedding": ("qwen2", WORDS),
+    "qwen2, saved and tied": ("qwen2", {**WORDS, "ensure_weight_tying": True}),
+    "qwen2, new token": ("qwen2", {**WORDS, "new_token": "katze"}),
+    "qwen2, tied adapters": (
+        "qwen2",
+        {"r": 2, "target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "gpt2, tables": ("gpt2", {"r": 2, "target_modules": ["wte", "wpe", "lm_head"]}),
+    "t5, tables": ("t5", {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}),
+    "t5, saved head": ("t5", {"r": 2, "target_modules": ["q"], "modules_to_save": ["lm_head"]}),
+    "bart, tables": ("bart", {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}),
+}
 OURS = {
     "t5": {"lora_rank": 2, "lora_targets": "q,EncDecAttention/o", "lora_also_train": "embed|norm"},
-    "gpt2": {"lora_rank": 2, "lora_targets": "q,v,wo", "lora_rank_stabilized": True},
+    "gpt2": {
+        "lora_rank": 2,
+        "lora_targets": "q,v,wo",
+        "lora_rank_stabilized": True,
+        "lora_also_train": "/embedding",
+    },
     "llama": {"lora_rank": 2, "lora_alpha": 3, "lora_also_train": "logits"},
+    "mistral": {"lora_rank": 2, "lora_targets": "q,logits"},
     **{name: {"lora_rank": 2, "lora_also_train": "norm"} for name in OTHER_FAMILIES},
 }
 SPLITS = [
@@ -76,7 +101,7 @@ def bases(root, data, untrained):
     return {
         "t5": MtfModel(untrained).export(root / "t5", format="huggingface"),
         "teacher": teacher.export(root / "teacher", format="huggingface"),
-        **{name: str(DECODERS / name) for name in ("gpt2", "llama")},
+        **{name: str(DECODERS / name) for name in ("gpt2", "llama", "mistral", "qwen2")},
         **{name: str(folder / name) for name, folder in OTHER_FAMILIES.items()},
     }
 
@@ -151,6 +176,28 @@ def test_pefts_adapters_import_and_score_alike(name, theirs, root, tmp_path):
     model = MtfModel(tmp_path, batch_size=4, sequence_length=32)
     model.import_pretrained(root / f"peft-{name}")
     np.testing.assert_allclose(scores_of(model, THEIRS[name][0]), theirs[name], 0, 1e-4)
+
+
+def test_an_adapter_brings_its_chat_template(theirs, root):
+    model = MtfModel.from_pretrained(root / "peft-qwen2, new token")
+    options = {"max_new_tokens": 4, "return_scores": True}
+    as_a_chat = model.generate([[{"role": "user", "content": "red cat"}]], **options)
+    assert as_a_chat == model.generate(["red cat katze"], template=False, **options)
+
+
+def test_an_adapter_opens_with_its_bases_config_beside_it(theirs, root, bases, tmp_path):
+    folder = shutil.copytree(root / "peft-llama", tmp_path / "adapter")
+    shutil.copy(f"{bases['llama']}/config.json", folder)
+    model = MtfModel.from_pretrained(folder)
+    np.testing.assert_allclose(scores_of(model, "llama"), theirs["llama"], 0, 1e-4)
+
+
+@pytest.mark.parametrize("variant", ["kasa_config", "monteclora_config"])
+def test_a_variant_of_lora_is_refused_by_its_name(variant, theirs, root, tmp_path):
+    config = shutil.copytree(root / "peft-llama", tmp_path / "adapter") / "adapter_config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), variant: {"beta": 1}}))
+    with pytest.raises(UsageError, match=f"has {variant}=.* merge_and_unload"):
+        MtfModel(tmp_path / "run").import_pretrained(config.parent)
 
 
 def test_an_imported_adapter_is_exported_as_it_was(theirs, root, tmp_path):

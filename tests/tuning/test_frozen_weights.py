@@ -237,13 +237,17 @@ def test_merging_forgets_the_adapters_settings_and_new_ones_get_a_schedule(
     assert len(toy.weights(tmp_path / "again")) == 2 * (3 * 4 + 2 * 2)
 
 
-def test_adapters_go_on_with_added_tokens(adapted, notices, tmp_path):
-    MtfModel(tmp_path, add_tokens=["{"], **SIZES).finetune("toy", 0, adapted)
-    toy.assert_close(toy.weights(tmp_path), toy.weights(adapted), 0)
-    before, after = (frozen_in(path)["shared/embedding"] for path in (adapted, tmp_path))
-    tokens = 3 + 2 * len(toy.WORDS)
-    np.testing.assert_allclose(after[tokens], before[1:tokens].mean(0), 1e-5)
-    assert any("the tokens of add_tokens cannot be learned" in line for line in notices)
+def test_adapters_go_on_with_added_tokens_whose_rows_are_trained(adapted, tmp_path):
+    task = register_task("braces", train=[("red cat", "{ red")])
+    model = MtfModel(tmp_path, add_tokens=["{"], **SIZES)
+    model.finetune(task, 0, adapted)
+    first = toy.weights(tmp_path)
+    before, after = frozen_in(adapted)["shared/embedding"], first.pop("shared/embedding")
+    toy.assert_close(first, toy.weights(adapted), 0)
+    new = 3 + 2 * len(toy.WORDS)
+    np.testing.assert_allclose(after[new], before[1:new].mean(0), 1e-5)
+    model.finetune(task, 2, adapted)
+    assert np.abs(toy.weights(tmp_path)["shared/embedding"][new] - after[new]).min() > 0
 
 
 @pytest.mark.long
