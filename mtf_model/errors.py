@@ -3,12 +3,43 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
+
+# What transformers, TRL, PEFT and OpenAI's API call some of our settings.
+_OUR_NAMES = {
+    **dict.fromkeys(("lr", "rate"), "learning_rate"),
+    **dict.fromkeys(("max_length", "max_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("max_seq_length", "max_seq_len", "max_model_len"), "sequence_length"),
+    **dict.fromkeys(("r", "rank", "lora_r"), "lora_rank"),
+    **dict.fromkeys(("dtype", "torch_dtype", "bf16", "fp16"), "precision"),
+    **dict.fromkeys(("model", "model_name_or_path"), "pretrained"),
+    "num_beams": "beam_size",
+    "do_sample": "temperature",
+    "min_length": "min_new_tokens",
+    "stop_strings": "stop",
+    "num_train_epochs": "epochs",
+    "max_steps": "steps",
+    "output_dir": "model_dir",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "microbatches",
+    "max_grad_norm": "clip_gradient_norm",
+    "lr_scheduler_type": "schedule",
+    "save_steps": "save_every",
+    "save_total_limit": "keep_checkpoint_max",
+    "eval_steps": "validate_every",
+    "logging_steps": "log_every",
+    "metric_for_best_model": "best_metric",
+    "target_modules": "lora_targets",
+}
 
 
 class UsageError(ValueError):
     """A setting, file or directory that cannot be used. The message says what to change."""
+
+
+class KeywordError(UsageError, TypeError):
+    """A keyword that a function does not take. It is a `TypeError` too, as Python's own is."""
 
 
 class TrainingError(RuntimeError):
@@ -25,10 +56,17 @@ class HostLostError(TrainingError):
         )
 
 
+def likeliest(name: str, known: Collection[str]) -> str | None:
+    """Returns the known name that `name` is a slip for, or another library's word for."""
+    if _OUR_NAMES.get(name) in known:
+        return _OUR_NAMES[name]
+    return next(iter(difflib.get_close_matches(name, known, n=1)), None)
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Returns " Did you mean ...?" if `name` looks like a slip for a known name, else ""."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    """Returns " Did you mean ...?" if `name` looks meant for a known name, else ""."""
+    meant = likeliest(name, list(known))
+    return f" Did you mean {meant!r}?" if meant else ""
 
 
 def whole_number(setting: str, value: Any, minimum: int = 1) -> int:

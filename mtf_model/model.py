@@ -11,7 +11,6 @@ from mtf_model.assembly.added_tokens import with_added_tokens
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import directory_of, open_pretrained
 from mtf_model.compat.jax_devices import sparing_the_tpu
-from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import search_path, selectors
 from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
@@ -26,6 +25,7 @@ from mtf_model.inference.recipe import choose_recipe
 from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
 from mtf_model.plan.declaration import taking
 from mtf_model.plan.settings import Arguments
+from mtf_model.public import public
 from mtf_model.report.request import report
 from mtf_model.runtime import hosts
 from mtf_model.system import storage
@@ -42,13 +42,13 @@ class MtfModel:
     loads no weights, contacts no TPU and creates no file.
     """
 
+    @public
     @taking(Arguments)
     def __init__(self, passed: Mapping[str, Any]) -> None:
-        with quiet_loggers():
-            self._workspace = Workspace(passed)
+        self._workspace = Workspace(passed)
 
     @classmethod
-    @quiet_loggers()
+    @public
     def from_pretrained(cls, name: PathLike, **settings: Any) -> Self:
         """Opens a model to generate, score, evaluate or export with. It writes no file.
 
@@ -107,7 +107,7 @@ class MtfModel:
     _model_dir, _batch_size, _sequence_length = model_dir, batch_size, sequence_length
     _mesh_shape, _layout_rules = mesh_shape, layout_rules
 
-    @quiet_loggers()
+    @public
     def train(
         self,
         mixture_or_task_name: Any,
@@ -132,7 +132,7 @@ class MtfModel:
         pretrained = launch.initial_checkpoint(self._workspace, init_checkpoint)
         launch.train(self._workspace, mixture_or_task_name, split, length, pretrained)
 
-    @quiet_loggers()
+    @public
     def finetune(
         self,
         mixture_or_task_name: Any,
@@ -160,14 +160,14 @@ class MtfModel:
         length = RunLength(finetune_steps, epochs, extra=True)
         launch.train(self._workspace, mixture_or_task_name, split, length, start)
 
-    @quiet_loggers()
+    @public
     @sparing_the_tpu()
     def import_pretrained(self, source: PathLike, checkpoint_step: int | str = -1) -> None:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
         arguments = (self._workspace, source, checkpoint_step)
         hosts.decide("import", lambda: importing.import_pretrained(*arguments))
 
-    @quiet_loggers()
+    @public
     def eval(
         self,
         mixture_or_task_name: Any,
@@ -215,7 +215,7 @@ class MtfModel:
             self._workspace, mixture_or_task_name, checkpoint_steps, request
         )
 
-    @quiet_loggers()
+    @public
     def generate(
         self,
         inputs: templating.Inputs,
@@ -290,7 +290,7 @@ class MtfModel:
         results = generation.generate(model, generation.encode_prompts(model, texts), recipe)
         return results[0] if isinstance(inputs, str | Mapping) else results
 
-    @quiet_loggers()
+    @public
     def encode(
         self,
         inputs: templating.Inputs,
@@ -310,6 +310,7 @@ class MtfModel:
         states = encoding.hidden_states(model, prompts)
         return states[0] if isinstance(inputs, str | Mapping) else states
 
+    @public
     def predict(
         self,
         input_file: PathLike,
@@ -375,7 +376,7 @@ class MtfModel:
             is_detailed=num_return_sequences is not None or logprobs is not None,
         )
 
-    @quiet_loggers()
+    @public
     def score(
         self,
         inputs: scoring.Texts | None = None,
@@ -413,7 +414,7 @@ class MtfModel:
         )
         return score_checkpoints(self._workspace, checkpoint_steps, vocabulary, request)
 
-    @quiet_loggers()
+    @public
     def estimator(
         self,
         vocabulary: Any = None,
@@ -442,7 +443,7 @@ class MtfModel:
             sequence_length,
         )
 
-    @quiet_loggers()
+    @public
     @sparing_the_tpu()
     def export(
         self,
@@ -491,7 +492,7 @@ class MtfModel:
         arguments = (self._workspace, checkpoint_step, vocabulary, export_dir, request)
         return hosts.decide("export", lambda: export(*arguments))
 
-    @quiet_loggers()
+    @public
     @sparing_the_tpu()
     def plan(
         self,
@@ -518,6 +519,7 @@ class MtfModel:
             trained = with_added_tokens(open_pretrained(pretrained), added, planned)
         return forecast(planned(trained), compile, tokens)
 
+    @public
     def report(self, output_file: PathLike | None = None) -> Any:
         """Returns a matplotlib Figure of the run's curves. A notebook adds what `eval` has found.
 

@@ -83,6 +83,7 @@ def model(path, data, bindings=(), **options):
         "batch_size": 4,
         "sequence_length": LENGTHS,
         "log_every": 1,
+        "validate_every": 0,
     }
     return mtf_model.MtfModel(path, **{**defaults, **options})
 

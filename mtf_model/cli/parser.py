@@ -1,6 +1,9 @@
 """The list of commands."""
 
 import argparse
+import itertools
+import re
+from collections.abc import Sequence
 
 from mtf_model import __version__
 from mtf_model.cli.commands import (
@@ -16,6 +19,7 @@ from mtf_model.cli.commands import (
     train,
     vocabulary,
 )
+from mtf_model.errors import likeliest
 
 _COMMANDS = {
     "train": train,
@@ -32,6 +36,22 @@ _COMMANDS = {
 }
 
 
+class _Command(argparse.ArgumentParser):
+    """Parses one command's flags, and names the flag that an unknown one was probably meant as."""
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        known = re.findall(r"--(\w+)", self.format_usage())
+        for argument in itertools.takewhile("--".__ne__, args or ()):
+            flag = re.fullmatch(r"--([\w-]+)(=.*)?", argument, re.DOTALL)
+            if flag and flag[1] not in (*known, "help"):
+                meant = likeliest(flag[1].replace("-", "_"), known)
+                hint = f"Did you mean --{meant}?" if meant else f"See {self.prog} --help."
+                self.exit(2, f"{self.prog}: error: --{flag[1]} is not one of its flags. {hint}\n")
+        return super().parse_known_args(args, namespace)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mtf-model",
@@ -41,7 +61,9 @@ def build_parser() -> argparse.ArgumentParser:
         "t5_mesh_transformer: see --helpfull.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=_Command
+    )
     for name, module in _COMMANDS.items():
         summary = module.__doc__
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -46,6 +46,8 @@ class Progress:
             delay=_SECONDS_UNSEEN,
             dynamic_ncols=True,
             leave=False,
+            # A bar inside another would take a line of its own, with codes that notebooks print.
+            position=0,
             bar_format=_COUNT if total is None else _BAR,
         )
 

@@ -146,7 +146,7 @@ def test_a_long_wait_is_said_to_be_for_something(untrained, command, tmp_path, m
         "predict", "--model_dir", untrained, "--input_file", tmp_path / "lines.txt"
     )
     assert "Building the model's graph." in errors
-    assert "Compiling the model for inputs 1 x 12." in errors
+    assert "Compiling the model for this size of input." in errors
 
 
 def test_mistakes_about_a_directory_do_not_create_one(command, copy_of_trained, data, tmp_path):

@@ -20,7 +20,7 @@ def test_the_reference_has_the_declared_settings():
 def test_the_signature_is_typed_and_enforced(tmp_path):
     parameters = inspect.signature(MtfModel).parameters
     assert (parameters["log_every"].annotation, parameters["log_every"].default) == (int, 10)
-    with pytest.raises(TypeError, match="unexpected keyword argument 'log_evry'"):
+    with pytest.raises(TypeError, match=r"'log_evry' is not a keyword.*'log_every'"):
         MtfModel(tmp_path, log_evry=1)
 
 

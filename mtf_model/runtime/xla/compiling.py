@@ -1,6 +1,6 @@
 """Compiles a program for a placement. Its devices may be real or simulated."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ Arrays = Mapping[str, Any]
 # Without this option, the TPU's scheduler fetches offloaded tensors straight back while it has
 # room.
 _SPARING_MEMORY: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limit": 1}
+COMPILING_FOR_INFERENCE = "Compiling the model for this size of input. Later runs reuse the result"
 
 
 def compile_training(
@@ -53,7 +54,7 @@ def compile_inference(
     outline: Outline, placement: Placement, quantize: str | None = None
 ) -> tuple[jax.stages.Compiled, Forms]:
     """Compiles `(weights, batch, step, seed) -> outputs`, and returns what `weights` must hold."""
-    with waiting(f"Compiling the model for {sizes_of(outline)}"):
+    with waiting(COMPILING_FOR_INFERENCE):
         lowered, forms = lowered_for_inference(outline, placement, quantize)
         jitted = jax.jit(lowered.call, out_shardings=placement.everywhere, keep_unused=True)
         return cache.compiled(jitted.lower(*abstract_arguments(lowered, placement))), forms
@@ -64,12 +65,6 @@ def lowered_for_inference(
 ) -> tuple[jax.export.Exported, Forms]:
     fuses = may_fuse(outline, placement)
     return lower_inference(outline, placement.without_devices(), quantize, fuses=fuses)
-
-
-def sizes_of(outline: Outline, left_out: Collection[str] = ()) -> str:
-    """Describes a program's features, as in "inputs 16 x 64"."""
-    shapes = {name: s.shape for name, s in outline.signature.items() if name not in left_out}
-    return ", ".join(f"{name} {' x '.join(map(str, shape))}" for name, shape in shapes.items())
 
 
 def compile_pieces(

@@ -14,7 +14,11 @@ from mtf_model.graph.program import Batch, FeatureSpec
 from mtf_model.graph.weights import Weights
 from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.choosing import Chooser
-from mtf_model.runtime.xla.compiling import abstract_arguments, lowered_for_inference, sizes_of
+from mtf_model.runtime.xla.compiling import (
+    COMPILING_FOR_INFERENCE,
+    abstract_arguments,
+    lowered_for_inference,
+)
 from mtf_model.runtime.xla.lowering import live_attention
 from mtf_model.runtime.xla.native import calls, library
 from mtf_model.runtime.xla.placement import Placement, put
@@ -39,7 +43,7 @@ class Resident:
     def compile(self, outline: Outline, state: Collection[str] = ()) -> Callable[[Weights], Run]:
         """Compiles a program. An output reuses the buffer of the `state` that has its name."""
         placement, outputs = self._placement, outline.built.signature
-        with waiting(f"Compiling the model for {sizes_of(outline, state)}"):
+        with waiting(COMPILING_FOR_INFERENCE):
             lowered, forms = lowered_for_inference(outline, placement, self._quantize)
             weights, features, *_ = abstract_arguments(lowered, placement)
             changed = {name: features.pop(name) for name in state if name in outputs}
