@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 
 from mtf_model.checkpoint.bundle_index import Index, Piece, parse_index
+from mtf_model.checkpoint.steps import DamagedCheckpointError as DamagedCheckpointError
 from mtf_model.errors import UsageError
 from mtf_model.graph.parts import Part, index_of, overlap, shape_of, whole_box
 from mtf_model.graph.weights import Values, Weights
@@ -26,10 +27,6 @@ STEP = "global_step"
 # An open file costs a descriptor if it is local, and 64 MiB of read-ahead if it is in a bucket.
 _MOST_LOCAL_FILES, _MOST_REMOTE_FILES = 256, 32
 _FILES_AT_ONCE = 4
-
-
-class DamagedCheckpointError(UsageError):
-    """A checkpoint whose files are missing, cut short or changed."""
 
 
 class UnreachableCheckpointError(UsageError):

@@ -2,31 +2,33 @@
 
 import contextlib
 import dataclasses
-import numbers
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mtf_model.checkpoint import bundle, frozen, layout, records, shards, vocabulary_files
+from mtf_model.checkpoint.history import History, history_at
 from mtf_model.checkpoint.layout import CONFIG as CONFIG
 from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
 from mtf_model.checkpoint.layout import POINTER as POINTER
+from mtf_model.checkpoint.steps import SavedSteps
+from mtf_model.checkpoint.steps import is_one_step as is_one_step
+from mtf_model.checkpoint.steps import is_open_ended as is_open_ended
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.errors import UsageError
 from mtf_model.graph import adapters
 from mtf_model.graph.weights import Weights
-from mtf_model.system import confinement, json_files, storage, strict_json
+from mtf_model.system import confinement, storage, strict_json
 from mtf_model.system.notices import log
 from mtf_model.system.text import read_text
 from mtf_model.vocabulary.byte_level import TOKENIZER_FILE
 from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 
-# The newest format. A directory has the oldest that describes it, so that more releases read it.
-FORMAT = 2
-_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
+# The format that this version writes. It reads all earlier ones.
+FORMAT = 3
 _WRITTEN_BY_A_RUN = (
     "model.ckpt-",
     frozen.NAME,
@@ -39,76 +41,13 @@ _WRITTEN_BY_A_RUN = (
     SENTENCEPIECE_FILE,
     TOKENIZER_FILE,
 )
-_SECONDS_BETWEEN_LOOKS = 1.0
 # A config that is truncated at a line's end is still valid gin, so its last line marks it as whole.
 _CONFIG_START = "# Written by mtf_model. Keep the last line, which shows that the file is whole.\n"
 _CONFIG_END = "# End of the config."
 
 
-class ModelDirectory:
+class ModelDirectory(SavedSteps):
     """Reads and writes one directory. Nothing is created until something is saved."""
-
-    def __init__(self, path: storage.PathLike) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise UsageError(f"model_dir={path!r} must be the path of a folder.")
-        self.path = storage.as_path(path)
-
-    def file(self, name: str) -> str:
-        return os.path.join(self.path, name)
-
-    def prefix(self, step: int) -> str:
-        return self.file(f"model.ckpt-{step}")
-
-    def steps(self) -> list[int]:
-        """Returns the steps that have a checkpoint, in order."""
-        matches = map(_INDEX.fullmatch, storage.names_in(self.path))
-        return sorted(int(match[1]) for match in matches if match)
-
-    def latest_step(self) -> int | None:
-        """Returns the step that the `checkpoint` file names if it is there, or else the highest."""
-        named, steps = self.named_step(), self.steps()
-        return named if named in steps else max(steps, default=None)
-
-    def named_step(self) -> int | None:
-        """Returns the step in the `checkpoint` file. Its path is ignored, since it may be stale."""
-        if not storage.exists(path := self._to_read(POINTER)):
-            return None
-        text = storage.read_bytes(path).decode(errors="replace")
-        named = re.search(r'^\W*model_checkpoint_path:.*ckpt-(\d{1,18})"', text, re.MULTILINE)
-        return int(named[1]) if named else None
-
-    def select(self, checkpoint_steps: Any) -> Iterator[int]:
-        """Yields the steps that -1, a step, a list, "all", "best" or None (keep watching) mean."""
-        if checkpoint_steps is None:
-            return self._watch()
-        if is_open_ended(checkpoint_steps):
-            self.nearest(-1)
-            return iter(self.steps())
-        wanted = [checkpoint_steps] if is_one_step(checkpoint_steps) else checkpoint_steps
-        if isinstance(wanted, str) or not hasattr(wanted, "__iter__"):
-            wanted = [wanted]
-        return iter(sorted({self.nearest(step) for step in wanted}))
-
-    def nearest(self, step: Any) -> int:
-        """Returns the saved step nearest to one that was asked for. -1 is the latest."""
-        if not is_one_step(step) or (step != "best" and step < -1):
-            raise UsageError(
-                f"checkpoint_steps={step!r} must be a step, -1 for the latest, or 'best'. Where "
-                "several are allowed, it may also be a list of steps, 'all', or None to watch."
-            )
-        latest = self.latest_step()
-        if latest is None:
-            state = "has no checkpoint" if storage.exists(self.path) else "does not exist"
-            raise UsageError(
-                f"model_dir={self.path!r} {state}. Check the path, or first train a model there "
-                "or import one with `mtf-model import`."
-            )
-        if step == "best":
-            return self._best_step(latest)
-        found = latest if step == -1 else min(self.steps(), key=lambda saved: abs(saved - step))
-        if step not in (-1, found):
-            log.warning(f"There is no checkpoint at step {step}. Using the nearest, {found}.")
-        return found
 
     def open(self, step: int, pretrained: bool = False) -> TrainedModel:
         return self.open_prefix(self.prefix(step), pretrained)
@@ -133,7 +72,10 @@ class ModelDirectory:
         elif storage.exists(path := self._to_read(SENTENCEPIECE_FILE)):
             found = read_sentencepiece(path, model.embedding_rows)
             vocabularies = Vocabularies(found, found)
-        return dataclasses.replace(model, vocabularies=vocabularies)
+        history = History()
+        with contextlib.suppress(UsageError):  # The weights are of use without their record.
+            history = history_at(self, checkpoint.step)
+        return dataclasses.replace(model, vocabularies=vocabularies, history=history)
 
     def contents(self, step: int) -> list[bytes | None]:
         """Returns the bytes of the files that `open` reads. The index stands for the weights."""
@@ -151,10 +93,6 @@ class ModelDirectory:
                 "copy, or remove it and describe the model with --gin_file."
             )
         return SavedConfig(text, path, pretrained)
-
-    def record(self, step: int) -> dict[str, Any]:
-        """Returns the run's state at a checkpoint. It is empty for a directory that t5 wrote."""
-        return self._read_json(f"model.ckpt-{step}.json", records.check_record)
 
     def check_writable(self) -> None:
         """Refuses a directory that could not be saved to, without creating it."""
@@ -175,19 +113,15 @@ class ModelDirectory:
         for path in layout.folders_in(self.path):
             confinement.refuse_links(path, "choose another model_dir")
 
-    def describe(
-        self, operative_config: str, vocabularies: Vocabularies, least_format: int = 1
-    ) -> None:
+    def describe(self, operative_config: str, vocabularies: Vocabularies) -> None:
         """Writes the operative config, the vocabularies and the manifest."""
         saved = vocabulary_files.save_vocabularies(self.path, vocabularies)
         storage.write(self.file(CONFIG), f"{_CONFIG_START}{operative_config}\n{_CONFIG_END}\n")
-        # The checkpoints of earlier runs may need a later format than this one's.
-        number = max(least_format, self._manifest().get("format", 1) if self.steps() else 1)
-        self._write_json(self.file(MANIFEST), {"format": number, "vocabulary": saved})
+        self._write_json(self.file(MANIFEST), {"format": FORMAT, "vocabulary": saved})
 
     def describe_as_list(self) -> None:
         """Writes the manifest of a `PipelineModel`, which has no vocabulary or gin config."""
-        self._write_json(self.file(MANIFEST), {"format": 1})
+        self._write_json(self.file(MANIFEST), {"format": FORMAT})
 
     def save(self, step: int, weights: Weights, dtype: str, record: Mapping[str, Any]) -> None:
         """Writes a checkpoint from one host. It becomes the latest only once it is whole."""
@@ -273,26 +207,6 @@ class ModelDirectory:
         if not storage.exists(path) or storage.read_bytes(path) != content:
             storage.write(path, content)
 
-    def _best_step(self, latest: int) -> int:
-        best = (self.record(latest).get("best") or {}).get("step")
-        if best not in self.steps():
-            raise UsageError(
-                f"checkpoint_steps='best' needs a run that was validated, and {self.path} has no "
-                "best checkpoint. Train with validate_every, or choose a step."
-            )
-        return int(best)
-
-    def _watch(self) -> Iterator[int]:
-        log.info(f"Watching {self.path} for checkpoints. Press Ctrl-C to stop.")
-        seen = None
-        while True:
-            latest = self.latest_step()
-            if latest is not None and latest != seen:
-                seen = latest
-                yield latest
-            else:
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
-
     def _manifest(self) -> dict[str, Any]:
         return self._read_json(MANIFEST, self._check_manifest)
 
@@ -305,35 +219,5 @@ class ModelDirectory:
             )
         records.check_vocabularies(manifest)
 
-    def _to_read(self, name: str) -> str:
-        return confinement.to_read(self.path, name)
-
-    def _read_json(self, name: str, check: Callable[[Mapping[str, Any]], None]) -> dict[str, Any]:
-        if not storage.exists(path := self._to_read(name)):
-            return {}
-        try:
-            check(content := json_files.read_object(path))
-        except UsageError:
-            raise
-        except ValueError as error:
-            raise bundle.DamagedCheckpointError(
-                f"{path} is damaged: {error}. Restore it from a copy."
-            ) from None
-        return content
-
     def _write_json(self, path: str, content: Mapping[str, Any]) -> None:
         storage.write(path, strict_json.dumps(content, indent=2) + "\n")
-
-
-def is_open_ended(checkpoint_steps: Any) -> bool:
-    """Whether it stands for whichever steps there are, as "all" and None do."""
-    return checkpoint_steps is None or (
-        isinstance(checkpoint_steps, str) and checkpoint_steps == "all"
-    )
-
-
-def is_one_step(checkpoint_steps: Any) -> bool:
-    """Whether a choice of checkpoints names exactly one."""
-    if isinstance(checkpoint_steps, str):
-        return checkpoint_steps == "best"
-    return isinstance(checkpoint_steps, numbers.Integral) and not isinstance(checkpoint_steps, bool)

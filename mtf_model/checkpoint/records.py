@@ -32,6 +32,8 @@ _RECORD = {
     "examples_before": _COUNT,
     "data": OBJECT,
     "best": OBJECT.or_null(),
+    "history": OBJECT,
+    "stopped_early": TRUTH,
 }
 _POSITION = {
     "stream": TEXT.or_null(),

@@ -92,7 +92,7 @@ def task_of(flags: Namespace, **files: Any) -> Any:
     refuse(flags, ("split",), "applies to --task, and not to --data")
     reading = data_flags.reading_of(flags)
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
-    if holdout:
+    if holdout and holdout.validates:
         refuse(flags, ("validation",), "cannot go with --validation_share")
         files = {"train": flags.data}
     splits = {split: given for split, given in files.items() if given}

@@ -30,7 +30,9 @@ def model_parallelism(text: str) -> Any:
 
 
 def checkpoint_step(text: str) -> int | str:
-    return text if text == "best" else _integer(text, text, "1000, -1 for the latest, or best")
+    if text in ("best", "auto"):
+        return text
+    return _integer(text, text, "1000, -1 for the latest, best or auto")
 
 
 def _integer(number: str, text: str, examples: str) -> int:

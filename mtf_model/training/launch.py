@@ -15,9 +15,9 @@ from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
 from mtf_model.training import lease
 from mtf_model.training.defaults import choose_defaults
+from mtf_model.training.history import follow_history
 from mtf_model.training.run import Run, RunLength
 from mtf_model.training.start import Pretrained, find_start
-from mtf_model.training.templates import for_training
 
 
 def train(
@@ -32,7 +32,7 @@ def train(
         build = functools.partial(workspace.builder.build, task=provider)
         grown = with_added_tokens(start.model, workspace.builder.settings().add_tokens, build)
         start = dataclasses.replace(start, model=grown)
-    provider, templates = for_training(directory.path, start, provider, split)
+    provider, history = follow_history(start, provider, split)
     spec = workspace.builder.build(start.model, task=provider)
     workspace.guard.check_saving(spec.vocabularies, provider, split)
     workspace.loader.close()
@@ -47,7 +47,7 @@ def train(
             log.info(defaults.notice)
         elif "sequence_length" in spec.configuration.given:
             start = start.with_inference_lengths(None)
-        Run(directory, spec, start, templates).train(provider, split, length, crew)
+        Run(directory, spec, start, history).train(provider, split, length, crew)
 
 
 def initial_checkpoint(workspace: Workspace, given: PathLike | None) -> Pretrained | None:

@@ -43,7 +43,6 @@ class RunFacts:
         record: What is saved beside every checkpoint.
         stream: The identity of the data stream, if the run has one of ours.
         epoch_size: The examples in an epoch, if that is known.
-        has_landmarks: Whether its places in the data have them, which format 1 does not allow.
         seconds_at_the_peak: A step's time at an MFU of 100%, if the devices' peak rate is known.
     """
 
@@ -54,7 +53,6 @@ class RunFacts:
     frozen: Frozen
     stream: str | None = None
     epoch_size: int | None = None
-    has_landmarks: bool = False
     seconds_at_the_peak: float | None = None
 
 

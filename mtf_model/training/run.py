@@ -9,11 +9,10 @@ from typing import Any
 
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.history import History
 from mtf_model.checkpoint.pretrained import origin_name
-from mtf_model.checkpoint.templates_file import write_templates
 from mtf_model.config import selectors
 from mtf_model.data.crew import Crew
-from mtf_model.data.files.saved_templates import Saved
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.errors import UsageError, positive_number
@@ -77,10 +76,10 @@ class Run:
         directory: ModelDirectory,
         spec: ModelSpec,
         start: Start,
-        templates: Saved | None = None,
+        history: History | None = None,
     ) -> None:
         self._directory, self._spec, self._start = directory, spec, start
-        self._templates = templates
+        self._history = history or start.history
         spec.plan.check_devices(hosts.count())
         if (earlier := start.record.get("loss_fn")) and spec.settings.loss_fn is None:
             raise UsageError(
@@ -129,7 +128,6 @@ class Run:
             self._facts(built, frozen, last_step, examples_before=before),
             stream=stream.identity,
             epoch_size=stream.source.size,
-            has_landmarks=first_batch.after.landmarks is not None,
         )
         profile = functools.partial(runtime.profiling, self._directory.path)
         profiling = profile if spec.settings.profile else None
@@ -199,8 +197,12 @@ class Run:
 
     def _facts(self, built: Outline, frozen: Frozen, last_step: int, **noted: int) -> RunFacts:
         start, settings = self._start, self._spec.settings
+        history = dataclasses.replace(self._history, is_trained=True, has_untrained_tokens=False)
+        if last_step == start.step:  # A run of no steps names its sources, and learns nothing.
+            history = dataclasses.replace(start.history, sources=history.sources)
         record = {
             **start.record,
+            "history": history.as_record(),
             "run_start": start.run_start,
             "origin": start.origin,
             "seed": self._seed,
@@ -223,11 +225,8 @@ class Run:
         directory, spec = self._directory, self._spec
 
         def describe() -> None:
-            if self._templates is not None:
-                write_templates(directory.path, self._templates)
             facts.frozen.write(spec.plan.precision.checkpoints)
-            least_format = 2 if facts.has_landmarks else 1
-            directory.describe(spec.operative_config, spec.vocabularies, least_format)
+            directory.describe(spec.operative_config, spec.vocabularies)
 
         return supervised(
             directory, self._start, spec.settings, facts, describe, validation, profiling

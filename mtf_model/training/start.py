@@ -13,7 +13,9 @@ from mtf_model.assembly.chosen_layers import with_chosen_layers
 from mtf_model.assembly.loader import INFERENCE_LENGTHS
 from mtf_model.checkpoint.bundle import DamagedCheckpointError
 from mtf_model.checkpoint.directory import POINTER, ModelDirectory
+from mtf_model.checkpoint.history import History, history_at
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
+from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import selectors
 from mtf_model.config.architecture import bindings_of, differences
@@ -31,7 +33,7 @@ from mtf_model.training import lease
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     source: storage.PathLike
-    step: int | str = -1
+    step: int | str = DEFAULT_STEP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,10 @@ class Start:
     @property
     def step(self) -> int:
         return self.model.step if self.model else 0
+
+    @property
+    def history(self) -> History:
+        return self.model.history if self.model else History()
 
     @property
     def is_import(self) -> bool:
@@ -173,6 +179,7 @@ def _verified(directory: ModelDirectory, step: int) -> Start | str:
         try:
             model = directory.open_prefix(prefix, verifier=(hosts.index(), hosts.count()))
             record = directory.record(step)
+            model = dataclasses.replace(model, history=history_at(directory, step))
         except DamagedCheckpointError as error:
             return str(error)
         opened.append(Start(model, True, record.get("run_start", 0), record.get("origin"), record))

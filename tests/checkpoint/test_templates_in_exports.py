@@ -16,7 +16,9 @@ def test_an_export_names_the_templates_to_apply(untrained, notices, tmp_path):
 
     assert export("plain") == []
     saved = {"toy": {"template": "translate: {text}"}, "other": {"column": "inputs"}}
-    (directory / "mtf_model.templates.json").write_text(json.dumps(saved))
+    record = json.loads((directory / "model.ckpt-0.json").read_text())
+    record["history"]["sources"] = saved
+    (directory / "model.ckpt-0.json").write_text(json.dumps(record))
     (notice,) = export("templated")
     assert "'translate: {text}'" in notice
     assert "yourself" in notice

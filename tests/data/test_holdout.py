@@ -43,8 +43,8 @@ def test_a_row_keeps_its_side_whatever_its_target_case_spacing_and_neighbours(tm
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"validation_share": 10}, "validation_share=10 must be a number above 0 and below 1"),
-        ({"validation_share": 0}, "validation_share=0 must be"),
+        ({"validation_share": 10}, "validation_share=10 must be a number from 0 to below 1"),
+        ({"validation_share": -1}, "validation_share=-1 must be"),
         ({"validation_share": "0.1"}, "validation_share='0.1' must be"),
         ({"validation_share": 1e-9}, "holds out none of the 1,000 rows"),
         ({"validation_share": 1 - 1e-9}, "holds out all of the 1,000 rows"),

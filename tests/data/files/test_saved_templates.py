@@ -17,7 +17,7 @@ import toy
 import mtf_model
 from mtf_model import UsageError
 
-FILE = "mtf_model.templates.json"
+FILE = f"model.ckpt-{toy.TRAINED_STEPS}.json"
 INPUTS = pathlib.Path(__file__).parent / "inputs"
 MIXED = {
     "pets": {"template": "red {pet}"},
@@ -40,10 +40,18 @@ def model(trained, tmp_path_factory):
 
 @pytest.fixture
 def saved(model):
-    """Gives the model templates, as docs/model-directory.md describes their file."""
+    """Gives the model's step templates, as docs/model-directory.md describes its record."""
     path = pathlib.Path(model.model_dir, FILE)
-    yield lambda **sources: write(path, json.dumps(sources))
-    path.unlink(missing_ok=True)
+    before = path.read_text()
+
+    def save(**sources):
+        record = json.loads(before)
+        record["history"]["sources"] = sources
+        return write(path, json.dumps(record))
+
+    yield save
+    path.unlink()
+    write(path, before)
 
 
 @pytest.fixture
@@ -122,8 +130,11 @@ def test_training_saves_templates_and_passes_them_on(data, command, tmp_path):
             *("train", "--model_dir", tmp_path / name, "--data", file, "--steps", 0, *flags)
         )
         assert status == 0, errors
-        path = tmp_path / name / FILE
-        return errors, path.exists() and json.loads(path.read_text())["pets"]["template"]
+        return errors, templates(name).get("pets", False)
+
+    def templates(name):
+        record = json.loads((tmp_path / name / "model.ckpt-0.json").read_text())
+        return {key: own["template"] for key, own in record["history"]["sources"].items()}
 
     toy.model(tmp_path / "first", data).train(
         {
@@ -132,12 +143,9 @@ def test_training_saves_templates_and_passes_them_on(data, command, tmp_path):
         },
         0,
     )
-    assert json.loads((tmp_path / "first" / FILE).read_text()) == {
-        "pets": {"template": "red {pet}", "target_template": None, "column": None},
-        "plain": {"template": None, "target_template": None, "column": "inputs"},
-    }
+    assert templates("first") == {"pets": "red {pet}", "plain": None}
     assert command("import", tmp_path / "first", "--model_dir", tmp_path / "copy")[0] == 0
-    assert (tmp_path / "copy" / FILE).read_text() == (tmp_path / "first" / FILE).read_text()
+    assert templates("copy") == templates("first")
 
     errors, template = train("tuned", pets, "--pretrained", tmp_path / "copy")
     assert (template, errors.count("such as 'red cat' -> 'rot katze'")) == ("red {pet}", 1)
@@ -159,7 +167,10 @@ def test_training_saves_templates_and_passes_them_on(data, command, tmp_path):
     ids=["empty", "flat", "number", "brace", "long"],
 )
 def test_a_damaged_file_is_named(content, message, model, saved):
-    write(saved(), content)
+    path = saved()
+    record = json.loads(path.read_text())
+    record["history"]["sources"] = json.loads(content or "null")
+    write(path, content and json.dumps(record))
     with pytest.raises(UsageError, match=f"{FILE} is damaged") as refusal:
         model.generate("cat")
     assert message in str(refusal.value)

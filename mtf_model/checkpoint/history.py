@@ -1,0 +1,121 @@
+"""What a checkpoint's weights were trained on, which later calls follow. It loads no TensorFlow."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mtf_model.checkpoint.layout import TEMPLATES
+from mtf_model.checkpoint.steps import DEFAULT_STEP, DamagedCheckpointError, SavedSteps
+from mtf_model.data.files.saved_templates import Saved, Templates
+from mtf_model.data.files.templates import Template
+from mtf_model.data.holdout import SavedHoldout
+from mtf_model.errors import UsageError
+from mtf_model.plan import limits
+from mtf_model.plan.checks import MAX_SEED
+from mtf_model.system import confinement, json_files, storage
+from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields
+
+_ANY_TEXT = Kind("text or null", lambda value: value is None or isinstance(value, str))
+_OBJECTS = Kind(
+    "a list of objects", lambda value: isinstance(value, list) and all(map(OBJECT.accepts, value))
+)
+_HISTORY = {
+    **dict.fromkeys(("is_trained", "has_untrained_tokens"), TRUTH),
+    "sources": OBJECT,
+    "holdouts": _OBJECTS,
+}
+_SOURCE = dict.fromkeys(Templates._fields, _ANY_TEXT)
+_HOLDOUT = {
+    "name": TEXT,
+    "share": Kind("a share", lambda v: json_files.FRACTION.accepts(v) and v < 1).or_null(),
+    "seed": json_files.whole_number_up_to(MAX_SEED),
+    **dict.fromkeys(("key", "paths", "contents"), _ANY_TEXT),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """Each checkpoint has its own. Importing or fine-tuning a model carries it on.
+
+    Attributes:
+        is_trained: Whether a run of this program has changed the weights.
+        sources: How the last run read each of its sources, by the source's name.
+        holdouts: Which rows the runs held out, oldest first.
+        has_untrained_tokens: Whether tokens have been added that no run has trained yet.
+    """
+
+    is_trained: bool = False
+    sources: Saved = dataclasses.field(default_factory=dict)
+    holdouts: tuple[SavedHoldout, ...] = ()
+    has_untrained_tokens: bool = False
+
+    @property
+    def templates(self) -> Saved:
+        """The sources if any of them has a template, and otherwise none."""
+        has_one = any(own.template or own.target_template for own in self.sources.values())
+        return self.sources if has_one else {}
+
+    def as_record(self) -> dict[str, Any]:
+        sources = {name: own._asdict() for name, own in self.sources.items()}
+        holdouts = list(map(dataclasses.asdict, self.holdouts))
+        return {**vars(self), "sources": sources, "holdouts": holdouts}
+
+
+def read_history(directory: storage.PathLike, step: int | str = DEFAULT_STEP) -> History:
+    """Returns the history at a step. A path that has no checkpoint has an empty one."""
+    steps = SavedSteps(directory)
+    return history_at(steps, steps.nearest(step)) if steps.steps() else History()
+
+
+def history_at(steps: SavedSteps, step: int) -> History:
+    record = steps.record(step)
+    if "history" not in record:
+        return _before_format_3(steps.path, is_trained="data" in record)
+    try:
+        return _parsed(record["history"])
+    except ValueError as error:
+        raise DamagedCheckpointError(
+            f"{steps.prefix(step)}.json is damaged: {str(error).rstrip('.')}. Restore it from a "
+            "copy."
+        ) from None
+
+
+def _parsed(fields: Mapping[str, Any]) -> History:
+    check_fields(fields, _HISTORY, "history.", required=True)
+    holdouts = []
+    for entry in fields["holdouts"]:
+        check_fields(entry, _HOLDOUT, "history.holdouts.", required=True)
+        holdouts.append(SavedHoldout(**{name: entry[name] for name in _HOLDOUT}))
+        if entry["key"]:
+            Template.parse(entry["key"])
+    known = {name: fields[name] for name in _HISTORY}
+    return History(**known | {"sources": _sources(fields["sources"]), "holdouts": tuple(holdouts)})
+
+
+def _sources(sources: Mapping[str, Any]) -> Saved:
+    limits.SOURCES.check_total("Its number of sources", len(sources))
+    check_fields(sources, dict.fromkeys(sources, OBJECT))
+    saved = {}
+    for name, fields in sources.items():
+        check_fields(fields, _SOURCE, f"{name}.")
+        saved[name] = Templates(*(fields.get(field) or None for field in _SOURCE))
+        for template in filter(None, saved[name][:2]):
+            Template.parse(template)
+    return saved
+
+
+def _before_format_3(directory: str, is_trained: bool) -> History:
+    """Earlier formats kept one file of templates for all steps, and hashed the templated text."""
+    path = confinement.to_read(directory, TEMPLATES)
+    try:
+        sources = _sources(json_files.read_object(path)) if storage.exists(path) else {}
+    except ValueError as error:
+        raise UsageError(
+            f"{path} is damaged: {str(error).rstrip('.')}. Restore it from a copy, or remove it "
+            "and give --template."
+        ) from None
+    holdouts = [
+        SavedHoldout(name, key=own.template or (None if own.column else own.target_template))
+        for name, own in sources.items()
+    ]
+    return History(is_trained, sources, tuple(holdouts or [SavedHoldout("")]) if is_trained else ())

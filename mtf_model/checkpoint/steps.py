@@ -1,0 +1,183 @@
+"""Lists a model directory's saved steps, chooses among them, and reads their records.
+
+Nothing here loads TensorFlow, so a command can consult a directory before it opens the model.
+"""
+
+import contextlib
+import numbers
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from mtf_model.checkpoint import records
+from mtf_model.checkpoint.layout import POINTER
+from mtf_model.errors import UsageError
+from mtf_model.system import confinement, json_files, storage
+from mtf_model.system.notices import log, say_once
+
+# The step that a call uses unless it names one: the best after an early stop, and else the latest.
+DEFAULT_STEP = "auto"
+NAMED_STEPS = (DEFAULT_STEP, "best")
+_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class DamagedCheckpointError(UsageError):
+    """A checkpoint whose files are missing, cut short or changed."""
+
+
+class SavedSteps:
+    """The part of `ModelDirectory` that needs no weights, config or vocabulary."""
+
+    def __init__(self, path: storage.PathLike) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"model_dir={path!r} must be the path of a folder.")
+        self.path = storage.as_path(path)
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def prefix(self, step: int) -> str:
+        return self.file(f"model.ckpt-{step}")
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in order."""
+        matches = map(_INDEX.fullmatch, storage.names_in(self.path))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def latest_step(self) -> int | None:
+        """Returns the step that the `checkpoint` file names if it is there, or else the highest."""
+        named, steps = self.named_step(), self.steps()
+        return named if named in steps else max(steps, default=None)
+
+    def named_step(self) -> int | None:
+        """Returns the step in the `checkpoint` file. Its path is ignored, since it may be stale."""
+        if not storage.exists(path := self._to_read(POINTER)):
+            return None
+        text = storage.read_bytes(path).decode(errors="replace")
+        named = re.search(r'^\W*model_checkpoint_path:.*ckpt-(\d{1,18})"', text, re.MULTILINE)
+        return int(named[1]) if named else None
+
+    def select(self, checkpoint_steps: Any) -> Iterator[int]:
+        """Yields the steps that one choice, a list of them, "all" or None (keep watching) mean."""
+        if checkpoint_steps is None:
+            return self._watch()
+        if is_open_ended(checkpoint_steps):
+            self.nearest(-1)
+            return iter(self.steps())
+        wanted = [checkpoint_steps] if is_one_step(checkpoint_steps) else checkpoint_steps
+        if isinstance(wanted, str) or not hasattr(wanted, "__iter__"):
+            wanted = [wanted]
+        return iter(sorted({self.nearest(step) for step in wanted}))
+
+    def nearest(self, step: Any) -> int:
+        """Returns the saved step that a number, -1 (the latest), "best" or "auto" stands for."""
+        if not is_one_step(step) or (step not in NAMED_STEPS and step < -1):
+            raise UsageError(
+                f"checkpoint_steps={step!r} must be a step, -1 for the latest, 'best' or 'auto'. "
+                "Where several are allowed, it may also be a list of steps, 'all', or None to "
+                "watch."
+            )
+        latest = self.latest_step()
+        if latest is None:
+            raise UsageError(self._why_there_is_no_step())
+        if step == DEFAULT_STEP:
+            return self._default_step(latest)
+        if step == "best":
+            return self._best_step(latest)
+        found = latest if step == -1 else min(self.steps(), key=lambda saved: abs(saved - step))
+        if step not in (-1, found):
+            log.warning(f"There is no checkpoint at step {step}. Using the nearest, {found}.")
+        return found
+
+    def record(self, step: int) -> dict[str, Any]:
+        """Returns the run's state at a checkpoint. It is empty for a directory that t5 wrote."""
+        return self._read_json(f"model.ckpt-{step}.json", records.check_record)
+
+    def _why_there_is_no_step(self) -> str:
+        exists = storage.exists(self.path)
+        problem = f"model_dir={self.path!r} {'has no checkpoint' if exists else 'does not exist'}."
+        if storage.exists(self.file("config.json")) or (
+            not exists and _HUB_NAME.fullmatch(self.path)
+        ):
+            problem += (
+                " To run a Hugging Face model, give it as --pretrained (in Python, "
+                "MtfModel.from_pretrained)."
+            )
+        return (
+            f"{problem} Check the path, or first train a model there or import one with "
+            "`mtf-model import`."
+        )
+
+    def _default_step(self, latest: int) -> int:
+        record: Mapping[str, Any] = {}
+        with contextlib.suppress(DamagedCheckpointError):  # Whoever needs the record reports it.
+            record = self.record(latest)
+        best = record.get("best")
+        if not best or best["step"] == latest or best["step"] not in self.steps():
+            return latest
+        figure = best["metric"] + ("" if best["value"] is None else f" {best['value']:.5g}")
+        if record.get("stopped_early"):
+            say_once(
+                f"Using step {best['step']} of {self.path}, which validated best ({figure}). The "
+                f"run stopped early at step {latest}, which --checkpoint_step -1 takes."
+            )
+            return int(best["step"])
+        say_once(
+            f"Using the latest step of {self.path}, {latest}. Step {best['step']} validated best "
+            f"({figure}), and --checkpoint_step best takes it."
+        )
+        return latest
+
+    def _best_step(self, latest: int) -> int:
+        best = (self.record(latest).get("best") or {}).get("step")
+        if best not in self.steps():
+            raise UsageError(
+                f"checkpoint_steps='best' needs a run that was validated, and {self.path} has no "
+                "best checkpoint. Train with validation data, or choose a step."
+            )
+        return int(best)
+
+    def _watch(self) -> Iterator[int]:
+        log.info(f"Watching {self.path} for checkpoints. Press Ctrl-C to stop.")
+        seen = None
+        while True:
+            latest = self.latest_step()
+            if latest is not None and latest != seen:
+                seen = latest
+                yield latest
+            else:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def _to_read(self, name: str) -> str:
+        return confinement.to_read(self.path, name)
+
+    def _read_json(self, name: str, check: Callable[[Mapping[str, Any]], None]) -> dict[str, Any]:
+        if not storage.exists(path := self._to_read(name)):
+            return {}
+        try:
+            check(content := json_files.read_object(path))
+        except UsageError:
+            raise
+        except ValueError as error:
+            raise DamagedCheckpointError(
+                f"{path} is damaged: {error}. Restore it from a copy."
+            ) from None
+        return content
+
+
+def is_open_ended(checkpoint_steps: Any) -> bool:
+    """Whether a choice of checkpoints stands for whichever there are, as "all" and None do."""
+    return checkpoint_steps is None or (
+        isinstance(checkpoint_steps, str) and checkpoint_steps == "all"
+    )
+
+
+def is_one_step(checkpoint_steps: Any) -> bool:
+    """Whether a choice of checkpoints names exactly one."""
+    if isinstance(checkpoint_steps, str):
+        return checkpoint_steps in NAMED_STEPS
+    return isinstance(checkpoint_steps, numbers.Integral) and not isinstance(checkpoint_steps, bool)

@@ -1,0 +1,51 @@
+"""Reads a run's data as the starting model's history asks, and adds the run to that history."""
+
+from typing import Any
+
+from mtf_model.checkpoint.history import History
+from mtf_model.data import splits
+from mtf_model.data.file_task import FileTask
+from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.saved_templates import Saved, Templates, templates_of, with_saved
+from mtf_model.data.tasks import file_tasks_in, subtasks
+from mtf_model.inference.templating import with_readings
+from mtf_model.system.notices import log
+from mtf_model.system.quoting import quoted
+from mtf_model.training.start import Start
+
+
+def follow_history(start: Start, provider: Any, split: str) -> tuple[Any, History]:
+    """Returns the task or mixture to train on, and the history of the steps that it will make."""
+    before = start.history
+    provider, sources = _with_templates(before.templates, provider, split)
+    is_resumed = start.is_resumed and not start.is_import
+    provider, holdouts = splits.for_training(provider, split, before.holdouts, is_resumed)
+    return provider, History(True, sources, holdouts)
+
+
+def _with_templates(before: Saved, provider: Any, split: str) -> tuple[Any, Saved]:
+    """Data that is given no template takes the starting model's, if it has those columns."""
+
+    def inherited(task: FileTask) -> Reading:
+        reading = task.reading
+        if (reading.template, reading.target_template) != (None, None):
+            return reading
+        return with_saved(task.files[split], reading, before, task.name, only_if_named=True)
+
+    was_given = any(task.reading.template is not None for task in file_tasks_in(provider))
+    provider = with_readings(provider, split, inherited)
+    tasks = [task for task in subtasks(provider) if split in task.splits]
+    sources = {task.name: _source(task, split) for task in tasks}
+    if before and not was_given and not History(sources=sources).templates:
+        texts = [text for own in before.values() for text in own[:2] if text]
+        log.warning(
+            f"The model was trained with the templates {quoted(texts)}, which do not fit this "
+            "data, so from here on it has none. Give --template to keep one."
+        )
+    return provider, sources
+
+
+def _source(task: Any, split: str) -> Templates:
+    if not isinstance(task, FileTask):
+        return Templates(column="inputs")
+    return Templates() if task.is_chat else templates_of(task.files[split], task.reading)
