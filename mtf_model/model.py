@@ -10,6 +10,7 @@ import mesh_tensorflow as mtf
 from mtf_model.assembly.added_tokens import with_added_tokens
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import directory_of, open_pretrained
+from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.compat.jax_devices import sparing_the_tpu
 from mtf_model.config import search_path, selectors
 from mtf_model.convert import importing
@@ -138,7 +139,7 @@ class MtfModel:
         mixture_or_task_name: Any,
         finetune_steps: int | None = None,
         pretrained_model_dir: PathLike | None = None,
-        pretrained_checkpoint_step: int | str = -1,
+        pretrained_checkpoint_step: int | str = DEFAULT_STEP,
         split: str = "train",
         *,
         epochs: float | None = None,
@@ -150,7 +151,7 @@ class MtfModel:
             mixture_or_task_name: As for `train`.
             finetune_steps: The number of extra steps.
             pretrained_model_dir: A model directory, a Hugging Face or PEFT folder, or a Hub name.
-            pretrained_checkpoint_step: Which of a directory's checkpoints. -1 is its latest.
+            pretrained_checkpoint_step: Which of a directory's checkpoints, as for `generate`.
             split: The split to train on.
             epochs: The passes to make over the split, in place of `finetune_steps`.
             pretrained: Another name for `pretrained_model_dir`, as on the command line.
@@ -162,7 +163,9 @@ class MtfModel:
 
     @public
     @sparing_the_tpu()
-    def import_pretrained(self, source: PathLike, checkpoint_step: int | str = -1) -> None:
+    def import_pretrained(
+        self, source: PathLike, checkpoint_step: int | str = DEFAULT_STEP
+    ) -> None:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
         arguments = (self._workspace, source, checkpoint_step)
         hosts.decide("import", lambda: importing.import_pretrained(*arguments))
@@ -171,7 +174,7 @@ class MtfModel:
     def eval(
         self,
         mixture_or_task_name: Any,
-        checkpoint_steps: Any = -1,
+        checkpoint_steps: Any = DEFAULT_STEP,
         summary_dir: PathLike | None = None,
         split: str = "validation",
         eval_with_score: bool = False,
@@ -187,7 +190,7 @@ class MtfModel:
 
         Args:
             mixture_or_task_name: As for `train`.
-            checkpoint_steps: -1 for the latest, a step, "best", a list, "all", or None to go on
+            checkpoint_steps: One step as for `generate`, a list, "all", or None to go on
                 evaluating new checkpoints as they appear.
             summary_dir: Where to write. The default is `<model_dir>/<split>_eval`.
             split: The split to evaluate.
@@ -220,7 +223,7 @@ class MtfModel:
         self,
         inputs: templating.Inputs,
         *,
-        checkpoint_step: int | str = -1,
+        checkpoint_step: int | str = DEFAULT_STEP,
         beam_size: int | None = None,
         n_best: int | None = None,
         alpha: float | None = None,
@@ -242,7 +245,8 @@ class MtfModel:
 
         Args:
             inputs: Texts or dicts of columns, or just one. A language model continues them.
-            checkpoint_step: -1 for the latest, a step, or "best".
+            checkpoint_step: A step, -1 for the latest, or "best". The default is the best after an
+                early stop, and otherwise the latest.
             beam_size: The number of beams. With neither it nor a temperature, decoding is greedy.
             n_best: How many of the beams to return.
             alpha: The exponent of beam search's length penalty. The default is 0.6.
@@ -295,7 +299,7 @@ class MtfModel:
         self,
         inputs: templating.Inputs,
         *,
-        checkpoint_step: int | str = -1,
+        checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
         template: str | bool | None = None,
     ) -> Any:
@@ -315,7 +319,7 @@ class MtfModel:
         self,
         input_file: PathLike,
         output_file: PathLike,
-        checkpoint_steps: Any = -1,
+        checkpoint_steps: Any = DEFAULT_STEP,
         beam_size: int | None = None,
         temperature: float | None = None,
         keep_top_k: int | None = None,
@@ -384,7 +388,7 @@ class MtfModel:
         mixture_or_task_name: Any = None,
         mixture_or_task_split: str | None = None,
         scores_file: PathLike | None = None,
-        checkpoint_steps: Any = -1,
+        checkpoint_steps: Any = DEFAULT_STEP,
         vocabulary: Any = None,
         *,
         template: Any = None,
@@ -448,7 +452,7 @@ class MtfModel:
     def export(
         self,
         export_dir: PathLike | None = None,
-        checkpoint_step: int | str = -1,
+        checkpoint_step: int | str = DEFAULT_STEP,
         beam_size: int | None = None,
         temperature: float | None = None,
         keep_top_k: int | None = None,
@@ -466,7 +470,7 @@ class MtfModel:
             export_dir: A SavedModel gets a new folder in here, or else in `model_dir`. The other
                 formats go straight into it, or else into `<model_dir>/<format>-<step>` or
                 `<model_dir>/stablehlo-<program>-<step>`.
-            checkpoint_step: -1 for the latest, a step, or "best".
+            checkpoint_step: As for `generate`.
             beam_size: As for `generate`. An exported program's way of decoding is fixed.
             temperature: The same.
             keep_top_k: The same.

@@ -50,7 +50,9 @@ def with_added_tokens(
         _grown(model.weights, tables),
         model.unmerged and _grown(model.unmerged, tables),
     )
-    return dataclasses.replace(model, weights=weights, unmerged=unmerged).with_untrained_tokens()
+    history = dataclasses.replace(model.history, has_untrained_tokens=True)
+    model = dataclasses.replace(model, weights=weights, unmerged=unmerged, history=history)
+    return model.with_untrained_tokens()
 
 
 @dataclasses.dataclass(frozen=True)

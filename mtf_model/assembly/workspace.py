@@ -10,6 +10,7 @@ from mtf_model.assembly.output_guard import OutputGuard
 from mtf_model.assembly.spec_builder import SpecBuilder
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.pretrained import PretrainedDirectory, directory_of
+from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.config.given import Given
 from mtf_model.errors import UsageError
 from mtf_model.plan import settings
@@ -53,7 +54,7 @@ class Workspace:
         if given is None:
             return None
         if isinstance(workspace := getattr(given, "_workspace", None), Workspace):
-            return workspace.loader.one(-1)
+            return workspace.loader.one(DEFAULT_STEP)
         if not isinstance(given, str | os.PathLike):
             raise UsageError(f"draft={given!r} must be a folder, a Hub name or an MtfModel.")
         path = storage.as_path(given)
@@ -65,7 +66,7 @@ class Workspace:
             }
             arguments = {**hardware, "model_dir": directory_of(given)}
             self._draft = (path, Workspace(arguments, follows_gin=False))
-        return self._draft[1].loader.one(-1)
+        return self._draft[1].loader.one(DEFAULT_STEP)
 
     def close(self) -> None:
         self.loader.close()

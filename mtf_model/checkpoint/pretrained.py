@@ -8,6 +8,7 @@ from typing import Any
 
 from mtf_model.checkpoint import huggingface, peft
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.errors import UsageError, suggestion
@@ -16,7 +17,7 @@ from mtf_model.vocabulary.vocabularies import is_hub_name
 
 
 def open_pretrained(
-    source: storage.PathLike, step: int | str = -1, refresh: bool = False
+    source: storage.PathLike, step: int | str = DEFAULT_STEP, refresh: bool = False
 ) -> TrainedModel:
     """Opens a model directory at a step, a `model.ckpt-N` prefix, or a Hugging Face or PEFT model.
 
@@ -29,7 +30,7 @@ def open_pretrained(
         with contextlib.suppress(UsageError):  # The weights are of use without their record.
             model = dataclasses.replace(model, base=directory.record(found).get("base"))
         return model
-    if step not in (-1, 0):
+    if step not in (DEFAULT_STEP, -1, 0):
         raise UsageError(
             f"pretrained_checkpoint_step={step} needs a model directory with checkpoints, and "
             f"{name!r} is not one. Leave the step out."

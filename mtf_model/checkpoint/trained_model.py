@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from mtf_model.architectures.protocol import as_bindings
+from mtf_model.checkpoint.history import History
 from mtf_model.config.bindings import Bindings
 from mtf_model.config.ranking import Configuration, Request, SavedConfig, configure
 from mtf_model.graph.weights import Weights
@@ -22,6 +23,7 @@ class TrainedModel:
         weights: Those of a plain model, with any LoRA adapters merged in.
         unmerged: If it has adapters, those beside their base.
         base: The Hugging Face model that has these weights, less any adapters, if one is known.
+        history: What runs of this program have trained the weights on.
     """
 
     weights: Weights
@@ -30,6 +32,7 @@ class TrainedModel:
     vocabularies: Vocabularies | None
     unmerged: Weights | None = None
     base: str | None = None
+    history: History = dataclasses.field(default_factory=History)
 
     @property
     def model_type(self) -> str:

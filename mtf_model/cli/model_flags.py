@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import mtf_model
+from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.cli import setting_flags, values
 from mtf_model.compat import tensorflow_api
 from mtf_model.errors import UsageError
@@ -46,9 +47,9 @@ def add_checkpoint(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint_step",
         type=values.checkpoint_step,
-        default=-1,
+        default=DEFAULT_STEP,
         metavar="STEP",
-        help="A step, or best. Default: the latest",
+        help="A step, -1 (the latest) or best. Default: the best after an early stop, or else -1",
     )
 
 

@@ -2,9 +2,9 @@
 
 from mtf_model.assembly import tuning
 from mtf_model.assembly.added_tokens import with_added_tokens
+from mtf_model.assembly.context_length import LENGTHS_GIVEN
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
-from mtf_model.checkpoint.templates_file import templates_of_pretrained, write_templates
 from mtf_model.errors import UsageError
 from mtf_model.graph import adapters
 from mtf_model.graph.freezing import REFERENCE
@@ -25,9 +25,7 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
             "replace. Choose a new model_dir."
         )
     model, origin = open_pretrained(source, checkpoint_step, refresh=True), origin_name(source)
-    templates = templates_of_pretrained(origin)
     builder = workspace.builder
-    given = model
     model = with_added_tokens(model, builder.settings().add_tokens, builder.for_weights_alone)
     spec = builder.for_weights_alone(model)
     workspace.guard.check_saving(spec.vocabularies)
@@ -38,13 +36,11 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
     if lora and model.unmerged:
         base = fitted(variables, adapters.base_of(model.unmerged), seed=0)
         weights = adapters.laid_over(base, adapters.only(model.unmerged, _is_kept_of_adapters))
-    record = {"run_start": 0, "origin": origin}
-    if model is not given:
-        record["has_untrained_tokens"] = True
+    record = {"run_start": 0, "origin": origin, "history": model.history.as_record()}
+    record[LENGTHS_GIVEN] = "sequence_length" in spec.configuration.given
     if model.base and (lora or not model.unmerged):
         record["base"] = model.base
     try:
-        write_templates(directory.path, templates)
         directory.describe(spec.operative_config, spec.vocabularies)
         directory.save(0, weights, spec.plan.precision.checkpoints, record)
     except OSError as error:
