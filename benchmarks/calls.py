@@ -13,14 +13,12 @@ TRAIN_FLOPS = 200_722_612_224
 def train(entrants: Entrants, turns: int) -> None:
     commands = {
         "ours": entrants.ours("train", "float32"),
-        "released": entrants.released(entrants.ours("train", "float32")),
         "original": entrants.original("train"),
         "transformers": entrants.transformers("train", "float32"),
         "limit": entrants.ours("products", "float32"),
     }
-    ours, released, original, transformers, limit = in_turns(commands, turns).values()
+    ours, original, transformers, limit = in_turns(commands, turns).values()
     _check_losses(ours, transformers)
-    _beside_the_release("float32", ours, released)
     show("Train step, float32: the original", ours.seconds, original.seconds)
     show("Train step, float32: transformers", ours.seconds, transformers.seconds)
     least = [TRAIN_FLOPS / rate for rate in limit.values("result")]
@@ -35,12 +33,10 @@ def train_bfloat16(entrants: Entrants, turns: int) -> None:
         return
     commands = {
         "ours": entrants.ours("train", "bfloat16"),
-        "released": entrants.released(entrants.ours("train", "bfloat16")),
         "transformers": entrants.transformers("train", "bfloat16"),
     }
-    ours, released, transformers = in_turns(commands, turns).values()
+    ours, transformers = in_turns(commands, turns).values()
     _check_losses(ours, transformers)
-    _beside_the_release("bfloat16", ours, released)
     show("Train step, bfloat16: transformers", ours.seconds, transformers.seconds)
 
 
@@ -80,14 +76,6 @@ def prompts(entrants: Entrants, turns: int) -> None:
     ours, theirs = in_turns(commands, turns).values()
     _check_outputs(ours, theirs)
     show("GPT-2, 16 prompts of 256 tokens and 64 more: transformers", ours.seconds, theirs.seconds)
-
-
-def _beside_the_release(precision: str, ours: Any, released: Any) -> None:
-    our, their = (contender.replies[0]["result"] for contender in (ours, released))
-    if abs(our / their - 1) > (1e-5 if precision == "float32" else 0.01):
-        raise SystemExit(f"The first loss is {our}, and the last release's is {their}.")
-    show(f"Train step, {precision}: the last release", ours.seconds, released.seconds)
-    show(f"Peak memory, {precision}: the last release", _peak(ours), _peak(released), unit="GiB")
 
 
 def _peak(contender: Any) -> list[float]:

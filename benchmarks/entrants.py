@@ -9,7 +9,6 @@ from typing import Any
 
 NAME = "google-t5/t5-small"
 LANGUAGE_MODEL = "openai-community/gpt2"
-LAST_RELEASE = "6cfa9e3"
 _HERE = pathlib.Path(__file__).parent
 
 Command = list[Any]
@@ -46,19 +45,6 @@ class Entrants:
         subprocess.run([*converter, "--model", NAME, "--output_dir", path], check=True)
         shutil.copy(self.model / "spiece.model", path)
         return path
-
-    @functools.cached_property
-    def _release(self) -> pathlib.Path:
-        archive = self.folder / "release.tar"
-        subprocess.run(
-            ["git", "archive", "-o", archive, LAST_RELEASE], cwd=_HERE.parent, check=True
-        )
-        shutil.unpack_archive(archive, self.folder / "release", filter="data")
-        return self.folder / "release"
-
-    def released(self, command: Command) -> Command:
-        """Returns one of our commands as the last release runs it, in the same environment."""
-        return ["env", f"PYTHONPATH={self._release}", *command]
 
     def ours(self, workload: str, precision: str, model: Any = None) -> Command:
         model = model or self._without_vocabulary

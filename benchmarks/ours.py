@@ -131,9 +131,7 @@ def compiling(layers: str, precision: str) -> None:
 
 
 if __name__ == "__main__":
-    # Release 0.1.0 has no such function, and tunes the allocator without being asked.
-    if hasattr(mtf_model, "tune_process"):
-        mtf_model.tune_process()
+    mtf_model.tune_process()
     jobs = {
         job.__name__: job
         for job in (train, train_lora, decode, short, prompts, products, compiling)

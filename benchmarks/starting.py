@@ -4,7 +4,6 @@ import pathlib
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 
 import workloads
 from contenders import show, started
@@ -20,17 +19,17 @@ def first_step(entrants: Entrants, data: pathlib.Path) -> None:
     lengths = ",".join(f"{side}={n}" for side, n in workloads.TRAIN_LENGTHS.items())
     flags = ("--data", file, "--batch_size", workloads.TRAIN_ROWS, "--sequence_length", lengths)
 
-    def train(version: Callable[[Command], Command]) -> float:
+    def train() -> float:
         with tempfile.TemporaryDirectory(dir=entrants.folder) as folder:
             command = ("train", "--model_dir", folder, "--pretrained", NAME, "--steps", 100)
-            return _seconds_to_a_step(version(mtf_model(*command, *flags, "--log_every", 1)))
+            return _seconds_to_a_step(mtf_model(*command, *flags, "--log_every", 1))
 
     entrants.model  # noqa: B018  Downloads the files.
-    ours, released = train(list), train(entrants.released)
-    show("Command to the first train step, empty cache: the last release", [ours], [released])
+    cold = train()
     script = entrants.transformers("first_step", file)
     _seconds_to_a_step(script)  # Reads its libraries from the disk, as ours have been.
-    turns = [(train(list), _seconds_to_a_step(script)) for _ in range(_TURNS)]
+    turns = [(train(), _seconds_to_a_step(script)) for _ in range(_TURNS)]
+    show("Command to the first train step, empty cache: transformers", [cold], [turns[0][1]])
     show("The same, the second time: transformers", *zip(*turns, strict=True))
 
 

@@ -12,7 +12,6 @@ from mtf_model.compat import (
     estimator,
     flags,
     import_hook,
-    moved_modules,
     packaging,
     process,
     quiet,
@@ -50,4 +49,3 @@ def install() -> None:
         import_hook.around(announcer, quiet.quiet_native_writes)
     import_hook.around("libtpu", quiet.quiet_libtpu)
     quiet.quiet_native_code()
-    moved_modules.install()
