@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mtf_model.inference.hypotheses import Hypothesis
     from mtf_model.model import MtfModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Hypothesis", "MtfModel", "TrainingError", "UsageError", "register_task", "tune_process"]
 
 _HOME_OF = {
