@@ -8,8 +8,8 @@ from mtf_model.data.files.reading import NAMES, Reading
 from mtf_model.data.files.saved_templates import with_saved
 
 DATA_HELP = (
-    "A CSV, TSV, JSON, Parquet, Arrow, Excel or text file, a glob, or INPUTS,TARGETS for parallel "
-    "files"
+    "A CSV, TSV, JSON, Parquet, Arrow, Excel, TMX or text file, a glob, or INPUTS,TARGETS for "
+    "parallel files"
 )
 
 
@@ -28,7 +28,7 @@ def add_reading(parser: Any, has_model: bool = True, has_targets: bool = True) -
         "--template", metavar="TEXT", help=f"Makes inputs from columns: 'question: {{text}}'{saved}"
     )
     if has_model:
-        _add_switch(template, "--no_template", "template", "", "Turn off the model's templates")
+        _add_switch(template, "--no_template", "template", False, "Turn off the model's templates")
     if has_targets:
         add("--target_template", metavar="TEXT", help="Makes targets from columns")
     header = parser.add_mutually_exclusive_group().add_argument
@@ -49,6 +49,8 @@ def reading_of(flags: Namespace) -> Reading:
 def apply_saved_templates(flags: Namespace) -> None:
     """Sets the flags to the templates that --data is to be read with, which may be the model's."""
     if flags.data:
-        saved = {} if flags.template == "" else read_templates(flags.model_dir)
-        reading = with_saved(flags.data, reading_of(flags), saved)
-        flags.template, flags.target_template = reading.template, reading.target_template
+        given = reading_of(flags)
+        saved = {} if given.template == "" else read_templates(flags.model_dir)
+        reading = with_saved(flags.data, given, saved)
+        flags.template = False if reading.is_verbatim else reading.template
+        flags.target_template = reading.target_template

@@ -23,6 +23,8 @@ class Reading:
         header: Whether a table's first row holds the columns' names.
         delimiter: The character between a table's fields.
         encoding: The name of a text file's encoding.
+        is_verbatim: Whether the user gave `template=False`, which turns off a chat template too.
+            An empty `template` says only that no template of columns applies.
     """
 
     columns: Columns | None = None
@@ -31,8 +33,11 @@ class Reading:
     header: bool | None = None
     delimiter: str | None = None
     encoding: str | None = None
+    is_verbatim: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.template is False:  # type: ignore[comparison-overlap]
+            object.__setattr__(self, "is_verbatim", True)
         for name, value in self.given().items():
             object.__setattr__(self, name, _CHECKS[name](name, value))
 
@@ -51,7 +56,7 @@ class Reading:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Reading))
+NAMES = tuple(field.name for field in dataclasses.fields(Reading) if field.name != "is_verbatim")
 
 
 def _template(name: str, value: Any) -> str:
@@ -88,6 +93,7 @@ _CHECKS: dict[str, Any] = {
     "template": _template,
     "target_template": _template,
     "header": check_flag,
+    "is_verbatim": check_flag,
     "delimiter": _delimiter,
     "encoding": _encoding,
 }
