@@ -53,7 +53,7 @@ class TaskExamples:
     def labels(self) -> frozenset[str]:
         """Every answer in the whole split."""
         targets = (self.whole or self).processed_targets()
-        return frozenset(str(answer) for target in targets for answer in answers_in(target))
+        return frozenset(answer for target in targets for answer in answers_in(target))
 
     @property
     def has_classes(self) -> bool:
