@@ -11,10 +11,10 @@ from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.inference import evaluation, templating
 from mtf_model.inference.controls.options import DECLARED
-from mtf_model.inference.results import table_path, write_results
+from mtf_model.inference.results import write_results
 from mtf_model.runtime import hosts
 from mtf_model.system import confinement, storage
-from mtf_model.system.notices import log
+from mtf_model.system.notices import log, say_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +54,14 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
         if request.raises_lengths:
             model = evaluation.with_room_for(model, examples)
         results = [evaluation.evaluate(model, e, request.with_score, **decoding) for e in examples]
-        if obstacle:
+        if folder is None:
+            say_once("The examples' results are not saved. To save them, give a summary_dir.")
+        elif obstacle:
             log.warning(f"The results are not saved, since {obstacle}. Give a summary_dir.")
         else:
             with model.spec.network.bindings.active():  # For the task's `postprocess_fn`.
                 write = functools.partial(write_results, folder, model.step, results)
-                hosts.decide("results", write)
-            tables = ", ".join(table_path(folder, each.task.name, model.step) for each in examples)
+                tables = ", ".join(hosts.decide("results", write))
             log.info(f"The examples, with their predictions and scores, are in {tables}.")
         metrics = evaluation.combined(results, is_mixture(provider))
         if not is_one_step(steps):
@@ -83,12 +84,14 @@ def _check_that_controls_apply(
 
 def _results_folder(
     workspace: Workspace, provider: Any, request: EvalRequest
-) -> tuple[str, str | None]:
-    """Returns the folder for the results, and why it cannot be written, if it cannot.
+) -> tuple[str | None, str | None]:
+    """Returns the folder for the results, if any, and why it cannot be written, if it cannot.
 
     A read-only model directory can still be evaluated, but a `summary_dir` must take the results.
     """
     directory, guard = workspace.directory, workspace.guard
+    if not request.summary_dir and not workspace.has_folder:
+        return None, None
     folder = storage.as_path(request.summary_dir or directory.file(f"{request.split}_eval"))
     obstacle = storage.obstacle_to_writing(folder)
     if not obstacle and confinement.is_inside(folder, directory.path):

@@ -148,3 +148,39 @@ def test_a_report_needs_no_training_and_survives_damage(command, tmp_path):
     assert "mine_0_mistakes.json is damaged" in errors
     tables = Page((tmp_path / "report.html").read_text()).tables
     assert tables == {"Evaluation of mine (test)": [["step", "bleu"], ["0", "12.5"]]}
+
+
+def test_an_evaluation_replaces_no_earlier_one_and_no_other_file(evaluated, command, tmp_path):
+    folder = tmp_path / "results"
+    folder.mkdir()
+    (folder / "test_inputs").write_text("another tool's")
+    for place in "ab":
+        (tmp_path / place).mkdir()
+    runs = {
+        ("a/test.csv", "accuracy"): ROWS[:2],
+        ("b/test.csv", "accuracy"): ROWS[5:7],
+        ("b/test.csv", "chrf"): ROWS[5:7],
+        ("a/test.en.csv", "accuracy"): ROWS[:2],
+        ("a/test.de.csv", "accuracy"): ROWS[5:7],
+    }
+    for count, ((name, metric), rows) in enumerate([*runs.items(), next(iter(runs.items()))], 1):
+        before, path = toy.snapshot(folder), toy.write_csv(tmp_path / name, rows)
+        flags = ("--data", path, "--metrics", metric, "--summary_dir", folder)
+        status, _, errors = command("eval", "--model_dir", evaluated[0].model_dir, *flags)
+        assert status == 0, errors
+        for file, content in before.items():
+            # TensorBoard's file of the same second is appended to.
+            assert file.read_bytes()[: len(content) if "tfevents" in file.name else None] == content
+        # The last evaluation repeats the first, and adds no copy of it.
+        assert len(list(folder.glob("*_table.csv"))) == min(count, len(runs))
+        table = errors.split(" are in ")[1].strip().removesuffix(".")
+        with open(table, encoding="utf-8-sig", newline="") as file:
+            assert [(row["input"], row["target"]) for row in csv.DictReader(file)] == rows
+
+
+def test_the_command_spells_out_a_labels_escape_codes(evaluated, command, tmp_path):
+    path = toy.write_csv(tmp_path / "rows.csv", [("red", "\x1b[2Jrot"), ("blue", "blau")])
+    flags = ("--data", path, "--metrics", "f1", "--summary_dir", tmp_path)
+    _, output, _ = command("eval", "--model_dir", evaluated[0].model_dir, *flags)
+    assert "\x1b" not in output
+    assert "\\x1b[2Jrot" in output

@@ -14,7 +14,7 @@ from mtf_model.cli import (
 )
 from mtf_model.cli.model_flags import open_model
 from mtf_model.data.metrics import PER_CLASS
-from mtf_model.system import strict_json, text
+from mtf_model.system import strict_json
 from mtf_model.system.figures import aligned
 
 
@@ -57,11 +57,16 @@ def _tables(metrics: Mapping[str, Any]) -> Iterator[str]:
     yield from aligned([(k, _figure(v)) for k, v in metrics.items() if not k.endswith(PER_CLASS)])
     for task, columns in by_task.items():
         rows = [
-            (text.one_line(label), *(_figure(values[label]) for values in columns.values()))
+            (_printable(label), *(_figure(values[label]) for values in columns.values()))
             for label in next(iter(columns.values()))
         ]
         yield from ["", *aligned([(f"{task} class".strip(), *columns), *rows])]
 
 
+def _printable(label: str) -> str:
+    """Spells out line breaks and control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in label)
+
+
 def _figure(value: Any) -> str:
-    return f"{value:.4f}" if isinstance(value, float) else str(value)
+    return f"{value:.4f}" if isinstance(value, float) else _printable(str(value))
