@@ -71,9 +71,11 @@ def inputs_side(table: Table, chosen: Templates, reading: Reading) -> Side:
         # A model that was trained on one column of such a table goes on getting only that one.
         if known and not chosen.column:
             return known
-        return Side(
-            (column or (chosen.column and table.find(chosen.column)) or inputs_column(table),)
-        )
+        # A column that was known by its number means nothing in a table of another shape.
+        is_alike = not table.has_names and str(len(table.names)) == chosen.width
+        if not column and chosen.column and (is_alike or not chosen.column.isdecimal()):
+            column = table.find(chosen.column)
+        return Side((column or inputs_column(table),))
     template = Template.parse(chosen.template)
     if column or chosen.template != reading.template:
         template = fit(template, table, column)

@@ -18,11 +18,15 @@ class Templates(NamedTuple):
 
     Attributes:
         column: With no `template`, the inputs' column, which tells the source from its mixture's.
+        width: If the source was a delimited file with no header, its number of columns, as text.
+        delimiter: The character at which such a file was split.
     """
 
     template: str | None = None
     target_template: str | None = None
     column: str | None = None
+    width: str | None = None
+    delimiter: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -37,9 +41,12 @@ Saved = Mapping[str, Templates]  # By the name of the task, or of each source in
 
 def templates_of(source: Any, reading: Reading) -> Templates:
     """Returns what to save for a source that is trained on."""
-    inputs = None if reading.template else choose(_first_table(source, reading), reading).inputs
+    table = _first_table(source, reading)
+    inputs = None if reading.template else choose(table, reading).inputs
     column = inputs.columns[0].name if inputs and len(inputs.columns) == 1 else None
-    return Templates(reading.template or None, reading.target_template or None, column)
+    is_bare = table.delimiter and not table.has_names and len(table.names) > 1
+    split = (str(len(table.names)), table.delimiter) if is_bare else ()
+    return Templates(reading.template or None, reading.target_template or None, column, *split)
 
 
 def options_for(saved: Saved, reading: Reading, name: str | None = None) -> dict[str, Templates]:
@@ -56,12 +63,14 @@ def options_for(saved: Saved, reading: Reading, name: str | None = None) -> dict
             )
         name, given = given, None
     if not saved or given == "":
-        return {"": Templates(given or None, target or None)}
+        # Without its templates, the data of a model's only source still has the same columns.
+        own = next(iter(saved.values())) if len(saved) == 1 else Templates()
+        return {"": own._replace(template=given or None, target_template=target or None)}
     return {
-        key: Templates(
-            given or own.template,
-            own.target_template if target is None else target or None,
-            own.column if given is None else None,
+        key: own._replace(
+            template=given or own.template,
+            target_template=own.target_template if target is None else target or None,
+            column=own.column if given is None else None,
         )
         for key, own in saved.items()
         if key == name or name not in saved

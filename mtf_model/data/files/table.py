@@ -71,11 +71,13 @@ class Table(abc.ABC):
         first: The first batch, which `batches` has too, or None if there are no rows.
         unit: What the batches' numbers count.
         settings: The settings of `Reading` that its format has a use for, columns aside.
+        delimiter: The character between the fields of a delimited file.
         has_padded_cells: Whether space around a cell is layout, as in a CSV file, and not text.
         has_padded_objects: Whether each nested object has been given the keys of all the others,
             with null values, as Arrow does.
     """
 
+    delimiter: str | None = None
     has_padded_cells = False
     has_padded_objects = False
 

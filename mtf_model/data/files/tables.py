@@ -25,7 +25,10 @@ def read_table(file: TextFile, expected: Expected, delimiter: str | None, usual:
     form = "TSV with quoted fields" if form == "TSV" and has_quotes else form
     form += f" in {file.encoding}"
     batches = _batches(file, delimiter, has_quotes, notices)
-    return grid_of(file.path, form, batches, expected, notices, ("header", "delimiter", "encoding"))
+    settings = ("header", "delimiter", "encoding")
+    table = grid_of(file.path, form, batches, expected, notices, settings)
+    table.delimiter = delimiter
+    return table
 
 
 def _batches(file: TextFile, delimiter: str, has_quotes: bool, notices: Notices) -> Iterator[Batch]:
