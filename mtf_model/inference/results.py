@@ -61,7 +61,7 @@ def _files_of(result: TaskResult, step: int) -> dict[str, str]:
 
 
 def _free_name(folder: str, task: str, files: Mapping[str, str]) -> str:
-    """Returns the first of `task`, `task-2` and so on whose files are absent or would not change."""
+    """Returns the first of `task`, `task-2` and so on under which no file would be changed."""
 
     def is_free(path: str, content: str) -> bool:
         if os.path.islink(path) or storage.is_directory(path):
