@@ -13,6 +13,7 @@ from typing import Any
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.errors import UsageError
+from mtf_model.graph.score import learned_positions
 from mtf_model.plan.batch import DEFAULT_LENGTH, Lengths
 
 # In a checkpoint's record: whether the user gave the `sequence_length` of the directory's config.
@@ -39,10 +40,13 @@ def with_whole_context(spec: ModelSpec) -> ModelSpec:
     return spec.with_lengths(lengths)
 
 
-def for_evaluation(spec: ModelSpec, longest_target: int) -> ModelSpec:
+def for_evaluation(spec: ModelSpec, longest: Lengths) -> ModelSpec:
     """Returns the spec with the whole context, and with outputs as long as the longest target."""
+    own, context = spec.plan.lengths, spec.context_length
+    targets = max(own.targets, min(longest.targets, context))
+    if spec.settings.predict_fn:  # Its batches are padded in full, so they get only what they need.
+        return spec.with_lengths(Lengths(max(own.inputs, min(longest.inputs, context)), targets))
     whole = with_whole_context(spec).plan.lengths
-    targets = max(spec.plan.lengths.targets, min(longest_target, spec.context_length))
     return spec.with_lengths(dataclasses.replace(whole, targets=targets))
 
 
@@ -62,6 +66,7 @@ def lengths_were_given(spec: ModelSpec, record: Mapping[str, Any]) -> bool:
     if record.get("origin") and (positions := spec.max_positions):
         # An import took less from a model with few positions, and GPT-2 always took half of its.
         share = positions // 2 if spec.network.continues_prompts else positions
-        defaults.add(share if spec.plan.lengths.context else min(share, DEFAULT_LENGTH))
+        is_gpt2 = spec.network.continues_prompts and learned_positions(spec.network)
+        defaults.add(share if is_gpt2 else min(share, DEFAULT_LENGTH))
     lengths = spec.plan.lengths
     return lengths.inputs != lengths.targets or lengths.inputs not in defaults

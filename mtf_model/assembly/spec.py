@@ -10,6 +10,7 @@ import mesh_tensorflow as mtf
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.assembly import tuning
+from mtf_model.checkpoint.history import History
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import search_path, selectors
 from mtf_model.config.ranking import Configuration
@@ -44,6 +45,7 @@ class ModelSpec:
     Attributes:
         reason: Explains an automatic mesh.
         has_pairs: Whether the task has chosen and rejected answers, for DPO.
+        history: What runs of this program have trained the weights on.
     """
 
     configuration: Configuration
@@ -52,6 +54,7 @@ class ModelSpec:
     network: Network
     reason: str | None = None
     has_pairs: bool = False
+    history: History = dataclasses.field(default_factory=History)
 
     @property
     def settings(self) -> Settings:
@@ -90,9 +93,10 @@ class ModelSpec:
         return learned_positions(self.network) or max(context, longest)
 
     def with_lengths(self, lengths: Lengths) -> "ModelSpec":
-        """Returns the spec with other lengths. A decoder's table of positions bounds their sum."""
-        if lengths.context is None and self.network.continues_prompts:
-            lengths = dataclasses.replace(lengths, context=learned_positions(self.network))
+        """Returns the spec with other lengths. A decoder's positions bound their sum."""
+        positions = self.max_positions if self.network.continues_prompts else None
+        if lengths.context is None and positions == self.context_length:
+            lengths = dataclasses.replace(lengths, context=positions)
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, lengths=lengths))
 
     def with_hardware(self, **changes: Any) -> "ModelSpec":
@@ -233,7 +237,8 @@ def make_spec(
         settings = dataclasses.replace(configuration.settings, sequence_length=lengths)
         configuration = dataclasses.replace(configuration, settings=settings)
         plan = make_plan(settings, machine)
-    spec = ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs)
+    history = trained.history if trained else History()
+    spec = ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs, history=history)
     return spec.with_lengths(lengths)
 
 

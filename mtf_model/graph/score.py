@@ -28,11 +28,13 @@ _LAYERS_THAT_PACK = (
 class Score:
     """The program that returns `scores`, in nats for each row.
 
-    With `as_decoded`, the model's forced and suppressed tokens apply, as they do in decoding.
+    With `as_decoded`, the model's forced first token is certain, as it is in decoding. With
+    `per_token`, the program returns each token's `nats` instead, and whether the token `counts`.
     """
 
     network: Network
     as_decoded: bool = False
+    per_token: bool = False
 
     def build(self, features: Features) -> Built:
         features = self.network.joined(features)
@@ -41,21 +43,27 @@ class Score:
         if self.as_decoded:
             position = mtf.range(targets.mesh, targets.shape.dims[-1], tf.int32)
             logits = boundaries.as_decoded(self.network.options[-1], logits, position)
-        nats, _ = self.network.cross_entropy(logits, targets)
+        nats, counts = self.network.cross_entropy(logits, targets)
+        if self.per_token:
+            return Built({"nats": nats, "counts": counts})
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedScore:
-    """The program that returns the `nats` of each token, and its example's number as `segments`."""
+    """The program that returns the `nats` of each token, and its example's number as `segments`.
+
+    A token that is not scored, such as a prompt's, has the segment 0, as padding does.
+    """
 
     network: Network
 
     def build(self, features: Features) -> Built:
         features = self.network.joined(features)
         logits, _ = self.network.forward(self.network.build(), features, "score")
-        nats, _ = self.network.cross_entropy(logits, features["targets"])
-        return Built({"nats": nats, "segments": features["targets_segmentation"]})
+        nats, counts = self.network.cross_entropy(logits, features["targets"])
+        segments = features["targets_segmentation"] * mtf.to_int32(counts)
+        return Built({"nats": nats, "segments": segments})
 
 
 def keeps_examples_apart(network: Network) -> bool:

@@ -17,6 +17,7 @@ from mtf_model.graph.score import PackedScore, Score, keeps_examples_apart, lear
 from mtf_model.inference import batching
 from mtf_model.inference.failures import explaining_memory
 from mtf_model.inference.packed_batching import packed_groups
+from mtf_model.layers.hardware import LONGEST_DENSE_ROW
 from mtf_model.plan.batch import Lengths
 from mtf_model.system import storage
 from mtf_model.system.progress import Progress
@@ -83,6 +84,24 @@ class Scorer:
         shaped = [self._shaper.shape(example) for example in examples]
         return log_likelihoods(self._model, shaped, True, shows_progress=self._shows_progress)
 
+    def token_log_probs(self, examples: Sequence[Tokens]) -> list[list[float]]:
+        """Returns the log-probability of each token that `tokens` scores, for each example."""
+        if self._model.spec.settings.predict_fn:
+            raise UsageError(
+                "predict_fn gives one score for a whole text, and none for its tokens. Leave out "
+                "predict_fn."
+            )
+        shaped = [self._shaper.shape(example) for example in examples]
+        rows, owners, lengths = _rows(self._model.spec, shaped)
+        of_rows: dict[int, np.ndarray] = {}
+        with explaining_memory(self._model.spec.plan):
+            for places, found in _batches(self._model, rows, lengths, per_token=True):
+                of_rows.update(zip(places, found, strict=True))
+        log_probs: list[list[float]] = [[] for _ in examples]
+        for place, owner in enumerate(owners):
+            log_probs[owner] += of_rows[place].tolist()
+        return log_probs
+
     def report(self) -> None:
         """Warns of unknown characters and of cuts, in all that was scored since the last report."""
         self._tokenizer.report_unknown_characters("the text to score")
@@ -124,15 +143,7 @@ def log_likelihoods(
     if not examples:
         return [], []
     spec = model.spec
-    # A prompt, which shaping has made negative, lengthens a language model's rows.
-    has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
-    lengths = _shaper_of_a_row(spec).row_lengths(has_inputs)
-    rows, owners = examples, list(range(len(examples)))
-    if _scores_in_windows(spec):
-        lengths["targets"] = size = min(lengths["targets"], spec.plan.lengths.context or _UNLIMITED)
-        windows = [list(_windows(example["targets"], size)) for example in examples]
-        rows = [{"targets": ids} for each in windows for ids in each]
-        owners = [place for place, each in enumerate(windows) for _ in each]
+    rows, owners, lengths = _rows(spec, examples)
     scores, done = np.zeros(len(examples)), 0
     with explaining_memory(spec.plan), Progress("Scoring", len(rows), "example") as progress:
         for places, found in _batches(model, rows, lengths, use_predict_fn, as_decoded):
@@ -141,6 +152,21 @@ def log_likelihoods(
                 progress.update(done := done + len(places))
     first = 0 if spec.network.scores_first_tokens else 1
     return scores.tolist(), [int(np.sum(example["targets"][first:] > 0)) for example in examples]
+
+
+def _rows(
+    spec: ModelSpec, examples: Sequence[Tokens]
+) -> tuple[Sequence[Tokens], Sequence[int], Mapping[str, int]]:
+    """Returns the examples or their windows, the example that each is of, and a row's lengths."""
+    # A prompt, which shaping has made negative, lengthens a language model's rows.
+    has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
+    lengths = _shaper_of_a_row(spec).row_lengths(has_inputs)
+    if not _scores_in_windows(spec):
+        return examples, range(len(examples)), lengths
+    size = min(lengths["targets"], spec.plan.lengths.context or _UNLIMITED)
+    windows = [list(_windows(example["targets"], size)) for example in examples]
+    rows = [{"targets": ids} for each in windows for ids in each]
+    return rows, [place for place, each in enumerate(windows) for _ in each], {"targets": size}
 
 
 def _scores_in_windows(spec: ModelSpec) -> bool:
@@ -175,17 +201,21 @@ def _batches(
     model: LoadedModel,
     examples: Sequence[Tokens],
     lengths: Mapping[str, int],
-    use_predict_fn: bool,
-    as_decoded: bool,
-) -> Iterator[tuple[Sequence[int], np.ndarray]]:
-    """Yields the places and the scores of examples that all fit in rows of these lengths."""
+    use_predict_fn: bool = False,
+    as_decoded: bool = False,
+    per_token: bool = False,
+) -> Iterator[tuple[Sequence[int], Any]]:
+    """Yields the places and the scores of examples that all fit in rows of these lengths.
+
+    With `per_token`, an example's score is an array of its tokens' log-probabilities.
+    """
     spec, network = model.spec, model.spec.network
     predict_fn, options = spec.settings.predict_fn, network.options[-1]
-    as_decoded = as_decoded and bool(options.forced_first_token or options.suppressed_tokens)
+    as_decoded = as_decoded and bool(options.forced_first_token)
     program = (
         UserPrediction(network, predict_fn, "scores")
         if predict_fn and use_predict_fn
-        else Score(network, as_decoded)
+        else Score(network, as_decoded, per_token)
     )
     packs = predict_fn is None and not as_decoded and keeps_examples_apart(network)
     positions = learned_positions(network)
@@ -193,7 +223,7 @@ def _batches(
     packed = [place for place, shares in enumerate(is_packed) if shares]
     alone = [place for place, shares in enumerate(is_packed) if not shares]
     yield from _one_to_a_row(model, examples, lengths, alone, program)
-    yield from _packed(model, examples, lengths, packed)
+    yield from _packed(model, examples, lengths, packed, per_token)
 
 
 def _can_share_a_row(network: Network, example: Tokens, positions: int | None) -> bool:
@@ -218,28 +248,46 @@ def _one_to_a_row(
     lengths: Mapping[str, int],
     places: list[int],
     program: Score | UserPrediction,
-) -> Iterator[tuple[Sequence[int], np.ndarray]]:
+) -> Iterator[tuple[Sequence[int], Any]]:
     """Yields the places of each batch's examples, and their scores."""
     if not places:
         return
     groups = batching.groups(model.spec, examples, lengths, places)
     jobs = (Job(program, group.features(), number) for number, group in enumerate(groups))
     for group, outputs in zip(groups, model.run_all(jobs), strict=True):
-        yield group.places, outputs["scores"][: len(group.places)]
+        found = outputs.get("scores")
+        if found is None:
+            rows = zip(outputs["nats"], outputs["counts"], strict=True)
+            yield group.places, [-nats[counts > 0] for nats, counts in rows][: len(group.places)]
+        else:
+            yield group.places, found[: len(group.places)]
 
 
 def _packed(
-    model: LoadedModel, examples: Sequence[Tokens], lengths: Mapping[str, int], places: list[int]
-) -> Iterator[tuple[Sequence[int], np.ndarray]]:
+    model: LoadedModel,
+    examples: Sequence[Tokens],
+    lengths: Mapping[str, int],
+    places: list[int],
+    per_token: bool,
+) -> Iterator[tuple[Sequence[int], Any]]:
     """Yields the places of each row's examples, and their scores."""
     if not places:
         return
-    groups = packed_groups(model.spec, examples, lengths, places)
-    jobs = (Job(PackedScore(model.spec.network), group.features()) for group in groups)
+    spec = model.spec
+    usual = PackedScore(spec.network)
+    frugal = PackedScore(spec.with_hardware(long_rows=True, chunked_logits=True).network)
+    groups = packed_groups(spec, examples, lengths, places)
+    jobs = (
+        Job(frugal if max(group.lengths.values()) > LONGEST_DENSE_ROW else usual, group.features())
+        for group in groups
+    )
     for group, outputs in zip(groups, model.run_all(jobs), strict=True):
         rows = zip(group.places, outputs["segments"], outputs["nats"], strict=False)
         for row, segments, nats in rows:
-            yield row, -np.bincount(segments, nats, len(row) + 1)[1:]
+            if per_token:
+                yield row, [-nats[segments == number + 1] for number in range(len(row))]
+            else:
+                yield row, -np.bincount(segments, nats, len(row) + 1)[1:]
 
 
 def _texts(name: str, given: Texts) -> list[str]:
