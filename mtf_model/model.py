@@ -20,9 +20,17 @@ from mtf_model.data.holdout import parse_holdout
 from mtf_model.errors import UsageError, either
 from mtf_model.forecast.forecast import Forecast, forecast
 from mtf_model.inference import encoding, generation, prediction_files, scoring, templating
-from mtf_model.inference.controls.options import Controls, only_controls
 from mtf_model.inference.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.inference.recipe import choose_recipe
+from mtf_model.inference.sampling_params import (
+    DETAILS,
+    EvalParams,
+    ExportParams,
+    PredictParams,
+    SamplingParams,
+    checked,
+    in_the_signature,
+)
 from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
 from mtf_model.plan.declaration import taking
 from mtf_model.plan.settings import Arguments
@@ -171,6 +179,7 @@ class MtfModel:
         hosts.decide("import", lambda: importing.import_pretrained(*arguments))
 
     @public
+    @in_the_signature(EvalParams)
     def eval(
         self,
         mixture_or_task_name: Any,
@@ -180,11 +189,8 @@ class MtfModel:
         eval_with_score: bool = False,
         compute_sequence_length: bool = True,
         *,
-        beam_size: int | None = None,
-        early_stopping: bool = False,
         limit: int | None = None,
-        draft: "PathLike | MtfModel | None" = None,
-        **controls: Unpack[Controls],
+        **params: Unpack[EvalParams],
     ) -> Any:
         """Computes the loss and a task's metrics, and writes them with the predictions.
 
@@ -196,21 +202,15 @@ class MtfModel:
             split: The split to evaluate.
             eval_with_score: Whether the metrics get log-likelihoods in place of predictions.
             compute_sequence_length: Whether to raise the lengths so that no example is cut.
-            beam_size: The number of beams. The default is greedy decoding.
-            early_stopping: As for `generate`.
             limit: The most examples of each task to evaluate. They are evenly spaced in the split.
-            draft: As for `generate`.
-            **controls: The same.
+            **params: How to decode, as for `generate`. A model samples only if these ask it to.
 
         Returns:
             A dict of `step`, `loss` and the metrics, which a mixture names "task/metric". For
             several checkpoints, a list of such dicts.
         """
-        decoding = {
-            "beam_size": beam_size,
-            "early_stopping": early_stopping,
-            **only_controls(controls),
-        }
+        decoding = checked(params)
+        draft = decoding.pop("draft", None)
         request = EvalRequest(
             split, summary_dir, eval_with_score, compute_sequence_length, limit, decoding, draft
         )
@@ -219,27 +219,15 @@ class MtfModel:
         )
 
     @public
+    @in_the_signature(SamplingParams)
     def generate(
         self,
         inputs: templating.Inputs,
         *,
         checkpoint_step: int | str = DEFAULT_STEP,
-        beam_size: int | None = None,
-        n_best: int | None = None,
-        alpha: float | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        return_scores: bool = False,
-        early_stopping: bool = False,
         vocabulary: Any = None,
         template: str | bool | None = None,
-        num_return_sequences: int | None = None,
-        logprobs: int | None = None,
-        stream: bool = False,
-        draft: "PathLike | MtfModel | None" = None,
-        **controls: Unpack[Controls],
+        **params: Unpack[SamplingParams],
     ) -> Any:
         """Returns an output for each input, in order. The model stays loaded for the next call.
 
@@ -247,51 +235,22 @@ class MtfModel:
             inputs: Texts or dicts of columns, or just one. A language model continues them.
             checkpoint_step: A step, -1 for the latest, or "best". The default is the best after an
                 early stop, and otherwise the latest.
-            beam_size: The number of beams. With neither it nor a temperature, decoding is greedy.
-            n_best: How many of the beams to return.
-            alpha: The exponent of beam search's length penalty. The default is 0.6.
-            temperature: Above 0 to sample. At 1.0 the samples follow the model's probabilities.
-            top_k: Sample only among this many of the likeliest tokens.
-            top_p: Sample only among the fewest likeliest tokens that hold this much probability.
-            seed: Makes sampling repeatable. The default is the model's seed, or else a fresh one.
-            return_scores: Whether to return a `Hypothesis` in place of each text.
-            early_stopping: Whether a search ends once no live beam would be among the best if it
-                ended now. That is far sooner, but may miss a longer output with a better score.
             vocabulary: For a directory that does not keep its own.
             template: Makes the model's input from each text or dict. The default is the one that
                 it was trained with. A name chooses among a mixture's, and False turns it off.
-            num_return_sequences: How many samples or beams to return for each input, as a list.
-            logprobs: Gives each `Hypothesis` its `tokens`, with this many alternatives to each.
-            stream: Whether each result is an iterator over the pieces of its text.
-            draft: A smaller model or its directory, to guess ahead. It changes no output.
-            **controls: `max_new_tokens`, `min_new_tokens`, `repetition_penalty`,
-                `no_repeat_ngram_size`, `stop`, `bad_words`, `prefix`, `choices`, `regex` and
-                `json_schema`. docs/generation.md describes them.
+            **params: How to decode, such as `beam_size`, `temperature`, `max_new_tokens`, `stop`,
+                `regex` or `stream`. docs/generation.md describes them. One that is left out comes
+                from gin, then from the model's generation_config.json. With none, it is greedy.
 
         Returns:
             For each input, its text; or its `Hypothesis` with `return_scores`; or with `n_best`,
             a list of `Hypothesis`, best first. For one text as `inputs`, just its result.
         """
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
-        recipe = choose_recipe(
-            model,
-            beam_size=beam_size,
-            n_best=n_best,
-            alpha=alpha,
-            early_stopping=early_stopping,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            num_return_sequences=num_return_sequences,
-            return_scores=return_scores,
-            logprobs=logprobs,
-            stream=stream,
-            draft=self._workspace.draft(draft),
-            **only_controls(controls),
-        )
+        params["draft"] = self._workspace.draft(params.get("draft"))
+        recipe = choose_recipe(model, **params)
         texts = templating.prompts(self.model_dir, inputs, template)
-        results = generation.generate(model, generation.encode_prompts(model, texts), recipe)
+        results = generation.generate(model, texts, recipe)
         return results[0] if isinstance(inputs, str | Mapping) else results
 
     @public
@@ -315,6 +274,7 @@ class MtfModel:
         return states[0] if isinstance(inputs, str | Mapping) else states
 
     @public
+    @in_the_signature(PredictParams)
     def predict(
         self,
         input_file: PathLike,
@@ -325,9 +285,6 @@ class MtfModel:
         keep_top_k: int | None = None,
         vocabulary: Any = None,
         *,
-        top_p: float | None = None,
-        seed: int | None = None,
-        early_stopping: bool = False,
         sentencepiece_model_path: PathLike | None = None,
         columns: Any = None,
         template: Any = None,
@@ -336,10 +293,7 @@ class MtfModel:
         encoding: str | None = None,
         validation_share: float | None = None,
         validation_seed: int | None = None,
-        num_return_sequences: int | None = None,
-        logprobs: int | None = None,
-        draft: "PathLike | MtfModel | None" = None,
-        **controls: Unpack[Controls],
+        **params: Any,
     ) -> list[str]:
         """Writes an answer to `<output_file>-<step>` for each line or row of `input_file`.
 
@@ -347,7 +301,7 @@ class MtfModel:
         `columns`, `header`, `delimiter` and `encoding` are as for `register_task`. With its
         `validation_share` and `validation_seed`, only the held-out rows are answered.
         `checkpoint_steps` is as for `eval`, and the rest as for `generate`.
-        `sentencepiece_model_path` is the older name of `vocabulary`.
+        `sentencepiece_model_path` is the older name of `vocabulary`, and `keep_top_k` of `top_k`.
 
         Returns:
             The paths that were written.
@@ -355,18 +309,8 @@ class MtfModel:
         vocabulary = either(
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )
-        options: dict[str, Any] = {
-            "beam_size": beam_size,
-            "temperature": temperature,
-            "top_k": keep_top_k,
-            "top_p": top_p,
-            "early_stopping": early_stopping,
-            "num_return_sequences": num_return_sequences,
-            "logprobs": logprobs,
-            "draft": draft,
-            **only_controls(controls),
-        }
-        generate = functools.partial(self.generate, seed=seed, vocabulary=vocabulary, **options)
+        options = _with_positional(params, beam_size, temperature, keep_top_k)
+        generate = functools.partial(self.generate, vocabulary=vocabulary, **options)
         reading = Reading(columns, template, None, header, delimiter, encoding)
         return prediction_files.predict(
             self._workspace,
@@ -377,7 +321,7 @@ class MtfModel:
             parse_holdout(validation_share, validation_seed),
             vocabulary,
             generate,
-            is_detailed=num_return_sequences is not None or logprobs is not None,
+            is_detailed=not options.keys().isdisjoint(DETAILS),
         )
 
     @public
@@ -449,6 +393,7 @@ class MtfModel:
 
     @public
     @sparing_the_tpu()
+    @in_the_signature(ExportParams)
     def export(
         self,
         export_dir: PathLike | None = None,
@@ -463,6 +408,7 @@ class MtfModel:
         program: str | None = None,
         steps: int | None = None,
         sentencepiece_model_path: PathLike | None = None,
+        **params: Any,
     ) -> str:
         """Writes the model for use elsewhere, and returns the folder that holds it.
 
@@ -473,7 +419,7 @@ class MtfModel:
             checkpoint_step: As for `generate`.
             beam_size: As for `generate`. An exported program's way of decoding is fixed.
             temperature: The same.
-            keep_top_k: The same.
+            keep_top_k: The older name of `top_k`.
             vocabulary: For a directory that does not keep its own.
             eval_with_score: Whether the export scores targets, in place of decoding.
             format: "saved_model" takes up to `batch_size` texts; "saved_model_ids" takes ids and
@@ -482,10 +428,10 @@ class MtfModel:
             program: For "stablehlo": "decode", which is the default, "score" or "train".
             steps: For a train program, the step at which its schedule ends.
             sentencepiece_model_path: The older name of `vocabulary`.
+            **params: The search, sampling, lengths and penalties, as for `generate`.
         """
-        request = ExportRequest(
-            format, beam_size, temperature, keep_top_k, eval_with_score, program, steps
-        )
+        decoding = _with_positional(params, beam_size, temperature, keep_top_k)
+        request = ExportRequest(format, decoding, eval_with_score, program, steps)
         vocabulary = either(
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )
@@ -535,6 +481,14 @@ class MtfModel:
     def close(self) -> None:
         """Frees the weights and programs that are kept between calls. The model stays usable."""
         self._workspace.close()
+
+
+def _with_positional(
+    params: Mapping[str, Any], beam_size: Any, temperature: Any, keep_top_k: Any
+) -> dict[str, Any]:
+    """Returns a call's options of decoding, with the three that the original takes by position."""
+    top_k = either(top_k=params.get("top_k"), keep_top_k=keep_top_k)
+    return checked({**params, "beam_size": beam_size, "temperature": temperature, "top_k": top_k})
 
 
 gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)

@@ -5,7 +5,7 @@ Each patch lasts only while one graph is being built.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -66,49 +66,6 @@ def wrapping_beam_search(wrapper: Callable[..., Any]) -> contextlib.AbstractCont
     return replaced(
         mtf.beam_search, "beam_search", lambda *args, **kwargs: wrapper(search, *args, **kwargs)
     )
-
-
-@contextlib.contextmanager
-def steering_beam_search(
-    go_on: Callable[..., Any], after_step: Callable[..., Any], carried: list[Any]
-) -> Iterator[list[Any]]:
-    """Replaces the condition of beam search's loop, edits its state, and collects the last.
-
-    The built-in condition stops before the n best are known, so that they depend on the batch.
-    The state is: step, live ids, live log-probabilities, finished ids, finished scores, finished
-    flags, then the decoder's states.
-
-    The tensors in `carried` go round the loop too, and are not reordered with the beams. The list
-    holds their current values while a step is built, and the step puts the next ones in it.
-    """
-    namespace = mtf.beam_search.mtf
-    while_loop = namespace.while_loop
-    final_state: list[Any] = []
-
-    def loop(_: Any, body: Callable[..., Any], inputs: list[Any], **options: Any) -> Any:
-        def carrying(*state: Any) -> list[Any]:
-            carried[:] = state[len(inputs) :]
-            return [*after_step(*body(*state[: len(inputs)])), *carried]
-
-        with replaced(namespace, "while_loop", while_loop):
-            final_state.extend(while_loop(go_on, carrying, [*inputs, *carried], **options))
-        return final_state
-
-    with replaced(namespace, "while_loop", loop):
-        yield final_state
-
-
-def ending_beams_at_several_tokens() -> contextlib.AbstractContextManager[None]:
-    """Lets beam search take a tuple of ids as its `eos_id`."""
-    namespace = mtf.beam_search.mtf
-    equal = namespace.equal
-
-    def equal_to_any(ids: Any, tokens: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(tokens, tuple):
-            return functools.reduce(mtf.logical_or, (equal(ids, token) for token in tokens))
-        return equal(ids, tokens, *args, **kwargs)
-
-    return replaced(namespace, "equal", equal_to_any)
 
 
 def finite_masks() -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Checks the options of an export against its format, and passes them to that format's writer."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from mtf_model.assembly.spec import ModelSpec
@@ -16,18 +17,16 @@ from mtf_model.system.quoting import quoted
 
 @dataclasses.dataclass(frozen=True)
 class ExportRequest:
-    """The options of `MtfModel.export`."""
+    """The options of `MtfModel.export`. `params` has the options of decoding that were given."""
 
     format: str
-    beam_size: int | None
-    temperature: float | None
-    top_k: int | None
+    params: Mapping[str, Any]
     with_score: bool
     program: str | None
     steps: int | None
 
     def __post_init__(self) -> None:
-        decodes = self.beam_size or self.temperature or self.top_k
+        decodes = any(self.params.values())
         has_no_program = one_of("format", self.format, EXPORT_FORMATS) in ("huggingface", "peft")
         if has_no_program and (decodes or self.with_score):
             raise UsageError(
@@ -56,9 +55,7 @@ class ExportRequest:
         return self.program or ("score" if self.with_score else "decode")
 
     def decoding(self, spec: ModelSpec) -> Decoding:
-        return choose_decoding(
-            spec, beam_size=self.beam_size, temperature=self.temperature, top_k=self.top_k
-        )
+        return choose_decoding(spec, **self.params)
 
 
 def export(

@@ -10,7 +10,6 @@ from mtf_model.checkpoint.directory import is_one_step
 from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.inference import evaluation, templating
-from mtf_model.inference.controls.options import DECLARED
 from mtf_model.inference.results import write_results
 from mtf_model.runtime import hosts
 from mtf_model.system import confinement, storage
@@ -75,7 +74,7 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
 def _check_that_controls_apply(
     decoding: Mapping[str, Any], examples: list[evaluation.TaskExamples], with_score: bool
 ) -> None:
-    given = [name for name in (*DECLARED, "draft") if decoding.get(name) is not None]
+    given = [name for name, value in decoding.items() if value is not None]
     if given and (with_score or not any(each.needs_outputs for each in examples)):
         raise UsageError(
             f"{given[0]} cannot apply, since {examples[0].name} is only scored. Leave it out."

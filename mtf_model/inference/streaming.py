@@ -1,8 +1,7 @@
 """An output's text in pieces, as its tokens come."""
 
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+import functools
+from collections.abc import Iterator
 
 from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.compat.quiet import quiet_loggers
@@ -13,38 +12,41 @@ from mtf_model.inference.recipe import Recipe
 class Pieces:
     """Takes an output as it grows, and gives the text that is new and can no longer change.
 
-    With `cut_at`, the text ends before the first of those texts that follows the prefix.
+    `joins` is as for `Steering.text`. With `cuts_stops`, the text ends before the first stop text
+    that follows the prefix.
     """
 
-    def __init__(self, recipe: Recipe, cut_at: Sequence[str] = ()) -> None:
-        self._steering, self._cut_at = recipe.steering, cut_at
+    def __init__(self, recipe: Recipe, joins: bool, cuts_stops: bool = False) -> None:
+        self._steering = steering = recipe.steering
+        self._text = functools.partial(steering.text, joins=joins)
+        self._stops = steering.stops if cuts_stops else None
+        self._prefix_length = len(self._text(steering.prefix)) if steering.prefix else 0
         self._given = 0
 
     def add(self, output: engine.Output, is_final: bool) -> str:
         # A choice is given back as the user wrote it, which its first tokens need not spell.
         if "choices" in self._steering.controls and not is_final:
             return ""
-        text = self._steering.text(output.ids)
-        start = max(self._given, len(self._steering.prefix_text))
-        found = [place for stop in self._cut_at if (place := text.find(stop, start)) >= 0]
+        stops = self._stops
+        text = stops.marked_text(output.ids, self._text) if stops else self._text(output.ids)
+        start, cut_at = max(self._given, self._prefix_length), stops.texts if stops else ()
+        found = [place for stop in cut_at if (place := text.find(stop, start)) >= 0]
         if found:
             text = text[: min(found)]
         elif not is_final:
             text = text.rstrip("\ufffd")  # The last character may lack some of its bytes.
-            text = text[: self._start_of_a_possible_stop(text, start)]
+            places = range(start, len(text))
+            begun = (n for n in places if any(stop.startswith(text[n:]) for stop in cut_at))
+            text = text[: next(begun, len(text))]
         piece, self._given = text[self._given :], max(self._given, len(text))
-        return str(piece)
-
-    def _start_of_a_possible_stop(self, text: str, start: int) -> int:
-        places = range(start, len(text))
-        begun = (n for n in places if any(stop.startswith(text[n:]) for stop in self._cut_at))
-        return next(begun, len(text))
+        return stops.without_marks(piece) if stops else str(piece)
 
 
-def stream(model: LoadedModel, prompt: np.ndarray, place: int, recipe: Recipe) -> Iterator[str]:
+def stream(
+    model: LoadedModel, request: engine.Request, recipe: Recipe, joins: bool
+) -> Iterator[str]:
     """Yields one output's pieces. It has an engine to itself, which works only as they are read."""
-    decoder, pieces = engine.engine_for(model, draft=recipe.draft), Pieces(recipe)
-    (request,) = recipe.requests(prompt, place)
+    decoder, pieces = engine.engine_for(model, draft=recipe.draft), Pieces(recipe, joins)
     decoder.submit(request)
     while not decoder.is_idle:
         with quiet_loggers():
@@ -52,5 +54,7 @@ def stream(model: LoadedModel, prompt: np.ndarray, place: int, recipe: Recipe) -
         for update in updates:
             if update.error:
                 raise update.error
-            if piece := pieces.add(update.outputs[0], update.is_final):
+            (output,) = update.outputs
+            if piece := pieces.add(output, update.is_final):
                 yield piece
+            recipe.report_cuts(int(output.finish == "length"), 1)

@@ -56,26 +56,33 @@ def ending_after(end_tokens: tuple[int, ...], logits: Any, context: Any) -> Any:
     matches = [mtf.to_int32(mtf.equal(context.inputs, token)) for token in end_tokens]
     is_written = mtf.greater(mtf.to_float(context.position), prompt_length)
     has_ended = mtf.logical_and(mtf.greater(mtf.add_n(matches), 0), is_written)
-    return _certain_where(has_ended, _END, logits)
+    return certain_where(has_ended, _END, logits)
 
 
 def as_decoded(options: Layers, logits: Any, position: Any) -> Any:
-    """Returns logits without the suppressed tokens, and with any forced one certain at first."""
-    if options.suppressed_tokens:
-        logits = _without(options.suppressed_tokens, logits)
-    if options.forced_first_token:
-        logits = _certain_where(mtf.equal(position, 0), options.forced_first_token, logits)
-    return logits
+    """Returns logits in which the model's forced first token, if it has one, is certain."""
+    if not options.forced_first_token:
+        return logits
+    return certain_where(mtf.equal(position, 0), options.forced_first_token, logits)
 
 
-def _without(tokens: tuple[int, ...], logits: Any) -> Any:
+def without_suppressed(options: Layers, logits: Any) -> Any:
+    """Bars the model's suppressed tokens, if it has any, and then returns log-probabilities.
+
+    As in transformers, the other tokens keep the probabilities that they had. So a decoder must
+    not normalize the result again.
+    """
+    if not options.suppressed_tokens:
+        return logits
     vocab = logits.shape.dims[-1]
-    is_allowed = np.isin(np.arange(vocab.size), tokens, invert=True).astype(np.int32)
-    allowed = mtf.import_tf_tensor(logits.mesh, tf.constant(is_allowed), [vocab])
-    return logits + transformer_parts.mask_as_bias(mtf.greater(allowed, 0), logits.dtype)
+    log_probs = mtf.log_softmax(mtf.to_float(logits), vocab)
+    is_allowed = np.isin(np.arange(vocab.size), options.suppressed_tokens, invert=True)
+    allowed = mtf.import_tf_tensor(logits.mesh, tf.constant(is_allowed.astype(np.int32)), [vocab])
+    return log_probs + transformer_parts.mask_as_bias(mtf.greater(allowed, 0), tf.float32)
 
 
-def _certain_where(condition: Any, token: int, logits: Any) -> Any:
+def certain_where(condition: Any, token: int, logits: Any) -> Any:
+    """Returns logits that give one token all the probability, in the rows that meet a condition."""
     is_it = mtf.equal(mtf.range(logits.mesh, logits.shape.dims[-1], tf.int32), token)
     certain = transformer_parts.mask_as_bias(is_it, logits.dtype)
     return mtf.where(condition, certain, logits, logits.shape)

@@ -94,6 +94,11 @@ class TensorFlowArrays:
         return tf.math.top_k(x, count).values
 
     @staticmethod
+    def segment_sum(x: Any, segments: Any, count: int) -> Any:
+        """Returns, for each number below `count`, the sum of the values that are in its segment."""
+        return tf.math.unsorted_segment_sum(x, segments, count)
+
+    @staticmethod
     def row(x: Any, index: Any) -> Any:
         return tf.gather(x, index)
 

@@ -14,7 +14,6 @@ from mtf_model.errors import UsageError
 from mtf_model.graph.score import learned_positions
 from mtf_model.inference import engine, scoring, templating
 from mtf_model.inference.controls.constraints import Chosen
-from mtf_model.inference.controls.options import PATTERNS
 from mtf_model.inference.recipe import Recipe, choose_recipe
 from mtf_model.plan import checks
 from mtf_model.server import options
@@ -22,9 +21,6 @@ from mtf_model.server.protocol import ChatBody, CompletionBody, GenerationBody, 
 from mtf_model.system.quoting import quoted
 from mtf_model.vocabulary.chat import chat_template_of
 from mtf_model.vocabulary.tokenizing import Tokenizer
-
-# A request that gives one of a family replaces all that the server's flags say of that family.
-_FAMILIES = (PATTERNS, ("beam_size", "alpha", "early_stopping", "temperature", "top_k", "top_p"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +90,11 @@ class OrderTaker:
         return Order(requests, recipe, sum(len(request.inputs) for request in requests))
 
     def _generation(self, texts: Sequence[str], body: GenerationBody) -> Order:
-        recipe = choose_recipe(self._model, **self._keywords(body.keywords()))
+        recipe = choose_recipe(
+            self._model,
+            self._defaults,
+            **{"seed": secrets.randbelow(checks.MAX_SEED), **body.keywords()},
+        )
         decoding = recipe.decoding
         options.BEAMS.check("beam_size", decoding.beam_size)
         options.SEQUENCES.check_total(
@@ -104,25 +104,6 @@ class OrderTaker:
         prompts = [self._prompt(text, recipe.steering.needed) for text in texts]
         requests = [r for place, ids in enumerate(prompts) for r in recipe.requests(ids, place)]
         return Order(requests, recipe, sum(map(len, prompts)))
-
-    def _keywords(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Returns a request's keywords over the server's, read as OpenAI's clients mean them."""
-        if given.get("top_p") == 1:
-            del given["top_p"]
-        replaced = {name for names in _FAMILIES if given.keys() & set(names) for name in names}
-        replaced.add("max_new_tokens")
-        keywords = {k: v for k, v in self._defaults.items() if k not in replaced} | given
-        if keywords.get("temperature") == 0:
-            # The likeliest token is within any top-k or top-p.
-            keywords.pop("top_k", None)
-            keywords.pop("top_p", None)
-        elif "beam_size" not in keywords and (
-            keywords.keys() & {"top_k", "top_p"} or keywords.get("num_return_sequences", 1) > 1
-        ):
-            keywords.setdefault("temperature", 1.0)
-        # With the model's own seed, every client would get the same sample.
-        keywords.setdefault("seed", secrets.randbelow(checks.MAX_SEED))
-        return {"usual_limit": self.most_new_tokens, **keywords}
 
     def _filled(self, prompts: Sequence[Any], template: Any) -> list[str]:
         self._check_template(template)

@@ -5,11 +5,11 @@ from typing import Any, Literal, Self
 import pydantic
 
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.inference.controls import options
+from mtf_model.inference.sampling_params import EvalParams, names
 from mtf_model.system.quoting import quoted
 
-# Keywords of `generate` that OpenAI lacks. A request gives them under their own names.
-_OWN_KEYWORDS = ("beam_size", "alpha", "early_stopping", "top_k", *options.DECLARED)
+# A request gives these keywords of `generate` under their own names. A draft is the server's.
+_OWN_KEYWORDS = [name for name in names(EvalParams) if name != "draft"]
 # Some clients always send these. Each is accepted with the values that ask for nothing.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -81,9 +81,6 @@ class GenerationBody(_Body, extra="allow"):
 
     max_tokens: pydantic.PositiveInt | None = None
     n: pydantic.PositiveInt | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     response_format: _Format | None = None
@@ -107,9 +104,6 @@ class GenerationBody(_Body, extra="allow"):
         return [
             ("max_new_tokens", self.max_tokens),
             ("num_return_sequences", self.n),
-            ("temperature", self.temperature),
-            ("top_p", self.top_p),
-            ("seed", self.seed),
             ("stream", self.stream),
             ("json_schema", self.response_format and self.response_format.definition()),
         ]

@@ -47,7 +47,7 @@ class Reply:
         """Returns a chunk for each output that has something new."""
         recipe = self.order.recipe
         parts = [
-            self._part(place * recipe.decoding.n_best + rank, output, update.is_final)
+            self._part(place * recipe.decoding.ranking.n_best + rank, output, update.is_final)
             for place, update in news.items()
             for rank, output in enumerate(update.outputs)
         ]
@@ -72,7 +72,7 @@ class Reply:
     def _part(self, index: int, output: Output, is_final: bool) -> Json | None:
         recipe = self.order.recipe
         if index not in self._choices:
-            self._choices[index] = _Choice(Pieces(recipe, recipe.steering.controls.get("stop", ())))
+            self._choices[index] = _Choice(Pieces(recipe, False, cuts_stops=True))
         choice = self._choices[index]
         text = choice.pieces.add(output, is_final)
         tokens = None if recipe.logprobs is None else recipe.tokens(output, choice.tokens)

@@ -39,13 +39,6 @@ DECODING_FIELDS = (
     *("forced_bos_token_id", "forced_eos_token_id"),
 )
 
-# Those that say how to search, each with the value at which it does nothing.
-_WAYS_TO_SEARCH = {
-    **dict.fromkeys(("num_beams", "length_penalty", "repetition_penalty", "temperature"), 1),
-    **dict.fromkeys(("do_sample", "early_stopping", "min_length", "min_new_tokens"), 0),
-    **{"no_repeat_ngram_size": 0, "top_k": 50, "top_p": 1},
-}
-
 _IDS = Kind(
     "an id or a list of ids",
     lambda ids: all(map(WHOLE_NUMBER.accepts, ids if isinstance(ids, list) else [ids])),
@@ -123,12 +116,6 @@ class TokenizerSettings:
         words = self.fields_of(GENERATION).get("bad_words_ids") or []
         alone = [word[0] for word in words if isinstance(word, list) and len(word) == 1]
         return sorted({*alone, *self.ids("suppress_tokens", 2**31)})
-
-    @property
-    def ways_to_search(self) -> dict[str, Any]:
-        """What generation_config.json asks for beyond greedy decoding."""
-        fields = self.fields_of(GENERATION).items()
-        return {n: v for n, v in fields if v is not None and v != _WAYS_TO_SEARCH.get(n, v)}
 
     def ids(self, field: str, size: int) -> list[int]:
         """Returns the ids below `size` in a field such as `eos_token_id`, from either config."""

@@ -10,7 +10,7 @@ import toy
 
 from mtf_model import MtfModel
 from mtf_model.forecast.compiler import simulated_devices
-from mtf_model.graph.decoding.beam import BeamSearch
+from mtf_model.graph.decoding.beam import BeamSearch, Ranking
 from mtf_model.graph.outline import outline
 from mtf_model.graph.program import signature_of
 from mtf_model.graph.score import Score
@@ -72,7 +72,7 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
     assert len(devices) == plan["devices"]
     placement, ids = Placement(spec.plan.mesh, devices, False), np.zeros((8, 12), np.int32)
     for program, batch in (
-        (BeamSearch(spec.network, 10, 10, 4, 1, 0.6), {"inputs": ids}),
+        (BeamSearch(spec.network, 10, 10, Ranking(4, 1, 0.6)), {"inputs": ids}),
         (Score(spec.network), {"inputs": ids, "targets": ids}),
     ):
         compiled, _ = compile_inference(outline(program, signature_of(batch)), placement)

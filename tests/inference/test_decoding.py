@@ -203,7 +203,7 @@ def test_a_loaded_model_follows_new_checkpoints(untrained, trained, runtime, tmp
     [
         ({"beam_size": 2, "temperature": 1.0}, "Give one of them"),
         ({"beam_size": 2, "n_best": 3}, "n_best=3 is more than beam_size=2"),
-        ({"top_p": 0.9}, "top_p=0.9 applies only to sampling"),
+        ({"top_p": 0.9, "beam_size": 2}, "beam_size=2 searches and top_p=0.9 samples"),
         ({"temperature": 1.0, "top_p": 1.5}, "at most 1"),
         ({"temperature": -1}, "temperature=-1 must be a number, 0 or more"),
         ({"checkpoint_step": "last"}, "must be a step"),

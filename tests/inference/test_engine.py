@@ -9,6 +9,7 @@ import toy
 from test_fast_decoding import untrained_on_ids
 
 from mtf_model import MtfModel, UsageError
+from mtf_model.graph.decoding.output_rules import OutputRules
 from mtf_model.inference import engine
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.engine import Request, lane, shapes, slots
@@ -22,6 +23,7 @@ WAYS = [
     {"temperature": 1.5, "top_k": 5, "seed": 1},
     {"temperature": 1.0, "top_p": 0.9, "seed": 2},
     {"beam_size": 3, "n_best": 2, "alpha": 1.5},
+    {"beam_size": 3, "n_best": 2, "length_penalty": 2.0, "repetition_penalty": 1.5},
 ]
 LM = ["utils.run.model_type = 'lm'", "Unitransformer.shared_embedding_and_softmax_weights = False"]
 
@@ -56,6 +58,13 @@ def requests(model, way=None, **fields):
         Request(np.array(prompt + end, np.int32), decoding, (place,), **fields)
         for place, prompt in enumerate(PROMPTS)
     ]
+
+
+def run_all(model, asked, draft=None):
+    found = {}
+    for done in engine.as_finished(model, [dict(enumerate(asked))], draft):
+        found.update(done)
+    return [found[place] for place in range(len(asked))]
 
 
 def drained(decoder):
@@ -101,7 +110,7 @@ def test_unlike_requests_in_few_slots_match_the_estimator(kind, mesh_shape, fold
 
 
 def test_a_lane_that_shrinks_keeps_its_sequences(model, folders, monkeypatch):
-    expected = engine.run_all(model, requests(model, WAYS[1]))
+    expected = run_all(model, requests(model, WAYS[1]))
     monkeypatch.setattr(shapes, "SECONDS_TO_COMPILE", 0.0)
     monkeypatch.setattr(slots, "_READS_IN_A_MOVE", 0)
     eager = loaded(folders("bitransformer"))
@@ -130,8 +139,10 @@ def test_a_shape_worth_compiling_is_kept_though_no_lane_moves_to_it(folders, mon
 
 
 def test_log_probabilities_are_the_models_own_whatever_edits_them(model, folders):
-    asked = requests(model, WAYS[1], log_probs=3, repetition_penalty=1.7, constraint=Without(0))
-    outputs = [only for (only,) in engine.run_all(model, asked)]
+    asked = requests(
+        model, {**WAYS[1], "repetition_penalty": 1.7}, log_probs=3, constraint=Without(0)
+    )
+    outputs = [only for (only,) in run_all(model, asked)]
     ended = [(p, o) for p, o in zip(PROMPTS, outputs, strict=True) if o.finish == "end"]
     scorer = MtfModel(folders("bitransformer"), sequence_length=LENGTHS)
     scores, _ = scorer.score([p for p, _ in ended], [o.ids[:-1] for _, o in ended])
@@ -146,8 +157,12 @@ def test_log_probabilities_are_the_models_own_whatever_edits_them(model, folders
 
 def test_a_penalty_picks_what_its_formula_does(model):
     """A penalty so large leaves a seen token a logit of about 0, or a hugely negative one."""
-    plain = engine.run_all(model, requests(model))
-    penalized = engine.run_all(model, requests(model, repetition_penalty=1e6, log_probs=TOKENS))
+    plain = run_all(model, requests(model))
+    huge = dataclasses.replace(
+        choose_decoding(model.spec), rules=OutputRules(repetition_penalty=1e6)
+    )
+    asked = requests(model, log_probs=TOKENS)
+    penalized = run_all(model, [dataclasses.replace(each, decoding=huge) for each in asked])
     assert texts(o for (o,) in plain) != texts(o for (o,) in penalized)
     for (output,) in penalized:
         for place, (token, top) in enumerate(zip(output.ids, output.top, strict=True)):
@@ -183,7 +198,7 @@ class Nothing:
 @pytest.mark.parametrize("way", [WAYS[1], WAYS[3]], ids=["sampled", "beams"])
 def test_a_constraint_binds_and_fails_only_its_own_request(way, model):
     plain = requests(model, way)
-    expected = engine.run_all(model, plain)
+    expected = run_all(model, plain)
     common = (
         int(np.bincount(np.concatenate([o.ids for each in expected for o in each]))[2:].argmax())
         + 2
@@ -213,7 +228,7 @@ def test_streams_grow_by_a_token_and_a_cancelled_request_frees_its_slot(model):
     decoder.cancel(first)
     decoder.cancel(second)
     updates = drained(decoder)
-    (whole,) = engine.run_all(model, endless[2:])[0]
+    (whole,) = run_all(model, endless[2:])[0]
     assert {u.ticket for u in updates} == {third}
     assert [u.outputs[0].ids for u in updates] == [whole.ids[: n + 1] for n in range(36)]
     assert [u.is_final for u in updates] == [False] * 35 + [True]
@@ -225,12 +240,12 @@ def test_a_draft_changes_the_number_of_steps_and_no_output(kind, folders):
     model, poor = loaded(folders(kind)), loaded(folders(kind, layers=1))
     asked = [
         *requests(model),
-        *requests(model, WAYS[1], repetition_penalty=1.3),
+        *requests(model, {**WAYS[1], "repetition_penalty": 1.3}),
         *requests(model, WAYS[2], constraint=Without(1, stop=5), log_probs=0),
     ]
-    expected = [only for (only,) in engine.run_all(model, asked)]
+    expected = [only for (only,) in run_all(model, asked)]
     for draft in (poor, model):
-        found = [only for (only,) in engine.run_all(model, asked, draft)]
+        found = [only for (only,) in run_all(model, asked, draft)]
         assert [(o.ids, o.finish) for o in found] == [(o.ids, o.finish) for o in expected]
         assert [o.score for o in found[-9:]] == pytest.approx(
             [o.score for o in expected[-9:]], 1e-4
@@ -262,7 +277,6 @@ def test_what_the_engine_cannot_do_is_named(model, folders, tmp_path):
     for change, message in [
         ({"streams": True}, "beam_size=3 cannot stream"),
         ({"log_probs": 21}, "log_probs=21 must be from 0 to 20"),
-        ({"repetition_penalty": 0}, "repetition_penalty=0 must be a number above 0"),
         ({"inputs": np.ones(41, np.int32)}, "41 tokens, and the most is 40"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -10,6 +10,7 @@ from mtf_model.cli import (
 )
 from mtf_model.cli.model_flags import open_model, refuse
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
+from mtf_model.inference.sampling_params import ExportParams
 from mtf_model.plan.declaration import Group
 
 
@@ -21,7 +22,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--program", choices=PROGRAMS, help="For stablehlo. Default: decode")
     add("--steps", type=int, metavar="N", help="The step at which a train program's schedule ends")
     add("--eval_with_score", action="store_true", help="Serve scores in place of outputs")
-    decoding_flags.add_decoding(parser, "beam_size", "temperature", "top_k")
+    decoding_flags.add_decoding(parser, ExportParams)
     model_flags.add_checkpoint(parser)
     model_flags.add_model(parser, Group.MESH)
 
@@ -29,7 +30,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     if flags.format != "stablehlo":
         refuse(flags, setting_flags.names_in(Group.MESH), "applies only to --format stablehlo")
-    decoding = (flags.beam_size, flags.temperature, flags.top_k)
     options = {n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps")}
-    path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, *decoding, **options)
+    options.update(decoding_flags.given_in(flags))
+    path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, **options)
     streams.write_lines([path])

@@ -8,8 +8,8 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from mtf_model.cli import decoding_flags, model_flags
-from mtf_model.cli.decoding_flags import CONTROLS, SAMPLING, SEARCH
 from mtf_model.errors import UsageError
+from mtf_model.inference.sampling_params import EvalParams
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
 
 _FLAGS: dict[str, tuple[Any, str, str]] = {
@@ -34,7 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
             group.add_argument(
                 f"--{field.name}", type=kind, default=field.default, metavar=metavar, help=text
             )
-    decoding_flags.add_decoding(parser, *SEARCH, *SAMPLING, *CONTROLS)
+    decoding_flags.add_decoding(parser, EvalParams)
     model_flags.add_inference(parser)
 
 

@@ -1,9 +1,13 @@
-"""Mesh TensorFlow's beam search, extended to return the n best hypotheses and to take prompts."""
+"""Beam search inside a graph, and the ranking of hypotheses that it shares with the engine.
+
+At each step the best continuations of all beams are the candidates. Those that end join the
+finished hypotheses, and the best of the others go on.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import gin
 import mesh_tensorflow as mtf
@@ -13,27 +17,68 @@ from mtf_model.compat import transformer_hooks
 from mtf_model.errors import UsageError
 from mtf_model.graph.decoding.decode import prompt_lengths, with_room_to_continue
 from mtf_model.graph.decoding.kv_cache import AttentionCache
+from mtf_model.graph.decoding.output_rules import OutputRules, count_of
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built
 from mtf_model.layers.kernels import elementwise
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
-# Beam search marks an empty place with about -INF; no real hypothesis scores near it.
-NO_HYPOTHESIS = -mtf.beam_search.INF / 2
+# An empty place among the beams has about this score, and no real hypothesis has half of it.
+_EMPTY = -mtf.beam_search.INF
+NO_HYPOTHESIS = _EMPTY / 2
 
 
-def length_penalty(length: Any, alpha: float) -> Any:
-    """Returns what beam search divides a hypothesis's log-likelihood by, to rank it."""
-    return ((5.0 + length) / 6.0) ** alpha
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    """How a beam search ranks its hypotheses, and when it ends.
 
+    Attributes:
+        exponent: That of the length penalty.
+        as_transformers: Whether the search is transformers', and not Mesh TensorFlow's. There,
+            the hypotheses that the limit cuts short compete with those that ended.
+    """
 
-def _length_penalty(_: Any, alpha: float, length: Any) -> Any:
-    return length_penalty(length, alpha)
+    beam_size: int
+    n_best: int
+    exponent: float
+    as_transformers: bool = False
+    early_stopping: bool | str = False
 
+    def penalty(self, length: Any) -> Any:
+        """Returns what a hypothesis's log-likelihood is divided by, to rank it."""
+        return (length if self.as_transformers else (5.0 + length) / 6.0) ** self.exponent
 
-def _count_of(tokens: tuple[int, ...], ids: Any) -> Any:
-    """Returns 1 where an id is among the tokens, and 0 elsewhere."""
-    return mtf.add_n([mtf.to_int32(mtf.equal(ids, token)) for token in tokens])
+    @property
+    def may_finish(self) -> int:
+        """A candidate that ends is kept only if it is among this many best of its step."""
+        return self.beam_size * (1 if self.as_transformers else 2)
+
+    @property
+    def needed(self) -> int:
+        """The number of hypotheses that must have finished before the search can end."""
+        return self.beam_size if self.as_transformers else self.n_best
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a live beam counts with the best score that it could have at any length."""
+        if self.as_transformers:
+            return self.early_stopping == "never" and self.exponent > 0
+        return self.early_stopping is not True
+
+    def is_settled(self, last_needed: Any, best_live: Any, length: Any, limit: Any) -> Any:
+        """Returns whether the search is over. It takes numbers or arrays.
+
+        Args:
+            last_needed: The normalized score of the last of the `needed` best finished hypotheses.
+            best_live: The log-likelihood of the best beam that goes on.
+            length: The tokens that each live beam has.
+            limit: The most tokens in an output.
+        """
+        are_enough = last_needed > NO_HYPOTHESIS
+        if self.as_transformers and self.early_stopping is True:
+            return are_enough
+        at_best = best_live / self.penalty(limit if self.looks_ahead else length)
+        return are_enough & (last_needed >= at_best)
 
 
 def check_beams(network: Network, beam_size: int, has_full_attention: bool) -> None:
@@ -50,155 +95,247 @@ def check_beams(network: Network, beam_size: int, has_full_attention: bool) -> N
         )
 
 
+class _Beams(NamedTuple):
+    """What the search's loop carries, besides the decoder's states. `BeamSearch` returns these."""
+
+    live_ids: Any
+    live_log_probs: Any
+    finished_ids: Any
+    finished_scores: Any
+    finished_lengths: Any
+    settled: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class BeamSearch:
     """The program that searches for the best outputs for `inputs`.
 
     `outputs`, [batch, length], is the best hypothesis. `finished_ids` and `live_ids`, [batch, beam,
     length], are all of them, best first. `finished_scores` are divided by the length penalty,
-    `finished_found` is 0 for an empty beam, and `live_log_probs` are plain sums. `settled`,
-    [batch], is 1 where a longer search could not change the `n_best`.
+    `finished_found` is 0 for an empty beam, `finished_lengths` count the end token, and
+    `live_log_probs` are plain sums. `settled`, [batch], is 1 where the search is over.
 
     Attributes:
         steps: The most steps that this search takes.
-        limit: The length up to which a hypothesis would be accepted, at least `steps`.
-        early_stopping: Whether a row is settled as soon as no live beam would rank among the best
-            if it ended now. Otherwise it is settled once none could at any length up to `limit`.
+        limit: The most tokens in an output, at least `steps`.
     """
 
     network: Network
     steps: int
     limit: int
-    beam_size: int
-    n_best: int
-    alpha: float
-    early_stopping: bool = False
+    ranking: Ranking
+    rules: OutputRules = dataclasses.field(default_factory=OutputRules)
 
     def build(self, features: Features) -> Built:
-        model = self.network.build()
-        inputs = features["inputs"]
-        check_beams(self.network, self.beam_size, decoder_of(model).input_full_attention)
+        model, inputs, beam_size = self.network.build(), features["inputs"], self.ranking.beam_size
+        decoder = decoder_of(model)
+        check_beams(self.network, beam_size, decoder.input_full_attention)
         outputs: dict[str, Any] = {}
-        cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
-        search = functools.partial(self._search, outputs, cache)
-        if self.network.continues_prompts:
-            with cache.active():
-                outputs["outputs"] = self._continue(model, inputs, search)
-        else:
-            with cache.active(), transformer_hooks.wrapping_beam_search(search):
-                outputs["outputs"] = model.decode(
-                    inputs,
-                    variable_dtype=self.network.variable_dtype,
-                    beam_size=self.beam_size,
-                    temperature=0.0,
-                    sampling_keep_top_k=-1,
-                    max_decode_length=self.steps,
-                )
-        return Built(outputs)
-
-    def _continue(self, model: Any, prompts: Any, search: Callable[..., Any]) -> Any:
-        """Searches from the end of each prompt, with the prompt already in the cache."""
-        padded = with_room_to_continue(model, prompts, self.steps)
-        batch, length = padded.shape.dims
-        beams = mtf.broadcast(padded, [batch, mtf.Dimension("beam", self.beam_size), length])
-        start = prompt_lengths(beams)
         contexts = []
+        cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
 
         def remember(context: Any, logits: Any) -> Any:
             contexts.append(context)
             return logits
 
-        def search_after_prompt(
-            beam_search: Any, logits_fn: Any, _: Any, alpha: float, **options: Any
-        ) -> Any:
-            def logits_after_prompt(step: Any, ids: Any, states: Any) -> Any:
-                whole = beams + mtf.dynamic_shift(ids, start, length, wrap=False)
-                return logits_fn(start + step, whole, states)
-
-            options["states"] = contexts[0].new_states
-            return search(beam_search, logits_after_prompt, mtf.zeros_like(beams), alpha, **options)
+        def search(stock: Any, logits_fn: Any, prompts: Any, *_: Any, **options: Any) -> Any:
+            # Mesh TensorFlow drops the states that it made of the prompts.
+            states = contexts[0].new_states if self.network.continues_prompts else options["states"]
+            loop = _Loop(self, decoder, cache, logits_fn, prompts, gin.get_bindings(stock))
+            beams = loop.run(states)
+            is_found = mtf.greater(beams.finished_scores, NO_HYPOTHESIS)
+            outputs.update(beams._asdict(), finished_found=mtf.to_int32(is_found))
+            ids = mtf.where(is_found, beams.finished_ids, beams.live_ids, prompts.shape)
+            if others := self.network.options[-1].end_tokens:  # Readers of `outputs` look for id 1.
+                ids += mtf.shift(count_of(others, ids), 1, ids.shape.dims[-1], wrap=False)
+            return ids, beams.finished_scores
 
         with (
-            transformer_hooks.editing_logits(model, remember),
-            transformer_hooks.wrapping_beam_search(search_after_prompt),
+            cache.active(),
+            transformer_hooks.editing_logits(decoder, remember),
+            transformer_hooks.wrapping_beam_search(search),
         ):
-            return model.beam_search(beams, None, variable_dtype=self.network.variable_dtype)
+            if self.network.continues_prompts:
+                padded = with_room_to_continue(model, inputs, self.steps)
+                batch, length = padded.shape.dims
+                prompts = mtf.broadcast(padded, [batch, mtf.Dimension("beam", beam_size), length])
+                best = model.beam_search(prompts, None, variable_dtype=self.network.variable_dtype)
+            else:
+                best = model.decode(
+                    inputs,
+                    variable_dtype=self.network.variable_dtype,
+                    beam_size=beam_size,
+                    temperature=0.0,
+                    sampling_keep_top_k=-1,
+                    max_decode_length=self.steps,
+                )
+        return Built({**outputs, "outputs": best})
 
-    def _search(
+
+class _Loop:
+    """Builds the loop of one `BeamSearch`, in place of Mesh TensorFlow's `beam_search`."""
+
+    def __init__(
         self,
-        outputs: dict[str, Any],
+        search: BeamSearch,
+        decoder: Any,
         cache: AttentionCache,
-        beam_search: Any,
-        logits_fn: Any,
-        initial_ids: Any,
-        _: float,
-        **options: Any,
-    ) -> Any:
-        """Runs Mesh TensorFlow's search with our KV cache, and adds its results to `outputs`."""
-        # Given a layout, the search keeps two tokens a beam and vocabulary slice, which makes its
-        # result depend on the mesh. It is exact here, unless the user asks for that shortcut.
-        if "num_prefilter" not in gin.get_bindings(beam_search):
-            options["num_prefilter"] = None
-            if self.network.mesh.ways("vocab") == 1:
-                options["layout"] = None
-        kept, others = cache.apart(options["states"])
-        options["states"] = [cache.first_ancestry(initial_ids), *others]
+        logits_fn: Callable[..., Any],
+        prompts: Any,
+        bound: dict[str, Any],
+    ) -> None:
+        """`prompts` is [batch, beam, length]. `bound` has gin's bindings of `beam_search`."""
+        self._search, self._network, self._ranking = search, search.network, search.ranking
+        self._cache, self._logits_fn, self._prompts = cache, logits_fn, prompts
+        self._batch, self._beam, self._length = prompts.shape.dims
+        self._end_ids = (bound.get("eos_id", EOS_ID), *self._network.options[-1].end_tokens)
+        self._prefilter = bound.get("num_prefilter")
+        self._starts = prompt_lengths(prompts)
+        lengths = mtf.reduce_max(self._starts, reduced_dim=self._beam)
+        self._limits = search.rules.limits_after(lengths, search.limit)
+        if decoder.max_length_dim is not None:
+            self._limits = mtf.minimum(self._limits, decoder.max_length_dim.size - lengths)
 
-        def logits_with_cache(step: Any, ids: Any, states: Any) -> Any:
-            cache.ancestry = states[0]
-            logits, new_states = logits_fn(step, ids, cache.together(kept, states[1:]))
-            kept[:], new_others = cache.apart(new_states)
-            return logits, [cache.ancestry, *new_others]
-
-        if self._end_tokens:
-            options["eos_id"] = (EOS_ID, *self._end_tokens)
-        with (
-            transformer_hooks.ending_beams_at_several_tokens(),
-            transformer_hooks.steering_beam_search(self._goes_on, self._closed, kept) as state,
-        ):
-            ids, scores = beam_search(logits_with_cache, initial_ids, self.alpha, **options)
-        if self._end_tokens:  # Whoever reads `outputs` looks for id 1.
-            ids += mtf.shift(_count_of(self._end_tokens, ids), 1, ids.shape.dims[-1], wrap=False)
-        live_ids, live_log_probs, finished_ids, finished_scores = state[1:5]
-        outputs.update(
-            live_ids=live_ids,
-            live_log_probs=live_log_probs,
-            finished_ids=finished_ids,
-            finished_scores=finished_scores,
-            finished_found=mtf.to_int32(mtf.greater(finished_scores, NO_HYPOTHESIS)),
-            settled=mtf.to_int32(self._settled(*state)),
+    def run(self, states: Sequence[Any]) -> _Beams:
+        mesh, rows = self._prompts.mesh, mtf.Shape([self._batch, self._beam])
+        is_a_copy = mtf.to_float(mtf.greater(mtf.range(mesh, self._beam, tf.int32), 0))
+        first = _Beams(
+            live_ids=mtf.zeros_like(self._prompts),
+            live_log_probs=mtf.broadcast(is_a_copy * _EMPTY, rows),
+            finished_ids=mtf.zeros_like(self._prompts),
+            finished_scores=mtf.constant(mesh, _EMPTY, rows, tf.float32),
+            finished_lengths=mtf.zeros(mesh, rows, tf.int32),
+            settled=mtf.to_int32(mtf.less(self._limits, 1)),
         )
-        return ids, scores
+        count = len(first)
 
-    @property
-    def _end_tokens(self) -> tuple[int, ...]:
-        return self.network.options[-1].end_tokens
+        def goes_on(step: Any, *state: Any) -> Any:
+            is_open = mtf.equal(mtf.reduce_min(_Beams(*state[:count]).settled), 0)
+            return mtf.logical_and(mtf.less(step, self._search.steps), is_open)
 
-    def _goes_on(self, step: Any, *state: Any) -> Any:
-        settled = self._settled(step, *state)
-        return mtf.logical_and(mtf.less(step, self.steps), mtf.logical_not(mtf.reduce_all(settled)))
+        def advance(step: Any, *state: Any) -> list[Any]:
+            return [step + 1, *self._step(step, _Beams(*state[:count]), *state[count:])]
 
-    def _closed(self, *state: Any) -> list[Any]:
-        """Ends the live beams of a row that has stopped early, while other rows go on.
+        ancestry = self._cache.first_ancestry(self._prompts)
+        start = [mtf.constant(mesh, 0, dtype=tf.int32), *first, ancestry, *states]
+        return _Beams(*mtf.while_loop(goes_on, advance, start)[1 : 1 + count])
 
-        It also ends those that have finished, which the search keeps when it has too few others.
+    def _step(self, step: Any, beams: _Beams, ancestry: Any, *states: Any) -> list[Any]:
+        cache = self._cache
+        cache.ancestry = ancestry
+        log_probs, new_states = self._log_probs(step, beams.live_ids, list(states))
+        totals, parents, tokens = self._candidates(log_probs + beams.live_log_probs)
+        candidate = totals.shape.dims[-1]
+        ids = _taken(beams.live_ids, parents, self._beam)
+        ids += tokens * mtf.one_hot(step, self._length, dtype=tf.int32)
+        ends = count_of(self._end_ids, tokens)
+
+        live_log_probs, going_on = mtf.top_k(
+            totals + mtf.to_float(ends) * _EMPTY, candidate, self._beam
+        )
+        finished = self._finished(step, beams, totals, ids, ends)
+        settled = self._settled(step, finished[1], live_log_probs)
+        new = _Beams(_taken(ids, going_on, candidate), live_log_probs, *finished, settled)
+        # A row whose search is over keeps its results while the other rows go on.
+        was_over = mtf.greater(beams.settled, 0)
+        kept_beams = [mtf.where(was_over, a, b, a.shape) for a, b in zip(beams, new, strict=True)]
+
+        parents = _taken(parents, going_on, candidate)
+        old_beam = mtf.Dimension("old_beam", self._beam.size)
+        in_the_cache, others = cache.apart(new_states)
+        ancestry, *others = (
+            mtf.gather(mtf.rename_dimension(x, "beam", "old_beam"), parents, old_beam, x.shape)
+            for x in (cache.ancestry, *others)
+        )
+        return [*kept_beams, ancestry, *cache.together(in_the_cache, others)]
+
+    def _log_probs(self, step: Any, ids: Any, states: list[Any]) -> tuple[Any, list[Any]]:
+        """Returns what each token would add to each beam's score, and the decoder's new states."""
+        position, rules = step, self._search.rules
+        if self._network.continues_prompts:
+            ids = self._prompts + mtf.dynamic_shift(ids, self._starts, self._length, wrap=False)
+            position = self._starts + step
+        scores, new_states = self._logits_fn(position, ids, states)
+        vocab = scores.shape.dims[-1]
+        if not self._network.options[-1].suppressed_tokens:
+            scores = mtf.log_softmax(scores, vocab)
+        scores = rules.apply(self._network, scores, ids, position, step, self._search.limit)
+        return mtf.log_softmax(scores, vocab) if rules.renormalizes else scores, new_states
+
+    def _candidates(self, totals: Any) -> tuple[Any, Any, Any]:
+        """Returns the scores, beams and tokens of the best continuations, [batch, candidate].
+
+        There are enough to fill the beams even if every end token of every beam is among them.
+        Each slice of the vocabulary offers its best first, so that no device needs all the scores.
         """
-        step, live_ids, live_log_probs, *others = state
-        if self._end_tokens:
-            ends = _count_of((EOS_ID, *self._end_tokens), live_ids)
-            ends = mtf.reduce_sum(ends, reduced_dim=live_ids.shape.dims[-1])
-            live_log_probs -= mtf.to_float(ends) * mtf.beam_search.INF
-        if self.early_stopping:
-            live_log_probs -= mtf.to_float(self._settled(*state)) * mtf.beam_search.INF
-        return [step, live_ids, live_log_probs, *others]
+        vocab, count = totals.shape.dims[-1], self._beam.size * (1 + len(self._end_ids))
+        slices = mtf.Dimension(vocab.name, self._network.mesh.ways("vocab"))
+        within = mtf.Dimension("within_a_slice", vocab.size // slices.size)
+        offered = mtf.Dimension("offered", min(self._prefilter or count, within.size))
+        totals = mtf.reshape(totals, [self._batch, self._beam, slices, within])
+        totals, tokens = mtf.top_k(totals, within, offered)
+        tokens += mtf.range(totals.mesh, slices, tf.int32) * within.size
 
-    def _settled(self, step: Any, *state: Any) -> Any:
-        """Returns, for each row, whether its best live beam can no longer reach the n best."""
-        live_log_probs, finished_scores = state[1], state[3]
-        beam = live_log_probs.shape.dims[-1]
-        at_best = mtf.reduce_max(live_log_probs, reduced_dim=beam)
-        last_wanted = mtf.constant(finished_scores.mesh, self.n_best - 1, dtype=tf.int32)
-        to_beat = mtf.gather(finished_scores, last_wanted, beam)
-        length = step if self.early_stopping else mtf.constant(step.mesh, self.limit)
-        penalty = elementwise(_length_penalty, [mtf.to_float(length)], self.alpha)
-        return mtf.greater(to_beat, at_best / penalty)
+        of_a_beam = slices.size * offered.size
+        pool = mtf.Dimension("pool", self._beam.size * of_a_beam)
+        totals, tokens = (mtf.reshape(x, [self._batch, pool]) for x in (totals, tokens))
+        totals, places = mtf.top_k(totals, pool, mtf.Dimension("candidate", min(count, pool.size)))
+        return totals, places // of_a_beam, _taken(tokens, places, pool)
+
+    def _finished(
+        self, step: Any, beams: _Beams, totals: Any, ids: Any, ends: Any
+    ) -> tuple[Any, Any, Any]:
+        """Returns the ids, scores and lengths of the best hypotheses, this step's included."""
+        ranking, candidate = self._ranking, totals.shape.dims[-1]
+        if ranking.as_transformers:
+            ends += mtf.to_int32(mtf.greater_equal(step + 1, self._limits))
+        ranks = mtf.range(totals.mesh, candidate, tf.int32)
+        conditions = (
+            mtf.greater(ends, 0),
+            mtf.less(ranks, ranking.may_finish),
+            mtf.greater(totals, NO_HYPOTHESIS),
+        )
+        scores = totals / elementwise(_penalty, [mtf.to_float(step + 1)], ranking)
+        empty = mtf.constant(totals.mesh, _EMPTY, dtype=tf.float32)
+        scores = mtf.where(
+            functools.reduce(mtf.logical_and, conditions), scores, empty, totals.shape
+        )
+
+        def joined(old: Any, new: Any) -> Any:
+            pairs = ((old, self._beam), (new, candidate))
+            return mtf.concat([mtf.rename_dimension(x, d.name, "both") for x, d in pairs], "both")
+
+        scores = joined(beams.finished_scores, scores)
+        both = scores.shape.dims[-1]
+        scores, places = mtf.top_k(scores, both, self._beam)
+        lengths = joined(beams.finished_lengths, mtf.broadcast(step + 1, totals.shape))
+        ids = joined(beams.finished_ids, ids)
+        return _taken(ids, places, both), scores, _taken(lengths, places, both)
+
+    def _settled(self, step: Any, finished_scores: Any, live_log_probs: Any) -> Any:
+        """Returns 1 for each row whose search is over after this step."""
+        last = mtf.constant(step.mesh, self._ranking.needed - 1, dtype=tf.int32)
+        arrays = [
+            mtf.gather(finished_scores, last, self._beam),
+            mtf.reduce_max(live_log_probs, reduced_dim=self._beam),
+            mtf.broadcast(mtf.to_float(step + 1), [self._batch]),
+            mtf.to_float(self._limits),
+        ]
+        return mtf.to_int32(elementwise(_is_over, arrays, self._ranking))
+
+
+def _taken(x: Any, places: Any, dimension: Any) -> Any:
+    """Returns the entries of `x` along a dimension, which the last one of `places` replaces."""
+    shape = [places.shape.dims[-1] if each == dimension else each for each in x.shape.dims]
+    return mtf.gather(x, places, dimension, mtf.Shape(shape))
+
+
+def _penalty(_: Any, ranking: Ranking, length: Any) -> Any:
+    return ranking.penalty(length)
+
+
+def _is_over(
+    xp: Any, ranking: Ranking, last_needed: Any, best_live: Any, length: Any, limit: Any
+) -> Any:
+    is_over = ranking.is_settled(last_needed, best_live, length, limit) | (length >= limit)
+    return xp.astype(is_over, "float32")

@@ -12,6 +12,7 @@ from mtf_model.compat import transformer_hooks
 from mtf_model.errors import UsageError
 from mtf_model.graph.decoding import sampling
 from mtf_model.graph.decoding.kv_cache import AttentionCache
+from mtf_model.graph.decoding.output_rules import OutputRules
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built
 
@@ -24,12 +25,15 @@ class Decode:
 
     Attributes:
         steps: The most tokens to produce.
+        limit: The most tokens in an output, at least `steps`.
         sampler: None for the likeliest token. Otherwise there are more features: see `Sampler`.
     """
 
     network: Network
     steps: int
+    limit: int
     sampler: sampling.Sampler | None = None
+    rules: OutputRules = dataclasses.field(default_factory=OutputRules)
 
     def build(self, features: Features) -> Built:
         model = self.network.build()
@@ -41,7 +45,7 @@ class Decode:
         # one-hot vector of the sampled token.
         options = {"temperature": 0.0, "sampling_keep_top_k": -1}
         cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
-        with self._sampling(model, features), cache.active():
+        with self._editing(model, features), cache.active():
             if self.network.continues_prompts:
                 outputs = model.sample_autoregressive(
                     with_room_to_continue(model, inputs, self.steps),
@@ -60,22 +64,27 @@ class Decode:
                 )
         return Built({"outputs": outputs})
 
-    def _sampling(self, model: Any, features: Features) -> contextlib.AbstractContextManager[None]:
-        if self.sampler is None:
+    def _editing(self, model: Any, features: Features) -> contextlib.AbstractContextManager[None]:
+        if self.sampler is None and not self.rules.edits_logits:
             return contextlib.nullcontext()
-        edit = functools.partial(self._sample_one_position, self.sampler, features)
-        return transformer_hooks.editing_logits(decoder_of(model), edit)
+        return transformer_hooks.editing_logits(
+            decoder_of(model), functools.partial(self._edited, features)
+        )
 
-    def _sample_one_position(
-        self, sampler: sampling.Sampler, features: Features, context: Any, logits: Any
-    ) -> Any:
+    def _edited(self, features: Features, context: Any, logits: Any) -> Any:
+        """Applies the rules to a step's logits, and then samples from them."""
+        ids = _tokens_so_far(context) if self.rules.reads_tokens else None
         if context.mode != "incremental":
             return logits
-        produced = context.position
+        written = context.position
         if self.network.continues_prompts:
-            produced -= prompt_lengths(features["inputs"])
+            written -= prompt_lengths(features["inputs"])
+        logits = self.rules.apply(self.network, logits, ids, context.position, written, self.limit)
+        if self.sampler is None:
+            return logits
         draws = features["draws"]
-        chosen = sampler.choose(logits, mtf.gather(draws, produced, draws.shape.dims[-1]), features)
+        draw = mtf.gather(draws, written, draws.shape.dims[-1])
+        chosen = self.sampler.choose(logits, draw, features)
         return mtf.one_hot(chosen, logits.shape.dims[-1], dtype=logits.dtype)
 
     def _label(self, model: Any, features: Features) -> Any:
@@ -113,6 +122,17 @@ class UserPrediction:
                 "without it for the other."
             )
         return Built({self.output: result})
+
+
+def _tokens_so_far(context: Any) -> Any:
+    """Returns the prompt and the output so far, which it keeps among the decoder's states."""
+    ids = context.inputs
+    if context.mode == "incremental":
+        (before,) = context.get_states(1)
+        places = mtf.range(ids.mesh, context.length_dim, before.dtype)
+        ids = mtf.where(mtf.equal(places, context.position - 1), ids, before, before.shape)
+    context.record_new_states([ids])
+    return ids
 
 
 def prompt_lengths(prompts: Any) -> Any:

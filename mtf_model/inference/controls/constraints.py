@@ -1,6 +1,7 @@
 """The constraints that need no grammar. Each is a value that says which tokens may come next."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -14,17 +15,34 @@ Trie = dict[int, "Trie"]
 
 @dataclasses.dataclass(frozen=True)
 class Stops:
-    """Texts that end an output, and special tokens that do, since those decode to no text."""
+    """The texts that end an output.
+
+    A special token decodes to no text. So each one that a stop text holds gets a mark, which is a
+    private-use character that stands for it both in `texts` and in what `marked_text` returns.
+
+    Attributes:
+        decode: Returns the text that some ids add after other text.
+    """
 
     texts: tuple[str, ...]
-    tokens: frozenset[int]
+    marks: Mapping[int, str]
     decode: Callable[[Sequence[int]], str]
 
     def are_reached(self, ids: Ids) -> bool:
-        # A token has at least one byte, and decoding may drop the first token's space.
-        reach = max(len(text.encode()) for text in self.texts) + 1
-        tail = self.decode(ids[-reach:])
-        return ids[-1] in self.tokens or any(text in tail for text in self.texts)
+        reach = max(len(text.encode()) for text in self.texts)  # A token has at least one byte.
+        tail = self.marked_text(ids[-reach:], self.decode)
+        return any(text in tail for text in self.texts)
+
+    def marked_text(self, ids: Sequence[int], decode_first: Callable[[Sequence[int]], str]) -> str:
+        """Returns the ids' text with its marks. `decode_first` decodes what precedes them all."""
+        places = [place for place, token in enumerate(ids) if token in self.marks]
+        text = decode_first(ids[: places[0]] if places else ids)
+        for start, end in itertools.pairwise([*places, len(ids)]):
+            text += self.marks[ids[start]] + self.decode(ids[start + 1 : end])
+        return text
+
+    def without_marks(self, text: str) -> str:
+        return text.translate(dict.fromkeys(map(ord, self.marks.values())))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +52,14 @@ class Rules:
     Attributes:
         size: The tokens in the vocabulary.
         prefix: The tokens that an output begins with. They do not count as new.
+        min_length: The fewest tokens that the decoder must have read before the end token.
         bad_words: For the tokens of each word but its last, the tokens that would complete a word.
     """
 
     size: int
     prefix: Ids
     min_new_tokens: int
+    min_length: int
     no_repeat_ngram_size: int
     bad_words: Mapping[Ids, Sequence[int]]
     bad_word_lengths: frozenset[int]
@@ -59,7 +79,7 @@ class Ruled:
         if self.written < len(rules.prefix):
             return _only([rules.prefix[self.written]], rules.size)
         barred = [*self._repeats(), *self._ends_of_bad_words()]
-        if self._new_tokens < rules.min_new_tokens:
+        if self._new_tokens < rules.min_new_tokens or len(self.history) < rules.min_length:
             barred.append(EOS_ID)
         return ~_only(barred, rules.size) if barred else None
 

@@ -10,6 +10,7 @@ import llguidance
 import numpy as np
 
 from mtf_model.errors import UsageError
+from mtf_model.inference.engine import RequestError
 from mtf_model.system.quoting import quoted
 from mtf_model.vocabulary.spelling import Spelling
 from mtf_model.vocabulary.vocabularies import EOS_ID
@@ -33,7 +34,7 @@ class Matched:
         mask = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8) > 0
         if self.matcher.is_error() or not mask.any():
             cause = self.matcher.get_error().partition("\n")[0] or "no token fits"
-            raise UsageError(
+            raise RequestError(
                 f"{self.name} cannot be completed after "
                 f"{quoted(self.written.decode(errors='replace').strip())} ({cause}). The "
                 "vocabulary may lack a character that it needs, as T5's lacks '{' and '<': train "

@@ -1,8 +1,8 @@
 """Turns the controls of a call into a constraint for each prompt, in one model's tokens."""
 
 import collections
-import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,28 +10,38 @@ import numpy as np
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.errors import UsageError
 from mtf_model.inference.controls.constraints import Chosen, Ids, Opened, Ruled, Rules, Stops
-from mtf_model.inference.controls.options import PATTERNS
+from mtf_model.inference.decoding import Decoding
 from mtf_model.inference.engine import Constraint
+from mtf_model.inference.sampling_params import PATTERNS
 from mtf_model.system.quoting import quoted
+from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
 from mtf_model.vocabulary.spelling import Spelling, spelling_of
 from mtf_model.vocabulary.tokenizing import Tokenizer, tokens_around
-from mtf_model.vocabulary.vocabularies import EOS_ID
+from mtf_model.vocabulary.vocabularies import EOS_ID, is_sentencepiece
 
-_RULES = ("prefix", "min_new_tokens", "no_repeat_ngram_size", "bad_words", "stop")
+_RULES = (
+    *("prefix", "min_new_tokens", "min_length", "no_repeat_ngram_size"),
+    *("bad_words", "bad_words_ids", "stop"),
+)
+# The start of a plane that Unicode leaves for private use.
+_FIRST_MARK = 0x100000
 
 
 class Steering:
-    """Checked controls, applied to a model. `usual_limit` stands in for `max_new_tokens`.
+    """A call's controls, applied to a model.
 
     Attributes:
+        controls: The call's options that change something.
+        stops: The texts that end an output, if there are any.
         opening: The ids that come before any text, such as BART's `<s>`.
-        prefix: The ids that each output begins with, which decode to `prefix_text`.
+        prefix: The ids that each output begins with.
         new_tokens: The most tokens to write after those.
         needed: The tokens that an output must have room for, or else it would break a control.
     """
 
-    def __init__(self, spec: ModelSpec, controls: Mapping[str, Any], usual_limit: int) -> None:
-        self.controls = controls
+    def __init__(self, spec: ModelSpec, decoding: Decoding) -> None:
+        self.controls = controls = {name: value for name, value in decoding.params.items() if value}
+        self._output_rules = decoding.rules
         self._continues_prompts = spec.network.continues_prompts
         self._vocabulary = spec.vocabularies.targets
         self._tokenizer = Tokenizer(spec.vocabularies)
@@ -53,8 +63,8 @@ class Steering:
         has_rules = any(name in controls for name in _RULES)
         self._rules = self._make_rules() if has_rules else None
         self.prefix = self._rules.prefix if self._rules else ()
-        self.prefix_text: str = self.text(self.prefix) if self.prefix else ""
-        fewest, self.new_tokens = self._new_tokens(usual_limit)
+        self.stops = self._rules.stops if self._rules else None
+        fewest, self.new_tokens = self._new_tokens(decoding.limit)
         self.needed = len(self.prefix) + fewest
 
     def constraint(self, prompt: np.ndarray) -> Constraint | None:
@@ -63,14 +73,33 @@ class Steering:
         read = prompt.tolist() if self._continues_prompts else []
         return Ruled(self._rules, (*self._start, *read))
 
-    def text(self, ids: Sequence[int]) -> Any:
-        """Returns an output's text. A choice is as it was given, whatever its tokens lose."""
+    def text(self, ids: Sequence[int], joins: bool = False) -> Any:
+        """Returns an output's text. A choice is as it was given, whatever its tokens lose.
+
+        With `joins`, the output continues its prompt's text, and so keeps its first space.
+        """
         if not self._pattern:
-            return self._tokenizer.decode(ids)
+            return self._after_other_text(ids) if joins else self._tokenizer.decode(ids)
         written = [token for token in ids[len(self.opening) :] if token not in self._end_ids]
         if self._spelling:
             return self._spelling.text(written)
         return self._choices.get(tuple(written)) or self._tokenizer.decode(written)
+
+    def _after_other_text(self, ids: Sequence[int]) -> Any:
+        """Returns the text that ids add to a text. Many decoders drop a text's first space."""
+        word, text = self._a_word
+        if not word:
+            return self._tokenizer.decode(ids)
+        return self._tokenizer.decode([*word, *ids]).removeprefix(text)
+
+    @functools.cached_property
+    def _a_word(self) -> tuple[list[int], str]:
+        """The ids and text of any word, if the vocabulary's decoder may drop a first space."""
+        vocabulary = self._vocabulary
+        if not is_sentencepiece(vocabulary) and not isinstance(vocabulary, ByteLevelVocabulary):
+            return [], ""
+        ids = list(vocabulary.encode("a"))
+        return ids, self._tokenizer.decode(ids)
 
     @property
     def has_a_pattern(self) -> bool:
@@ -111,26 +140,36 @@ class Steering:
             # A byte-level tokenizer has other tokens for a word that follows a space.
             for *start, last in {self.ids("bad_words", text) for text in (word, f" {word}")}:
                 bad_words[tuple(start)].append(last)
-        prefix = controls.get("prefix")
+        for *start, last in controls.get("bad_words_ids", ()):
+            bad_words[tuple(start)].append(last)
+        prefix, rules = controls.get("prefix"), self._output_rules
         return Rules(
             size=self._vocabulary.vocab_size,
             prefix=(*self.opening, *self.ids("prefix", prefix)) if prefix else (),
-            min_new_tokens=controls.get("min_new_tokens", 0),
-            no_repeat_ngram_size=controls.get("no_repeat_ngram_size", 0),
+            min_new_tokens=rules.min_new_tokens,
+            min_length=len(self._start) + rules.min_length,
+            no_repeat_ngram_size=rules.no_repeat_ngram_size,
             bad_words=dict(bad_words),
             bad_word_lengths=frozenset(map(len, bad_words)),
             stops=self._stops(controls["stop"]) if "stop" in controls else None,
         )
 
     def _stops(self, texts: tuple[str, ...]) -> Stops:
-        stops = Stops(texts, frozenset(), self._tokenizer.decode)
-        encoded = [self._tokenizer.encode(None, text, False)["targets"].tolist() for text in texts]
-        special = (ids[0] for ids in encoded if len(ids) == 1 and not stops.decode([*ids, *ids]))
-        return dataclasses.replace(stops, tokens=frozenset(special))
+        marks: dict[int, str] = {}
+        marked = []
+        for text in texts:
+            ids = self._tokenizer.encode(None, text, False)["targets"].tolist()
+            for token in ids if isinstance(self._vocabulary, ByteLevelVocabulary) else ():
+                if not self._after_other_text([token]):
+                    mark = marks.setdefault(token, chr(_FIRST_MARK + len(marks)))
+                    text = text.replace(self._vocabulary.token(token), mark)
+            marked.append(text)
+        # A model may also spell a special token's text with ordinary tokens.
+        return Stops(tuple(dict.fromkeys((*texts, *marked))), marks, self._after_other_text)
 
     def _new_tokens(self, usual_limit: int) -> tuple[int, int]:
         """Returns the fewest tokens that the controls need room for, and the most to write."""
-        fewest = self.controls.get("min_new_tokens", 0)
+        fewest = self._output_rules.min_new_tokens
         needs = {f"min_new_tokens={fewest}": fewest}
         for ids, choice in self._choices.items():
             needs[f"The choice {quoted(choice)}, with its end,"] = len(self.opening) + len(ids) + 1

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from mtf_model.inference.engine.programs import Programs
-from mtf_model.inference.engine.requests import MOST_LOG_PROBS, Constraint
+from mtf_model.inference.engine.requests import Constraint
 from mtf_model.inference.engine.search import Candidate, Path, Search, Top, dead_end
+from mtf_model.inference.sampling_params import MOST_LOG_PROBS
 from mtf_model.runtime.xla.choosing import BARRED, SEEN
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
@@ -31,12 +32,14 @@ class Choice:
         self._scores = np.full(rows, -np.inf)
         self._marks: np.ndarray | None = None
         self._penalties = np.ones(rows, np.float32)
+        self._renormalized = np.zeros((*rows, 1), bool)
         self._sampled: dict[tuple[int, int], tuple[float, float, int, float]] = {}
         self._most_log_probs, self._is_all_sampled = -1, True
         for slot, search in searches.items():
             request, decoding = search.request, search.request.decoding
             if has_beams:
                 self._scores[slot, : len(search.paths)] = [path.score for path in search.paths]
+                self._renormalized[slot] = decoding.rules.renormalizes
             if request.log_probs is not None:
                 self._most_log_probs = max(self._most_log_probs, request.log_probs)
             if decoding.temperature:
@@ -45,11 +48,11 @@ class Choice:
                     self._sampled[slot, row] = (search.draw(path), *options)
             else:
                 self._is_all_sampled = False
-            if request.constraint is not None or request.repetition_penalty != 1:
+            if request.constraint is not None or decoding.rules.repetition_penalty != 1:
                 self._mark_all(slot, search)
 
     def _mark_all(self, slot: int, search: Search) -> None:
-        self._penalties[slot] = search.request.repetition_penalty
+        self._penalties[slot] = search.request.decoding.rules.repetition_penalty
         for row, path in enumerate(search.rows):
             try:
                 self._mark(slot, row, search, path)
@@ -59,7 +62,7 @@ class Choice:
 
     def _mark(self, slot: int, row: int, search: Search, path: Path) -> None:
         allowed = None if path.constraint is None else self._allowed(path.constraint)
-        is_penalized = search.request.repetition_penalty != 1
+        is_penalized = self._penalties[slot, row] != 1
         if allowed is None and not is_penalized:
             return
         if self._marks is None:
@@ -86,12 +89,15 @@ class Choice:
     def make(self, logits: Any) -> None:
         chooser, has_beams, notes = self._chooser, self._has_beams, self._most_log_probs >= 0
         zeros = np.zeros(self._rows, np.float32)
-        normalizers = (chooser.normalizers(logits) if has_beams or notes else zeros)[..., None]
+        normalizes = (has_beams or notes) and not self._programs.gives_log_probs
+        normalizers = (chooser.normalizers(logits) if normalizes else zeros)[..., None]
         edited, shifts = logits, normalizers
         if self._marks is not None:
             # As in transformers, beam search edits log-probabilities, and the others edit logits.
             before, shifts = normalizers[..., 0] if has_beams else zeros, zeros[..., None]
             edited = chooser.edited(logits, before, self._marks, self._penalties)
+        if self._renormalized.any():
+            shifts = np.where(self._renormalized, chooser.normalizers(edited)[..., None], shifts)
         slots, count = self._rows
         if has_beams:
             count *= 1 + len(self._programs.end_ids)

@@ -12,7 +12,7 @@ from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.errors import UsageError
 from mtf_model.inference.engine.lane import Lane
 from mtf_model.inference.engine.programs import programs_of
-from mtf_model.inference.engine.requests import Request
+from mtf_model.inference.engine.requests import Request, RequestError
 from mtf_model.inference.engine.search import Candidate, Path, Search, Top
 from mtf_model.inference.engine.slots import Slots
 from mtf_model.inference.engine.support import why_no_engine
@@ -45,7 +45,7 @@ def check_request(draft: LoadedModel, request: Request, positions: int) -> None:
     if (beams := request.decoding.beam_size) > 1:
         raise UsageError(f"draft cannot apply with beam_size={beams}. Leave out one of them.")
     if positions > (most := programs_of(draft).positions or positions):
-        raise UsageError(
+        raise RequestError(
             f"draft has {most:,} positions, and this output may reach {positions:,}. Ask for "
             "fewer tokens, or leave it out."
         )

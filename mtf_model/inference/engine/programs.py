@@ -52,6 +52,7 @@ class Programs:
         positions: The size of the decoder's table of positions, if it has one.
         vocab: The number of logits.
         end_ids: The tokens that end a sequence.
+        gives_log_probs: Whether a step's logits are log-probabilities already.
         reads_ahead: Whether a prompt's tokens attend to later ones.
         can_go_back: Whether the KV cache is all the state, so that tokens can be taken back.
         spare: The number of positions that a prefill needs after the prompt.
@@ -78,6 +79,7 @@ class Programs:
         self.continues_prompts = self._network.continues_prompts
         self.start_ids: list[int] = [options.start_token] if options.attend_to_start else []
         self.end_ids = (EOS_ID, *options.end_tokens)
+        self.gives_log_probs = bool(options.suppressed_tokens)
         self.reads_ahead = bool(decoder.input_full_attention)
         self.can_go_back = self._is_plain and not options.token_types
         self.spare = int(self.continues_prompts and (self.reads_ahead or not self.can_go_back))

@@ -5,11 +5,14 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from mtf_model.errors import UsageError
 from mtf_model.inference.decoding import Decoding
 
-MOST_LOG_PROBS = 20
-
 Finish = Literal["end", "length", "stop"]
+
+
+class RequestError(UsageError):
+    """A failure that one input alone has caused, such as a dead end. Other requests go on."""
 
 
 class Constraint(Protocol):
@@ -35,9 +38,8 @@ class Request:
 
     Attributes:
         inputs: Ids that have been shaped.
+        decoding: Of its rules, those that bar tokens apply only through `constraint`.
         draw_key: With the seed, this decides the random draws.
-        repetition_penalty: As in transformers. A language model's prompt counts as seen, and so
-            does a decoder's start token.
         log_probs: None, or how many of the likeliest tokens to report beside each chosen one.
         streams: Whether to report tokens as they come, which beam search cannot.
     """
@@ -46,7 +48,6 @@ class Request:
     decoding: Decoding
     draw_key: tuple[int, ...] = (0,)
     constraint: Constraint | None = None
-    repetition_penalty: float = 1.0
     log_probs: int | None = None
     streams: bool = False
 

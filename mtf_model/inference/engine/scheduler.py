@@ -4,25 +4,30 @@ import collections
 import concurrent.futures
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from mtf_model.assembly.loaded_model import LoadedModel
-from mtf_model.errors import UsageError, is_number
+from mtf_model.errors import UsageError
 from mtf_model.graph.decoding.beam import check_beams
 from mtf_model.inference import batching
 from mtf_model.inference.engine import drafting, warming
 from mtf_model.inference.engine.lane import Lane
 from mtf_model.inference.engine.programs import programs_of
-from mtf_model.inference.engine.requests import MOST_LOG_PROBS, Output, Request, Update
+from mtf_model.inference.engine.requests import Output, Request, RequestError, Update
 from mtf_model.inference.engine.search import Search
 from mtf_model.inference.engine.slots import Slots
 from mtf_model.inference.engine.support import why_no_engine
 from mtf_model.inference.failures import explaining_memory
+from mtf_model.inference.sampling_params import MOST_LOG_PROBS
 from mtf_model.runtime import hosts
-from mtf_model.system.progress import Progress
 
 # Up to this many sequences share a lane, since more lanes would only read the weights more often.
 _SEQUENCES_WORTH_A_LANE = 16
+# With fewer requests waiting, slots might stand empty before the next window is read.
+_FEW_WAITING = 256
+
+_Key = TypeVar("_Key")
 
 
 def engine_for(
@@ -40,24 +45,38 @@ def engine_for(
     return Engine(model, slots, draft and drafting.checked(model, draft))
 
 
-def run_all(
-    model: LoadedModel, requests: Sequence[Request], draft: LoadedModel | None = None
-) -> list[list[Output]]:
-    """Returns the outputs of each request, in order. The first failure is raised."""
-    hosts.check_same_batch({str(place): each.inputs for place, each in enumerate(requests)})
-    engine, results = engine_for(model, draft=draft), {}
-    # With the longest first, neighbours have like lengths, and memory runs out at once if it will.
-    order = sorted(range(len(requests)), key=lambda place: -len(requests[place].inputs))
-    places = {engine.submit(requests[place]): place for place in order}
-    with Progress("Decoding", len(requests), "example") as progress:
-        while not engine.is_idle:
-            for update in engine.step():
-                if update.error:
-                    raise update.error
-                if update.is_final:
-                    results[places[update.ticket]] = update.outputs
-                    progress.update(len(results))
-    return [results[place] for place in range(len(requests))]
+def as_finished(
+    model: LoadedModel, windows: Iterable[Mapping[_Key, Request]], draft: LoadedModel | None = None
+) -> Iterator[dict[_Key, list[Output] | RequestError]]:
+    """Yields the outputs of the requests that each step finishes, under the requests' keys.
+
+    A window is read only when few requests still wait, so the windows need not fit in memory
+    together. A request's own failure takes the place of its outputs, and any other is raised.
+    """
+    engine, keys = engine_for(model, draft=draft), dict[int, _Key]()
+    unread = iter(windows)
+    while True:
+        done: dict[_Key, list[Output] | RequestError] = {}
+        window = next(unread, None) if engine.waiting < _FEW_WAITING else {}
+        if window:
+            hosts.check_same_batch({str(key): each.inputs for key, each in window.items()})
+            # With the longest first, neighbours have like lengths, and a lack of memory shows soon.
+            for key, request in sorted(window.items(), key=lambda pair: -len(pair[1].inputs)):
+                try:
+                    keys[engine.submit(request)] = key
+                except RequestError as error:
+                    done[key] = error
+        elif window is None and engine.is_idle:
+            return
+        for update in engine.step():
+            if isinstance(update.error, RequestError):
+                done[keys.pop(update.ticket)] = update.error
+            elif update.error:
+                raise update.error
+            elif update.is_final:
+                done[keys.pop(update.ticket)] = update.outputs
+        if done:
+            yield done
 
 
 class Engine:
@@ -231,10 +250,8 @@ class Engine:
             )
         if wanted is not None and not 0 <= wanted <= MOST_LOG_PROBS:
             raise UsageError(f"log_probs={wanted!r} must be from 0 to {MOST_LOG_PROBS}.")
-        if not is_number(penalty := request.repetition_penalty) or penalty <= 0:
-            raise UsageError(f"repetition_penalty={penalty!r} must be a number above 0.")
         if len(request.inputs) > spec.plan.lengths.inputs:
-            raise UsageError(
+            raise RequestError(
                 f"An input has {len(request.inputs):,} tokens, and the most is "
                 f"{spec.plan.lengths.inputs:,}. Shorten it, or raise sequence_length's inputs."
             )

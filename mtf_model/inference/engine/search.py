@@ -1,7 +1,6 @@
 """One request's progress, on the host: its one sequence, or its beams.
 
-The beam search is Mesh TensorFlow's. Of each step's best continuations, twice as many as there are
-beams, those that end join the finished, and the best of the others go on.
+The beam search is the one that graph/decoding/beam.py describes, and its `Ranking` steers both.
 """
 
 from collections.abc import Sequence
@@ -9,10 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtf_model.errors import UsageError
-from mtf_model.graph.decoding.beam import NO_HYPOTHESIS, length_penalty
-from mtf_model.inference.engine.requests import Constraint, Finish, Output, Request, Update
+from mtf_model.graph.decoding.beam import NO_HYPOTHESIS
+from mtf_model.inference.engine.requests import (
+    Constraint,
+    Finish,
+    Output,
+    Request,
+    RequestError,
+    Update,
+)
 from mtf_model.system.notices import counted
+from mtf_model.vocabulary.vocabularies import EOS_ID
 
 Top = list[tuple[int, float]]
 # A row of a step, a token after it, what that adds to the score, and its own log-probability.
@@ -36,8 +42,8 @@ class Path(NamedTuple):
     notes: tuple[tuple[float, Top], ...] = ()
 
 
-def dead_end(length: int) -> UsageError:
-    return UsageError(
+def dead_end(length: int) -> RequestError:
+    return RequestError(
         f"No token is allowed after {counted(length, 'token')} of output. Loosen the controls."
     )
 
@@ -56,7 +62,11 @@ class Search:
         self, ticket: int, request: Request, prompt: np.ndarray, limit: int, end_ids: Sequence[int]
     ) -> None:
         self.ticket, self.request, self.prompt, self.limit = ticket, request, prompt, limit
-        self.width, self.length = request.decoding.beam_size, 0
+        self._ranking, self._forces_end = (
+            request.decoding.ranking,
+            request.decoding.rules.forces_end,
+        )
+        self.width, self.length = self._ranking.beam_size, 0
         self.paths = [Path((), 0.0, request.constraint, cells=(1 << len(prompt)) - 1)]
         self.ahead: list[Path] = []
         self.end_ids = end_ids
@@ -73,6 +83,8 @@ class Search:
                 self._finished, self.paths = [(0.0, self._output(self.paths[0], "stop"))], []
             elif self.limit <= 0:
                 self._cut_short()
+            else:
+                self._end_if_forced()
         except Exception as error:  # A constraint is the caller's code.
             self.fail(error)
 
@@ -143,10 +155,20 @@ class Search:
             self._cut_short()
         if not self.paths and not self._finished:
             raise dead_end(self.length - 1)
+        self._end_if_forced()
+
+    def _end_if_forced(self) -> None:
+        """Writes the end token where it is forced. It is certain there, and so needs no step."""
+        if self._forces_end and self.paths and self.length == self.limit - 1:
+            beams = range(len(self.paths))
+            self._add_a_token(
+                [(n, EOS_ID, 0.0, 0.0) for n in beams], [[(EOS_ID, 0.0)]] * len(beams)
+            )
 
     def _extend(self, candidates: Sequence[Candidate], tops: Sequence[Top]) -> None:
         self.length += 1
-        wanted, live = self.request.log_probs, list[Path]()
+        wanted, live, ranking = self.request.log_probs, list[Path](), self._ranking
+        is_last = self.length >= self.limit
         for rank, (beam, token, gain, log_prob) in enumerate(candidates):
             if self.width > 1 and not (beam < len(self.paths) and gain > NO_HYPOTHESIS):
                 continue
@@ -156,26 +178,26 @@ class Search:
             if constraint is not None and not finish:
                 constraint = constraint.after(token)
                 finish = "stop" if constraint.is_finished else None
-            if rank >= 2 * self.width if finish else len(live) == self.width:
+            if is_last and (self._forces_end or (ranking.as_transformers and not finish)):
+                finish = "length"
+            if rank >= ranking.may_finish if finish else len(live) == self.width:
                 continue
             if wanted is not None:
                 notes = (*notes, (log_prob, tops[beam][:wanted] if wanted else []))
             path = Path((*ids, token), score, constraint, beam, cells, notes)
             if finish:
-                penalty = length_penalty(self.length, self.request.decoding.alpha)
+                penalty = ranking.penalty(self.length)
                 self._finished.append((score / penalty, self._output(path, finish)))
             else:
                 live.append(path)
         self.paths = live
 
     def _is_settled(self) -> bool:
-        """Whether the best live beam can no longer reach the n best."""
-        decoding = self.request.decoding
-        if not self.paths or len(self._finished) < decoding.n_best:
+        ranking = self._ranking
+        if not self.paths or len(self._finished) < ranking.needed:
             return False
-        length = self.length if decoding.early_stopping else self.limit
-        at_best = self.paths[0].score / length_penalty(length, decoding.alpha)
-        return bool(self._finished[decoding.n_best - 1][0] > at_best)
+        last_needed, _ = self._finished[ranking.needed - 1]
+        return bool(ranking.is_settled(last_needed, self.paths[0].score, self.length, self.limit))
 
     def _cut_short(self) -> None:
         """Ranks the live sequences after all the finished ones."""
@@ -197,7 +219,7 @@ class Search:
             return Update(self.ticket, [], True, self._error)
         if self.paths:
             return Update(self.ticket, [self._output(self.paths[0], None)], False)
-        best = self._finished[: self.request.decoding.n_best]
+        best = self._finished[: self._ranking.n_best]
         return Update(self.ticket, [output for _, output in best], True)
 
     def _output(self, path: Path, finish: Finish | None) -> Output:

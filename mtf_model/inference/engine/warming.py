@@ -24,22 +24,18 @@ def beam_sizes(model: LoadedModel) -> list[int]:
 
 def trials(model: LoadedModel, width: int, most: int) -> Iterator[list[Request]]:
     """Yields batches of one-token requests, in each size and with each way to choose a token."""
-    plain = dataclasses.replace(
-        choose_decoding(model.spec),
-        beam_size=width,
-        temperature=0.0,
-        top_k=None,
-        top_p=1.0,
-        limit=1,
-    )
-    ways = itertools.product([1.0] * (width == 1), (None, 2), (1.0, 0.5))
-    sampled = [dataclasses.replace(plain, temperature=t, top_k=k, top_p=p) for t, k, p in ways]
+    ways = [(0.0, 0, 1.0), *itertools.product([1.0] * (width == 1), (0, 2), (1.0, 0.5))]
+    usual = {"beam_size": width, "max_new_tokens": 1, "repetition_penalty": 2.0}
+    chosen = [
+        choose_decoding(model.spec, temperature=t, top_k=k, top_p=p, **usual) for t, k, p in ways
+    ]
+    # A forced end would leave no step to take.
+    rules = dataclasses.replace(chosen[0].rules, forces_end=False)
     slots = Slots(model, most, width, width > 1)
     for count in _counts(model, most):
         _compile(slots, count, _USUAL_LENGTH, _USUAL_LENGTH)
-        for decoding in (plain, *sampled):
-            request = Request(np.ones(1, np.int32), decoding, repetition_penalty=2.0, log_probs=1)
-            yield [request] * count
+        for decoding in (dataclasses.replace(each, rules=rules) for each in chosen):
+            yield [Request(np.ones(1, np.int32), decoding, log_probs=1)] * count
 
 
 def compile_the_largest(model: LoadedModel, width: int, most: int) -> None:

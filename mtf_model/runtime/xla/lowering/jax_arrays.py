@@ -35,6 +35,7 @@ class JaxArrays:
     right_shift = staticmethod(lax.shift_right_logical)
     rsqrt = staticmethod(lax.rsqrt)
     scalar = staticmethod(lambda value, dtype: jnp.dtype(dtype).type(value))
+    segment_sum = staticmethod(jax.ops.segment_sum)
     shape = staticmethod(jnp.shape)
     softmax = staticmethod(jax.nn.softmax)
     squeeze = staticmethod(jnp.squeeze)
