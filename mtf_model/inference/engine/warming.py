@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def beam_sizes(model: LoadedModel) -> list[int]:
 def trials(model: LoadedModel, width: int, most: int) -> Iterator[list[Request]]:
     """Yields batches of one-token requests, in each size and with each way to choose a token."""
     ways = [(0.0, 0, 1.0), *itertools.product([1.0] * (width == 1), (0, 2), (1.0, 0.5))]
-    usual = {"beam_size": width, "max_new_tokens": 1, "repetition_penalty": 2.0}
+    usual: dict[str, Any] = {"beam_size": width, "max_new_tokens": 1, "repetition_penalty": 2.0}
     chosen = [
         choose_decoding(model.spec, temperature=t, top_k=k, top_p=p, **usual) for t, k, p in ways
     ]
