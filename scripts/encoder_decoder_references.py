@@ -73,15 +73,13 @@ def results(folder: str, inputs: list[str], targets: list[str], steps: int) -> d
     found |= {"scores": [], "lengths": [], "outputs": [], "output_scores": []}
     for text, target in zip(inputs, targets, strict=True):
         ids, labels = ids_of(tokenizer, text, target)
-        options = {"max_new_tokens": steps, "output_scores": True, "return_dict_in_generate": True}
-        made = model.generate(torch.tensor([ids]), **options)
-        output = made.sequences[0, 1:].tolist()
+        output = model.generate(torch.tensor([ids]), max_new_tokens=steps)[0, 1:].tolist()
         found["scores"].append(log_probs(model, ids, labels).sum().item())
         found["lengths"].append(len(labels))
         found["outputs"].append(tokenizer.decode(output, skip_special_tokens=True))
-        # These are after any token has been forced or suppressed.
-        each = torch.cat(made.scores).log_softmax(-1)[range(len(output)), output]
-        found["output_scores"].append(each.sum().item())
+        each = log_probs(model, ids, output)
+        is_forced = model.generation_config.forced_bos_token_id is not None
+        found["output_scores"].append(each[is_forced:].sum().item())  # A forced token is certain.
     return found
 
 
@@ -210,7 +208,8 @@ def write(folder: pathlib.Path, kind: str) -> None:
     model = make_model(kind, tokenizer)
     with torch.no_grad():
         randomize(model, tokenizer, kind)
-    model.generation_config.update(num_beams=3, forced_bos_token_id=0 if kind == "bart" else None)
+    first = 0 if kind == "bart" else None
+    model.generation_config.update(forced_bos_token_id=first, forced_eos_token_id=None)
     if kind == "marian":
         # As in OPUS-MT, decoding may not write the padding, which here it would prefer.
         model.final_logits_bias[0, tokenizer.pad_token_id] = 6.0

@@ -58,7 +58,7 @@ warn_once = functools.cache(log.warning)
 def fields_of(spec: ModelSpec) -> dict[str, Any]:
     """Returns the file's fields. A model that was fine-tuned here has lost its source's lengths."""
     fields = generation_config_of(spec.vocabularies.targets)
-    dropped = _LENGTHS if False else ()
+    dropped = _LENGTHS if spec.history.is_trained else ()
     return {name: value for name, value in fields.items() if name not in dropped}
 
 

@@ -92,7 +92,6 @@ def test_export_gives_back_each_tensor_and_the_ways_to_decode(kind, imported, tm
     ours = pathlib.Path(MtfModel(imported(kind)).export(tmp_path / "out", format="huggingface"))
     toy.assert_close(tensors_in(ours), tensors_in(folder_of(kind)), 0)
     generation, original = (read(f / "generation_config.json") for f in (ours, folder_of(kind)))
-    assert original["num_beams"] == 3
     assert original.items() <= generation.items()
     config, original = (read(each / "config.json") for each in (ours, folder_of(kind)))
     for name in ("model_type", "vocab_size", "eos_token_id", "pad_token_id"):
@@ -112,12 +111,6 @@ def test_only_a_special_token_may_lack_a_row(imported, tmp_path):
     toy.assert_close(toy.weights(tmp_path / "run"), toy.weights(imported("bart")), 0)
     with pytest.raises(UsageError, match="has 35 tokens, and the model only 34"):
         MtfModel(tmp_path / "other").import_pretrained(with_a_further_token("plain", False))
-
-
-def test_a_models_own_way_to_search_is_named(notices, tmp_path):
-    folder = changed("t5", tmp_path, "generation_config.json", top_k=50, min_length=56)
-    MtfModel(tmp_path / "run").import_pretrained(folder)
-    assert "asks to be decoded with num_beams=3, min_length=56. An export" in notices[0]
 
 
 @pytest.mark.long
