@@ -105,7 +105,7 @@ def make_tokenizer(has_start: bool) -> Any:
         tokenizer_object=tokenizer,
         bos_token=START,
         eos_token="<end>",
-        chat_template="{% for message in messages %}{{ message.content }}<end>{% endfor %}",
+        chat_template="{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}",
     )
 
 
@@ -128,8 +128,7 @@ def write(folder: pathlib.Path, kind: str) -> None:
 
     # A letter that the model writes becomes a second end token. One prompt ends with it too.
     letter = results(str(folder), [], PROMPTS[:1], STEPS)["outputs"][0][3]
-    model.generation_config.update(eos_token_id=[LETTERS.index(letter), end], do_sample=True)
-    model.generation_config.update(temperature=0.6)
+    model.generation_config.update(eos_token_id=[LETTERS.index(letter), end])
     model.save_pretrained(folder)
     expected = results(str(folder), TEXTS, [*PROMPTS, f"my {letter}"], STEPS)
     expected.update(training=TRAINING, rate=RATE)

@@ -1,108 +1,343 @@
-"""Chat data: each row has `messages`, and the model is trained on the assistant's turns alone.
+"""Reads conversations and preferences, in the layouts that public data sets have.
 
-A row becomes an `Example` with no inputs, whose target is the messages as JSON. Its text is made
-only when it is tokenized, since the chat template is the model's. The tokens that the model reads
-but is not trained on are negative, as a language model's prompts are.
+Each row becomes one `Example` that holds its messages as JSON, in OpenAI's form. A conversation has
+no inputs, and a preference has its prompt as the inputs and one answer as the target. The text that
+a model reads is made only when the row is tokenized, since the chat template is the model's.
 """
 
+import contextlib
+import dataclasses
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.formats import open_table, parts_of
 from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.table import Batch, Column, Records, Table
 from mtf_model.data.holdout import Notices
 from mtf_model.errors import UsageError
 from mtf_model.system.notices import counted
 from mtf_model.system.quoting import quoted
-from mtf_model.vocabulary.chat import ChatTemplate, chat_template_of
-from mtf_model.vocabulary.vocabularies import EOS_ID
+from mtf_model.vocabulary.chat import Conversation, Message
+from mtf_model.vocabulary.chat_encoding import plain_turn, shared_length
 
-_COLUMN = "messages"
+_MESSAGES = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", *_MESSAGES)
+# Columns that may stand beside the messages, in any layout.
+_EXTRAS = ("system", "tools", "chat_template_kwargs")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+# Where a shared prompt ends in two whole texts: after Anthropic's cue, or else after a whole word.
+_ENDS_OF_A_PROMPT = (re.compile(r".*\n\nAssistant:", re.S), re.compile(r".*\S(?=\s)", re.S))
+
+_Row = Mapping[str, Any]
 
 
-def holds_conversations(source: Any, reading: Reading) -> bool:
-    """Whether data has a column of lists of messages, and no setting asks for other columns."""
-    if reading.template or reading.target_template or reading.columns not in (None, (_COLUMN,)):
-        return False
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Which columns hold a row's turns.
+
+    Attributes:
+        prompt: The turns before the answer. In a layout with no `answer`, the whole conversation.
+        answer: A completion, or one side of a preference.
+        other_answer: The other side of a preference.
+        has_messages: False for a preference of two whole texts, which start with their prompt.
+    """
+
+    prompt: str | None
+    answer: str | None = None
+    other_answer: str | None = None
+    has_messages: bool = True
+
+    def swapped(self) -> "Layout":
+        return dataclasses.replace(self, answer=self.other_answer, other_answer=self.answer)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.prompt, self.answer, self.other_answer) if name]
+
+
+def find_layout(source: Any, reading: Reading, has_pairs: bool = False) -> Layout | None:
+    """Returns how some data holds conversations or preferences, or None for plain columns."""
+    if reading.template or reading.target_template:
+        return None
     table = open_table(parts_of(source)[0], reading)
-    column = table.find(_COLUMN)
-    return bool(column and _as_messages(table.sample(column)[0]))
+    if has_pairs:
+        return _layout_of_preferences(table, reading)
+    if not reading.columns and holds_preferences(table) and _layout_of_preferences(table, reading):
+        # Some sets of preferences also have the chosen conversation, to be learned as it is.
+        if not (layout := _layout_of_conversations(table, reading)):
+            raise UsageError(
+                f"{table.name} holds preferences. Give --objective dpo to learn from both answers "
+                "(in Python, objective='dpo'), or --columns chosen to learn the chosen ones."
+            )
+        return layout
+    return _layout_of_conversations(table, reading)
 
 
-def read_conversations(source: Any, reading: Reading, notices: Notices) -> Iterator[Example]:
+def holds_preferences(table: Table) -> bool:
+    return table.has_all(["chosen", "rejected"])
+
+
+def _layout_of_conversations(table: Table, reading: Reading) -> Layout | None:
+    usual = [*([name] for name in _MESSAGES), ["prompt", "completion"]]
+    for names in [list(reading.columns)] if reading.columns else usual:
+        if table.has_all(names) and any(_has_messages(table, name) for name in names):
+            return Layout(names[0], names[1] if len(names) == 2 else None)
+    return None
+
+
+def _layout_of_preferences(table: Table, reading: Reading) -> Layout | None:
+    *given, chosen = reading.columns or ["chosen"]
+    if not table.has_all([*given, chosen, "rejected"]):
+        return None
+    prompt = next(iter(given or filter(table.find, _PROMPTS)), None)
+    if any(_has_messages(table, name) for name in (prompt, chosen) if name):
+        return Layout(prompt, chosen, "rejected")
+    if prompt or not table.first:
+        return None
+    sides = (table.objects(table.first, table.column(name))[0] for name in (chosen, "rejected"))
+    starts_alike = bool(_shared_prompt(*map(str, sides)))
+    # With other columns, the prompt is more likely to be in one of those, under its own name.
+    is_implicit = starts_alike and (len(table.columns) == 2 or bool(reading.columns))
+    return Layout(None, chosen, "rejected", has_messages=False) if is_implicit else None
+
+
+def _has_messages(table: Table, name: str) -> bool:
+    column = table.column(name)
+    value = _parsed(table.objects(table.first, column)[0]) if table.first else None
+    first = _parsed(value[0]) if isinstance(value, list) and value else value
+    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
+
+
+def read_conversations(
+    source: Any, reading: Reading, layout: Layout, notices: Notices
+) -> Iterator[Example]:
+    """Yields an example for each row that has an answer to learn."""
     for part in parts_of(source):
-        table, count = open_table(part, reading), 0
+        table = open_table(part, reading)
         if table.first is None:
             raise UsageError(f"{table.name} holds no examples. Give it at least one row.")
-        column = table.column(_COLUMN)
+        own = layout
+        if not table.has_all(layout.names) and not layout.other_answer:
+            own = _layout_of_conversations(table, reading) or layout
+        count, idle, unused = 0, list[str](), dict[str, None]()
         for batch in table.batches:
-            for index, value in enumerate(table.values(batch, column)):
-                messages = _as_messages(value)
-                if not any(message.get("role") == "assistant" for message in messages[1:]):
-                    raise UsageError(
-                        f"{table.where(batch, index)}: {_COLUMN!r} is {quoted(value)}. Give a list "
-                        'of objects such as {"role": "user", "content": "Hello"}, in which at '
-                        'least one after the first has the role "assistant".'
-                    )
-                count += 1
-                yield Example(None, (json.dumps(messages, default=str),))
-        told = (
-            f"Read {table.name} as {table.form}: {counted(count, 'conversation')} in the column "
-            f"{_COLUMN!r}. Only the assistant's turns count toward the loss."
+            for index, row in enumerate(_rows(table, batch, own, unused)):
+                with _blaming(table, batch, index):
+                    example = _preference(row, own) if own.other_answer else _example(row, own)
+                if example:
+                    count += 1
+                    yield example
+                else:
+                    idle.append(table.where(batch, index) if not idle else "")
+        notices.extend([*_summary(table, own, count, idle, list(unused)), *table.notices])
+
+
+def prompts_in(table: Table, reading: Reading) -> Callable[[Batch], list[Conversation]] | None:
+    """Returns None, or for a table of conversations a function that gives a batch's prompts.
+
+    A conversation that ends with the assistant's turn is given without that turn.
+    """
+    names = reading.columns[:1] if reading.columns else filter(table.find, _PROMPTS)
+    name = next((each for each in names if _has_messages(table, each)), None)
+    if reading.template or not name:
+        return None
+
+    def prompts(batch: Batch) -> list[Conversation]:
+        found = []
+        for index, row in enumerate(_rows(table, batch, Layout(name), {})):
+            with _blaming(table, batch, index):
+                whole = _conversation(row, _messages(row, name))
+            is_answered = len(whole.messages) > 1 and whole.messages[-1]["role"] == "assistant"
+            found.append(whole.with_messages(whole.messages[:-1]) if is_answered else whole)
+        return found
+
+    return prompts
+
+
+def as_conversation(given: Any) -> Conversation | None:
+    """Returns a caller's list of messages or dict with `messages` as one, and else None."""
+    if isinstance(given, Conversation):
+        return given
+    if isinstance(given, Mapping) and isinstance(given.get("messages"), list | tuple):
+        if unknown := given.keys() - {"messages", *_EXTRAS}:
+            raise UsageError(
+                f"An input has messages and the keys {quoted(sorted(map(str, unknown)))}, which "
+                f"nothing would read. Beside messages, give only {list(_EXTRAS)}."
+            )
+        return _conversation(given, _messages(given, "messages"))
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    if isinstance(first, Mapping) and first.get("role") in _ROLES:
+        return Conversation.of(given)
+    return None
+
+
+def conversation_of(example: Example) -> Conversation:
+    """Returns the conversation in an example that `read_conversations` made."""
+    fields = json.loads(example.inputs or example.targets[0])
+    whole = Conversation(fields) if isinstance(fields, list) else Conversation(**fields)
+    if example.inputs is None:
+        return whole
+    return whole.with_messages(whole.only_read().messages + json.loads(example.targets[0]))
+
+
+def exchanges_in(example: Example) -> Iterator[Example]:
+    """Yields the text of each answer in such an example, and of the message before that answer."""
+    conversation = conversation_of(example)
+    for place in conversation.answers:
+        question, answer = map(plain_turn, conversation.messages[place - 1 : place + 1])
+        yield Example(question, (answer,))
+
+
+def _rows(table: Table, batch: Batch, layout: Layout, unused: dict[str, None]) -> Iterator[_Row]:
+    """Yields each row's values, and adds the names of its other fields to `unused`."""
+    columns: dict[str, Column] = {name: table.column(name) for name in layout.names}
+    extras = _EXTRAS if layout.has_messages else ()
+    columns |= {name: column for name in extras if (column := table.find(name))}
+    used = {table.names[column.place] for column in columns.values()} | set(extras)
+    values = {name: table.objects(batch, column) for name, column in columns.items()}
+    # A field that few rows have is no column of the table.
+    records = batch.rows if isinstance(table, Records) else [()] * len(batch.numbers)
+    unused.update(dict.fromkeys(c.name for c in table.columns if c.name not in used))
+    for index, record in enumerate(records):
+        unused.update(dict.fromkeys(str(name) for name in record if name not in used))
+        row = {name: column[index] for name, column in values.items()}
+        for name in (name for name in extras if name in record and name not in row):
+            alone = Records(table.name, table.form, [name], [])
+            row[name] = alone.objects(Batch([batch.numbers[index]], [record]), Column(name, 0))[0]
+        yield row
+
+
+@contextlib.contextmanager
+def _blaming(table: Table, batch: Batch, index: int) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{table.where(batch, index)}: {error}") from None
+
+
+def _example(row: _Row, layout: Layout) -> Example | None:
+    assert layout.prompt
+    messages = _messages(row, layout.prompt, "user" if layout.answer else None)
+    if layout.answer:
+        answer = _messages(row, layout.answer, "assistant")
+        answer = answer[len(messages) :] if answer[: len(messages)] == messages else answer
+        messages = Conversation.of(messages).only_read().messages + answer
+    conversation = _conversation(row, messages)
+    return Example(None, (_as_json(conversation),)) if conversation.answers else None
+
+
+def _preference(row: _Row, layout: Layout) -> Example:
+    names = layout.names[-2:]
+    if not layout.has_messages:
+        texts = [row[name] for name in names]
+        if not all(isinstance(text, str) for text in texts) or not (text := _shared_prompt(*texts)):
+            raise UsageError(
+                f"there is no column 'prompt', and {quoted(sorted(names))} do not start with the "
+                "same words. Give each row a prompt, or two whole texts that start with it."
+            )
+        return Example(text, (texts[0][len(text) :],))
+
+    own, other = (_messages(row, name, "assistant") for name in names)
+    prompt: list[Message] = []
+    if own[0].get("role") == "assistant" and layout.prompt:
+        prompt = _messages(row, layout.prompt, "user")
+    elif layout.prompt and isinstance(_parsed(row[layout.prompt]), list):
+        # The sides may repeat only the prompt's last turns, as they do without its system message.
+        given = _messages(row, layout.prompt)
+        prompt = given[: given.index(own[0])] if own[0] in given else given
+    shared = shared_length(own[:-1], other[:-1])
+    prompt, answer = prompt + own[:shared], own[shared:]
+    if not prompt or answer[0].get("role") != "assistant" or not answer[0].get("weight", 1):
+        raise UsageError(
+            f"{quoted(sorted(names))} must be two answers of the assistant's to one prompt. Give "
+            "the prompt in a column 'prompt', or as the same first turns of both."
         )
-        notices.extend([(logging.INFO, told), *table.notices])
+    whole = _conversation(row, prompt + answer)
+    before = whole.with_messages(whole.messages[: -len(answer)])
+    return Example(_as_json(before), (json.dumps(whole.messages[-len(answer) :], default=str),))
 
 
-def _as_messages(value: Any) -> list[Any]:
-    """Returns a list of objects, or else an empty one. Parquet gives each of them every field."""
-    items = value.tolist() if isinstance(value, np.ndarray) else value
-    if not isinstance(items, list | tuple) or not all(isinstance(i, Mapping) for i in items):
-        return []
-    return [{key: field for key, field in item.items() if field is not None} for item in items]
+def _shared_prompt(first: str, second: str) -> str:
+    shared = first[: shared_length(first, second)]
+    found = next(filter(None, (pattern.match(shared) for pattern in _ENDS_OF_A_PROMPT)), None)
+    return found[0] if found else ""
 
 
-def template_for(vocabulary: Any, source: str) -> ChatTemplate:
-    if template := chat_template_of(vocabulary):
-        return template
+def _messages(row: _Row, name: str, role_of_a_text: str | None = None) -> list[Message]:
+    """Returns a column's messages. It may hold a list, one message, or a text of a known role."""
+    value = _parsed(row[name])
+    items = [*map(_parsed, value)] if isinstance(value, list | tuple) else [value]
+    if items and all(isinstance(i, Mapping) and {"role", "from"} & i.keys() for i in items):
+        return list(map(_from_sharegpt, items))
+    if role_of_a_text and type(row[name]) in (str, int, float):
+        return [{"role": role_of_a_text, "content": str(row[name])}]
     raise UsageError(
-        f"{source} holds conversations, and the model's tokenizer has no chat template. Start from "
-        "a chat model, or put a chat_template.jinja in the pretrained model's folder."
+        f"{name!r} is {quoted(row[name])}. Give a list of objects such as "
+        '{"role": "user", "content": "Hello"}.'
     )
 
 
-def encode_conversation(vocabulary: Any, template: ChatTemplate, as_json: str) -> np.ndarray:
-    """Returns the ids up to the end of the assistant's last turn. Other turns are negative."""
-    messages = json.loads(as_json)
-    text = template.render(messages, add_generation_prompt=False)
-    ids = list(vocabulary.encode(text))
-
-    def tokens_in(beginning: str) -> int:
-        return _in_common(list(vocabulary.encode(beginning)), ids)
-
-    is_learned = np.zeros(len(ids), bool)
-    for place in (n for n, message in enumerate(messages) if n and message["role"] == "assistant"):
-        before, through = (template.render(messages[:n], False) for n in (place, place + 1))
-        start = tokens_in(template.render(messages[:place], add_generation_prompt=True))
-        if text.startswith(through):
-            end = tokens_in(through.rstrip())
-        else:  # Some templates write a turn otherwise if it is the last, as with its reasoning.
-            end = ids.index(EOS_ID, start) + 1 if EOS_ID in ids[start:] else start
-        if not text.startswith(before.rstrip()) or end <= start:
-            raise UsageError(
-                f"The assistant's turn {quoted(messages[place].get('content'))} cannot be found in "
-                "its conversation's text, since the chat template rewrites or drops turns. Give "
-                "one exchange a row, or another chat_template.jinja."
-            )
-        is_learned[start:end] = True
-    signed = np.where(is_learned, ids, np.negative(ids)).astype(np.int32)
-    return signed[: np.flatnonzero(is_learned)[-1] + 1]
+def _from_sharegpt(message: Mapping[str, Any]) -> Message:
+    """Returns a ShareGPT turn in OpenAI's form, and any other as it is."""
+    given = {field: value for field, value in message.items() if value is not None}
+    if "role" in given or not isinstance(given.get("from"), str):
+        return given
+    role, value = given.pop("from"), given.pop("value", None)
+    if role == "function_call":
+        calls = _parsed(value)
+        calls = calls if isinstance(calls, list) else [calls]
+        return {"role": "assistant", "content": "", "tool_calls": calls, **given}
+    return {"role": _SHAREGPT_ROLES.get(role, role), "content": value, **given}
 
 
-def _in_common(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def _conversation(row: _Row, messages: list[Message]) -> Conversation:
+    if (system := row.get("system")) and isinstance(system, str):
+        opening = {"role": "system", "content": system}
+        messages = messages if messages[0] == opening else [opening, *messages]
+    tools = _parsed(row.get("tools"))
+    tools = list(map(_parsed, tools)) if isinstance(tools, list) else tools
+    given = [tools, _parsed(row.get("chat_template_kwargs"))]
+    # pandas has NaN for a missing value.
+    return Conversation.of(messages, *(None if isinstance(v, float) else v for v in given))
+
+
+def _parsed(value: Any) -> Any:
+    """Returns the list or object that a text holds as JSON, as a CSV cell may, or the value."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _as_json(conversation: Conversation) -> str:
+    """Saved runs know their data and their held-out rows by this text, so its form is fixed."""
+    is_plain = not conversation.tools and not conversation.variables
+    return json.dumps(conversation.messages if is_plain else vars(conversation), default=str)
+
+
+def _summary(
+    table: Table, layout: Layout, count: int, idle: list[str], unused: list[str]
+) -> Notices:
+    """Says what was read, given the place of the first of the rows with nothing to learn."""
+    lack = 'message after the first has the role "assistant" and a weight above 0'
+    if not count:
+        raise UsageError(
+            f"{idle[0]}: no {lack}, and the same holds for every row, so there is nothing to "
+            "learn. Give conversations with their answers."
+        )
+    kind = "preference" if layout.other_answer else "conversation"
+    told = f"Read {table.name} as {table.form}: {counted(count, kind)} in {sorted(layout.names)}."
+    if not layout.other_answer:
+        told += " Only the assistant's turns count toward the loss."
+    if unused:
+        told += f" These fields are not used: {quoted(unused)}."
+    notices = [(logging.INFO, told)]
+    if idle:
+        left_out = f"{counted(len(idle), 'row')} with nothing to learn"
+        notices.append((logging.WARNING, f"Leaving out {left_out}, such as {idle[0]}: no {lack}."))
+    return notices

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mtf_model.data import OBJECTIVES
-from mtf_model.data.conversations import holds_conversations, read_conversations
+from mtf_model.data.conversations import Layout, find_layout, read_conversations
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import (
     describe,
@@ -21,6 +21,7 @@ from mtf_model.data.files.reading import Reading
 from mtf_model.data.holdout import Holdout, Notices, parse_holdout
 from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.errors import UsageError, one_of
+from mtf_model.public import public
 from mtf_model.system.notices import log
 from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
 
@@ -39,7 +40,8 @@ class FileTask:
         sides: The features of its examples: "inputs", if they have them, and "targets".
         objective: How to pre-train on its plain text, if at all.
         rejected: For DPO, a task of the same rows, whose targets are their rejected answers.
-        is_chat: Whether its rows are conversations.
+        layout: How its rows hold conversations or preferences, unless they are plain columns.
+        is_chat: Whether its examples are messages, as JSON.
     """
 
     def __init__(
@@ -51,16 +53,16 @@ class FileTask:
         vocabularies: Vocabularies | None,
         objective: str | None = None,
         holdout: Holdout | None = None,
+        layout: Layout | None = None,
     ) -> None:
         has_pairs = objective is not None and one_of("objective", objective, OBJECTIVES) == "dpo"
         self.objective = None if has_pairs else objective
-        if has_pairs:
-            reading, of_the_rejected = _readings_of_pairs(reading)
         self._name = name
         self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
-        self.metrics = parse_metrics(metrics)
+        usual_metrics = () if has_pairs else "accuracy"
+        self.metrics = parse_metrics(usual_metrics if metrics is None else metrics)
         self._told: set[tuple[int, str]] = set()
-        if holdout and ("validation" in files or "train" not in files):
+        if holdout and holdout.validates and ("validation" in files or "train" not in files):
             raise UsageError(
                 f"validation_share={holdout.share} takes the validation rows of {name!r} from its "
                 "training data. Give training data, and no validation data."
@@ -71,10 +73,16 @@ class FileTask:
                 copies[id(data)] = _kept(data, f"The {split} rows of {name!r}")
         self.files = {split: copies[id(data)] for split, data in files.items()}
         self.rejected: FileTask | None = None
+        if not layout and not self.objective:
+            layout = find_layout(next(iter(copies.values())), reading, has_pairs)
+        self.layout, self.is_chat = layout, bool(layout and layout.has_messages)
         if has_pairs:
-            self.rejected = FileTask(name, self.files, of_the_rejected, (), None, None, holdout)
-        self.is_chat = not objective and holds_conversations(next(iter(copies.values())), reading)
-        if holdout:
+            self.reading, of_the_rejected = _readings_of_pairs(reading, layout)
+            other = layout and layout.swapped()
+            self.rejected = FileTask(
+                name, self.files, of_the_rejected, (), None, None, holdout, other
+            )
+        if holdout and holdout.validates:
             self.files["validation"] = self.files["train"]
         # Reading one example now reports a missing file or column where the task is defined.
         with_inputs = {split: next(self._all(split, [])).inputs is not None for split in files}
@@ -118,10 +126,28 @@ class FileTask:
 
     def with_reading(self, reading: Reading) -> "FileTask":
         """Returns a task of the same name and data that reads it in another way."""
-        files = {k: v for k, v in self.files.items() if not self.holdout or k != "validation"}
+        return self._changed(self._given_files, reading, self.holdout)
+
+    def with_holdout(self, holdout: Holdout) -> "FileTask":
+        """Returns a task that holds out other rows: of its validation data, if it has any."""
+        files = self._given_files
+        if holdout.validates and "validation" in files:
+            files["train"] = files.pop("validation")
+        return self._changed(files, self.reading, holdout)
+
+    @property
+    def _given_files(self) -> dict[str, Any]:
+        return {split: data for split, data in self.files.items() if not self._is_held_out(split)}
+
+    def _is_held_out(self, split: str) -> bool:
+        return split == "validation" and self.holdout is not None and self.holdout.validates
+
+    def _changed(
+        self, files: Mapping[str, Any], reading: Reading, holdout: Holdout | None
+    ) -> "FileTask":
         objective = "dpo" if self.rejected else self.objective
         return FileTask(
-            self.name, files, reading, self.metrics, self.vocabularies, objective, self.holdout
+            self.name, files, reading, self.metrics, self.vocabularies, objective, holdout
         )
 
     def examples(self, split: str) -> Iterator[Example]:
@@ -138,16 +164,18 @@ class FileTask:
         `left_out` is called with each row that the holdout puts on its other side.
         """
         examples = self._all(split, notices)
-        if not self.holdout or split == "test":
+        is_held_out = self._is_held_out(split)
+        if not self.holdout or not (is_held_out or split == "train"):
             return examples
+        keys = None if self.layout else self.holdout.keys(self.files["train"], self.reading)
         source = self.describe("train")
-        return self.holdout.split(examples, split == "validation", source, notices, left_out)
+        return self.holdout.split(examples, is_held_out, source, notices, left_out, keys)
 
     def _all(self, split: str, notices: Notices) -> Iterator[Example]:
         """Yields all the rows of a split's data, with columns matched to the training data's."""
         data, train = self.files[split], self.files.get("train")
-        if self.is_chat:
-            return read_conversations(data, self.reading, notices)
+        if self.layout:
+            return read_conversations(data, self.reading, self.layout, notices)
         return read_examples(data, self.reading, notices, like=None if train is data else train)
 
     def tell(self, notices: Notices) -> None:
@@ -159,7 +187,7 @@ class FileTask:
 
     def describe(self, split: str) -> str:
         """Returns what to call a split in a message."""
-        if self.holdout and split == "validation":
+        if self._is_held_out(split):
             return f"the held-out part of {self.describe('train')}"
         data = self.files[split]
         return f"the {split} data of {self.name!r}" if is_in_memory(data) else describe(data)
@@ -168,10 +196,11 @@ class FileTask:
         return sum(1 for _ in self.examples(split))
 
 
-def _readings_of_pairs(reading: Reading) -> tuple[Reading, Reading]:
+def _readings_of_pairs(reading: Reading, layout: Layout | None) -> tuple[Reading, Reading]:
     """Returns how to read the prompts with their chosen answers, and with their rejected ones."""
     *prompt, chosen = reading.columns or ["chosen"]
-    prompt = [] if reading.template else prompt or ["prompt"]
+    if not layout:
+        prompt = [] if reading.template else prompt or ["prompt"]
     target = reading.templates[1]
     if target and target.names != (chosen,):
         raise UsageError(
@@ -210,6 +239,7 @@ def check_name(name: Any) -> None:
         )
 
 
+@public
 def register_task(
     name: str,
     train: Any = None,
@@ -217,7 +247,7 @@ def register_task(
     test: Any = None,
     *,
     columns: Any = None,
-    metrics: Any = "accuracy",
+    metrics: Any = None,
     vocabulary: Any = None,
     objective: str | None = None,
     template: str | None = None,
@@ -238,10 +268,11 @@ def register_task(
         test: The same, for the split "test".
         columns: The names or numbers of the inputs' and targets' columns, or the targets' alone.
             By default they are found from the columns' names and contents.
-        metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions.
+        metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions. The
+            default is "accuracy", and none for DPO.
         vocabulary: As for `MtfModel`. By default the task takes the model's.
         objective: To pre-train on plain text: "span_corruption", "ul2", "prefix_lm" or "lm". Or
-            "dpo", for rows with a `prompt`, a `chosen` answer and a `rejected` one.
+            "dpo", for rows with a `chosen` answer and a `rejected` one, as texts or messages.
         template: Makes the inputs from columns, as in "question: {text}".
         target_template: The same for the targets.
         header: Whether a table's first row names its columns. By default that is detected.

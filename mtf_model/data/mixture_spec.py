@@ -117,7 +117,6 @@ def _file_task(name: Any, settings: Mapping[str, Any], folder: str | None) -> Fi
         raise UsageError(f"metrics={metrics!r} must be names, such as ['bleu', 'rouge'].")
     reading = Reading(**{key: settings.get(key) for key in NAMES})
     holdout = parse_holdout(settings.get("validation_share"), settings.get("validation_seed"))
-    metrics = "accuracy" if metrics is None else metrics
     return FileTask(name, files, reading, metrics, None, objective, holdout)
 
 

@@ -32,8 +32,13 @@ class PairShaper(Shaper):
         return {**lengths, "rejected": lengths["targets"]}
 
     def shape(self, example: Tokens) -> Tokens:
+        inputs = example["inputs"]
+        if self.model_type == "lm" and self.lengths.context:
+            # The prompt gives way to the longer answer, so that both answers follow the same one.
+            longer = max(len(example["targets"]), len(example["rejected"]))
+            inputs = inputs[-1 - int(self.lengths.kept(len(inputs) - 1, longer)[0]) :]
         chosen, rejected = (
-            Shaper.shape(self, {"inputs": example["inputs"], "targets": example[side]})
+            Shaper.shape(self, {"inputs": inputs, "targets": example[side]})
             for side in ("targets", "rejected")
         )
         return {**chosen, "rejected": rejected["targets"]}

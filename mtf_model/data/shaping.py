@@ -10,12 +10,15 @@ from mtf_model.system.notices import counted, log
 from mtf_model.vocabulary.tokenizing import Tokens
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
+_SIDES = ("inputs", "targets")
+
 
 class Shaper:
     """Cuts sequences to their lengths, keeping their end-of-sequence tokens.
 
     For `lm`, inputs are a prompt: they lose their end-of-sequence token, are cut from the front,
     and go before the targets as negative ids, which Mesh TensorFlow reads but does not score.
+    A conversation has such a prompt within its targets, and it too is cut from the front.
     For `aligned`, targets are padded or cut to the length of their inputs.
     """
 
@@ -29,17 +32,22 @@ class Shaper:
         """Returns the length of each feature in a row of shaped examples."""
         inputs, targets = self.lengths.inputs, self.lengths.targets
         if self.model_type == "lm":
-            return {"targets": targets + inputs if has_inputs else targets}
+            joined = min(inputs + targets, self.lengths.context or inputs + targets)
+            return {"targets": joined if has_inputs else targets}
         return {"inputs": inputs, "targets": inputs if self.model_type == "aligned" else targets}
 
     def shape(self, example: Tokens) -> Tokens:
         self._check_sides("inputs" in example)
         whole = dict(example)
-        limits = self.lengths.as_dict()
         if self.model_type == "lm" and "inputs" in whole and _is_ended(whole["inputs"]):
             whole["inputs"] = whole["inputs"][:-1]
+        sizes = [len(whole.get(side, ())) for side in _SIDES]
+        fits = sizes[0] <= self.lengths.inputs and sizes[1] <= self.lengths.targets
+        if not fits or (self.lengths.context and sum(sizes) >= self.lengths.context):
+            sizes = list(map(int, self.lengths.kept(*sizes)))
+        limits = dict(zip(_SIDES, sizes, strict=True))
         if self.model_type == "aligned":
-            limits["targets"] = min(*limits.values(), len(whole["inputs"]))
+            limits["targets"] = min(sizes)
         cut = {side: self._cut(side, ids, limits[side]) for side, ids in whole.items()}
         self._examples += 1
         self._examples_cut += any(len(cut[side]) < len(whole[side]) for side in whole)
@@ -103,7 +111,7 @@ class Shaper:
         self._check_sides(bool(whole[0].all()))
         if self.model_type == "lm":
             whole[0] = np.maximum(whole[0] - 1, 0)
-        cut = np.minimum(whole, np.array([[self.lengths.inputs], [self.lengths.targets]], np.int32))
+        cut = np.array(self.lengths.kept(*whole), np.int32)
         if self.model_type == "aligned":
             cut[1] = np.minimum(cut[1], cut[0])
         return whole, cut
@@ -113,8 +121,12 @@ class Shaper:
             return ids
         self._longest[side] = max(self._longest[side], len(ids))
         if self.model_type == "lm" and side == "inputs":
-            return ids[-limit:]
-        # A conversation, whose other turns are negative, may be cut where no answer ends.
+            return ids[len(ids) - limit :]
+        if ids[0] < 0:
+            # A conversation's prompt is negative, and gives way to its answer.
+            prompt = int(np.argmax(ids > 0))
+            room = limit - (len(ids) - prompt)
+            return ids[max(0, prompt - (room if room > 0 else limit // 4)) :][:limit]
         keeps_its_end = _is_ended(ids) and ids.min() >= 0
         return np.append(ids[: limit - 1], ids[-1]) if keeps_its_end else ids[:limit]
 

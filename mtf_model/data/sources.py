@@ -16,7 +16,7 @@ from mtf_model.data.pairs import PairSource, has_pairs
 from mtf_model.data.shaping import Shaper
 from mtf_model.data.source import Source, StoredSource
 from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
-from mtf_model.data.token_cache import tokens_of
+from mtf_model.data.token_cache import fitted_tokens_of
 from mtf_model.data.token_store import TokenStore
 from mtf_model.errors import UsageError
 from mtf_model.system.notices import counted, log
@@ -38,7 +38,7 @@ def open_source(
     def opened(task: Any) -> Source:
         if not isinstance(task, FileTask):
             return _Task(task, split, reader, seed, shuffle)
-        store = tokens_of(task, split, reader.tokenizer.vocabularies, crew)
+        store = fitted_tokens_of(task, split, reader.tokenizer.vocabularies, reader.lengths, crew)
         return _Files(task.describe(split), store, seed if shuffle else None)
 
     tasks = reader.tasks(provider, split)

@@ -4,6 +4,7 @@ seqio and t5 take seconds to import, so they are imported only for a task that n
 """
 
 import dataclasses
+import itertools
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -15,11 +16,12 @@ import tensorflow as tf
 from mtf_model.compat.eager import eagerly
 from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.config.bindings import Bindings
-from mtf_model.data.conversations import encode_conversation, template_for
+from mtf_model.data.conversations import exchanges_in
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.data.mixture_spec import SUFFIXES, mixture_of, read_mixture
 from mtf_model.data.token_cache import examples_of
+from mtf_model.data.tokenization import encode_row
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.notices import log
@@ -72,24 +74,24 @@ class TaskReader:
             raise UsageError(f"The task {task.name!r} cannot be read: {cause_of(error)}") from None
 
     def _file_records(self, task: FileTask, split: str) -> Iterator[dict[str, Any]]:
-        vocabulary = self.tokenizer.vocabularies.targets
-        template = template_for(vocabulary, task.describe(split)) if task.is_chat else None
+        # A language model scores a conversation of any length, in windows.
+        is_whole = self.model_type == "lm" and "inputs" not in task.sides
+        max_tokens = None if is_whole else self.lengths.inputs
         rejected = iter(examples_of(task.rejected, split)) if task.rejected else None
-        for example in examples_of(task, split):
-            text = example.targets[0]
-            if template:
-                tokens = {"targets": encode_conversation(vocabulary, template, text)}
-            else:
-                tokens = dict(self.tokenizer.encode(example.inputs, text))
-            if rejected:
-                other = next(rejected).targets[0]
-                tokens["rejected"] = self.tokenizer.encode(None, other)["targets"]
-            yield {
-                **tokens,
-                "inputs_pretokenized": example.inputs or "",
-                "targets_pretokenized": text,
-                "answers": example.targets,
-            }
+        for row in examples_of(task, split):
+            examples = encode_row(task, row, self.tokenizer, max_tokens)
+            texts = exchanges_in(row) if task.is_chat and not is_whole else itertools.repeat(row)
+            for tokens, text in zip(examples, texts, strict=False):
+                record = {
+                    **tokens,
+                    "inputs_pretokenized": text.inputs or "",
+                    "targets_pretokenized": text.targets[0],
+                    "answers": text.targets,
+                }
+                if rejected:
+                    (other,) = encode_row(task, next(rejected), self.tokenizer, max_tokens)
+                    record["rejected"] = other["targets"]
+                yield record
 
     def _dataset(self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None) -> Any:
         from mtf_model.compat.seqio_tasks import seedable_and_untrimmed

@@ -19,6 +19,7 @@ from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices
 from mtf_model.data.token_store import TokenStore, open_tokens
 from mtf_model.data.tokenization import blocks_of, tokenize
+from mtf_model.plan.batch import Lengths
 from mtf_model.system import cache, storage
 from mtf_model.system.notices import log
 from mtf_model.system.progress import waiting
@@ -45,23 +46,31 @@ class _Used(NamedTuple):
     def is_for(self, data_key: str, vocabularies: Vocabularies) -> bool:
         if key := _key(data_key, vocabularies):
             return key == _key(self.data_key, self.vocabularies)
-        return (self.data_key, self.vocabularies) == (data_key, vocabularies)
+        is_same_model = self.vocabularies.model == vocabularies.model
+        return is_same_model and (self.data_key, self.vocabularies) == (data_key, vocabularies)
 
 
-_in_use: weakref.WeakKeyDictionary[FileTask, dict[str, _Used]] = weakref.WeakKeyDictionary()
+# For each task, by the split and the `max_tokens` of its conversations.
+_in_use: weakref.WeakKeyDictionary[FileTask, dict[tuple[str, int | None], _Used]]
+_in_use = weakref.WeakKeyDictionary()
 
 
 def tokens_of(
-    task: FileTask, split: str, vocabularies: Vocabularies, crew: Crew | None = None
+    task: FileTask,
+    split: str,
+    vocabularies: Vocabularies,
+    crew: Crew | None = None,
+    max_tokens: int | None = None,
 ) -> TokenStore:
     """Returns a split's tokens, as its data is now, and says how that was read.
 
     Every host of a `crew` must call it. They share the work if all of them lack the same tokens.
+    Conversations lose their oldest turns to fit `max_tokens`, and nothing else is cut.
     """
     with waiting(f"Looking for saved tokens of {task.describe(split)}"):
         data_key = _data_key(task, split)
-        key = _key(data_key, vocabularies)
-        used = _in_use.setdefault(task, {}).get(split)
+        key = _key(data_key, vocabularies, max_tokens)
+        used = _in_use.setdefault(task, {}).get((split, max_tokens))
         if used and used.is_for(data_key, vocabularies):
             store: TokenStore | None = used.store
         else:
@@ -69,7 +78,7 @@ def tokens_of(
             store = open_tokens(file) if file else None
     exchange = _exchange_for(key if store is None else None, crew or Crew())
     if store is None:
-        store = _tokenized(task, split, vocabularies, exchange)
+        store = _tokenized(task, split, vocabularies, exchange, max_tokens)
         # Data that changed while it was read must not be kept under its old key.
         if _data_key(task, split, store.facts) != data_key:
             data_key = ""
@@ -78,14 +87,30 @@ def tokens_of(
                 f"The tokens of {task.describe(split)} are not kept for the next run, since "
                 f"{reason}. MTF_MODEL_CACHE names the cache's folder, or is 'off'."
             )
-    _in_use[task][split] = _Used(data_key, vocabularies, store)
+    _in_use[task][split, max_tokens] = _Used(data_key, vocabularies, store)
     task.tell([(level, text) for level, text in store.facts["notices"]])
     return store
 
 
+def fitted_tokens_of(
+    task: FileTask, split: str, vocabularies: Vocabularies, lengths: Lengths, crew: Crew | None
+) -> TokenStore:
+    """As `tokens_of`, but conversations that are too long for the lengths lose their oldest turns.
+
+    Only the template can write a conversation without them, so such data is tokenized again.
+    """
+    store = tokens_of(task, split, vocabularies, crew)
+    if not task.is_chat:
+        return store
+    side, max_tokens = (0, lengths.inputs) if "inputs" in store[0] else (1, lengths.targets)
+    if all(sizes[:, side].max() <= max_tokens for sizes in store.size_blocks()):
+        return store
+    return tokens_of(task, split, vocabularies, crew, max_tokens)
+
+
 def examples_of(task: FileTask, split: str) -> Iterable[Example]:
     """Returns a split's examples. A file's held-out ones may be known from tokenizing the rest."""
-    used = _in_use.get(task, {}).get("train") if split == "validation" else None
+    used = _in_use.get(task, {}).get(("train", None)) if split == "validation" else None
     held_out = used.store.facts["held_out"] if used else []
     # The key of rows from Python does not cover those that are held out.
     is_of_files = bool(held_out and _hashes_of_files(task.files["train"]))
@@ -103,20 +128,26 @@ def _exchange_for(lacking: str | None, crew: Crew) -> Exchange | None:
 
 
 def _tokenized(
-    task: FileTask, split: str, vocabularies: Vocabularies, exchange: Exchange | None
+    task: FileTask,
+    split: str,
+    vocabularies: Vocabularies,
+    exchange: Exchange | None,
+    max_tokens: int | None,
 ) -> TokenStore:
     with exchange.reporting_failure() if exchange else contextlib.nullcontext():
-        store = tokenize(task, split, vocabularies, _expected_rows(task, split), exchange)
+        store = tokenize(
+            task, split, vocabularies, _expected_rows(task, split), exchange, max_tokens
+        )
     if exchange:
         exchange.all_gather([])  # A host that failed after the last block says so here.
     return store
 
 
-def _key(data_key: str, vocabularies: Vocabularies) -> str | None:
+def _key(data_key: str, vocabularies: Vocabularies, max_tokens: int | None = None) -> str | None:
     """Returns the name of a store in the cache, or None if the vocabulary cannot be told apart."""
     prints = [fingerprint(vocabularies.inputs), fingerprint(vocabularies.targets)]
-    template = repr(chat_template_of(vocabularies.targets))
-    return _hashed(data_key, prints, template) if all(prints) else None
+    chat = [repr(chat_template_of(vocabularies.targets)), repr(vocabularies.model), max_tokens]
+    return _hashed(data_key, prints, chat) if all(prints) else None
 
 
 def _data_key(task: FileTask, split: str, facts: Mapping[str, Any] | None = None) -> str:
@@ -130,7 +161,7 @@ def _data_key(task: FileTask, split: str, facts: Mapping[str, Any] | None = None
     # Another split's columns are chosen to match those of the training data.
     first = None if split == "train" else next(task.read(split, []))
     reading = [task.reading.given(), repr(task.holdout), split, task.describe(split)]
-    return _hashed(content, first, reading, _versions())
+    return _hashed(content, first, reading, repr(task.layout), _versions())
 
 
 def _hashed(*parts: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.data.conversations import encode_conversation, template_for
+from mtf_model.data.conversations import conversation_of
 from mtf_model.data.exchange import Exchange, narrowed
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
@@ -22,9 +22,9 @@ from mtf_model.plan import limits
 from mtf_model.system.processor import cores
 from mtf_model.system.progress import Progress
 from mtf_model.vocabulary.batched import fingerprint
-from mtf_model.vocabulary.chat import ChatTemplate
+from mtf_model.vocabulary.chat import UserText
 from mtf_model.vocabulary.coverage import Coverage
-from mtf_model.vocabulary.tokenizing import Tokenizer
+from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
 from mtf_model.vocabulary.vocabularies import Vocabularies
 
 # A block ends at about this many characters, and is gathered this many rows at a time. A thread
@@ -64,21 +64,24 @@ def tokenize(
     vocabularies: Vocabularies,
     expected_rows: int | None,
     exchange: Exchange | None = None,
+    max_tokens: int | None = None,
 ) -> TokenStore:
     """Returns a new store. With an `exchange`, each host tokenizes its share of every block.
 
     Its facts are the examples' `digest`, the `notices` of reading them, the `warnings` of the
     vocabulary, and any examples that were `held_out` from them, unless those are too many.
+    `max_tokens` is as for `encode_row`.
     """
     name = task.describe(split)
     notices: Notices = []
     digest, coverage, left_out = ContentDigest(), Coverage(), _FewExamples()
     used = (vocabularies.inputs, vocabularies.targets)
     threads = min(cores(), _MOST_THREADS) if all(map(fingerprint, used)) else 1
+    is_chat = uses_chat_format(task, Tokenizer(vocabularies))
     encode = functools.partial(_encode, vocabularies)
-    if task.is_chat:
-        template = template_for(vocabularies.targets, name)
-        encode = functools.partial(_encode_conversations, vocabularies.targets, template)
+    if is_chat:
+        # A template is Python code, and threads would only take the GIL from each other.
+        threads, encode = 1, functools.partial(_encode_rows, task, name, vocabularies, max_tokens)
 
     host, hosts = (exchange.index, exchange.count) if exchange else (0, 1)
 
@@ -89,9 +92,7 @@ def tokenize(
             limits.EXAMPLES.check_total(name, rows)
             digest.add(block)
             own = block[len(block) * host // hosts : len(block) * (host + 1) // hosts]
-            inputs = [example.inputs for example in own if example.inputs is not None]
-            targets = [example.targets[0] for example in own]
-            yield str(digest), pool.submit(encode, inputs, targets) if own else None
+            yield str(digest), pool.submit(encode, own) if own else None
             progress.update(min(rows, expected_rows or rows))
 
     def encoded() -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -120,7 +121,7 @@ def tokenize(
         Progress("Tokenizing", expected_rows, "row") as progress,
     ):
         # A conversation has negative ids, so it needs the widest type.
-        most = limits.VOCABULARY.most if task.is_chat else max(each.vocab_size for each in used)
+        most = limits.VOCABULARY.most if is_chat else max(each.vocab_size for each in used)
         return write_tokens(encoded(), most, facts)
 
 
@@ -153,25 +154,58 @@ def _of_all(exchange: Exchange, name: str, read_so_far: str, own: list[_Encoded]
             )
         if share:
             counts = json.loads(str(share[2]))
-            counts["unknown"] = collections.Counter(counts["unknown"])
+            counts |= {kind: collections.Counter(counts[kind]) for kind in ("unknown", "unread")}
             shares.append((share[0], share[1], Coverage(**counts)))
     return shares
 
 
-def _encode_conversations(
-    vocabulary: Any, template: ChatTemplate, _: list[str], conversations: list[str]
+def uses_chat_format(task: FileTask, tokenizer: Tokenizer) -> bool:
+    """Whether a task's rows are conversations, or pairs that a chat model reads as an exchange."""
+    is_a_pair = "inputs" in task.sides and not task.reading.is_verbatim
+    return task.is_chat or (is_a_pair and tokenizer.is_chat_model)
+
+
+def encode_row(
+    task: FileTask, row: Example, tokenizer: Tokenizer, max_tokens: int | None = None
+) -> list[Tokens]:
+    """Returns a row's examples, of which only a conversation may have several.
+
+    Conversations lose their oldest turns to fit `max_tokens`: in their inputs, or else as a whole.
+    """
+    if not task.is_chat:
+        is_users = row.inputs is not None and not task.reading.is_verbatim
+        return [tokenizer.encode(UserText(row.inputs) if is_users else row.inputs, row.targets[0])]
+    if row.inputs is None:
+        return tokenizer.encode_conversation(conversation_of(row), max_tokens)
+    return [tokenizer.encode_answer(conversation_of(row), max_tokens)]
+
+
+def _encode_rows(
+    task: FileTask,
+    name: str,
+    vocabularies: Vocabularies,
+    max_tokens: int | None,
+    rows: list[Example],
 ) -> _Encoded:
-    rows = [encode_conversation(vocabulary, template, each) for each in conversations]
-    return np.concatenate(rows), np.array([(0, len(row)) for row in rows], np.int64), Coverage()
+    tokenizer, nothing = Tokenizer(vocabularies), np.zeros(0, np.int32)
+    try:
+        examples = [each for row in rows for each in encode_row(task, row, tokenizer, max_tokens)]
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+    sides = [each.get(side, nothing) for each in examples for side in ("inputs", "targets")]
+    sizes = np.fromiter(map(len, sides), np.int64).reshape(-1, 2)
+    return np.concatenate(sides), sizes, tokenizer.coverage
 
 
-def _encode(vocabularies: Vocabularies, inputs: list[str], targets: list[str]) -> _Encoded:
+def _encode(vocabularies: Vocabularies, rows: list[Example]) -> _Encoded:
     tokenizer = Tokenizer(vocabularies)
+    inputs = [row.inputs for row in rows if row.inputs is not None]
+    targets = [row.targets[0] for row in rows]
     sizes = np.zeros((len(targets), 2), np.int64)
     input_ids = np.zeros(0, np.int32)
     if inputs:
         input_ids, sizes[:, 0] = tokenizer.encode_all("inputs", inputs)
-    target_ids, sizes[:, 1] = tokenizer.encode_all("targets", targets)
+    target_ids, sizes[:, 1] = tokenizer.encode_all("targets", targets, not inputs)
     is_input = np.repeat(np.tile([True, False], len(targets)), sizes.ravel())
     ids = np.empty(len(is_input), np.int32)
     ids[is_input], ids[~is_input] = input_ids, target_ids

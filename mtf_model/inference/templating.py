@@ -5,7 +5,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from mtf_model.checkpoint.templates_file import read_templates
+from mtf_model.checkpoint.history import read_history
+from mtf_model.checkpoint.steps import DEFAULT_STEP
+from mtf_model.data import splits
+from mtf_model.data.conversations import as_conversation, prompts_in
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.in_memory import is_a_table, read_in_memory
@@ -24,35 +27,95 @@ from mtf_model.data.files.saved_templates import (
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Table
 from mtf_model.data.files.templates import Template
-from mtf_model.data.mixture import TaskMixture
 from mtf_model.data.tasks import file_tasks_in
 from mtf_model.errors import UsageError
 from mtf_model.system.notices import say_once
 from mtf_model.system.quoting import quoted
 from mtf_model.system.text import read_lines
+from mtf_model.vocabulary.chat import Conversation, UserText, chat_template_of
+from mtf_model.vocabulary.vocabularies import Vocabularies
 
 Inputs = str | Mapping[str, Any] | Iterable[Any]
+Step = int | str
 _NOTHING_SAID = Reading()
 
 
-def prompts(directory: str, inputs: Inputs, template: Any) -> list[Any]:
-    """Returns what the model is to read for each text or dict. Ids stay as they are."""
-    return prompts_with(_saved(directory, Reading(template=template)), inputs, template)
+def prompts(
+    directory: str,
+    inputs: Inputs,
+    template: Any,
+    step: Step = DEFAULT_STEP,
+    vocabularies: Vocabularies | None = None,
+) -> list[Any]:
+    """Returns what the model is to read for each input of `generate`. Ids stay as they are.
+
+    Messages become a `Conversation`. A text, or a dict's columns, first fills the model's own
+    template, and is then a user's message if the model is a chat model. With the model's
+    `vocabularies`, a conversation is treated as `chat_prompt` says.
+    """
+    saved = _saved(directory, Reading(template=template), step)
+    return [
+        chat_prompt(saved, item, vocabularies, template)
+        if vocabularies and isinstance(item, Conversation)
+        else item
+        for item in as_user_texts(prompts_with(saved, inputs, template), template)
+    ]
+
+
+def is_one(inputs: Inputs) -> bool:
+    """Whether `inputs` is a single text, dict or conversation, and not a list of those."""
+    return isinstance(inputs, str | Mapping) or as_conversation(inputs) is not None
+
+
+def as_user_texts(items: Iterable[Any], template: Any) -> list[Any]:
+    """Marks texts for a chat model's template, unless `template` turns templates off."""
+    if template in (False, ""):
+        return list(items)
+    return [UserText(item) if isinstance(item, str) else item for item in items]
+
+
+def chat_prompt(
+    saved: Saved, conversation: Conversation, vocabularies: Vocabularies, template: Any
+) -> str | Conversation:
+    """Returns a served conversation. With no chat template, one question fills the model's own."""
+    if conversation.is_one_question and not chat_template_of(vocabularies.targets):
+        return str(prompts_with(saved, [str(conversation)], template)[0])
+    return _untemplated(conversation, template)
 
 
 def prompts_with(saved: Saved, inputs: Inputs, template: Any) -> list[Any]:
+    """Returns a `Conversation` for each list of messages, and fills the template with the rest."""
     reading = Reading(template=template)
     options = options_for_inputs({} if reading.template == "" else saved, reading.template)
+    if is_a_table(inputs):
+        table = read_in_memory(inputs, Expected())
+        if read := prompts_in(table, reading):
+            return [prompt for batch in table.batches for prompt in read(batch)]
+    else:
+        items = [inputs] if is_one(inputs) else list(inputs)
+        found = zip(items, map(as_conversation, items), strict=True)
+        inputs = [_untemplated(chat, template) if chat else item for item, chat in found]
     return _texts("inputs", inputs, options, lambda table, own: inputs_side(table, own, reading))
 
 
-def for_scoring(directory: str, inputs: Any, targets: Any, reading: Reading) -> tuple[Any, Any]:
+def _untemplated(conversation: Conversation, template: Any) -> Conversation:
+    if template:
+        raise UsageError(
+            f"template={quoted(template)} cannot apply to messages, which go through the chat "
+            "template. Leave it out, or give a text."
+        )
+    return conversation
+
+
+def for_scoring(
+    directory: str, inputs: Any, targets: Any, reading: Reading, step: Step = DEFAULT_STEP
+) -> tuple[Any, Any]:
     """Returns the inputs and the targets of `score`, each a list or a file's path, as lists."""
     inputs, targets = (
         read_lines(side) if isinstance(side, str | os.PathLike) else side
         for side in (inputs, targets)
     )
-    return pairs_with(_saved(directory, reading), inputs, targets, reading)
+    return pairs_with(_saved(directory, reading, step), inputs, targets, reading)
 
 
 def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: Reading) -> tuple[Any, Any]:
@@ -64,24 +127,31 @@ def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: Reading) -> tup
     )
 
 
-def _saved(directory: str, reading: Reading) -> Saved:
+def _saved(directory: str, reading: Reading, step: Step) -> Saved:
     """With templates turned off, even a damaged file of them does not stand in the way."""
-    return {} if reading.template == "" else read_templates(directory)
+    return {} if reading.template == "" else read_history(directory, step).templates
 
 
-def for_task(directory: str, provider: Any, split: str, asked: Reading = _NOTHING_SAID) -> Any:
+def for_task(
+    directory: str,
+    provider: Any,
+    split: str,
+    asked: Reading = _NOTHING_SAID,
+    step: Step = DEFAULT_STEP,
+) -> Any:
     """Returns a task or mixture whose files are read with the model's templates, or their own.
 
-    Those of `asked` outrank both.
+    Those of `asked` outrank both. The files hold out the rows that the step's run held out.
     """
     if asked.given() and not file_tasks_in(provider):
         raise UsageError(f"A template applies to data, and {provider.name!r} is a seqio task.")
-    saved = read_templates(directory)
+    history = read_history(directory, step)
 
     def reading_of(task: FileTask) -> Reading:
         reading = dataclasses.replace(task.reading, **asked.given())
-        return with_saved(task.files[split], reading, saved, task.name)
+        return with_saved(task.files[split], reading, history.templates, task.name)
 
+    provider = splits.for_evaluation(provider, split, history.holdouts)
     return with_readings(provider, split, reading_of)
 
 
@@ -91,18 +161,10 @@ def with_readings(provider: Any, split: str, reading_of: Callable[[FileTask], Re
     for task in file_tasks_in(provider):
         if split in task.splits and not task.objective:
             reading = reading_of(task)
-            if reading.templates != task.reading.templates:
+            is_changed = reading.is_verbatim != task.reading.is_verbatim
+            if is_changed or reading.templates != task.reading.templates:
                 changed[task.name] = task.with_reading(reading)
-    if not changed:
-        return provider
-    if isinstance(provider, FileTask):
-        return changed[provider.name]
-    if isinstance(provider, TaskMixture):
-        return dataclasses.replace(provider, sources={**provider.sources, **changed})
-    raise UsageError(
-        f"The model's templates cannot be added to the tasks {list(changed)} of a seqio mixture. "
-        "Register each with its template, or with template=False, or give a list of the tasks."
-    )
+    return splits.with_tasks(provider, changed)
 
 
 def _texts(
@@ -146,7 +208,7 @@ def _filled_with_texts(chosen: Templates, texts: list[Any]) -> list[Any]:
             f"Give dicts with the keys {quoted(template.names)}, or whole texts and template=False."
         )
     decoded = (text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts)
-    filled = template.fill([map(str.strip, decoded)])
+    filled = template.fill([decoded])
     _announce(template, filled)
     return filled
 

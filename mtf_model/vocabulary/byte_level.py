@@ -102,6 +102,30 @@ class ByteLevelVocabulary:
         """Returns a text's ids. A start token that opens it is left out, lest it be read twice."""
         return self._our_ids(self._tokenizer.encode(text, add_special_tokens=False))
 
+    def encode_verbatim(self, text: str) -> list[int]:
+        """Returns a text's ids, with any start token that it spells."""
+        ids = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return list(self.our_ids[ids].tolist())
+
+    def encode_without_added_tokens(self, text: str) -> list[int]:
+        """Returns the ids that a text would have if the tokenizer had no added tokens."""
+        normalizer, splitter = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        text = normalizer.normalize_str(text) if normalizer else text
+        words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+        tokenize, ids = self._tokenizer.model.tokenize, []
+        for word in words:
+            tokens = tokenize(word)
+            # A Unigram model has its special tokens among its own pieces too.
+            if any(token.id in self._silent for token in tokens):
+                tokens = [token for character in word for token in tokenize(character)]
+            ids += [token.id for token in tokens]
+        return list(self.our_ids[ids].tolist())
+
+    def added_tokens(self) -> dict[str, tuple[int, bool]]:
+        """Returns, by its text, each added token's id and whether it is special."""
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        return {token.content: (int(self.our_ids[n]), token.special) for n, token in added}
+
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
         return list(map(self._our_ids, encodings))
@@ -185,7 +209,8 @@ def from_definition(
 ) -> ByteLevelVocabulary:
     """Returns the tokenizer that `read` defines, with the tokens and the end in `settings`."""
     with _blaming(path):
-        definition = tokenizer_json.with_added_tokens(read(), settings.added_tokens)
+        definition = tokenizer_json.as_transformers_builds_it(read(), settings)
+        definition = tokenizer_json.with_added_tokens(definition, settings.added_tokens)
         definition = tokenizer_json.within(definition, rows) if rows else definition
         return _sized(definition, path, rows, tokenizer_json.end_of(definition, settings), settings)
 

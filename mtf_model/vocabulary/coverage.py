@@ -18,6 +18,8 @@ class Coverage:
         unknown: How often each character became the unknown token.
         altered: The targets with no unknown token whose ids still decode to other text.
             SentencePiece folds line breaks, tabs and runs of spaces, and normalizes Unicode.
+        shortened: The conversations that lost their oldest turns, to fit the sequence length.
+        unread: How often the chat template left out each kind of field or turn.
     """
 
     characters: int = 0
@@ -25,6 +27,8 @@ class Coverage:
     unknown: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     altered: int = 0
     first_altered: str = ""
+    shortened: int = 0
+    unread: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def note_altered(self, text: str, written: str, count: int = 1) -> None:
         self.first_altered = self.first_altered or _difference(text, written)
@@ -36,8 +40,22 @@ class Coverage:
         self.unknown.update(later.unknown)
         self.altered += later.altered
         self.first_altered = self.first_altered or later.first_altered
+        self.shortened += later.shortened
+        self.unread.update(later.unread)
 
     def warnings(self, source: str) -> Iterator[str]:
+        if self.shortened:
+            yield (
+                f"{counted(self.shortened, 'conversation')} in {source} did not fit the sequence "
+                "length, so the oldest turns are left out of what the model reads. Raise "
+                "sequence_length to keep them whole."
+            )
+        if self.unread:
+            kinds = self.unread.most_common(_MOST_CHARACTERS_NAMED)
+            yield (
+                f"The chat template does not use these parts of the messages in {source}, so the "
+                f"model never reads them: {', '.join(f'{kind} ({n:,})' for kind, n in kinds)}."
+            )
         if self.altered:
             yield (
                 f"The vocabulary cannot write {self.altered:,} of the "

@@ -8,7 +8,7 @@ from typing import Any
 
 from mtf_model.plan import limits
 from mtf_model.system import confinement, storage
-from mtf_model.vocabulary.tokenizer_settings import TOKENIZER_CONFIG, TokenizerSettings
+from mtf_model.vocabulary.tokenizer_settings import CONFIG, TOKENIZER_CONFIG, TokenizerSettings
 
 OLDER_FILES = ("vocab.json", "merges.txt")
 END_OF_TEXT = "<|endoftext|>"
@@ -51,6 +51,30 @@ def read_definition(path: str, settings: TokenizerSettings) -> str:
     )
     older.post_processor = tokenizers.processors.RobertaProcessing(end, start)
     return str(older.to_str())
+
+
+def as_transformers_builds_it(definition: str, settings: TokenizerSettings) -> str:
+    """Returns a Llama 2 tokenizer as transformers rebuilds it, and any other as it is.
+
+    Llama 2's file puts a space after every special token, and so in every turn of a chat. Unless
+    the config says `legacy`, transformers puts one only at the start of the text.
+    """
+    is_llamas = settings.tokenizer_class in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if not is_llamas or settings.fields_of(CONFIG).get("model_type", "llama") != "llama":
+        return definition
+    fields, config = json.loads(definition), settings.fields_of(TOKENIZER_CONFIG)
+    if not fields["model"].get("byte_fallback"):
+        return definition
+    scheme = "always" if config.get("legacy") else "first"
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    spaces = {
+        "type": "Metaspace",
+        "replacement": "\u2581",
+        "prepend_scheme": scheme,
+        "split": False,
+    }
+    return json.dumps({**fields, "normalizer": None, "pre_tokenizer": spaces}, ensure_ascii=False)
 
 
 def with_added_tokens(definition: str, added: Mapping[int, Mapping[str, Any]]) -> str:

@@ -14,6 +14,14 @@ from mtf_model.errors import UsageError
 from mtf_model.system.notices import log
 from mtf_model.vocabulary import batched
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
+from mtf_model.vocabulary.chat import Conversation, UserText
+from mtf_model.vocabulary.chat_encoding import (
+    chat_encoder,
+    plain_turn,
+    recent_turns,
+    several_turns_error,
+    transcript,
+)
 from mtf_model.vocabulary.coverage import Coverage
 from mtf_model.vocabulary.plain import with_sentinels_apart
 from mtf_model.vocabulary.vocabularies import EOS_ID, Vocabularies, is_sentencepiece
@@ -25,10 +33,16 @@ _TARGETS_KEPT = 256
 
 
 class Tokenizer:
-    """Gives a model's ids for text. `coverage` has what was lost since the last report."""
+    """Gives a model's ids for texts and conversations.
+
+    Attributes:
+        chat: The encoder of conversations, if the model has a chat template.
+        coverage: What was lost since the last report.
+    """
 
     def __init__(self, vocabularies: Vocabularies) -> None:
         self.vocabularies = vocabularies
+        self.chat = chat_encoder(vocabularies)
         self.coverage = Coverage()
         self._is_unknown: dict[tuple[str, str], bool] = {}
         # Labels come again and again.
@@ -36,18 +50,111 @@ class Tokenizer:
             lambda ids: vocabularies.targets.decode(list(ids))
         )
 
-    def encode(self, inputs: str | None, targets: str | None, end_targets: bool = True) -> Tokens:
-        """Returns the ids of the sides that are given, each with an end-of-sequence token."""
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether a bare question, or a pair's inputs, go through the chat template."""
+        return bool(self.chat and self.chat.is_chat_model)
+
+    def as_read(self, prompt: Any) -> Any:
+        """Returns a `UserText` as a conversation if this is a chat model, and all else as it is."""
+        is_a_message = isinstance(prompt, UserText) and self.is_chat_model
+        return Conversation.of_texts(str(prompt)) if is_a_message else prompt
+
+    def encode(
+        self, inputs: str | Conversation | None, targets: str | None, end_targets: bool = True
+    ) -> Tokens:
+        """Returns the ids of the sides that are given, each with an end-of-sequence token.
+
+        After a conversation, the targets are the assistant's answer, through the end of its turn.
+        """
+        inputs = self.as_read(inputs)
+        if isinstance(inputs, Conversation):
+            if not self.chat:
+                return self.encode(self._transcript(inputs), targets, end_targets)
+            if targets is None:
+                return {"inputs": np.array(self.chat.prompt(inputs), np.int32)}
+            answer = {"role": "assistant", "content": targets}
+            return self.encode_answer(inputs.with_messages([*inputs.only_read().messages, answer]))
         tokens = {}
         for side, text, ends in (("inputs", inputs, True), ("targets", targets, end_targets)):
             if text is not None:
                 ids = self._ids(side, text)
                 ids = _enclosed(ids, *tokens_around(self.vocabularies, side)) if ends else ids
-                tokens[side] = np.array(ids, np.int32)
+                opening = self._start_ids if side == "targets" and inputs is None else []
+                tokens[side] = np.array([*opening, *ids], np.int32)
         return tokens
 
-    def encode_all(self, side: str, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns what `encode` gives for each of the texts, end to end, and each one's length."""
+    def encode_answer(self, conversation: Conversation, max_tokens: int | None = None) -> Tokens:
+        """Returns the first answer's prompt as the inputs, and all that follows as the targets.
+
+        A prompt loses its oldest turns to fit `max_tokens`.
+        """
+        if self.chat:
+            inputs, targets = self.chat.pair(conversation, max_tokens, self.coverage)
+            return {"inputs": np.array(inputs, np.int32), "targets": np.array(targets, np.int32)}
+        self._need_an_encoder()
+        place, *others = conversation.answers
+        if others:
+            raise several_turns_error(conversation)
+        history = conversation.with_messages(conversation.messages[:place])
+        turns = self.shortened(history, max_tokens) if max_tokens else history
+        return self.encode(transcript(turns), plain_turn(conversation.messages[place]))
+
+    def encode_conversation(
+        self, conversation: Conversation, max_tokens: int | None = None
+    ) -> list[Tokens]:
+        """Returns the training examples in which each of a conversation's answers is learned once.
+
+        A language model's have only targets, of up to `max_tokens`, in which prompts are negative.
+        Any other model gets a pair for each answer, whose inputs have up to `max_tokens`.
+        """
+        if self.chat and self.vocabularies.model.is_lm:
+            sequences = self.chat.sequences(conversation, max_tokens, self.coverage)
+            return [{"targets": np.array(ids, np.int32)} for ids in sequences]
+        shortened, read = self.coverage.shortened, conversation.only_read().messages
+        histories = (
+            read[:place] + conversation.messages[place : place + 1]
+            for place in conversation.answers
+        )
+        pairs = [self.encode_answer(conversation.with_messages(h), max_tokens) for h in histories]
+        self.coverage.shortened = min(self.coverage.shortened, shortened + 1)
+        return pairs
+
+    def shortened(self, prompt: Conversation, max_tokens: int) -> Conversation:
+        """Returns a prompt without as many of its oldest turns as keep it above `max_tokens`."""
+        counter, end = Tokenizer(self.vocabularies), self.vocabularies.model.is_lm
+
+        def fits(turns: Conversation) -> bool:
+            return len(counter.encode(turns, None)["inputs"]) - end <= max_tokens
+
+        kept = recent_turns(prompt, fits)
+        self.coverage.shortened += kept is not prompt
+        return kept
+
+    @property
+    def _start_ids(self) -> list[int]:
+        return self.chat.start_ids if self.chat else []
+
+    def _transcript(self, conversation: Conversation) -> str:
+        if not conversation.is_one_question:
+            self._need_an_encoder()
+        return transcript(conversation)
+
+    def _need_an_encoder(self) -> None:
+        """An encoder reads a plain transcript, but a language model needs its turns marked."""
+        if self.vocabularies.model.is_lm:
+            raise UsageError(
+                "This language model has no chat template, so it cannot read conversations. Start "
+                "from a chat model, or put a chat_template.jinja in the pretrained model's folder."
+            )
+
+    def encode_all(
+        self, side: str, texts: list[str], is_first_side: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns what `encode` gives for each of the texts, end to end, and each one's length.
+
+        `is_first_side` says that these targets have no inputs.
+        """
         vocabulary = getattr(self.vocabularies, side)
         _check_kind(vocabulary, side, texts[0])
         if _ignores_outer_space(vocabulary):
@@ -71,7 +178,9 @@ class Tokenizer:
                 if written != text:
                     self.coverage.note_altered(text, str(written), counts[text])
 
-        if (around := tokens_around(self.vocabularies, side)) == ([], [EOS_ID]):
+        before, after = tokens_around(self.vocabularies, side)
+        around = (self._start_ids + before if is_first_side else before, after)
+        if around == ([], [EOS_ID]):
             ids, lengths = np.insert(ids, ends, EOS_ID), lengths + 1
         else:
             rows = [_enclosed(row, *around) for row in rows]
@@ -125,6 +234,8 @@ class Tokenizer:
 def tokens_around(vocabularies: Vocabularies, side: str) -> tuple[list[int], list[int]]:
     """Returns the ids that go before and after an example's "inputs" or "targets"."""
     vocabulary = getattr(vocabularies, side)
+    if side == "inputs" and (chat := chat_encoder(vocabularies)) and chat.start_ids:
+        return chat.start_ids, [EOS_ID]
     is_json = isinstance(vocabulary, ByteLevelVocabulary)
     return vocabulary.tokens_around(side) if is_json else ([], [EOS_ID])
 
@@ -177,7 +288,7 @@ def checked_text(name: str, value: Any) -> Any:
     """Returns one of a user's texts, which may be bytes, or ids for a vocabulary of ids."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    if not isinstance(value, str | list | np.ndarray):
+    if not isinstance(value, str | list | np.ndarray | Conversation):
         raise UsageError(f"{name} holds {value!r}, which is not text. Give a list of strings.")
     return value
 

@@ -30,16 +30,35 @@ _VOCAB_DIVISOR = 128
 
 
 @dataclasses.dataclass(frozen=True)
+class ModelTraits:
+    """What a model's tokens depend on, besides its vocabulary.
+
+    Attributes:
+        is_lm: Whether it is a plain language model, which reads a prompt with no end token.
+        reads_start_token: Whether its decoder reads a start token unasked, before every example.
+        end_tokens: The tokens at which its decoding stops, besides `EOS_ID`.
+        is_chat_tuned: Whether a run here has trained it, or is about to, on conversations.
+    """
+
+    is_lm: bool = False
+    reads_start_token: bool = True
+    end_tokens: tuple[int, ...] = ()
+    is_chat_tuned: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Vocabularies:
     """A vocabulary for each side, with the methods of seqio's. They are usually the same one.
 
     Attributes:
         files: The paths by which a user named them, which no output may replace.
+        model: The traits of the model that reads their tokens. A `ModelSpec` fills them in.
     """
 
     inputs: Any
     targets: Any
     files: tuple[str, ...] = dataclasses.field(default=(), compare=False, kw_only=True)
+    model: ModelTraits = dataclasses.field(default=ModelTraits(), compare=False, kw_only=True)
 
     @property
     def is_shared(self) -> bool:

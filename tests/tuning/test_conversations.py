@@ -9,7 +9,7 @@ import toy
 from mtf_model import MtfModel, UsageError, register_task
 
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] }} {{ m.content }}<end> {% endfor %}"
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }} {{ m.content }}<end> {% endfor %}"
     "{% if add_generation_prompt %}a {% endif %}"
 )
 CONVERSATIONS = [
@@ -60,15 +60,16 @@ def test_a_turn_that_is_written_otherwise_when_it_is_the_last_is_still_found(tmp
     model = MtfModel(tmp_path / "run")
     model.import_pretrained(chat_model(tmp_path / "llama", template))
     result = model.eval(register_task("chats", validation=rows_of(CONVERSATIONS[1:])))
-    assert result["tokens"] == len("two") + len("hm four five") + 2
+    assert result["tokens"] == len("hm two") + len("hm four five") + 2
 
 
 def test_conversations_that_cannot_be_learned_are_refused(untrained, tmp_path):
     with pytest.raises(UsageError, match=r'row 1: .* has the role "assistant"'):
         register_task("chats", train=rows_of([[("user", "hi")]]))
     task = register_task("chats", train=rows_of(CONVERSATIONS))
-    with pytest.raises(UsageError, match=r"holds conversations, and .* has no chat template"):
-        MtfModel(tmp_path / "run").finetune(task, 1, untrained)
+    plain = chat_model(tmp_path / "plain", "")
+    with pytest.raises(UsageError, match=r"language model has no chat template"):
+        MtfModel(tmp_path / "run").finetune(task, 1, plain)
     forgetful = chat_model(tmp_path / "llama", "{{ messages[-1].content }}<end>")
-    with pytest.raises(UsageError, match="the chat template rewrites or drops turns"):
+    with pytest.raises(UsageError, match="chat template drops the turn before"):
         MtfModel(tmp_path / "run").finetune(task, 1, forgetful)

@@ -42,7 +42,7 @@ def test_an_imported_template_gives_transformers_text_and_ids(place, tmp_path):
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
     MtfModel(tmp_path / "run").import_pretrained(folder)
     vocabulary = ModelDirectory(tmp_path / "run").open(0).vocabularies.targets
-    assert generation_config_of(vocabulary)["temperature"] == 0.6
+    assert generation_config_of(vocabulary)["bos_token_id"] == 27
 
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for prompts in (False, True):

@@ -1,6 +1,7 @@
 """Print a file's examples as JSON Lines."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 
 from mtf_model.cli import (
     data_flags,
@@ -25,7 +26,10 @@ def run(flags: Namespace) -> None:
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
     examples = read_examples(flags.files, data_flags.reading_of(flags))
     notices: Notices = []
-    shown = holdout.split(examples, True, describe(flags.files), notices) if holdout else examples
+    shown: Iterator[Example] = examples
+    if holdout:
+        keys = holdout.keys(flags.files, data_flags.reading_of(flags))
+        shown = holdout.split(examples, True, describe(flags.files), notices, keys=keys)
     try:
         streams.write_lines(map(_as_json, shown))
     except BrokenPipeError as error:
