@@ -232,7 +232,9 @@ class MtfModel:
         """Returns an output for each input, in order. The model stays loaded for the next call.
 
         Args:
-            inputs: Texts or dicts of columns, or just one. A language model continues them.
+            inputs: Texts, dicts of columns or lists of messages, or just one. A chat model takes a
+                text as a user's message, and any other language model continues it. A dict with
+                `messages` may also have `tools` and `chat_template_kwargs`.
             checkpoint_step: A step, -1 for the latest, or "best". The default is the best after an
                 early stop, and otherwise the latest.
             vocabulary: For a directory that does not keep its own.
@@ -249,9 +251,11 @@ class MtfModel:
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
         params["draft"] = self._workspace.draft(params.get("draft"))
         recipe = choose_recipe(model, **params)
-        texts = templating.prompts(self.model_dir, inputs, template)
+        texts = templating.prompts(
+            self.model_dir, inputs, template, model.step, model.spec.vocabularies
+        )
         results = generation.generate(model, texts, recipe)
-        return results[0] if isinstance(inputs, str | Mapping) else results
+        return results[0] if templating.is_one(inputs) else results
 
     @public
     def encode(
@@ -268,10 +272,13 @@ class MtfModel:
         """
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
         prompts = generation.encode_prompts(
-            model, templating.prompts(self.model_dir, inputs, template)
+            model,
+            templating.prompts(
+                self.model_dir, inputs, template, model.step, model.spec.vocabularies
+            ),
         )
         states = encoding.hidden_states(model, prompts)
-        return states[0] if isinstance(inputs, str | Mapping) else states
+        return states[0] if templating.is_one(inputs) else states
 
     @public
     @in_the_signature(PredictParams)
