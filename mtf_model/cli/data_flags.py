@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from mtf_model.checkpoint.templates_file import read_templates
+from mtf_model.checkpoint.history import read_history
 from mtf_model.data.files.reading import NAMES, Reading
 from mtf_model.data.files.saved_templates import with_saved
 
@@ -50,7 +50,8 @@ def apply_saved_templates(flags: Namespace) -> None:
     """Sets the flags to the templates that --data is to be read with, which may be the model's."""
     if flags.data:
         given = reading_of(flags)
-        saved = {} if given.template == "" else read_templates(flags.model_dir)
+        is_off = given.template == ""
+        saved = {} if is_off else read_history(flags.model_dir, flags.checkpoint_step).templates
         reading = with_saved(flags.data, given, saved)
         flags.template = False if reading.is_verbatim else reading.template
         flags.target_template = reading.target_template

@@ -1,11 +1,12 @@
 """Where a command's lines go: to `--output_file`, or else to standard output."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from mtf_model.cli import streams
 from mtf_model.cli.model_flags import import_module, open_model
+from mtf_model.inference.resumable import Destination
 from mtf_model.system import storage, text
 
 
@@ -30,11 +31,9 @@ def open_for_output(flags: Namespace, data: list[str], task: Any = None) -> Any:
     return model
 
 
-def write(flags: Namespace, lines: Iterable[object]) -> None:
-    if flags.output_file:
-        once(text.write_lines, flags.output_file, lines)
-    else:
-        once(streams.write_lines, map(text.one_line, lines))
+def destination(flags: Namespace) -> Destination:
+    """Returns the path of --output_file, or else a function that prints texts."""
+    return flags.output_file or streams.write
 
 
 def once(writer: Callable[..., None], *arguments: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.directory import is_one_step
+from mtf_model.checkpoint.history import read_history
 from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.inference import evaluation, templating
@@ -34,16 +35,20 @@ class EvalRequest:
 
 
 def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: EvalRequest) -> Any:
-    provider = templating.for_task(workspace.directory.path, find_task(task), request.split)
+    directory, task = workspace.directory.path, find_task(task)
     workspace.builder.join_hosts()
-    folder, obstacle = hosts.decide(
-        "results", lambda: _results_folder(workspace, provider, request)
-    )
+    folder, obstacle = hosts.decide("results", lambda: _results_folder(workspace, task, request))
     decoding = {**request.decoding, "draft": workspace.draft(request.draft)}
-    examples = None
+    history, provider, examples = None, None, None
 
     def evaluate(step: int) -> dict[str, Any]:
-        nonlocal examples
+        nonlocal history, provider, examples
+        # Steps of different runs may have other templates, and other held-out rows.
+        if history != (history := read_history(directory, step)):
+            provider, examples = (
+                templating.for_task(directory, task, request.split, step=step),
+                None,
+            )
         model = workspace.loader.at(step, task=provider)
         if examples is None:
             examples = evaluation.read_split(model.spec, provider, request.split)

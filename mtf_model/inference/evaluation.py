@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from mtf_model.assembly import context_length
 from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.config import selectors
@@ -16,17 +19,13 @@ from mtf_model.data.file_task import FileTask
 from mtf_model.data.metrics import NamedMetric, answers_in
 from mtf_model.data.tasks import tokens_in
 from mtf_model.errors import UsageError, is_number
-from mtf_model.graph.score import learned_positions
 from mtf_model.inference import generation, scoring, seqio_metrics
 from mtf_model.inference.engine import Output
 from mtf_model.inference.recipe import choose_recipe
 from mtf_model.plan.batch import Lengths
-from mtf_model.system.notices import counted, log
+from mtf_model.system.notices import log
 from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
 
-# Attention's memory grows with the square of a length, so no example raises one beyond this.
-_MOST_ROOM = 4096
-_QUOTED_CHARACTERS = 40
 PREFERENCE_ACCURACY = "preference_accuracy"
 
 
@@ -109,25 +108,33 @@ class TaskResult:
 
 
 def read_split(spec: ModelSpec, provider: Any, split: str) -> list[TaskExamples]:
+    return [
+        TaskExamples(task, name, *map(list, zip(*examples, strict=True)))  # type: ignore[arg-type]
+        for task, name, examples in examples_by_task(spec, provider, split)
+    ]
+
+
+def examples_by_task(
+    spec: ModelSpec, provider: Any, split: str
+) -> Iterator[tuple[Any, str, Iterator[tuple[Mapping[str, Any], Any, Any]]]]:
+    """Yields each task, what to call its split, and a stream of its records with their texts."""
     reader = spec.task_reader(selectors.EVAL_DATASET)
     most = spec.network.bindings.take(selectors.EVAL_DATASET, "num_eval_examples")
-    found = []
-    for _, task in reader.tasks(provider, split):
-        records = reader.records(task, split, seed=0, shuffle=False)
-        if most is not None and most >= 0:
-            records = (record for _, record in zip(range(most), records, strict=False))
-        kept = list(records)
-        for record in () if isinstance(task, FileTask) else kept:
-            reader.tokenizer.note_pretokenized(record)
-        name = task.describe(split) if isinstance(task, FileTask) else f"the task {task.name!r}"
-        if not kept:
+
+    def examples(task: Any, name: str) -> Iterator[tuple[Mapping[str, Any], Any, Any]]:
+        records, record = reader.records(task, split, seed=0, shuffle=False), None
+        for record in itertools.islice(records, None if most is None or most < 0 else most):
+            if not isinstance(task, FileTask):
+                reader.tokenizer.note_pretokenized(record)
+            inputs, targets = (_text(record, s, reader.tokenizer) for s in ("inputs", "targets"))
+            yield record, inputs, targets
+        if record is None:
             raise UsageError(f"The split {split!r} of {name} is empty. Check its source.")
         reader.tokenizer.report_unknown_characters(name)
-        inputs, targets = (
-            [_text(r, side, reader.tokenizer) for r in kept] for side in ("inputs", "targets")
-        )
-        found.append(TaskExamples(task, name, kept, inputs, targets))
-    return found
+
+    for _, task in reader.tasks(provider, split):
+        name = task.describe(split) if isinstance(task, FileTask) else f"the task {task.name!r}"
+        yield task, name, examples(task, name)
 
 
 def _text(record: Mapping[str, Any], side: str, tokenizer: Tokenizer) -> Any:
@@ -143,32 +150,10 @@ def with_room_for(model: LoadedModel, split: Sequence[TaskExamples]) -> LoadedMo
 
 
 def lengths_for(spec: ModelSpec, split: Sequence[TaskExamples]) -> Lengths:
-    """Returns the lengths, raised as far as it takes to cut no example that there is room for."""
-    lengths, positions = spec.plan.lengths.as_dict(), learned_positions(spec.network)
-    is_joined = spec.network.continues_prompts and "inputs" in split[0].records[0]
-    for side, other in (("targets", "inputs"), ("inputs", "targets")):
-        taken = lengths[other] if is_joined else 0
-        room = min(_MOST_ROOM, positions - taken) if positions else _MOST_ROOM
-        room = max(room, lengths[side])
-        sizes = [[_size_of(record, side) for record in each.records] for each in split]
-        lengths[side] = max(
-            [lengths[side], *(n for of_task in sizes for n in of_task if n <= room)]
-        )
-        for examples, of_task in zip(split, sizes, strict=True):
-            if places := [place for place, size in enumerate(of_task) if size > room]:
-                first = places[0]
-                log.warning(
-                    f"Example {first + 1:,} of {examples.name} has {side} of {of_task[first]:,} "
-                    f"tokens, which begin {getattr(examples, side)[first][:_QUOTED_CHARACTERS]!r}. "
-                    f"The length is raised to at most {room:,} unasked, so "
-                    f"{counted(len(places), 'example')} will be cut to {lengths[side]:,}. Shorten "
-                    "or remove those, or raise sequence_length."
-                )
-    return Lengths(**lengths)
-
-
-def _size_of(record: Mapping[str, Any], side: str) -> int:
-    return max(len(record.get(side, ())), len(record.get("rejected", ())) * (side == "targets"))
+    """Returns lengths with the model's whole context, and with room to write the longest target."""
+    records = [record for each in split for record in each.records]
+    inputs, targets = (max(len(r.get(side, ())) for r in records) for side in ("inputs", "targets"))
+    return context_length.for_evaluation(spec, Lengths(inputs, targets)).plan.lengths
 
 
 def evaluate(
@@ -181,13 +166,15 @@ def evaluate(
     spec, tokens = model.spec, examples.tokens
     is_decoded = examples.needs_outputs and not with_score
     is_scored = seqio_metrics.need_scored_outputs(examples.task)
-    how = choose_recipe(model, return_scores=is_scored, **decoding) if is_decoded else None
-    shaper = spec.shaper()
+    options = {**decoding, "samples_unasked": False, "return_scores": is_scored}
+    how = choose_recipe(model, **options) if is_decoded else None
+    shaper = scoring.shaper_for(spec)
     shaped = [shaper.shape(example) for example in tokens]
     shaper.report_cuts(examples.name)
     decoded: list[Output] = []
     if how:
-        prompts = [shaper.shape({"inputs": example["inputs"]}) for example in tokens]
+        shape = spec.shaper().shape
+        prompts = [shape({"inputs": example["inputs"]}) for example in tokens]
         decoded = [best for best, *_ in generation.outputs_of(model, prompts, how)]
     scores, counts = scoring.log_likelihoods(model, shaped, use_predict_fn=with_score)
     outputs = [how.steering.text(each.ids) for each in decoded] if how else []
@@ -200,7 +187,7 @@ def evaluate(
 
 def _preference_accuracy(model: LoadedModel, examples: TaskExamples, chosen: list[float]) -> float:
     """Returns the percentage of pairs in which the chosen answer is the likelier."""
-    shape = model.spec.shaper().shape
+    shape = scoring.shaper_for(model.spec).shape
     others = [shape(tokens_in({**r, "targets": r["rejected"]})) for r in examples.records]
     rejected, _ = scoring.log_likelihoods(model, others, use_predict_fn=False)
     return 100 * float(np.mean(np.greater(chosen, rejected)))
@@ -233,9 +220,11 @@ def measured(
         for metric_fn in task.score_metric_fns:
             metrics.update(metric_fn(targets, scores))
         metrics.update(seqio_metrics.computed(task, examples.records, decoded, scores))
-    metrics.update(
-        loss=-sum(scores) / max(1, sum(counts)), examples=len(scores), tokens=sum(counts)
-    )
+    metrics["loss"] = loss = -sum(scores) / max(1, sum(counts))
+    if spec.network.continues_prompts:
+        # A task's own metric of that name stands. A diverged model's would overflow.
+        metrics.setdefault("perplexity", math.exp(loss) if not loss > 700 else math.inf)
+    metrics.update(examples=len(scores), tokens=sum(counts))
     metrics = {name: _plain(value) for name, value in metrics.items()}
     is_decoded = bool(outputs) and not with_score
     return TaskResult(examples, metrics, outputs, predictions, scores, counts, is_decoded)

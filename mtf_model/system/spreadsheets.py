@@ -16,8 +16,12 @@ def as_csv(rows: Iterable[Iterable[object]], delimiter: str = ",") -> str:
     Text that a spreadsheet would run as a formula gets an apostrophe before it. The file starts
     with a byte-order mark, without which Excel does not read UTF-8.
     """
+    return "\ufeff" + csv_lines(rows, delimiter)
+
+
+def csv_lines(rows: Iterable[Iterable[object]], delimiter: str = ",") -> str:
+    """Returns further rows for a file that `as_csv` has begun."""
     table = io.StringIO()
-    table.write("\ufeff")
     # Every text is quoted, since a spreadsheet in another locale splits bare text at semicolons.
     writer = csv.writer(table, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows(map(_protected, row) for row in rows)

@@ -13,5 +13,5 @@ def dumps(value: Any, **options: Any) -> str:
 
 def one_line(value: Any) -> str:
     """Returns readable JSON in which no character counts as a line break."""
-    written = dumps(value, ensure_ascii=False)
+    written = (json.dumps if isinstance(value, str) else dumps)(value, ensure_ascii=False)
     return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", written)

@@ -14,6 +14,7 @@ from mtf_model.cli import (
 )
 from mtf_model.cli.model_flags import open_model
 from mtf_model.data.metrics import PER_CLASS
+from mtf_model.inference.sampling_params import EvalParams
 from mtf_model.system import strict_json
 from mtf_model.system.figures import aligned
 
@@ -23,7 +24,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object")
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
     parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")
-    decoding_flags.add_decoding(parser, "beam_size", "early_stopping", *decoding_flags.CONTROLS)
+    decoding_flags.add_decoding(parser, EvalParams)
     data = task_flags.add_examples(parser)
     task_flags.add_metrics(data)
     data.add_argument("--objective", choices=["dpo"], help="Compare chosen and rejected answers")

@@ -1,6 +1,6 @@
 """Write an output for each line of a text file, or for each row of a table."""
 
-import itertools
+import sys
 from argparse import ArgumentParser, Namespace
 
 from mtf_model.cli import (
@@ -11,10 +11,11 @@ from mtf_model.cli import (
     streams,
     task_flags,
 )
-from mtf_model.cli.decoding_flags import CONTROLS, DETAILS, SAMPLING, SEARCH
+from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.data.holdout import parse_holdout
-from mtf_model.inference import prediction_files
-from mtf_model.system import storage, text
+from mtf_model.inference import prediction_files, resumable
+from mtf_model.inference.sampling_params import SamplingParams
+from mtf_model.system import storage
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def add_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("data")
     data_flags.add_reading(group, has_targets=False)
     task_flags.add_holdout(group)
-    decoding_flags.add_decoding(parser, *SEARCH, *SAMPLING, *DETAILS, "stream", *CONTROLS)
+    decoding_flags.add_decoding(parser, SamplingParams)
     model_flags.add_inference(parser)
 
 
@@ -33,19 +34,19 @@ def run(flags: Namespace) -> None:
     options = decoding_flags.given_in(flags)
     if flags.stream:
         model_flags.refuse(flags, ["output_file"], "gets whole outputs, and --stream prints pieces")
-    prompts = prediction_files.open_inputs(
-        flags.model_dir, flags.input_file, flags.output_file, data_flags.reading_of(flags), holdout
-    )
+    name, step = flags.output_file or "", flags.checkpoint_step
+    prediction_files.check_format(name)
+    reading = data_flags.reading_of(flags)
+    inputs = prediction_files.read_inputs(flags.model_dir, step, flags.input_file, reading, holdout)
     read = [storage.as_path(flags.input_file), *decoding_flags.files_in(flags)]
-    answers = output.open_for_output(flags, read).generate(
-        prompts.texts, checkpoint_step=flags.checkpoint_step, template=False, **options
-    )
-    path, is_detailed = flags.output_file, not options.keys().isdisjoint(DETAILS)
-    if flags.stream:
-        for piece in itertools.chain.from_iterable(itertools.chain(each, "\n") for each in answers):
-            output.once(streams.write, [piece])
-    elif path:
-        contents = prediction_files.contents(path, prompts, answers, is_detailed)
-        output.once(text.write_text, path, contents)
-    else:
-        output.once(streams.write_lines, prediction_files.lines_of(answers, is_detailed))
+    workspace = output.open_for_output(flags, read)._workspace
+    with quiet_loggers():
+        call = (workspace, workspace.loader.one(step), inputs, options)
+        if flags.stream:
+            for piece in prediction_files.stream_answers(*call):
+                output.once(streams.write, [piece])
+        else:
+            is_read_by_a_person = not name and sys.stdout.isatty()
+            destination = output.destination(flags)
+            failures = prediction_files.write_answers(*call, destination, name, is_read_by_a_person)
+            resumable.refuse_failures(failures)

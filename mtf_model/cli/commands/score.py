@@ -1,7 +1,6 @@
 """Print the log-likelihood of each example's targets, in nats."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 from mtf_model.cli import (
     data_flags,
@@ -10,7 +9,12 @@ from mtf_model.cli import (
     task_flags,
 )
 from mtf_model.cli.model_flags import refuse
-from mtf_model.data.files.examples import paths_in, read_examples
+from mtf_model.compat.quiet import quiet_loggers
+from mtf_model.data.conversations import find_layout
+from mtf_model.data.files.columns import Example
+from mtf_model.data.files.examples import examples_or_errors, paths_in
+from mtf_model.errors import UsageError
+from mtf_model.inference.resumable import MAX_WINDOW, Row, Rows
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -22,19 +26,26 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     data_flags.apply_saved_templates(flags)
-    what: dict[str, Any]
-    if flags.data and flags.validation_share is None and flags.validation_seed is None:
+    task, rows = None, None
+    reading = data_flags.reading_of(flags)
+    is_whole_file = flags.data and flags.validation_share is None and flags.validation_seed is None
+    if is_whole_file and not find_layout(flags.data, reading):
         refuse(flags, ("split",), "applies to --task, and not to --data")
-        examples = list(read_examples(flags.data, data_flags.reading_of(flags)))
-        inputs = None if examples[0].inputs is None else [example.inputs for example in examples]
-        what = {"inputs": inputs, "targets": [example.targets[0] for example in examples]}
-        what["template"] = False  # Reading has applied it.
+        rows = Rows(map(_as_row, examples_or_errors(flags.data, reading)), MAX_WINDOW)
     else:
-        what = {
-            "mixture_or_task_name": task_flags.task_of(flags, validation=flags.data),
-            "mixture_or_task_split": flags.split,
-        }
-    task = what.get("mixture_or_task_name")
-    model = output.open_for_output(flags, paths_in(flags.data or []), task)
-    scores, _ = model.score(checkpoint_steps=flags.checkpoint_step, **what)
-    output.write(flags, (f"{value:.6f}" for value in scores))
+        task = task_flags.task_of(flags, validation=flags.data)
+    workspace = output.open_for_output(flags, paths_in(flags.data or []), task)._workspace
+    from mtf_model.inference import (
+        score_request,  # It loads TensorFlow, which `--help` does without.
+    )
+
+    with quiet_loggers():
+        step, destination = flags.checkpoint_step, output.destination(flags)
+        if rows:
+            score_request.write_scores(workspace.loader.one(step), rows, destination)
+        else:
+            score_request.write_scores_of_task(workspace, step, task, flags.split, destination)
+
+
+def _as_row(found: Example | UsageError) -> Row:
+    return Row(found if isinstance(found, UsageError) else (found.inputs, found.targets[0]))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import operator
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from mtf_model.data.files.choice import Choice, choose, choose_like
@@ -13,7 +13,7 @@ from mtf_model.data.files.formats import PlainText, open_table, parts_of
 from mtf_model.data.files.in_memory import is_in_memory, name_of, rereadable
 from mtf_model.data.files.paths import Files, list_files, paths_in
 from mtf_model.data.files.reading import Reading
-from mtf_model.data.files.table import Notice, Table
+from mtf_model.data.files.table import Batch, Notice, Table, rows_or_errors
 from mtf_model.errors import UsageError
 from mtf_model.system.notices import counted, log
 from mtf_model.system.quoting import quoted
@@ -30,6 +30,8 @@ __all__ = [
 
 # Of more files than this, only the first gets a line that says how it was read.
 _MAX_FILES_NAMED = 10
+# The errors of rows that could not be read, by line. With None, the first of them is raised.
+_Damaged = dict[int, UsageError] | None
 _make_example = functools.partial(tuple.__new__, Example)  # `Example(...)` runs Python code.
 
 
@@ -53,12 +55,23 @@ def read_examples(
         notices: A list that gets the lines in place of the log, as arguments for `log.log`.
         like: Another source, such as the training split, whose columns these are matched to.
     """
+    return _read(source, reading, notices, like, None)
+
+
+def examples_or_errors(source: Any, reading: Reading) -> Iterator[Example | UsageError]:
+    """As `read_examples`, but a row that cannot be read gives its error, and the rest go on."""
+    return _read(source, reading, None, None, {})
+
+
+def _read(
+    source: Any, reading: Reading, notices: list[Notice] | None, like: Any, damaged: _Damaged
+) -> Generator[Any, None, None]:
     say = notices.append if notices is not None else lambda notice: log.log(*notice)
     first = None if like is None else _open(parts_of(like)[0], reading, None)
     has_inputs, plain, parts = None, [], parts_of(source)
     unnamed_files = unnamed_rows = 0
     for number, part in enumerate(parts):
-        table, choice = _open(part, reading, first)
+        table, choice = _open(part, reading, first, damaged)
         first = first or (table, choice)
         if has_inputs not in (None, bool(choice.inputs)):
             raise UsageError(
@@ -67,7 +80,7 @@ def read_examples(
             )
         has_inputs = bool(choice.inputs)
         is_named = len(parts) <= _MAX_FILES_NAMED or number == 0
-        count = yield from _examples(table, choice, say, is_named)
+        count = yield from _examples(table, choice, say, is_named, damaged)
         if not is_named:
             unnamed_files, unnamed_rows = unnamed_files + 1, unnamed_rows + count
         plain.append((table.name, count) if isinstance(table, PlainText) else None)
@@ -90,30 +103,40 @@ def summary(table: Table, rows: str, uses: str, first: str) -> list[Notice]:
     return [(logging.INFO, line), *table.notices]
 
 
-def _open(part: Any, reading: Reading, first: tuple[Table, Choice] | None) -> tuple[Table, Choice]:
-    table = open_table(part, reading, [first[0].names] if first and len(first[0].names) > 1 else [])
+def _open(
+    part: Any, reading: Reading, first: tuple[Table, Choice] | None, damaged: _Damaged = None
+) -> tuple[Table, Choice]:
+    likely = [first[0].names] if first and len(first[0].names) > 1 else []
+    table = open_table(part, reading, likely, None if damaged is None else damaged.__setitem__)
     if table.first is None:
         raise UsageError(f"{table.name} holds no examples. Give it at least one row.")
     return table, choose_like(table, reading, *first) if first else choose(table, reading)
 
 
 def _examples(
-    table: Table, choice: Choice, say: Any, is_named: bool
-) -> Generator[Example, None, int]:
+    table: Table, choice: Choice, say: Any, is_named: bool, damaged: _Damaged
+) -> Generator[Any, None, int]:
     count, empty, first, first_empty = 0, 0, None, ""
+
+    def convert(batch: Batch) -> list[Example]:
+        nonlocal empty, first, first_empty
+        inputs: Any = choice.inputs.texts(table, batch) if choice.inputs else ()
+        answers = choice.targets.answers(table, batch)
+        pairs = zip(inputs or itertools.repeat(None), answers, strict=False)
+        examples = list(map(_make_example, pairs))
+        if not all(inputs) or not all(map(operator.itemgetter(0), answers)):
+            places = [n for n, e in enumerate(examples) if e.inputs == "" or not e.targets[0]]
+            first_empty = first_empty or f"{table.unit} {batch.numbers[places[0]]}"
+            empty += len(places)
+        first = first or examples[0]
+        return examples
+
     try:
         for batch in table.batches:
-            inputs: Any = choice.inputs.texts(table, batch) if choice.inputs else ()
-            answers = choice.targets.answers(table, batch)
-            pairs = zip(inputs or itertools.repeat(None), answers, strict=False)
-            examples = list(map(_make_example, pairs))
-            if not all(inputs) or not all(map(operator.itemgetter(0), answers)):
-                places = [n for n, e in enumerate(examples) if e.inputs == "" or not e.targets[0]]
-                first_empty = first_empty or f"{table.unit} {batch.numbers[places[0]]}"
-                empty += len(places)
-            first = first or examples[0]
-            count += len(examples)
-            yield from examples
+            count += len(batch.numbers)
+            yield from (
+                convert(batch) if damaged is None else rows_or_errors(convert, batch, damaged)
+            )
     except BrokenPipeError:  # Thrown in by a command whose reader has seen enough.
         _report(table, choice, f"the first {counted(count, 'row')}", first, say)
         raise
@@ -122,7 +145,7 @@ def _examples(
             f"{table.name}: {counted(empty, 'example')} with empty inputs or targets kept, the "
             f"first at {first_empty}."
         )
-    if is_named:
+    if is_named and first:
         _report(table, choice, counted(count, "row"), first, say)
     else:
         for notice in table.notices:

@@ -39,9 +39,13 @@ def _are_paths(items: Any) -> bool:
     if sides and all(isinstance(side, list | tuple) for side in sides):
         return _are_paths(sides)
     return all(
-        isinstance(side, str) and (_LIKE_A_PATH.fullmatch(side[:4096]) or os.path.isfile(side))
+        isinstance(side, str) and (looks_like_a_path(side) or os.path.isfile(side))
         for side in sides
     )
+
+
+def looks_like_a_path(text: str) -> bool:
+    return bool(_LIKE_A_PATH.fullmatch(text[:4096]))
 
 
 def is_a_table(source: Any) -> bool:

@@ -3,9 +3,10 @@
 import csv
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from mtf_model.data.conversations import prompts_in
 from mtf_model.data.files import dialects, formats, layouts
 from mtf_model.data.files.choice import inputs_column
 from mtf_model.data.files.examples import summary
@@ -13,54 +14,74 @@ from mtf_model.data.files.headers import find_header, width_of
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.saved_templates import Saved, Templates, fit, options_for_inputs, pick
 from mtf_model.data.files.sides import Side
-from mtf_model.data.files.table import Notices, Table
+from mtf_model.data.files.table import Batch, Notices, Table, rows_or_errors
 from mtf_model.data.files.templates import Template
+from mtf_model.data.holdout import Holdout
 from mtf_model.errors import UsageError
-from mtf_model.system import storage
 from mtf_model.system.notices import counted, log
 from mtf_model.system.quoting import quoted
 from mtf_model.system.text import TextFile
 
 # A whole line in quotes, or the start of one that goes on, with what a spreadsheet quotes for.
 _QUOTED_LINE = re.compile(r'"(?=.*([,;]|"")|[^"]*$)([^"]|"")*+("\s*)?')
+# A file with no header is a table if this share of its first rows have several fields.
+_MIN_SHARE_SPLIT = 0.9
+_LEFT_OUT = object()
 
 
-@dataclasses.dataclass(frozen=True)
-class Prompts:
-    """The texts to give a model, with any template applied, and the row that each is made from."""
+class PromptFile:
+    """A file of inputs, opened as a model's training data was. `saved` says how that was."""
 
-    texts: list[str]
-    records: list[Mapping[str, Any]]
-    is_table: bool
+    def __init__(self, path: str, reading: Reading, saved: Saved) -> None:
+        self._reading, self._damaged = reading, dict[int, UsageError]()
+        self._options = options_for_inputs(saved, reading.template)
+        self.table = _open(path, reading, self._options, self._damaged.__setitem__)
+        self.is_table = not isinstance(self.table, formats.PlainText)
 
-    def only(self, places: Sequence[int]) -> "Prompts":
-        return Prompts(
-            [self.texts[n] for n in places], [self.records[n] for n in places], self.is_table
-        )
+    def rows(self, holdout: Holdout | None) -> Iterator[tuple[Any, Mapping[str, Any], int]]:
+        """Yields each row's prompt, its columns and its number, and then logs how they were read.
 
+        The prompt has any template applied. It is None for a blank row, and the `UsageError` of a
+        row that cannot be read. With a `holdout`, only the rows that it holds out are yielded.
+        """
+        table = self.table
+        if table.first is None:
+            log.warning(f"{table.name} holds no inputs.")
+            return
+        chats = prompts_in(table, self._reading)
+        side = None if chats else inputs_side(table, pick(self._options, table), self._reading)
+        template = side and side.template
+        if chats and holdout and holdout.share:
+            raise UsageError(
+                f"validation_share={holdout.share} cannot choose among the conversations of "
+                f"{table.name} in predict. Leave it out, or use eval, which takes those rows."
+            )
 
-def read_prompts(path: storage.PathLike, reading: Reading, saved: Saved) -> Prompts:
-    """Reads a file, and logs how. `saved` are the model's templates."""
-    options = options_for_inputs(saved, reading.template)
-    table = _open(storage.as_path(path), reading, options)
-    if table.first is None:
-        log.warning(f"{table.name} holds no inputs.")
-        return Prompts([], [], not isinstance(table, formats.PlainText))
-    side = inputs_side(table, pick(options, table), reading)
-    is_table = not isinstance(table, formats.PlainText)
-    texts: list[str] = []
-    records: list[Mapping[str, Any]] = []
-    for batch in table.batches:
-        texts += side.texts(table, batch) if is_table or side.template else batch.rows
-        records += table.records(batch)
-    uses = f"Inputs are from {side if is_table or side.template else 'each line'}"
-    if is_table and not side.template and not reading.columns and len(table.columns) > 1:
-        uses += " (--columns chooses another)"
-    for notice in summary(table, counted(len(texts), "row"), uses, quoted(texts[0])):
-        log.log(*notice)
-    if side.template:
-        warn_if_applied_twice(side.template, texts)
-    return Prompts(texts, records, is_table)
+        def convert(batch: Batch) -> list[Any]:
+            if not side:
+                return chats(batch) if chats else []
+            prompts = side.prompts(table, batch)
+            is_kept = holdout.held_in(table, batch, side) if holdout else [True] * len(prompts)
+            return [p if kept else _LEFT_OUT for p, kept in zip(prompts, is_kept, strict=True)]
+
+        total, kept, first, twice = 0, 0, None, False
+        for batch in table.batches:
+            prompts = rows_or_errors(convert, batch, self._damaged)
+            texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+            first = first or next((p for p in prompts if p and not isinstance(p, UsageError)), None)
+            twice = twice or bool(template and warn_if_applied_twice(template, texts))
+            rows = zip(prompts, table.records(batch), batch.numbers, strict=True)
+            yield from (row for row in rows if row[0] is not _LEFT_OUT)
+            total, kept = total + len(prompts), kept + len(prompts) - prompts.count(_LEFT_OUT)
+        uses = f"Inputs are from {side if self.is_table or template else 'each line'}"
+        if not side:
+            uses = "Inputs are the conversations, less any last answer"
+        elif not template and not self._reading.columns and len(table.columns) > 1:
+            uses += " (--columns chooses another)"
+        for notice in summary(table, counted(total, "row"), uses, quoted(str(first or ""))):
+            log.log(*notice)
+        if holdout and holdout.share:
+            log.info(holdout.summary(kept, total, table.name))
 
 
 def inputs_side(table: Table, chosen: Templates, reading: Reading) -> Side:
@@ -88,8 +109,8 @@ def inputs_side(table: Table, chosen: Templates, reading: Reading) -> Side:
     return side
 
 
-def warn_if_applied_twice(template: Template, texts: Sequence[str]) -> None:
-    """Warns if the user has written a template's opening words into the text that fills it."""
+def warn_if_applied_twice(template: Template, texts: Sequence[str]) -> bool:
+    """Warns, and returns True, if a template's opening words were in a text that filled it."""
     start = template.texts[0]
     is_wording = any(map(str.isalpha, start))
     if is_wording and (twice := [text for text in texts if text.startswith(start * 2)]):
@@ -98,20 +119,29 @@ def warn_if_applied_twice(template: Template, texts: Sequence[str]) -> None:
             f"that had it already, which gave {quoted(twice[0])}. Leave those words out, or give "
             "--no_template (in Python, template=False)."
         )
+        return True
+    return False
 
 
-def _open(path: str, reading: Reading, options: Saved) -> Table:
+def _open(
+    path: str, reading: Reading, options: Saved, on_damage: Callable[[int, UsageError], None]
+) -> Table:
     """Opens a file as a table if its name, its bytes or the settings say that it is one."""
     file, likely = formats.open_file(path), [option.names for option in options.values()]
     bare = dataclasses.replace(reading, template=None)
     needs_several = all(len(names) > 1 for names in likely)
     suffix = formats.suffix_of(path)
     is_asked_for = needs_several or reading.columns or reading.delimiter or reading.header
-    if suffix in formats.DELIMITED and not is_asked_for and reading.header is None:
-        if _is_more_than_lines(TextFile(file, reading.encoding), formats.DELIMITED[suffix], likely):
-            return formats.open_table(file, bare, likely)
-    elif is_asked_for or suffix in formats.TABLE_SUFFIXES or formats.is_binary(file):
-        table = formats.open_table(file, bare, likely)
+    is_table = is_asked_for or suffix in formats.TABLE_SUFFIXES or formats.is_binary(file)
+    may_be_lines = suffix in formats.DELIMITED or not is_table
+    if may_be_lines and not reading.delimiter and not formats.is_binary(file):
+        text = TextFile(file, reading.encoding)
+        if delimiter := _delimiter_of_training(text, options):
+            bare, is_table = dataclasses.replace(bare, delimiter=delimiter), True
+        elif is_table and not is_asked_for and reading.header is None:
+            is_table = _is_more_than_lines(text, formats.DELIMITED[suffix], likely)
+    if is_table:
+        table = formats.open_table(file, bare, likely, on_damage)
         if not isinstance(table, formats.PlainText):
             return table
     text = TextFile(file, reading.encoding)
@@ -121,15 +151,39 @@ def _open(path: str, reading: Reading, options: Saved) -> Table:
     return table
 
 
+def _delimiter_of_training(file: TextFile, options: Saved) -> str | None:
+    """Returns the delimiter of a training file with no header, if this file splits as that did."""
+    for option in options.values():
+        if option.delimiter and len(option.delimiter) == 1:
+            rows = _first_rows(file, option.delimiter) or []
+            alike = sum(str(width_of(row)) == option.width for _, row in rows)
+            if rows and alike >= _MIN_SHARE_SPLIT * len(rows):
+                return option.delimiter
+    return None
+
+
 def _is_more_than_lines(file: TextFile, usual: str, likely: list[tuple[str, ...]]) -> bool:
-    """Whether a .csv or .tsv file has a header or quoted text, as a mere list of inputs has not."""
+    """Whether a .csv or .tsv file has a header, columns or quotes, as a list of inputs has not."""
     expected, lines = formats.expected_by(Reading(), likely), dialects.first_lines(file)
     delimiter = dialects.find_delimiter(file, expected, usual, Notices())
-    fields = dialects.reader(lines, delimiter, delimiter != "\t", strict=False)
+    if (rows := _first_rows(file, delimiter)) is None:
+        return True  # Reading it as a table will say what is wrong, and where.
+    if not rows:
+        return False
+    split = sum(width_of(row) > 1 for _, row in rows)
+    is_punctuation = dialects.is_punctuation(delimiter, "".join(lines))
+    return (
+        (split >= _MIN_SHARE_SPLIT * len(rows) and not is_punctuation)
+        or find_header(rows, expected, file.path, Notices())[0] > 0
+        or any(map(_QUOTED_LINE.fullmatch, lines))
+    )
+
+
+def _first_rows(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]] | None:
+    """Returns the numbered rows at a file's start, or None if they cannot be split."""
+    fields = dialects.reader(dialects.first_lines(file), delimiter, delimiter != "\t", strict=False)
     try:
         rows = [(n, [field.strip('"') for field in row]) for n, row in enumerate(fields)]
     except csv.Error:
-        return True  # Reading it as a table will say what is wrong, and where.
-    rows = [(n, row) for n, row in rows if width_of(row)]
-    has_header = bool(rows) and find_header(rows, expected, file.path, Notices())[0] > 0
-    return has_header or any(map(_QUOTED_LINE.fullmatch, lines))
+        return None
+    return [(n, row) for n, row in rows if width_of(row)]

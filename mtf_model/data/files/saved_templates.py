@@ -174,7 +174,8 @@ def _stating(reading: Reading, template: str | None, target_template: str | None
 
 def _first_table(source: Any, reading: Reading, options: Saved | None = None) -> Table:
     likely = [option.names for option in (options or {}).values()]
-    return open_table(parts_of(source)[0], reading, likely)
+    # A damaged row is reported by whoever goes on to read the rows.
+    return open_table(parts_of(source)[0], reading, likely, lambda line, error: None)
 
 
 def _agreed(options: Saved) -> Templates | None:

@@ -35,7 +35,16 @@ class Side:
 
     def texts(self, table: Table, batch: Batch) -> list[str]:
         """Returns each row's text. In a template, a list gives its items with commas between."""
-        columns = []
+        return self._filled(self._texts_by_column(table, batch))
+
+    def prompts(self, table: Table, batch: Batch) -> list[str | None]:
+        """As `texts`, with None for a row whose columns are all blank."""
+        columns = self._texts_by_column(table, batch)
+        rows = zip(self._filled(columns), *columns, strict=True)
+        return [text if any(map(str.strip, cells)) else None for text, *cells in rows]
+
+    def _texts_by_column(self, table: Table, batch: Batch) -> list[list[str]]:
+        columns: list[list[str]] = []
         for column in self.columns:
             values = table.values(batch, column)
             if len(self.columns) > 1 and not self.template and columns:
@@ -44,7 +53,7 @@ class Side:
             if texts is None and self.template:
                 texts = list(map(", ".join, _converted(table, batch, column, values, lists=True)))
             columns.append(texts or [text for (text,) in _converted(table, batch, column, values)])
-        return self._filled(columns)
+        return columns
 
     def answers(self, table: Table, batch: Batch) -> list[tuple[str, ...]]:
         """Returns each row's right answers, of which a list holds several, or an empty one."""

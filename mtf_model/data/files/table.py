@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mtf_model.data.files.columns import normalized
@@ -227,6 +227,26 @@ def misfit(where: str, fields: Sequence[Any], columns: int) -> UsageError:
         f"{counted(columns, 'column')}. It is {quoted(fields)}. Add the missing field, or put "
         "quotes around text that holds the delimiter or a line break, or give the --delimiter."
     )
+
+
+def rows_or_errors(
+    convert: Callable[[Batch], list[Any]], batch: Batch, damaged: dict[int, UsageError]
+) -> list[Any]:
+    """Converts a batch, with its `UsageError` in place of each row that cannot be converted.
+
+    `damaged` has the errors of the rows that the reader could not read, by their numbers.
+    """
+    is_whole = damaged.keys().isdisjoint(batch.numbers)
+    if not is_whole and len(batch.numbers) == 1:
+        return [damaged.pop(batch.numbers[0])]
+    try:
+        if is_whole:
+            return convert(batch)
+    except UsageError as error:
+        if len(batch.numbers) == 1:
+            return [error]
+    singles = (Batch([number], batch.rows[n : n + 1]) for n, number in enumerate(batch.numbers))
+    return [rows_or_errors(convert, single, damaged)[0] for single in singles]
 
 
 def in_batches(numbered: Iterable[tuple[int, Any]]) -> Iterator[Batch]:

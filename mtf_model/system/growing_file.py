@@ -1,0 +1,74 @@
+"""A file that is written bit by bit, so that a process which is killed leaves what it had done."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from typing import IO
+
+from mtf_model.errors import UsageError
+from mtf_model.system import storage
+
+# An object store cannot append, so the whole file is uploaded. A large one is uploaded less often.
+_SECONDS_BETWEEN_UPLOADS, _MAX_SHARE_OF_TIME = 30.0, 0.05
+
+
+class GrowingFile:
+    """A local file has each text as soon as it is appended, and a remote one soon after.
+
+    Attributes:
+        file: The open file, or the local copy of a remote one.
+    """
+
+    def __init__(self, path: str, keeps_contents: bool = False) -> None:
+        self._path, self._is_local = path, storage.is_local(path)
+        self._next_upload = time.monotonic() + _SECONDS_BETWEEN_UPLOADS
+        self.file: IO[bytes]
+        if self._is_local:
+            storage.make_directory(os.path.dirname(path))
+            self.file = open(path, "ab+" if keeps_contents else "wb")  # noqa: SIM115
+            return
+        self.file = tempfile.NamedTemporaryFile("ab+")  # noqa: SIM115
+        if keeps_contents and storage.exists(path):
+            with storage.open_binary(path) as earlier:
+                shutil.copyfileobj(earlier, self.file)
+
+    def try_to_lock(self) -> bool:
+        """Returns False if another writer has locked the file. Some file systems have no locks."""
+        try:
+            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def append(self, text: str) -> None:
+        try:
+            # Half of a surrogate pair has no UTF-8, so it is written as the escape that it came as.
+            self.file.write(text.encode(errors="backslashreplace"))
+            self.file.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise UsageError(
+                f"{self._path} cannot be written: {error.strerror}. Make room, or choose another "
+                "path."
+            ) from None
+        if not self._is_local and (began := time.monotonic()) > self._next_upload:
+            with contextlib.suppress(OSError):  # The next upload has these rows too.
+                storage.upload(self.file.name, self._path)
+            pause = max(_SECONDS_BETWEEN_UPLOADS, (time.monotonic() - began) / _MAX_SHARE_OF_TIME)
+            self._next_upload = time.monotonic() + pause
+
+    def save(self) -> None:
+        """Waits until the file would outlast the loss of this machine's power."""
+        if not self._is_local:
+            self.file.flush()
+            storage.upload(self.file.name, self._path)
+        elif os.path.isfile(self._path):
+            os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # Whatever could not be flushed has been reported.
+            self.file.close()
