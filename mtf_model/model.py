@@ -23,7 +23,6 @@ from mtf_model.inference import encoding, generation, prediction_files, scoring,
 from mtf_model.inference.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.inference.recipe import choose_recipe
 from mtf_model.inference.sampling_params import (
-    DETAILS,
     EvalParams,
     ExportParams,
     PredictParams,
@@ -310,6 +309,9 @@ class MtfModel:
         `checkpoint_steps` is as for `eval`, and the rest as for `generate`.
         `sentencepiece_model_path` is the older name of `vocabulary`, and `keep_top_k` of `top_k`.
 
+        Rows are written as they finish, and the same call goes on after a stop. A row that fails is
+        left empty, and a `UsageError` is raised once all the others are written.
+
         Returns:
             The paths that were written.
         """
@@ -317,7 +319,6 @@ class MtfModel:
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )
         options = _with_positional(params, beam_size, temperature, keep_top_k)
-        generate = functools.partial(self.generate, vocabulary=vocabulary, **options)
         reading = Reading(columns, template, None, header, delimiter, encoding)
         return prediction_files.predict(
             self._workspace,
@@ -327,8 +328,7 @@ class MtfModel:
             reading,
             parse_holdout(validation_share, validation_seed),
             vocabulary,
-            generate,
-            is_detailed=not options.keys().isdisjoint(DETAILS),
+            options,
         )
 
     @public
@@ -348,7 +348,7 @@ class MtfModel:
         """Computes the log-likelihood of each target, in nats.
 
         Args:
-            inputs: Texts, dicts of columns, or a file of lines. A language model needs none.
+            inputs: Texts, dicts of columns, one text, or a file of lines. An "lm" needs none.
             targets: The same: one for each input, several for each, or one for all.
             mixture_or_task_name: A task or mixture to score, in place of `inputs` and `targets`.
             mixture_or_task_split: Its split. The default is "validation".
