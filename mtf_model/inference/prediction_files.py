@@ -142,7 +142,7 @@ def write_answers(
 
     recipe = _recipe_for(workspace, model, options)
     is_detailed = recipe.is_a_list or recipe.is_scored
-    blank = [] if recipe.is_a_list else None if is_detailed else ""
+    blank: Any = [] if recipe.is_a_list else None if is_detailed else ""
 
     def work(windows: Iterator[dict[int, Any]], seed: int) -> Iterator[dict[int, Any]]:
         blanks: dict[int, Any] = {}

@@ -149,7 +149,7 @@ def run(
         def windows() -> Iterator[dict[int, Any]]:
             places = itertools.count()
             for window in rows.windows():
-                left = {}
+                left: dict[int, Any] = {}
                 for row, place in zip(window, places, strict=False):
                     if place >= written and place not in finished_before:
                         (unread if _is_error(row.inputs) else left)[place] = row.inputs

@@ -42,16 +42,13 @@ class ScoreRequest:
     def files(self) -> list[Any]:
         return list(filter(self._is_a_file, (self.inputs, self.targets)))
 
-    def sides(self) -> list[Any]:
-        """Returns the inputs and the targets, with a list of texts for a file or for one text."""
-        return [
-            text.read_lines(side)
-            if self._is_a_file(side)
-            else [side]
-            if type(side) is str
-            else side
-            for side in (self.inputs, self.targets)
-        ]
+    def texts_in(self, side: Any) -> Any:
+        """Returns the inputs or the targets in a form that each step can read anew."""
+        if self._is_a_file(side):
+            return text.read_lines(side)
+        if isinstance(side, str):
+            return [side]
+        return list(side) if isinstance(side, Iterator) else side
 
     def _is_a_file(self, side: Any) -> bool:
         """A string that is spelt like a path is one, so that a wrong path is never scored."""
@@ -66,8 +63,7 @@ def score_checkpoints(
 ) -> Any:
     directory, split = workspace.directory.path, request.split or "validation"
     task = None if request.task is None else find_task(request.task)
-    # A generator can be read only once, and each step may have its own templates.
-    sides = [list(side) if isinstance(side, Iterator) else side for side in request.sides()]
+    inputs, targets = map(request.texts_in, (request.inputs, request.targets))
     prefix = storage.as_path(request.scores_file) if request.scores_file else None
     if prefix:
         text.check_writable(f"{prefix}.scores")
@@ -75,7 +71,7 @@ def score_checkpoints(
     def score(step: int) -> Any:
         provider = task and templating.for_task(directory, task, split, request.reading, step=step)
         if provider is None:
-            texts = templating.for_scoring(directory, *sides, request.reading, step)
+            texts = templating.for_scoring(directory, inputs, targets, request.reading, step)
             rows = [Row(pair, pair[1]) for pair in scoring.pair_up(*texts)]
         model = workspace.loader.at(step, vocabulary, provider)
         stem = f"{prefix}-{model.step}" if prefix and not is_one_step(steps) else prefix

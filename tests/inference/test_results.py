@@ -160,17 +160,15 @@ def test_an_evaluation_replaces_no_earlier_one_and_no_other_file(evaluated, comm
         ("a/test.csv", "accuracy"): ROWS[:2],
         ("b/test.csv", "accuracy"): ROWS[5:7],
         ("b/test.csv", "chrf"): ROWS[5:7],
-        ("a/test.en.csv", "accuracy"): ROWS[:2],
-        ("a/test.de.csv", "accuracy"): ROWS[5:7],
+        ("a/test.en.csv", "accuracy"): ROWS[3:5],
+        ("a/test.de.csv", "accuracy"): ROWS[7:9],
     }
     for count, ((name, metric), rows) in enumerate([*runs.items(), next(iter(runs.items()))], 1):
         before, path = toy.snapshot(folder), toy.write_csv(tmp_path / name, rows)
         flags = ("--data", path, "--metrics", metric, "--summary_dir", folder)
         status, _, errors = command("eval", "--model_dir", evaluated[0].model_dir, *flags)
         assert status == 0, errors
-        for file, content in before.items():
-            # TensorBoard's file of the same second is appended to.
-            assert file.read_bytes()[: len(content) if "tfevents" in file.name else None] == content
+        assert before.items() <= toy.snapshot(folder).items()
         # The last evaluation repeats the first, and adds no copy of it.
         assert len(list(folder.glob("*_table.csv"))) == min(count, len(runs))
         table = errors.split(" are in ")[1].strip().removesuffix(".")

@@ -13,7 +13,7 @@ from mtf_model.cli import (
 )
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.data.holdout import parse_holdout
-from mtf_model.inference import prediction_files, resumable
+from mtf_model.inference import resumable
 from mtf_model.inference.sampling_params import SamplingParams
 from mtf_model.system import storage
 
@@ -30,6 +30,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    from mtf_model.inference import prediction_files  # It loads what `--help` does without.
+
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
     options = decoding_flags.given_in(flags)
     if flags.stream:

@@ -10,7 +10,6 @@ from mtf_model.cli import (
 )
 from mtf_model.cli.model_flags import refuse
 from mtf_model.compat.quiet import quiet_loggers
-from mtf_model.data.conversations import find_layout
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import examples_or_errors, paths_in
 from mtf_model.errors import UsageError
@@ -25,6 +24,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    # These load TensorFlow, which `--help` does without.
+    from mtf_model.data.conversations import find_layout
+    from mtf_model.inference import score_request
+
     data_flags.apply_saved_templates(flags)
     task, rows = None, None
     reading = data_flags.reading_of(flags)
@@ -35,10 +38,6 @@ def run(flags: Namespace) -> None:
     else:
         task = task_flags.task_of(flags, validation=flags.data)
     workspace = output.open_for_output(flags, paths_in(flags.data or []), task)._workspace
-    from mtf_model.inference import (
-        score_request,  # It loads TensorFlow, which `--help` does without.
-    )
-
     with quiet_loggers():
         step, destination = flags.checkpoint_step, output.destination(flags)
         if rows:

@@ -175,7 +175,8 @@ def _lines(file: TextFile, is_verbatim: bool) -> Iterator[Batch]:
             yield Batch(numbers, lines)
         else:
             has_text = list(map(str.strip, lines))
-            yield Batch(*(list(itertools.compress(part, has_text)) for part in (numbers, lines)))
+            kept = list(itertools.compress(lines, has_text))
+            yield Batch(list(itertools.compress(numbers, has_text)), kept)
 
 
 def _read_parallel(files: Parallel, reading: Reading) -> Table:
