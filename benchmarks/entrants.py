@@ -56,6 +56,9 @@ class Entrants:
     def transformers(self, workload: str, *arguments: Any, name: str = NAME) -> Command:
         return [_python("transformers"), _HERE / "with_transformers.py", workload, name, *arguments]
 
+    def trl(self, *arguments: Any) -> Command:
+        return [_python("transformers"), _HERE / "with_trl.py", *arguments]
+
     def ctranslate2(self, workload: str, *arguments: Any) -> Command:
         script = _HERE / "with_ctranslate2.py"
         return [_python("ctranslate2"), script, workload, self._converted, *arguments]

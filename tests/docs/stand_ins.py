@@ -7,6 +7,7 @@ import csv
 import itertools
 import shutil
 
+import chat_models
 import seqio
 import toy
 
@@ -62,5 +63,6 @@ def write_models(folder, scratch):
         model.train(task, 0)
         model.export(folder / name, format="huggingface")
     shutil.copytree(folder / "distilbert/distilgpt2", folder / "openai-community/gpt2")
+    chat_models.write_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = {"batch_size": 32, "sequence_length": {"inputs": 64, "targets": 24}}
     MtfModel(scratch / "intents", **sizes).finetune(task, 0, folder / "google-t5/t5-small")
