@@ -5,10 +5,18 @@ import dataclasses
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from mtf_model.checkpoint import bundle, frozen, layout, records, shards, vocabulary_files
+from mtf_model.checkpoint import (
+    bundle,
+    frozen,
+    layout,
+    metrics_file,
+    records,
+    shards,
+    vocabulary_files,
+)
 from mtf_model.checkpoint.history import History, history_at
 from mtf_model.checkpoint.layout import CONFIG as CONFIG
 from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
@@ -75,7 +83,8 @@ class ModelDirectory(SavedSteps):
         history = History()
         with contextlib.suppress(UsageError):  # The weights are of use without their record.
             history = history_at(self, checkpoint.step)
-        return dataclasses.replace(model, vocabularies=vocabularies, history=history)
+        model = dataclasses.replace(model, vocabularies=vocabularies, history=history)
+        return model.with_untrained_tokens() if history.has_untrained_tokens else model
 
     def contents(self, step: int) -> list[bytes | None]:
         """Returns the bytes of the files that `open` reads. The index stands for the weights."""
@@ -107,6 +116,30 @@ class ModelDirectory(SavedSteps):
             )
             confinement.to_read(self.path, os.path.basename(path))
         self.check_folders()
+        if foreign := self._foreign_files():
+            raise UsageError(
+                f"model_dir={self.path!r} has files that no run of this program wrote, and that a "
+                f"run would replace: {', '.join(foreign)}. Choose another model_dir, or move them."
+            )
+
+    def _foreign_files(self) -> list[str]:
+        """Returns the names of other tools' files that have the names of ours."""
+        if storage.exists(self.file(MANIFEST)):
+            return []
+        # A run that was killed before its first save leaves a log, and t5 leaves no manifest.
+        has_steps = bool(self.steps())
+        is_ours: dict[str, Callable[[bytes], bool]] = {
+            POINTER: lambda _: has_steps or self.named_step() is not None,
+            CONFIG: lambda text: has_steps or text.startswith(_CONFIG_START.encode()),
+        }
+        for path in (metrics_file.FILE, *metrics_file.sequels_in(self.path)):
+            is_ours[os.path.basename(path)] = metrics_file.is_a_training_log
+        paths = {name: self.file(name) for name in is_ours if storage.exists(self.file(name))}
+        return [
+            name
+            for name, path in paths.items()
+            if storage.is_directory(path) or not is_ours[name](storage.read_bytes(path))
+        ]
 
     def check_folders(self) -> None:
         """Refuses links in the folders that a run or an Estimator would write in."""
@@ -159,14 +192,9 @@ class ModelDirectory(SavedSteps):
         """Writes what `record` returns, and leaves the step's weights as they are."""
         self._write_json(f"{self.prefix(step)}.json", record)
 
-    def surplus(self, count: int, latest: int, also: int | None = None) -> list[int]:
-        """Returns the steps before the last `count` up to the latest, less the step `also`."""
-        steps = [*(saved for saved in self.steps() if saved < latest), latest]
-        return [step for step in steps[:-count] if step != also]
-
-    def keep_only(self, count: int, latest: int, also: int | None = None) -> None:
-        """Removes the `surplus` checkpoints."""
-        for step in self.surplus(count, latest, also):
+    def remove_steps(self, steps: Iterable[int], latest: int) -> None:
+        """Removes some checkpoints, and takes them out of the `checkpoint` file."""
+        for step in steps:
             self.remove(step)
         self._point_to(latest)
 

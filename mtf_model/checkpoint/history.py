@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtf_model.checkpoint.layout import TEMPLATES
+from mtf_model.checkpoint.records import list_of
 from mtf_model.checkpoint.steps import DEFAULT_STEP, DamagedCheckpointError, SavedSteps
 from mtf_model.data.files.saved_templates import Saved, Templates
 from mtf_model.data.files.templates import Template
@@ -16,13 +17,11 @@ from mtf_model.system import confinement, json_files, storage
 from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields
 
 _ANY_TEXT = Kind("text or null", lambda value: value is None or isinstance(value, str))
-_OBJECTS = Kind(
-    "a list of objects", lambda value: isinstance(value, list) and all(map(OBJECT.accepts, value))
-)
 _HISTORY = {
-    **dict.fromkeys(("is_trained", "has_untrained_tokens"), TRUTH),
+    **dict.fromkeys(("is_trained", "is_chat_tuned"), TRUTH),
+    **dict.fromkeys(("has_prompts", "has_untrained_tokens"), TRUTH),
     "sources": OBJECT,
-    "holdouts": _OBJECTS,
+    "holdouts": list_of(OBJECT),
 }
 _SOURCE = dict.fromkeys(Templates._fields, _ANY_TEXT)
 _HOLDOUT = {
@@ -42,12 +41,16 @@ class History:
         sources: How the last run read each of its sources, by the source's name.
         holdouts: Which rows the runs held out, oldest first.
         has_untrained_tokens: Whether tokens have been added that no run has trained yet.
+        is_chat_tuned: Whether any run had conversations.
+        has_prompts: Whether the last run's examples had inputs, as against plain text.
     """
 
     is_trained: bool = False
     sources: Saved = dataclasses.field(default_factory=dict)
     holdouts: tuple[SavedHoldout, ...] = ()
     has_untrained_tokens: bool = False
+    is_chat_tuned: bool = False
+    has_prompts: bool = False
 
     @property
     def templates(self) -> Saved:
@@ -70,7 +73,7 @@ def read_history(directory: storage.PathLike, step: int | str = DEFAULT_STEP) ->
 def history_at(steps: SavedSteps, step: int) -> History:
     record = steps.record(step)
     if "history" not in record:
-        return _before_format_3(steps.path, is_trained="data" in record)
+        return _before_format_3(steps.path, record.get("data"))
     try:
         return _parsed(record["history"])
     except ValueError as error:
@@ -81,7 +84,8 @@ def history_at(steps: SavedSteps, step: int) -> History:
 
 
 def _parsed(fields: Mapping[str, Any]) -> History:
-    check_fields(fields, _HISTORY, "history.", required=True)
+    fields = {**History().as_record(), **fields}
+    check_fields(fields, _HISTORY, "history.")
     holdouts = []
     for entry in fields["holdouts"]:
         check_fields(entry, _HOLDOUT, "history.holdouts.", required=True)
@@ -104,7 +108,7 @@ def _sources(sources: Mapping[str, Any]) -> Saved:
     return saved
 
 
-def _before_format_3(directory: str, is_trained: bool) -> History:
+def _before_format_3(directory: str, position: Mapping[str, Any] | None) -> History:
     """Earlier formats kept one file of templates for all steps, and hashed the templated text."""
     path = confinement.to_read(directory, TEMPLATES)
     try:
@@ -118,4 +122,8 @@ def _before_format_3(directory: str, is_trained: bool) -> History:
         SavedHoldout(name, key=own.template or (None if own.column else own.target_template))
         for name, own in sources.items()
     ]
-    return History(is_trained, sources, tuple(holdouts or [SavedHoldout("")]) if is_trained else ())
+    if position is None:
+        return History(sources=sources)
+    # Only an objective's stream is known to be plain text, by the digest after its "|".
+    has_prompts = "|" not in str(position.get("stream"))
+    return History(True, sources, tuple(holdouts or [SavedHoldout("")]), has_prompts=has_prompts)

@@ -14,6 +14,7 @@ from mtf_model.system.notices import counted, log
 
 FILE = "metrics.jsonl"
 _SEQUEL = re.compile(r"metrics\.jsonl\.(\d+)")
+_FIRST_LINE = re.compile(rb'\{"step": \d+, "loss": [^,]+, "objective": .*"flops_per_second": ')
 
 
 def read_metrics(directory: str) -> list[dict[str, Any]]:
@@ -25,6 +26,11 @@ def read_metrics(directory: str) -> list[dict[str, Any]]:
         last = records[-1]["step"] if records else -1
         records += [record for record in sequel if record["step"] > last]
     return records
+
+
+def is_a_training_log(content: bytes) -> bool:
+    """Whether a file is empty or begins as a run's log does, and so is no other tool's."""
+    return not content or _FIRST_LINE.match(content) is not None
 
 
 def sequels_in(directory: str) -> list[str]:

@@ -8,6 +8,14 @@ from mtf_model.plan.checks import MAX_SEED
 from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields, whole_number_up_to
 from mtf_model.vocabulary import tokenizer_settings
 
+
+def list_of(kind: Kind) -> Kind:
+    return Kind(
+        f"a list in which each is {kind.description}",
+        lambda value: isinstance(value, list) and all(map(kind.accepts, value)),
+    )
+
+
 _COUNT = whole_number_up_to(2**63 - 1)
 _STEP = whole_number_up_to(limits.STEPS.most)
 _TOKENS = whole_number_up_to(limits.VOCABULARY.most)
@@ -33,7 +41,13 @@ _RECORD = {
     "data": OBJECT,
     "best": OBJECT.or_null(),
     "history": OBJECT,
-    "stopped_early": TRUTH,
+    **dict.fromkeys(("stopped_early", "extends_itself", "lengths_given"), TRUTH),
+    "loss": _NUMBER.or_null(),
+    **dict.fromkeys(("dataset", "summary"), OBJECT),
+    "seen": list_of(TEXT),
+    "other_bests": list_of(OBJECT),
+    "temporary_steps": list_of(_STEP),
+    "teacher_sample": list_of(_NUMBER),
 }
 _POSITION = {
     "stream": TEXT.or_null(),
@@ -47,6 +61,9 @@ _POSITION = {
     ),
 }
 _BEST = {"step": _STEP, "metric": TEXT, "value": _NUMBER.or_null()}
+# Records from before format 3 lack these.
+_MORE_OF_A_BEST = {"greater_is_better": TRUTH.or_null(), "data": TEXT.or_null(), "misses": _STEP}
+_DATASET = {"names": TEXT, "sample": TEXT, "size": _COUNT.or_null()}
 
 
 def check_format(manifest: Mapping[str, Any]) -> None:
@@ -63,7 +80,7 @@ def check_vocabularies(manifest: Mapping[str, Any]) -> None:
         record, within = manifest["vocabulary"][side], f"vocabulary.{side}."
         check_fields(record, {"kind": _KIND}, within, required=True)
         check_fields(record, _VOCABULARIES[record["kind"]], within, required=True)
-        check_fields(record, {"settings": OBJECT}, within)
+        check_fields(record, {"settings": OBJECT, "sha256": TEXT}, within)
         tokenizer_settings.check_files(record.get("settings", {}))
 
 
@@ -73,5 +90,9 @@ def check_record(record: Mapping[str, Any]) -> None:
     check_fields(position, _POSITION, "data.")
     if strays := position.keys() - _POSITION.keys():
         raise ValueError(f"data.{min(strays)} is no part of a place in the data")
-    if record.get("best"):
-        check_fields(record["best"], _BEST, "best.", required=True)
+    check_fields(record.get("dataset", {}), _DATASET, "dataset.")
+    for best in filter(None, [record.get("best"), *record.get("other_bests", ())]):
+        check_fields(best, _BEST, "best.", required=True)
+        check_fields(best, _MORE_OF_A_BEST, "best.")
+        if strays := best.keys() - _BEST.keys() - _MORE_OF_A_BEST.keys():
+            raise ValueError(f"best.{min(strays)} is no part of a best step")

@@ -1,6 +1,7 @@
 """How a model directory keeps its vocabularies: a record in the manifest, and perhaps a file."""
 
 import codecs
+import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,7 +41,22 @@ def files_lost_by_saving(directory: str, both: Vocabularies) -> Iterator[str]:
 def load_vocabularies(directory: str, records: Mapping[str, Any]) -> Vocabularies | None:
     """Returns the vocabularies, or None if they are of a class that the user must supply."""
     inputs, targets = (_load(directory, records[side]) for side in ("inputs", "targets"))
+    for record in (records["inputs"], records["targets"]):
+        _check_unchanged(directory, record)
     return None if inputs is None or targets is None else Vocabularies(inputs, targets)
+
+
+def _check_unchanged(directory: str, record: Mapping[str, Any]) -> None:
+    """Refuses a file that has been swapped. Manifests from before format 3 have no hash."""
+    if "sha256" not in record or "file" not in record:
+        return
+    content = storage.read_bytes(path := confinement.to_read(directory, record["file"]))
+    if hashlib.sha256(content.removeprefix(codecs.BOM_UTF8)).hexdigest() != record["sha256"]:
+        raise UsageError(
+            f"{path} is not the vocabulary that the model was saved with, so its ids would mean "
+            "other tokens. Put the original back. If you have changed it on purpose and kept its "
+            'ids, remove its "sha256" from mtf_model.json.'
+        )
 
 
 def _as_saved(both: Vocabularies) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -51,6 +67,8 @@ def _as_saved(both: Vocabularies) -> tuple[dict[str, Any], dict[str, bytes]]:
         records[side] = _record(getattr(both, side), prefix, files)
         if settings := settings_of(getattr(both, side)).files:
             records[side]["settings"] = dict(settings)
+        if name := records[side].get("file"):
+            records[side]["sha256"] = hashlib.sha256(files[name]).hexdigest()
     return records, files
 
 

@@ -5,6 +5,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from mtf_model.checkpoint.history import read_history
 from mtf_model.cli import data_flags
 from mtf_model.cli.model_flags import import_module, refuse
 from mtf_model.data import OBJECTIVES
@@ -13,6 +14,7 @@ from mtf_model.data.files.reading import NAMES
 from mtf_model.data.holdout import parse_holdout
 
 _OF_DATA = (*NAMES, "metrics", "validation", "validation_share", "validation_seed", "objective")
+_OF_VALIDATION = ("validate_every", "metrics", "patience", "best_metric")
 
 
 def add_examples(parser: ArgumentParser) -> Any:
@@ -37,10 +39,14 @@ def add_holdout(parser: Any) -> None:
         "--validation_share",
         type=float,
         metavar="SHARE",
-        help="The share of --data, such as 0.1, that train holds out and other commands then take",
+        help="The share of --data, such as 0.1, that train holds out. The directory remembers "
+        "those rows, and other commands take them. 0 uses every row",
     )
     parser.add_argument(
-        "--validation_seed", type=int, metavar="N", help="Decides which rows those are. Default: 0"
+        "--validation_seed",
+        type=int,
+        metavar="N",
+        help="Decides which rows those are. Default: the run's, or 0",
     )
 
 
@@ -63,18 +69,15 @@ def add_metrics(parser: Any) -> None:
 
 
 def training_task(flags: Namespace) -> Any:
-    if flags.data and not flags.validation and flags.validation_share is None:
-        refuse(
-            flags,
-            ("validate_every", "metrics", "patience", "best_metric"),
-            "needs --validation or --validation_share",
-        )
+    given = [name for name in _OF_VALIDATION if getattr(flags, name) not in (None, 0)]
+    lacks_data = flags.data and not flags.validation and flags.validation_share is None
+    if (
+        given
+        and lacks_data
+        and not any(h.share for h in read_history(flags.model_dir, -1).holdouts)
+    ):
+        refuse(flags, given, "needs --validation or --validation_share")
     return task_of(flags, train=flags.data, validation=flags.validation)
-
-
-def validates(task: Any) -> bool:
-    """Whether what `training_task` returned has data that the user gave to validate on."""
-    return not isinstance(task, str) and "validation" in task.splits
 
 
 def task_of(flags: Namespace, **files: Any) -> Any:
@@ -90,7 +93,7 @@ def task_of(flags: Namespace, **files: Any) -> Any:
             import_module(module)
         return find_mixture(flags.mixture)
     refuse(flags, ("split",), "applies to --task, and not to --data")
-    reading = data_flags.reading_of(flags)
+    reading, is_for_training = data_flags.reading_of(flags), "train" in files
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
     if holdout and holdout.validates:
         refuse(flags, ("validation",), "cannot go with --validation_share")
@@ -98,9 +101,16 @@ def task_of(flags: Namespace, **files: Any) -> Any:
     splits = {split: given for split, given in files.items() if given}
     for given in splits.values():
         list_files(given)
-    name = re.sub(r"\W", "_", os.path.basename(flags.data[0]).partition(".")[0]) or "data"
+    name = _name_of(flags.data[0], is_for_training)
     from mtf_model.data.file_task import FileTask
 
     objective = getattr(flags, "objective", None)
-    metrics = getattr(flags, "metrics", None) or "accuracy"
+    metrics = getattr(flags, "metrics", None) or None
     return FileTask(name, splits, reading, metrics, None, objective, holdout)
+
+
+def _name_of(path: str, is_for_training: bool) -> str:
+    """Names a task after its file. Results keep the `en` of test.en.csv, to stay apart."""
+    file = os.path.basename(path).removesuffix(".gz")
+    stem = file.partition(".")[0] if is_for_training else os.path.splitext(file)[0]
+    return re.sub(r"\W", "_", stem) or "data"

@@ -6,6 +6,7 @@ run can resume at one without preprocessing those before it.
 
 import contextlib
 import functools
+import hashlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,11 +24,11 @@ from mtf_model.data.objectives import ObjectiveTask
 from mtf_model.data.tasks import TaskReader
 from mtf_model.errors import UsageError
 from mtf_model.system.notices import log
-from mtf_model.system.storage import cause_of
+from mtf_model.system.storage import cause_of, size_of
 
 # The source is read in units of records: this many, or fewer if they would be over so many bytes.
 _UNIT_RECORDS, _UNIT_BYTES = 1024, 2**21
-_RECORDS_SAMPLED = 16
+_RECORDS_SAMPLED, _FILES_SAMPLED = 16, 64
 # Small files are read together, in shards of at least about this many units.
 _LEAST_UNITS_IN_A_SHARD = 16
 _EXAMPLES_AT_ONCE = 1024
@@ -64,6 +65,13 @@ def in_pieces(
     return pieces
 
 
+def source_digest(task: Any, split: str, reader: TaskReader) -> str:
+    """Returns a hash that tells whether a task's source has changed, from a sample of it."""
+    if type(task).get_dataset is not seqio.Task.get_dataset:
+        return ""  # It need not read its source.
+    return TaskPieces(task, split, reader, seed=0, shuffle=True).digest()
+
+
 class TaskPieces:
     def __init__(self, task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> None:
         self._task, self._split, self._reader = seedable_and_untrimmed(task), split, reader
@@ -93,6 +101,24 @@ class TaskPieces:
             enough = _LEAST_UNITS_IN_A_SHARD * unit
             found = int(self._records(0, 0, files).take(enough).reduce(0, lambda n, _: n + 1))
         return max(1, files * found // enough), unit
+
+    def digest(self) -> str:
+        """Hashes the source's first unit, its number of records if known, and its files' sizes."""
+        with self._building():
+            records = self._records(0, 0, 1)
+            sizes, sample = [int(records.cardinality())], iter(records.take(_UNIT_RECORDS))
+        if isinstance(self._source, seqio.FileDataSource):
+            files = sorted(self._source.list_shards(self._split))
+            sizes += [len(files), *map(size_of, files[-_FILES_SAMPLED:])]
+        digest, read = hashlib.sha256(repr(sizes).encode()), 0
+        with self._reading():
+            for record in sample:
+                for tensor in tf.nest.flatten(record, expand_composites=True):
+                    digest.update(repr(np.asarray(tensor).tolist()).encode())
+                    read += _bytes_in(tensor)
+                if read > _UNIT_BYTES:
+                    break
+        return digest.hexdigest()
 
     def least_units(self, unit: int, pieces: int) -> int:
         """Returns the units that each of so many pieces needs, to fill the shuffle buffer."""

@@ -34,6 +34,7 @@ from mtf_model.system.storage import PathLike
 from mtf_model.training.failures import explaining_failures
 from mtf_model.training.frozen import Frozen
 from mtf_model.training.monitor import RunFacts
+from mtf_model.training.result import TrainResult
 from mtf_model.training.room import check_room
 from mtf_model.training.start import find_start
 from mtf_model.training.supervision import supervised
@@ -44,7 +45,8 @@ _SETTINGS = (
     *("tpu", "tpu_topology", "model_parallelism", "mesh_shape", "layout_rules", "mesh_devices"),
     *("runtime", "fully_sharded", "scan_layers", "precision", "weight_dtype", "checkpoint_dtype"),
     *("optimizer", "learning_rate_schedule", "variable_filter", "clip_gradient_norm"),
-    *("save_checkpoints_steps", "keep_checkpoint_max", "log_every", "callbacks"),
+    *("save_checkpoints_steps", "save_checkpoints_secs", "keep_checkpoint_max"),
+    *("log_every", "callbacks"),
 )
 _DEFAULT_BATCH_SIZE = 32
 
@@ -98,7 +100,7 @@ class PipelineModel:
         self._programs: dict[Any, tuple[Outline, CompiledProgram]] = {}
 
     @quiet_loggers()
-    def train(self, inputs: Any, labels: Any, steps: int) -> None:
+    def train(self, inputs: Any, labels: Any, steps: int) -> TrainResult:
         """Trains up to the step `steps` on shuffled arrays. Called again, it resumes."""
         directory, settings = self._directory, self._settings
         examples = self._arrays(inputs, labels)
@@ -109,7 +111,7 @@ class PipelineModel:
         state = start.state(built.variables, self._bindings, seed)
         if start.is_resumed and steps <= start.step:
             log.info(f"{directory.path} is at step {start.step}, and the run is finished.")
-            return
+            return TrainResult.of_record(start.step, start.record)
         for notice in self._plan.notices:
             log.warning(notice)
         facts = RunFacts(
@@ -129,6 +131,7 @@ class PipelineModel:
         with explaining_failures(self._plan), supervision as monitor:
             batches = batches_from(position)
             monitor.train(self._runtime, built, state, batches, seed, position, batches_from)
+        return monitor.result
 
     def predict(self, inputs: Any, checkpoint_step: int = -1) -> Any:
         """Returns the last layer's result for each input, as an array or a tuple of them."""

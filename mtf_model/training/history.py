@@ -20,7 +20,19 @@ def follow_history(start: Start, provider: Any, split: str) -> tuple[Any, Histor
     provider, sources = _with_templates(before.templates, provider, split)
     is_resumed = start.is_resumed and not start.is_import
     provider, holdouts = splits.for_training(provider, split, before.holdouts, is_resumed)
-    return provider, History(True, sources, holdouts)
+    tasks = [task for task in subtasks(provider) if split in task.splits]
+    has_chats = any(isinstance(task, FileTask) and task.is_chat for task in tasks)
+    return provider, History(
+        is_trained=True,
+        sources=sources,
+        holdouts=holdouts,
+        is_chat_tuned=before.is_chat_tuned or has_chats,
+        has_prompts=any(map(_has_inputs, tasks)),
+    )
+
+
+def _has_inputs(task: Any) -> bool:
+    return "inputs" in (task.sides if isinstance(task, FileTask) else task.output_features)
 
 
 def _with_templates(before: Saved, provider: Any, split: str) -> tuple[Any, Saved]:
@@ -48,4 +60,4 @@ def _with_templates(before: Saved, provider: Any, split: str) -> tuple[Any, Save
 def _source(task: Any, split: str) -> Templates:
     if not isinstance(task, FileTask):
         return Templates(column="inputs")
-    return Templates() if task.is_chat else templates_of(task.files[split], task.reading)
+    return Templates() if task.layout else templates_of(task.files[split], task.reading)

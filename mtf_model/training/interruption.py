@@ -27,6 +27,7 @@ class Interruption:
     Attributes:
         signal: The signal that had come to any host when they last conferred.
         has_failed: Whether any host had an error by then.
+        is_save_due: Whether any host found at the last poll that it was time for a save.
         errors: This host's errors, in order.
         is_forced: Whether a signal is ending the run at once, with nothing more saved.
     """
@@ -36,7 +37,7 @@ class Interruption:
         self._next_poll = 0
         self._last_poll: tuple[int, float] | None = None
         self.signal: int | None = None
-        self.has_failed = False
+        self.has_failed = self.is_save_due = False
         self.errors: list[BaseException] = []
         self.is_forced = False
 
@@ -44,20 +45,22 @@ class Interruption:
     def is_due(self) -> bool:
         return self.signal is not None or self.has_failed
 
-    def poll(self, step: int) -> None:
-        """Calls `confer`: at every step on one host, and on several as often as is cheap."""
+    def poll(self, step: int, wants_to_save: bool = False) -> None:
+        """Confers: at every step on one host, and on several as often as is cheap."""
         if hosts.count() == 1:
-            self.confer()
+            self._confer(0, wants_to_save)
         elif step >= self._next_poll:
-            self._next_poll = step + self._confer(self._steps_to_next_poll(step))
+            self._next_poll = step + self._confer(self._steps_to_next_poll(step), wants_to_save)
 
     def confer(self) -> None:
         """Shares `signal` and `has_failed` among the hosts. All must call this at one step."""
-        self._confer(0)
+        self._confer(0, wants_to_save=False)
 
-    def _confer(self, steps: int) -> int:
+    def _confer(self, steps: int, wants_to_save: bool) -> int:
         """Also returns the fewest steps that any host has given."""
-        number, has_failed, fewest = hosts.greatest(self._received or 0, bool(self.errors), -steps)
+        own = (self._received or 0, bool(self.errors), -steps, wants_to_save)
+        number, has_failed, fewest, is_save_due = hosts.greatest(*own)
+        self.is_save_due = bool(is_save_due)
         if number or has_failed:
             self.has_failed = bool(has_failed)
         if number:

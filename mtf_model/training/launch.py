@@ -5,7 +5,9 @@ import dataclasses
 import functools
 from typing import Any
 
+from mtf_model.assembly import context_length
 from mtf_model.assembly.added_tokens import with_added_tokens
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
@@ -16,13 +18,14 @@ from mtf_model.system.storage import PathLike
 from mtf_model.training import lease
 from mtf_model.training.defaults import choose_defaults
 from mtf_model.training.history import follow_history
+from mtf_model.training.result import TrainResult
 from mtf_model.training.run import Run, RunLength
-from mtf_model.training.start import Pretrained, find_start
+from mtf_model.training.start import Pretrained, Start, find_start
 
 
 def train(
     workspace: Workspace, task: Any, split: str, length: RunLength, pretrained: Pretrained | None
-) -> None:
+) -> TrainResult:
     provider, directory = find_task(task), workspace.directory
     directory.check_writable()
     workspace.builder.join_hosts()
@@ -36,6 +39,7 @@ def train(
     spec = workspace.builder.build(start.model, task=provider)
     workspace.guard.check_saving(spec.vocabularies, provider, split)
     workspace.loader.close()
+    start = _noting_given_lengths(start, spec)
     is_finetuning = length.extra or start.is_import
     weights = start.model.weights if start.model else None
     with contextlib.closing(new_crew()) as crew:
@@ -43,11 +47,17 @@ def train(
             defaults := choose_defaults(spec, provider, split, is_finetuning, weights, crew)
         ):
             spec = workspace.builder.build(start.model, task=provider, defaults=defaults.bindings)
-            start = start.with_inference_lengths(defaults.inference_lengths)
             log.info(defaults.notice)
-        elif "sequence_length" in spec.configuration.given:
-            start = start.with_inference_lengths(None)
-        Run(directory, spec, start, history).train(provider, split, length, crew)
+        spec = dataclasses.replace(spec, history=history)
+        return Run(directory, spec, start).train(provider, split, length, crew)
+
+
+def _noting_given_lengths(start: Start, spec: ModelSpec) -> Start:
+    """Records whether the run's lengths are the user's, since only those bind inference."""
+    are_given = "sequence_length" in spec.configuration.given
+    if start.is_resumed and not start.is_import:
+        are_given = context_length.lengths_were_given(spec, start.record)
+    return dataclasses.replace(start, noted={context_length.LENGTHS_GIVEN: are_given})
 
 
 def initial_checkpoint(workspace: Workspace, given: PathLike | None) -> Pretrained | None:

@@ -25,8 +25,9 @@ from mtf_model.training.frozen import Frozen
 from mtf_model.training.interruption import Interruption
 from mtf_model.training.metrics_log import MetricsLog
 from mtf_model.training.repetition import Repetition
+from mtf_model.training.result import TrainResult
 from mtf_model.training.saver import Saver
-from mtf_model.training.validation import Validation
+from mtf_model.training.validation import Validation, best_steps
 
 # A profile covers these steps of a run, counted from its first, once it has warmed up.
 _PROFILED = (2, 5)
@@ -61,6 +62,9 @@ class Monitor:
 
     No error leaves its methods while the devices hold steps that are not saved. Each is held back,
     the run is stopped and saved as for a signal, and `watching` raises the first.
+
+    Attributes:
+        result: Describes the last step that was saved.
     """
 
     def __init__(
@@ -85,6 +89,7 @@ class Monitor:
         self._paused_at = self._last_done = facts.first_step
         self._saved_positions: dict[int, Position] = {}
         self._speed = _Speed()
+        self.result = TrainResult(facts.first_step)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -153,41 +158,46 @@ class Monitor:
             speed = f"{self._line['tokens_per_second']:,.0f} tokens/s"
             speed += f", MFU {self._line['mfu']:.0%}" if "mfu" in self._line else ""
             self._progress.update(step, f"loss {self._line['loss']:.4f}, {speed}")
-        is_due = step % self._settings.log_every == 0 or step == self._facts.last_step
+        ends = (self._facts.record.get("run_start", 0) + 1, self._facts.last_step)
+        is_due = step % self._settings.log_every == 0 or step in ends
         if is_due and not self._validates_at(step):
             self._log()
 
     def wants_state(self, previous_step: int, step: int) -> bool:
-        self._interruption.poll(step)
+        self._interruption.poll(step, wants_to_save=self._saver.is_overdue)
         is_profile_edge = self._profiling is not None and step - self._facts.first_step in _PROFILED
         return (
             self._interruption.is_due
+            or self._interruption.is_save_due
             or self._saves_between(previous_step, step)
             or self._validates_at(step)
             or is_profile_edge
         )
 
     def paused(self, step: int, state: Weights) -> bool:
-        validation, interruption, began = self._validation, self._interruption, time.perf_counter()
+        interruption, began = self._interruption, time.perf_counter()
         with self._holding_errors():
             self._profile.close()
         previous, self._paused_at = self._paused_at, step
+        validation = self._validation if self._validates_at(step) else None
+        if validation:
+            validation.begin()
         # The save comes first, since validation may be what gets the process killed.
-        if self._saves_between(previous, step) or interruption.is_due:
-            self._save(step, state, self._position)
-        is_best = has_stalled = False
-        if validation and self._validates_at(step):
+        is_kept = self._saves_between(previous, step) or interruption.is_due
+        if is_kept or interruption.is_save_due:
+            self._save(step, state, self._position, is_temporary=not is_kept)
+        interruption.is_save_due = is_best = has_stalled = False
+        if validation:
             self._validate(validation, step, state)
-            is_best = validation.best is not None and validation.best["step"] == step
-            has_stalled = validation.has_stalled(step)
+            is_best = validation.best is not None and validation.best.step == step
+            has_stalled = validation.has_stalled
         interruption.confer()
         goes_on = not (has_stalled or interruption.is_due)
         if is_best or not goes_on:
             self._save(step, state, self._position)
         with self._holding_errors():
             if has_stalled:
-                metric = self._settings.best_metric
-                log.info(f"Stopping early at step {step}: {metric} has stalled.")
+                log.info(f"Stopping early at step {step}: {self.result.best_metric} has stalled.")
             if interruption.signal is not None and self._sound_step == step:
                 log.info(f"Interrupted. Saving step {step}: run the same command again to go on.")
             if goes_on and self._profiling and step - self._facts.first_step == _PROFILED[0]:
@@ -314,7 +324,9 @@ class Monitor:
             for callback in () if self._interruption.errors else self._settings.callbacks:
                 callback(dict(self._line))
 
-    def _save(self, step: int, state: Weights, position: Position | None) -> None:
+    def _save(
+        self, step: int, state: Weights, position: Position | None, is_temporary: bool = False
+    ) -> None:
         """Saves a step, unless it has diverged. `position` is where its data ended."""
         with self._holding_errors():
             self._saver.wait()
@@ -324,10 +336,13 @@ class Monitor:
         if position:
             record["data"] = {"stream": self._facts.stream, **position.as_record()}
             self._saved_positions[step] = position
+        record["loss"] = self._line.get("loss") if self._line.get("step") == step else None
+        record["stopped_early"] = False
         if self._validation:
-            record["best"] = self._validation.best
+            record.update(self._validation.as_record())
+        self.result = TrainResult.of_record(step, record)
         with self._holding_errors():
-            self._saver.save(step, state, record, keep=(record.get("best") or {}).get("step"))
+            self._saver.save(step, state, record, best_steps(record), is_temporary)
 
 
 class _Speed:

@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.directory import ModelDirectory
-from mtf_model.checkpoint.history import History
-from mtf_model.checkpoint.pretrained import origin_name
 from mtf_model.config import selectors
 from mtf_model.data.crew import Crew
+from mtf_model.data.file_task import FileTask
 from mtf_model.data.sources import open_source
-from mtf_model.data.stream import Position, Stream
+from mtf_model.data.stream import Stream, TrainingBatch
+from mtf_model.data.tasks import subtasks
 from mtf_model.errors import UsageError, positive_number
 from mtf_model.graph.cost import seconds_at_the_peak, training_flops
 from mtf_model.graph.outline import Outline
@@ -28,10 +29,22 @@ from mtf_model.system.notices import counted, log
 from mtf_model.training.failures import explaining_failures
 from mtf_model.training.frozen import Frozen, first_state
 from mtf_model.training.monitor import Monitor, Profiling, RunFacts
+from mtf_model.training.result import TrainResult
+from mtf_model.training.resuming import (
+    DataPlace,
+    identify_dataset,
+    objective_record,
+    place_in_data,
+    refuse_untrained_data,
+)
 from mtf_model.training.room import check_room
 from mtf_model.training.start import Start
 from mtf_model.training.supervision import supervised
-from mtf_model.training.validation import Validation
+from mtf_model.training.validation import Validation, validation_for
+
+# A seqio task may be endless, so only its start is searched for a token to learn.
+_EXAMPLES_SEARCHED = 10_000
+_MAX_SUMMARY = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +65,13 @@ class RunLength:
         else:
             limits.EPOCHS.check("epochs", positive_number("epochs", self.epochs))
 
-    def last_step(self, start: Start, stream: Stream, position: Position, before: int) -> int:
-        """Returns the step to stop at. The run began after `before` of `position`'s examples."""
+    def last_step(self, start: Start, stream: Stream, place: DataPlace) -> int:
+        """Returns the step to stop at."""
         if self.steps is None:
             assert self.epochs is not None
             # The original library kept no count of examples, so its steps stand for them.
             first = start.step if start.is_resumed and start.record else start.run_start
-            return first + stream.steps_in(self.epochs, position, before)
+            return first + stream.steps_in(self.epochs, place.position, place.examples_before)
         last = int(self.steps) + (start.run_start if self.extra else 0)
         if last < start.step and not start.is_resumed:
             raise UsageError(
@@ -71,71 +84,64 @@ class RunLength:
 class Run:
     """One model's training in one directory, from one start."""
 
-    def __init__(
-        self,
-        directory: ModelDirectory,
-        spec: ModelSpec,
-        start: Start,
-        history: History | None = None,
-    ) -> None:
+    def __init__(self, directory: ModelDirectory, spec: ModelSpec, start: Start) -> None:
         self._directory, self._spec, self._start = directory, spec, start
-        self._history = history or start.history
         spec.plan.check_devices(hosts.count())
-        if (earlier := start.record.get("loss_fn")) and spec.settings.loss_fn is None:
-            raise UsageError(
-                f"{directory.path} was trained with loss_fn={earlier}, which gin does not know and "
-                "so could not save. Give it again, or to change the objective give "
-                "mtf_model.graph.objectives.cross_entropy.cross_entropy."
-            )
-        if (earlier := start.record.get("teacher")) and spec.settings.teacher is None:
-            raise UsageError(
-                f"{directory.path} was trained with teacher={earlier}, which it does not keep. "
-                "Give it again, or start a new model_dir with this one as the pretrained model."
-            )
+        self._objective = objective_record(directory.path, start, spec)
         self._is_surveyed = True
         given = spec.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
 
-    def train(self, provider: Any, split: str, length: RunLength, crew: Crew) -> None:
+    def train(self, provider: Any, split: str, length: RunLength, crew: Crew) -> TrainResult:
+        """Checks all that can be known to fail, and then trains up to the run's last step."""
+        spec, path = self._spec, self._directory.path
         stream = self._stream(provider, split, crew)
-        has_trained = self._train(provider, stream, length)
-        crew.close()  # Its threads use the shaper.
-        if has_trained:
-            if not self._is_surveyed:
-                stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
-            log.info(f"Saved {self._directory.prefix(self._directory.nearest(-1))}")
-
-    def _train(self, provider: Any, stream: Stream, length: RunLength) -> bool:
-        """Returns False if the run had finished already."""
-        spec, start = self._spec, self._start
-        position = self._position(stream)
-        before = self._examples_before(stream)
-        last_step = length.last_step(start, stream, position, before)
-        validation = self._validation(provider)
-        batches = stream.batches(position)
+        dataset = identify_dataset(provider, split, spec.task_reader())
+        place = place_in_data(self._directory, self._start, stream, dataset, bool(length.epochs))
+        start = self._start = dataclasses.replace(self._start, run_start=place.run_start)
+        last_step = length.last_step(start, stream, place)
+        validation = validation_for(spec, provider, split, path, start, place.has_changed)
+        batches = stream.batches(place.position)
         first_batch = next(batches)
         built = self._outline(signature_of(first_batch.features), last_step)
-        state, frozen = first_state(self._directory.path, spec, start, built.variables, self._seed)
-        if start.is_resumed and (
-            last_step <= start.step or (validation and validation.has_stalled(start.step))
-        ):
-            log.info(f"{self._directory.path} is at step {start.step}, and the run is finished.")
-            return False
+        state, frozen = first_state(path, spec, start, built.variables, self._seed)
+        if self._is_finished(last_step, stream, place, validation):
+            return TrainResult.of_record(start.step, start.record)
 
+        _check_something_to_learn(spec, stream, first_batch)
         check_room(self._directory, spec.plan, frozen.to_be_saved(built.variables))
-        runtime = runtime_for(spec.plan, spec.settings, self._directory.path)
-        facts = dataclasses.replace(
-            self._facts(built, frozen, last_step, examples_before=before),
-            stream=stream.identity,
-            epoch_size=stream.source.size,
-        )
-        profile = functools.partial(runtime.profiling, self._directory.path)
-        profiling = profile if spec.settings.profile else None
+        runtime = runtime_for(spec.plan, spec.settings, path)
+        noted = {**place.record, "summary": _summary(spec, provider, split)}
+        facts = self._facts(built, frozen, last_step, noted)
+        facts = dataclasses.replace(facts, stream=stream.identity, epoch_size=stream.source.size)
+        profiling = functools.partial(runtime.profiling, path) if spec.settings.profile else None
         self._announce(built, stream, last_step)
         supervision = self._supervised(facts, validation, profiling)
         with explaining_failures(spec.plan), supervision as monitor:
             batches = itertools.chain([first_batch], batches)
-            monitor.train(runtime, built, state, batches, self._seed, position, stream.batches)
+            monitor.train(
+                runtime, built, state, batches, self._seed, place.position, stream.batches
+            )
+        crew.close()  # Its threads use the shaper.
+        if not self._is_surveyed:
+            stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
+        log.info(f"Saved {self._directory.prefix(monitor.result.step)}")
+        return monitor.result
+
+    def _is_finished(
+        self, last_step: int, stream: Stream, place: DataPlace, validation: Validation | None
+    ) -> bool:
+        """Whether the directory already holds the end of this run."""
+        start, path = self._start, self._directory.path
+        notice = f"{path} is at step {start.step}, and the run is finished."
+        if start.is_resumed and last_step <= start.step:
+            if place.is_unseen:
+                refuse_untrained_data(path, start, stream)
+        elif validation and validation.has_stalled:
+            notice += " It stopped early: to go on, raise patience or leave it out."
+        else:
+            return False
+        log.info(notice)
         return True
 
     def for_own_batches(
@@ -148,7 +154,8 @@ class Run:
         check_room(self._directory, spec.plan, frozen.to_be_saved(built.variables))
         log.info(start.provenance)
         end = 2**31 - 1 if last_step is None else last_step
-        monitor = stack.enter_context(self._supervised(self._facts(built, frozen, end), None, None))
+        facts = self._facts(built, frozen, end, {})
+        monitor = stack.enter_context(self._supervised(facts, None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
 
     def _stream(self, provider: Any, split: str, crew: Crew) -> Stream:
@@ -166,38 +173,16 @@ class Run:
         check_same_stream(stream)
         return stream
 
-    def _position(self, stream: Stream) -> Position:
-        saved = dict(self._start.record.get("data") or {})
-        if not stream.continues(saved.pop("stream", stream.identity)):
-            log.info("The data, seed or lengths are not the last run's, so the data starts afresh.")
-            return Position(examples=_examples_in(self._start.record, stream))
-        return Position(**saved)
-
-    def _examples_before(self, stream: Stream) -> int:
-        """Counts the examples of an earlier run in this directory, if this one began at its end."""
-        record, run_start = self._start.record, self._start.run_start
-        if not _examples_in(record, stream):
-            return 0
-        if record.get("run_start") == run_start and "examples_before" in record:
-            return int(record["examples_before"])
-        return _examples_in(self._directory.record(run_start), stream)
-
-    def _validation(self, provider: Any) -> Validation | None:
-        settings = self._spec.settings
-        if settings.validate_every:
-            return Validation(
-                self._spec, provider, self._directory.path, self._start.record.get("best")
-            )
-        if settings.patience or settings.best_metric != "loss":
-            raise UsageError("patience and best_metric need validation. Give validate_every too.")
-        return None
-
     def _outline(self, signature: Signature, last_step: int | None) -> Outline:
         return self._spec.train_outline(signature, self._start.run_start, last_step)
 
-    def _facts(self, built: Outline, frozen: Frozen, last_step: int, **noted: int) -> RunFacts:
+    def _facts(
+        self, built: Outline, frozen: Frozen, last_step: int, noted: Mapping[str, Any]
+    ) -> RunFacts:
         start, settings = self._start, self._spec.settings
-        history = dataclasses.replace(self._history, is_trained=True, has_untrained_tokens=False)
+        history = dataclasses.replace(
+            self._spec.history, is_trained=True, has_untrained_tokens=False
+        )
         if last_step == start.step:  # A run of no steps names its sources, and learns nothing.
             history = dataclasses.replace(start.history, sources=history.sources)
         record = {
@@ -206,16 +191,14 @@ class Run:
             "run_start": start.run_start,
             "origin": start.origin,
             "seed": self._seed,
+            **start.noted,
+            **self._objective,
             **noted,
         }
-        # Only under adapters does a Hugging Face model's name go on standing for the weights.
+        # LoRA leaves the Hugging Face model's weights as they are, so their name still applies.
         base = record.pop("base", start.model and start.model.base)
         if base and settings.lora_rank:
             record["base"] = base
-        if settings.teacher:
-            record["teacher"] = origin_name(settings.teacher)
-        if loss_fn := settings.loss_fn:
-            record["loss_fn"] = getattr(loss_fn, "__name__", type(loss_fn).__name__)
         flops, least = training_flops(built), seconds_at_the_peak(built, self._spec.plan)
         return RunFacts(start.step, last_step, flops, record, frozen, seconds_at_the_peak=least)
 
@@ -252,7 +235,27 @@ class Run:
         )
 
 
-def _examples_in(record: Mapping[str, Any], stream: Stream) -> int:
-    """Returns how many of a stream's examples a checkpoint was trained on, in whatever order."""
-    saved = record.get("data") or {}
-    return int(saved["examples"]) if stream.has_examples_of(str(saved.get("stream"))) else 0
+def _summary(spec: ModelSpec, provider: Any, split: str) -> dict[str, str]:
+    """Returns what the report says of a run, beyond what its config holds."""
+    sources = [
+        task.describe(split) if isinstance(task, FileTask) else f"the task {task.name!r}"
+        for task in subtasks(provider)
+        if split in task.splits
+    ]
+    optimizer = getattr(spec.settings.optimizer, "__name__", "Adafactor")
+    return {"Data": textwrap.shorten("; ".join(sources), _MAX_SUMMARY), "Optimizer": optimizer}
+
+
+def _check_something_to_learn(spec: ModelSpec, stream: Stream, first: TrainingBatch) -> None:
+    """Refuses data in which no token counts toward the loss. Only positive ids do."""
+    if (first.features["targets"] > 0).any():
+        return
+    source, shaper = stream.source, spec.training_shaper()
+    examples = itertools.islice(source.epoch(0), source.size or _EXAMPLES_SEARCHED)
+    if not any((shaper.shape(example)["targets"] > 0).any() for example in examples):
+        which = "" if source.size else f"the first {_EXAMPLES_SEARCHED:,} examples of "
+        raise UsageError(
+            f"No token in {which}{source.name} counts toward the loss, so training would learn "
+            f"nothing. Check that the targets are not empty, and that sequence_length="
+            f"{spec.plan.lengths.as_dict()} leaves room for them."
+        )

@@ -8,7 +8,7 @@ import concurrent.futures
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from mtf_model.runtime import hosts
 from mtf_model.system import storage
 from mtf_model.system.notices import log
 from mtf_model.training.failures import DivergedError, RunStoppedError
+from mtf_model.training.start import Start
 
 _TOPIC = "save"
 
@@ -35,6 +36,9 @@ class Saver:
 
     `before_commit` is called in the background, just before each becomes the latest.
 
+    A save that only the clock asked for is temporary: the next one removes it, and it does not
+    count toward `keep_checkpoint_max`.
+
     Attributes:
         last_good: The last step whose checkpoint is known to be whole.
     """
@@ -44,10 +48,12 @@ class Saver:
         directory: ModelDirectory,
         settings: Settings,
         describe: Callable[[], None],
-        last_good: int | None,
+        start: Start,
         before_commit: Callable[[], None],
     ) -> None:
-        self.last_good = last_good
+        self.last_good = start.step if start.is_resumed else None
+        self._temporary = set(start.record.get("temporary_steps", ()))
+        self._last_began, self._seconds_to_write = time.monotonic(), 0.0
         self._before_commit = before_commit
         self._directory = directory
         self._settings = settings
@@ -56,15 +62,32 @@ class Saver:
         self._copied: int | None = None
         self._writing: concurrent.futures.Future[None] | None = None
 
-    def save(self, step: int, state: Weights, record: Mapping[str, Any], keep: int | None) -> None:
-        """Returns once this host's share is in its memory. The step `keep` is spared from removal.
+    @property
+    def is_overdue(self) -> bool:
+        """Whether a save must begin now, to be on disk `save_checkpoints_secs` after the last."""
+        is_busy = self._writing is not None and not self._writing.done()
+        seconds = time.monotonic() - self._last_began + self._seconds_to_write
+        return not is_busy and seconds >= self._settings.save_checkpoints_secs
+
+    def save(
+        self,
+        step: int,
+        state: Weights,
+        record: Mapping[str, Any],
+        keep: Set[int],
+        is_temporary: bool,
+    ) -> None:
+        """Returns once this host's share is in its memory. The steps in `keep` are never removed.
 
         Saving a step again changes only its record, and what is kept. Every host must call this.
         """
         self.wait()
+        self._temporary = self._temporary - {step} | ({step} if is_temporary else set())
+        record = {**record, "temporary_steps": sorted(self._temporary)}
         copied: concurrent.futures.Future[_Groups] | None = None
         if step != self._copied:
             self._copied, copied = step, concurrent.futures.Future()
+            self._last_began = time.monotonic()
             try:
                 copied.set_result(_share_of(state))
             except Exception as error:
@@ -102,9 +125,9 @@ class Saver:
         copied: concurrent.futures.Future[_Groups] | None,
         shapes: shards.Shapes,
         record: Mapping[str, Any],
-        keep: int | None,
+        keep: Set[int],
     ) -> None:
-        directory, most = self._directory, self._settings.keep_checkpoint_max
+        directory = self._directory
         if copied:
             if name := max(hosts.each(_TOPIC, lambda: _not_finite(copied.result()))):
                 raise DivergedError(
@@ -113,11 +136,23 @@ class Saver:
             self._persist(
                 step, lambda: self._write_files(step, copied.result(), shapes, record, keep)
             )
-            self.last_good = step
+            self.last_good, self._seconds_to_write = step, time.monotonic() - self._last_began
         elif self.last_good == step:  # Or else the step itself could not be saved.
             self._persist(step, lambda: _by_the_chief(directory.save_record, step, record))
-        if most and self.last_good == step:
-            self._persist(step, lambda: _by_the_chief(directory.keep_only, most, step, keep))
+        if (self._settings.keep_checkpoint_max or self._temporary) and self.last_good == step:
+
+            def remove() -> None:
+                directory.remove_steps(self._surplus(step, keep), step)
+
+            self._persist(step, lambda: _by_the_chief(remove))
+            self._temporary &= {step}
+
+    def _surplus(self, latest: int, keep: Set[int]) -> set[int]:
+        """Returns the earlier steps that are temporary, or beyond `keep_checkpoint_max`."""
+        earlier = {step for step in self._directory.steps() if step < latest}
+        counted = sorted((earlier | {latest}) - self._temporary)
+        most = self._settings.keep_checkpoint_max or len(counted)
+        return earlier - {*counted[-most:], *keep}
 
     def _write_files(
         self,
@@ -125,7 +160,7 @@ class Saver:
         groups: _Groups,
         shapes: shards.Shapes,
         record: Mapping[str, Any],
-        keep: int | None,
+        keep: Set[int],
     ) -> None:
         directory, settings = self._directory, self._settings
 
@@ -140,8 +175,7 @@ class Saver:
         def commit(written: list[list[str]]) -> None:
             self._describe()
             self._before_commit()
-            most = settings.keep_checkpoint_max
-            leaving = directory.surplus(most, step, keep) if most else ()
+            leaving = self._surplus(step, keep)
             directory.commit(step, [name for names in written for name in names], record, leaving)
 
         try:

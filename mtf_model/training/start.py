@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +11,6 @@ from typing import Any
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.assembly.chosen_layers import with_chosen_layers
-from mtf_model.assembly.loader import INFERENCE_LENGTHS
 from mtf_model.checkpoint.bundle import DamagedCheckpointError
 from mtf_model.checkpoint.directory import POINTER, ModelDirectory
 from mtf_model.checkpoint.history import History, history_at
@@ -23,7 +23,6 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.errors import UsageError
 from mtf_model.graph.outline import Variables
 from mtf_model.graph.weights import Weights, fitted, renamed
-from mtf_model.plan.batch import Lengths
 from mtf_model.runtime import hosts
 from mtf_model.system import storage
 from mtf_model.system.notices import log
@@ -47,6 +46,8 @@ class Start:
         origin: The pretrained model that the run began with.
         record: What was saved of the run beside the checkpoint.
         damaged: Later steps whose checkpoints cannot be read.
+        extends_itself: Whether the directory was given as its own pretrained model.
+        noted: More for the run's checkpoints to record.
     """
 
     model: TrainedModel | None = None
@@ -55,6 +56,8 @@ class Start:
     origin: str | None = None
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     damaged: tuple[int, ...] = ()
+    extends_itself: bool = False
+    noted: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -68,13 +71,6 @@ class Start:
     def is_import(self) -> bool:
         """Whether the directory holds a pretrained model that no run has trained yet."""
         return self.record.get("origin") is not None and "seed" not in self.record
-
-    def with_inference_lengths(self, lengths: Lengths | None) -> "Start":
-        """Returns a start whose checkpoints record these lengths for inference, or none."""
-        record = {name: value for name, value in self.record.items() if name != INFERENCE_LENGTHS}
-        if lengths:
-            record[INFERENCE_LENGTHS] = lengths.as_dict()
-        return dataclasses.replace(self, record=record)
 
     def with_layers(self, chosen: Sequence[int] | None) -> "Start":
         """Applies `keep_layers` to a new run's pretrained model. A resumed run has them already."""
@@ -117,10 +113,11 @@ def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Star
         return Start(model, run_start=model.step, origin=origin)
 
     start = _last_whole_checkpoint(directory, steps, named)
-    if pretrained is None or origin == start.origin:
+    # A resumed run does not read its pretrained model, whose folder may be gone by now.
+    if pretrained is None or start.origin in (origin, os.path.realpath(pretrained.source)):
         return start
     if origin == origin_name(directory.path):
-        return dataclasses.replace(start, run_start=directory.nearest(pretrained.step))
+        return _extending(directory, start, pretrained.step)
     if start.record:
         began = f"from {start.origin}" if start.origin else "from scratch"
         raise UsageError(
@@ -130,6 +127,19 @@ def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Star
     # The original library wrote this directory, and kept no note of where its run began.
     began_at = _open_together(pretrained).step
     return dataclasses.replace(start, run_start=began_at, origin=origin)
+
+
+def _extending(directory: ModelDirectory, start: Start, step: int | str) -> Start:
+    """Returns the start of a run whose pretrained model is its own directory."""
+    if step in (DEFAULT_STEP, -1):
+        return dataclasses.replace(start, run_start=start.step, extends_itself=True)
+    first = start.run_start if step == start.run_start else directory.nearest(step)
+    if start.record and first not in (start.step, start.run_start):
+        raise UsageError(
+            f"pretrained_checkpoint_step={step!r} is step {first}, and {directory.path} has gone "
+            f"on to step {start.step}. To train from step {first}, use a new model_dir."
+        )
+    return dataclasses.replace(start, run_start=first)
 
 
 def _candidates(directory: ModelDirectory) -> tuple[list[int], int | None]:

@@ -25,8 +25,7 @@ def supervised(
     """Yields the run's monitor, and ends once all is written. `describe` is as for `Saver`."""
     with holding(directory, start):
         metrics = MetricsLog(directory.path, start.step if start.is_resumed else -1)
-        last_good = start.step if start.is_resumed else None
-        saver = Saver(directory, settings, describe, last_good, metrics.flush)
+        saver = Saver(directory, settings, describe, start, metrics.flush)
         monitor = Monitor(facts, settings, saver, metrics, validation, profiling)
         with monitor.watching():
             yield monitor

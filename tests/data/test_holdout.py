@@ -69,3 +69,60 @@ def test_eval_and_score_take_the_rows_that_train_held_out(command, data, untrain
     assert metrics["loss"] == pytest.approx(toy.logged(tmp_path / "run", "validation_loss")[-1])
     scores = [float(line) for line in command("score", *flags)[1].split()]
     assert -sum(scores) / metrics["tokens"] == pytest.approx(metrics["loss"], abs=1e-4)
+
+
+def test_a_template_does_not_move_the_split(tmp_path):
+    _, plain = sides(tmp_path, ROWS, validation_share=0.2)
+    _, held = sides(tmp_path, ROWS, validation_share=0.2, template="ask: {inputs}")
+    assert held == [(f"ask: {inputs}", targets) for inputs, targets in plain]
+
+
+def test_a_directory_remembers_the_rows_that_it_held_out(command, data, tmp_path, notices):
+    train, held = sides(tmp_path, toy.TRAIN, validation_share=0.2, validation_seed=7)
+    run, file = tmp_path / "run", tmp_path / "rows.csv"
+    model = toy.steady_model(run, data)
+    model.train("held", 1)
+    expected = model.eval(register_task("rows", validation=held, metrics=()))
+
+    def evaluated(*flags):
+        status, output, errors = command(
+            "eval", "--model_dir", run, "--data", file, "--json", *flags
+        )
+        return json.loads(output) if status == 0 else errors
+
+    for flags in ((), ("--validation_share", 0.2)):
+        metrics = evaluated(*flags)
+        assert (metrics["examples"], metrics["loss"]) == (
+            len(held),
+            pytest.approx(expected["loss"]),
+        )
+    assert evaluated("--validation_share", 0)["examples"] == len(toy.TRAIN)
+    for flags in (("--validation_share", 0.3), ("--validation_share", 0.2, "--validation_seed", 0)):
+        assert "validation_share=0.2 and validation_seed=7" in evaluated(*flags)
+    flags = ("--input_file", file, "--validation_share", 0.2, "--output_file", tmp_path / "o.jsonl")
+    assert command("predict", "--model_dir", run, *flags)[0] == 0
+    answered = map(json.loads, (tmp_path / "o.jsonl").read_text().splitlines())
+    assert [row["inputs"] for row in answered] == [inputs for inputs, _ in held]
+
+    # Neither leaving out the share nor swapping the columns brings a held-out row into training.
+    notices.clear()
+    model.train(register_task("held", file, columns="targets,inputs"), 2)
+    assert any(f"leaves {len(train)} to train on" in line for line in notices)
+    model.train(register_task("held", file, validation_share=0), 3)
+    assert "trained on all of them" in evaluated("--validation_share", 0.2)
+
+
+@pytest.mark.parametrize("second", [{}, {"validation_share": 0.2}])
+def test_two_sources_on_one_file_hold_out_the_same_rows(second, data, tmp_path, notices):
+    train, _ = sides(tmp_path, toy.TRAIN, validation_share=0.2)
+    file = tmp_path / "rows.csv"
+    sources = {
+        "back": {"train": file, "columns": "targets,inputs", **second},
+        "forth": {"train": file, "validation_share": 0.2},
+    }
+    if second:  # The first source that has a share decides.
+        sources = dict(reversed(sources.items()))
+    notices.clear()
+    toy.steady_model(tmp_path / "run", data).train(sources, 0)
+    told = [line for line in notices if line.startswith("Holding out")]
+    assert [f"leaves {len(train)} to train on" in line for line in told] == [True, True]

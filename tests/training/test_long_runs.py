@@ -155,8 +155,8 @@ def test_running_out_of_memory_names_the_settings(data, tmp_path):
 
 def test_a_newer_format_is_refused(run):
     manifest = json.loads((run / "mtf_model.json").read_text())
-    (run / "mtf_model.json").write_text(json.dumps({**manifest, "format": 3}))
-    with pytest.raises(UsageError, match="format 3, from a newer mtf_model"):
+    (run / "mtf_model.json").write_text(json.dumps({**manifest, "format": 4}))
+    with pytest.raises(UsageError, match="format 4, from a newer mtf_model"):
         MtfModel(run).generate("red")
 
 
@@ -171,7 +171,7 @@ def test_a_format_1_directory_opens_and_resumes(data, tmp_path):
     )
     model.train("toy", 6)
     assert toy.logged(run, "loss") == pytest.approx(expected["losses"], abs=1e-4)
-    assert format_of(run) == 1
+    assert format_of(run) == 3
 
 
 def format_of(directory):
@@ -221,9 +221,6 @@ def test_a_mixture_with_a_dataset_fn_resumes_exactly(undisturbed, data, tmp_path
             )
     toy.assert_close(toy.tensors(tmp_path / "stopped"), toy.tensors(tmp_path / "straight"), 0)
     assert not any(line.startswith("Replaying") for line in notices)
-    assert format_of(tmp_path / "stopped") == 2
-    MtfModel(tmp_path / "stopped").train("toy", 113)
-    assert format_of(tmp_path / "stopped") == 2
 
 
 @pytest.mark.quick

@@ -41,12 +41,18 @@ def test_validation_keeps_the_best_checkpoint_and_stops_early(
     best = validated[0]
     assert toy.steps(run) == [best, 408]
     metrics = MtfModel(run, runtime=runtime).eval("toy", "best")
-    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
+    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[1])
     assert (first["validation_loss"], first["validation_accuracy"]) == pytest.approx(
         (metrics["loss"], metrics["accuracy"])
     )
     assert list(run.glob("plugins/profile/*/*.xplane.pb"))
+    assert toy.logged(run, "step")[0] == 401
     assert "the run is finished" in command(*flags)[2]
+    model = MtfModel(run, runtime=runtime)
+    assert [model.eval("toy", limit=1)["step"], model.eval("toy", -1, limit=1)["step"]] == [
+        402,
+        408,
+    ]
     assert command("report", "--model_dir", run)[1] == f"{run}/report.png\n"
     assert (run / "report.png").read_bytes().startswith(b"\x89PNG")
 
@@ -62,6 +68,7 @@ def test_a_metric_that_is_not_a_number_is_never_the_best(data, tmp_path):
         return {"quality": values[len(records) + 1]}
 
     options = {"validate_every": 1, "best_metric": "quality", "patience": 2}
+    options["greater_is_better"] = True
     run = toy.steady_model(
         tmp_path, data, callbacks=[records.append], keep_checkpoint_max=1, **options
     )
@@ -71,7 +78,7 @@ def test_a_metric_that_is_not_a_number_is_never_the_best(data, tmp_path):
     assert [strict(line)["validation_quality"] for line in lines] == [None, 10, 20, None, 5]
     assert strict((tmp_path / "model.ckpt-5.json").read_text())["best"]["step"] == 3
     records.clear()
-    assert math.isnan(run.eval("steps")["quality"])
+    assert math.isnan(run.eval("steps", -1)["quality"])
     assert (
         strict((tmp_path / "validation_eval/steps_5_metrics.json").read_text())["quality"] is None
     )
@@ -110,6 +117,8 @@ def test_best_metric_picks_the_first_step_with_the_best_value(name, best, data, 
     metric, note = scripted("other" if name == "loss" else name, [20, 30, 10, 30, 10, 25])
     task = toy.with_metrics(data, [metric])
     options = {"validate_every": 1, "best_metric": name, "keep_checkpoint_max": 1}
+    if name == "quality":
+        options["greater_is_better"] = True
     for steps in (4, 6):  # The second run must remember the first one's best.
         toy.steady_model(tmp_path, data, callbacks=[note], **options).train(task, steps)
     losses = toy.logged(tmp_path, "validation_loss")

@@ -9,7 +9,6 @@ from mtf_model.cli import (
 )
 from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model
 from mtf_model.plan.declaration import Group
-from mtf_model.plan.settings import Settings
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -30,8 +29,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     task = task_flags.training_task(flags)
-    if task_flags.validates(task) and flags.validate_every is None:
-        flags.validate_every = flags.save_every or Settings.save_checkpoints_steps
     model, split = open_model(flags), flags.split or "train"
     if flags.pretrained:
         model.finetune(task, flags.steps, flags.pretrained, split=split, epochs=flags.epochs)

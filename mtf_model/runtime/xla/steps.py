@@ -1,12 +1,16 @@
 """The training loop. Dispatch is asynchronous, so the host runs ahead of the devices."""
 
 import collections
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from mtf_model.graph.program import Batch
 from mtf_model.graph.weights import Weights
 from mtf_model.runtime.interface import Training
+
+# A save or a stop waits for the steps that have been started, so slow steps must not queue up.
+_SECONDS_AHEAD, _MIN_STEPS_AHEAD = 5.0, 2
 
 
 class Trainer(Protocol):
@@ -25,12 +29,20 @@ def take_steps(
     """Trains, with up to `iterations_per_loop` steps started and not yet reported."""
     observer = training.observer
     in_flight: collections.deque[tuple[int, Any]] = collections.deque()
+    report_times: collections.deque[float] = collections.deque(maxlen=iterations_per_loop)
 
     def report(allowed: int) -> None:
         """Reports the steps that are ready, and waits until at most `allowed` are left."""
         while len(in_flight) > allowed or (in_flight and _is_ready(in_flight[0][1])):
             done, outputs = in_flight.popleft()
             observer.step_done(done, {name: float(value) for name, value in outputs.items()})
+            report_times.append(time.monotonic())
+
+    def steps_ahead() -> int:
+        """Returns how many steps may be left running: as many as have lately been finished."""
+        while report_times and report_times[0] < time.monotonic() - _SECONDS_AHEAD:
+            report_times.popleft()
+        return min(iterations_per_loop - 1, max(_MIN_STEPS_AHEAD, len(report_times)))
 
     step = training.first_step
     steps = range(step + 1, training.last_step + 1)
@@ -43,7 +55,7 @@ def take_steps(
             report(0)
             raise
         after_step()
-        report(iterations_per_loop - 1)
+        report(steps_ahead())
         if step == training.last_step or observer.wants_state(step - 1, step):
             report(0)
             if not observer.paused(step, trainer.weights(step)):
