@@ -213,6 +213,15 @@ def test_predict_keeps_a_tables_columns_beside_its_answers(model, run, tmp_path)
     ]
 
 
+def echo(monkeypatch, spell):
+    """Makes every model answer with its prompt."""
+
+    def answers(model, windows, recipe):
+        return ({place: spell(prompt) for place, prompt in each.items()} for each in windows)
+
+    monkeypatch.setattr("mtf_model.inference.generation.generate_as_finished", answers)
+
+
 def test_predict_answers_each_ticket_once(run):
     tickets = INPUTS / "tickets.csv"
     status, output, _ = run("predict", "--input_file", tickets, "--columns", "text")
@@ -232,7 +241,7 @@ def test_predict_answers_each_ticket_once(run):
         ("a.csv", 'one, two\n"Hi," I said\n', [], ["one, two", '"Hi," I said'], "plain text"),
         ("a.csv", '"one, two"\n"three\nfour"\n', [], ["one, two", "three\nfour"], "no header"),
         ("a.csv", "question\none, two\nthree\n", [], ["one, two", "three"], "a header"),
-        ("a.tsv", "a b\tx\nc d\ty\n", [], ["a b\tx", "c d\ty"], "looks like a table"),
+        ("a.tsv", "a b\tx\nc d\ty\n", [], ["a b", "c d"], "column 1"),
         ("a.tsv", "a b\tx\nc d\ty\n", ["--columns", "2"], ["x", "y"], "column 2"),
         ("a.tsv", '"text"\t"label"\n"a"\t"x"\n', [], ["a"], "column 'text'"),
         ("a.csv", "text,label\na\nb,x\nc,y\n", [], ["a", "b", "c"], "['a'] lacks some"),
@@ -245,9 +254,9 @@ def test_predict_answers_each_ticket_once(run):
 def test_what_predict_gives_the_model(
     name, content, flags, inputs, notice, model, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(model, "generate", lambda texts, **_: list(map(json.dumps, texts)))
+    echo(monkeypatch, json.dumps)
     _, output, errors = run("predict", "--input_file", write(tmp_path / name, content), *flags)
-    assert list(map(json.loads, output.splitlines())) == inputs
+    assert [line and json.loads(line) for line in output.splitlines()] == inputs
     assert notice in errors
 
 
@@ -275,13 +284,15 @@ def test_data_and_predict_take_the_rows_that_training_holds_out(
     model, saved, run, command, data, monkeypatch, tmp_path
 ):
     options = {"template": "red {inputs}", "validation_share": 0.1}
-    task = mtf_model.register_task("held", train=data / "train.csv", **options)
+    # The model has been trained on all of train.csv, of which no row could be held out.
+    rows = toy.write_csv(tmp_path / "rows.csv", toy.TRAIN[1:])
+    task = mtf_model.register_task("held", train=rows, **options)
     held = [example.inputs for example in task.examples("validation")]
-    flags = [data / "train.csv", "--validation_share", 0.1]
+    flags = [rows, "--validation_share", 0.1]
     printed = command("data", *flags, "--template", "red {inputs}")[1]
     assert [json.loads(line)["inputs"] for line in printed.splitlines()] == held
     saved(held={"template": "red {inputs}"})
-    monkeypatch.setattr(model, "generate", lambda texts, **_: texts)
+    echo(monkeypatch, str)
     assert run("predict", "--input_file", *flags)[1].splitlines() == held
-    (path,) = model.predict(data / "train.csv", tmp_path / "out", validation_share=0.1)
+    (path,) = model.predict(rows, tmp_path / "out", validation_share=0.1)
     assert pathlib.Path(path).read_text().splitlines() == held
