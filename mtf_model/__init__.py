@@ -15,13 +15,23 @@ if TYPE_CHECKING:
     from mtf_model.data.file_task import register_task
     from mtf_model.inference.hypotheses import Hypothesis
     from mtf_model.model import MtfModel
+    from mtf_model.training.result import TrainResult
 
 __version__ = "0.2.0"
-__all__ = ["Hypothesis", "MtfModel", "TrainingError", "UsageError", "register_task", "tune_process"]
+__all__ = [
+    "Hypothesis",
+    "MtfModel",
+    "TrainResult",
+    "TrainingError",
+    "UsageError",
+    "register_task",
+    "tune_process",
+]
 
 _HOME_OF = {
     "Hypothesis": "mtf_model.inference.hypotheses",
     "MtfModel": "mtf_model.model",
+    "TrainResult": "mtf_model.training.result",
     "register_task": "mtf_model.data.file_task",
 }
 

@@ -39,6 +39,7 @@ from mtf_model.runtime import hosts
 from mtf_model.system import storage
 from mtf_model.system.storage import PathLike
 from mtf_model.training import launch
+from mtf_model.training.result import TrainResult
 from mtf_model.training.run import RunLength
 
 
@@ -124,7 +125,7 @@ class MtfModel:
         split: str = "train",
         *,
         epochs: float | None = None,
-    ) -> None:
+    ) -> TrainResult:
         """Trains up to the step `steps`, or for `epochs` in all. Called again, it resumes.
 
         Args:
@@ -138,7 +139,7 @@ class MtfModel:
         """
         length = RunLength(steps, epochs, extra=False)
         pretrained = launch.initial_checkpoint(self._workspace, init_checkpoint)
-        launch.train(self._workspace, mixture_or_task_name, split, length, pretrained)
+        return launch.train(self._workspace, mixture_or_task_name, split, length, pretrained)
 
     @public
     def finetune(
@@ -151,7 +152,7 @@ class MtfModel:
         *,
         epochs: float | None = None,
         pretrained: PathLike | None = None,
-    ) -> None:
+    ) -> TrainResult:
         """Trains for more steps than a pretrained model has had. Called again, it resumes.
 
         Args:
@@ -166,7 +167,7 @@ class MtfModel:
         source = either(pretrained_model_dir=pretrained_model_dir, pretrained=pretrained)
         start = launch.model_to_finetune(source, pretrained_checkpoint_step)
         length = RunLength(finetune_steps, epochs, extra=True)
-        launch.train(self._workspace, mixture_or_task_name, split, length, start)
+        return launch.train(self._workspace, mixture_or_task_name, split, length, start)
 
     @public
     @sparing_the_tpu()
