@@ -144,7 +144,6 @@ class BartArchitecture(Architecture):
             "Unitransformer.max_length": self.max_position_embeddings,
             "Layers.exact_gelu": self.activation_function == "gelu",
             "Layers.scale_embeddings": self.scale_embedding,
-            "warmup_cosine.peak_rate": 3e-5,
             **self.boundaries.bindings("decoder/"),
         }
         if self.starts_with_padding:

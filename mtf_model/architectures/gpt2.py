@@ -82,7 +82,6 @@ class Gpt2Architecture(Architecture):
             "dropout_rate": self.resid_pdrop,
             "Unitransformer.max_length": self.n_positions,
             "DenseReluDense.activation": _ACTIVATIONS[self.activation_function],
-            "warmup_cosine.peak_rate": 1e-4,
             **self.boundaries.bindings(),
         }
         if self.layer_norm_epsilon != Gpt2Architecture.layer_norm_epsilon:

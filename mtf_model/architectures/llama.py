@@ -21,6 +21,7 @@ from mtf_model.architectures.special_tokens import Boundaries
 from mtf_model.compat.gin_internals import Key
 from mtf_model.graph.network import Network
 from mtf_model.vocabulary import byte_level
+from mtf_model.vocabulary.chat_encoding import omits_start_token
 from mtf_model.vocabulary.tokenizer_settings import CONFIG, PATTERNS
 
 _WORDS, _HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -92,11 +93,16 @@ class LlamaArchitecture(Architecture):
         return cls(**fields, rope_theta=base, rope_scaling=scaling)
 
     def with_vocabulary(self, vocabulary: Any) -> Self:
-        """The model has a start token if its tokenizer puts one before each text."""
+        """The model has a start token if its tokenizer puts one before each text.
+
+        It reads that token unasked, unless its chat template writes none. Then only plain texts
+        get the token, when they are tokenized.
+        """
         starts, _ = vocabulary.tokens_around_a_text()
         named = Boundaries.of_vocabulary(vocabulary)
         start = starts[0] if starts else named.start_token
-        found = dataclasses.replace(named, start_token=start, attend_to_start=bool(starts))
+        is_always_read = bool(starts) and not omits_start_token(vocabulary)
+        found = dataclasses.replace(named, start_token=start, attend_to_start=is_always_read)
         return dataclasses.replace(self, boundaries=found)
 
     def as_gin(self) -> str:
@@ -120,7 +126,6 @@ class LlamaArchitecture(Architecture):
             "Layers.qk_norm": self.has_qk_norm,
             "Layers.sliding_window": self.sliding_window,
             "Layers.sliding_window_blocks": self.sliding_window_blocks,
-            "warmup_cosine.peak_rate": 2e-5,
             **self.boundaries.bindings(),
         }
         return as_bindings(bindings, "llama2.7B.gin")
@@ -232,5 +237,7 @@ class LlamaArchitecture(Architecture):
         boundaries = self.boundaries
         files = boundaries.export_files(model, self.as_config(), self.max_position_embeddings)
         starts = [boundaries.start_token] if boundaries.attend_to_start else []
+        if not starts and omits_start_token(model.vocabulary):
+            starts, _ = model.vocabulary.tokens_around_a_text()
         special_tokens.match_tokenizer(files, model.vocabulary, (starts, []))
         return files

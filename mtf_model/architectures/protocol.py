@@ -15,6 +15,7 @@ from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
 from mtf_model.graph.parts import Box, index_of, shape_of, whole_box
 from mtf_model.graph.weights import Weights
+from mtf_model.layers.learning_rate_schedules import DEFAULT_PEAK_RATE
 from mtf_model.plan.batch import Lengths
 from mtf_model.system.json_files import Kind
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
@@ -41,7 +42,13 @@ class InMemory:
 
 
 def as_bindings(values: Mapping[str, Any], preset: str | None = None) -> str:
-    """Returns the text of a gin file that binds these values, on top of any preset's."""
+    """Returns the text of a gin file that binds these values, on top of any preset's.
+
+    A preset's learning rate is for pre-training, so AdamW's own takes its place. That is the rate
+    of an exported train step. A run chooses its rate, in `training/defaults.py`.
+    """
+    if preset:
+        values = {"warmup_cosine.peak_rate": DEFAULT_PEAK_RATE, **values}
     lines = [f"{name} = {value!r}\n" for name, value in values.items()]
     return "".join([f"include {preset!r}\n" if preset else "", *lines])
 

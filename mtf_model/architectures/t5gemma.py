@@ -182,7 +182,6 @@ class T5GemmaArchitecture(Architecture):
             "Unitransformer.max_length": self.decoder.max_position_embeddings,
             "Unitransformer.shared_embedding_and_softmax_weights": self.tie_word_embeddings,
             "decoder/Layers.logits_cap": self.decoder.final_logit_softcapping,
-            "warmup_cosine.peak_rate": 2e-5,
             **self.boundaries.bindings("decoder/"),
         }
         for name in _STACKS:

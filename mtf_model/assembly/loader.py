@@ -13,9 +13,6 @@ from mtf_model.checkpoint.directory import ModelDirectory, is_open_ended
 from mtf_model.runtime import hosts
 from mtf_model.system.notices import log
 
-# In a checkpoint's record, if the run's lengths were chosen to fit its data: those for other data.
-INFERENCE_LENGTHS = "inference_lengths"
-
 _Result = TypeVar("_Result")
 
 

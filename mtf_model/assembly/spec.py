@@ -10,6 +10,7 @@ import mesh_tensorflow as mtf
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.assembly import tuning
+from mtf_model.assembly.chat_tuning import for_chats
 from mtf_model.checkpoint.history import History
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import search_path, selectors
@@ -17,7 +18,7 @@ from mtf_model.config.ranking import Configuration
 from mtf_model.config.sizes import check_sizes
 from mtf_model.data.pairs import PairShaper, has_pairs
 from mtf_model.data.shaping import Shaper
-from mtf_model.data.tasks import TaskReader, vocabularies_of
+from mtf_model.data.tasks import TaskReader, file_tasks_in, vocabularies_of
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
 from mtf_model.graph.outline import Outline
@@ -33,9 +34,14 @@ from mtf_model.plan.settings import Settings
 from mtf_model.system.hub import T5_SMALL
 from mtf_model.system.notices import log, say_once
 from mtf_model.vocabulary.added_tokens import with_tokens
-from mtf_model.vocabulary.plain import ByteVocabulary
+from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
 from mtf_model.vocabulary.tokenizing import Tokenizer
-from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
+from mtf_model.vocabulary.vocabularies import (
+    T5_EXTRA_IDS,
+    Vocabularies,
+    open_vocabulary,
+    sentencepiece,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +120,8 @@ class ModelSpec:
         )
 
     def packed_signature(self, rows: int) -> Signature:
-        """Returns the signature of packed training batches. A language model's have no prompts."""
-        lengths = self.training_shaper().row_lengths(has_inputs=False)
+        """Returns the signature of packed training batches. An `lm`'s have prompts only in DPO."""
+        lengths = self.training_shaper().row_lengths(has_inputs=self.has_pairs)
         return packed_signature(lengths, rows, self.settings.ensemble_inputs)
 
     def task_reader(self, dataset_fn: str = selectors.TRAIN_DATASET) -> TaskReader:
@@ -190,6 +196,7 @@ def make_spec(
     trained: TrainedModel | None,
     vocabulary: Any = None,
     task: Any = None,
+    plans_dpo: bool = False,
 ) -> ModelSpec:
     """Checks everything that can be checked without building a graph.
 
@@ -199,6 +206,7 @@ def make_spec(
         trained: The weights that will be loaded, if any.
         vocabulary: A vocabulary that the user gave.
         task: The task or mixture that will be read, which may have a vocabulary of its own.
+        plans_dpo: Whether a plan, which has no task, is for preferences.
     """
     if not configuration.describes_a_model:
         raise UsageError(
@@ -213,6 +221,12 @@ def make_spec(
         raise UsageError(f"{error} The bindings are in {configuration.bindings.origin}.") from None
     plan = make_plan(configuration.settings, machine)
     vocabularies = _vocabularies(vocabulary, task, trained, configuration.settings.add_tokens)
+    if trained is None and task is not None and _marks_spans(task):
+        inputs, targets = map(_with_sentinels, (vocabularies.inputs, vocabularies.targets))
+        is_one = vocabularies.inputs is vocabularies.targets
+        vocabularies = dataclasses.replace(
+            vocabularies, inputs=targets if is_one else inputs, targets=targets
+        )
     for side in (vocabularies.inputs, vocabularies.targets):
         limits.VOCABULARY.check("The vocabulary's size", side.vocab_size)
     model_type = configuration.settings.model_type or (
@@ -231,13 +245,16 @@ def make_spec(
     )
     with configuration.bindings.blamed_for("Layers"):
         _ = network.options
-    pairs = task is not None and has_pairs(task)
+    history = trained.history if trained else History()
+    has_chats = task is not None and any(each.is_chat for each in file_tasks_in(task))
+    network, vocabularies = for_chats(network, vocabularies, has_chats or history.is_chat_tuned)
+    configuration = dataclasses.replace(configuration, bindings=network.bindings)
+    pairs = plans_dpo or (task is not None and has_pairs(task))
     lengths = _lengths_within_positions(configuration, network)
     if lengths != plan.lengths:
         settings = dataclasses.replace(configuration.settings, sequence_length=lengths)
         configuration = dataclasses.replace(configuration, settings=settings)
         plan = make_plan(settings, machine)
-    history = trained.history if trained else History()
     spec = ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs, history=history)
     return spec.with_lengths(lengths)
 
@@ -257,6 +274,19 @@ def _lengths_within_positions(configuration: Configuration, network: Network) ->
             "sequences, raise the gin binding Unitransformer.max_length."
         )
     return lengths
+
+
+def _marks_spans(provider: Any) -> bool:
+    return any(task.objective in ("span_corruption", "ul2") for task in file_tasks_in(provider))
+
+
+def _with_sentinels(vocabulary: Any) -> Any:
+    """Adds T5's sentinels to a new model's vocabulary, if it is bytes or pieces with none."""
+    if type(vocabulary) is ByteVocabulary and not vocabulary.extra_ids:
+        return ByteVocabulary(T5_EXTRA_IDS).with_settings(vocabulary.settings)
+    if type(vocabulary) is SentencePieceVocabulary and b"<extra_id_0>" not in vocabulary.sp_model:
+        return sentencepiece(vocabulary.sp_model, T5_EXTRA_IDS).with_settings(vocabulary.settings)
+    return vocabulary
 
 
 def _lack_of_a_config(trained: TrainedModel | None) -> str:

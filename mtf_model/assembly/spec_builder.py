@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from mtf_model.assembly import mesh_search
@@ -12,8 +13,8 @@ from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.given import Given
 from mtf_model.config.ranking import Configuration, configure
-from mtf_model.errors import UsageError
-from mtf_model.graph.score import may_add_recomputation
+from mtf_model.errors import UsageError, one_of
+from mtf_model.graph.score import may_add_recomputation, outline_of_weights
 from mtf_model.plan import limits
 from mtf_model.plan.mesh import SEQUENCE
 from mtf_model.plan.plan import Accelerators, Machine, Plan, make_plan
@@ -53,9 +54,11 @@ class SpecBuilder:
         self._checked = Settings()
 
     def settings(self, **changes: Any) -> Settings:
+        return self._configure(changes).settings
+
+    def _configure(self, changes: dict[str, Any]) -> Configuration:
         saved = self._directory.config()
-        request = self.given.request(**changes)
-        return configure(request, saved and saved.for_the_model_alone()).settings
+        return configure(self.given.request(**changes), saved and saved.for_the_model_alone())
 
     def check(self, **changes: Any) -> None:
         """Refuses settings that no model could run with. It touches no device and no host."""
@@ -78,7 +81,10 @@ class SpecBuilder:
         settings = self.settings(**changes)
         if _is_automatic(settings):
             return self.for_planning(None, None, **changes).plan
-        return make_plan(settings, UnclaimedMachine(asks_gpus=False))
+        plan = make_plan(settings, UnclaimedMachine(asks_gpus=False))
+        if _has_the_default_split(settings, plan) and self._configure(changes).describes_a_model:
+            return self.for_planning(None, None, **changes).plan
+        return plan
 
     def build(
         self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
@@ -110,9 +116,15 @@ class SpecBuilder:
         return self._for_any_hardware(trained, vocabulary, changes)
 
     def for_planning(
-        self, trained: TrainedModel | None, vocab_size: int | None, **changes: Any
+        self,
+        trained: TrainedModel | None,
+        vocab_size: int | None,
+        objective: str | None = None,
+        **changes: Any,
     ) -> ModelSpec:
         """Returns a spec for any named topology, TPU or no TPU. It needs no vocabulary."""
+        if objective is not None:
+            one_of("objective", objective, ("dpo",))
         if trained and (chosen := self.settings(**changes).keep_layers):
             trained = with_chosen_layers(trained, chosen)
         trained = trained or self._latest()
@@ -128,16 +140,20 @@ class SpecBuilder:
                 log.info(f"No vocabulary was given, so the plan takes T5's {size:,} tokens.")
             stand_in = _Size(limits.VOCABULARY.whole_number("vocab_size", size))
             vocabulary = Vocabularies(stand_in, stand_in)
-        return self._for_any_hardware(trained, vocabulary, changes)
+        return self._for_any_hardware(trained, vocabulary, changes, objective == "dpo")
 
     def _for_any_hardware(
-        self, trained: TrainedModel | None, vocabulary: Any, changes: dict[str, Any]
+        self,
+        trained: TrainedModel | None,
+        vocabulary: Any,
+        changes: dict[str, Any],
+        plans_dpo: bool = False,
     ) -> ModelSpec:
         settings = self.settings(**changes)
+        machine: Machine = UnclaimedMachine(asks_gpus=True)
         if settings.tpu_topology:
-            changes["tpu"] = settings.tpu or "local"
-            return self._build(_NoMachine(), trained, vocabulary, None, changes)
-        return self._build(UnclaimedMachine(asks_gpus=True), trained, vocabulary, None, changes)
+            changes["tpu"], machine = settings.tpu or "local", _NoMachine()
+        return self._build(machine, trained, vocabulary, None, changes, plans_dpo)
 
     def _latest(self) -> TrainedModel | None:
         step = self._directory.latest_step()
@@ -150,6 +166,7 @@ class SpecBuilder:
         vocabulary: Any,
         task: Any,
         changes: dict[str, Any],
+        plans_dpo: bool = False,
     ) -> ModelSpec:
         vocabulary = self._vocabulary if vocabulary is None else vocabulary
 
@@ -158,12 +175,15 @@ class SpecBuilder:
             return configure(request, trained.config if trained else None)
 
         def with_changes(**more: Any) -> ModelSpec:
-            return make_spec(configured(**more), machine, trained, vocabulary, task)
+            return make_spec(configured(**more), machine, trained, vocabulary, task, plans_dpo)
 
         configuration = configured()
         settings = configuration.settings
         if not _is_automatic(settings):
-            return make_spec(configuration, machine, trained, vocabulary, task)
+            spec = make_spec(configuration, machine, trained, vocabulary, task, plans_dpo)
+            if _has_the_default_split(settings, spec.plan):
+                return _with_a_split_that_works(spec, with_changes)
+            return spec
         if not settings.tpu_topology:
             raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
         if (settings.pipeline_stages or 1) > 1:
@@ -183,6 +203,26 @@ class SpecBuilder:
             fully_sharded=split.fully_sharded,
         )
         return dataclasses.replace(chosen.with_hardware(recompute=choice.recompute), reason=reason)
+
+
+def _has_the_default_split(settings: Settings, plan: Plan) -> bool:
+    """Whether the mesh has a model axis only because that is the original's default."""
+    is_unasked = settings.model_parallelism is None and settings.mesh_shape is None
+    return is_unasked and "model" in dict(plan.mesh.axes)
+
+
+def _with_a_split_that_works(spec: ModelSpec, with_changes: Callable[..., ModelSpec]) -> ModelSpec:
+    """Halves the default `model_parallelism` until it divides the model's dimensions."""
+    ways = default = dict(spec.plan.mesh.axes)["model"]
+    while ways > 1:
+        try:
+            outline_of_weights(spec.network)
+            break
+        except UsageError:  # An error that is not the split's will be raised again by the run.
+            ways //= 2
+            spec = with_changes(model_parallelism=ways)
+    reason = f"model_parallelism is {ways}, since the usual {default} does not divide the model."
+    return spec if ways == default else dataclasses.replace(spec, reason=reason)
 
 
 def _options(alone: ModelSpec, configuration: Configuration) -> mesh_search.Options:

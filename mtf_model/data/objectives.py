@@ -90,10 +90,21 @@ def _split_to_fit(dataset: Any, sequence_length: Any) -> Any:
     )
 
 
-def _check_spans(vocabulary: Any, lengths: Lengths) -> None:
+def span_corruption_targets(inputs: int) -> int:
+    """Returns the length of the targets that span corruption makes for inputs of this length."""
+    return _span_sizes(inputs)[1]
+
+
+def _span_sizes(inputs: int) -> tuple[int, int]:
+    """Returns the tokens of text in an example, and the length of its targets."""
     tokens, targets = preprocessors.random_spans_helper(
-        lengths.inputs, extra_tokens_per_span_inputs=1, extra_tokens_per_span_targets=1, **_SPANS
+        inputs, extra_tokens_per_span_inputs=1, extra_tokens_per_span_targets=1, **_SPANS
     )
+    return int(tokens), int(targets)
+
+
+def _check_spans(vocabulary: Any, lengths: Lengths) -> None:
+    tokens, targets = _span_sizes(lengths.inputs)
     spans = round(tokens * _SPANS["noise_density"] / _SPANS["mean_noise_span_length"])
     if lengths.targets < targets:
         raise UsageError(

@@ -21,30 +21,12 @@ from mtf_model.layers.hardware import LONGEST_DENSE_ROW
 from mtf_model.plan.batch import Lengths
 from mtf_model.system import storage
 from mtf_model.system.progress import Progress
-from mtf_model.system.text import read_lines, write_lines
+from mtf_model.system.text import read_lines
 from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens, checked_text
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
 Texts = storage.PathLike | Sequence[str]
 _UNLIMITED = 2**31 - 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Scored:
-    """For each example, its score in nats, its targets' text and their number of tokens."""
-
-    scores: list[float]
-    targets: list[Any]
-    lengths: list[int]
-
-    def write(self, prefix: str) -> None:
-        write_lines(f"{prefix}.scores", map(format_score, self.scores))
-        write_lines(f"{prefix}.targets", self.targets)
-        write_lines(f"{prefix}.lengths", self.lengths)
-
-
-def format_score(score: float) -> str:
-    return f"{score:.6f}"
 
 
 def pair_up(inputs: Texts | None, targets: Texts) -> list[tuple[str | None, str]]:
@@ -106,20 +88,6 @@ class Scorer:
         """Warns of unknown characters and of cuts, in all that was scored since the last report."""
         self._tokenizer.report_unknown_characters("the text to score")
         self._shaper.report_cuts("the text to score")
-
-
-def score_texts(model: LoadedModel, pairs: Sequence[tuple[str | None, str]]) -> Scored:
-    scorer = Scorer(model)
-    scores, lengths = scorer.texts(pairs)
-    scorer.report()
-    return Scored(scores, [targets for _, targets in pairs], lengths)
-
-
-def score_tokens(model: LoadedModel, examples: Sequence[Tokens], targets: list[Any]) -> Scored:
-    scorer = Scorer(model)
-    scores, lengths = scorer.tokens(examples)
-    scorer.report()
-    return Scored(scores, targets, lengths)
 
 
 def shaper_for(spec: ModelSpec) -> Shaper:
@@ -274,8 +242,9 @@ def _packed(
     if not places:
         return
     spec = model.spec
-    usual = PackedScore(spec.network)
-    frugal = PackedScore(spec.with_hardware(long_rows=True, chunked_logits=True).network)
+    usual = frugal = PackedScore(spec.network)
+    if spec.plan.lengths.max_targets:  # A user who gives the lengths chooses the `Layers` too.
+        frugal = PackedScore(spec.with_hardware(long_rows=True, chunked_logits=True).network)
     groups = packed_groups(spec, examples, lengths, places)
     jobs = (
         Job(frugal if max(group.lengths.values()) > LONGEST_DENSE_ROW else usual, group.features())

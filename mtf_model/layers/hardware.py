@@ -9,7 +9,7 @@ from mtf_model.system.notices import say_once
 # A fused kernel works on blocks of this length, so it gains nothing on a shorter one.
 _SHORTEST_FUSED = 128
 _MOST_DENSE_LOGITS = 1024**2
-# Rows of more tokens than this are `long_rows`, unless a user asked for that length in training.
+# Rows of more tokens than this are `long_rows`, unless a user gave the lengths.
 LONGEST_DENSE_ROW = 2048
 
 

@@ -6,13 +6,15 @@ from typing import Any
 import gin
 import tensorflow.compat.v1 as tf
 
+DEFAULT_PEAK_RATE = 1e-4
+
 
 @gin.configurable
 def warmup_cosine(
     step: Any,
     total_train_steps: int,
     offset: int = 0,
-    peak_rate: float = 1e-4,
+    peak_rate: float = DEFAULT_PEAK_RATE,
     warmup_steps: int | None = None,
     final_fraction: float = 0.1,
 ) -> Any:

@@ -5,8 +5,6 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from mtf_model.errors import UsageError, one_of, whole_number
 from mtf_model.plan import limits
 from mtf_model.plan.mesh import Mesh
@@ -60,6 +58,8 @@ class Lengths:
 
         In a shared context the prompt gives way, unless the targets alone would fill the context.
         """
+        import numpy as np  # The command imports this module even for `--help`.
+
         inputs, targets = np.minimum(inputs, self.inputs), np.minimum(targets, self.targets)
         if self.context is None:
             return inputs, targets

@@ -1,6 +1,7 @@
 """From settings and the devices at hand to a plan, checked whole before anything is allocated."""
 
 import dataclasses
+import math
 from typing import Protocol
 
 from mtf_model.errors import UsageError
@@ -223,7 +224,8 @@ def _axes(
     model_parallelism = settings.model_parallelism
     if model_parallelism is None:
         is_split_otherwise = stages > 1 or settings.sequence_parallelism
-        model_parallelism = 1 if tpu_devices or is_split_otherwise else DEFAULT_MODEL_PARALLELISM
+        usual = math.gcd(DEFAULT_MODEL_PARALLELISM, topology.devices)
+        model_parallelism = 1 if tpu_devices or is_split_otherwise else usual
     if topology.devices % stages:
         raise UsageError(
             f"pipeline_stages={stages} must divide the {topology.devices} devices of "

@@ -3,7 +3,8 @@
 import dataclasses
 import inspect
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import mesh_tensorflow as mtf
 import numpy as np
@@ -13,24 +14,36 @@ from mtf_model.compat.gin_internals import Key
 from mtf_model.config import selectors
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.crew import Crew
+from mtf_model.data.file_task import FileTask
+from mtf_model.data.tasks import subtasks
 from mtf_model.data.token_lengths import token_lengths
 from mtf_model.graph.parts import Part
-from mtf_model.graph.score import learned_positions
+from mtf_model.graph.score import may_add_recomputation
 from mtf_model.graph.weights import Weights, is_optimizer_state
 from mtf_model.layers import AdamW
+from mtf_model.layers.hardware import LONGEST_DENSE_ROW
 from mtf_model.layers.lora import is_matrix
 from mtf_model.plan.batch import DEFAULT_LENGTH, Lengths, compute_batch_size
 from mtf_model.plan.mesh import divisors
 from mtf_model.system.notices import counted
-from mtf_model.training.sizing import Sizes
+from mtf_model.training.sizing import Sizes, rows_for_tokens
 from mtf_model.vocabulary.tokenizing import Tokenizer
 
 _NOAM = "mesh_tensorflow.transformer.learning_rate_schedules.learning_rate_schedule_noam"
-# The noam schedule starts at 0.01. These bindings keep that rate, and end it with a long decay.
-_FINETUNING = {"multiplier": 1.0, "linear_decay_fraction": 0.5}
-_FINETUNING_IN_WORDS = "a learning rate of 0.01 that falls to 0 over the second half of the run"
-# AdamW's steps do not grow with the weights, as Adafactor's do, and T5's are 20 times Llama's.
-_LORA_RATE_FOR_UNIT_WEIGHTS = 0.01
+_PEAK_RATE = ("", "mtf_model.layers.learning_rate_schedules.warmup_cosine", "peak_rate")
+# The rate at which the noam schedule starts. Adafactor multiplies it by the size of each weight.
+_NOAM_RATE = 0.01
+# DPO's loss falls when the rejected answers become unlikely by any means. At a rate that suits
+# cross-entropy, the chosen answers become unlikely too, so each of DPO's rates is lower.
+_SHARE_OF_NOAM_FOR_DPO = 0.1
+# AdamW's steps do not grow with the weights, as Adafactor's do, and T5's are 20 times Llama's. So
+# its peak rate is one of these times the size of the model's weights.
+_ADAMW_RATES = {
+    ("lora", "cross_entropy"): 0.01,
+    ("lora", "dpo"): 0.003,
+    ("full", "cross_entropy"): 0.001,
+    ("full", "dpo"): 0.0001,
+}
 _SAMPLED_ROWS = 64
 # A TPU's matrix unit pads a row to the first of these.
 _TPU_LENGTH_UNIT, _LENGTH_UNIT = 128, 16
@@ -42,13 +55,18 @@ class Defaults:
 
     Attributes:
         bindings: The choices, which the directory then remembers as it does any setting.
-        inference_lengths: If the lengths were chosen, those that later inputs and outputs may have.
         notice: The choices, as a sentence for the user.
     """
 
     bindings: Bindings
-    inference_lengths: Lengths | None
     notice: str
+
+
+class _Choice(NamedTuple):
+    """A default, as gin bindings and in words for the user."""
+
+    values: Mapping[Key, Any]
+    words: str
 
 
 def choose_defaults(
@@ -59,117 +77,155 @@ def choose_defaults(
     weights: Weights | None,
     crew: Crew,
 ) -> Defaults | None:
-    """Returns None if everything was given, or if the examples do not come from files.
+    """Returns None if there is nothing to choose.
 
-    `weights` are those that the run starts from, if any.
+    `weights` are those that the run starts from, if any. The rate is chosen for any task. The
+    lengths and the batch size are chosen only for files, and a seqio task keeps the original's.
     """
-    configuration = spec.configuration
-    chooses_lengths = "sequence_length" not in configuration.given
-    chooses_rows = spec.settings.batch_size is None
-    chooses_rate = is_finetuning and _has_the_default_schedule(spec)
-    peak = _peak_for_adapters(weights) if weights and _has_adapters_and_no_rate(spec) else None
-    if not (chooses_lengths or chooses_rows or chooses_rate or peak):
+    choices, remark = [], ""
+    if "sequence_length" not in spec.configuration.given or spec.settings.batch_size is None:
+        tasks = [task for task in subtasks(provider) if split in task.splits]
+        if sources := token_lengths(provider, split, Tokenizer(spec.vocabularies), crew):
+            keeps_all = spec.has_pairs or any(task.is_chat for task in tasks)
+            choices, remark = _sizes_for_examples(spec, Sizes(sources, cuts_outliers=not keeps_all))
+        elif tasks and all(isinstance(task, FileTask) and task.objective for task in tasks):
+            choices = _sizes_for_objectives(spec, {task.objective for task in tasks})
+    if rate := _rate(spec, is_finetuning, weights):
+        choices.append(rate)
+    if not choices:
         return None
-    sources = token_lengths(provider, split, Tokenizer(spec.vocabularies), crew)
-    if sources is None:
-        return None
+    values = {key: value for choice in choices for key, value in choice.values.items()}
+    notice = f"Chosen for this data: {'; '.join(choice.words for choice in choices)}.{remark}"
+    return Defaults(Bindings(values), notice)
 
-    sizes, has_inputs = Sizes(sources), any(source.inputs is not None for source in sources)
-    values: dict[Key, Any] = {}
-    choices, ceiling = [], None
-    if chooses_lengths:
-        ceiling = _ceiling(spec)
-        spec = spec.with_lengths(_lengths(spec, sizes, ceiling))
-        written = spec.plan.lengths.as_dict()
-        values["", selectors.RUN, "sequence_length"] = written
-        if not has_inputs:
-            written = {"targets": written["targets"]}
-        choices.append("sequence_length " + ",".join(f"{k}={v}" for k, v in written.items()))
 
-    lengths, row = spec.plan.lengths, spec.shaper().row_lengths(has_inputs)
-    packs = spec.network.bindings.take(selectors.TRAIN_DATASET, "pack", True)
-    examples_a_row = sizes.examples_a_row(lengths, row) if packs else 1.0
-    rows = _given_rows(spec)
-    if rows is None:
-        rows = sizes.rows(
-            examples_a_row, max(row.values()), spec.plan.smallest_batch(spec.settings)
-        )
-        values["", selectors.RUN, "batch_size"] = rows
-        choices.append(f"batch_size {rows}")
-    if chooses_rate:
-        values.update({("", _NOAM, name): value for name, value in _FINETUNING.items()})
-        choices.append(_FINETUNING_IN_WORDS)
-    if peak:
-        schedule = spec.settings.schedule or "cosine"
-        values["", selectors.RUN, "learning_rate_schedule"] = peak
-        values["", selectors.MTF_MODEL, "schedule"] = schedule
-        choices.append(f"a {schedule} schedule with a peak of {peak}")
+def fitted_to_long_rows(spec: ModelSpec) -> ModelSpec:
+    """Returns a spec that trains in little memory, if the lengths chosen for it are long.
 
-    notice = (
-        f"Chosen for this data: {'; '.join(choices)}. A step has about "
-        f"{counted(round(rows * examples_a_row), 'example')}, and "
-        f"{100 * sizes.share_cut(lengths):.2g}% of the examples are cut."
+    Flash attention and recomputation change no result, and are not saved in the config.
+    """
+    if spec.plan.lengths.longest <= LONGEST_DENSE_ROW or spec.plan.runtime != "xla":
+        return spec
+    recompute = "full" if may_add_recomputation(spec.network) else None
+    return spec.with_hardware(
+        long_rows=True, recompute=spec.network.hardware.recompute or recompute
     )
-    return Defaults(Bindings(values), ceiling, notice)
 
 
-def _has_the_default_schedule(spec: ModelSpec) -> bool:
-    """Whether the run would be Adafactor on a noam schedule that the user has left alone."""
-    settings = spec.settings
+def _rate(spec: ModelSpec, is_finetuning: bool, weights: Weights | None) -> _Choice | None:
+    """Chooses the rate of a run from pretrained weights, whatever rate those were trained at."""
+    settings, bound = spec.settings, spec.configuration.given_bindings
+    if weights is None or settings.learning_rate_schedule is not None:
+        return None
     optimizer = inspect.unwrap(settings.optimizer or mtf.optimize.AdafactorOptimizer)
-    return (
-        settings.learning_rate_schedule is None
-        and settings.schedule is None
-        and optimizer is inspect.unwrap(mtf.optimize.AdafactorOptimizer)
-        and not any(selector == _NOAM for _, selector, _ in spec.configuration.given_bindings)
+    if optimizer is inspect.unwrap(mtf.optimize.AdafactorOptimizer):
+        if not is_finetuning or settings.schedule or any(key[1] == _NOAM for key in bound):
+            return None
+        share = _SHARE_OF_NOAM_FOR_DPO if spec.has_pairs else 1.0
+        return _Choice(
+            {("", _NOAM, "multiplier"): share, ("", _NOAM, "linear_decay_fraction"): 0.5},
+            f"a learning rate of {_NOAM_RATE * share:g} that falls to 0 over the second half of "
+            "the run",
+        )
+
+    if optimizer is not inspect.unwrap(AdamW) or _PEAK_RATE in bound:
+        return None
+    if not (size := _size_of_weights(weights)):
+        return None
+    method = "lora" if settings.lora_rank else "full"
+    rate = _ADAMW_RATES[method, "dpo" if spec.has_pairs else "cross_entropy"]
+    peak, schedule = float(f"{rate * size:.1g}"), settings.schedule or "cosine"
+    return _Choice(
+        {
+            ("", selectors.RUN, "learning_rate_schedule"): peak,
+            ("", selectors.MTF_MODEL, "schedule"): schedule,
+        },
+        f"a {schedule} schedule with a peak of {peak}",
     )
 
 
-def _has_adapters_and_no_rate(spec: ModelSpec) -> bool:
-    """Whether the run would be LoRA at AdamW's own rate, which is too low for all but DPO."""
-    settings = spec.settings
-    return (
-        bool(settings.lora_rank and settings.optimizer is AdamW and not spec.has_pairs)
-        and settings.learning_rate_schedule is None
-        and not any(key[1].endswith(".warmup_cosine") for key in spec.network.bindings.values)
-    )
-
-
-def _peak_for_adapters(weights: Weights) -> float | None:
-    """Returns a rate in proportion to the first block's typical matrix, to one digit."""
+def _size_of_weights(weights: Weights) -> float | None:
+    """Returns the median root mean square of the first block's matrices."""
     samples = [
         Part(name, ((0, min(shape[0], _SAMPLED_ROWS)), (0, shape[1])))
         for name, shape in weights.shapes.items()
         if "/block_000/" in name and is_matrix(name, shape) and not is_optimizer_state(name)
     ]
     sizes = [np.sqrt(np.mean(np.square(x, dtype=np.float32))) for _, x in weights.parts(samples)]
-    return float(f"{_LORA_RATE_FOR_UNIT_WEIGHTS * np.median(sizes):.1g}") if sizes else None
+    return float(np.median(sizes)) if sizes else None
 
 
-def _ceiling(spec: ModelSpec) -> Lengths:
-    """Returns the longest lengths to choose. A pretrained model's may be those of its own data."""
-    room = DEFAULT_LENGTH
-    if positions := learned_positions(spec.network):
-        room = min(room, positions // 2 if spec.network.continues_prompts else positions)
-    return Lengths(*(max(room, length) for length in spec.plan.lengths.as_dict().values()))
+def _sizes_for_examples(spec: ModelSpec, sizes: Sizes) -> tuple[list[_Choice], str]:
+    """Returns the sizes that were not given, and a sentence on what they mean for the examples."""
+    choices = []
+    if "sequence_length" not in spec.configuration.given:
+        most = spec.context_length
+        lengths = sizes.lengths(most, _length_unit(spec, _LENGTH_UNIT))
+        if spec.network.model_type == "aligned":
+            lengths = Lengths(lengths.longest, lengths.longest)
+        spec = spec.with_lengths(_dividing_the_batch(spec, lengths, most))
+        choices.append(_lengths_choice(spec.plan.lengths, sizes.has_inputs))
+
+    lengths, row = spec.plan.lengths, spec.shaper().row_lengths(sizes.has_inputs)
+    packs = spec.network.bindings.take(selectors.TRAIN_DATASET, "pack", True)
+    examples_a_row = sizes.examples_a_row(lengths, row) if packs else 1.0
+    if spec.settings.batch_size is None:
+        unit = spec.plan.smallest_batch(spec.settings)
+        rows = sizes.rows(examples_a_row, max(row.values()), unit)
+        choices.append(_rows_choice(rows))
+    else:
+        rows = compute_batch_size(spec.settings.batch_size, lengths, spec.plan.mesh)
+    cut = np.format_float_positional(100 * sizes.share_cut(lengths), 2, fractional=False, trim="-")
+    examples = counted(round(rows * examples_a_row), "example")
+    return choices, f" A step has about {examples}, and {cut}% of the examples are cut."
 
 
-def _lengths(spec: ModelSpec, sizes: Sizes, ceiling: Lengths) -> Lengths:
-    unit = _TPU_LENGTH_UNIT if spec.plan.platform == "tpu" else _LENGTH_UNIT
-    lengths = sizes.lengths(ceiling, math.lcm(unit, spec.plan.mesh.ways("length")))
-    if spec.network.model_type == "aligned":
-        lengths = Lengths(*(min(lengths.longest, most) for most in ceiling.as_dict().values()))
+def _sizes_for_objectives(spec: ModelSpec, objectives: set[str]) -> list[_Choice]:
+    """Pre-training cuts its examples from running text, so they fill rows of the usual length."""
+    from mtf_model.data.objectives import span_corruption_targets  # It loads seqio.
+
+    choices, lengths = [], spec.plan.lengths
+    if "sequence_length" not in spec.configuration.given:
+        inputs = targets = min(DEFAULT_LENGTH, spec.max_positions or DEFAULT_LENGTH)
+        if spec.network.model_type == "delimited_lm":  # The two sides share the positions.
+            inputs = targets = min(inputs, spec.context_length // 2)
+        if objectives == {"span_corruption"}:
+            targets, unit = span_corruption_targets(inputs), _length_unit(spec, 1)
+            targets = min(inputs, targets + -targets % unit)
+        lengths = Lengths(inputs, targets)
+        choices.append(_lengths_choice(lengths, has_inputs=objectives != {"lm"}))
+    if spec.settings.batch_size is None:
+        unit = spec.plan.smallest_batch(spec.settings)
+        choices.append(_rows_choice(rows_for_tokens(lengths.longest, unit)))
+    return choices
+
+
+def _lengths_choice(lengths: Lengths, has_inputs: bool) -> _Choice:
+    shown = lengths.as_dict() if has_inputs else {"targets": lengths.targets}
+    words = "sequence_length " + ",".join(f"{side}={length}" for side, length in shown.items())
+    return _Choice({("", selectors.RUN, "sequence_length"): lengths.as_dict()}, words)
+
+
+def _rows_choice(rows: int) -> _Choice:
+    return _Choice({("", selectors.RUN, "batch_size"): rows}, f"batch_size {rows}")
+
+
+def _length_unit(spec: ModelSpec, off_a_tpu: int) -> int:
+    unit = _TPU_LENGTH_UNIT if spec.plan.platform == "tpu" else off_a_tpu
+    return math.lcm(unit, spec.plan.mesh.ways("length"))
+
+
+def _dividing_the_batch(spec: ModelSpec, lengths: Lengths, most: int) -> Lengths:
+    """Raises the longer length until a batch given in tokens is whole rows on each replica."""
     batch = spec.settings.batch_size
     if not isinstance(batch, list | tuple) or not batch[0].startswith("tokens"):
         return lengths
-    # A batch that is given in tokens must be a whole number of rows on each replica.
     side = max(lengths.as_dict(), key=lambda side: getattr(lengths, side))
     tokens = batch[1] // (spec.plan.mesh.replicas if batch[0] == "tokens_per_batch" else 1)
     tokens //= spec.settings.microbatches or 1
-    fitting = [n for n in divisors(tokens) if lengths.longest <= n <= getattr(ceiling, side)]
-    return dataclasses.replace(lengths, **{side: fitting[0]}) if fitting else spec.plan.lengths
-
-
-def _given_rows(spec: ModelSpec) -> int | None:
-    given, plan = spec.settings.batch_size, spec.plan
-    return None if given is None else compute_batch_size(given, plan.lengths, plan.mesh)
+    fitting = [n for n in divisors(tokens) if lengths.longest <= n <= most]
+    if not fitting:
+        return spec.plan.lengths
+    # Where the two are equal they stay so, since plain text has only the targets.
+    sides = lengths.as_dict() if lengths.inputs == lengths.targets else [side]
+    return Lengths(**{**lengths.as_dict(), **dict.fromkeys(sides, fitting[0])})

@@ -15,16 +15,23 @@ _CHEAP_LENGTH = 128
 _BALANCING_LENGTH = 256
 # A length has room for twice this quantile of the examples. Longer ones are outliers.
 _QUANTILE = 0.99
-_MOST_EXAMPLES_A_STEP, _FEWEST_EXAMPLES_A_STEP = 64, 8
-_FEWEST_STEPS_AN_EPOCH = 32
+_MOST_EXAMPLES_A_STEP = 64
+# A small file gets fewer examples a step, so as to have enough steps. Each pair is a number of
+# steps an epoch, and the fewest examples a step that are accepted for its sake.
+_STEPS_AND_FEWEST_EXAMPLES = ((32, 8), (16, 4))
 _MOST_TOKENS_A_STEP = 8192
 _SAMPLED = 1024
 
 
 class Sizes:
-    """The token counts of a task's examples, with each source of a mixture at its share."""
+    """The token counts of a task's examples, with each source of a mixture at its share.
 
-    def __init__(self, sources: Sequence[TokenLengths]) -> None:
+    With `cuts_outliers`, the lengths need not hold the rare examples that are far longer than the
+    others.
+    """
+
+    def __init__(self, sources: Sequence[TokenLengths], cuts_outliers: bool = True) -> None:
+        self._cuts_outliers = cuts_outliers
         self._shares = [source.share for source in sources]
         self._sources = [
             {"targets": s.targets}
@@ -35,24 +42,30 @@ class Sizes:
         self._rows = sum(source.rows for source in sources)
         self._sides = [s for s in ("inputs", "targets") if any(s in each for each in self._sources)]
 
-    def lengths(self, ceiling: Lengths, unit: int) -> Lengths:
-        """Returns multiples of `unit` that hold all examples but outliers, and that pack well."""
+    @property
+    def has_inputs(self) -> bool:
+        return "inputs" in self._sides
+
+    def lengths(self, most: int, unit: int) -> Lengths:
+        """Returns multiples of `unit`, up to `most`, that hold the examples and pack well."""
         needed = {side: self._needed(side) for side in self._sides}
         means = {side: self._mean(side) for side in self._sides}
         # A packed row wastes the least when both its sides fill up after the same examples.
         examples = max(needed[side] / means[side] for side in self._sides)
-        lengths = ceiling.as_dict()
+        lengths = {}
         for side in self._sides:
             wanted = max(needed[side], min(examples * means[side], _BALANCING_LENGTH))
-            lengths[side] = min(lengths[side], math.ceil(round(wanted) / unit) * unit)
-        return Lengths(**lengths)
+            lengths[side] = min(most, math.ceil(round(wanted) / unit) * unit)
+        # Microbatches are counted by the longer length, so a side that is unused must not be it.
+        return Lengths(lengths.get("inputs", lengths["targets"]), lengths["targets"])
 
     def share_cut(self, lengths: Lengths) -> float:
-        cut = (
-            np.any([sizes > getattr(lengths, side) for side, sizes in source.items()], axis=0)
-            for source in self._sources
-        )
-        return float(np.dot(self._shares, [is_cut.mean() for is_cut in cut]))
+        shares = []
+        for source in self._sources:
+            whole = (source.get("inputs", 0), source["targets"])
+            inputs, targets = lengths.kept(*whole)
+            shares.append(np.mean((inputs < whole[0]) | (targets < whole[1])))
+        return float(np.dot(self._shares, shares))
 
     def examples_a_row(self, lengths: Lengths, row: Mapping[str, int]) -> float:
         """Packs a sample into rows whose features have the lengths `row`, and returns the mean."""
@@ -69,20 +82,29 @@ class Sizes:
 
     def rows(self, examples_a_row: float, row_tokens: int, unit: int) -> int:
         """Returns a batch size, in multiples of `unit`, that gives a small file enough steps."""
-        examples = self._rows / _FEWEST_STEPS_AN_EPOCH
-        examples = min(max(examples, _FEWEST_EXAMPLES_A_STEP), _MOST_EXAMPLES_A_STEP)
-        wanted = min(examples / examples_a_row, _MOST_TOKENS_A_STEP / row_tokens) / unit
-        # These counts can be divided into microbatches in several ways.
-        counts = [1, *(factor * 2**power for power in range(6) for factor in (2, 3))]
-        return unit * min(counts, key=lambda count: abs(math.log(count / wanted)))
+        examples: float = _MOST_EXAMPLES_A_STEP
+        for steps, fewest in _STEPS_AND_FEWEST_EXAMPLES:
+            examples = min(examples, max(self._rows / steps, fewest))
+        return min(_rounded(examples / examples_a_row, unit), rows_for_tokens(row_tokens, unit))
 
     def _needed(self, side: str) -> int:
         def of_a_source(sizes: np.ndarray) -> int:
             outlier = max(_CHEAP_LENGTH, 2 * np.quantile(sizes, _QUANTILE))
-            return int(sizes[sizes <= outlier].max())
+            return int(sizes[sizes <= outlier].max() if self._cuts_outliers else sizes.max())
 
         return max(of_a_source(source[side]) for source in self._sources if side in source)
 
     def _mean(self, side: str) -> float:
         means = [source[side].mean() if side in source else 0 for source in self._sources]
         return max(1.0, float(np.dot(self._shares, means)))
+
+
+def rows_for_tokens(row_tokens: int, unit: int) -> int:
+    """Returns the batch size, in multiples of `unit`, for as many tokens as a step should have."""
+    return _rounded(_MOST_TOKENS_A_STEP / row_tokens, unit)
+
+
+def _rounded(rows: float, unit: int) -> int:
+    """Returns a near multiple of `unit` that can be divided into microbatches in several ways."""
+    counts = [1, *(factor * 2**power for power in range(6) for factor in (2, 3))]
+    return unit * min(counts, key=lambda count: abs(math.log(count * unit / rows)))

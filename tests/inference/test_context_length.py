@@ -1,13 +1,14 @@
 """A model reads all that it has positions for, and scores a longer text in overlapping windows."""
 
 import json
+import math
 import random
 
 import pytest
 import toy
-from tiny_models import folder_of
+from tiny_models import changed, folder_of
 
-from mtf_model import MtfModel, UsageError
+from mtf_model import MtfModel, UsageError, register_task
 
 # The tiny decoders have this many positions, and BART has 40.
 POSITIONS = 64
@@ -83,3 +84,25 @@ def test_a_length_beyond_the_table_of_positions_is_refused(tmp_path):
     imported("gpt2", tmp_path)
     with pytest.raises(UsageError, match=r"'targets': 65} is more than the 64 positions.*at most"):
         MtfModel(tmp_path, sequence_length=POSITIONS + 1).score(targets=["z"])
+
+
+def test_eval_reports_the_perplexity_of_a_whole_text(tmp_path):
+    model = imported("gpt2", tmp_path / "model")
+    text = "".join(random.Random(0).choices("zqjx", k=150))
+    (tmp_path / "text.txt").write_text(text)
+    task = register_task("long_text", validation=tmp_path / "text.txt")
+    metrics = model.eval(task)
+    assert metrics["tokens"] == len(text) + 1  # With the token that ends it.
+    assert metrics["perplexity"] == pytest.approx(math.exp(metrics["loss"]))
+
+
+def test_a_long_row_is_scored_without_whole_logits(tmp_path, notices):
+    model = MtfModel.from_pretrained(changed("llama", tmp_path, max_position_embeddings=4096))
+    text = "".join(random.Random(0).choices("zqjx", k=2100))
+    (start,), _ = model.score(targets=[text[:2000]])
+    assert not any("flash attention" in line for line in notices)
+    (rest,), _ = model.score([text[:2000]], [text[2000:2040]])
+    (whole,), _ = model.score(targets=[text])
+    (end,), _ = model.score([text[:2040]], [text[2040:]])
+    assert any("flash attention" in line for line in notices)
+    assert whole == pytest.approx(start + rest + end, abs=1e-2)

@@ -279,23 +279,21 @@ def test_a_disk_with_no_room_for_a_checkpoint_is_refused(data, tmp_path, monkeyp
     assert not (tmp_path / "run").exists()
 
 
-def test_a_huge_validation_row_is_cut_and_named_before_training(data, tmp_path, notices):
+def test_a_huge_validation_row_costs_only_one_context(data, tmp_path):
     rows = [*toy.TEST[:2], ("red " * 225_000, "rot"), *toy.TEST[2:]]
     huge = toy.with_metrics(data, validation=toy.write_csv(tmp_path / "long.csv", rows))
     run = toy.steady_model(tmp_path / "run", data, validate_every=2)
     run.train(huge, 2)
-    named = next(n for n, line in enumerate(notices) if f"Example 3 of {tmp_path}/long.csv" in line)
-    assert named < next(n for n, line in enumerate(notices) if line.startswith("Training"))
     assert run.eval(huge)["loss"] == toy.logged(tmp_path / "run", "validation_loss")[-1]
 
 
-def test_lengths_are_not_raised_beyond_the_position_table(data, tmp_path):
+def test_targets_beyond_the_position_table_are_scored_whole(data, tmp_path):
     learned = {"layers": {"positions": "learned"}, "model_type": "lm"}
     run = toy.model(tmp_path / "run", data, ["Unitransformer.max_length = 24"], **learned)
     run.train("toy", 0)
     rows = toy.write_csv(tmp_path / "long.csv", [("red", "rot " * 11), ("red", "rot " * 30)])
-    # The inputs keep 12 of the 24 positions, and an example's targets end with one more token.
-    assert run.eval(toy.with_metrics(data, validation=rows))["tokens"] == 12 + 12
+    # An example's targets end with one more token.
+    assert run.eval(toy.with_metrics(data, validation=rows))["tokens"] == 12 + 31
 
 
 @pytest.mark.parametrize(("first", "second"), [({"batch_size": 2}, {}), ({"seed": 1}, {"seed": 2})])

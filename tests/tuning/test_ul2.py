@@ -67,8 +67,8 @@ def test_a_model_trains_on_it_with_nothing_cut(task, vocabulary, data, notices, 
     assert not [line for line in notices if "had to be cut" in line]
 
 
-def test_a_lack_of_sentinels_or_of_room_is_refused(task, vocabulary, data, tmp_path):
+def test_a_lack_of_sentinels_or_of_room_is_refused(task, vocabulary, data, untrained, tmp_path):
     with pytest.raises(UsageError, match="objective='ul2' marks spans with extra ids"):
-        toy.model(tmp_path / "other", data).train(task, 1)
+        toy.model(tmp_path / "other", data).finetune(task, 1, untrained)
     with pytest.raises(UsageError, match="objective='ul2' has no room for text"):
         toy.model(tmp_path / "other", data, vocabulary=vocabulary, sequence_length=2).train(task, 1)
