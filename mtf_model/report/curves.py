@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ except ImportError:
 
 _CURVES = ("learning_rate", "gradient_norm", "tokens_per_second")
 _COLUMNS = 3
+_TITLE_WIDTH = 130
 
 
 class Curves(Figure):  # type: ignore[misc]
@@ -33,7 +35,7 @@ class Curves(Figure):  # type: ignore[misc]
         return self.page
 
 
-def plot(records: Sequence[Mapping[str, Any]]) -> Curves:
+def plot(records: Sequence[Mapping[str, Any]], title: str) -> Curves:
     validated = {name for record in records for name in record if name.startswith("validation_")}
     panels = [
         ["loss", "validation_loss"],
@@ -41,6 +43,7 @@ def plot(records: Sequence[Mapping[str, Any]]) -> Curves:
     ]
     rows = math.ceil(len(panels) / _COLUMNS)
     figure = Curves(figsize=(4 * _COLUMNS, 3 * rows), layout="constrained")
+    figure.suptitle(textwrap.shorten(title, _TITLE_WIDTH), parse_math=False)
     for place, names in enumerate(panels, 1):
         axes = figure.add_subplot(rows, _COLUMNS, place, xlabel="step")
         axes.set_title(names[0].replace("_", " "), parse_math=False)

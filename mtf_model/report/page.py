@@ -37,14 +37,20 @@ def _tag(name: str, *children: object, **attributes: str) -> _Markup:
     return _Markup(f"<{name}{written}>" if name == "img" else f"<{name}{written}>{inner}</{name}>")
 
 
-def document(title: str, curves: bytes | None, evaluations: Sequence[Evaluation]) -> bytes:
+def document(title: str, content: str) -> bytes:
+    """Returns a whole HTML file around what `body` has made."""
     head = f'<!DOCTYPE html>\n<meta charset="utf-8">\n{_tag("title", title)}\n'
-    return f"{head}{body(title, curves, evaluations)}\n".encode(errors="xmlcharrefreplace")
+    return f"{head}{content}\n".encode(errors="xmlcharrefreplace")
 
 
-def body(title: str, curves: bytes | None, evaluations: Sequence[Evaluation]) -> str:
+def body(
+    title: str, facts: Mapping[str, str], curves: bytes | None, evaluations: Sequence[Evaluation]
+) -> str:
     """Returns the page's content, which a notebook can also show. `curves` is a PNG file."""
     parts = [_tag("h1", title)]
+    if facts:
+        rows = (_tag("tr", _tag("th", label), _tag("td", text)) for label, text in facts.items())
+        parts += [_tag("h2", "The run"), _tag("table", *rows)]
     if curves:
         source = f"data:image/png;base64,{base64.b64encode(curves).decode()}"
         parts += [_tag("h2", "Training"), _tag("img", src=source, alt="The run's curves")]

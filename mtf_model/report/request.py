@@ -9,6 +9,7 @@ from mtf_model.checkpoint.metrics_file import FILE, read_metrics
 from mtf_model.errors import UsageError, one_of
 from mtf_model.report import page
 from mtf_model.report.evaluations import read_evaluations
+from mtf_model.report.run_summary import summarize_run
 from mtf_model.system import confinement, overwrites, storage
 
 _PICTURES = ("png", "svg", "pdf")
@@ -23,11 +24,12 @@ class Report:
         self.records = read_metrics(model_dir)
         if not self.records and not self.evaluations:
             raise _nothing_to_plot(model_dir)
+        self._facts = summarize_run(model_dir, self.records)
 
     def figure(self) -> Any:
         """Returns the curves. A notebook shows them with the evaluations, if there are any."""
         if self.evaluations:
-            self._curves.page = page.body(self._model_dir, self._picture, self.evaluations)
+            self._curves.page = self._body
         return self._curves
 
     def write(self, path: str) -> None:
@@ -37,7 +39,7 @@ class Report:
         if confinement.is_inside(path, self._model_dir):
             confinement.refuse_links(path, "choose another output_file")
         if kind == "html":
-            storage.write(path, page.document(self._model_dir, self._picture, self.evaluations))
+            storage.write(path, page.document(self._model_dir, self._body))
         elif self.records:
             storage.write(path, self._curves.rendered(kind))
         else:
@@ -47,11 +49,13 @@ class Report:
     def _curves(self) -> Any:
         from mtf_model.report.curves import plot  # Slow to import.
 
-        return plot(self.records)
+        named = (self._facts[label] for label in ("Model", "Data") if label in self._facts)
+        return plot(self.records, f"{self._model_dir}: {', on '.join(named)}".removesuffix(": "))
 
     @functools.cached_property
-    def _picture(self) -> bytes | None:
-        return self._curves.rendered("png") if self.records else None
+    def _body(self) -> str:
+        picture = self._curves.rendered("png") if self.records else None
+        return page.body(self._model_dir, self._facts, picture, self.evaluations)
 
 
 def report(model_dir: str, output_file: str | None = None) -> Any:
