@@ -459,6 +459,7 @@ class MtfModel:
         vocab_size: int | None = None,
         pretrained: PathLike | None = None,
         tokens: float | None = None,
+        objective: str | None = None,
     ) -> Forecast:
         """Returns what training would use, as a dict that prints as a table. It makes no weights.
 
@@ -469,9 +470,12 @@ class MtfModel:
             vocab_size: Stands in for a vocabulary.
             pretrained: The model that would be fine-tuned.
             tokens: A number of tokens to estimate the training time for, such as 1e9.
+            objective: "dpo" counts the second answer of each pair, and the reference model.
         """
         builder, trained = self._workspace.builder, None
-        planned = functools.partial(builder.for_planning, vocab_size=vocab_size)
+        planned = functools.partial(
+            builder.for_planning, vocab_size=vocab_size, objective=objective
+        )
         if pretrained:
             added = builder.settings().add_tokens
             trained = with_added_tokens(open_pretrained(pretrained), added, planned)
