@@ -22,7 +22,9 @@ class Summaries:
         self._writer: Any
         if storage.is_local(folder):
             with storage.gfile(), tf.Graph().as_default():
-                self._writer = tf.summary.FileWriter(folder)
+                # TensorFlow names the file by the second, and would replace one of that name.
+                suffix = f".{time.time_ns() % 10**9:09}"
+                self._writer = tf.summary.FileWriter(folder, filename_suffix=suffix)
         else:
             self._writer = _RemoteWriter(folder)
 
