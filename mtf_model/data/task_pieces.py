@@ -1,7 +1,8 @@
-"""Cuts a seqio task's source into pieces, and runs its preprocessors on one piece at a time.
+"""Splits a seqio task's source into pieces, and runs its preprocessors on one piece at a time.
 
-A piece's examples depend only on its records and its seed. So any host can make any piece, and a
-run can resume at one without preprocessing those before it.
+The source is read in units, which are runs of consecutive records. A piece is the examples that
+come from one or more units. They depend only on those records and on the piece's seed, so any host
+can make any piece, and a run can resume at a piece without preprocessing those before it.
 """
 
 import contextlib
@@ -35,9 +36,11 @@ _EXAMPLES_AT_ONCE = 1024
 
 
 class Piece(NamedTuple):
-    """What came of so many `records`, which were gone through `repeats` times.
+    """The examples that preprocessing gave for some records.
 
     Attributes:
+        records: The number of source records.
+        repeats: How many times the records were repeated, to fill the piece.
         ids: Every example's inputs and targets, end to end.
         sizes: [examples, 2]. An example with no inputs has -1 for them.
     """
@@ -121,7 +124,7 @@ class TaskPieces:
         return digest.hexdigest()
 
     def least_units(self, unit: int, pieces: int) -> int:
-        """Returns the units that each of so many pieces needs, to fill the shuffle buffer."""
+        """Returns the number of units in each piece for `pieces` to fill the shuffle buffer."""
         return math.ceil(self._task.shuffle_buffer_size / (unit * pieces)) if self.shuffle else 1
 
     def units(self, epoch: int, shard: int, shards: int, unit: int, skip: int) -> Iterator[Any]:
@@ -139,7 +142,10 @@ class TaskPieces:
             yield functools.partial(tf.data.Dataset.zip, window)
 
     def make(self, units: Sequence[Any], place: Sequence[int], fill: int, crew: Crew) -> Piece:
-        """Preprocesses units, repeated as often as they fit in `fill` records, at a `place`."""
+        """Preprocesses units into a piece. `place` is the piece's position, which decides its seed.
+
+        The records are repeated as many whole times as fit in `fill` records, and at least once.
+        """
         if not units:
             return NO_PIECE
         ids, sizes = [NO_PIECE.ids], [NO_PIECE.sizes]
@@ -159,7 +165,7 @@ class TaskPieces:
         return Piece(count, repeats, np.concatenate(ids), np.concatenate(sizes))
 
     def seed_at(self, *place: int) -> int:
-        """Returns a seed for a place in the task. seqio adds small numbers to it."""
+        """Returns the seed for a position in the task. It leaves room for seqio's offsets."""
         return int(np.random.default_rng([self.seed, len(place), *place]).integers(1, 2**30))
 
     @functools.cached_property
@@ -175,7 +181,7 @@ class TaskPieces:
         )
 
     def _units_of_text(self, epoch: int, unit: int, skip: int) -> Iterator[Any]:
-        """A file's lines can be read in any order, so a host reads none that it does not need."""
+        """Yields a text file's units. Lines allow random access, so a host reads only its own."""
         lines = self._task.text_of(self._split)
         order = np.arange(len(lines), dtype=np.uint32)
         if self.shuffle:
@@ -215,7 +221,7 @@ class _Pipeline:
     """Preprocessors that are traced once, and then run on any records with any seed.
 
     Attributes:
-        steps: The names of their kinds of dataset.
+        steps: The class names of the `tf.data` transformations that the preprocessors apply.
     """
 
     def __init__(self, preprocess: Callable[[Any], Any], like: Any) -> None:

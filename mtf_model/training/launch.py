@@ -16,7 +16,7 @@ from mtf_model.runtime.host_crew import new_crew
 from mtf_model.system.notices import log
 from mtf_model.system.storage import PathLike
 from mtf_model.training import lease
-from mtf_model.training.defaults import choose_defaults
+from mtf_model.training.defaults import choose_defaults, fitted_to_long_rows
 from mtf_model.training.history import follow_history
 from mtf_model.training.result import TrainResult
 from mtf_model.training.run import Run, RunLength
@@ -48,6 +48,8 @@ def train(
         ):
             spec = workspace.builder.build(start.model, task=provider, defaults=defaults.bindings)
             log.info(defaults.notice)
+        if not start.noted[context_length.LENGTHS_GIVEN]:
+            spec = fitted_to_long_rows(spec)
         spec = dataclasses.replace(spec, history=history)
         return Run(directory, spec, start).train(provider, split, length, crew)
 
