@@ -3,9 +3,9 @@
 from argparse import Namespace
 from typing import Any
 
-from mtf_model.checkpoint.history import read_history
+from mtf_model.checkpoint.history import History, read_history
 from mtf_model.data.files.reading import NAMES, Reading
-from mtf_model.data.files.saved_templates import with_saved
+from mtf_model.data.files.saved_templates import with_saved, with_saved_columns
 
 DATA_HELP = (
     "A CSV, TSV, JSON, Parquet, Arrow, Excel, TMX or text file, a glob, or INPUTS,TARGETS for "
@@ -47,11 +47,13 @@ def reading_of(flags: Namespace) -> Reading:
 
 
 def apply_saved_templates(flags: Namespace) -> None:
-    """Sets the flags to the templates that --data is to be read with, which may be the model's."""
+    """Sets the flags to the templates and columns for --data, which may be those of training."""
     if flags.data:
         given = reading_of(flags)
         is_off = given.template == ""
-        saved = {} if is_off else read_history(flags.model_dir, flags.checkpoint_step).templates
-        reading = with_saved(flags.data, given, saved)
+        history = History() if is_off else read_history(flags.model_dir, flags.checkpoint_step)
+        reading = with_saved_columns(flags.data, given, history.sources)
+        reading = with_saved(flags.data, reading, history.templates)
         flags.template = False if reading.is_verbatim else reading.template
-        flags.target_template = reading.target_template
+        for name in ("target_template", "columns", "delimiter"):
+            setattr(flags, name, getattr(reading, name))

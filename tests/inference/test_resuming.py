@@ -201,19 +201,21 @@ def test_no_line_break_of_an_answer_is_lost(model, notices, monkeypatch, tmp_pat
         ("rows.csv", "{0},{1}", None),
         ("rows.csv", "{0}, {1}", ()),
         ("rows.txt", "{1}|7|{0}", ("--delimiter", "|", "--columns", "3,1")),
+        ("named.csv", "{1},{0}", ("--columns", "en,de")),
     ],
 )
-def test_a_file_with_no_header_is_read_as_training_read_it(
-    trained, command, tmp_path, name, row, flags
-):
-    path = write(tmp_path / name, "".join(f"{row.format(*pair)}\n" for pair in toy.TEST))
+def test_a_file_is_read_as_training_read_it(trained, command, tmp_path, name, row, flags):
+    rows = [("en", "de"), *toy.TEST] if name == "named.csv" else toy.TEST
+    path = write(tmp_path / name, "".join(f"{row.format(*pair)}\n" for pair in rows))
     directory = trained()
     if flags is not None:
         directory = tmp_path / "tuned"
-        training = ("--pretrained", trained(), "--data", path, "--steps", 0, "--no_header", *flags)
+        training = ("--pretrained", trained(), "--data", path, "--steps", 0, *flags)
         assert command("train", "--model_dir", directory, *training)[0] == 0
     _, output, _ = command("predict", "--model_dir", directory, "--input_file", path)
     assert output.splitlines() == toy.TARGETS
+    flags = ("--data", path, "--json", "--summary_dir", tmp_path / "results")
+    assert json.loads(command("eval", "--model_dir", directory, *flags)[1])["accuracy"] == 100
 
 
 def test_score_takes_two_texts_but_never_a_mistyped_path(model):

@@ -15,6 +15,8 @@ from mtf_model.system.text import MAX_RECORD_CHARACTERS, TextFile
 
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
+# A file with no header is a table if this share of its first rows are split alike.
+MIN_SHARE_SPLIT = 0.9
 _DELIMITERS = "\t,;|"
 _SNIFFED_CHARACTERS = 2**13
 _BARE_QUOTE = re.compile(r'(?:^|\t)[^"\t\n][^\t\n"]*"', re.MULTILINE)
@@ -32,6 +34,16 @@ class Fit(NamedTuple):
 
 def first_lines(file: TextFile) -> list[str]:
     return list(itertools.islice(file.lines(), SAMPLE_ROWS))
+
+
+def first_rows(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]] | None:
+    """Returns the numbered rows at a file's start, or None if they cannot be split."""
+    fields = reader(first_lines(file), delimiter, delimiter != "\t", strict=False)
+    try:
+        rows = [(n, [field.strip('"') for field in row]) for n, row in enumerate(fields)]
+    except csv.Error:
+        return None
+    return [(n, row) for n, row in rows if width_of(row)]
 
 
 def reader(lines: Iterable[str], delimiter: str, has_quotes: bool, strict: bool = True) -> Any:

@@ -1,6 +1,5 @@
 """Reads the inputs that `predict` answers, from a table or from lines of text."""
 
-import csv
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,14 @@ from mtf_model.data.files.choice import inputs_column
 from mtf_model.data.files.examples import summary
 from mtf_model.data.files.headers import find_header, width_of
 from mtf_model.data.files.reading import Reading
-from mtf_model.data.files.saved_templates import Saved, Templates, fit, options_for_inputs, pick
+from mtf_model.data.files.saved_templates import (
+    Saved,
+    Templates,
+    delimiter_of_training,
+    fit,
+    options_for_inputs,
+    pick,
+)
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Batch, Notices, Table, rows_or_errors
 from mtf_model.data.files.templates import Template
@@ -24,8 +30,6 @@ from mtf_model.system.text import TextFile
 
 # A whole line in quotes, or the start of one that goes on, with what a spreadsheet quotes for.
 _QUOTED_LINE = re.compile(r'"(?=.*([,;]|"")|[^"]*$)([^"]|"")*+("\s*)?')
-# A file with no header is a table if this share of its first rows have several fields.
-_MIN_SHARE_SPLIT = 0.9
 _LEFT_OUT = object()
 
 
@@ -136,7 +140,7 @@ def _open(
     may_be_lines = suffix in formats.DELIMITED or not is_table
     if may_be_lines and not reading.delimiter and not formats.is_binary(file):
         text = TextFile(file, reading.encoding)
-        if delimiter := _delimiter_of_training(text, options):
+        if delimiter := delimiter_of_training(text, options):
             bare, is_table = dataclasses.replace(bare, delimiter=delimiter), True
         elif is_table and not is_asked_for and reading.header is None:
             is_table = _is_more_than_lines(text, formats.DELIMITED[suffix], likely)
@@ -151,39 +155,18 @@ def _open(
     return table
 
 
-def _delimiter_of_training(file: TextFile, options: Saved) -> str | None:
-    """Returns the delimiter of a training file with no header, if this file splits as that did."""
-    for option in options.values():
-        if option.delimiter and len(option.delimiter) == 1:
-            rows = _first_rows(file, option.delimiter) or []
-            alike = sum(str(width_of(row)) == option.width for _, row in rows)
-            if rows and alike >= _MIN_SHARE_SPLIT * len(rows):
-                return option.delimiter
-    return None
-
-
 def _is_more_than_lines(file: TextFile, usual: str, likely: list[tuple[str, ...]]) -> bool:
     """Whether a .csv or .tsv file has a header, columns or quotes, as a list of inputs has not."""
     expected, lines = formats.expected_by(Reading(), likely), dialects.first_lines(file)
     delimiter = dialects.find_delimiter(file, expected, usual, Notices())
-    if (rows := _first_rows(file, delimiter)) is None:
+    if (rows := dialects.first_rows(file, delimiter)) is None:
         return True  # Reading it as a table will say what is wrong, and where.
     if not rows:
         return False
     split = sum(width_of(row) > 1 for _, row in rows)
     is_punctuation = dialects.is_punctuation(delimiter, "".join(lines))
     return (
-        (split >= _MIN_SHARE_SPLIT * len(rows) and not is_punctuation)
+        (split >= dialects.MIN_SHARE_SPLIT * len(rows) and not is_punctuation)
         or find_header(rows, expected, file.path, Notices())[0] > 0
         or any(map(_QUOTED_LINE.fullmatch, lines))
     )
-
-
-def _first_rows(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]] | None:
-    """Returns the numbered rows at a file's start, or None if they cannot be split."""
-    fields = dialects.reader(dialects.first_lines(file), delimiter, delimiter != "\t", strict=False)
-    try:
-        rows = [(n, [field.strip('"') for field in row]) for n, row in enumerate(fields)]
-    except csv.Error:
-        return None
-    return [(n, row) for n, row in rows if width_of(row)]

@@ -4,13 +4,25 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from mtf_model.data.files import dialects
 from mtf_model.data.files.choice import choose, default_columns, inputs_column
-from mtf_model.data.files.formats import PlainText, open_table, parts_of
+from mtf_model.data.files.formats import (
+    DELIMITED,
+    TABLE_SUFFIXES,
+    PlainText,
+    is_binary,
+    open_file,
+    open_table,
+    parts_of,
+    suffix_of,
+)
+from mtf_model.data.files.headers import width_of
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.table import Column, Table
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.system.quoting import quoted
+from mtf_model.system.text import TextFile
 
 
 class Templates(NamedTuple):
@@ -20,6 +32,7 @@ class Templates(NamedTuple):
         column: With no `template`, the inputs' column, which tells the source from its mixture's.
         width: If the source was a delimited file with no header, its number of columns, as text.
         delimiter: The character at which such a file was split.
+        columns: The user's `columns` as "a,b", or the two that were chosen in such a file.
     """
 
     template: str | None = None
@@ -27,6 +40,7 @@ class Templates(NamedTuple):
     column: str | None = None
     width: str | None = None
     delimiter: str | None = None
+    columns: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -45,8 +59,53 @@ def templates_of(source: Any, reading: Reading) -> Templates:
     inputs = None if reading.template else choose(table, reading).inputs
     column = inputs.columns[0].name if inputs and len(inputs.columns) == 1 else None
     is_bare = table.delimiter and not table.has_names and len(table.names) > 1
-    split = (str(len(table.names)), table.delimiter) if is_bare else ()
-    return Templates(reading.template or None, reading.target_template or None, column, *split)
+    used = [table.column(name) for name in reading.columns or ()]
+    if is_bare and not used and not any(reading.templates):
+        used = default_columns(table)
+    are_usable = all(each.name.strip() and "," not in each.name for each in used)
+    return Templates(
+        template=reading.template or None,
+        target_template=reading.target_template or None,
+        column=column,
+        width=str(len(table.names)) if is_bare else None,
+        delimiter=table.delimiter if is_bare else None,
+        columns=",".join(each.name for each in used) if used and are_usable else None,
+    )
+
+
+def delimiter_of_training(file: TextFile, saved: Saved) -> str | None:
+    """Returns the delimiter of a training file with no header, if this file splits as that did."""
+    for own in saved.values():
+        if own.delimiter and len(own.delimiter) == 1:
+            rows = dialects.first_rows(file, own.delimiter) or []
+            alike = sum(str(width_of(row)) == own.width for _, row in rows)
+            if rows and alike >= dialects.MIN_SHARE_SPLIT * len(rows):
+                return own.delimiter
+    return None
+
+
+def with_saved_columns(source: Any, reading: Reading, saved: Saved) -> Reading:
+    """Returns settings that take the columns which training took, from data that has them."""
+    own = [each for each in saved.values() if each.columns]
+    if not own or reading.columns or (reading.template, reading.target_template) != (None, None):
+        return reading
+    part, split = parts_of(source)[0], reading
+    if not isinstance(part, str):
+        return reading
+    if not reading.delimiter and suffix_of(part) not in set(TABLE_SUFFIXES) - set(DELIMITED):
+        file = open_file(part)
+        found = not is_binary(file) and delimiter_of_training(
+            TextFile(file, reading.encoding), saved
+        )
+        split = dataclasses.replace(reading, delimiter=found or None)
+    table = _first_table(source, split)
+    width = None if table.has_names else str(len(table.names))
+    alike = {
+        names
+        for each in own
+        if each.width == width and table.has_all(names := tuple(str(each.columns).split(",")))
+    }
+    return dataclasses.replace(split, columns=alike.pop()) if len(alike) == 1 else reading
 
 
 def options_for(saved: Saved, reading: Reading, name: str | None = None) -> dict[str, Templates]:
