@@ -259,6 +259,8 @@ def in_batches(numbered: Iterable[tuple[int, Any]]) -> Iterator[Batch]:
 def _plain(value: Any, drops_nulls: bool) -> Any:
     if isinstance(value, str):
         return json.loads(value) if isinstance(value, Number) else value
+    if drops_nulls and isinstance(value, float) and value.is_integer():
+        return int(value)  # Arrow turns a field's 3 into 3.0 if another row has 0.5.
     if isinstance(value, Mapping):
         kept = (item for item in value.items() if item[1] is not None or not drops_nulls)
         return {key: _plain(inner, drops_nulls) for key, inner in kept}
