@@ -12,7 +12,7 @@ from mtf_model.errors import UsageError
 _QUESTION = Template.parse("question: {question} context: {context}")
 _ANSWERS = ("answers.text", "answers", "answer")
 # Alpaca's names come first, and then Dolly's.
-_MATERIAL, _RESPONSES = ("input", "context"), ("output", "response")
+MATERIAL, _RESPONSES = ("input", "context"), ("output", "response")
 
 
 def inputs_of(table: Table) -> Side | None:
@@ -21,7 +21,7 @@ def inputs_of(table: Table) -> Side | None:
         return None
     if table.has_all(_QUESTION.names):
         return Side.of_template(table, _QUESTION, "template")
-    instruction, material = table.find("instruction"), _first_of(table, _MATERIAL)
+    instruction, material = table.find("instruction"), _first_of(table, MATERIAL)
     return Side((instruction, material)) if instruction and material else None
 
 
@@ -50,6 +50,7 @@ def squad_questions(articles: Iterable[tuple[int, Any]], path: str) -> Iterator[
                 {
                     **_without(article, "paragraphs"),
                     **_without(paragraph, "qas"),
+                    "context": paragraph["context"],
                     **question,
                     "answers": {
                         key: [answer.get(key) for answer in question.get("answers", ())]
@@ -62,7 +63,7 @@ def squad_questions(articles: Iterable[tuple[int, Any]], path: str) -> Iterator[
         except (LookupError, TypeError, AttributeError):
             raise UsageError(
                 f"{path}, article {number}: it lacks SQuAD's layout, in which 'paragraphs', 'qas' "
-                "and 'answers' are lists of objects. Mend it, or remove it."
+                "and 'answers' are lists of objects, and a paragraph has a 'context'. Mend it."
             ) from None
         yield from rows
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mtf_model.data.files.headers import Expected, find_header
+from mtf_model.data.files.layouts import MATERIAL
 from mtf_model.data.files.table import Batch, Grid, Notices, Records, Table, in_batches
 from mtf_model.errors import UsageError
 from mtf_model.system.quoting import quoted
@@ -47,9 +48,11 @@ def table_of(
 
 
 def _keys_of(records: Sequence[Mapping[Any, Any]]) -> list[str]:
-    """Returns the first record's keys, and after them any that it lacks and most records have."""
+    """Returns the first record's keys, and after them any that half of the records have."""
     counts = collections.Counter(itertools.chain.from_iterable(records))
-    return [str(key) for key, n in counts.items() if key in records[0] or 2 * n > len(records)]
+    # Most of Alpaca's instructions have no input, and some copies leave that key out of those.
+    wanted = {*records[0], *(MATERIAL if "instruction" in counts else ())}
+    return [str(key) for key, n in counts.items() if key in wanted or 2 * n >= len(records)]
 
 
 def _all_of(kind: Any, batches: Iterator[Batch], where: str) -> Iterator[Batch]:

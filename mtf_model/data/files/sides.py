@@ -46,9 +46,11 @@ class Side:
     def _texts_by_column(self, table: Table, batch: Batch) -> list[list[str]]:
         columns: list[list[str]] = []
         for column in self.columns:
-            values = table.values(batch, column)
-            if len(self.columns) > 1 and not self.template and columns:
-                values = ["" if _is_missing(value) else value for value in values]
+            if columns and not self.template:  # Only the first paragraph must be there.
+                cells = table.cells(batch, column.place, required=False)
+                values = ["" if _is_missing(cell) else cell for cell in cells]
+            else:
+                values = table.values(batch, column)
             texts = _if_all_text(table, values)
             if texts is None and self.template:
                 texts = list(map(", ".join, _converted(table, batch, column, values, lists=True)))

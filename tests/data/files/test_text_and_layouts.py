@@ -65,8 +65,7 @@ def test_nested_values_keep_their_types_and_lose_only_arrows_nulls(tmp_path):
         table = open_table(source, Reading())
         found = table.objects(table.first, table.column("calls"))[0]
         assert found == expected
-        # pandas itself makes floats of a column of integers that has a null.
-        assert type(found[0]["litres"]) is (int if isinstance(source, str) else float)
+        assert type(found[0]["litres"]) is int
 
 
 def test_squad_is_read_as_published_and_as_hugging_face_has_it(read):
@@ -90,6 +89,10 @@ def test_an_instruction_is_followed_by_its_input(read, tmp_path):
         frame.to_json(tmp_path / "t.json", orient="records")
         frame.to_csv(tmp_path / "t.csv", index=False)
         assert read(tmp_path / "t.json", tmp_path / "t.csv") == expected * 2
+    sparse = [{"instruction": "Wave.", "output": "Hi"}] * 2
+    sparse.append({"instruction": "Add these.", "input": "2 and 3", "output": "5"})
+    (tmp_path / "t.json").write_text(json.dumps(sparse))
+    assert read(tmp_path / "t.json") == [expected[2], expected[2], expected[0]]
     assert read(tmp_path / "t.csv", "--columns", "instruction,response")[0] == ("Add these.", "5")
 
 
