@@ -22,6 +22,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--pretrained", metavar="NAME_OR_DIR", help=PRETRAINED_HELP)
     add("--vocab_size", type=int, metavar="N", help="Stands in for a vocabulary. Default: 32100")
     add("--tokens", type=float, metavar="N", help="Add the time to train on so many, such as 1e9")
+    add("--objective", choices=["dpo"], help="Count the second answer and the reference model")
     add("--compile", action="store_true", help="Add the compiler's own figures")
     add("--json", action="store_true", help="Print one JSON object")
     setting_flags.add_flag(parser, "microbatches")
@@ -31,7 +32,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     streams.require_output()
     flags.model_dir = flags.model_dir or _NO_DIRECTORY
-    names = ("compile", "vocab_size", "pretrained", "tokens")
+    names = ("compile", "vocab_size", "pretrained", "tokens", "objective")
     options = {name: getattr(flags, name) for name in names}
     forecast = open_model(flags).plan(**options)
     streams.write_lines([strict_json.dumps(forecast) if flags.json else forecast])
