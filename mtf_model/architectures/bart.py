@@ -44,11 +44,6 @@ _SIZES = {
     **{f"{stack}_ffn_dim": limits.FEED_FORWARD for stack in _STACKS},
     **{f"{stack}_attention_heads": limits.HEADS for stack in _STACKS},
 }
-# Older configs have these, and transformers no longer reads them.
-_UNREAD = (
-    *("num_hidden_layers", "normalize_embedding", "static_position_embeddings"),
-    *("extra_pos_embeddings", "force_bos_token_to_be_generated"),
-)
 
 
 @register
@@ -113,7 +108,7 @@ class BartArchitecture(Architecture):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        refuse_others(config, (*cls._config_names(), *_UNREAD), cls.fixed, source)
+        refuse_others(config, cls._config_names(), cls.fixed, source)
         found = cls(**{name: config[name] for name in cls._config_names() if name in config})
         for name in (f"{stack}_attention_heads" for stack in _STACKS):
             if found.d_model % getattr(found, name):

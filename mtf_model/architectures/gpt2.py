@@ -30,8 +30,6 @@ _FIXED = {
     "tie_word_embeddings": (True,),
     "activation_function": tuple(_ACTIVATIONS),
 }
-# transformers reads none of these but the last two, which change only dropout and rounding.
-_IMMATERIAL = ("n_ctx", "predict_special_tokens", "embd_pdrop", "reorder_and_upcast_attn")
 
 
 @register
@@ -62,7 +60,7 @@ class Gpt2Architecture(Architecture):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        refuse_others(config, (*cls._config_names(), *_IMMATERIAL), _FIXED, source)
+        refuse_others(config, cls._config_names(), _FIXED, source)
         return cls(**{name: config[name] for name in cls._config_names() if name in config})
 
     @classmethod

@@ -36,7 +36,7 @@ _FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "
 
 
 def refuse_others(config: Mapping[str, Any], read: Collection[str], source: str) -> None:
-    known = (*read, *ROPE_FIELDS, "is_llama_config", "pretraining_tp")
+    known = (*read, *ROPE_FIELDS)
     config_fields.refuse_others(config, known, _FIXED, source)
 
 

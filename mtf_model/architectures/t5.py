@@ -44,8 +44,6 @@ _READ = (
     *("vocab_size", "d_model", "d_ff", "d_kv", "num_heads", "num_layers", "num_decoder_layers"),
     *("relative_attention_num_buckets", "relative_attention_max_distance"),
 )
-# These repeat other fields, or transformers no longer reads them.
-_UNREAD = ("is_gated_act", "n_positions", "scalable_attention")
 MULTILINGUAL_DEFAULTS = {
     **{"vocab_size": 250112, "d_ff": 1024, "num_heads": 6, "num_layers": 8},
     "feed_forward_proj": "gated-gelu",
@@ -111,7 +109,7 @@ class T5Architecture(Architecture):
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         """Reads config.json. What it leaves out has the default of its class in transformers."""
         is_mt5 = config.get("model_type") == "mt5"
-        refuse_others(config, (*_READ, *cls.config_fields, *_UNREAD), {}, source)
+        refuse_others(config, (*_READ, *cls.config_fields), {}, source)
         defaults = MULTILINGUAL_DEFAULTS if is_mt5 else cls.defaults
         given = {**defaults, **{key: value for key, value in config.items() if value is not None}}
 

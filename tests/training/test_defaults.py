@@ -110,7 +110,7 @@ def size_of_the_first_block(folder):
 
 
 def rate_cases():
-    in_ci = [("llama", True, False), ("gpt2", True, True), ("bart", False, False)]
+    in_ci = [("llama", True, False), ("gpt2", True, True)]
     cases = [(kind, *method) for kind in FAMILIES for method in FACTORS]
     return [case if case in in_ci else toy.long(*case) for case in cases]
 
@@ -197,6 +197,7 @@ def test_span_corruption_gets_its_sizes_and_sentinels(vocabulary, data, tmp_path
     assert manifest["vocabulary"]["targets"]["extra_ids"] == 100
 
 
+@pytest.mark.long
 def test_long_rows_that_were_chosen_train_with_flash_attention(data, tmp_path, notices):
     task = toy.task(tmp_path, [(words(2100), words(3))] * 2)
     toy.model(tmp_path / "chosen", data, batch_size=1, sequence_length=None).train(task, 1)
