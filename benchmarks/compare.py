@@ -6,6 +6,7 @@ import pathlib
 import tempfile
 
 import calls
+import chats
 import defaults
 import large_data
 import scoring_work
@@ -35,6 +36,8 @@ _COMMANDS = (
     tuning.lora,
     tuning.distillation,
     tuning.dpo,
+    chats.chat_lora,
+    chats.chat_dpo,
     whole_commands.translate,
     whole_commands.greedy,
     serving.serving,

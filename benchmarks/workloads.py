@@ -27,6 +27,8 @@ SHORT_TEXT, SHORT_LENGTHS = (
 )
 PROMPTS, PROMPT_LENGTHS = 16, {"inputs": 256, "targets": 64}
 LEARNING_RATE, LORA_RANK = 0.001, 8
+# TRL's batch. Ours is packed, and chosen from the data.
+CHATS_A_STEP = 8
 # How the line begins in which a command reports its first step.
 FIRST_STEP = "Training step 1/"
 # Banking77 packs into about 30 examples a batch at these lengths.

@@ -10,7 +10,7 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from mtf_model.data.files.columns import Example
@@ -21,8 +21,7 @@ from mtf_model.data.holdout import Notices
 from mtf_model.errors import UsageError
 from mtf_model.system.notices import counted
 from mtf_model.system.quoting import quoted
-from mtf_model.vocabulary.chat import Conversation, Message
-from mtf_model.vocabulary.chat_encoding import plain_turn, shared_length
+from mtf_model.vocabulary.chat import Conversation, Message, plain_turn, shared_length
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", *_MESSAGES)
@@ -64,22 +63,29 @@ def find_layout(source: Any, reading: Reading, has_pairs: bool = False) -> Layou
     """Returns how some data holds conversations or preferences, or None for plain columns."""
     if reading.template or reading.target_template:
         return None
-    table = open_table(parts_of(source)[0], reading)
+    # A damaged row is reported by whoever goes on to read the rows.
+    table = open_table(parts_of(source)[0], reading, on_damage=lambda line, error: None)
     if has_pairs:
         return _layout_of_preferences(table, reading)
-    if not reading.columns and holds_preferences(table) and _layout_of_preferences(table, reading):
-        # Some sets of preferences also have the chosen conversation, to be learned as it is.
-        if not (layout := _layout_of_conversations(table, reading)):
-            raise UsageError(
-                f"{table.name} holds preferences. Give --objective dpo to learn from both answers "
-                "(in Python, objective='dpo'), or --columns chosen to learn the chosen ones."
-            )
-        return layout
-    return _layout_of_conversations(table, reading)
+    layout = _layout_of_conversations(table, reading)
+    # Some sets of preferences also have the chosen conversation whole, to be learned as it is.
+    if not layout and not reading.columns and _has_both_answers(table):
+        raise UsageError(
+            f"{table.name} holds preferences. Give --objective dpo to learn from both answers (in "
+            "Python, objective='dpo'), or name the columns to learn from with --columns."
+        )
+    return layout
 
 
-def holds_preferences(table: Table) -> bool:
+def _has_both_answers(table: Table) -> bool:
     return table.has_all(["chosen", "rejected"])
+
+
+def holds_preferences(source: Any, reading: Reading) -> bool:
+    """Whether data has a chosen and a rejected answer, and no setting asks for other columns."""
+    if reading.columns or reading.target_template:
+        return False
+    return _has_both_answers(open_table(parts_of(source)[0], reading))
 
 
 def _layout_of_conversations(table: Table, reading: Reading) -> Layout | None:
@@ -115,7 +121,7 @@ def _has_messages(table: Table, name: str) -> bool:
 
 def read_conversations(
     source: Any, reading: Reading, layout: Layout, notices: Notices
-) -> Iterator[Example]:
+) -> Generator[Example, None, None]:
     """Yields an example for each row that has an answer to learn."""
     for part in parts_of(source):
         table = open_table(part, reading)

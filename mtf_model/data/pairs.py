@@ -37,10 +37,12 @@ class PairShaper(Shaper):
             # The prompt gives way to the longer answer, so that both answers follow the same one.
             longer = max(len(example["targets"]), len(example["rejected"]))
             inputs = inputs[-1 - int(self.lengths.kept(len(inputs) - 1, longer)[0]) :]
+        cut_before = self.examples_cut
         chosen, rejected = (
             Shaper.shape(self, {"inputs": inputs, "targets": example[side]})
             for side in ("targets", "rejected")
         )
+        self.examples_cut = min(self.examples_cut, cut_before + 1)
         return {**chosen, "rejected": rejected["targets"]}
 
 

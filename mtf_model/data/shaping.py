@@ -25,7 +25,7 @@ class Shaper:
     def __init__(self, model_type: str, lengths: Lengths) -> None:
         self.model_type = model_type
         self.lengths = lengths
-        self._examples = self._examples_cut = 0
+        self._examples = self.examples_cut = 0
         self._longest: collections.Counter[str] = collections.Counter()
 
     def row_lengths(self, has_inputs: bool) -> dict[str, int]:
@@ -50,7 +50,7 @@ class Shaper:
             limits["targets"] = min(sizes)
         cut = {side: self._cut(side, ids, limits[side]) for side, ids in whole.items()}
         self._examples += 1
-        self._examples_cut += any(len(cut[side]) < len(whole[side]) for side in whole)
+        self.examples_cut += any(len(cut[side]) < len(whole[side]) for side in whole)
 
         if len(cut) == 2 and self.model_type == "lm":
             return {"targets": np.concatenate([-cut["inputs"], cut["targets"]])}
@@ -75,14 +75,14 @@ class Shaper:
         whole, cut = self._sizes_before_and_after(sizes)
         is_cut = cut < whole
         self._examples += len(sizes)
-        self._examples_cut += int(np.count_nonzero(is_cut[0] | is_cut[1]))
+        self.examples_cut += int(np.count_nonzero(is_cut[0] | is_cut[1]))
         for side, lengths, chosen in zip(("inputs", "targets"), whole, is_cut, strict=True):
             if chosen.any():
                 self._longest[side] = max(self._longest[side], int(lengths[chosen].max()))
 
     def report_cuts(self, source: str) -> None:
         """Warns of the examples that were cut since the last report."""
-        if self._examples_cut:
+        if self.examples_cut:
             limits = self.lengths.as_dict()
             longest = " and ".join(
                 f"{side} have up to {length} tokens, for a length of {limits[side]}"
@@ -91,11 +91,11 @@ class Shaper:
             is_aligned = self.model_type == "aligned"
             aligned = " An aligned model's targets also end with its inputs." if is_aligned else ""
             log.warning(
-                f"{self._examples_cut:,} of {counted(self._examples, 'example')} in {source} had "
+                f"{self.examples_cut:,} of {counted(self._examples, 'example')} in {source} had "
                 f"to be cut to the sequence length: {longest}. Raise sequence_length to keep them "
                 f"whole.{aligned}"
             )
-        self._examples = self._examples_cut = 0
+        self._examples = self.examples_cut = 0
         self._longest.clear()
 
     def _check_sides(self, has_inputs: bool) -> None:

@@ -29,7 +29,7 @@ from mtf_model.vocabulary.vocabularies import Vocabularies
 
 _KEPT = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
 # A new release of one of these may read a file in another way.
-_READERS = ("chardet", "ijson", "openpyxl", "pyarrow")
+_READERS = ("chardet", "openpyxl", "pyarrow")
 _LINE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
 _BLOCK_BYTES = 2**20
 # The coordinator sends all of the tokens to every host, so more hosts than this each work alone.

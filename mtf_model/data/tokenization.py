@@ -68,9 +68,9 @@ def tokenize(
 ) -> TokenStore:
     """Returns a new store. With an `exchange`, each host tokenizes its share of every block.
 
-    Its facts are the examples' `digest`, the `notices` of reading them, the `warnings` of the
-    vocabulary, and any examples that were `held_out` from them, unless those are too many.
-    `max_tokens` is as for `encode_row`.
+    Its facts are the examples' `digest`, the numbers of `rows` and of those `shortened` to fit
+    `max_tokens`, the `notices` of reading them, the `warnings` of the vocabulary, and any examples
+    that were `held_out` from them, unless those are too many.
     """
     name = task.describe(split)
     notices: Notices = []
@@ -83,10 +83,11 @@ def tokenize(
         # A template is Python code, and threads would only take the GIL from each other.
         threads, encode = 1, functools.partial(_encode_rows, task, name, vocabularies, max_tokens)
 
+    rows = 0
     host, hosts = (exchange.index, exchange.count) if exchange else (0, 1)
 
     def submitted() -> Iterator[tuple[str, concurrent.futures.Future[_Encoded] | None]]:
-        rows = 0
+        nonlocal rows
         for block in blocks_of(task.read(split, notices, left_out.add), hosts):
             rows += len(block)
             limits.EXAMPLES.check_total(name, rows)
@@ -111,6 +112,8 @@ def tokenize(
     def facts() -> dict[str, Any]:
         return {
             "digest": str(digest),
+            "rows": rows,
+            "shortened": coverage.shortened,
             "notices": notices,
             "warnings": list(coverage.warnings(name)),
             "held_out": left_out.examples if split == "train" else [],

@@ -138,10 +138,12 @@ def for_task(
     split: str,
     asked: Reading = _NOTHING_SAID,
     step: Step = DEFAULT_STEP,
+    is_verbatim: bool = False,
 ) -> Any:
     """Returns a task or mixture whose files are read with the model's templates, or their own.
 
     Those of `asked` outrank both. The files hold out the rows that the step's run held out.
+    With `is_verbatim`, as in `score`, pairs of texts do not go through a chat template.
     """
     if asked.given() and not file_tasks_in(provider):
         raise UsageError(f"A template applies to data, and {provider.name!r} is a seqio task.")
@@ -149,6 +151,8 @@ def for_task(
 
     def reading_of(task: FileTask) -> Reading:
         reading = dataclasses.replace(task.reading, **asked.given())
+        if is_verbatim and not task.is_chat:
+            reading = dataclasses.replace(reading, is_verbatim=True)
         return with_saved(task.files[split], reading, history.templates, task.name)
 
     provider = splits.for_evaluation(provider, split, history.holdouts)

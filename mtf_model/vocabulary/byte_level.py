@@ -9,7 +9,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,6 +141,11 @@ class ByteLevelVocabulary:
     def decode_all(self, rows: list[list[int]]) -> list[str]:
         theirs = [self._their_ids(ids) for ids in rows]
         return list(self._tokenizer.decode_batch(theirs, skip_special_tokens=False))
+
+    def decode_verbatim(self, ids: Sequence[int]) -> str:
+        """Returns the text of all the ids, special tokens included."""
+        theirs = [int(self.original_ids[n - 1]) for n in ids]
+        return str(self._tokenizer.decode(theirs, skip_special_tokens=False))
 
     def _their_ids(self, ids: Iterable[int]) -> list[int]:
         kept = [i - 1 for i in up_to_the_end(ids, self.eos_id) if 1 < i < self.vocab_size]

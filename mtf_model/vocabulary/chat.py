@@ -113,6 +113,35 @@ def functions_in(calls_or_tools: Sequence[Mapping[str, Any]] | None) -> list[Map
     return [inner if isinstance(inner, Mapping) else outer for inner, outer in nested]
 
 
+def transcript(conversation: Conversation) -> str:
+    """Returns a conversation as the inputs of an encoder-decoder that has no chat template.
+
+    A user's message alone is just its text, so that a bare question means the same.
+    """
+    if conversation.is_one_question:
+        return str(conversation)
+    lines = [f"tools: {_as_json(functions_in(conversation.tools))}"] if conversation.tools else []
+    return "\n".join(lines + [f"{m['role']}: {plain_turn(m)}" for m in conversation.messages])
+
+
+def plain_turn(message: Message) -> str:
+    """Returns a message as it stands in a `transcript`: its reasoning, its text and its calls."""
+    reasoning = f"(thinking: {reasoning_of(message)})" if reasoning_of(message) else ""
+    calls = map(_as_json, functions_in(message.get("tool_calls")))
+    return " ".join(filter(None, [reasoning, message["content"], *calls]))
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the longest start that two sequences have in common."""
+    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def reasoning_of(message: Message) -> str:
+    given = (message.get(field) for field in REASONING_FIELDS)
+    return next((text for text in given if isinstance(text, str) and text.strip()), "")
+
+
 def _checked(place: int, given: Any) -> Message:
     """Returns a message in the form that `Conversation` describes. Other fields are kept."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):

@@ -13,9 +13,8 @@ import bisect
 import collections
 import dataclasses
 import functools
-import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mtf_model.errors import UsageError
@@ -28,14 +27,16 @@ from mtf_model.vocabulary.chat import (
     Message,
     chat_template_of,
     functions_in,
+    reasoning_of,
+    shared_length,
 )
 from mtf_model.vocabulary.coverage import Coverage
 from mtf_model.vocabulary.vocabularies import EOS_ID, ModelTraits, Vocabularies
 
-# Unicode reserves these noncharacters for a program's own use. The first two enclose an escape,
-# which holds a text's bytes in hexadecimal. The third marks a place in a message.
-_OPEN, _CLOSE, _MARK = "\ufdd0", "\ufdd1", "\ufdd2"
-_ESCAPE = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
+# Unicode reserves these noncharacters for a program's own use. An escape is a token's spelling
+# between _OPEN and _CLOSE, with a _GAP inside so that no search finds it. _MARK marks a place.
+_OPEN, _GAP, _CLOSE, _MARK = _RESERVED = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
+_ESCAPE = re.compile(f"{_OPEN}([^{_OPEN}{_CLOSE}]+){_CLOSE}")
 _TAGS_AND_WORDS = re.compile(r"<[^<>\s]*>|\[[^][\s]*\]|\w+|.", re.DOTALL)
 _THINK_TAGS = re.compile("</?think>")
 _FIELDS_THAT_NEED_NO_READER = {"role", "content", "weight", "tool_calls", "tool_call_id"}
@@ -82,8 +83,8 @@ class ChatEncoder:
         self._end_of_answer = _any_of(ends)
         self._anchors = [text for text in controls | ends if text in sample]
         # An assistant writes tags such as <think> itself, so in its turns they are tokens.
-        self._typed_by_others = _any_of({*controls, *ends, _OPEN, _CLOSE, _MARK})
-        self._typed_by_assistant = _any_of({*special, *ends, _OPEN, _CLOSE, _MARK})
+        self._typed_by_others = _any_of({*controls, *ends, *_RESERVED})
+        self._typed_by_assistant = _any_of({*special, *ends, *_RESERVED})
 
         starts, _ = vocabulary.tokens_around_a_text()
         self.omits_start_token = bool(starts and sample) and self._encode(sample)[:1] != starts
@@ -170,7 +171,7 @@ class ChatEncoder:
             is_assistants = message["role"] == "assistant"
             typed = self._typed_by_assistant if is_assistants else self._typed_by_others
             message = _escape(typed, message)
-            if reasoning := _reasoning_of(message):
+            if reasoning := reasoning_of(message):
                 return dict.fromkeys(REASONING_FIELDS, reasoning) | message
             return message
 
@@ -243,11 +244,12 @@ class ChatEncoder:
             )
         opening, turn = (_TAGS_AND_WORDS.findall(t.rpartition(_MARK)[2]) for t in (prompt, whole))
         shared = shared_length(opening, turn)
-        if "".join(opening[shared:]).strip() and _reasoning_of(message):
+        if "".join(opening[shared:]).strip() and reasoning_of(message):
             raise UsageError(
                 "The model's chat template leaves no place for the reasoning of the answer "
                 f"{quoted(_unescaped(message['content']))} after its prompt. Give the row "
-                '"chat_template_kwargs": {"enable_thinking": true}, or take the reasoning out.'
+                '"chat_template_kwargs": {"enable_thinking": true} if the template has that '
+                "switch, or put the reasoning in the content between <think> and </think>."
             )
         return "".join(turn[shared:])
 
@@ -302,8 +304,7 @@ class ChatEncoder:
         vocabulary, ids = self._vocabulary, []
         for place, piece in enumerate(_ESCAPE.split(text)):
             if place % 2:
-                typed = bytes.fromhex(piece).decode()
-                ids += _within_a_text(vocabulary.encode_without_added_tokens, typed)
+                ids += _within_a_text(vocabulary.encode_without_added_tokens, _unescaped(piece))
             elif piece:
                 encode = self._encode_short if len(piece) < 64 else vocabulary.encode_verbatim
                 try:
@@ -374,44 +375,11 @@ def several_turns_error(conversation: Conversation) -> UsageError:
     )
 
 
-def transcript(conversation: Conversation) -> str:
-    """Returns a conversation as the inputs of an encoder-decoder that has no chat template.
-
-    A user's message alone is just its text, so that a bare question means the same.
-    """
-    if conversation.is_one_question:
-        return str(conversation)
-    lines = [f"tools: {_json(functions_in(conversation.tools))}"] if conversation.tools else []
-    return "\n".join(lines + [f"{m['role']}: {plain_turn(m)}" for m in conversation.messages])
-
-
-def plain_turn(message: Message) -> str:
-    """Returns a message as it stands in a `transcript`: its reasoning, its text and its calls."""
-    reasoning = f"(thinking: {_reasoning_of(message)})" if _reasoning_of(message) else ""
-    calls = map(_json, functions_in(message.get("tool_calls")))
-    return " ".join(filter(None, [reasoning, message["content"], *calls]))
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Returns the length of the longest start that two sequences have in common."""
-    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _reasoning_of(message: Message) -> str:
-    given = (message.get(field) for field in REASONING_FIELDS)
-    return next((text for text in given if isinstance(text, str) and text.strip()), "")
-
-
 def _dropped(message: Message, answer: str) -> str | None:
     """Names a part of an assistant's message that its rendered text lacks."""
     parts = {
         "tool calls": [function["name"] for function in functions_in(message.get("tool_calls"))],
-        "reasoning": [_reasoning_of(message)],
+        "reasoning": [reasoning_of(message)],
         "text": _THINK_TAGS.split(message["content"]),
     }
     for name, texts in parts.items():
@@ -445,14 +413,20 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 def _escape(tokens: re.Pattern[str], value: Any) -> Any:
     """Returns a copy of a JSON value, with an escape for each token that its texts spell."""
     if isinstance(value, str):
-        return tokens.sub(lambda found: f"{_OPEN}{found[0].encode().hex()}{_CLOSE}", value)
+        return tokens.sub(_escape_of, value)
     if isinstance(value, Mapping):
         return {_escape(tokens, key): _escape(tokens, inner) for key, inner in value.items()}
     return [_escape(tokens, item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _escape_of(found: re.Match[str]) -> str:
+    """A typed noncharacter could forge an escape, so it becomes the replacement character."""
+    text = found[0]
+    return "\ufffd" if text in _RESERVED else f"{_OPEN}{text[:-1]}{_GAP}{text[-1]}{_CLOSE}"
+
+
 def _unescaped(text: str) -> str:
-    return _ESCAPE.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
+    return text.translate(dict.fromkeys(map(ord, _RESERVED)))
 
 
 def _within_a_text(encode: Callable[[str], list[int]], text: str) -> list[int]:

@@ -14,13 +14,11 @@ from mtf_model.errors import UsageError
 from mtf_model.system.notices import log
 from mtf_model.vocabulary import batched
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
-from mtf_model.vocabulary.chat import Conversation, UserText
+from mtf_model.vocabulary.chat import Conversation, UserText, plain_turn, transcript
 from mtf_model.vocabulary.chat_encoding import (
     chat_encoder,
-    plain_turn,
     recent_turns,
     several_turns_error,
-    transcript,
 )
 from mtf_model.vocabulary.coverage import Coverage
 from mtf_model.vocabulary.plain import with_sentinels_apart

@@ -19,9 +19,9 @@ def encoded(monkeypatch):
     """The inputs that any host has tokenized. Blocks are small, and nothing is cached."""
     seen, encode = [], tokenization._encode
 
-    def noting(vocabularies, inputs, targets):
-        seen.extend(inputs)
-        return encode(vocabularies, inputs, targets)
+    def noting(vocabularies, rows):
+        seen.extend(row.inputs for row in rows)
+        return encode(vocabularies, rows)
 
     monkeypatch.setenv("MTF_MODEL_CACHE", "off")
     monkeypatch.setattr(tokenization, "_BLOCK_CHARACTERS", 1)
@@ -78,10 +78,10 @@ def test_hosts_that_cannot_share_each_work_alone(why, encoded, tmp_path, monkeyp
 def test_a_failure_in_one_share_stops_every_host_with_its_reason(tmp_path, monkeypatch):
     encode = tokenization._encode
 
-    def failing(vocabularies, inputs, targets):
-        if "question 127" in inputs:
+    def failing(vocabularies, rows):
+        if any(row.inputs == "question 127" for row in rows):
             raise MemoryError("No room")
-        return encode(vocabularies, inputs, targets)
+        return encode(vocabularies, rows)
 
     monkeypatch.setattr(tokenization, "_encode", failing)
     errors = list(map(str, opened(tasks_of(tmp_path, ROWS))))

@@ -1,15 +1,18 @@
 """Chat templates, against transformers' `apply_chat_template`."""
 
 import json
+import random
 import shutil
 
+import chat_models
+import chat_oracle
 import pytest
 import toy
 import transformers
 
 from mtf_model import MtfModel, UsageError
 from mtf_model.checkpoint.directory import ModelDirectory
-from mtf_model.vocabulary.chat import ChatTemplate, chat_template_of
+from mtf_model.vocabulary.chat import ChatTemplate, Conversation, chat_template_of
 from mtf_model.vocabulary.tokenizer_settings import generation_config_of
 from mtf_model.vocabulary.vocabularies import open_vocabulary
 
@@ -46,7 +49,7 @@ def test_an_imported_template_gives_transformers_text_and_ids(place, tmp_path):
 
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for prompts in (False, True):
-        text = chat_template_of(vocabulary).render(MESSAGES, prompts)
+        text = chat_template_of(vocabulary).render(Conversation.of(MESSAGES), prompts)
         options = {"add_generation_prompt": prompts, "return_dict": False}
         assert text == theirs.apply_chat_template(MESSAGES, tokenize=False, **options)
         # The model itself reads the start token first.
@@ -65,7 +68,7 @@ def test_a_vocabulary_with_no_template_has_none(data):
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": text} for text in ("a", "b")]
     template = ChatTemplate("{{ messages[0].content }}")
-    assert template.render([{"role": "user", "content": parts}], False) == "ab"
+    assert template.render(Conversation.of([{"role": "user", "content": parts}]), False) == "ab"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +78,9 @@ def test_text_parts_are_joined():
         (TEMPLATE, "hello", "must be a list"),
         (TEMPLATE, [{"content": "a"}], r"messages\[0\] is .* with a role"),
         (TEMPLATE, [{"role": "user", "content": [{"type": "image"}]}], r"content of messages\[0\]"),
+        (TEMPLATE, [{"role": "user", "content": "a", "weight": 0.5}], r"weight of messages\[0\]"),
+        (TEMPLATE, [{"role": "assistant", "tool_calls": [{}]}], r"tool_calls of messages\[0\]"),
+        (TEMPLATE, MESSAGES * 2000, "above the limit of 4,096"),
         (TEMPLATE, [{"role": "judge", "content": "a"}], "refuses these messages: No such role"),
         ("{% for %}", MESSAGES, "template failed: Expected an expression"),
         ("{{ messages.__class__.__name__ }}", MESSAGES, "template failed: .* unsafe"),
@@ -84,4 +90,19 @@ def test_text_parts_are_joined():
 )
 def test_bad_messages_and_templates_are_refused(source, messages, problem):
     with pytest.raises(UsageError, match=problem):
-        ChatTemplate(source).render(messages, True)
+        ChatTemplate(source).render(Conversation.of(messages), True)
+
+
+@pytest.mark.parametrize("kind", chat_models.TEMPLATES)
+def test_each_answer_is_learned_after_the_prompt_that_transformers_gives(kind, tmp_path):
+    template, special = chat_models.TEMPLATES[kind], chat_models.SPECIAL
+    oracle = chat_oracle.Oracle(chat_models.write_tokenizer(tmp_path, template, special, "</s>"))
+    generator, counts = random.Random(0), set()
+    for _ in range(60):
+        features = [name for name in chat_oracle.FEATURES if generator.random() < 0.5]
+        counts.add(oracle.check(*chat_oracle.conversation(generator, features, special)))
+    # Answers share a sequence wherever they can.
+    assert max(counts) > 2 if kind != "chatml" else max(counts) <= 3
+    assert oracle.check(chat_oracle.conversation(random.Random(0), [], [])[0], None) == (
+        1 if kind in ("chatml", "moving system") else 2
+    )

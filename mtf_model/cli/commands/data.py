@@ -1,44 +1,110 @@
-"""Print a file's examples as JSON Lines."""
+"""Print a file's examples as JSON Lines, or the text that a --pretrained model would learn."""
 
+import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import Any
 
-from mtf_model.cli import (
-    data_flags,
-    streams,
-    task_flags,
-)
+from mtf_model.cli import data_flags, model_flags, setting_flags, streams, task_flags
+from mtf_model.data.conversations import find_layout, holds_preferences, read_conversations
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import describe, read_examples
 from mtf_model.data.holdout import Notices, parse_holdout
+from mtf_model.errors import UsageError
 from mtf_model.system import strict_json
 from mtf_model.system.notices import log
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help=data_flags.DATA_HELP)
-    data_flags.add_reading(parser, has_model=False)
+    parser.add_argument("data", nargs="*", metavar="FILE", help=data_flags.DATA_HELP)
+    parser.add_argument("--mixture", metavar="FILE", help="A JSON or TOML file of sources to mix")
+    data_flags.add_reading(parser)
     task_flags.add_holdout(parser)
+    parser.add_argument(
+        "--objective",
+        choices=["dpo"],
+        help="Read preferences. Default: if the columns include chosen and rejected",
+    )
+    parser.add_argument(
+        "--pretrained",
+        metavar="NAME_OR_DIR",
+        help="Show each example as this model would read it, with the learned tokens marked",
+    )
+    setting_flags.add_flag(parser, "sequence_length")
+    parser.set_defaults(task=None, split=None, module_import=[])
 
 
 def run(flags: Namespace) -> None:
     streams.require_output()
+    if bool(flags.data) == bool(flags.mixture):
+        raise UsageError("Give data files or --mixture, and not both.")
+    if not flags.pretrained:
+        model_flags.refuse(flags, ["sequence_length"], "counts tokens, and so needs --pretrained")
+    if flags.data and holds_preferences(flags.data, data_flags.reading_of(flags)):
+        flags.objective = "dpo"
+    if not (flags.pretrained or flags.mixture or flags.objective):
+        _print_files(flags)
+        return
+    provider = task_flags.task_of(flags, train=flags.data)
+    split = "validation" if flags.validation_share else "train"
+    if flags.pretrained:
+        from mtf_model.cli.preview import preview
+
+        rows = preview(provider, split, flags.pretrained, flags.sequence_length)
+    else:
+        rows = _rows_of_tasks(provider, split)
+    streams.write_lines(map(strict_json.one_line, rows))
+
+
+def _print_files(flags: Namespace) -> None:
+    """Prints pairs or conversations, which needs none of the libraries that are slow to load."""
+    reading, notices = data_flags.reading_of(flags), Notices()
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
-    examples = read_examples(flags.files, data_flags.reading_of(flags))
-    notices: Notices = []
+    layout = find_layout(flags.data, reading)
+    examples: Generator[Example, None, None] = (
+        read_conversations(flags.data, reading, layout, notices)
+        if layout
+        else read_examples(flags.data, reading)
+    )
     shown: Iterator[Example] = examples
     if holdout:
-        keys = holdout.keys(flags.files, data_flags.reading_of(flags))
-        shown = holdout.split(examples, True, describe(flags.files), notices, keys=keys)
+        keys = None if layout else holdout.keys(flags.data, reading)
+        shown = holdout.split(examples, True, describe(flags.data), notices, keys=keys)
     try:
-        streams.write_lines(map(_as_json, shown))
+        streams.write_lines(strict_json.one_line(_row(each, bool(layout))) for each in shown)
     except BrokenPipeError as error:
         examples.throw(error)  # It says how it has read the file so far, and raises this again.
     for notice in notices:
         log.log(*notice)
 
 
-def _as_json(example: Example) -> str:
-    inputs = {} if example.inputs is None else {"inputs": example.inputs}
+def _rows_of_tasks(provider: Any, split: str) -> Iterator[dict[str, Any]]:
+    from mtf_model.cli.preview import file_tasks_with
+
+    for task in file_tasks_with(provider, split):
+        source = {} if task is provider else {"source": task.name}
+        if not task.rejected:
+            yield from (source | _row(each, task.is_chat) for each in task.examples(split))
+            continue
+        rejected = task.rejected.read(split, [])
+        for pair in zip(task.examples(split), rejected, strict=True):
+            texts = [pair[0].inputs or "", *(each.targets[0] for each in pair)]
+            prompt, chosen, other = map(json.loads, texts) if task.is_chat else texts
+            fields = _fields(prompt, "prompt") if task.is_chat else {"prompt": prompt}
+            yield {**fields, "chosen": chosen, "rejected": other}
+
+
+def _row(example: Example, is_chat: bool) -> dict[str, Any]:
     answers = example.targets
-    return strict_json.one_line({**inputs, "targets": answers if len(answers) > 1 else answers[0]})
+    if is_chat:
+        return _fields(json.loads(answers[0]), "messages")
+    inputs = {} if example.inputs is None else {"inputs": example.inputs}
+    return {**inputs, "targets": answers if len(answers) > 1 else answers[0]}
+
+
+def _fields(conversation: Any, name: str) -> dict[str, Any]:
+    """Returns an example's conversation as the columns from which it could be read again."""
+    if isinstance(conversation, list):
+        return {name: conversation}
+    names = {"messages": name, "tools": "tools", "variables": "chat_template_kwargs"}
+    return {names[field]: value for field, value in conversation.items() if value}
