@@ -93,7 +93,8 @@ def _parsed(fields: Mapping[str, Any]) -> History:
         if entry["key"]:
             Template.parse(entry["key"])
     known = {name: fields[name] for name in _HISTORY}
-    return History(**known | {"sources": _sources(fields["sources"]), "holdouts": tuple(holdouts)})
+    known.update(sources=_sources(fields["sources"]), holdouts=tuple(holdouts))
+    return History(**known)
 
 
 def _sources(sources: Mapping[str, Any]) -> Saved:

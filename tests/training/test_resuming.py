@@ -1,13 +1,15 @@
 """The same call resumes a run. A changed one does what it says, or is refused."""
 
+import contextlib
 import json
 import math
 import shutil
+import sys
 
 import pytest
 import seqio
 import toy
-from processes import wait_until
+from processes import Process, reserved_address, wait_until
 
 from mtf_model import MtfModel, UsageError, register_task
 
@@ -207,3 +209,30 @@ def test_a_best_step_belongs_to_its_data(model, trained, data, tmp_path, notices
     assert train(WRONG[1:], right, 8, patience=None) == [1, 5, 8]
     assert model().eval(toy.with_metrics(data), limit=1)["step"] == start + 8
     assert any(f"Step {start + 1} validated best" in line for line in notices)
+
+
+def test_cached_tokens_do_not_outlive_their_file(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("MTF_MODEL_CACHE", str(tmp_path / "cache"))
+    entries = []
+    for name in ("private", "other", "third"):
+        task = rows_task(tmp_path, toy.TEST, f"{name}.csv")
+        toy.steady_model(tmp_path / name, data).train(task, 0)
+        entries.append(set((tmp_path / "cache/tokens").iterdir()))
+        (tmp_path / "private.csv").unlink(missing_ok=True)
+    assert [len(each) for each in entries] == [1, 1, 2]
+    assert entries[0].isdisjoint(entries[1])
+
+
+@pytest.mark.long
+def test_hosts_save_together_when_the_clock_of_one_asks(model, data, tmp_path):
+    run = tmp_path / "run"
+    model().train("toy", 0)
+    train = [sys.executable, "-m", "mtf_model", "train", "--model_dir", run, "--steps", 10**6]
+    train += ["--data", data / "train.csv", "--mesh_shape", "batch:2", "--hosts", 2]
+    with reserved_address() as address, contextlib.ExitStack() as stack:
+        for index, seconds in enumerate((600, 0.01)):
+            own = ("--host_index", index, "--save_checkpoints_secs", seconds)
+            stack.enter_context(Process(*train, "--coordinator", address, *own))
+        wait_until(lambda: any(step % 5000 for step in toy.steps(run)))
+    saved = toy.steps(run)[-1]
+    assert model().train("toy", saved + 1).step == saved + 1
