@@ -6,6 +6,8 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import pathlib
+import time
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -16,11 +18,11 @@ from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
 from mtf_model.data.files.store import ContentDigest
-from mtf_model.data.holdout import Notices
+from mtf_model.data.holdout import Notices, real_paths
 from mtf_model.data.token_store import TokenStore, open_tokens
 from mtf_model.data.tokenization import blocks_of, tokenize
 from mtf_model.plan.batch import Lengths
-from mtf_model.system import cache, storage
+from mtf_model.system import cache, json_files, storage
 from mtf_model.system.notices import log
 from mtf_model.system.progress import waiting
 from mtf_model.vocabulary.batched import fingerprint
@@ -28,6 +30,7 @@ from mtf_model.vocabulary.chat import chat_template_of
 from mtf_model.vocabulary.vocabularies import Vocabularies
 
 _KEPT = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
+_MAX_SECONDS_UNUSED = 7 * 24 * 3600
 # A new release of one of these may read a file in another way.
 _READERS = ("chardet", "openpyxl", "pyarrow")
 _LINE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
@@ -87,6 +90,7 @@ def tokens_of(
                 f"The tokens of {task.describe(split)} are not kept for the next run, since "
                 f"{reason}. MTF_MODEL_CACHE names the cache's folder, or is 'off'."
             )
+    _remove_orphans(key, task.files[split])
     _in_use[task][split, max_tokens] = _Used(data_key, vocabularies, store)
     task.tell([(level, text) for level, text in store.facts["notices"]])
     return store
@@ -117,6 +121,35 @@ def examples_of(task: FileTask, split: str) -> Iterable[Example]:
     if used and is_of_files and used.data_key == _data_key(task, "train"):
         return [Example(inputs, tuple(targets)) for inputs, targets in held_out]
     return task.examples(split)
+
+
+def _remove_orphans(key: str | None, data: Any) -> None:
+    """Notes which files a key's entry holds, and removes the entries that outlive their data.
+
+    An entry is as private as its data, so it goes once a local file is deleted or changes size.
+    Rows from Python and remote files cannot be watched, so any entry also goes if it is not used.
+    """
+    if (root := cache.folder()) is None or not (root / _KEPT.name).is_dir():
+        return
+    entries, notes = root / _KEPT.name, root / f"{_KEPT.name}-sources"
+    with contextlib.suppress(OSError):  # The cache may be read-only, or in use by another run.
+        notes.mkdir(mode=0o700, exist_ok=True)
+        if key:
+            sizes = {p: os.path.getsize(p) for p in real_paths(data) if storage.is_local(p)}
+            storage.write(str(notes / key), json.dumps(sizes))
+        for name in {*os.listdir(entries), *os.listdir(notes)}:
+            if storage.TEMPORARY_SUFFIX not in name and _is_orphan(entries / name, notes / name):
+                (entries / name).unlink(missing_ok=True)
+                (notes / name).unlink(missing_ok=True)
+
+
+def _is_orphan(entry: pathlib.Path, note: pathlib.Path) -> bool:
+    try:
+        sizes = json_files.read_object(str(note)) if note.exists() else {}
+        is_stale = time.time() - entry.stat().st_mtime > _MAX_SECONDS_UNUSED
+        return is_stale or any(os.path.getsize(path) != size for path, size in sizes.items())
+    except (OSError, ValueError):
+        return True
 
 
 def _exchange_for(lacking: str | None, crew: Crew) -> Exchange | None:
