@@ -182,3 +182,13 @@ def test_the_command_spells_out_a_labels_escape_codes(evaluated, command, tmp_pa
     _, output, _ = command("eval", "--model_dir", evaluated[0].model_dir, *flags)
     assert "\x1b" not in output
     assert "\\x1b[2Jrot" in output
+
+
+def test_preferences_are_scored_and_not_decoded(evaluated, command, tmp_path):
+    path = tmp_path / "pairs.csv"
+    path.write_text("prompt,chosen,rejected\nred,rot,blau\nblue,rot,blau\n")
+    flags = ("--data", path, "--objective", "dpo", "--json", "--summary_dir", tmp_path)
+    metrics = json.loads(command("eval", "--model_dir", evaluated[0].model_dir, *flags)[1])
+    assert metrics["preference_accuracy"] == 50
+    assert "accuracy" not in metrics
+    assert not list(tmp_path.glob("*_outputs"))

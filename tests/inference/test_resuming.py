@@ -8,8 +8,10 @@ import random
 import subprocess
 import sys
 
+import bucket as buckets
 import pytest
 import toy
+from conftest import require
 
 from mtf_model import MtfModel, UsageError
 from mtf_model.vocabulary.plain import SentencePieceVocabulary
@@ -129,6 +131,23 @@ def test_a_killed_command_goes_on_in_another_process(trained, command, lines, tm
     status, _, errors = command(*flags, "--output_file", out)
     assert (status, "Going on from an earlier run" in errors) == (0, True)
     assert out.read_text() == command(*flags)[1]
+
+
+def test_predict_goes_on_in_a_bucket(model, lines):
+    require(buckets.can_be_built(), "The mock bucket needs g++")
+    buckets.use_here()
+    bucket = buckets.Bucket()
+    try:
+        with interrupting("decode", 200):
+            model.predict(lines, f"{bucket.url}/out")
+        with interrupting("decode", None) as work:
+            model.predict(lines, f"{bucket.url}/out")
+        assert len(work) < len(LINES) - 150
+        (written,) = bucket.objects.iterdir()
+        (whole,) = model.predict(lines, lines.with_name("whole"))
+        assert (written.name, written.read_text()) == ("out-400", pathlib.Path(whole).read_text())
+    finally:
+        bucket.remove()
 
 
 def test_score_goes_on_after_a_stop(model, tmp_path):
