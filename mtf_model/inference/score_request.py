@@ -69,7 +69,9 @@ def score_checkpoints(
         text.check_writable(f"{prefix}.scores")
 
     def score(step: int) -> Any:
-        provider = task and templating.for_task(directory, task, split, request.reading, step=step)
+        provider = task and templating.for_task(
+            directory, task, split, request.reading, step, is_verbatim=True
+        )
         if provider is None:
             texts = templating.for_scoring(directory, inputs, targets, request.reading, step)
             rows = [Row(pair, pair[1]) for pair in scoring.pair_up(*texts)]
@@ -92,7 +94,9 @@ def write_scores_of_task(
     split = split or "validation"
 
     def score(step: int) -> None:
-        provider = templating.for_task(workspace.directory.path, find_task(task), split, step=step)
+        provider = templating.for_task(
+            workspace.directory.path, find_task(task), split, step=step, is_verbatim=True
+        )
         model = workspace.loader.at(step, task=provider)
         write_scores(model, Rows(_rows_of_task(model, provider, split), MAX_WINDOW), destination)
 
