@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mtf_model.assembly.context_length import for_inference
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.assembly.workspace import Workspace
-from mtf_model.checkpoint.templates_file import read_templates
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
+from mtf_model.convert.shapes import specs_by_length
+from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.saved_templates import Templates, options_for
 from mtf_model.errors import UsageError, one_of
-from mtf_model.inference.decoding import Decoding, choose_decoding
+from mtf_model.inference.decoding import choose_decoding
 from mtf_model.system import confinement, storage
 from mtf_model.system.notices import log
 from mtf_model.system.quoting import quoted
@@ -24,6 +27,7 @@ class ExportRequest:
     with_score: bool
     program: str | None
     steps: int | None
+    template: str | None = None
 
     def __post_init__(self) -> None:
         decodes = any(self.params.values())
@@ -31,6 +35,11 @@ class ExportRequest:
         if has_no_program and (decodes or self.with_score):
             raise UsageError(
                 f"format={self.format!r} holds weights only. Leave out the decoding options."
+            )
+        if self.template and self.format != "saved_model":
+            raise UsageError(
+                f"template={quoted(self.template)} applies only to format='saved_model', which "
+                f"takes text, and not to {self.format!r}. Leave it out."
             )
         if self.program is not None and self.format != "stablehlo":
             raise UsageError(
@@ -44,7 +53,7 @@ class ExportRequest:
             )
         name = one_of("program", self.program_name, PROGRAMS)
         is_at_odds = (decodes and name != "decode") or (self.with_score and name != "score")
-        if self.format == "stablehlo" and is_at_odds:
+        if is_at_odds:
             raise UsageError(
                 f"program={name!r} has no use for the decoding options or eval_with_score that "
                 "were given. Leave them out, or export another program."
@@ -53,9 +62,6 @@ class ExportRequest:
     @property
     def program_name(self) -> str:
         return self.program or ("score" if self.with_score else "decode")
-
-    def decoding(self, spec: ModelSpec) -> Decoding:
-        return choose_decoding(spec, **self.params)
 
 
 def export(
@@ -78,21 +84,13 @@ def export(
         return path
 
     trained = directory.open(step)
-    _warn_of_templates(directory.path)
-    if request.format == "stablehlo":
-        from mtf_model.convert.stablehlo import export_stablehlo
-
-        spec, name = builder.for_one_program(trained, vocabulary), request.program_name
-        if name == "train" and (spec.settings.lora_rank or spec.settings.teacher):
-            raise UsageError(
-                "program='train' cannot hold the frozen weights that lora_rank or a teacher needs. "
-                "Leave out the teacher, and merge adapters with `mtf-model import --lora_rank 0`."
-            )
-        path, decoding = folder(f"stablehlo-{name}-{step}"), request.decoding(spec)
-        record = directory.record(step)
-        return export_stablehlo(spec, trained, record, path, name, request.steps, decoding)
-
-    spec = builder.for_estimator(trained, vocabulary, True)
+    is_stablehlo, name = request.format == "stablehlo", request.program_name
+    if is_stablehlo:
+        as_trained = builder.for_one_program(trained, vocabulary)
+    else:
+        as_trained = builder.for_estimator(trained, vocabulary, True)
+    spec = as_trained if name == "train" else for_inference(as_trained, directory, step)
+    templates = _templates(spec, request)
     if request.format == "huggingface":
         from mtf_model.convert.huggingface import export_huggingface
 
@@ -102,17 +100,43 @@ def export(
 
         return export_peft(spec, trained, directory.record(step), folder(f"peft-{step}"))
 
+    specs = specs_by_length(as_trained, spec, scores=name == "score")
+    decoding = choose_decoding(spec, **request.params)
+    if name == "decode":
+        decoding.announce()
+    if is_stablehlo:
+        from mtf_model.convert.stablehlo import export_stablehlo
+
+        if name == "train" and (spec.settings.lora_rank or spec.settings.teacher):
+            raise UsageError(
+                "program='train' cannot hold the frozen weights that lora_rank or a teacher needs. "
+                "Leave out the teacher, and merge adapters with `mtf-model import --lora_rank 0`."
+            )
+        path, record = folder(f"stablehlo-{name}-{step}"), directory.record(step)
+        return export_stablehlo(specs, trained, record, path, name, request.steps, decoding)
+
     from mtf_model.convert.saved_model import export_saved_model
 
     path, takes_ids = storage.as_path(export_dir or directory.path), request.format != "saved_model"
-    decoding = request.decoding(spec)
-    return export_saved_model(directory, spec, step, path, decoding, request.with_score, takes_ids)
+    return export_saved_model(
+        specs, trained, path, decoding, request.with_score, None if takes_ids else templates
+    )
 
 
-def _warn_of_templates(directory: str) -> None:
-    templates = dict.fromkeys(own.template for own in read_templates(directory).values())
-    if shown := ", ".join(quoted(template) for template in templates if template):
+def _templates(spec: ModelSpec, request: ExportRequest) -> Templates:
+    """Returns the templates that the export applies, and names any that it leaves to its user."""
+    reading = Reading(template=request.template)
+    options = options_for(spec.history.templates, reading).values()
+    if request.format == "saved_model" and len({own[:2] for own in options}) == 1:
+        chosen, *_ = options
+        if chosen.template:
+            log.info(f"The export applies the template {quoted(chosen.template)} to its inputs.")
+        return chosen
+    templates = dict.fromkeys(own.template for own in options if own.template)
+    if shown := ", ".join(map(quoted, templates)):
+        advice = "Choose one with template, or" if request.format == "saved_model" else "So"
         log.warning(
-            f"The model was trained on inputs made with a template: {shown}. An export takes "
-            "whole texts, so apply that yourself."
+            f"The model was trained on inputs made with a template: {shown}. {advice} apply that "
+            "yourself before you tokenize or call this export."
         )
+    return Templates()

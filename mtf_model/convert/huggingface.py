@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import safetensors.numpy
 
@@ -19,9 +20,11 @@ from mtf_model.config.architecture import bindings_of, differences
 from mtf_model.config.ranking import SavedConfig
 from mtf_model.errors import UsageError
 from mtf_model.graph.network import Network
-from mtf_model.graph.score import outline_of_weights
+from mtf_model.graph.score import learned_positions, outline_of_weights
 from mtf_model.graph.weights import Weights, fitted
+from mtf_model.inference import generation_config
 from mtf_model.system import storage
+from mtf_model.vocabulary.tokenizer_settings import GENERATION
 from mtf_model.vocabulary.vocabularies import tokens_of
 
 
@@ -55,14 +58,43 @@ def export_huggingface(spec: ModelSpec, weights: Weights, folder: str) -> str:
     values = {architecture.canonical_name(name): value for name, value in weights.each()}
     tensors = architecture.to_tensors(values.__getitem__, vocabulary)
     values.clear()
-    files = architecture.export_files(model)
+    files = _files(spec, architecture, model)
     files[WEIGHTS] = safetensors.numpy.save(tensors, {"format": "pt"})
     # The config is written last, so that a folder which has it is whole.
     for name in sorted(files, key=lambda name: name == CONFIG):
-        content = files[name]
-        text = json.dumps(content, indent=2) if isinstance(content, dict) else content
-        storage.write(os.path.join(folder, name), text)
+        storage.write(os.path.join(folder, name), files[name])
     return folder
+
+
+def tokenizer_and_generation_files(
+    spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, str | bytes]:
+    """Returns an export's files by name, less the weights and config.json."""
+    files = _files(spec, *_described(spec, shapes))
+    return {name: content for name, content in files.items() if name != CONFIG}
+
+
+def _files(
+    spec: ModelSpec, architecture: Architecture, model: ExportedModel
+) -> dict[str, str | bytes]:
+    files = architecture.export_files(model)
+    files[GENERATION] = _generation_config(spec, files.get(GENERATION, {}))
+    return {n: json.dumps(c, indent=2) if isinstance(c, dict) else c for n, c in files.items()}
+
+
+def _generation_config(spec: ModelSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a family's generation_config.json, with the lengths that outputs have here."""
+    own = {
+        n: v for n, v in generation_config.fields_of(spec).items() if n in generation_config.LENGTHS
+    }
+    if own.keys().isdisjoint(("max_length", "max_new_tokens")):  # transformers would stop at 20.
+        if not spec.network.continues_prompts:
+            own["max_length"] = spec.plan.lengths.targets + 1  # It counts the start token too.
+        elif table := learned_positions(spec.network):
+            own["max_length"] = table  # It would not stop at the end of the table by itself.
+        else:
+            own["max_new_tokens"] = spec.plan.lengths.targets
+    return {n: value for n, value in fields.items() if n not in generation_config.LENGTHS} | own
 
 
 def _first_that_matches(families: list[type[Architecture]], model: ExportedModel) -> Architecture:

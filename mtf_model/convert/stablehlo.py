@@ -56,7 +56,7 @@ def _rows(spec: ModelSpec, length: int, dtype: str = "int32") -> FeatureSpec:
 
 
 def export_stablehlo(
-    spec: ModelSpec,
+    specs: Sequence[ModelSpec],
     trained: TrainedModel,
     record: Mapping[str, Any],
     folder: str,
@@ -64,14 +64,21 @@ def export_stablehlo(
     steps: int | None,
     decoding: Decoding,
 ) -> str:
-    """Writes a program's folder. `record` is what was saved of the run beside the checkpoint."""
+    """Writes a program's folder, with the program in the shapes of each of `specs`.
+
+    `record` is what was saved of the run beside the checkpoint.
+    """
+    spec = specs[0]
     if quantize := spec.settings.quantize:
         raise UsageError(f"quantize={quantize!r} cannot apply to an export. Leave it out.")
     if steps is not None:
         last_step = whole_number("steps", steps, minimum=trained.step + 1)
-        built = train_outline(spec, record.get("run_start", 0), last_step)
+        outlines = [train_outline(spec, record.get("run_start", 0), last_step)]
+    elif program == "score":
+        outlines = list(map(score_outline, specs))
     else:
-        built = score_outline(spec) if program == "score" else decode_outline(spec, decoding)
+        outlines = [decode_outline(each, decoding) for each in specs]
+    built, *longer = outlines
     seed = record.get("seed", 0) if spec.settings.seed is None else spec.settings.seed
     weights = fitted(built.variables, trained.weights, seed)
 
@@ -81,6 +88,9 @@ def export_stablehlo(
         placement = Placement(spec.plan.mesh, platform, spec.settings.fully_sharded)
         exported, members = _lowered(spec, built, placement)
         files[f"{name}.stablehlo"] = bytes(exported.serialize())
+        for number, each in enumerate(longer, 1):
+            further, _ = _lowered(specs[number], each, placement)
+            files[f"{name}.{number}.stablehlo"] = bytes(further.serialize())
         (arrays, *_), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
         buffers[name] = {
             buffer: {"variables": names, "dtype": arrays[buffer].dtype.name}
@@ -93,7 +103,8 @@ def export_stablehlo(
         "seed": seed,
         "mesh": dict(placement.abstract_mesh.shape),
         "precision": spec.plan.precision.activations,
-        "features": {n: {"shape": s.shape, "dtype": s.dtype} for n, s in built.signature.items()},
+        "features": _features(built),
+        "longer_features": list(map(_features, longer)),
         "outputs": sorted(built.built.outputs),
         "variables": shapes,
         "buffers": buffers,
@@ -113,6 +124,10 @@ def export_stablehlo(
     for name, content in files.items():
         storage.write(os.path.join(folder, name), content)
     return folder
+
+
+def _features(built: Outline) -> dict[str, Any]:
+    return {name: {"shape": s.shape, "dtype": s.dtype} for name, s in built.signature.items()}
 
 
 def _lowered(

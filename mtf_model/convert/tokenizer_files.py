@@ -7,6 +7,7 @@ from mtf_model.compat.seqio_classes import is_seqios
 from mtf_model.system.notices import log
 from mtf_model.vocabulary import byte_level
 from mtf_model.vocabulary.plain import ByteVocabulary
+from mtf_model.vocabulary.tokenizing import tokens_around
 from mtf_model.vocabulary.vocabularies import (
     EOS_ID,
     SENTENCEPIECE_FILE,
@@ -31,7 +32,9 @@ def in_the_models_ids(vocabularies: Vocabularies) -> dict[str, str | bytes]:
         elif isinstance(vocabulary, byte_level.ByteLevelVocabulary):
             about[side] = {"kind": "tokenizers", "file": prefix + byte_level.TOKENIZER_FILE}
             files[about[side]["file"]] = _renumbered(vocabulary)
-            if (around := vocabulary.tokens_around(side)) != ([], [EOS_ID]):
+            # A language model's export takes each text alone, and so with what opens a prompt.
+            around = tokens_around(vocabularies, "inputs" if vocabularies.model.is_lm else side)
+            if around != ([], [EOS_ID]):
                 about[side]["ids_before_a_text"], about[side]["ids_after_a_text"] = around
         elif isinstance(vocabulary, ByteVocabulary) or is_seqios(vocabulary, "ByteVocabulary"):
             about[side] = {"kind": "bytes", "first_byte_id": _FIRST_BYTE_ID}

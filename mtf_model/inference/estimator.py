@@ -31,12 +31,14 @@ class InferenceModel:
     Attributes:
         scores: Whether the predictions are the targets' log-likelihoods, in place of outputs.
         unsaved: Returns the weights and the step to use while the directory has no checkpoint.
+        reads_checkpoints: If not, `unsaved` gives the weights whatever checkpoint is named.
     """
 
     spec: ModelSpec
     decoding: Decoding
     scores: bool
     unsaved: Callable[[Variables, int], tuple[Weights, int]] | None = None
+    reads_checkpoints: bool = True
 
     def model_fn(self, features: dict[str, Any], mode: str, params: Mapping[str, Any]) -> Any:
         real_rows = features.get("predict_batch_size")
@@ -51,7 +53,7 @@ class InferenceModel:
         lowered = lower(program, inputs, number, seed, self.spec.settings, params)
 
         def saved(path: str | None) -> tuple[Weights, int]:
-            if path is None and self.unsaved:
+            if self.unsaved and (path is None or not self.reads_checkpoints):
                 return self.unsaved(variables, seed)
             checkpoint = read_with_frozen(str(path))
             return fitted(variables, adapters.merged(checkpoint.weights), seed), checkpoint.step

@@ -22,6 +22,11 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--program", choices=PROGRAMS, help="For stablehlo. Default: decode")
     add("--steps", type=int, metavar="N", help="The step at which a train program's schedule ends")
     add("--eval_with_score", action="store_true", help="Serve scores in place of outputs")
+    template = parser.add_mutually_exclusive_group().add_argument
+    template("--template", metavar="TEXT", help="For saved_model to apply. Default: the model's")
+    template(
+        "--no_template", dest="template", action="store_const", const=False, help="Take whole texts"
+    )
     decoding_flags.add_decoding(parser, ExportParams)
     model_flags.add_checkpoint(parser)
     model_flags.add_model(parser, Group.MESH)
@@ -30,7 +35,9 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     if flags.format != "stablehlo":
         refuse(flags, setting_flags.names_in(Group.MESH), "applies only to --format stablehlo")
-    options = {n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps")}
+    options = {
+        n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps", "template")
+    }
     options.update(decoding_flags.given_in(flags))
     path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, **options)
     streams.write_lines([path])
