@@ -27,6 +27,7 @@ def create_app(taker: OrderTaker, worker: Worker, name: str, options: ServerOpti
     metrics = Metrics(worker.engine)
     queue = Queue(worker, metrics, options.max_queue)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mtf_model"}
+    card["max_model_len"] = taker.max_model_len
 
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")

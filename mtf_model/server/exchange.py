@@ -70,7 +70,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         queue, order = self._queue, self._reply.order
         queue.check_room(order.sequences)
-        ticket = Ticket(order.requests)
+        ticket = Ticket(order)
         queue.sequences += order.sequences
         queue.worker.submit(ticket)
         watching = asyncio.create_task(self._watch(receive, ticket))

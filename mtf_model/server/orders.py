@@ -1,56 +1,75 @@
 """Turns the body of a request into work for the engine, or refuses it before it joins any other."""
 
 import dataclasses
-import secrets
-from collections.abc import Mapping, Sequence
+import functools
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mtf_model.assembly.loaded_model import LoadedModel
-from mtf_model.checkpoint.templates_file import read_templates
 from mtf_model.data.files.reading import Reading
 from mtf_model.errors import UsageError
-from mtf_model.graph.score import learned_positions
 from mtf_model.inference import engine, scoring, templating
-from mtf_model.inference.controls.constraints import Chosen
 from mtf_model.inference.recipe import Recipe, choose_recipe
 from mtf_model.plan import checks
 from mtf_model.server import options
 from mtf_model.server.protocol import ChatBody, CompletionBody, GenerationBody, ScoreBody
 from mtf_model.system.quoting import quoted
-from mtf_model.vocabulary.chat import chat_template_of
-from mtf_model.vocabulary.tokenizing import Tokenizer
+from mtf_model.vocabulary.chat import Conversation
+from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
+
+# Scoring holds up the engine's streams for about this many tokens at a time.
+_TOKENS_SCORED_AT_ONCE = 2048
+
+# Scores some of a request's pairs on the engine's thread, and returns them by their places.
+ScoringJob = Callable[[], Mapping[int, engine.Update]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """A request's work. `prompt_tokens` counts each prompt once, however often it is sampled."""
+    """A request's work, which is either `requests` for the engine or `jobs` for the scorer.
 
-    requests: Sequence[engine.Request]
-    recipe: Recipe
+    Attributes:
+        parts: The number of those requests, or of the pairs that the jobs score.
+        prompt_tokens: Each prompt counts once, however often it is sampled.
+        joins: For each request, whether its output continues the text of its prompt.
+    """
+
+    parts: int
     prompt_tokens: int
+    recipe: Recipe
+    requests: Sequence[engine.Request] = ()
+    joins: Sequence[bool] = ()
+    jobs: Sequence[ScoringJob] = ()
 
     @property
     def sequences(self) -> int:
-        return len(self.requests) * self.recipe.decoding.beam_size
+        return self.parts * (self.recipe.decoding.beam_size if self.requests else 1)
 
 
 class OrderTaker:
     """Any thread may call it. `defaults` are keywords of `generate`.
 
     Attributes:
+        usual: The recipe of a request that gives no option.
+        max_model_len: The most tokens in a prompt, with its output where the two share a context.
         most_new_tokens: The most that a request may ask for.
     """
 
-    def __init__(self, model: LoadedModel, model_dir: str, defaults: Mapping[str, Any]) -> None:
-        self._model, self._defaults = model, defaults
-        self._templates = read_templates(model_dir)
-        self._chat = chat_template_of(model.spec.vocabularies.targets)
-        self._positions = learned_positions(model.spec.network)
-        usual = choose_recipe(model, **defaults)
-        options.BEAMS.check("beam_size", usual.decoding.beam_size)
-        self.most_new_tokens = usual.steering.new_tokens
+    def __init__(self, model: LoadedModel, defaults: Mapping[str, Any]) -> None:
+        spec, lengths = model.spec, model.spec.plan.lengths
+        self._model, self._defaults, self._lengths = model, defaults, lengths
+        self._templates = spec.history.templates
+        # Each request gets a seed of its own, or else every client would get the same sample.
+        self._seeds = random.Random(spec.settings.seed)
+        self.usual = choose_recipe(model, **defaults)
+        self.max_model_len = lengths.context or lengths.inputs
+        options.BEAMS.check("beam_size", self.usual.decoding.beam_size)
+        self.most_new_tokens = self.usual.steering.new_tokens
+        if "max_new_tokens" not in defaults:
+            self.most_new_tokens = max(self.most_new_tokens, lengths.max_targets or lengths.targets)
 
     def completion(self, body: CompletionBody) -> Order:
         prompts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
@@ -60,20 +79,12 @@ class OrderTaker:
         return self._generation(self._filled(prompts, body.template), body)
 
     def chat(self, body: ChatBody) -> Order:
-        if self._chat:
-            if body.template:
-                raise UsageError("template cannot apply, since the model has a chat template.")
-            return self._generation([self._chat.render(body.messages, True)], body)
-        first, *others = body.messages
-        if others or first.get("role") != "user" or not isinstance(first.get("content"), str):
-            raise UsageError(
-                "This model has no chat template, so messages must be one message of the role "
-                "'user', whose content is a text. Send that, or use /v1/completions."
-            )
-        return self._generation(self._filled([first["content"]], body.template), body)
+        self._check_template(body.template)
+        conversation, vocabularies = Conversation.of(body.messages), self._model.spec.vocabularies
+        prompt = templating.chat_prompt(self._templates, conversation, vocabularies, body.template)
+        return self._generation([prompt], body)
 
     def score(self, body: ScoreBody) -> Order:
-        """Scores by forced decoding, which shares the batch and so compiles nothing."""
         spec = self._model.spec
         inputs = [body.inputs] if isinstance(body.inputs, str) else body.inputs
         targets = [body.targets] if isinstance(body.targets, str) else body.targets
@@ -85,25 +96,29 @@ class OrderTaker:
         self._check_template(body.template)
         reading = Reading(template="" if body.template is False else body.template)
         pairs = scoring.pair_up(*templating.pairs_with(self._templates, inputs, targets, reading))
-        recipe = choose_recipe(self._model, beam_size=1, temperature=0, top_k=-1)
-        requests = [self._forced(recipe, text or "", target) for text, target in pairs]
-        return Order(requests, recipe, sum(len(request.inputs) for request in requests))
+        scorer = scoring.Scorer(self._model, shows_progress=False)
+        examples, prompt_tokens = [scorer.encode(*pair) for pair in pairs], 0
+        for (text, _), example in zip(pairs, examples, strict=True):
+            self._check_output(len(example["targets"]))
+            if text is not None:
+                prompt_tokens += len(self._checked_prompt(text, example, len(example["targets"])))
+        jobs = [functools.partial(_scored, scorer, batch) for batch in _in_batches(examples)]
+        return Order(len(examples), prompt_tokens, self.usual, jobs=jobs)
 
-    def _generation(self, texts: Sequence[str], body: GenerationBody) -> Order:
-        recipe = choose_recipe(
-            self._model,
-            self._defaults,
-            **{"seed": secrets.randbelow(checks.MAX_SEED), **body.keywords()},
-        )
+    def _generation(self, texts: Sequence[Any], body: GenerationBody) -> Order:
+        given = {"seed": self._seeds.randrange(checks.MAX_SEED), **body.keywords()}
+        recipe = choose_recipe(self._model, self._defaults, **given)
         decoding = recipe.decoding
         options.BEAMS.check("beam_size", decoding.beam_size)
         options.SEQUENCES.check_total(
             "prompts times n times beam_size", len(texts) * recipe.samples * decoding.beam_size
         )
         self._check_output(max(recipe.steering.new_tokens, len(recipe.steering.prefix)))
-        prompts = [self._prompt(text, recipe.steering.needed) for text in texts]
+        encode, needed = Tokenizer(self._model.spec.vocabularies).encode, recipe.steering.needed
+        prompts = [self._checked_prompt(text, encode(text, None), needed) for text in texts]
         requests = [r for place, ids in enumerate(prompts) for r in recipe.requests(ids, place)]
-        return Order(requests, recipe, sum(map(len, prompts)))
+        joins = [recipe.joins(text) for text in texts for _ in range(recipe.samples)]
+        return Order(len(requests), sum(map(len, prompts)), recipe, requests, joins)
 
     def _filled(self, prompts: Sequence[Any], template: Any) -> list[str]:
         self._check_template(template)
@@ -116,47 +131,47 @@ class OrderTaker:
                 f"{list(self._templates)}. Name one, or give false and the whole text."
             )
 
-    def _prompt(self, text: str, new_tokens: int) -> np.ndarray:
+    def _checked_prompt(self, text: Any, tokens: Tokens, new_tokens: int) -> np.ndarray:
         """Returns a prompt's ids. One that is too long is refused, since no client sees a log."""
-        spec = self._model.spec
-        ids = Tokenizer(spec.vocabularies).encode(text, None)["inputs"]
+        spec, ids, context = self._model.spec, tokens["inputs"], self._lengths.context
         length = len(ids) - (spec.network.model_type == "lm")
-        most = spec.plan.lengths.inputs
-        if length > most:
+        if length > (most := self._lengths.inputs):
             raise UsageError(
-                f"The prompt {quoted(text)} has {length:,} tokens, and the limit is {most:,}. "
-                "Shorten it, or start the server with a longer --sequence_length."
+                f"The prompt {quoted(str(text))} has {length:,} tokens, and the limit is "
+                f"{most:,}. Shorten it{self._or_raise('a longer --sequence_length', most)}."
             )
-        shares_positions = self._positions and spec.network.continues_prompts
-        if shares_positions and length + max(1, new_tokens) > (self._positions or 0):
+        if context and length + max(1, new_tokens) > context:
             raise UsageError(
-                f"The prompt {quoted(text)} has {length:,} tokens, which leaves the output too few "
-                f"of the model's {self._positions:,} positions. Shorten it."
+                f"The prompt {quoted(str(text))} has {length:,} tokens, which leaves the output "
+                f"too few of the model's {context:,} positions. Shorten it."
             )
         return spec.shaper().shape({"inputs": ids})["inputs"]
 
     def _check_output(self, tokens: int) -> None:
-        if tokens > self.most_new_tokens:
+        if tokens > (most := self.most_new_tokens):
             raise UsageError(
                 f"The request needs room for {tokens:,} tokens of output, and the limit is "
-                f"{self.most_new_tokens:,}. Ask for fewer, or start the server with a higher "
-                "--max_new_tokens."
+                f"{most:,}. Ask for fewer{self._or_raise('a higher --max_new_tokens', most)}."
             )
 
-    def _forced(self, recipe: Recipe, text: str, target: str) -> engine.Request:
-        spec = self._model.spec
-        steering, is_plain = recipe.steering, spec.network.model_type == "lm"
-        # As in `score`, a plain language model's text has no end-of-sequence token.
-        written = steering.ids("targets", target) if target.strip() or is_plain else ()
-        ids = (*steering.opening, *written)
-        count = len(ids) + (not is_plain)
-        self._check_output(count)
-        prompt = self._prompt(text, count)
-        if not len(prompt) and not spec.network.scores_first_tokens:
-            prompt, ids, count = np.array(ids[:1], np.int32), ids[1:], count - 1
-        return engine.Request(
-            inputs=prompt,
-            decoding=dataclasses.replace(recipe.decoding, limit=count),
-            constraint=Chosen.among([ids], spec.vocabularies.targets.vocab_size),
-            log_probs=0,
-        )
+    def _or_raise(self, flag: str, limit: int) -> str:
+        """Returns advice to raise a limit, unless the model itself sets that limit."""
+        positions = self._model.spec.max_positions
+        return "" if positions and limit >= positions - 1 else f", or start the server with {flag}"
+
+
+def _in_batches(examples: Sequence[Tokens]) -> Iterator[dict[int, Tokens]]:
+    batch, tokens = dict[int, Tokens](), 0
+    for place, example in enumerate(examples):
+        batch[place], tokens = example, tokens + sum(map(len, example.values()))
+        if tokens >= _TOKENS_SCORED_AT_ONCE or place == len(examples) - 1:
+            yield batch
+            batch, tokens = {}, 0
+
+
+def _scored(scorer: scoring.Scorer, examples: Mapping[int, Tokens]) -> dict[int, engine.Update]:
+    found = zip(examples, scorer.token_log_probs(list(examples.values())), strict=True)
+    return {
+        place: engine.Update(place, [engine.Output([], sum(log_probs), log_probs)], True)
+        for place, log_probs in found
+    }

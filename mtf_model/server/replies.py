@@ -47,7 +47,9 @@ class Reply:
         """Returns a chunk for each output that has something new."""
         recipe = self.order.recipe
         parts = [
-            self._part(place * recipe.decoding.ranking.n_best + rank, output, update.is_final)
+            self._part(
+                place * recipe.decoding.ranking.n_best + rank, place, output, update.is_final
+            )
             for place, update in news.items()
             for rank, output in enumerate(update.outputs)
         ]
@@ -69,10 +71,10 @@ class Reply:
             "total_tokens": self.order.prompt_tokens + self.new_tokens,
         }
 
-    def _part(self, index: int, output: Output, is_final: bool) -> Json | None:
+    def _part(self, index: int, place: int, output: Output, is_final: bool) -> Json | None:
         recipe = self.order.recipe
         if index not in self._choices:
-            self._choices[index] = _Choice(Pieces(recipe, False, cuts_stops=True))
+            self._choices[index] = _Choice(Pieces(recipe, self.order.joins[place], cuts_stops=True))
         choice = self._choices[index]
         text = choice.pieces.add(output, is_final)
         tokens = None if recipe.logprobs is None else recipe.tokens(output, choice.tokens)
@@ -131,6 +133,6 @@ class ScoreReply(Reply):
         body = super().whole()
         return {"data": body.pop("choices"), **body}
 
-    def _part(self, index: int, output: Output, is_final: bool) -> Json:
-        self.new_tokens += len(output.ids)
-        return {"index": index, "score": output.score, "token_logprobs": output.log_probs}
+    def _part(self, index: int, place: int, output: Output, is_final: bool) -> Json:
+        self.new_tokens += len(output.log_probs or ())
+        return {"index": place, "score": output.score, "token_logprobs": output.log_probs}

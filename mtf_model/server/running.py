@@ -46,9 +46,11 @@ class Server:
         model, path = workspace.loader.one(step), workspace.directory.path
         if reason := _obstacle(model):
             raise UsageError(f"This model cannot be served, since {reason}. Use predict.")
-        taker = OrderTaker(model, path, options.defaults)
-        self.engine = engine.engine_for(model, options.slots, workspace.draft(options.draft))
-        self.engine.warm_up()
+        draft = workspace.draft(options.draft)
+        taker = OrderTaker(model, {**options.defaults, "draft": draft})
+        taker.usual.decoding.announce()
+        self.engine = engine.engine_for(model, options.slots, draft)
+        self.engine.warm_up(taker.usual.decoding.beam_size)
         self._worker = Worker(self.engine, on_failure=self.stop)
         self._name = options.served_model_name or os.path.basename(os.path.abspath(path))
         self._limits = model.spec.plan.lengths.inputs, taker.most_new_tokens

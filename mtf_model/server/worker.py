@@ -1,22 +1,24 @@
 """The one thread that drives the engine, and the tickets by which requests follow their work."""
 
 import asyncio
+import collections
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from mtf_model.errors import UsageError
-from mtf_model.inference.engine import Engine, Request, Update
+from mtf_model.inference.engine import Engine, Update
+from mtf_model.server.orders import Order, ScoringJob
 
 
 class Ticket:
     """An order's progress, for the event loop. A slow reader gets only the newest updates."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.requests = requests
+    def __init__(self, order: Order) -> None:
+        self.order = order
         self.loop = asyncio.get_running_loop()
-        self._unfinished = len(requests)
+        self._unfinished = order.parts
         self._news: dict[int, Update] = {}
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -52,8 +54,9 @@ class Ticket:
 class Worker:
     """Takes tickets from the event loop, and steps the engine while it has any.
 
-    A fault in the engine may have spoiled what all sequences share. So it fails them all and calls
-    `on_failure`, and the worker takes no more.
+    It also runs the jobs that score, one between each two steps, since only one thread at a time
+    may build a graph. A fault in the engine may have spoiled what all sequences share. So it fails
+    them all and calls `on_failure`, and the worker takes no more.
     """
 
     def __init__(self, engine: Engine, on_failure: Callable[[], None]) -> None:
@@ -63,6 +66,7 @@ class Worker:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[int, tuple[Ticket, int]] = {}
         self._numbers: dict[Ticket, list[int]] = {}
+        self._jobs: collections.deque[tuple[Ticket, ScoringJob]] = collections.deque()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -79,7 +83,7 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            has_work = self._owners and not self.failure and self._calls.empty()
+            has_work = (self._owners or self._jobs) and not self.failure and self._calls.empty()
             call = self._step if has_work else self._calls.get()
             if call is None:
                 return
@@ -95,24 +99,35 @@ class Worker:
         numbers = self._numbers[ticket] = []
         if self.failure:
             raise self.failure
+        self._jobs.extend((ticket, job) for job in ticket.order.jobs)
         try:
-            for place, request in enumerate(ticket.requests):
+            for place, request in enumerate(ticket.order.requests):
                 numbers.append(self.engine.submit(request))
                 self._owners[numbers[-1]] = (ticket, place)
         except UsageError as error:
             _tell(ticket, ticket.fail, error)
 
     def _release(self, ticket: Ticket) -> None:
+        self._jobs = collections.deque(pair for pair in self._jobs if pair[0] is not ticket)
         for number in self._numbers.pop(ticket):
             if self._owners.pop(number, None) and not self.failure:
                 self.engine.cancel(number)
 
     def _step(self) -> None:
+        if self._jobs:
+            self._score(*self._jobs.popleft())
         for update in self.engine.step():
             ticket, place = self._owners[update.ticket]
             if update.is_final or update.error:
                 del self._owners[update.ticket]
             _tell(ticket, ticket.post, place, update)
+
+    def _score(self, ticket: Ticket, job: ScoringJob) -> None:
+        try:
+            for place, update in job().items():
+                _tell(ticket, ticket.post, place, update)
+        except UsageError as error:
+            _tell(ticket, ticket.fail, error)
 
 
 def _tell(ticket: Ticket, method: Callable[..., None], *arguments: object) -> None:
