@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtf_model.inference import sampling_params
-from mtf_model.inference.sampling_params import DETAILS as DETAILS
 from mtf_model.inference.sampling_params import OPTIONS, TYPES
 from mtf_model.system import storage, text
 
@@ -20,18 +19,12 @@ _OTHER_WAYS_TO_STOP = {
     "--no_early_stopping": (False, "The opposite of --early_stopping"),
     "--never_stop_early": ("never", "Search until no beam could win at any length"),
 }
-SEARCH, SAMPLING, CONTROLS = (), (), (sampling_params.EvalParams,)
 
 
-def add_decoding(parser: ArgumentParser, *wanted: Any) -> None:
+def add_decoding(parser: ArgumentParser, params: type) -> None:
     """Adds a flag for each option in one of the classes of `sampling_params`."""
     group = parser.add_argument_group("decoding (by default as the model asks, or else greedy)")
-    names = [
-        n
-        for each in wanted
-        for n in ([each] if isinstance(each, str) else sampling_params.names(each))
-    ]
-    for name in filter(_FLAGS.__contains__, dict.fromkeys(names)):
+    for name in filter(_FLAGS.__contains__, sampling_params.names(params)):
         flags = (f"--{name}", *_OLDER_NAMES.get(name, []))
         group.add_argument(*flags, default=None, help=OPTIONS[name].help, **_form_of(name))
     for flag, (value, meaning) in _OTHER_WAYS_TO_STOP.items():

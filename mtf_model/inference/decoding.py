@@ -236,13 +236,14 @@ def _rules_and_limit(spec: ModelSpec, params: Mapping[str, Any]) -> tuple[Output
         usual = max(usual, total)
     elif total:
         usual, total = total, 0
-    limit = params.get("max_new_tokens", max(usual, fewest))
+    forces_end = params.get("forces_end", False)
+    limit = params.get("max_new_tokens", max(usual, fewest + forces_end))
     rules = OutputRules(
         min_new_tokens=min(fewest, limit),
         min_length=max(0, params.get("min_length", 0) - start),
         max_length=total,
         context=spec.plan.lengths.context if spec.network.continues_prompts else None,
-        forces_end=params.get("forces_end", False),
+        forces_end=forces_end,
         repetition_penalty=params.get("repetition_penalty", 1.0),
         no_repeat_ngram_size=params.get("no_repeat_ngram_size", 0),
         renormalizes=params.get("renormalize_logits", False),

@@ -11,6 +11,7 @@ from mtf_model.errors import UsageError
 from mtf_model.inference import engine, in_graph, streaming
 from mtf_model.inference.recipe import Recipe
 from mtf_model.system.progress import Progress
+from mtf_model.vocabulary.chat import Conversation
 from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens, checked_text
 
 # For each of some inputs' places in a call, its outputs, or the failure that it alone has caused.
@@ -25,11 +26,16 @@ class _Encoder:
         spec, lengths = model.spec, model.spec.plan.lengths
         self._tokenizer, self._shaper = Tokenizer(spec.vocabularies), spec.shaper()
         self._longest = lengths.inputs + (spec.network.model_type == "lm")  # With its end token.
-        kept = lengths.kept_of_a_prompt(lengths.inputs + 1, new_tokens)
-        self._tighter = spec.with_lengths(dataclasses.replace(lengths, inputs=kept)).shaper()
+        self._kept = lengths.kept_of_a_prompt(lengths.inputs + 1, new_tokens)
+        self._tighter = spec.with_lengths(dataclasses.replace(lengths, inputs=self._kept)).shaper()
 
     def encode(self, prompt: Any) -> Tokens:
-        whole = self._tokenizer.encode(checked_text("inputs", prompt), None)
+        """Returns a prompt's ids. A conversation that is too long loses its oldest turns first."""
+        tokenizer = self._tokenizer
+        prompt = tokenizer.as_read(checked_text("inputs", prompt))
+        whole = tokenizer.encode(prompt, None)
+        if len(whole["inputs"]) > self._longest and isinstance(prompt, Conversation):
+            whole = tokenizer.encode(tokenizer.shortened(prompt, self._kept), None)
         shaped = self._shaper.shape(whole)
         return self._tighter.shape(whole) if len(whole["inputs"]) > self._longest else shaped
 

@@ -13,7 +13,8 @@ from mtf_model.inference.sampling_params import OPTIONS
 from mtf_model.system.notices import log
 from mtf_model.system.quoting import quoted
 from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
-from mtf_model.vocabulary.tokenizer_settings import GENERATION, generation_config_of
+from mtf_model.vocabulary.tokenizer_settings import GENERATION, generation_config_of, settings_of
+from mtf_model.vocabulary.vocabularies import EOS_ID
 
 # Of the options that the file can give, a decoding loop in a graph lacks these.
 FOR_THE_ENGINE = ("stop", "bad_words_ids")
@@ -34,14 +35,14 @@ _FIELDS: Mapping[str, tuple[str, Callable[[str, Any], Any]]] = {
     "forced_eos_token_id": ("forces_end", lambda *_: True),
     "renormalize_logits": ("renormalize_logits", check_flag),
 }
-_LENGTHS = ("min_length", "max_length", "min_new_tokens", "max_new_tokens")
+LENGTHS = ("min_length", "max_length", "min_new_tokens", "max_new_tokens")
 # Older files spell out transformers' defaults, which ask for nothing.
 _ASKS_NOTHING = {
     **dict.fromkeys(("num_beams", "repetition_penalty", "temperature", "top_p"), 1),
     **dict.fromkeys(("do_sample", "early_stopping", "renormalize_logits"), False),
     **dict.fromkeys(("min_length", "no_repeat_ngram_size"), 0),
-    "max_length": 20,
 }
+_DEFAULT_MAX_LENGTH = 20
 _TOP_K = 50
 # The fields that change transformers' output and not ours, each with the value that does nothing.
 _NOT_IMPLEMENTED = {
@@ -56,15 +57,17 @@ warn_once = functools.cache(log.warning)
 
 
 def fields_of(spec: ModelSpec) -> dict[str, Any]:
-    """Returns the file's fields. A model that was fine-tuned here has lost its source's lengths."""
+    """Returns the fields that are set. Fine-tuning here drops the lengths of a model's source."""
     fields = generation_config_of(spec.vocabularies.targets)
-    dropped = _LENGTHS if spec.history.is_trained else ()
-    return {name: value for name, value in fields.items() if name not in dropped}
+    if fields.get("max_length") == _DEFAULT_MAX_LENGTH:
+        del fields["max_length"]
+    dropped = LENGTHS if spec.history.is_trained else ()
+    return {n: value for n, value in fields.items() if value is not None and n not in dropped}
 
 
 def params_of(spec: ModelSpec) -> dict[str, Any]:
     """Returns the options that the file gives, and warns of each field that cannot apply."""
-    fields = {name: value for name, value in fields_of(spec).items() if value is not None}
+    fields = fields_of(spec)
     has_a_loop = not spec.settings.predict_fn and spec.network.model_type != "aligned"
     if not has_a_loop or not generation_config_of(spec.vocabularies.targets):
         return {}
@@ -81,8 +84,8 @@ def params_of(spec: ModelSpec) -> dict[str, Any]:
     for total, new in (("min_length", "min_new_tokens"), ("max_length", "max_decode_length")):
         if new in params:
             params.pop(total, None)
-    if phrases := _bad_phrases(spec, fields.get("bad_words_ids", [])):
-        params["bad_words_ids"] = phrases
+    if words := _bad_words(spec):
+        params["bad_words_ids"] = words
 
     lacking = [
         n for n, neutral in _NOT_IMPLEMENTED.items() if fields.get(n) not in (None, [], neutral)
@@ -95,10 +98,14 @@ def params_of(spec: ModelSpec) -> dict[str, Any]:
     return params
 
 
-def _bad_phrases(spec: ModelSpec, words: list[Any]) -> list[list[int]]:
-    """Returns the bad words that have several tokens, in the model's ids."""
+def _bad_words(spec: ModelSpec) -> list[list[int]]:
+    """Returns the file's bad words in the model's ids, less those that its `Layers` suppress."""
     vocabulary = spec.vocabularies.targets
     is_renumbered = isinstance(vocabulary, ByteLevelVocabulary)
     ours = vocabulary.our_ids if is_renumbered else range(vocabulary.vocab_size)
-    phrases = (word for word in words if isinstance(word, list) and len(word) > 1)
-    return [[int(ours[n]) for n in ids] for ids in phrases if all(0 <= n < len(ours) for n in ids)]
+    listed = generation_config_of(vocabulary).get("bad_words_ids") or []
+    words = [[n] for n in settings_of(vocabulary).suppressed_ids]
+    words += [word for word in listed if isinstance(word, list) and len(word) > 1]
+    words = [[int(ours[n]) for n in ids] for ids in words if all(0 <= n < len(ours) for n in ids)]
+    handled = {EOS_ID, *spec.network.options[-1].suppressed_tokens}
+    return [ids for ids in words if len(ids) > 1 or ids[0] not in handled]

@@ -48,6 +48,7 @@ class Recipe:
 
     def joins(self, prompt: Any) -> bool:
         """Returns whether a prompt and its output make one text. A chat's answer stands alone."""
+        prompt = self.steering.tokenizer.as_read(prompt)
         return self.continues_texts and isinstance(prompt, str | bytes) and bool(prompt)
 
     def requests(self, prompt: np.ndarray, place: int) -> list[engine.Request]:
@@ -140,6 +141,8 @@ def choose_recipe(
     limit = len(steering.prefix) + steering.new_tokens
     # The model's max_length gives way to a prefix or a choice that needs more room.
     rules = dataclasses.replace(decoding.rules, min_new_tokens=steering.needed)
+    # SentencePiece drops the space before a target, so a model that learned pairs writes answers.
+    writes_answers = is_sentencepiece(vocabulary) and spec.history.has_prompts
     return Recipe(
         decoding=dataclasses.replace(decoding, limit=limit, rules=rules),
         steering=steering,
@@ -150,5 +153,5 @@ def choose_recipe(
         spelling=None if logprobs is None else spelling_of(vocabulary, "logprobs"),
         streams=streams,
         draft=given.get("draft"),
-        continues_texts=spec.network.model_type == "lm" and not is_sentencepiece(vocabulary),
+        continues_texts=spec.network.model_type == "lm" and not writes_answers,
     )

@@ -10,6 +10,7 @@ from mtf_model.compat import transformer_parts
 from mtf_model.layers.options import Layers
 
 _END = 1
+_NORMALIZERS = "normalizers before suppressing"
 
 
 def hide_start(context: Any, ids: Any) -> None:
@@ -66,19 +67,23 @@ def as_decoded(options: Layers, logits: Any, position: Any) -> Any:
     return certain_where(mtf.equal(position, 0), options.forced_first_token, logits)
 
 
-def without_suppressed(options: Layers, logits: Any) -> Any:
-    """Bars the model's suppressed tokens, if it has any, and then returns log-probabilities.
-
-    As in transformers, the other tokens keep the probabilities that they had. So a decoder must
-    not normalize the result again.
-    """
+def without_suppressed(options: Layers, logits: Any, context: Any) -> Any:
+    """Returns a decoding step's logits, with the model's suppressed tokens barred."""
     if not options.suppressed_tokens:
         return logits
     vocab = logits.shape.dims[-1]
-    log_probs = mtf.log_softmax(mtf.to_float(logits), vocab)
+    context.cache[_NORMALIZERS] = mtf.reduce_logsumexp(mtf.to_float(logits), vocab)
     is_allowed = np.isin(np.arange(vocab.size), options.suppressed_tokens, invert=True)
     allowed = mtf.import_tf_tensor(logits.mesh, tf.constant(is_allowed.astype(np.int32)), [vocab])
-    return log_probs + transformer_parts.mask_as_bias(mtf.greater(allowed, 0), tf.float32)
+    return logits + transformer_parts.mask_as_bias(mtf.greater(allowed, 0), logits.dtype)
+
+
+def normalizers_before_suppressing(context: Any) -> Any:
+    """Returns what makes a step's logits log-probabilities, or None if no token was suppressed.
+
+    As in transformers, the other tokens keep the probabilities that the model gave them.
+    """
+    return context.cache.get(_NORMALIZERS)
 
 
 def certain_where(condition: Any, token: int, logits: Any) -> Any:

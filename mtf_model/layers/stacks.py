@@ -154,8 +154,8 @@ class _Stack:
         if context.losses:
             context.losses[:] = map(mtf.to_float, context.losses)
         if context.mode == "incremental":
-            result = boundaries.without_suppressed(options, result)
             result = boundaries.as_decoded(options, result, context.position)
+            result = boundaries.without_suppressed(options, result, context)
         if context.new_states is not None and options.end_tokens:
             return boundaries.ending_after(options.end_tokens, result, context)
         return result

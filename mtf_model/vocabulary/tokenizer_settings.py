@@ -101,6 +101,15 @@ class TokenizerSettings:
     def only(self, name: str) -> Self:
         return type(self)(tuple(file for file in self.files if file[0] == name))
 
+    def without_search(self) -> Self:
+        """Returns the files for a model that borrows only the tokenizer, and not how to decode."""
+        kept = {
+            n: v for n, v in self.fields_of(GENERATION).items() if n in _SPECIAL_IDS | _SUPPRESSED
+        }
+        kept.pop("forced_eos_token_id", None)
+        text = json.dumps(kept, indent=2)
+        return type(self)(tuple((n, text if n == GENERATION else old) for n, old in self.files))
+
     @property
     def has_encoder(self) -> bool:
         return self.fields_of(CONFIG).get("is_encoder_decoder") is True

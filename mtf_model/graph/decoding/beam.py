@@ -20,6 +20,7 @@ from mtf_model.graph.decoding.kv_cache import AttentionCache
 from mtf_model.graph.decoding.output_rules import OutputRules, count_of
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built
+from mtf_model.layers import boundaries
 from mtf_model.layers.kernels import elementwise
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
@@ -134,6 +135,13 @@ class BeamSearch:
         contexts = []
         cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
 
+        def log_probs_of(logits_fn: Any, *arguments: Any) -> tuple[Any, list[Any]]:
+            logits, states = logits_fn(*arguments)
+            normalizers = boundaries.normalizers_before_suppressing(contexts[-1])
+            if normalizers is None:
+                return mtf.log_softmax(logits, logits.shape.dims[-1]), states
+            return logits - normalizers, states
+
         def remember(context: Any, logits: Any) -> Any:
             contexts.append(context)
             return logits
@@ -141,7 +149,8 @@ class BeamSearch:
         def search(stock: Any, logits_fn: Any, prompts: Any, *_: Any, **options: Any) -> Any:
             # Mesh TensorFlow drops the states that it made of the prompts.
             states = contexts[0].new_states if self.network.continues_prompts else options["states"]
-            loop = _Loop(self, decoder, cache, logits_fn, prompts, gin.get_bindings(stock))
+            log_probs_fn = functools.partial(log_probs_of, logits_fn)
+            loop = _Loop(self, decoder, cache, log_probs_fn, prompts, gin.get_bindings(stock))
             beams = loop.run(states)
             is_found = mtf.greater(beams.finished_scores, NO_HYPOTHESIS)
             outputs.update(beams._asdict(), finished_found=mtf.to_int32(is_found))
@@ -180,13 +189,13 @@ class _Loop:
         search: BeamSearch,
         decoder: Any,
         cache: AttentionCache,
-        logits_fn: Callable[..., Any],
+        log_probs_fn: Callable[..., Any],
         prompts: Any,
         bound: dict[str, Any],
     ) -> None:
         """`prompts` is [batch, beam, length]. `bound` has gin's bindings of `beam_search`."""
         self._search, self._network, self._ranking = search, search.network, search.ranking
-        self._cache, self._logits_fn, self._prompts = cache, logits_fn, prompts
+        self._cache, self._log_probs_fn, self._prompts = cache, log_probs_fn, prompts
         self._batch, self._beam, self._length = prompts.shape.dims
         self._end_ids = (bound.get("eos_id", EOS_ID), *self._network.options[-1].end_tokens)
         self._prefilter = bound.get("num_prefilter")
@@ -255,10 +264,8 @@ class _Loop:
         if self._network.continues_prompts:
             ids = self._prompts + mtf.dynamic_shift(ids, self._starts, self._length, wrap=False)
             position = self._starts + step
-        scores, new_states = self._logits_fn(position, ids, states)
+        scores, new_states = self._log_probs_fn(position, ids, states)
         vocab = scores.shape.dims[-1]
-        if not self._network.options[-1].suppressed_tokens:
-            scores = mtf.log_softmax(scores, vocab)
         scores = rules.apply(self._network, scores, ids, position, step, self._search.limit)
         return mtf.log_softmax(scores, vocab) if rules.renormalizes else scores, new_states
 

@@ -136,7 +136,8 @@ def _marked(xp: Any, size: int, history: Any) -> Any:
     count = math.prod(rows)
     history = xp.reshape(history, (count, length))
     cells = xp.arange(count)[:, None] * size + xp.maximum(history - 1, 0)
-    sums = xp.segment_sum(xp.astype(history > 0, "float32"), cells, count * size)
+    present, cells = (xp.reshape(x, (count * length,)) for x in (history > 0, cells))
+    sums = xp.segment_sum(xp.astype(present, "float32"), cells, count * size)
     return xp.reshape(xp.minimum(sums, 1.0), (*rows, size))
 
 
@@ -146,5 +147,5 @@ def _penalized(xp: Any, penalty: float, scores: Any, seen: Any) -> Any:
 
 def _limit_after(xp: Any, rules: OutputRules, limit: int, prompt_length: Any) -> Any:
     room = rules.max_length - prompt_length
-    most = xp.where(room > 0, xp.maximum(room, rules.min_new_tokens), limit)
+    most = xp.where(room > 0, xp.maximum(room, rules.min_new_tokens + rules.forces_end), limit)
     return xp.minimum(most, rules.context - prompt_length) if rules.context else most

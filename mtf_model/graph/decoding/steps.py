@@ -20,12 +20,14 @@ from mtf_model.errors import UsageError
 from mtf_model.graph.decoding.kv_cache import ending_in
 from mtf_model.graph.network import Features, Network, decoder_of
 from mtf_model.graph.program import Built, FeatureSpec, Signature
+from mtf_model.layers import boundaries
 from mtf_model.layers.compiler_hints import Attended, Scattered
 from mtf_model.layers.examples import take
 from mtf_model.vocabulary.vocabularies import EOS_ID
 
 BATCH, BEAM, CELL, MEMORY = "batch", "beam", "cell", "memory_length"
-LOGITS = "logits"
+_ONE = mtf.Dimension("one", 1)
+LOGITS, NORMALIZERS = "logits", "normalizers"
 # The decoder's states are numbered. The others are the encoder's, and each cell's position.
 _STATE, _KEYS, _VALUES = "state_", "encoder_keys_", "encoder_values_"
 _SOURCE, _PLACES = "source", "cell_positions"
@@ -132,7 +134,8 @@ def state_signature(state: Signature, sizes: Mapping[str, int]) -> dict[str, Fea
 class Step:
     """The program that reads a token for each beam, and returns `logits` and the changed state.
 
-    Its features are the state, and `tokens` and `positions`, [batch, beam].
+    Its features are the state, and `tokens` and `positions`, [batch, beam]. A model that
+    suppresses tokens also returns `normalizers`, [batch, beam, 1], of the logits before that.
 
     Attributes:
         has_beams: Whether the beams compete. Then `positions` is [batch], and there are more
@@ -187,7 +190,10 @@ class Step:
             goes_on = mtf.not_equal(mtf.range(mesh, vocab, tf.int32), EOS_ID)
             logits += transformer_parts.mask_as_bias(goes_on, tf.float32)
         logits = mtf.transpose(logits, [*tokens.shape.dims, vocab])
-        return Built({LOGITS: logits, **cache.changed(context.new_states)})
+        outputs = {LOGITS: logits, **cache.changed(context.new_states)}
+        if (normalizers := boundaries.normalizers_before_suppressing(context)) is not None:
+            outputs[NORMALIZERS] = mtf.broadcast(normalizers, [*tokens.shape.dims, _ONE])
+        return Built(outputs)
 
     def _encoded(self, model: Any, features: Features) -> dict[str, Any]:
         """Returns what a `Context` knows of the encoder. Of its output, only the shape is kept."""

@@ -44,7 +44,7 @@ class Steering:
         self._output_rules = decoding.rules
         self._continues_prompts = spec.network.continues_prompts
         self._vocabulary = spec.vocabularies.targets
-        self._tokenizer = Tokenizer(spec.vocabularies)
+        self.tokenizer = Tokenizer(spec.vocabularies)
         options = spec.network.options[-1]
         self._start = [options.start_token] if options.attend_to_start else []
         self._end_ids = {EOS_ID, *options.end_tokens}
@@ -79,18 +79,18 @@ class Steering:
         With `joins`, the output continues its prompt's text, and so keeps its first space.
         """
         if not self._pattern:
-            return self._after_other_text(ids) if joins else self._tokenizer.decode(ids)
+            return self._after_other_text(ids) if joins else self.tokenizer.decode(ids)
         written = [token for token in ids[len(self.opening) :] if token not in self._end_ids]
         if self._spelling:
             return self._spelling.text(written)
-        return self._choices.get(tuple(written)) or self._tokenizer.decode(written)
+        return self._choices.get(tuple(written)) or self.tokenizer.decode(written)
 
     def _after_other_text(self, ids: Sequence[int]) -> Any:
         """Returns the text that ids add to a text. Many decoders drop a text's first space."""
         word, text = self._a_word
         if not word:
-            return self._tokenizer.decode(ids)
-        return self._tokenizer.decode([*word, *ids]).removeprefix(text)
+            return self.tokenizer.decode(ids)
+        return self.tokenizer.decode([*word, *ids]).removeprefix(text)
 
     @functools.cached_property
     def _a_word(self) -> tuple[list[int], str]:
@@ -99,7 +99,7 @@ class Steering:
         if not is_sentencepiece(vocabulary) and not isinstance(vocabulary, ByteLevelVocabulary):
             return [], ""
         ids = list(vocabulary.encode("a"))
-        return ids, self._tokenizer.decode(ids)
+        return ids, self.tokenizer.decode(ids)
 
     @property
     def has_a_pattern(self) -> bool:
@@ -107,7 +107,7 @@ class Steering:
 
     def ids(self, name: str, text: str) -> Ids:
         """Returns the tokens of a text that an output may hold. `name` is where it was given."""
-        ids = self._tokenizer.encode(None, text, end_targets=False)["targets"].tolist()
+        ids = self.tokenizer.encode(None, text, end_targets=False)["targets"].tolist()
         if not ids or self._end_ids.intersection(ids):
             fault = "a token that ends a sequence" if ids else "no tokens"
             raise UsageError(f"{name} has {quoted(text)}, which has {fault}. Change or remove it.")
@@ -158,7 +158,7 @@ class Steering:
         marks: dict[int, str] = {}
         marked = []
         for text in texts:
-            ids = self._tokenizer.encode(None, text, False)["targets"].tolist()
+            ids = self.tokenizer.encode(None, text, False)["targets"].tolist()
             for token in ids if isinstance(self._vocabulary, ByteLevelVocabulary) else ():
                 if not self._after_other_text([token]):
                     mark = marks.setdefault(token, chr(_FIRST_MARK + len(marks)))

@@ -86,11 +86,11 @@ class Choice:
     def _seen(self, search: Search, path: Path) -> np.ndarray:
         return np.concatenate([self._programs.start_ids, search.prompt, path.ids]).astype(np.intp)
 
-    def make(self, logits: Any) -> None:
+    def make(self, logits: Any, own_normalizers: Any) -> None:
         chooser, has_beams, notes = self._chooser, self._has_beams, self._most_log_probs >= 0
         zeros = np.zeros(self._rows, np.float32)
-        normalizes = (has_beams or notes) and not self._programs.gives_log_probs
-        normalizers = (chooser.normalizers(logits) if normalizes else zeros)[..., None]
+        whole = logits if own_normalizers is None else own_normalizers  # One value is its own sum.
+        normalizers = (chooser.normalizers(whole) if has_beams or notes else zeros)[..., None]
         edited, shifts = logits, normalizers
         if self._marks is not None:
             # As in transformers, beam search edits log-probabilities, and the others edit logits.

@@ -18,6 +18,7 @@ from mtf_model.graph.outline import Outline, Variables, outline
 from mtf_model.graph.program import FeatureSpec, Signature
 from mtf_model.graph.weights import Weights, fitted
 from mtf_model.inference.engine.shapes import Catalog, PrefillShape, StepShape
+from mtf_model.layers.hardware import LONGEST_DENSE_ROW
 from mtf_model.runtime.interface import Runtime
 from mtf_model.runtime.xla.resident import Run
 from mtf_model.runtime.xla.runtime import XlaRuntime
@@ -52,7 +53,6 @@ class Programs:
         positions: The size of the decoder's table of positions, if it has one.
         vocab: The number of logits.
         end_ids: The tokens that end a sequence.
-        gives_log_probs: Whether a step's logits are log-probabilities already.
         reads_ahead: Whether a prompt's tokens attend to later ones.
         can_go_back: Whether the KV cache is all the state, so that tokens can be taken back.
         spare: The number of positions that a prefill needs after the prompt.
@@ -79,7 +79,6 @@ class Programs:
         self.continues_prompts = self._network.continues_prompts
         self.start_ids: list[int] = [options.start_token] if options.attend_to_start else []
         self.end_ids = (EOS_ID, *options.end_tokens)
-        self.gives_log_probs = bool(options.suppressed_tokens)
         self.reads_ahead = bool(decoder.input_full_attention)
         self.can_go_back = self._is_plain and not options.token_types
         self.spare = int(self.continues_prompts and (self.reads_ahead or not self.can_go_back))
@@ -145,7 +144,8 @@ class Programs:
 
     def _prefill_outline(self, shape: PrefillShape) -> Outline:
         inputs = FeatureSpec(((BATCH, shape.rows), ("length", shape.length)))
-        built = outline(steps.Prefill(self._network), {"inputs": inputs})
+        spec = self._spec.with_hardware(long_rows=shape.length > LONGEST_DENSE_ROW)
+        built = outline(steps.Prefill(spec.network), {"inputs": inputs})
         self._state, self._variables = built.built.signature, built.variables
         if self._is_plain and not self._has_a_step and self.resident.live_attentions(built):
             self.read_live = steps.keys_and_values(self._state)

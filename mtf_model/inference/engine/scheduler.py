@@ -166,9 +166,9 @@ class Engine:
                 del self._open[update.ticket]
         return updates
 
-    def warm_up(self) -> None:
-        """Compiles what requests need, if they have the model's own beam size or none."""
-        for width in warming.beam_sizes(self._model):
+    def warm_up(self, beam_size: int) -> None:
+        """Compiles what requests of usual lengths need, if they have this beam size or none."""
+        for width in sorted({1, beam_size}):
             most, _ = self._most(width)
             for requests in warming.trials(self._model, width, most):
                 for request in requests:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mtf_model.assembly.loaded_model import LoadedModel
-from mtf_model.graph.decoding.steps import LOGITS
+from mtf_model.graph.decoding.steps import LOGITS, NORMALIZERS
 from mtf_model.graph.program import Batch
 from mtf_model.inference import batching
 from mtf_model.inference.engine import shapes
@@ -47,9 +47,9 @@ class Slots:
         for each in work:
             each()
 
-    def then(self, work: Callable[[Any], None]) -> None:
-        """Adds work on the last step's logits."""
-        self._work.append(lambda: work(self._state[LOGITS]))
+    def then(self, work: Callable[[Any, Any], None]) -> None:
+        """Adds work on the last step's logits, and on its normalizers if it gives any."""
+        self._work.append(lambda: work(self._state[LOGITS], self._state.get(NORMALIZERS)))
 
     def prefill(self, inputs: Sequence[np.ndarray], later: Iterable[int]) -> list[Prefilled]:
         """Reads as many of the first inputs as suit one call. `later` has the lengths that wait."""

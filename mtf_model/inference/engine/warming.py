@@ -15,12 +15,10 @@ from mtf_model.inference.engine.shapes import PrefillShape, StepShape
 from mtf_model.inference.engine.slots import Slots
 
 _USUAL_LENGTH = 64
+# Longer shapes are compiled when a request needs them, so a large context costs nothing until then.
+_LONGEST_WARMED = 512
 # A busy server reads most inputs one at a time, as they come, and pays for all their padding.
 _LENGTHS_OF_LONE_INPUTS = (32, 48, 96, 128)
-
-
-def beam_sizes(model: LoadedModel) -> list[int]:
-    return sorted({1, choose_decoding(model.spec).beam_size})
 
 
 def trials(model: LoadedModel, width: int, most: int) -> Iterator[list[Request]]:
@@ -40,11 +38,11 @@ def trials(model: LoadedModel, width: int, most: int) -> Iterator[list[Request]]
 
 
 def compile_the_largest(model: LoadedModel, width: int, most: int) -> None:
-    """Compiles shapes that hold the longest inputs, and outputs up to the model's limit."""
+    """Compiles shapes that hold long inputs and outputs, up to the model's limits."""
     lengths, slots = model.spec.plan.lengths, Slots(model, most, width, width > 1)
     # Where attention reads only live cells, the longest shape is as good as any for short ones too.
     for count in _counts(model, most) if slots.programs.read_live else dict.fromkeys((1, most)):
-        _compile(slots, count, lengths.inputs, lengths.targets)
+        _compile(slots, count, *(min(n, _LONGEST_WARMED) for n in lengths.as_dict().values()))
     for length in _LENGTHS_OF_LONE_INPUTS:
         shape = PrefillShape(model.spec.plan.mesh.replicas, min(length, slots.longest_prefill))
         with slots.programs.lock:
