@@ -415,6 +415,7 @@ class MtfModel:
         format: str = "saved_model",
         program: str | None = None,
         steps: int | None = None,
+        template: Any = None,
         sentencepiece_model_path: PathLike | None = None,
         **params: Any,
     ) -> str:
@@ -435,11 +436,12 @@ class MtfModel:
                 adapters alone; "stablehlo" is a program for JAX alone, on a CPU, a GPU or a TPU.
             program: For "stablehlo": "decode", which is the default, "score" or "train".
             steps: For a train program, the step at which its schedule ends.
+            template: As for `generate`. A "saved_model" applies it to the texts that it is given.
             sentencepiece_model_path: The older name of `vocabulary`.
             **params: The search, sampling, lengths and penalties, as for `generate`.
         """
         decoding = _with_positional(params, beam_size, temperature, keep_top_k)
-        request = ExportRequest(format, decoding, eval_with_score, program, steps)
+        request = ExportRequest(format, decoding, eval_with_score, program, steps, template)
         vocabulary = either(
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )
