@@ -133,6 +133,7 @@ def test_a_killed_command_goes_on_in_another_process(trained, command, lines, tm
     assert out.read_text() == command(*flags)[1]
 
 
+@pytest.mark.long
 def test_predict_goes_on_in_a_bucket(model, lines):
     require(buckets.can_be_built(), "The mock bucket needs g++")
     buckets.use_here()
@@ -233,6 +234,9 @@ def test_a_file_is_read_as_training_read_it(trained, command, tmp_path, name, ro
         assert command("train", "--model_dir", directory, *training)[0] == 0
     _, output, _ = command("predict", "--model_dir", directory, "--input_file", path)
     assert output.splitlines() == toy.TARGETS
+    sentence = write(tmp_path / "sentence.txt", "red, cat\n")
+    errors = command("predict", "--model_dir", directory, "--input_file", sentence)[2]
+    assert "from each line, such as 'red, cat'" in errors
     flags = ("--data", path, "--json", "--summary_dir", tmp_path / "results")
     assert json.loads(command("eval", "--model_dir", directory, *flags)[1])["accuracy"] == 100
 

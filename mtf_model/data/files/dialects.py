@@ -15,8 +15,6 @@ from mtf_model.system.text import MAX_RECORD_CHARACTERS, TextFile
 
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
-# A file with no header is a table if this share of its first rows are split alike.
-MIN_SHARE_SPLIT = 0.9
 _DELIMITERS = "\t,;|"
 _SNIFFED_CHARACTERS = 2**13
 _BARE_QUOTE = re.compile(r'(?:^|\t)[^"\t\n][^\t\n"]*"', re.MULTILINE)
@@ -93,7 +91,7 @@ def find_delimiter(file: TextFile, expected: Expected, usual: str, notices: Noti
 
 def is_punctuation(delimiter: str, text: str) -> bool:
     """Whether a character is only ever before a space, or is a comma only ever within a number."""
-    elsewhere = r"(?<!\d),(?! )|,(?![ \d])" if delimiter == "," else f"[{delimiter}](?! )"
+    elsewhere = r"(?<!\d),(?! )|,(?![ \d])" if delimiter == "," else f"{re.escape(delimiter)}(?! )"
     return delimiter != "\t" and not re.search(elsewhere, text)
 
 

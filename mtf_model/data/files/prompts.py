@@ -1,5 +1,6 @@
 """Reads the inputs that `predict` answers, from a table or from lines of text."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from mtf_model.data.conversations import prompts_in
 from mtf_model.data.files import dialects, formats, layouts
 from mtf_model.data.files.choice import inputs_column
 from mtf_model.data.files.examples import summary
-from mtf_model.data.files.headers import find_header, width_of
+from mtf_model.data.files.headers import find_header
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.saved_templates import (
     Saved,
@@ -163,10 +164,10 @@ def _is_more_than_lines(file: TextFile, usual: str, likely: list[tuple[str, ...]
         return True  # Reading it as a table will say what is wrong, and where.
     if not rows:
         return False
-    split = sum(width_of(row) > 1 for _, row in rows)
+    widths = collections.Counter(len(row) for _, row in rows if len(row) > 1)
     is_punctuation = dialects.is_punctuation(delimiter, "".join(lines))
     return (
-        (split >= dialects.MIN_SHARE_SPLIT * len(rows) and not is_punctuation)
+        (2 * max(widths.values(), default=0) > len(rows) and not is_punctuation)
         or find_header(rows, expected, file.path, Notices())[0] > 0
         or any(map(_QUOTED_LINE.fullmatch, lines))
     )

@@ -24,6 +24,8 @@ from mtf_model.errors import UsageError, suggestion
 from mtf_model.system.quoting import quoted
 from mtf_model.system.text import TextFile
 
+_MIN_SHARE_ALIKE, _MANY_ROWS = 0.9, 5
+
 
 class Templates(NamedTuple):
     """How one source's text was made.
@@ -79,7 +81,10 @@ def delimiter_of_training(file: TextFile, saved: Saved) -> str | None:
         if own.delimiter and len(own.delimiter) == 1:
             rows = dialects.first_rows(file, own.delimiter) or []
             alike = sum(str(width_of(row)) == own.width for _, row in rows)
-            if rows and alike >= dialects.MIN_SHARE_SPLIT * len(rows):
+            # A few sentences may each have one comma, and must not be cut there.
+            is_prose = dialects.is_punctuation(own.delimiter, "".join(dialects.first_lines(file)))
+            may_split = not is_prose or (suffix_of(file.path) in DELIMITED and alike >= _MANY_ROWS)
+            if rows and may_split and alike >= _MIN_SHARE_ALIKE * len(rows):
                 return own.delimiter
     return None
 

@@ -242,6 +242,7 @@ def test_predict_answers_each_ticket_once(run):
         ("a.csv", '"one, two"\n"three\nfour"\n', [], ["one, two", "three\nfour"], "no header"),
         ("a.csv", "question\none, two\nthree\n", [], ["one, two", "three"], "a header"),
         ("a.tsv", "a b\tx\nc d\ty\n", [], ["a b", "c d"], "column 1"),
+        ("a.csv", "sep=,\na b,x y\nc d,z\n", [], ["a b", "c d"], "column 1"),
         ("a.tsv", "a b\tx\nc d\ty\n", ["--columns", "2"], ["x", "y"], "column 2"),
         ("a.tsv", '"text"\t"label"\n"a"\t"x"\n', [], ["a"], "column 'text'"),
         ("a.csv", "text,label\na\nb,x\nc,y\n", [], ["a", "b", "c"], "['a'] lacks some"),
