@@ -10,7 +10,7 @@ from mtf_model.vocabulary.vocabularies import EOS_ID, ModelTraits, Vocabularies
 
 
 def for_chats(
-    network: Network, vocabularies: Vocabularies, is_chat_tuned: bool
+    network: Network, vocabularies: Vocabularies, is_chat_tuned: bool, is_verbatim: bool = False
 ) -> tuple[Network, Vocabularies]:
     """Returns the network, and the vocabularies with that network's `ModelTraits`.
 
@@ -19,7 +19,8 @@ def for_chats(
     which a model directory saves and an export takes over.
     """
     options, is_lm = network.options[-1], network.model_type == "lm"
-    traits = ModelTraits(is_lm, options.attend_to_start, tuple(options.end_tokens), is_chat_tuned)
+    stops = tuple(options.end_tokens)
+    traits = ModelTraits(is_lm, options.attend_to_start, stops, is_chat_tuned, is_verbatim)
     vocabularies = dataclasses.replace(vocabularies, model=traits)
     chat = chat_encoder(vocabularies) if is_chat_tuned else None
     if not chat or chat.end_of_turn in (None, EOS_ID, *traits.end_tokens):
@@ -27,4 +28,4 @@ def for_chats(
     scope = "decoder" if network.model_type == "bitransformer" else ""
     ends = {(scope, selectors.LAYERS, "end_tokens"): (*traits.end_tokens, chat.end_of_turn)}
     network = dataclasses.replace(network, bindings=network.bindings.overridden_by(Bindings(ends)))
-    return for_chats(network, vocabularies, is_chat_tuned)
+    return for_chats(network, vocabularies, is_chat_tuned, is_verbatim)

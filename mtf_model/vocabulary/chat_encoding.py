@@ -58,7 +58,8 @@ class ChatEncoder:
     Attributes:
         end_of_turn: The token with which the template closes an answer, if it has one.
         is_chat_model: Whether a bare text is a user's message to this model. That is so if it was
-            tuned on conversations here, or if its decoding stops at the end of a turn.
+            tuned on conversations here, or if its decoding stops at the end of a turn, unless it
+            has since been trained on pairs without its template.
         start_ids: What a plain text needs before it, if the model reads no start token unasked.
     """
 
@@ -78,7 +79,8 @@ class ChatEncoder:
         closing = sample.partition(_MARK)[2]
         found = _any_of(stops).search(closing) or _any_of(controls).search(closing)
         self.end_of_turn = added[found[0]][0] if found else None
-        self.is_chat_model = model.is_chat_tuned or bool(found and found[0] in stops)
+        stops_after_a_turn = bool(found and found[0] in stops)
+        self.is_chat_model = (model.is_chat_tuned or stops_after_a_turn) and not model.is_verbatim
         ends = stops | {found[0]} if found else stops
         self._end_of_answer = _any_of(ends)
         self._anchors = [text for text in controls | ends if text in sample]

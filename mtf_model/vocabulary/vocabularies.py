@@ -38,12 +38,14 @@ class ModelTraits:
         reads_start_token: Whether its decoder reads a start token unasked, before every example.
         end_tokens: The tokens at which its decoding stops, besides `EOS_ID`.
         is_chat_tuned: Whether a run here has trained it, or is about to, on conversations.
+        is_verbatim: Whether it was last trained on pairs with its chat template turned off.
     """
 
     is_lm: bool = False
     reads_start_token: bool = True
     end_tokens: tuple[int, ...] = ()
     is_chat_tuned: bool = False
+    is_verbatim: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -347,6 +347,13 @@ def test_a_chat_model_answers_texts_and_messages_through_its_template(model, com
         assert json.loads(written.read_text().splitlines()[0])["prediction"] == answer
 
 
+def test_a_model_trained_without_its_chat_template_is_prompted_without_it(model, folder, tmp_path):
+    tuned = MtfModel(tmp_path, batch_size=1, sequence_length=16, learning_rate=1e-9)
+    tuned.finetune(register_task("pairs", train=[("a", "b")], template=False), 1, folder)
+    options = {"max_new_tokens": 6}
+    assert tuned.generate(LEEKS, **options) == model.generate(LEEKS, template=False, **options)
+
+
 def test_template_variables_reach_the_template(shown, tmp_path):
     folder = chat_models.write_model(tmp_path / "model", "thinking")
     row = {"messages": chat("a", "b"), "chat_template_kwargs": {"enable_thinking": False}}
