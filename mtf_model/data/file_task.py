@@ -42,6 +42,7 @@ class FileTask:
         rejected: For DPO, a task of the same rows, whose targets are their rejected answers.
         layout: How its rows hold conversations or preferences, unless they are plain columns.
         is_chat: Whether its examples are messages, as JSON.
+        told: The notices that have been logged.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class FileTask:
         self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
         usual_metrics = () if has_pairs else "accuracy"
         self.metrics = parse_metrics(usual_metrics if metrics is None else metrics)
-        self._told: set[tuple[int, str]] = set()
+        self.told: set[tuple[int, str]] = set()
         if holdout and holdout.validates and ("validation" in files or "train" not in files):
             raise UsageError(
                 f"validation_share={holdout.share} takes the validation rows of {name!r} from its "
@@ -82,6 +83,7 @@ class FileTask:
             self.rejected = FileTask(
                 name, self.files, of_the_rejected, (), None, None, holdout, other
             )
+            self.rejected.told = self.told  # Both sides have the same to say of their rows.
         if holdout and holdout.validates:
             self.files["validation"] = self.files["train"]
         # Reading one example now reports a missing file or column where the task is defined.
@@ -181,8 +183,8 @@ class FileTask:
     def tell(self, notices: Notices) -> None:
         """Logs the notices that are new, since one command may read a file several times."""
         for notice in notices:
-            if notice not in self._told:
-                self._told.add(notice)
+            if notice not in self.told:
+                self.told.add(notice)
                 log.log(*notice)
 
     def describe(self, split: str) -> str:
