@@ -18,7 +18,7 @@ from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields
 
 _ANY_TEXT = Kind("text or null", lambda value: value is None or isinstance(value, str))
 _HISTORY = {
-    **dict.fromkeys(("is_trained", "is_chat_tuned"), TRUTH),
+    **dict.fromkeys(("is_trained", "is_chat_tuned", "is_verbatim"), TRUTH),
     **dict.fromkeys(("has_prompts", "has_untrained_tokens"), TRUTH),
     "sources": OBJECT,
     "holdouts": list_of(OBJECT),
@@ -43,6 +43,7 @@ class History:
         has_untrained_tokens: Whether tokens have been added that no run has trained yet.
         is_chat_tuned: Whether any run had conversations.
         has_prompts: Whether the last run's examples had inputs, as against plain text.
+        is_verbatim: Whether a run since the last conversations had pairs with `template=False`.
     """
 
     is_trained: bool = False
@@ -51,6 +52,7 @@ class History:
     has_untrained_tokens: bool = False
     is_chat_tuned: bool = False
     has_prompts: bool = False
+    is_verbatim: bool = False
 
     @property
     def templates(self) -> Saved:

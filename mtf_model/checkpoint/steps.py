@@ -137,7 +137,7 @@ class SavedSteps:
         if best not in self.steps():
             raise UsageError(
                 f"checkpoint_steps='best' needs a run that was validated, and {self.path} has no "
-                "best checkpoint. Train with validation data, or choose a step."
+                "best checkpoint. Train with validation data and validate_every, or choose a step."
             )
         return int(best)
 

@@ -22,12 +22,14 @@ def follow_history(start: Start, provider: Any, split: str) -> tuple[Any, Histor
     provider, holdouts = splits.for_training(provider, split, before.holdouts, is_resumed)
     tasks = [task for task in subtasks(provider) if split in task.splits]
     has_chats = any(isinstance(task, FileTask) and task.is_chat for task in tasks)
+    has_verbatim = any(t.reading.is_verbatim and _has_inputs(t) for t in file_tasks_in(provider))
     return provider, History(
         is_trained=True,
         sources=sources,
         holdouts=holdouts,
         is_chat_tuned=before.is_chat_tuned or has_chats,
         has_prompts=any(map(_has_inputs, tasks)),
+        is_verbatim=(before.is_verbatim or has_verbatim) and not has_chats,
     )
 
 
