@@ -114,7 +114,10 @@ def _layout_of_preferences(table: Table, reading: Reading) -> Layout | None:
 
 def _has_messages(table: Table, name: str) -> bool:
     column = table.column(name)
-    value = _parsed(table.objects(table.first, column)[0]) if table.first else None
+    values = table.objects(table.first, column) if table.first else []
+    value = _parsed(
+        next((each for each in values if isinstance(each, list | dict | str) and each), None)
+    )
     first = _parsed(value[0]) if isinstance(value, list) and value else value
     return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
 
@@ -308,6 +311,10 @@ def _conversation(row: _Row, messages: list[Message]) -> Conversation:
     tools = _parsed(row.get("tools"))
     tools = list(map(_parsed, tools)) if isinstance(tools, list) else tools
     given = [tools, _parsed(row.get("chat_template_kwargs"))]
+    try:
+        json.dumps([messages, given], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise UsageError("a message has half of a surrogate pair. Mend that \\u escape.") from None
     # pandas has NaN for a missing value.
     return Conversation.of(messages, *(None if isinstance(v, float) else v for v in given))
 

@@ -219,13 +219,11 @@ class ChatTemplate:
     special_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
     source_for_tools: str = ""
 
-    def render(self, conversation: Any, add_generation_prompt: bool) -> str:
+    def render(self, conversation: Conversation, add_generation_prompt: bool) -> str:
         """Returns the text of a conversation, as transformers' `apply_chat_template` does.
 
         `add_generation_prompt` says whether to end with what opens the assistant's next turn.
         """
-        if not isinstance(conversation, Conversation):
-            conversation = Conversation.of(conversation)
         try:
             return self._render(conversation, add_generation_prompt)
         except UsageError:

@@ -147,7 +147,8 @@ def _from_name(name: str, rows: int | None) -> Any:
         plain = _as_sentencepiece(t5_tokenizers.read_if_there(path), TokenizerSettings(), rows)
         return plain or byte_level.read_byte_level(path)
     # A model directory has as many rows as suit its mesh, so a tokenizer.json is not told them.
-    found = read_folder(path, rows, TokenizerSettings.in_folder(path), is_the_models=False)
+    settings = TokenizerSettings.in_folder(path).without_search()
+    found = read_folder(path, rows, settings, is_the_models=False)
     if found is None:
         raise UsageError(
             f"{name} has neither {SENTENCEPIECE_FILE} nor {byte_level.TOKENIZER_FILE}. Name a "

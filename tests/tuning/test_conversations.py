@@ -328,6 +328,17 @@ def test_data_with_nothing_to_learn_is_refused(tmp_path):
         register_task("chats", train=INPUTS / "preferences-without-prompt.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("messages", "problem"),
+    [([], "'messages' is []"), (chat("a\ud800", "b"), "a message has half of a surrogate pair")],
+)
+def test_a_bad_row_is_named_by_its_line(messages, problem, command, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", {"messages": messages}, {"messages": chat("a", "b")})
+    status, _, errors = command("data", path)
+    assert status == 2
+    assert f"line 1: {problem}" in errors
+
+
 def test_a_chat_model_answers_texts_and_messages_through_its_template(model, command, tmp_path):
     options = {"max_new_tokens": 6}
     answer = model.generate(QUESTION.format(LEEKS), template=False, **options)
