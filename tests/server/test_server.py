@@ -98,8 +98,8 @@ def test_a_model_with_no_chat_template_takes_one_message(client):
     chat, question = client.api.chat.completions, {"role": "user", "content": "red cat"}
     message = chat.create(model="any", messages=[question]).choices[0].message
     assert (message.role, message.content) == ("assistant", "rot katze")
-    with pytest.raises(openai.BadRequestError, match="no chat template"):
-        chat.create(model="any", messages=[question, question])
+    with pytest.raises(openai.BadRequestError, match="template='x' is not one of this model's"):
+        chat.create(model="any", messages=[question], extra_body={"template": "x"})
 
 
 def test_what_clients_send_by_default_is_accepted(client):

@@ -132,7 +132,7 @@ class BeamSearch:
         decoder = decoder_of(model)
         check_beams(self.network, beam_size, decoder.input_full_attention)
         outputs: dict[str, Any] = {}
-        contexts = []
+        contexts: list[Any] = []
         cache = AttentionCache(rows_in_step=not self.network.continues_prompts)
 
         def log_probs_of(logits_fn: Any, *arguments: Any) -> tuple[Any, list[Any]]:
