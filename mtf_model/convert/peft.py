@@ -13,7 +13,7 @@ from mtf_model.assembly import tuning
 from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint import peft
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.convert.huggingface import architecture_of
+from mtf_model.convert.huggingface import architecture_of, tokenizer_and_generation_files
 from mtf_model.errors import UsageError
 from mtf_model.graph import adapters
 from mtf_model.graph.score import outline_of_weights
@@ -74,6 +74,8 @@ def export_peft(
     storage.write(
         os.path.join(folder, peft.WEIGHTS), safetensors.numpy.save(named, {"format": "pt"})
     )
+    for name, content in tokenizer_and_generation_files(spec, weights.shapes).items():
+        storage.write(os.path.join(folder, name), content)
     # The config is written last, so that a folder which has it is whole.
     storage.write(os.path.join(folder, peft.CONFIG), json.dumps(config, indent=2))
     return folder

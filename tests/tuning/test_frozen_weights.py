@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import chat_models
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -311,3 +312,13 @@ def test_lora_can_begin_in_an_imported_directory(untrained, tmp_path):
         )
         with pytest.raises(UsageError, match=message):
             MtfModel(tmp_path / "again").import_pretrained(tmp_path / "run/peft-1")
+
+
+def test_an_adapter_that_taught_a_base_model_to_chat_is_exported_with_its_end_of_turn(tmp_path):
+    base = chat_models.write_model(tmp_path / "base", end="</s>")
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "in spring"}]
+    options = {"learning_rate": 0.03, "batch_size": 1, "sequence_length": 32}
+    tuned = MtfModel(tmp_path / "run", lora_rank=8, lora_also_train="logits", **options)
+    tuned.finetune(register_task("chats", train=[{"messages": turns}]), 60, base)
+    adapter = MtfModel.from_pretrained(tuned.export(format="peft"))
+    assert adapter.generate("a", max_new_tokens=12) == "in spring"
