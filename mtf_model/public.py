@@ -37,8 +37,9 @@ def public(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _R
 
 
 def _check_keywords(function: Callable[..., Any], given: Iterable[str]) -> None:
-    known = _keywords_of(function)
-    for name in () if known is None else (name for name in given if name not in known):
+    if (known := _keywords_of(function)) is None:
+        return
+    for name in (name for name in given if name not in known):
         where = function.__qualname__.removesuffix(".__init__")
         hint = suggestion(name, known)
         setting = likeliest(name, settings.FIELDS)

@@ -53,6 +53,7 @@ class _Ranked:
         "Tensor parallelism: the devices that share one copy of the model, a hierarchical tiling, "
         "or `auto`",
         default=8,
+        default_text="8, halved until it divides the slice and the model",
         group=Group.MESH,
         metavar="N",
     )
@@ -67,7 +68,8 @@ class _Ranked:
     sequence_length: int | Mapping[str, int] | None = setting(
         "Tokens in a row: one number, or one each for `inputs` and `targets`",
         check=lambda _, value: parse_lengths(value),
-        default_text="From a new run's file, or else 512",
+        default_text="In training, from a new run's file, or else 512. In inference, the "
+        "[context length](configuration.md#context-length)",
         group=Group.MODEL,
         metavar="N|inputs=N,targets=N",
         kept=Kept.FOR_THE_MODEL,
@@ -145,7 +147,8 @@ class _Ranked:
         check=limits.MEMBERS.whole_number,
     )
     iterations_per_loop: int = setting(
-        "Steps in one TPU loop on `estimator`. On `xla`, how far the host may run ahead",
+        "Steps in one TPU loop on `estimator`. On `xla`, how far the host may run ahead, up to "
+        "about five seconds",
         default=100,
         check=limits.LOOP_STEPS.whole_number,
         group=Group.TRAINING,

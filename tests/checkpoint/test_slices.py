@@ -180,7 +180,10 @@ def test_a_hugging_face_model_is_read_slice_by_slice(family, monkeypatch):
             return value
 
     tensors = {n: Counting(t[:]) for n, t in tensor_files.open_tensors(folder, "").items()}
-    weights = huggingface.open_huggingface(folder, "", tensors).weights
+    family = huggingface.read_architecture(folder, "")
+    weights = huggingface.from_tensors(
+        family, family.normalize_tensors(tensors), folder, ""
+    ).weights
     for name, shape in weights.shapes.items():
         whole, halves = weights.read(name), [((0, n // 2), (n // 2, n)) for n in shape]
         counts.clear()

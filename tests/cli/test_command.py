@@ -54,7 +54,7 @@ def test_the_main_job_is_offline_and_free_of_log_noise(runtime, trained, data, t
     assert f"the {runtime} runtime" in training.stderr
     assert "step 404/404, loss" in training.stderr
     assert "tokens/s, 00:00 left" in training.stderr
-    assert toy.logged(run, "step") == [402, 404]
+    assert toy.logged(run, "step") == [401, 402, 404]
 
     lines = [toy.INPUTS[0], "", toy.INPUTS[1]]
     arguments = ("predict", "--model_dir", run, "--input_file", "-", "--runtime", runtime)
