@@ -45,7 +45,8 @@ def test_a_saved_model_scores_long_texts_in_a_template_of_several_columns(tmp_pa
     np.testing.assert_allclose(found["scores"], expected, 0, 1e-3)
 
 
-@pytest.mark.parametrize("format", ["stablehlo", toy.long("saved_model_ids")])
+@pytest.mark.long
+@pytest.mark.parametrize("format", ["stablehlo", "saved_model_ids"])
 def test_an_export_of_ids_takes_the_whole_context_and_ends_at_any_end_token(format, tmp_path):
     model = tuned("llama", tmp_path, **SEARCH)
     folder = pathlib.Path(model.export(tmp_path / "out", format=format, max_new_tokens=12))

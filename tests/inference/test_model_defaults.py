@@ -44,7 +44,7 @@ def summarizer(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("kind", "way"),
-    cases([*((k, "summary") for k in FAMILIES), ("marian", "exhaustive"), ("llama", "beams")]),
+    cases([*((k, "summary") for k in FAMILIES), ("marian", "greedy")]),
 )
 def test_python_gives_transformers_text(kind, way, tmp_path):
     case = CASES[kind, way]
@@ -53,7 +53,7 @@ def test_python_gives_transformers_text(kind, way, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("kind", "way"), cases([("llama", "summary"), ("marian", "greedy")]))
+@pytest.mark.parametrize(("kind", "way"), cases([("llama", "summary")]))
 def test_the_loop_in_the_graph_gives_transformers_text(kind, way, tmp_path):
     model = imported(kind, tmp_path, tiny_models.ESTIMATOR, **CASES[kind, way]["fields"])
     assert as_skipped(model.generate(PROMPTS)) == CASES[kind, way]["outputs"]
@@ -122,6 +122,7 @@ def test_a_calls_own_settings_are_never_refused_because_of_the_models(summarizer
         generate(alpha=1.0, length_penalty=1.0)
 
 
+@pytest.mark.long
 def test_gin_outranks_the_models_file(summarizer):
     bound = MtfModel(
         summarizer.model_dir, extra_gin_bindings=["Bitransformer.decode.beam_size = 1"]

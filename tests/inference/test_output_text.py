@@ -17,7 +17,8 @@ def llama_2(tmp_path_factory):
     Its decoder drops a text's first space, as Llama 2's does.
     """
     tokenizer = tiny_models.read(tiny_models.folder_of("llama") / "tokenizer.json")
-    plain = MtfModel.from_pretrained(tiny_models.folder_of("llama"))
+    plain = MtfModel(tmp_path_factory.mktemp("plain"))
+    plain.import_pretrained(tiny_models.folder_of("llama"))
     first, second, third = plain.generate(PROMPT, max_new_tokens=3)
     ids = tokenizer["model"]["vocab"]
     assert len({first, second, third} - set(PROMPT)) == 3
