@@ -189,5 +189,6 @@ def test_an_objective_mixes_with_pairs_and_a_change_to_its_text_is_noticed(data,
     model.train(mixture, 0)
     assert not any("starts afresh" in line for line in notices)
     text.write_text("red dog blue cat green fox\n" * 40)
-    model.train(mixture, 0)
+    with pytest.raises(UsageError, match="is not the data of the last run"):
+        model.train(mixture, 0)
     assert any("starts afresh" in line for line in notices)

@@ -54,9 +54,9 @@ def test_validation_columns_are_matched_to_the_training_ones_by_name():
 
 
 def test_resuming_says_when_the_rows_have_changed(data, tmp_path, notices):
-    def resume(rows):
+    def resume(rows, steps=1):
         notices.clear()
-        toy.model(tmp_path, data).train(rows, 1)
+        toy.model(tmp_path, data).train(rows, steps)
         return any("the data starts afresh" in line for line in notices)
 
     rows = list(ROWS)
@@ -64,4 +64,4 @@ def test_resuming_says_when_the_rows_have_changed(data, tmp_path, notices):
     assert not resume(task)
     assert not resume(register_task("rows", iter(ROWS)))
     rows[100] = ("red", "blau")
-    assert resume(task)
+    assert resume(task, 2)

@@ -122,13 +122,14 @@ def test_variable_filter_and_checkpoint_options(runtime, rule, untrained, tmp_pa
         keep_checkpoint_max=3,
         iterations_per_loop=4,
         log_every=3,
+        validate_every=0,
     )
     model.train("toy", 7)
     before, after = toy.weights(untrained), toy.weights(tmp_path)
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {name for name in before if "DenseReluDense" in name} != set()
     assert toy.steps(tmp_path) == [4, 6, 7]
-    assert toy.logged(tmp_path, "step") == [3, 6, 7]
+    assert toy.logged(tmp_path, "step") == [1, 3, 6, 7]
 
 
 def test_a_seed_decides_the_initial_weights(untrained, data, tmp_path):
