@@ -89,10 +89,6 @@ class Boundaries:
             generation["forced_bos_token_id"] = _theirs(vocabulary, [self.forced_first_token])[0]
         if (suppressed := _theirs(vocabulary, self.suppressed_tokens)) != settings.suppressed_ids:
             generation["suppress_tokens"] = suppressed
-        if "max_new_tokens" not in generation:
-            # Without this, transformers stops at 20 tokens. It counts those that it is given too.
-            length = model.lengths.targets + (1 if has_encoder else model.lengths.inputs)
-            generation.setdefault("max_length", min(positions, length))
 
         tokenizer_config = {"model_max_length": positions, **settings.fields_of(TOKENIZER_CONFIG)}
         if not (vocabulary.has_the_usual_end or settings.eos_token):

@@ -309,9 +309,6 @@ class T5Architecture(Architecture):
             special_tokens.match_tokenizer(files, vocabulary, vocabulary.tokens_around("inputs"))
             return files
         generation = {**tokenizer_settings.generation_config_of(vocabulary), **_SPECIAL_IDS}
-        if "max_new_tokens" not in generation:
-            # Without this, transformers stops at 20 tokens. It counts the start token too.
-            generation.setdefault("max_length", model.lengths.targets + 1)
         files = {tokenizer_settings.GENERATION: generation, tokenizer_settings.CONFIG: config}
         if _is_bytes(vocabulary):
             fields = {"tokenizer_class": "ByT5Tokenizer", "extra_ids": vocabulary.extra_ids}

@@ -82,7 +82,8 @@ def choose_defaults(
     `weights` are those that the run starts from, if any. The rate is chosen for any task. The
     lengths and the batch size are chosen only for files, and a seqio task keeps the original's.
     """
-    choices, remark = [], ""
+    choices: list[_Choice] = []
+    remark = ""
     if "sequence_length" not in spec.configuration.given or spec.settings.batch_size is None:
         tasks = [task for task in subtasks(provider) if split in task.splits]
         if sources := token_lengths(provider, split, Tokenizer(spec.vocabularies), crew):
