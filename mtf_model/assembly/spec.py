@@ -247,7 +247,12 @@ def make_spec(
         _ = network.options
     history = trained.history if trained else History()
     has_chats = task is not None and any(each.is_chat for each in file_tasks_in(task))
-    network, vocabularies = for_chats(network, vocabularies, has_chats or history.is_chat_tuned)
+    network, vocabularies = for_chats(
+        network,
+        vocabularies,
+        is_chat_tuned=has_chats or history.is_chat_tuned,
+        is_verbatim=history.is_verbatim and not has_chats,
+    )
     configuration = dataclasses.replace(configuration, bindings=network.bindings)
     pairs = plans_dpo or (task is not None and has_pairs(task))
     lengths = _lengths_within_positions(configuration, network)
