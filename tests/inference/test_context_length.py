@@ -9,6 +9,7 @@ import toy
 from tiny_models import changed, folder_of
 
 from mtf_model import MtfModel, UsageError, register_task
+from mtf_model.system.notices import say_once
 
 # The tiny decoders have this many positions, and BART has 40.
 POSITIONS = 64
@@ -97,6 +98,7 @@ def test_eval_reports_the_perplexity_of_a_whole_text(tmp_path):
 
 
 def test_a_long_row_is_scored_without_whole_logits(tmp_path, notices):
+    say_once.cache_clear()
     model = MtfModel.from_pretrained(changed("llama", tmp_path, max_position_embeddings=4096))
     text = "".join(random.Random(0).choices("zqjx", k=2100))
     (start,), _ = model.score(targets=[text[:2000]])

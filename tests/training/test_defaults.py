@@ -12,6 +12,7 @@ from tiny_models import folder_of
 
 from mtf_model import MtfModel, UsageError, register_task
 from mtf_model.layers import AdamW
+from mtf_model.system.notices import say_once
 
 UNSET = {"batch_size": None, "sequence_length": None}
 
@@ -199,6 +200,7 @@ def test_span_corruption_gets_its_sizes_and_sentinels(vocabulary, data, tmp_path
 
 @pytest.mark.long
 def test_long_rows_that_were_chosen_train_with_flash_attention(data, tmp_path, notices):
+    say_once.cache_clear()
     task = toy.task(tmp_path, [(words(2100), words(3))] * 2)
     toy.model(tmp_path / "chosen", data, batch_size=1, sequence_length=None).train(task, 1)
     assert any("flash attention" in line for line in notices)
