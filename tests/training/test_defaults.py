@@ -45,7 +45,7 @@ def test_a_new_run_fits_its_data_and_keeps_that_when_it_resumes(untrained, data,
     assert len(states) == 101
     assert len(MtfModel(run, sequence_length=20).encode(words(100))) == 20
 
-    model.finetune("toy", 4, untrained)
+    model.finetune(task, 4, untrained)
     assert (chosen(notices), model.sequence_length["inputs"], model.batch_size) == ([], 64, 8)
 
 
