@@ -6,18 +6,11 @@ needs version 2, since `call_tf` cannot compile a schedule that contains version
 """
 
 import contextlib
-from collections.abc import Iterator
 
-import tensorflow.compat.v1 as tf
+from tensorflow.python.ops import control_flow_util
 
-_TURN_ON = {1: tf.disable_control_flow_v2, 2: tf.enable_control_flow_v2}
+from mtf_model.compat.replacing import replaced
 
 
-@contextlib.contextmanager
-def control_flow_version(version: int) -> Iterator[None]:
-    before = 2 if tf.control_flow_v2_enabled() else 1
-    _TURN_ON[version]()
-    try:
-        yield
-    finally:
-        _TURN_ON[before]()
+def control_flow_version(version: int) -> contextlib.AbstractContextManager[None]:
+    return replaced(control_flow_util, "ENABLE_CONTROL_FLOW_V2", version == 2)

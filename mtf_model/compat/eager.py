@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import compiler_ir
 from tensorflow.python.framework import ops
 
 from mtf_model.compat.replacing import replaced
@@ -13,6 +14,16 @@ from mtf_model.compat.replacing import replaced
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """Turns on eager execution in this thread, even after `tf.disable_v2_behavior()`."""
     return context.eager_mode()
+
+
+def compiling_on_the_cpu() -> contextlib.AbstractContextManager[None]:
+    """Names the device for `call_tf`'s compilation.
+
+    TensorFlow otherwise finds its default device by drawing a random number there. That advances
+    the sequence that the user's `tf.random.set_seed` began, and may start a GPU.
+    """
+    cpu = "/job:localhost/replica:0/task:0/device:CPU:0"
+    return replaced(compiler_ir, "maybe_get_device_name", lambda name: name or cpu)
 
 
 def capturing_eager_tensors(graph: Any) -> contextlib.AbstractContextManager[None]:

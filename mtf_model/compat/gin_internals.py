@@ -1,4 +1,4 @@
-"""Reads and swaps gin's global state, so that two models can each have bindings of their own.
+"""Reads gin's global state, and gives a thread its own, so that each model has its own bindings.
 
 A binding's key here is (scope, complete selector, parameter).
 """
@@ -11,35 +11,47 @@ from typing import Any
 
 from gin import config, config_parser
 
+from mtf_model.compat.replacing import replaced
+
 Key = tuple[str, str, str]
 Table = dict[tuple[str, str], dict[str, Any]]
 
+# Builders also rely on this lock, since they patch layer objects that threads share.
 _LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
 def swapped_in(values: Mapping[Key, Any], operative: Table) -> Iterator[None]:
-    """Makes `values` the whole of gin's configuration, and has it record uses in `operative`."""
-    fresh = {
-        "_CONFIG": _as_table(values),
+    """Makes `values` gin's whole configuration in this thread, and records uses in `operative`.
+
+    Other threads keep the user's configuration. What the user's code binds within the context, as
+    a metric or a `dataset_fn` might, is copied to the user's configuration at the end.
+    """
+    table = _as_table(values)
+    own = {
+        "_CONFIG": table,
         "_OPERATIVE_CONFIG": operative,
         "_IMPORTS": set(),
         "_SINGLETONS": {},
-        "_CONFIG_IS_LOCKED": False,
+        "_PARSE_CONTEXTS": config._PARSE_CONTEXTS[:1],
+        "config_is_locked": lambda: False,
+        "_set_config_is_locked": lambda _: None,
     }
-    with _LOCK:
-        saved = {name: getattr(config, name) for name in fresh}
-        vars(config).update(fresh)
+    outer = config._CONFIG
+    with _LOCK, contextlib.ExitStack() as patches:
+        for name, value in own.items():
+            patches.enter_context(replaced(config, name, value))
         try:
             yield
         finally:
-            vars(config).update(saved)
+            for key, value in flattened(table).items():
+                if key not in values or values[key] is not value:
+                    outer.setdefault(key[:2], {})[key[2]] = value
 
 
 def global_bindings() -> tuple[dict[Key, Any], frozenset[str]]:
     """Returns what has been bound through gin itself, and the modules imported for it."""
-    with _LOCK:
-        return flattened(config._CONFIG), frozenset(s.module for s in config._IMPORTS)
+    return flattened(config._CONFIG), frozenset(s.module for s in config._IMPORTS.copy())
 
 
 def search_paths() -> list[str]:
@@ -47,7 +59,11 @@ def search_paths() -> list[str]:
 
 
 def flattened(table: Table) -> dict[Key, Any]:
-    return {(*place, name): value for place, row in table.items() for name, value in row.items()}
+    return {
+        (*place, name): value
+        for place, row in table.copy().items()
+        for name, value in row.copy().items()
+    }
 
 
 def render(values: Mapping[Key, Any], imports: Iterable[str]) -> str:

@@ -4,15 +4,14 @@ import copy
 import functools
 import inspect
 import itertools
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import seqio
 import tensorflow as tf
 from tensorflow.python.data.util import random_seed
 
+from mtf_model.compat.generators import PrivateGenerators
 from mtf_model.compat.replacing import replaced
 
 
@@ -34,12 +33,18 @@ def seedable_and_untrimmed(task: Any) -> Any:
         dataset_fn = task.source._dataset_fn
         if "seed" not in inspect.signature(dataset_fn).parameters:
             adapted._source = copy.copy(task.source)
-            adapted._source._dataset_fn = functools.partial(_with_seed, dataset_fn)
+            adapted._source._dataset_fn = functools.partial(
+                _with_seed, dataset_fn, PrivateGenerators()
+            )
     return adapted
 
 
 def _with_seed(
-    dataset_fn: Callable[..., Any], split: str, shuffle_files: bool, seed: int | None = None
+    dataset_fn: Callable[..., Any],
+    generators: PrivateGenerators,
+    split: str,
+    shuffle_files: bool,
+    seed: int | None = None,
 ) -> Any:
     """Calls a function that takes no seed, and seeds each of its shuffles that has none.
 
@@ -48,15 +53,11 @@ def _with_seed(
     if seed is None or not shuffle_files:
         return dataset_fn(split=split, shuffle_files=shuffle_files)
     seeds, get_seed = itertools.count(seed), random_seed.get_seed
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        with replaced(random_seed, "get_seed", lambda s: get_seed(next(seeds) if s is None else s)):
-            dataset = dataset_fn(split=split, shuffle_files=True)
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+    with (
+        generators.seeded(seed),
+        replaced(random_seed, "get_seed", lambda s: get_seed(next(seeds) if s is None else s)),
+    ):
+        dataset = dataset_fn(split=split, shuffle_files=True)
     options = tf.data.Options()
     options.deterministic = True  # TFDS turns that off when it shuffles with no seed.
     return dataset.with_options(options)

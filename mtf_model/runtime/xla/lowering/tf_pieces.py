@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.compat import mesh_operations
-from mtf_model.compat.eager import eagerly
+from mtf_model.compat.eager import compiling_on_the_cpu, eagerly
 from mtf_model.errors import UsageError
 from mtf_model.runtime.xla.lowering import primitives
 from mtf_model.runtime.xla.lowering.nodes import Call, Type, Value
@@ -167,7 +167,7 @@ def _exported(piece: _Piece, inputs: tuple[Any, ...]) -> jax.export.Exported:
     used_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
-        with eagerly(), tf.init_scope():
+        with eagerly(), tf.init_scope(), compiling_on_the_cpu():
             return export(*(jax.ShapeDtypeStruct(*each) for each in inputs))
     except ValueError as error:
         cause = " ".join(str(error).rpartition("TensorFlow exception: ")[2].split())[:400]
