@@ -4,8 +4,6 @@ Patches live in memory; no installed file is edited. `install` arranges for each
 applied when its library is first imported, so importing `mtf_model` loads none of them.
 """
 
-import functools
-
 from mtf_model.compat import (
     default_vocabulary,
     deferred,
@@ -26,8 +24,6 @@ def install() -> None:
     for large in ("tensorflow", "jax", "seqio"):
         import_hook.around(large, process.importing)
     import_hook.around("tensorflow", deferred.without_keras)
-    for importer, names in deferred.IMPORTS.items():
-        import_hook.preparing(importer, functools.partial(deferred.defer, names))
     for registrant in ("t5", t5_configurables.MODULE):
         import_hook.around(registrant, t5_configurables.registering_late)
     import_hook.before("tensorflow_estimator", estimator.restore_removed_internals)
@@ -48,4 +44,3 @@ def install() -> None:
     for announcer in ("tensorflow", "tensorflow.python.profiler.profiler_client"):
         import_hook.around(announcer, quiet.quiet_native_writes)
     import_hook.around("libtpu", quiet.quiet_libtpu)
-    quiet.quiet_native_code()

@@ -1,8 +1,8 @@
-"""Makes other libraries' slow imports lazy.
+"""Makes other libraries' slow imports lazy, for the command and after `tune_process`.
 
-TensorFlow imports Keras, SciPy, matplotlib and Google's API client, which together take longer than
-TensorFlow itself, and which few programs use. The module that imports one gets a proxy, which does
-the import on first use. Any other importer still gets the real library.
+TensorFlow and t5 import SciPy, scikit-learn, Google's API client and more, which few programs use.
+The module that imports one gets a proxy, which does the import on first use. Any other importer
+still gets the real library. `without_keras` needs no proxy, so it applies in every process.
 """
 
 import builtins
@@ -13,6 +13,8 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+from mtf_model.compat import import_hook
 
 _KERAS_1 = "tensorflow.python.keras"
 _RESOLVERS = "tensorflow.python.distribute.cluster_resolver"
@@ -40,6 +42,13 @@ IMPORTS: Mapping[str, Collection[str]] = {
     "mesh_tensorflow.transformer.vocabulary": _TFDS,
     "t5.evaluation.metrics": ("rouge_score", "sacrebleu", "scipy.stats", "sklearn.metrics"),
 }
+
+
+@functools.cache
+def install() -> None:
+    """Makes the slow imports lazy in every library that has not been imported yet."""
+    for importer, names in IMPORTS.items():
+        import_hook.preparing(importer, functools.partial(defer, names))
 
 
 class _StandIn:

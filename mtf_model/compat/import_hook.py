@@ -15,13 +15,16 @@ _WRAPPERS: dict[str, list[_Wrapper]] = {}
 
 
 def before(name: str, patch: Callable[[], None]) -> None:
-    """Calls `patch` just before the module `name` runs."""
+    """Calls `patch` just before the module `name` runs, or now if it already has."""
 
     def wrapper(module: ModuleType, execute: _Execute) -> None:
         patch()
         execute(module)
 
-    _register(name, wrapper)
+    if name in sys.modules:
+        patch()
+    else:
+        _register(name, wrapper)
 
 
 def preparing(name: str, patch: _Execute) -> None:

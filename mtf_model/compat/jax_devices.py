@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
-from jax._src import hardware_utils, xla_bridge
+from jax._src import config, hardware_utils, xla_bridge
 from jax._src.lib import xla_client
 from jax.experimental import topologies
 from jax.extend import backend
@@ -67,12 +67,8 @@ def start_on_cpus() -> None:
     if not tpu_chips() and not hardware_utils.has_visible_nvidia_gpu():
         default_devices()
         return
-    platforms = jax.config.jax_platforms
-    jax.config.update("jax_platforms", "cpu")
-    try:
+    with config.jax_platforms("cpu"):
         jax.devices()
-    finally:
-        jax.config.update("jax_platforms", platforms)
     _started = "cpus"
 
 
@@ -131,7 +127,18 @@ def inline_cpu() -> list[Any]:
 def simulated_tpu(name: str, **options: Any) -> list[Any]:
     """Returns compile-only devices for a slice such as "v5e:2x4"."""
     start_on_cpus()
-    # libtpu otherwise locks out every other process, though it holds no chip.
-    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-    with quiet.quiet_native_writes():
+    with _sharing_libtpu(), quiet.quiet_native_writes():
         return list(topologies.get_topology_desc(name, "tpu", **options).devices)
+
+
+@contextlib.contextmanager
+def _sharing_libtpu() -> Iterator[None]:
+    """Keeps libtpu, which holds no chip here, from locking out other processes as it starts."""
+    variable = "ALLOW_MULTIPLE_LIBTPU_LOAD"
+    was_set = variable in os.environ
+    os.environ.setdefault(variable, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(variable, None)

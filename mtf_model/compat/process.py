@@ -1,13 +1,16 @@
 """Changes to the whole process, which are made only when they are asked for.
 
-As a library, this package leaves the allocator, the garbage collector and standard error as they
-are. A script may opt in to the first two. The `mtf-model` command owns its process, and takes all.
+As a library, this package leaves the allocator, the garbage collector, other libraries' imports,
+the environment and standard error as they are. A script may opt in to tuning the first three. The
+`mtf-model` command owns its process, and changes all five.
 """
 
 import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
+
+from mtf_model.compat import deferred
 
 # Python's default is 700 or 2,000, at which building a graph spends much of its time collecting.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -18,16 +21,18 @@ _is_ours = False
 
 
 def tune_process() -> None:
-    """Tunes the process's memory allocator and garbage collector for speed, as the command does.
+    """Tunes the process's allocator, garbage collector and imports for speed, as the command does.
 
     From now on, glibc keeps freed memory while a model trains on one CPU device, which saves page
     faults in every step. The garbage collector runs less often, and is paused while a graph is
-    built. Both affect all code in the process, and this cannot be undone.
+    built. If TensorFlow, Mesh TensorFlow and t5 are not loaded yet, they will import SciPy and
+    other slow libraries only on first use. This affects the whole process, and cannot be undone.
     """
     global _is_tuned
     if not _is_tuned:
         _is_tuned = True
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        deferred.install()
         atexit.register(gc.freeze)
 
 
@@ -39,9 +44,9 @@ def take_over() -> None:
 
 
 def settle_for_serving() -> None:
-    """Has the command collect as often as usual again, but only what it makes from now on.
+    """Restores the usual rate of garbage collection in the command, for objects made from now on.
 
-    A failed request leaves a cycle of its error and its frames, which holds its whole body.
+    A server needs it: a failed request leaves a reference cycle that holds the request's body.
     """
     if _is_ours:
         gc.collect()
@@ -54,6 +59,7 @@ def is_tuned() -> bool:
 
 
 def is_ours() -> bool:
+    """Whether the process runs only the `mtf-model` command."""
     return _is_ours
 
 

@@ -17,10 +17,8 @@ def models_without_torch(package: ModuleType) -> None:
     sys.modules[replaced.__name__] = replaced
     vars(package).update(mtf_model=replaced, __getattr__=_model_class)
     importlib.import_module("t5.models.mesh_transformer")
-    # A script may next parse a config that binds `MtfModel`, so the class is registered now, unless
-    # it is this package's own modules that are importing t5.models.
-    if "mtf_model.config.selectors" not in sys.modules:
-        importlib.import_module("mtf_model.model")
+    # A script may next parse a config that binds `MtfModel`, so the class is registered now.
+    importlib.import_module("mtf_model.model")
 
 
 def _model_class(name: str) -> Any:

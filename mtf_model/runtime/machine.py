@@ -5,7 +5,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from mtf_model.compat import jax_devices
+from mtf_model.compat import jax_devices, process
 from mtf_model.errors import UsageError
 from mtf_model.plan.mesh import parse_device
 from mtf_model.plan.plan import Accelerators, Plan
@@ -25,7 +25,8 @@ _SHARED_SETTINGS = (
 class ThisMachine:
     """Joins the other hosts, and claims the accelerators that a run's settings ask for.
 
-    It asks only the library that will use them. A TPU serves one process at a time, so it is left
+    It queries only the library that will use them: JAX, or TensorFlow for the estimator runtime.
+    A TPU serves one process at a time, so it is left
     alone unless `tpu` is given.
     """
 
@@ -36,10 +37,7 @@ class ThisMachine:
     def accelerators(self, settings: Settings, runtime: str) -> Accelerators:
         if runtime == "estimator":
             return _gpus_of_tensorflow()
-        # TensorFlow would otherwise take most of each GPU's memory. It is too late to say so
-        # only if the user's own code has already started it.
-        with contextlib.suppress(RuntimeError):
-            tf.config.set_visible_devices([], "GPU")
+        _leave_gpu_memory_to_jax()
         if settings.tpu:
             return self._tpu(settings)
         places = map(parse_device, settings.mesh_devices or ())
@@ -72,9 +70,9 @@ class ThisMachine:
 
 
 class UnclaimedMachine(ThisMachine):
-    """The same machine for work that runs no model. It waits for no host and claims no TPU.
+    """Describes the machine for work that runs no model. It waits for no host and claims no TPU.
 
-    GPUs can be shared, but it looks at them only with `asks_gpus`.
+    Counting GPUs starts JAX, so they are counted only if `asks_gpus` is true.
     """
 
     def __init__(self, asks_gpus: bool) -> None:
@@ -96,6 +94,21 @@ class UnclaimedMachine(ThisMachine):
 
     def _cpus(self, settings: Settings) -> Accelerators:
         return Accelerators()
+
+
+def _leave_gpu_memory_to_jax() -> None:
+    """Keeps TensorFlow, which only reads data and checkpoints here, from reserving GPU memory.
+
+    The command hides the GPUs from TensorFlow. In a user's process TensorFlow keeps them, and
+    allocates their memory as it needs it.
+    """
+    # TensorFlow refuses if the user has already started it or has set memory limits.
+    with contextlib.suppress(RuntimeError, ValueError):
+        if process.is_ours():
+            tf.config.set_visible_devices([], "GPU")
+        else:
+            for gpu in tf.config.get_visible_devices("GPU"):
+                tf.config.experimental.set_memory_growth(gpu, True)
 
 
 def _gpus_of_jax() -> Accelerators:
@@ -123,11 +136,11 @@ def runtime_for(plan: Plan, settings: Settings, model_dir: str) -> Runtime:
         from mtf_model.runtime.estimator.runtime import EstimatorRuntime  # It is slow to import.
 
         return EstimatorRuntime(plan, settings, model_dir)
-    _check_against_the_chiefs(plan, settings)
+    _check_hosts_agree(plan, settings)
     return XlaRuntime(plan, settings)
 
 
-def _check_against_the_chiefs(plan: Plan, settings: Settings) -> None:
+def _check_hosts_agree(plan: Plan, settings: Settings) -> None:
     """Refuses hosts whose programs would differ, which would hang or mix up their numbers."""
     mine = {
         "mesh_shape": str(plan.whole_mesh),

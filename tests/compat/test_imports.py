@@ -77,6 +77,8 @@ def test_a_commands_tensorflow_is_whole_once_another_library_needs_it():
 
 LATE_USES = """
 import sys
+import mtf_model
+mtf_model.tune_process()
 from mtf_model import MtfModel
 import gin, tensorflow as tf
 assert not {"t5", "keras", "tensorflow_estimator"} & set(sys.modules)
