@@ -2,6 +2,7 @@
 
 Patches live in memory; no installed file is edited. `install` arranges for each one to be
 applied when its library is first imported, so importing `mtf_model` loads none of them.
+Temporary patches go through `replacing`, so that only the thread that makes one sees it.
 """
 
 from mtf_model.compat import (
@@ -40,7 +41,7 @@ def install() -> None:
         "cloud_tpu_client.client",
     ):
         import_hook.after(reader, flags.read_without_parsing)
-    # On some processors it announces oneDNN as it loads, before it has read its log level.
+    # On some processors TensorFlow announces oneDNN as it loads, before it has read its log level.
     for announcer in ("tensorflow", "tensorflow.python.profiler.profiler_client"):
         import_hook.around(announcer, quiet.quiet_native_writes)
     import_hook.around("libtpu", quiet.quiet_libtpu)

@@ -10,6 +10,9 @@ from mtf_model.compat.replacing import replaced
 
 
 def editing_attention_logits(edit: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """For one call of `attention.attention`, whose only `us_einsum` is queries times keys."""
+    """Passes the logits of one call of `attention.attention` through `edit`.
+
+    That function's only `us_einsum` is the product of the queries and the keys.
+    """
     product = mtf.layers.us_einsum
     return replaced(mtf.layers, "us_einsum", lambda *args, **kwargs: edit(product(*args, **kwargs)))

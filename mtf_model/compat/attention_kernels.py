@@ -41,7 +41,7 @@ def pallas_backward(
 ) -> Any:
     """Returns the gradients of `q`, `k`, `v` and `bias`."""
     kernels = _pallas()
-    # It divides exp(logits - top) by the total, so the log-sum-exp can be the top of a total of 1.
+    # The kernel computes exp(logits - max) / sum, so we pass the log-sum-exp as max, and 1 as sum.
     kept = (q, k, v, bias, kernels.SegmentIds(*segments), y, jnp.ones_like(log_sum), log_sum)
     return kernels._flash_attention_bwd(False, is_causal, 1.0, _blocks(q, k), False, kept, dy)[:4]
 
@@ -84,9 +84,9 @@ def _cudnn() -> Any:
 
 @functools.cache
 def _cudnn_primitive(direction: str) -> Any:
-    """Returns a twin of JAX's primitive, which is marked as needing real devices to be lowered.
+    """Returns a copy of JAX's cuDNN primitive that can be lowered without real devices.
 
-    That is for the sake of its custom partitioning, and we partition with `shard_map`.
+    JAX's own needs devices for its custom partitioning, which we replace with `shard_map`.
     """
     primitive, prefix = core.Primitive(f"cudnn_attention_{direction}"), "_dot_product_attention"
     primitive.multiple_results = True

@@ -14,7 +14,7 @@ from jax.extend import backend
 
 from mtf_model.compat import quiet
 
-# What this module has started JAX's back ends for. It never stops any that others have started.
+# Which of JAX's back ends this module has started. It never stops those that the user started.
 _started: Literal["everything", "cpus"] | None = None
 
 
@@ -86,7 +86,7 @@ def sparing_the_tpu() -> Iterator[None]:
 
 
 def release() -> None:
-    """Lets JAX start afresh, if it was started here. Arrays and programs that exist stay valid."""
+    """Clears JAX's back ends, if this module started them. Arrays and programs stay valid."""
     global _started
     if _started:
         backend.clear_backends()
@@ -108,7 +108,8 @@ def _without_tpu_backend() -> Any:
 def virtual_cpus(count: int) -> list[Any]:
     """Returns `count` CPU devices.
 
-    JAX fixes its own number when it starts, which in a notebook is long before a mesh is chosen.
+    JAX fixes its number of CPU devices when it starts, which in a notebook is long before a mesh is
+    chosen. If it has too few, these devices come from a separate client.
     """
     start_on_cpus()
     existing = jax.devices("cpu")

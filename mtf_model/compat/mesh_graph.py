@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 
 class Operation(mtf.Operation):  # type: ignore[misc]
-    """A base for our operations. Mesh TensorFlow's own has subclasses set its private fields."""
+    """The base class of our operations. It sets the private fields that `mtf.Operation` needs."""
 
     def __init__(
         self, inputs: Sequence[Any], output_types: Iterable[tuple[Any, Any]], name: str
@@ -82,7 +82,7 @@ def inputs_of(operation: Any) -> list[Any]:
 
 
 def downstream(operations: Iterable[Any], tensors: Iterable[Any]) -> list[Any]:
-    """Returns, in order, those of the operations that depend on any of the tensors."""
+    """Returns the operations that depend on any of the tensors, in their given order."""
     reached, found = set(tensors), []
     for operation in operations:
         if not reached.isdisjoint(operation.inputs):
@@ -92,14 +92,14 @@ def downstream(operations: Iterable[Any], tensors: Iterable[Any]) -> list[Any]:
 
 
 def read_from_outside(operations: Sequence[Any], also: Iterable[Any] = ()) -> list[Any]:
-    """Returns the tensors that the operations read but do not produce, and any such in `also`."""
+    """Returns the operations' inputs and the tensors in `also`, less those that they produce."""
     made = {tensor for operation in operations for tensor in operation.outputs}
     read = [*(tensor for operation in operations for tensor in operation.inputs), *also]
     return [tensor for tensor in dict.fromkeys(read) if tensor not in made]
 
 
 def apart(graph: Any, build: Callable[[], Any]) -> tuple[Any, list[Any]]:
-    """Calls `build`, and returns its result and its operations, which it removes from the graph."""
+    """Calls `build`, and returns its result and its new operations, taken out of the graph."""
     result, operations = graph.capture_operations(build)
     del graph.operations[len(graph.operations) - len(operations) :]
     return result, operations

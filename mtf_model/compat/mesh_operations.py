@@ -49,7 +49,7 @@ def settings(operation: Any) -> tuple[Any, ...]:
 
 
 def local_function(function: Any) -> tuple[str, Mapping[str, Any]] | None:
-    """Returns the Mesh TensorFlow function that made a closure, by name, and the variables."""
+    """Returns the name of the Mesh TensorFlow function that made a closure, and its variables."""
     outer, is_local, _ = getattr(function, "__qualname__", "").partition(".<locals>.")
     if not is_local or function.__module__ not in ("mesh_tensorflow.ops", "mesh_tensorflow.layers"):
         return None

@@ -21,7 +21,7 @@ _NO_SCOPE = contextlib.nullcontext()
 
 @contextlib.contextmanager
 def building_quickly() -> Iterator[None]:
-    """Speeds up building in the default `tf.Graph`, which must be new, in this thread."""
+    """Speeds up this thread's building in the default `tf.Graph`, which must be new."""
     scopes = variable_scope.get_variable_scope_store()
     _index_by_name(scopes)
     # Each operation computes its splittable dimensions twice, and only auto_mtf reads this default.

@@ -1,4 +1,7 @@
-"""Checks for seqio's classes without importing seqio. Before that, they can have no instances."""
+"""Checks for seqio's classes without importing seqio, which is slow.
+
+If seqio is not loaded, no value can be an instance of one of its classes.
+"""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What running a seqio task piece by piece needs to know, and seqio and tf.data keep private."""
+"""The private parts of seqio and tf.data that preprocessing a task in chunks relies on."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from mtf_model.compat.replacing import replaced
 
-# The steps whose output for a dataset is, but for order and grouping, their outputs for its parts.
+# Transformations that may run on each chunk of a dataset separately. The examples are the same as
+# for the whole dataset, apart from their order and how they are batched.
 LOCAL_STEPS = frozenset(
     f"{name}Dataset"
     for name in (
@@ -18,7 +19,7 @@ LOCAL_STEPS = frozenset(
         "Zip",  # seqio zips in the seeds of a random preprocessor.
     )
 )
-# Its order depends on how often it has been iterated.
+# A shuffle's order depends on how often the dataset has been iterated.
 SHUFFLE = "ShuffleDataset"
 
 
@@ -27,7 +28,7 @@ def source_of(task: Any, split: str, is_cached: bool) -> Any:
 
 
 def steps_of(dataset: Any, sources: Sequence[Any]) -> Iterator[str]:
-    """Yields the name of each step that leads from some sources to a dataset."""
+    """Yields the class name of each transformation between the sources and a dataset."""
     if any(dataset is source for source in sources):
         return
     name = type(dataset).__name__.lstrip("_")

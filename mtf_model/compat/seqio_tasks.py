@@ -18,9 +18,9 @@ from mtf_model.compat.replacing import replaced
 def seedable_and_untrimmed(task: Any) -> Any:
     """Returns a copy of a task that takes a seed, and that leaves long examples whole.
 
-    seqio refuses a seed if a `dataset_fn` has no such parameter, as few do, though the shuffle
-    and the preprocessors could still use it. And examples cut by `append_eos_after_trim` could
-    not be counted. `Task.replace` would lose whatever a subclass overrides.
+    seqio refuses a seed unless the `dataset_fn` has a `seed` parameter, and few have one. The
+    copy skips the trimming of `append_eos_after_trim`, so that we can count the truncated examples.
+    It is not made with `Task.replace`, which would lose whatever a subclass overrides.
     """
     adapted = copy.copy(task)
     vars(adapted)["preprocessors"] = [
@@ -46,7 +46,7 @@ def _with_seed(
     shuffle_files: bool,
     seed: int | None = None,
 ) -> Any:
-    """Calls a function that takes no seed, and seeds each of its shuffles that has none.
+    """Calls a `dataset_fn` that has no `seed` parameter, and seeds its unseeded shuffles.
 
     Every host and every resumed run would otherwise read the files in an order of its own.
     """

@@ -1,7 +1,7 @@
 """Loads TensorFlow's namespaces, such as `tf.image`, when they are first used.
 
-That saves the command most of a second. A user's script keeps the ordinary import. All namespaces
-are loaded before any library or user's module that may rely on what they register.
+That saves the command most of a second. A user's script keeps the ordinary import. Namespaces
+register things as they load, so all are loaded before a dependent library or a user's module is.
 """
 
 import functools

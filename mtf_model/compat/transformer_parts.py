@@ -11,7 +11,7 @@ from mesh_tensorflow.transformer import transformer, transformer_layers
 
 
 def own_sublayers(layer_stack: Any) -> tuple[list[Any], list[Any]]:
-    """Returns the sublayers of each layer and those at the end, as lists that may be edited."""
+    """Returns a stack's per-layer sublayers and its final ones, as lists that may be edited."""
     layer_stack._sublayers_per_layer = list(layer_stack._sublayers_per_layer)
     layer_stack._sublayers_final = list(layer_stack._sublayers_final)
     return layer_stack._sublayers_per_layer, layer_stack._sublayers_final
@@ -25,7 +25,7 @@ def runs_layers_in_turn(layer_stack: Any) -> bool:
 
 
 def own_objective(stack: Any) -> tuple[bool, bool]:
-    """Returns whether a Unitransformer was given a `loss_fn`, and a `loss_denominator`."""
+    """Returns whether a Unitransformer has a `loss_fn`, and whether it has a `loss_denominator`."""
     return stack._loss_fn is not None, stack._loss_denominator is not None
 
 
@@ -48,7 +48,7 @@ def round_up_vocabulary(stack: Any, multiple: int) -> None:
 
 
 def take_logits_from_embedding(stack: Any) -> bool:
-    """Has a Unitransformer ask its embedding for the logits. Returns whether it did already."""
+    """Has a Unitransformer ask its embedding for the logits. Returns whether it did before."""
     was_tied = stack.shared_embedding_and_softmax_weights
     stack.shared_embedding_and_softmax_weights = True
     return was_tied

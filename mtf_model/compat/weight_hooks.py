@@ -14,8 +14,8 @@ from mtf_model.compat.replacing import replaced
 def wrapping(name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Sends layers' calls of `mtf.<name>` through `wrapper(function, *its_arguments)`.
 
-    `mtf.layers` has a copy of the namespace. The operations' own calls, as in `mtf.gather` and in
-    gradients, use a third, which is left alone.
+    Layers find the function in `mtf` or in `mtf.layers.mtf`, so both are patched. Calls within
+    `mtf.ops`, as from `mtf.gather` and from gradients, are left alone.
     """
     wrapped = functools.partial(wrapper, getattr(mtf, name))
     with replaced(mtf, name, wrapped), replaced(mtf.layers.mtf, name, wrapped):

@@ -26,8 +26,7 @@ class ThisMachine:
     """Joins the other hosts, and claims the accelerators that a run's settings ask for.
 
     It queries only the library that will use them: JAX, or TensorFlow for the estimator runtime.
-    A TPU serves one process at a time, so it is left
-    alone unless `tpu` is given.
+    A TPU serves one process at a time, so it is left alone unless `tpu` is given.
     """
 
     @property
@@ -141,7 +140,7 @@ def runtime_for(plan: Plan, settings: Settings, model_dir: str) -> Runtime:
 
 
 def _check_hosts_agree(plan: Plan, settings: Settings) -> None:
-    """Refuses hosts whose programs would differ, which would hang or mix up their numbers."""
+    """Refuses hosts whose settings differ, since their collectives would hang or be wrong."""
     mine = {
         "mesh_shape": str(plan.whole_mesh),
         "layout_rules": str(plan.mesh.rules),
