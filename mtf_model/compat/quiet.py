@@ -139,7 +139,8 @@ def _ignoring(modules: _LibraryNoise) -> Iterator[None]:
         yield
     finally:
         # Another thread's `catch_warnings` may have swapped in a copy of the list.
-        for each in (filters, warnings.filters):
+        current: Any = warnings.filters
+        for each in (filters, current):
             with contextlib.suppress(ValueError):
                 each.remove(entry)
 
