@@ -30,8 +30,6 @@ import processes
 
 import mtf_model.model
 from mtf_model import cli
-from mtf_model.errors import HostLostError
-from mtf_model.runtime.hosts import lifeline
 from mtf_model.runtime.xla import cache
 
 import jax  # isort: skip
@@ -109,8 +107,7 @@ class Trainer:
             flags += ["--mesh_shape", f"batch:{hosts}", "--fully_sharded"]
             keep_programs_in(self._run.scratch / f"host-{index}")
         status = cli.main(list(map(str, flags)))
-        # A forked process skips the exit handlers, in which the hosts take leave of each other.
-        lifeline.say_farewell()
+        # A forked process skips the exit handlers, in which JAX waits for the other hosts.
         jax.distributed.shutdown()
         sys.exit(status)
 
@@ -175,8 +172,6 @@ def kill_once(run: Run, host: int, moment: str, generator: random.Random) -> Non
         saved = run.last_saved()
         victim.kill()
         trainer.require(all(trainer.statuses()), "A host outlived the kill, and reported success.")
-        if host:
-            trainer.require(str(HostLostError()) in trainer.output(), "The chief gave no reason.")
         trainer.require(run.last_saved() >= saved, f"The checkpoint of step {saved} is lost.")
 
 

@@ -34,10 +34,6 @@ def place() -> tuple[int, int]:
     return (0, 1) if state.client is None else (state.process_id, state.num_processes)
 
 
-def coordinator() -> str:
-    return str(distributed.global_state.coordinator_address)
-
-
 def store() -> Any:
     """Returns the client of the coordinator's key-value store."""
     return distributed.global_state.client

@@ -1,46 +1,49 @@
-"""The threads and hosts that prepare one run's input."""
+"""The background threads and the hosts that prepare one run's input."""
 
 import collections
 import concurrent.futures
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeVar
 
+from mtf_model.system.process_group import ProcessGroup
+
 _Item = TypeVar("_Item")
-# Sends this host's message to all, and returns every host's, in order.
-Channel = Callable[[bytes], list[bytes]]
-
-
-class DismissedError(Exception):
-    """Ends background work whose result nobody is waiting for any more."""
 
 
 class Crew:
-    """The crew of a run on one host. A subclass has several."""
+    """Owns a run's input threads, and cancels them when the run ends.
 
-    index = 0
-    count = 1
+    Args:
+        group: The hosts that share the work, as the thread that starts the run knows them. The
+            default is this host alone.
+    """
 
-    def __init__(self) -> None:
-        self._dismissed = threading.Event()
+    def __init__(self, group: ProcessGroup | None = None) -> None:
+        self._group = group or ProcessGroup()
+        self.index, self.count = self._group.index, self._group.count
+        # Hosts prefetch by different amounts, so one may end the run with more groups than another.
+        # Numbering the groups within the run keeps that from confusing the next run.
+        self._parent_of_groups = self._group.new_group("input")
+        self._is_closed = threading.Event()
         self._threads: list[concurrent.futures.ThreadPoolExecutor] = []
 
     def each(self, topic: str, value: _Item) -> list[_Item]:
-        """Returns every host's small value. Only the thread that started the run may call this."""
-        return [value]
+        """All-gathers a small value. Only the thread that started the run may call this."""
+        return self._group.all_gather_results(topic, lambda: value)
 
-    def channel(self, name: str) -> Channel:
-        """Returns a new channel. Every host must ask for the channels of one name in one order."""
-        return lambda message: [message]
+    def new_group(self, name: str) -> ProcessGroup:
+        """Returns a process group for a background thread, which stops waiting at `close`."""
+        return self._parent_of_groups.new_group(name, self.check)
 
     def thread(self) -> concurrent.futures.Executor:
-        """Returns a thread that does its work in order, until `close`."""
+        """Returns a new thread that does its work in order, until `close`."""
         self.check()
         self._threads.append(concurrent.futures.ThreadPoolExecutor(1, "input"))
         return self._threads[-1]
 
     def ahead(self, items: Iterator[_Item], count: int) -> Iterator[_Item]:
-        """Yields endless items, which another thread makes up to `count` ahead."""
+        """Yields an endless iterator's items, while a thread prefetches up to `count` of them."""
         thread = self.thread()
         coming = collections.deque(thread.submit(next, items) for _ in range(count))
         while True:
@@ -49,13 +52,13 @@ class Crew:
             yield item
 
     def check(self) -> None:
-        """Long work calls this now and then."""
-        if self._dismissed.is_set():
-            raise DismissedError
+        """Raises `CancelledError` after `close`. Long background work calls this now and then."""
+        if self._is_closed.is_set():
+            raise concurrent.futures.CancelledError
 
     def close(self) -> None:
-        """Stops the threads, and waits for them."""
-        self._dismissed.set()
+        """Cancels the threads' work, and waits for them to stop."""
+        self._is_closed.set()
         # A thread that is stopping may still add another, which the loop then reaches.
         for thread in self._threads:
             thread.shutdown(cancel_futures=True)

@@ -1,46 +1,27 @@
-"""Sends arrays among the hosts that share a job, or the reason why one of them has failed at it."""
+"""All-gathers NumPy arrays among the hosts that share a piece of input work."""
 
-import contextlib
 import io
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from mtf_model.data.crew import Crew
-from mtf_model.errors import UsageError
-
-_FAILED = b"failed: "
 
 
 class Exchange:
-    """One of a crew's channels, whose messages are arrays in NumPy's file format."""
+    """A process group whose messages are lists of arrays, in NumPy's file format."""
 
     def __init__(self, crew: Crew, name: str) -> None:
-        self.index, self.count = crew.index, crew.count
-        self._crew, self._channel = crew, crew.channel(name)
-        self._is_broken = False
+        self._group = crew.new_group(name)
+        self.index, self.count = self._group.index, self._group.count
+        self.reporting_failure = self._group.reporting_failure
 
     def all_gather(self, arrays: Iterable[np.ndarray]) -> list[list[np.ndarray]]:
         """Sends this host's arrays to all, and returns every host's, in order."""
         message = io.BytesIO()
         for array in arrays:
             np.save(message, array)
-        try:
-            return [[*_arrays_in(*each)] for each in enumerate(self._channel(message.getvalue()))]
-        except Exception:
-            self._is_broken = True
-            raise
-
-    @contextlib.contextmanager
-    def reporting_failure(self) -> Iterator[None]:
-        """Sends an error in place of this host's next message, for which the others are waiting."""
-        try:
-            yield
-        except Exception as error:
-            self._crew.check()
-            if not self._is_broken:
-                self._channel(_FAILED + str(error).encode(errors="replace"))
-            raise
+        return [list(_arrays_in(theirs)) for theirs in self._group.all_gather(message.getvalue())]
 
 
 def narrowed(ids: np.ndarray) -> np.ndarray:
@@ -49,9 +30,7 @@ def narrowed(ids: np.ndarray) -> np.ndarray:
     return ids.astype(np.uint16) if fits else ids
 
 
-def _arrays_in(host: int, message: bytes) -> Iterator[np.ndarray]:
-    if message.startswith(_FAILED):
-        raise UsageError(f"On host {host}: {message.removeprefix(_FAILED).decode()}")
+def _arrays_in(message: bytes) -> Iterator[np.ndarray]:
     file = io.BytesIO(message)
     while file.tell() < len(message):
         yield np.load(file)

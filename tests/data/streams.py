@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import itertools
 import threading
 
 from processes import PATIENCE
@@ -13,6 +12,7 @@ from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Stream
 from mtf_model.data.tasks import TaskReader, find_task
 from mtf_model.plan.batch import Lengths
+from mtf_model.system.process_group import ProcessGroup
 from mtf_model.vocabulary.tokenizing import Tokenizer
 from mtf_model.vocabulary.vocabularies import open_vocabulary
 
@@ -27,36 +27,36 @@ def stream_of(task, model_type="bitransformer", lengths=(16, 8), rows=2, pack=Tr
     return Stream(source_of(task), Shaper(model_type, Lengths(*lengths)), (rows,), pack)
 
 
-class _ThreadCrew(Crew):
-    """One of several hosts, each of which is a thread of this process."""
+class _StoreInMemory:
+    """Stands for the coordinator's key-value store, where each host is a thread of this process."""
 
-    def __init__(self, index, count, posts):
-        super().__init__()
-        self.index, self.count, self._posts = index, count, posts
+    def __init__(self):
+        self._values, self._changed = {}, threading.Condition()
 
-    def each(self, topic, value):
-        return self.channel(topic)(value)
+    def set(self, key, value):
+        with self._changed:
+            self._values[key] = value
+            self._changed.notify_all()
 
-    def channel(self, name):
-        numbers = itertools.count()
+    def poll(self, key):
+        with self._changed:
+            return self._changed.wait_for(lambda: key in self._values, 0.05)
 
-        def exchange(message):
-            number = next(numbers)
-            keys = [(name, number, host) for host in range(self.count)]
-            self._posts[keys[self.index]] = message
-            while not all(key in self._posts for key in keys):
-                self.check()
-                threading.Event().wait(0.005)
-            return [self._posts[key] for key in keys]
+    def read_folder(self, folder):
+        with self._changed:
+            return {k: v for k, v in self._values.items() if k.startswith(f"{folder}/")}
 
-        return exchange
+    def delete_folder(self, folder):
+        with self._changed:
+            for key in self.read_folder(folder):
+                del self._values[key]
 
 
 def on_threads(count, work):
     """Calls `work` with the crew of each of so many hosts, and returns its results or errors."""
-    posts = {}
+    store = _StoreInMemory()
     with contextlib.ExitStack() as stack:
-        crews = [_ThreadCrew(host, count, posts) for host in range(count)]
+        crews = [Crew(ProcessGroup(host, count, store)) for host in range(count)]
         threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(count))
         for crew in crews:
             stack.callback(crew.close)

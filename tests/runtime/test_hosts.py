@@ -4,7 +4,6 @@ import contextlib
 import re
 import shutil
 import signal
-import socket
 import sys
 
 import bucket as buckets
@@ -14,10 +13,7 @@ from conftest import require
 from processes import Process, reserved_address, wait_until
 
 from mtf_model import MtfModel
-from mtf_model.compat import jax_cluster
-from mtf_model.errors import TrainingError
-from mtf_model.runtime.hosts import joining, lifeline
-from mtf_model.training.failures import explaining_failures
+from mtf_model.runtime import hosts as cluster
 
 DROPOUT = ["dropout_rate = 0.1"]
 
@@ -99,20 +95,18 @@ def test_two_processes_train_and_validate_adapters_as_one_does(command, trained,
         assert toy.logged(split, name) == pytest.approx(toy.logged(whole, name), abs=1e-5)
 
 
-def assert_reports_the_others_death(host):
-    status, output = host.finish()
-    assert status == 1, output
-    assert "Another host of this run has stopped" in output.splitlines()[-1]
-
-
 @pytest.mark.long
-def test_when_one_host_dies_the_other_says_so_and_exits(five_steps, data, tmp_path):
+def test_when_one_host_dies_the_other_fails_and_a_rerun_resumes(five_steps, data, tmp_path):
     whole = five_steps("lm", DROPOUT)
     split = from_step_0(whole, tmp_path / "split")
     with two_trainers(split, data, 10**6, save_every=10) as hosts:
         wait_until(lambda: 20 in toy.steps(split), *hosts)
         hosts[1].kill()
-        assert_reports_the_others_death(hosts[0])
+        assert hosts[0].finish()[0] != 0
+    last = toy.steps(split)[-1] + 2
+    with two_trainers(split, data, last, save_every=10) as hosts:
+        assert [host.finish()[0] for host in hosts] == [0, 0]
+    assert toy.logged(split, "step") == list(range(1, last + 1))
     for name in ("loss", "objective"):
         assert toy.logged(split, name)[:5] == pytest.approx(toy.logged(whole, name), abs=1e-5)
 
@@ -127,12 +121,15 @@ threading.Event().wait()
 """
 
 
-def test_sigterm_ends_a_host_and_one_that_is_stuck_waiting_for_it_exits_too():
+@pytest.mark.long
+def test_sigterm_ends_a_host_and_the_heartbeat_ends_one_that_is_stuck():
     with two_hosts("-c", STUCK_HOST, "ADDRESS") as (first, second):
         wait_until(lambda: all("joined\n" in h.output() for h in (first, second)), first, second)
         second.terminate()
         assert second.finish()[0] == -signal.SIGTERM
-        assert_reports_the_others_death(first)
+        status, output = first.finish()
+        assert status != 0
+        assert "stopped sending heartbeats" in output
 
 
 SLURM_TASK = """
@@ -157,7 +154,8 @@ assert jax.config.read("jax_cuda_visible_devices") == "all"
 
 print("samples:", model.generate(["red cat"] * 4, temperature=5.0))
 model.predict(f"{scratch}/inputs.txt", f"{scratch}/host{index}", temperature=5.0)
-assert not jax.config.jax_compilation_cache_dir
+assert jax.config.jax_compilation_cache_dir == f"{scratch}/compiled"
+assert jax.config.values["jax_enable_preemption_service"]
 with pytest.raises(UsageError, match="Host 1 has seed=1, and host 0 has 0"):
     MtfModel(folder, mesh_shape="batch:2", seed=int(index)).generate("red")
 with pytest.raises(UsageError, match="must span all 2 devices"):
@@ -170,8 +168,8 @@ with pytest.raises(UsageError, match="Host 1 has other training data"):
     rows = register_task("rows", train=[("red", "rot"), ("cat", index)])
     MtfModel(f"{scratch}/new", mesh_shape="batch:2", batch_size=2).finetune(rows, 1, folder)
 with pytest.raises(OSError, match="No such file.*absent"):
-    hosts.decide("test", lambda: open("/absent"))
-assert hosts.each("test", lambda: index) == ["0", "1"]
+    hosts.broadcast("test", lambda: open("/absent"))
+assert hosts.all_gather("test", lambda: index) == ["0", "1"]
 if index == "0":
     with pytest.raises(HostLostError):
         hosts.barrier("test")
@@ -188,14 +186,6 @@ def test_slurm_tasks_find_each_other_and_agree(trained, tmp_path):
     assert [path.name for path in tmp_path.glob("host*")] == [f"host0-{toy.TRAINED_STEPS}"]
 
 
-def test_a_stranger_on_the_lifelines_port_is_not_taken_for_a_host():
-    port, _ = lifeline.listen("127.0.0.1", others=1)
-    for _ in range(2):
-        with socket.create_connection(("127.0.0.1", port)) as stranger:
-            stranger.sendall(b"GET / HTTP/1.0\r\n\r\n".ljust(32))
-            assert stranger.recv(1) == b""
-
-
 @pytest.mark.parametrize(
     ("coordinator", "bound"),
     [
@@ -206,7 +196,7 @@ def test_a_stranger_on_the_lifelines_port_is_not_taken_for_a_host():
     ],
 )
 def test_a_coordinator_listens_on_its_own_name_only_if_that_is_loopback(coordinator, bound):
-    assert joining._bind_address(coordinator) == bound
+    assert cluster._bind_address(coordinator) == bound
 
 
 FAILING_HOST = """
@@ -243,14 +233,6 @@ def test_hosts_that_diverge_recover_the_last_finite_step_together(data, tmp_path
     for errors in errors_of_two_hosts(tmp_path, data, "spike"):
         assert f"The last good checkpoint is {tmp_path}/model.ckpt-6." in errors
     assert toy.steps(tmp_path) == [0, 6]
-
-
-def test_a_failed_collective_is_not_blamed_on_a_host_that_lives(monkeypatch):
-    monkeypatch.setattr(jax_cluster, "place", lambda: (0, 2))
-    monkeypatch.setattr(lifeline, "_SECONDS_TO_NOTICE", 0)
-    reported = pytest.raises(TrainingError, match="none is seen to have died: NCCL: invalid usage")
-    with reported, explaining_failures(plan=None):
-        raise ValueError("NCCL: invalid usage")
 
 
 def test_two_hosts_lose_nothing_when_one_is_killed():
