@@ -1,15 +1,14 @@
 """A split's token ids in one file, from which any example can be read without holding the rest.
 
 The file has, in order: every example's inputs and targets, end to end; the place at which each of
-those sequences starts, as int64, and the place after the last; a JSON footer; the footer's length;
-and a CRC-32 of all that came before.
+those sequences starts, as int64, and the place after the last; a JSON footer; and the footer's
+length.
 """
 
 import json
 import os
 import struct
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
 
@@ -28,14 +27,16 @@ _PURPOSE = "the training data's tokens"
 class TokenStore:
     """Reads a file that `write_tokens` made, from any number of threads, and closes it at the end.
 
+    The store starts at the file's current position, which in a cache entry is after the checksum.
+
     Attributes:
         facts: What the writer noted about the examples.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
+        self.file, self._start = file, file.tell()
         weakref.finalize(self, file.close)
-        end = os.fstat(file.fileno()).st_size - 2 * _NUMBER.size
+        end = os.fstat(file.fileno()).st_size - self._start - _NUMBER.size
         (length,) = _NUMBER.unpack(self._read(end, _NUMBER.size))
         footer = json.loads(self._read(end - length, length))
         self.facts: Mapping[str, Any] = footer["facts"]
@@ -75,7 +76,7 @@ class TokenStore:
 
     def _read(self, start: int, length: int) -> bytes:
         # Unlike a memory map's pages, what is read this way does not add to the process's size.
-        return os.pread(self.file.fileno(), length, start)
+        return os.pread(self.file.fileno(), length, self._start + start)
 
 
 def write_tokens(
@@ -104,27 +105,10 @@ def write_tokens(
         footer = json.dumps(noted).encode()
         yield footer + _NUMBER.pack(len(footer))
 
-    def with_checksum() -> Iterator[bytes]:
-        checksum = 0
-        with temporary_copy([bytes(_PLACES.itemsize)], _PURPOSE) as places:
-            for part in parts(places):
-                checksum = zlib.crc32(part, checksum)
-                yield part
-        yield _NUMBER.pack(checksum)
-
-    return TokenStore(temporary_copy(with_checksum(), _PURPOSE))
+    with temporary_copy([bytes(_PLACES.itemsize)], _PURPOSE) as places:
+        file = temporary_copy(parts(places), _PURPOSE)
+    file.seek(0)
+    return TokenStore(file)
 
 
-def open_tokens(file: IO[bytes]) -> TokenStore | None:
-    """Returns the store in a file. If that is damaged, it closes the file and returns None."""
-    checksum, left = 0, os.fstat(file.fileno()).st_size - _NUMBER.size
-    try:
-        is_long_enough = left > _NUMBER.size
-        while left > 0 and (block := file.read(min(left, _BLOCK_BYTES))):
-            checksum, left = zlib.crc32(block, checksum), left - len(block)
-        if is_long_enough and file.read() == _NUMBER.pack(checksum):
-            return TokenStore(file)
-    except OSError:
-        pass
-    file.close()
-    return None
+open_tokens = TokenStore  # The name that the token cache still uses.

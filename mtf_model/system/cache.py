@@ -1,17 +1,19 @@
-"""The folder in which work is kept for the next run. It may be deleted at any time.
+"""The disk cache of tokenized data and of lowered and compiled programs.
 
-`MTF_MODEL_CACHE` names it, or is "off".
+`MTF_MODEL_CACHE` names its folder, or is "off". The folder may be deleted at any time.
 """
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
+import io
 import os
 import pathlib
 import shutil
 import time
 import uuid
+import zlib
 from typing import IO, Any, cast
 
 from mtf_model.system import storage
@@ -20,9 +22,12 @@ from mtf_model.system import storage
 _MOST_OF_FREE_SPACE = 0.25
 # A file's times can be this coarse, so they may not show a second change that soon after another.
 _SECONDS_TO_SETTLE = 3
+_CHECKSUM_BYTES = 4
+_BLOCK_BYTES = 2**20
 
 
 def folder() -> pathlib.Path | None:
+    """Returns the cache's folder, which need not exist yet, or None if the cache is off."""
     chosen = os.environ.get("MTF_MODEL_CACHE")
     if chosen == "off":
         return None
@@ -61,34 +66,49 @@ def _remembered_digest(path: str, *_status: int) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class FileCache:
-    """A subfolder of files by key. Those that were used longest ago make way for new ones.
+    """A subfolder of the cache, with a file for each key. The least recently used are evicted.
 
     Processes need no lock: a file appears whole, by renaming, and stays readable once it is open.
-    A power cut can still damage one, so its reader must check it.
+    A power cut can still damage one, so each file starts with a CRC-32 of the rest. A file that
+    does not match its checksum counts as absent, and the next write replaces it.
     """
 
     name: str
     most_bytes: int
     most_files: int
 
+    def read(self, key: str) -> bytes | None:
+        """Returns the content that is cached under a key, if there is any."""
+        if (file := self.open(key)) is None:
+            return None
+        with file:
+            return file.read()
+
+    def write(self, key: str, content: bytes) -> str | None:
+        """Does what `keep` does, for content that is in memory."""
+        return self.keep(key, io.BytesIO(content))
+
     def open(self, key: str) -> IO[bytes] | None:
-        """Returns the file that is kept under a key, if there is one."""
+        """Returns a key's file, if it has one, positioned at the start of the cached content."""
         root = folder()
         if root is None:
             return None
         with contextlib.suppress(OSError):  # A read-only cache is still worth reading.
             os.utime(root / self.name / key)
-        try:
-            return open(root / self.name / key, "rb")
-        except OSError:
-            return None
+        with contextlib.suppress(OSError), contextlib.ExitStack() as closing:
+            file = closing.enter_context(open(root / self.name / key, "rb"))
+            if file.read(_CHECKSUM_BYTES) == _checksum_of_rest(file):
+                file.seek(_CHECKSUM_BYTES)
+                closing.pop_all()
+                return file
+        return None
 
     def keep(self, key: str, file: IO[bytes]) -> str | None:
-        """Copies a file in, unless the cache is off. If that fails, it returns the reason."""
+        """Caches all of a file, unless the cache is off. If that fails, it returns the reason."""
         root = folder()
         if root is None:
             return None
-        path, size = root / self.name / key, os.fstat(file.fileno()).st_size
+        path, size = root / self.name / key, _CHECKSUM_BYTES + file.seek(0, os.SEEK_END)
         if size > self.most_bytes:
             return f"it is over the cache's limit of {self.most_bytes / 2**30:g} GiB"
         partial = path.with_name(f"{key}.{uuid.uuid4().hex[:8]}{storage.TEMPORARY_SUFFIX}")
@@ -100,6 +120,8 @@ class FileCache:
                 return f"the disk of {root} is nearly full"
             with open(partial, "wb") as copy:
                 file.seek(0)
+                copy.write(_checksum_of_rest(file))
+                file.seek(0)
                 shutil.copyfileobj(file, copy)
             partial.replace(path)
         except OSError as error:
@@ -110,7 +132,7 @@ class FileCache:
         return None
 
     def _make_room(self, directory: pathlib.Path, size: int) -> None:
-        """Removes old files, among them any part that a killed process left."""
+        """Evicts the oldest files, including any partial one that a killed process left."""
         found = []
         for path in directory.iterdir():
             with contextlib.suppress(FileNotFoundError):  # Another process may be doing the same.
@@ -120,3 +142,10 @@ class FileCache:
             size += other_size
             if size > self.most_bytes or count > self.most_files:
                 path.unlink(missing_ok=True)
+
+
+def _checksum_of_rest(file: IO[bytes]) -> bytes:
+    checksum = 1  # From 0, an empty content's checksum would be zeros, as a lost block is.
+    while block := file.read(_BLOCK_BYTES):
+        checksum = zlib.crc32(block, checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES)

@@ -183,7 +183,7 @@ def test_two_runs_may_write_one_entry_at_once(path, kept, monkeypatch):
     assert sorted(texts(source.epoch(0))) == sorted(ROWS)
 
 
-@pytest.mark.parametrize("bounds", [(25, 9), (99, 2)])
+@pytest.mark.parametrize("bounds", [(35, 9), (99, 2)])
 def test_the_entry_that_was_used_longest_ago_makes_way(bounds, kept, tmp_path):
     files = cache.FileCache("tokens", *bounds)
     (tmp_path / "ten").write_bytes(bytes(10))

@@ -1,9 +1,7 @@
 """The disk cache never gives a stale or damaged program."""
 
-import subprocess
-import sys
-
 import gin
+import jax
 import pytest
 import toy
 
@@ -60,24 +58,26 @@ def test_the_layout_rules_are_part_of_the_key(data, tmp_path, monkeypatch):
     assert len(list((tmp_path / "lowered").iterdir())) == 2
 
 
-def test_a_compiled_program_that_was_cut_short_is_replaced(untrained, tmp_path, monkeypatch):
+def test_an_executable_is_compiled_once_and_again_if_its_file_is_damaged(
+    untrained, tmp_path, monkeypatch
+):
     monkeypatch.setenv("MTF_MODEL_CACHE", str(tmp_path))
-    script = f"""
-import jax, mtf_model, pathlib, warnings
-warnings.filterwarnings("error", ".*compilation cache")
-jax.config.update("jax_compilation_cache_dir", {str(tmp_path / "compiled")!r})
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    options = dict(jax.config.values)
 
-def scores():
-    jax.clear_caches()
-    return mtf_model.MtfModel({str(untrained)!r}).score(["red"], ["rot"])
+    def scores():
+        return MtfModel(untrained).score(["red"], ["rot"])
 
-expected = scores()
-entries = list(pathlib.Path(jax.config.jax_compilation_cache_dir).glob("*-cache"))
-for entry in entries:
-    entry.write_bytes(entry.read_bytes()[:100])
-assert scores() == expected
-assert entries and all(entry.stat().st_size > 100 for entry in entries)
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    expected = scores()
+    (stored,) = (tmp_path / "executables").iterdir()
+    inode, content = stored.stat().st_ino, stored.read_bytes()
+    assert scores() == expected
+    assert [path.stat().st_ino for path in stored.parent.iterdir()] == [inode]
+
+    stored.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert scores() == expected
+    assert stored.stat().st_ino != inode
+    assert jax.config.values == options
+
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_min_max=false")
+    scores()
+    assert len(list(stored.parent.iterdir())) == 2

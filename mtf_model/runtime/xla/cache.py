@@ -1,82 +1,120 @@
-"""Keeps lowered and compiled programs on disk, so that a second start takes seconds."""
+"""Keeps lowered and compiled programs on disk, so that a second start takes seconds.
+
+JAX's own persistent cache is a setting of the whole process, so it is left to the user.
+"""
 
 import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import tensorflow as tf
-from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental import serialize_executable
 
 from mtf_model.compat import jax_cache
 from mtf_model.runtime import hosts
-from mtf_model.system import storage
-from mtf_model.system.cache import folder, source_digest
+from mtf_model.system.cache import FileCache, folder, source_digest
 from mtf_model.system.processor import instruction_set
 
-_MOST_LOWERED_PROGRAMS = 500
-_MOST_COMPILED_BYTES = 2 * 2**30
-_DIGEST_BYTES = 32
+_LOWERED = FileCache("lowered", most_bytes=2 * 2**30, most_files=500)
+_COMPILED = FileCache("executables", most_bytes=2 * 2**30, most_files=2000)
 _OPTIONS_OF_LOWERING = ("jax_default_matmul_precision", "jax_use_shardy_partitioner")
+_COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
 def lowered(key: str, lower: Callable[[], jax.export.Exported]) -> jax.export.Exported:
-    """Returns the program stored under a key. One that is absent or damaged is lowered afresh."""
-    root = folder()
-    if root is None:
+    """Returns the program that is cached under a key, or else lowers it and caches it."""
+    if folder() is None:
         return lower()
     options = [jax.config.values[name] for name in _OPTIONS_OF_LOWERING]
-    path = (
-        root / "lowered" / hashlib.sha256(f"{_code_version()}/{options}/{key}".encode()).hexdigest()
-    )
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
-            path.touch()
-            return jax.export.deserialize(bytearray(stored[_DIGEST_BYTES:]))
-
-    serialized = lower().serialize()
-    with contextlib.suppress(OSError):  # A full or read-only disk costs only the cache.
-        storage.write(str(path), hashlib.sha256(serialized).digest() + serialized)
-        by_last_use = sorted(path.parent.iterdir(), key=os.path.getmtime)
-        for old in by_last_use[:-_MOST_LOWERED_PROGRAMS]:
-            old.unlink()
-    # The deserialized copy is used, so that JAX's cache sees the same program now as on a later
-    # start.
-    return jax.export.deserialize(serialized)
+    name = _hashed(tf.__version__, _versions(), source_digest(), options, key)
+    if (serialized := _LOWERED.read(name)) is None:
+        serialized = bytes(lower().serialize())
+        _LOWERED.write(name, serialized)
+    # A new program is deserialized too, so that `compiled` sees the same text as on a later start.
+    return jax.export.deserialize(bytearray(serialized))
 
 
 def compiled(
     program: jax.stages.Lowered, options: Mapping[str, Any] | None = None
 ) -> jax.stages.Compiled:
-    """Compiles a program, or loads it from JAX's cache. A damaged entry there is replaced."""
-    with jax_cache.replacing_damaged_entries():
-        return program.compile(dict(options) if options else None)
+    """Loads a program's executable from the cache, or else compiles it and caches it.
+
+    The program must come from `jax.jit(..., keep_unused=True)`, so that its text, which is the
+    cache's key, shows all of its arguments.
+    """
+    options = dict(options) if options else None
+    devices = jax_cache.devices_of(program)
+    if not _caches_executables():
+        executable = program.compile(options)
+        # With the user's cache, one host may be done long before another. A collective would wait
+        # only briefly. A pipeline's stages are on some hosts only, and it has its own barrier.
+        if len({device.process_index for device in devices}) == hosts.count():
+            hosts.barrier("compile")
+        return executable
+    name = _hashed(program.as_text(), program.args_info, options, _compiler_state(devices))
+    if serialized := _COMPILED.read(name):
+        # A compile-only client, such as a simulated TPU's, may be unable to load an executable.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return serialize_executable.deserialize_and_load(
+                serialized, program.in_tree, program.out_tree, devices[0].client, devices
+            )
+    executable = program.compile(options)
+    # Not every back end can serialize every program.
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+        _COMPILED.write(name, serialize_executable.serialize(executable)[0])
+    return executable
+
+
+def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Is like `jax.jit` for a function of positional arrays, and caches its executables on disk."""
+    jitted = jax.jit(function, keep_unused=True, **options)
+    executables: dict[Hashable, Callable[..., Any]] = {}
+
+    def call(*arrays: Any) -> Any:
+        key = tuple((x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays)
+        if key not in executables:
+            executables[key] = compiled(jitted.lower(*arrays)) if _caches_executables() else jitted
+        return executables[key](*arrays)
+
+    return call
 
 
 def keep_compiled_programs() -> None:
-    """Turns on JAX's own cache, unless the user has set it up already."""
-    root, in_use = folder(), jax.config.jax_compilation_cache_dir
-    compiled = root and str(root / "compiled" / instruction_set())
-    # Only the coordinator writes to JAX's cache, and this folder may be its alone. A host that
-    # loads a program skips the exchanges by which the others compile it, and they wait for ever.
-    # CPU hosts each have their own key for a program, so even a shared folder serves only one.
-    if hosts.count() > 1:
-        if in_use and (in_use == compiled or jax.default_backend() == "cpu"):
-            jax.config.update("jax_compilation_cache_dir", None)
-            compilation_cache.reset_cache()
-        return
-    if compiled and not in_use and not storage.obstacle_to_writing(compiled):
-        jax.config.update("jax_compilation_cache_dir", compiled)
-        jax.config.update("jax_compilation_cache_max_size", _MOST_COMPILED_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    """Does nothing, since `compiled` needs no setting of JAX's."""
+
+
+def _caches_executables() -> bool:
+    """Whether to use this cache. A user who has set up JAX's cache, or disabled it, has chosen.
+
+    Several hosts compile together, as in a GPU's autotuning. If only some found the program in
+    their caches, the rest would wait for them for ever.
+    """
+    config = jax.config.values
+    has_chosen = config["jax_compilation_cache_dir"] or not config["jax_enable_compilation_cache"]
+    return folder() is not None and not has_chosen and hosts.count() == 1
+
+
+def _compiler_state(devices: list[Any]) -> list[Any]:
+    """Returns all that can change an executable, apart from the program and its options."""
+    return [
+        _versions(),
+        instruction_set(),
+        devices[0].client.platform_version,
+        [(device.id, device.device_kind, getattr(device, "coords", None)) for device in devices],
+        [os.environ.get(name) for name in _COMPILER_VARIABLES],
+        sorted(jax.config.values.items()),
+    ]
+
+
+def _hashed(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @functools.cache
-def _code_version() -> str:
-    versions = [importlib.metadata.version(name) for name in ("mesh-tensorflow", "jax", "jaxlib")]
-    return repr([tf.__version__, *versions, source_digest()])
+def _versions() -> list[str]:
+    return [importlib.metadata.version(name) for name in ("mesh-tensorflow", "jax", "jaxlib")]

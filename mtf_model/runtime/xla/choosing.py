@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtf_model.graph.decoding import sampling
+from mtf_model.runtime.xla import cache
 from mtf_model.runtime.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.runtime.xla.lowering.top_k import largest
 from mtf_model.runtime.xla.placement import Placement
@@ -72,7 +73,7 @@ class Chooser:
 
 @functools.cache
 def _jitted(function: Callable[..., Any], settings: tuple[Any, ...], sharding: Any) -> Any:
-    return jax.jit(functools.partial(function, *settings), out_shardings=sharding)
+    return cache.jit(functools.partial(function, *settings), out_shardings=sharding)
 
 
 def _likeliest(count: int, on_one_cpu: bool, logits: Any) -> Any:

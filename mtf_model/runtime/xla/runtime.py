@@ -15,7 +15,7 @@ from mtf_model.graph.weights import Weights
 from mtf_model.plan.plan import Plan
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime.interface import CompiledProgram, Training
-from mtf_model.runtime.xla import cache, compiling
+from mtf_model.runtime.xla import compiling
 from mtf_model.runtime.xla.pipeline import Pipeline
 from mtf_model.runtime.xla.placement import Placement, devices_for, stage_placements
 from mtf_model.runtime.xla.resident import Resident
@@ -40,7 +40,6 @@ class XlaRuntime:
         self._loaded = _LoadedWeights()
         # A decoding step's operations are too small to keep several cores busy.
         self.batches_at_once = min(cores(), _MOST_BATCHES) if self._placement.is_one_cpu else 1
-        cache.keep_compiled_programs()
 
     def train(self, training: Training) -> None:
         outline = training.outline

@@ -25,7 +25,6 @@ _SOURCES = pathlib.Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
 _CACHE = FileCache("kernels", most_bytes=2**24, most_files=32)
 _MOST_SECONDS = 300
-_DIGEST_BYTES = 32
 _building, _counting = threading.Lock(), threading.Lock()
 _shares: list[int] = []
 _libraries: list["Library"] = []
@@ -105,21 +104,16 @@ def _library(compiler: str) -> Library | None:
 
 def _restored(key: str, path: pathlib.Path) -> bool:
     """Copies the library out of the cache, unless it is absent or damaged."""
-    if not (file := _CACHE.open(key)):
+    if (stored := _CACHE.read(key)) is None:
         return False
-    with file:
-        stored = file.read()
     path.write_bytes(stored)
-    return stored[-_DIGEST_BYTES:] == hashlib.sha256(stored[:-_DIGEST_BYTES]).digest()
+    return True
 
 
 def _compile(compiler: str, key: str, path: pathlib.Path) -> None:
-    """Builds the library and keeps it. Its digest goes at its end, where a loader ignores it."""
+    """Builds the library and caches it."""
     name, *given = shlex.split(compiler)
     files = ("-I", jax.ffi.include_dir(), _SOURCES / "kernels.c", "-o", path)
     command = [name, *_FLAGS, *given, *map(str, files)]
     subprocess.run(command, check=True, capture_output=True, text=True, timeout=_MOST_SECONDS)
-    with open(path, "r+b") as file:
-        file.write(hashlib.sha256(file.read()).digest())
-        file.flush()
-        _CACHE.keep(key, file)
+    _CACHE.write(key, path.read_bytes())
