@@ -1,12 +1,13 @@
 """Files, local or behind any `tf.io.gfile` scheme. Every failure is an `OSError`.
 
-An operation that fails in a way that may pass, as a bucket's 503 does, is tried again. Such a
-failure is never taken for a file's absence.
+An operation is retried after a transient error, such as a bucket's 503. Such an error is never
+taken to mean that a file is absent.
 
 Local paths do not load TensorFlow, so commands that only read a file start at once.
 """
 
 import contextlib
+import contextvars
 import errno
 import functools
 import glob as local_glob
@@ -27,31 +28,42 @@ _PASSING_ERRORS = (errno.EAGAIN, errno.EIO, errno.ENOTCONN, errno.ESTALE, errno.
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_is_retrying = contextvars.ContextVar("is_retrying", default=False)
 
 
 class UnavailableError(OSError):
-    """A failure of a remote store that says nothing about the file, and may pass."""
+    """A transient failure of a remote store, which says nothing about the file."""
 
 
 def may_pass(error: BaseException) -> bool:
+    """Whether an error is transient, so that the same request may succeed later."""
     return isinstance(error, UnavailableError) or getattr(error, "errno", None) in _PASSING_ERRORS
 
 
 def retried(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Makes a function, which must be safe to repeat, outlast failures that pass."""
+    """Retries a function, which must be safe to repeat, after transient errors.
+
+    This is the package's only retry. Where one retried function calls another, only the outer one
+    repeats, so the attempts do not multiply.
+    """
 
     @functools.wraps(function)
-    def patient(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        for seconds in SECONDS_BETWEEN_ATTEMPTS:
-            try:
-                return function(*args, **kwargs)
-            except OSError as error:
-                if not may_pass(error):
-                    raise
-            time.sleep(seconds)
-        return function(*args, **kwargs)
+    def with_retries(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        pauses = () if _is_retrying.get() else SECONDS_BETWEEN_ATTEMPTS
+        token = _is_retrying.set(True)
+        try:
+            for seconds in pauses:
+                try:
+                    return function(*args, **kwargs)
+                except OSError as error:
+                    if not may_pass(error):
+                        raise
+                time.sleep(seconds)
+            return function(*args, **kwargs)
+        finally:
+            _is_retrying.reset(token)
 
-    return patient
+    return with_retries
 
 
 def as_path(path: PathLike) -> str:

@@ -107,6 +107,21 @@ def test_a_failure_that_lasts_stops_the_run_and_moves_nothing(
     assert toy.snapshot(bucket.objects) == before
 
 
+def test_the_attempts_of_nested_operations_do_not_multiply(bucket, tmp_path):
+    """An upload first makes its folder, which is an operation that is retried too."""
+    (tmp_path / "file").write_text("content")
+    for kind in ("stat", "list", "write"):
+        bucket.fail(kind, "folder", times=None)
+
+    def requests_of(operation, *arguments):
+        with pytest.raises(OSError, match="HTTP 503"):
+            operation(*arguments)
+        return len(bucket.take_requests())
+
+    alone = requests_of(storage.make_directory, f"{bucket.url}/folder")
+    assert requests_of(storage.upload, tmp_path / "file", f"{bucket.url}/folder/file") == alone > 0
+
+
 def test_real_damage_in_a_bucket_is_still_set_aside(run, bucket, undisturbed, data):
     (shard,) = bucket.objects.glob("run/model.ckpt-8.data*")
     shard.write_bytes(b"\1" + shard.read_bytes()[1:])
