@@ -1,14 +1,18 @@
 """That damage to a model's files, or a stream that cannot be used, is reported by its cause."""
 
+import ast
+import functools
 import json
 import os
 import pathlib
 import random
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import pytest
 import tensorflow as tf
 import tokenizers
@@ -19,7 +23,8 @@ from mtf_model import MtfModel
 
 FORMAT_1 = toy.FIXTURES / "format-1" / "model"
 ODD_VALUES = [None, {}, [], "", "text", -1, 0.5, True, 10**30, float("nan"), [[]], {"a": 1}]
-# More finds more, at the cost of time: MTF_MODEL_DAMAGES=200 pytest tests/test_damage.py.
+PLOTTED = ("step", "loss", "learning_rate", "gradient_norm", "tokens_per_second")
+# More finds more, at the cost of time: MTF_MODEL_DAMAGES=200 pytest -k named_or_borne.
 DAMAGES = int(os.environ.get("MTF_MODEL_DAMAGES", "8"))
 
 
@@ -60,30 +65,101 @@ def damaged_versions(name, content, generator):
             yield content[: generator.randrange(len(content))]
 
 
-def check_damage(command, source, name, copy, commands):
-    """Runs commands on each damaged version of a file. An error must name the file's model."""
-    generator = random.Random(name)
-    for content in damaged_versions(name, (source / name).read_bytes(), generator):
-        for arguments in commands:
-            shutil.rmtree(copy.parent, ignore_errors=True)
-            shutil.copytree(source, copy)
-            (copy / name).write_bytes(content)
-            status, _, errors = command(*arguments)
-            assert status == 0 or (status == 2 and str(copy) in errors), (arguments, errors)
+def check_damage(command, source, name, copy, arguments, result_of, is_faithful=None):
+    """Runs a command on each damaged version of a file, and compares it with the undamaged run.
+
+    The command must name the file's model in an error, or else give the same result. Where a format
+    has no checksum, damage can leave a valid file that says something else. Then
+    `is_faithful(original, damaged, expected, result)` decides. With no `result_of`, the command
+    must be refused every time.
+    """
+
+    def run(content):
+        shutil.rmtree(copy.parent, ignore_errors=True)
+        shutil.copytree(source, copy)
+        (copy / name).write_bytes(content)
+        status, output, errors = command(*arguments)
+        assert status == 0 or (status == 2 and str(copy) in errors), errors
+        assert status or result_of, output
+        return None if status else result_of(output), errors
+
+    original = (source / name).read_bytes()
+    expected, errors = run(original)
+    assert (expected is None) == (result_of is None), errors
+    for number, content in enumerate(damaged_versions(name, original, random.Random(name))):
+        result, errors = run(content)
+        is_named = result is None or f"warning: {copy / name}" in errors
+        if not is_named and result != expected:
+            assert is_faithful, (number, errors)
+            assert is_faithful(original, content, expected, result), (number, errors)
+
+
+def weights_and_scores(folder):
+    weights = {name: np.asarray(value).tobytes() for name, value in toy.tensors(folder).items()}
+    return weights, MtfModel(folder).score(toy.INPUTS[:4], toy.TARGETS[:4])
+
+
+def is_a_valid_edit(original, edited):
+    """Whether JSON differs only as a user might edit it: fields are unset, or keep their types."""
+    if isinstance(original, dict) and isinstance(edited, dict):
+        return all(is_a_valid_edit(value, edited.get(key)) for key, value in original.items())
+    return edited is None or type(edited) is type(original)
+
+
+def is_a_faithful_import(original, damaged, expected, result):
+    if original.startswith(b"{"):
+        return is_a_valid_edit(json.loads(original), json.loads(damaged))
+
+    def changed_bytes(first, second):
+        return np.count_nonzero(np.frombuffer(first, np.uint8) != np.frombuffer(second, np.uint8))
+
+    # A changed byte of a safetensors file may change the one weight that it is in, and no other.
+    in_weights = sum(changed_bytes(value, result[0][name]) for name, value in expected[0].items())
+    return 0 < in_weights <= 4 * changed_bytes(original, damaged)
+
+
+def has_other_figures(original, damaged, *_):
+    logs = [map(json.loads, log.splitlines()) for log in (original, damaged)]
+    first, second = ([[line.get(key) for key in PLOTTED] for line in log] for log in logs)
+    return first != second
+
+
+def flips_a_boolean(original, damaged, *_):
+    """Mesh TensorFlow takes any value for a boolean, so that `= {}` means `= False`."""
+    lines = zip(original.decode().splitlines(), damaged.decode().splitlines(), strict=False)
+    ((old, new),) = [[line.partition("= ")[2] for line in two] for two in lines if two[0] != two[1]]
+    return old == str(not ast.literal_eval(new))
+
+
+def check_import(command, source, name, tmp_path):
+    copy, run = tmp_path / "work" / "model", tmp_path / "work" / "run"
+    arguments = ("import", copy, "--model_dir", run)
+    check_damage(
+        command, source, name, copy, arguments, lambda _: weights_and_scores(run),
+        is_a_faithful_import,
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("name", sorted(os.listdir(FORMAT_1)))
 def test_damage_to_a_directory_is_named_or_borne(name, command, data, tmp_path):
-    copy = tmp_path / "work" / "model"
+    copy, plot = tmp_path / "work" / "model", tmp_path / "plot.svg"
+    check = functools.partial(check_damage, command, FORMAT_1, name, copy)
+
+    def curves(_):
+        return re.findall(r' d="([^"]*)"', plot.read_text())
+
     (tmp_path / "in.txt").write_text("red\n")
     predict = ("predict", "--model_dir", copy, "--input_file", tmp_path / "in.txt")
-    train = ("train", "--model_dir", copy, "--data", data / "train.csv", "--steps", 3)
-    commands = {
-        "metrics.jsonl": [("report", "--model_dir", copy, "--output_file", tmp_path / "a.svg")],
-        "model.ckpt-3.json": [train, (*predict, "--checkpoint_step", "best")],
-        "operative_config.gin": [train],
-    }
-    check_damage(command, FORMAT_1, name, copy, commands.get(name, [predict]))
+    train = ("train", "--model_dir", copy, "--data", data / "train.csv", "--steps", 4)
+    if name == "metrics.jsonl":
+        check(("report", "--model_dir", copy, "--output_file", plot), curves, has_other_figures)
+    elif name == "operative_config.gin":
+        check(train, lambda _: weights_and_scores(copy), flips_a_boolean)
+    elif name == "model.ckpt-3.json":
+        check(train, lambda _: weights_and_scores(copy))
+        check((*predict, "--checkpoint_step", "best"), None)  # This run was never validated.
+    else:
+        check(predict, lambda output: (output, MtfModel(copy).score(["red"], ["rot"])))
 
 
 @pytest.mark.parametrize(
@@ -98,9 +174,7 @@ def test_damage_to_a_directory_is_named_or_borne(name, command, data, tmp_path):
 def test_damage_to_a_hugging_face_folder_is_named_or_borne(name, command, data, tmp_path):
     config = {**KINDS["t5"], "dropout_rate": 0.1, "feed_forward_proj": "relu"}
     source = write_folder(tmp_path / "theirs", data, config, random_tensors(KINDS["t5"]))
-    copy = tmp_path / "work" / "model"
-    importing = ("import", copy, "--model_dir", copy.parent / "run")
-    check_damage(command, source, name, copy, [importing])
+    check_import(command, source, name, tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -124,9 +198,7 @@ def gpt2(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_damage_to_a_gpt2_folder_is_named_or_borne(name, command, gpt2, tmp_path):
-    copy = tmp_path / "work" / "model"
-    importing = ("import", copy, "--model_dir", copy.parent / "run")
-    check_damage(command, gpt2, name, copy, [importing])
+    check_import(command, gpt2, name, tmp_path)
 
 
 @pytest.mark.parametrize(
