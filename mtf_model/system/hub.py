@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import os
-import pathlib
 import re
 import sys
 from collections.abc import Sequence
@@ -33,25 +32,13 @@ def download(name: str, patterns: Sequence[str], enough: Sequence[str] = ()) -> 
         patterns: The files to fetch, of those that it has.
         enough: If the cache has all of these files, the Hub is not asked for a newer revision.
     """
-    folder = _cached(name) if enough else None
-    if folder and all(os.path.isfile(os.path.join(folder, file)) for file in enough):
-        return folder
-    return _download(name, tuple(patterns))
-
-
-def _cached(name: str) -> str | None:
-    """Finds the revision that was fetched last. The client's own look-up is slow to import."""
-    from huggingface_hub import constants
+    from huggingface_hub import try_to_load_from_cache  # Imported late, for a quick `--help`.
 
     repository, _, revision = name.partition("@")
-    model = pathlib.Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    if re.fullmatch("[0-9a-f]{40}", revision):
-        return str(model / "snapshots" / revision)
-    try:
-        commit = (model / "refs" / (revision or "main")).read_text().strip()
-        return str(model / "snapshots" / commit)
-    except (OSError, ValueError):
-        return None
+    cached = [try_to_load_from_cache(repository, f, revision=revision or None) for f in enough]
+    if cached and all(isinstance(path, str) for path in cached):
+        return str(cached[0]).removesuffix(os.sep + enough[0])
+    return _download(name, tuple(patterns))
 
 
 # A model opens its vocabulary for every call, and should ask the Hub only once.

@@ -2,8 +2,8 @@
 
 import os
 import socket
-import struct
 import time
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +11,6 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.errors import is_number
 from mtf_model.system import storage
-from mtf_model.system.checksums import checksum_of
 from mtf_model.system.rolling_file import RollingFile
 
 
@@ -70,7 +69,11 @@ class _RemoteWriter:
 
 
 def _as_record(event: Any) -> bytes:
-    """Frames an event as in a TFRecord file: its length and then itself, each with a checksum."""
-    content = event.SerializeToString()
-    parts = (struct.pack("<Q", len(content)), content)
-    return b"".join(part + struct.pack("<I", checksum_of(part)) for part in parts)
+    """Returns an event in TFRecord framing, by way of TensorFlow's in-memory file system."""
+    path = f"ram://{uuid.uuid4().hex}"
+    with tf.io.TFRecordWriter(path) as writer:
+        writer.write(event.SerializeToString())
+    try:
+        return storage.read_bytes(path)
+    finally:
+        tf.io.gfile.remove(path)
