@@ -62,16 +62,38 @@ def join_shards(prefix: str, names: Sequence[str]) -> None:
     """Makes one bundle of shards. Its index comes last, so a crash leaves it whole or absent."""
     merged = f"{prefix}.{uuid.uuid4().hex[:12]}{storage.TEMPORARY_SUFFIX}"
     shards = [os.path.join(os.path.dirname(prefix), name) for name in names]
-    with storage.gfile(), eagerly(), tf.device("/cpu:0"):
-        tf.raw_ops.MergeV2Checkpoints(
-            checkpoint_prefixes=shards, destination_prefix=merged, delete_old_dirs=False
-        )
+    _merge(shards, merged)
     storage.flush_to_disk(f"{merged}.index")
     remove_bundle(prefix)
     for number in range(len(names)):
         storage.rename(*(data_file(each, number, len(names)) for each in (merged, prefix)))
     storage.rename(f"{merged}.index", f"{prefix}.index")
     remove_unfinished(prefix)
+
+
+def _merge(shards: Sequence[str], merged: str) -> None:
+    """Calls `MergeV2Checkpoints`, which moves the data files, in a way that is safe to retry."""
+    has_tried = False
+
+    @storage.retried
+    def attempt() -> None:
+        nonlocal has_tried
+        for number, shard in enumerate(shards if has_tried else ()):
+            if not storage.exists(original := data_file(shard, 0, 1)):
+                storage.rename(data_file(merged, number, len(shards)), original)
+        has_tried = True
+        try:
+            with storage.gfile(), eagerly(), tf.device("/cpu:0"):
+                tf.raw_ops.MergeV2Checkpoints(
+                    checkpoint_prefixes=shards, destination_prefix=merged, delete_old_dirs=False
+                )
+        except OSError as error:
+            if storage.is_local(merged):
+                raise
+            # The operation reports some of a store's transient errors as missing or corrupt files.
+            raise storage.UnavailableError(str(error)) from error
+
+    attempt()
 
 
 def remove_unfinished(prefix: str) -> None:

@@ -122,6 +122,18 @@ def test_the_attempts_of_nested_operations_do_not_multiply(bucket, tmp_path):
     assert requests_of(storage.upload, tmp_path / "file", f"{bucket.url}/folder/file") == alone > 0
 
 
+@pytest.mark.parametrize("kind", ["stat", "read", "copy", "delete", "write"])
+def test_a_merge_of_shards_that_fails_half_way_is_retried(kind, bucket):
+    prefix, values = f"{bucket.url}/model.ckpt-1", {name: ord(name) for name in "abc"}
+    groups = [[(Part(name, ()), np.array(value))] for name, value in values.items()]
+    names = shards.write_shards(prefix, groups, {}, "float32", None)
+    patterns = {"copy": "00001-of-00003", "delete": f"{names[1]}.data", "write": "partial.index"}
+    bucket.fail(kind, patterns.get(kind, f"{names[1]}.index"), times=2)
+    shards.join_shards(prefix, names)
+    assert bucket.mend() == 0
+    assert dict(read_bundle(prefix).weights.each()) == values
+
+
 def test_real_damage_in_a_bucket_is_still_set_aside(run, bucket, undisturbed, data):
     (shard,) = bucket.objects.glob("run/model.ckpt-8.data*")
     shard.write_bytes(b"\1" + shard.read_bytes()[1:])
