@@ -271,7 +271,7 @@ def test_a_watcher_goes_on_when_the_step_that_it_is_reading_is_removed(
         raise KeyboardInterrupt
 
     monkeypatch.setattr(ModelDirectory, "open", open_and_move_on)
-    monkeypatch.setattr("mtf_model.checkpoint.directory.time", types.SimpleNamespace(sleep=stop))
+    monkeypatch.setattr("mtf_model.checkpoint.steps.time", types.SimpleNamespace(sleep=stop))
     with pytest.raises(KeyboardInterrupt):
         MtfModel(run).eval("toy", None, limit=2)
     assert any("Step 8 was removed" in line for line in notices)
