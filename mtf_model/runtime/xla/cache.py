@@ -59,13 +59,13 @@ def compiled(
     name = _hashed(program.as_text(), program.args_info, options, _compiler_state(devices))
     if serialized := _COMPILED.read(name):
         # A compile-only client, such as a simulated TPU's, may be unable to load an executable.
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
+        with contextlib.suppress(Exception):
             return serialize_executable.deserialize_and_load(
                 serialized, program.in_tree, program.out_tree, devices[0].client, devices
             )
     executable = program.compile(options)
-    # Not every back end can serialize every program.
-    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+    # Not every back end can serialize every program, and each has errors of its own.
+    with contextlib.suppress(Exception):
         _COMPILED.write(name, serialize_executable.serialize(executable)[0])
     return executable
 
