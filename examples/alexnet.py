@@ -15,7 +15,7 @@ from mtf_model.layers import AdamW
 from mtf_model.pipeline import LayerSpec, PipelineModel
 
 import mesh_tensorflow as mtf  # isort: skip
-import tensorflow.compat.v1 as tf  # isort: skip
+import tensorflow.compat.v1 as tf
 
 
 class Convolution:

@@ -25,17 +25,15 @@ from typing import Any
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 
 import bucket as buckets
+import jax
 import numpy as np
 import processes
+import tensorflow as tf
+from jax.experimental import serialize_executable
 
 import mtf_model.model
 from mtf_model import cli
 from mtf_model.runtime.xla import cache
-
-import jax  # isort: skip
-import tensorflow as tf  # isort: skip
-from jax.experimental import serialize_executable  # isort: skip
-
 
 STEPS_AFTER_THE_KILLS = 8
 SAVE_EVERY = 2

@@ -17,8 +17,8 @@ _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status. With no `argv`, the process is its alone."""
     streams.prepare()
-    quiet_native_code(overrule=True)
     if argv is None:
+        quiet_native_code()
         process.take_over()
         tensorflow_api.load_on_demand()
     try:

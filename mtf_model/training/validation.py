@@ -6,7 +6,6 @@ import hashlib
 import math
 import numbers
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from mtf_model.assembly.loaded_model import LoadedModel, ProgramCache
 from mtf_model.assembly.spec import ModelSpec
+from mtf_model.compat.quiet import ignoring_warnings
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.metrics import PER_CLASS
 from mtf_model.data.mixture import TaskMixture
@@ -233,7 +233,7 @@ class Validation:
 
     def _trial(self, is_right: bool) -> dict[str, Any]:
         """Computes the metrics with no model, from outputs that are all right or mostly wrong."""
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             results = [self._stand_in(examples, is_right) for examples in self._split]
         if self._spec.has_pairs:
             results[0].metrics[evaluation.PREFERENCE_ACCURACY] = 0.0

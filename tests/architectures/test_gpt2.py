@@ -5,6 +5,7 @@ import shutil
 
 import gin
 import huggingface_hub
+import mesh_tensorflow as mtf
 import numpy as np
 import optax
 import pytest
@@ -15,8 +16,6 @@ import toy
 from mtf_model import MtfModel, UsageError, cli
 from mtf_model.layers import AdamW
 from mtf_model.pipeline import PipelineModel, weight
-
-import mesh_tensorflow as mtf  # isort: skip
 
 NAME = "distilbert/distilgpt2"
 

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
+import t5.data
 import toy
 
 from mtf_model import MtfModel
-
-import t5.data  # isort: skip
 
 
 def gin_flags(*files, **bindings):

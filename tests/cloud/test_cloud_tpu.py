@@ -4,16 +4,15 @@ import socket
 import threading
 import types
 
+import numpy as np
+import oauth2client.client
 import pytest
+import tensorflow.compat.v1 as tf
 import toy
 from google_cloud import GoogleCloud
+from tensorflow.python.tpu import topology, tpu_system_metadata
 
 from mtf_model import MtfModel, UsageError
-
-import numpy as np  # isort: skip
-import oauth2client.client  # isort: skip
-import tensorflow.compat.v1 as tf  # isort: skip
-from tensorflow.python.tpu import topology, tpu_system_metadata  # isort: skip
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
 """The arguments that t5 removed, and that old scripts still pass."""
 
 import pytest
+import t5.data
 import toy
-
-import t5.data  # isort: skip
 
 
 @pytest.mark.parametrize("extra_ids", [0, 100])

@@ -6,13 +6,12 @@ import random
 import pytest
 import sacrebleu
 import seqio
+import t5.data
 import toy
 
 import mtf_model
 from mtf_model import MtfModel, UsageError
 from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
-
-import t5.data  # isort: skip
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import itertools
 import math
 import shutil
 
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import scipy.stats
@@ -12,8 +13,6 @@ import seqio
 import toy
 
 from mtf_model import MtfModel, UsageError
-
-import mesh_tensorflow as mtf  # isort: skip
 
 IDS = seqio.PassThroughVocabulary(6, eos_id=1)
 

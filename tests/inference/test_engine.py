@@ -3,6 +3,7 @@
 import dataclasses
 
 import gin
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import toy
@@ -13,8 +14,6 @@ from mtf_model.graph.decoding.output_rules import OutputRules
 from mtf_model.inference import engine
 from mtf_model.inference.decoding import choose_decoding
 from mtf_model.inference.engine import Request, lane, shapes, slots
-
-import mesh_tensorflow as mtf  # isort: skip
 
 TOKENS, LENGTHS = 12, {"inputs": 40, "targets": 36}
 PROMPTS = [np.random.default_rng(n).integers(2, TOKENS, 1 + 7 * n % 38).tolist() for n in range(9)]

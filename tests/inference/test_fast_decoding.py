@@ -3,14 +3,13 @@
 import shutil
 
 import gin
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import seqio
 import toy
 
 from mtf_model import MtfModel, UsageError
-
-import mesh_tensorflow as mtf  # isort: skip
 
 
 @gin.configurable

@@ -7,6 +7,7 @@ import shutil
 from unittest import mock
 
 import jax
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import scipy.special
@@ -18,8 +19,6 @@ from mtf_model.runtime.xla.lowering import live_attention
 from mtf_model.runtime.xla.lowering.nodes import Call, Type
 from mtf_model.runtime.xla.native import calls, library
 from mtf_model.runtime.xla.weight_forms import Form
-
-import mesh_tensorflow as mtf  # isort: skip
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or not (shutil.which("cc") or os.environ.get("CI")),

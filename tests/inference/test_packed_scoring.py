@@ -1,6 +1,7 @@
 """Scoring packs examples into rows, and no score shows it."""
 
 import gin
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import toy
@@ -9,8 +10,6 @@ from toy import long
 from mtf_model import MtfModel
 from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.inference import scoring
-
-import mesh_tensorflow as mtf  # isort: skip
 
 ROOMY = {"sequence_length": 32, "batch_size": 4}
 

@@ -2,13 +2,12 @@
 
 import json
 
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import toy
 
 from mtf_model import MtfModel, UsageError
-
-import mesh_tensorflow as mtf  # isort: skip
 
 
 def rounded(rows):

@@ -3,14 +3,13 @@
 import gin
 import jax
 import jax.numpy as jnp
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import transformer
 
 from mtf_model import layers
-
-import mesh_tensorflow as mtf  # isort: skip
-from mesh_tensorflow.transformer import transformer  # isort: skip
 
 SHAPE = mtf.convert_to_shape("batch:4,height:3,width:5")
 X, SCALE, BIAS, DY = (

@@ -1,16 +1,15 @@
 """Each option of `Layers` computes its formula: packed, whole and split, and in decoding."""
 
 import jax
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
+import seqio
+import tensorflow as tf
 import toy
 from formulas import Formulas
 
 from mtf_model import MtfModel, UsageError
-
-import mesh_tensorflow as mtf  # isort: skip
-import seqio  # isort: skip
-import tensorflow as tf  # isort: skip
 
 TOKENS, SEPARATOR, LENGTH, RATE = 40, 7, 36, 0.25
 IDS = seqio.PassThroughVocabulary(TOKENS, eos_id=1)

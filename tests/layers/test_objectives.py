@@ -2,14 +2,13 @@
 
 import gin
 import jax
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import toy
+from mesh_tensorflow.transformer import transformer
 
 from mtf_model import MtfModel, UsageError, register_task
-
-import mesh_tensorflow as mtf  # isort: skip
-from mesh_tensorflow.transformer import transformer  # isort: skip
 
 RATE, PENALTY = 0.5, 0.01
 # With its end token, each text needs a row of its own. Their lengths differ, as microbatches' do.

@@ -5,6 +5,7 @@ import runpy
 import gin
 import jax
 import jax.numpy as jnp
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import toy
@@ -12,8 +13,6 @@ from toy import assert_same_training, long
 
 from mtf_model import UsageError
 from mtf_model.pipeline import LayerSpec, PipelineModel, TiedLayerSpec, weight
-
-import mesh_tensorflow as mtf  # isort: skip
 
 ALEXNET = runpy.run_path(str(toy.ROOT / "examples/alexnet.py"))
 SETTINGS = {**toy.SGD, "learning_rate_schedule": 0.02, "log_every": 1, "save_checkpoints_steps": 1}

@@ -5,14 +5,13 @@ import importlib.metadata
 import inspect
 import math
 
+import mesh_tensorflow as mtf
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model import MtfModel, UsageError
-
-import mesh_tensorflow as mtf  # isort: skip
-from mesh_tensorflow.transformer import utils as mtf_utils  # isort: skip
 
 pytestmark = pytest.mark.quick
 

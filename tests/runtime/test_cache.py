@@ -2,12 +2,11 @@
 
 import gin
 import jax
+import mesh_tensorflow as mtf
 import pytest
 import toy
 
 from mtf_model import MtfModel
-
-import mesh_tensorflow as mtf  # isort: skip
 
 FACTOR = [1.0]
 

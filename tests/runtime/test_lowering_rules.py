@@ -8,6 +8,7 @@ import dataclasses
 import random
 
 import jax
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -27,8 +28,6 @@ from mtf_model.plan.settings import Settings
 from mtf_model.runtime.xla import compiling
 from mtf_model.runtime.xla.lowering import programs, rules, tf_pieces
 from mtf_model.runtime.xla.placement import Placement
-
-import mesh_tensorflow as mtf  # isort: skip
 
 STEP, SEED = 7, 3
 CASES = {}

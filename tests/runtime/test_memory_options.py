@@ -3,13 +3,12 @@
 import math
 import re
 
+import mesh_tensorflow as mtf
 import pytest
 import toy
 from toy import assert_same_training, long
 
 from mtf_model import MtfModel, UsageError
-
-import mesh_tensorflow as mtf  # isort: skip
 
 BLOCKS = ["num_layers = 3", "dropout_rate = 0.1", "Layers.drop_path = 0.3"]
 FLASH = {"attention": "flash", "attention_block": 8}

@@ -4,10 +4,9 @@ import gin
 import numpy as np
 import pytest
 import toy
+from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model import MtfModel, TrainingError
-
-from mesh_tensorflow.transformer import utils as mtf_utils  # isort: skip
 
 
 def test_float16_skips_what_overflows_and_then_follows_float32(data, tmp_path, runtime):

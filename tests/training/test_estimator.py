@@ -1,17 +1,16 @@
 """The `TPUEstimator` that users get, against Mesh TensorFlow's own."""
 
 import gin
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import seqio
+import tensorflow.compat.v1 as tf
 import toy
+from mesh_tensorflow.transformer import dataset as mtf_dataset
+from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model import MtfModel
-
-import mesh_tensorflow as mtf  # isort: skip
-import tensorflow.compat.v1 as tf  # isort: skip
-from mesh_tensorflow.transformer import dataset as mtf_dataset  # isort: skip
-from mesh_tensorflow.transformer import utils as mtf_utils  # isort: skip
 
 
 def batches(data, pack, rows=4):

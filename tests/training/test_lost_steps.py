@@ -7,9 +7,11 @@ import random
 import shutil
 import signal
 
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import seqio
+import tensorflow.compat.v1 as tf
 import toy
 
 from mtf_model import TrainingError, UsageError
@@ -20,9 +22,6 @@ from mtf_model.pipeline import PipelineModel, weight
 from mtf_model.runtime.xla import runtime as xla_runtime
 from mtf_model.system.progress import Progress
 from mtf_model.training.metrics_log import MetricsLog
-
-import mesh_tensorflow as mtf  # isort: skip
-import tensorflow.compat.v1 as tf  # isort: skip
 
 STEPS = 70
 

@@ -3,14 +3,13 @@
 import functools
 import shutil
 
+import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import toy
+from mesh_tensorflow.transformer import learning_rate_schedules as schedules
 
 from mtf_model import MtfModel, UsageError
-
-import mesh_tensorflow as mtf  # isort: skip
-from mesh_tensorflow.transformer import learning_rate_schedules as schedules  # isort: skip
 
 
 def test_the_runtimes_train_alike_and_continue_each_others_checkpoints(untrained, tmp_path):

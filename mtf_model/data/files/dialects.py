@@ -8,18 +8,17 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from mtf_model.compat import long_csv
 from mtf_model.data.files.grids import SAMPLE_ROWS
 from mtf_model.data.files.headers import MOST_TITLE_ROWS, Expected, width_of
 from mtf_model.data.files.table import BATCH_ROWS, Notices
-from mtf_model.system.text import MAX_RECORD_CHARACTERS, TextFile
+from mtf_model.system.text import TextFile
 
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
 _DELIMITERS = "\t,;|"
 _SNIFFED_CHARACTERS = 2**13
 _BARE_QUOTE = re.compile(r'(?:^|\t)[^"\t\n][^\t\n"]*"', re.MULTILINE)
-
-csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
 
 
 class Fit(NamedTuple):
@@ -39,14 +38,14 @@ def first_rows(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]] | 
     fields = reader(first_lines(file), delimiter, delimiter != "\t", strict=False)
     try:
         rows = [(n, [field.strip('"') for field in row]) for n, row in enumerate(fields)]
-    except csv.Error:
+    except long_csv.Error:
         return None
     return [(n, row) for n, row in rows if width_of(row)]
 
 
 def reader(lines: Iterable[str], delimiter: str, has_quotes: bool, strict: bool = True) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
-    return csv.reader(
+    return long_csv.reader(
         lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
     )
 
@@ -113,7 +112,7 @@ def quotes_are_syntax(file: TextFile, delimiter: str, notices: Notices) -> bool:
             if "\n" in whole or "\t" in whole:
                 needed = True
                 spans_rows = spans_rows or any("\n" in text and "\t" in text for text in texts)
-    except csv.Error as error:
+    except long_csv.Error as error:
         return "field limit" in str(error)  # Reading it will then say where.
     if spans_rows:
         tabs = operator.methodcaller("count", "\t")
@@ -135,7 +134,7 @@ def _joined_rows(file: TextFile) -> Iterator[list[str]]:
 def _fit(lines: Sequence[str], delimiter: str, has_quotes: bool, expected: Expected) -> Fit:
     try:
         rows = list(filter(width_of, reader(lines, delimiter, has_quotes, strict=False)))
-    except csv.Error:
+    except long_csv.Error:
         return Fit(False, False, 0.0)
     agreed = collections.Counter(len(row) for row in rows if len(row) > 1).most_common(1)
     share = agreed[0][1] / len(rows) if agreed else 0.0
@@ -145,7 +144,7 @@ def _fit(lines: Sequence[str], delimiter: str, has_quotes: bool, expected: Expec
         return Fit(False, False, 0.0)
     try:
         collections.deque(reader(lines, delimiter, has_quotes), 0)
-    except csv.Error as error:  # The sample may end within quotes.
+    except long_csv.Error as error:  # The sample may end within quotes.
         return Fit(has_header, "end of data" in str(error), share)
     return Fit(has_header, True, share)
 

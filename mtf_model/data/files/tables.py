@@ -1,9 +1,9 @@
 """Reads CSV and TSV files."""
 
-import csv
 import itertools
 from collections.abc import Iterator, Sequence
 
+from mtf_model.compat import long_csv
 from mtf_model.data.files import dialects
 from mtf_model.data.files.grids import grid_of
 from mtf_model.data.files.headers import Expected
@@ -38,7 +38,7 @@ def _batches(file: TextFile, delimiter: str, has_quotes: bool, notices: Notices)
         rows: list[list[str]] = []
         try:
             rows.extend(itertools.islice(reader, BATCH_ROWS))
-        except csv.Error as error:
+        except long_csv.Error as error:
             line = _lines_of(rows, line)[-1]
             if "field limit" in str(error):
                 raise too_long(file.path, line) from None

@@ -3,11 +3,11 @@
 import contextlib
 import datetime
 import itertools
-import warnings
 import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from mtf_model.compat.quiet import ignoring_warnings
 from mtf_model.data.files.grids import grid_of
 from mtf_model.data.files.headers import MOST_TITLE_ROWS, Expected, width_of
 from mtf_model.data.files.table import Notices, Table, in_batches
@@ -32,7 +32,7 @@ def _title_and_rows(file: ByteFile, expected: Expected, notices: Notices) -> Ite
     with file.open_seekable() as stream, _refusing_damage(file.path):
         unpacked = sum(part.file_size for part in zipfile.ZipFile(stream).infolist())
         limits.WORKBOOK.check_total(f"The size of {file.path}", unpacked)
-        with warnings.catch_warnings(action="ignore"):  # They are about styles and charts.
+        with ignoring_warnings():  # They are about styles and charts.
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         merits = {sheet: _merit(sheet, expected) for sheet in visible}
