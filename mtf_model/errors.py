@@ -50,9 +50,13 @@ class HostLostError(TrainingError):
     """A run on several hosts that lost one. The process cannot use JAX again, and should exit."""
 
     def __str__(self) -> str:
+        cause = (
+            f" The collective failed with: {' '.join(self.args[0].split())}" if self.args else ""
+        )
         return (
-            "Another host of this run has stopped, so this one stops too. Give every host the "
-            "same command again, and the run goes on from its last checkpoint."
+            "Another host of this run has stopped or cannot be reached, so this one stops too. "
+            "Give every host the same command again, and the run goes on from its last "
+            f"checkpoint.{cause}"
         )
 
 

@@ -176,7 +176,7 @@ class MtfModel:
     ) -> None:
         """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
         arguments = (self._workspace, source, checkpoint_step)
-        hosts.decide("import", lambda: importing.import_pretrained(*arguments))
+        hosts.broadcast("import", lambda: importing.import_pretrained(*arguments))
 
     @public
     @in_the_signature(EvalParams)
@@ -450,7 +450,7 @@ class MtfModel:
                 f"{self.model_dir} has no folder of ours to export in. Give export_dir."
             )
         arguments = (self._workspace, checkpoint_step, vocabulary, export_dir, request)
-        return hosts.decide("export", lambda: export(*arguments))
+        return hosts.broadcast("export", lambda: export(*arguments))
 
     @public
     @sparing_the_tpu()

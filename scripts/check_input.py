@@ -85,7 +85,7 @@ class Meter:
     def seconds_of(self, work: Callable[[], Any]) -> tuple[float, Any]:
         from mtf_model.runtime import hosts
 
-        hosts.wait_for_all()
+        hosts.barrier("main")
         began, result = time.process_time(), work()
         # A thread does its work in order, and gives more only to one that was started after it.
         for thread in self._threads:

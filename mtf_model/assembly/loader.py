@@ -24,7 +24,7 @@ class ModelLoader:
 
     def one(self, checkpoint_step: Any, vocabulary: Any = None) -> LoadedModel:
         self._builder.join_hosts()
-        step = hosts.decide("checkpoint", lambda: self._directory.nearest(checkpoint_step))
+        step = hosts.broadcast("checkpoint", lambda: self._directory.nearest(checkpoint_step))
         return self.at(step, vocabulary)
 
     def for_each(self, checkpoint_steps: Any, work: Callable[[int], _Result]) -> list[_Result]:
@@ -35,7 +35,7 @@ class ModelLoader:
         self._builder.join_hosts()
         found = functools.cache(lambda: self._directory.select(checkpoint_steps))
         results = []
-        while (step := hosts.decide("checkpoint", lambda: next(found(), None))) is not None:
+        while (step := hosts.broadcast("checkpoint", lambda: next(found(), None))) is not None:
             try:
                 if not self._is_removed(step):
                     results.append(work(step))
@@ -70,4 +70,4 @@ class ModelLoader:
         return loaded
 
     def _is_removed(self, step: int) -> bool:
-        return hosts.decide("checkpoint", lambda: step not in self._directory.steps())
+        return hosts.broadcast("checkpoint", lambda: step not in self._directory.steps())

@@ -1,8 +1,10 @@
 """The `mtf-model` command. Results go to standard output, and all else to standard error."""
 
+import contextlib
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Sequence
 
 from mtf_model.cli import legacy_flags, streams
@@ -12,10 +14,39 @@ from mtf_model.compat.quiet import is_verbose, quiet_native_code
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 
 _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
+_SECONDS_TO_EXIT_TOGETHER = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status. With no `argv`, the process is its alone."""
+    status = _FAILURE
+    try:
+        status = _run_and_report(argv)
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        raise
+    finally:
+        if status and argv is None:
+            _limit_wait_for_other_hosts(status)
+    return status
+
+
+def _limit_wait_for_other_hosts(status: int) -> None:
+    """Ends a failed process that the other hosts do not follow, so that its heartbeat stops.
+
+    At exit, JAX waits five minutes for the others, which may be blocked in a collective.
+    """
+    hosts = sys.modules.get("mtf_model.runtime.hosts")
+    if hosts is None or hosts.count() == 1:
+        return
+    with contextlib.suppress(OSError, UsageError):
+        sys.stdout.flush()
+    timer = threading.Timer(_SECONDS_TO_EXIT_TOGETHER, os._exit, [status])
+    timer.daemon = True
+    timer.start()
+
+
+def _run_and_report(argv: Sequence[str] | None) -> int:
     streams.prepare()
     if argv is None:
         quiet_native_code()

@@ -40,4 +40,4 @@ def once(writer: Callable[..., None], *arguments: Any) -> None:
     """Writes the results of a run, which may have several hosts, on its chief alone."""
     from mtf_model.runtime import hosts  # It loads JAX, which `--help` does without.
 
-    hosts.decide("results", lambda: writer(*arguments))
+    hosts.broadcast("results", lambda: writer(*arguments))

@@ -19,7 +19,7 @@ from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
 from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices, real_paths
-from mtf_model.data.token_store import TokenStore, open_tokens
+from mtf_model.data.token_store import TokenStore
 from mtf_model.data.tokenization import blocks_of, tokenize
 from mtf_model.plan.batch import Lengths
 from mtf_model.system import cache, json_files, storage
@@ -78,7 +78,7 @@ def tokens_of(
             store: TokenStore | None = used.store
         else:
             file = _KEPT.open(key) if key else None
-            store = open_tokens(file) if file else None
+            store = TokenStore(file) if file else None
     exchange = _exchange_for(key if store is None else None, crew or Crew())
     if store is None:
         store = _tokenized(task, split, vocabularies, exchange, max_tokens)

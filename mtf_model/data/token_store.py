@@ -109,6 +109,3 @@ def write_tokens(
         file = temporary_copy(parts(places), _PURPOSE)
     file.seek(0)
     return TokenStore(file)
-
-
-open_tokens = TokenStore  # The name that the token cache still uses.

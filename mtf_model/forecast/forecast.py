@@ -17,7 +17,7 @@ from mtf_model.forecast.stages import compile_stages, stage_figures, stage_lines
 from mtf_model.forecast.timing import time_figures, time_rows
 from mtf_model.graph.outline import Outline, check_axes_differ
 from mtf_model.plan import limits
-from mtf_model.runtime.xla import cache, compiling
+from mtf_model.runtime.xla import compiling
 from mtf_model.runtime.xla.placement import devices_for, stage_placements
 from mtf_model.system.figures import aligned, gibibytes
 
@@ -155,7 +155,6 @@ def _add_compiled(figures: Forecast, spec: ModelSpec, built: Outline) -> None:
         compiler.simulated_devices(plan.topology) if plan.topology else devices_for(plan, settings)
     )
     placements = stage_placements(plan, devices, settings.fully_sharded, is_simulated=True)
-    cache.keep_compiled_programs()
     try:
         if plan.stages > 1:
             compiled = compile_stages(built, placements, figures["stages"])

@@ -111,7 +111,7 @@ def choose_decoding(
     _check(spec, given, params, beams)
 
     if (seed := params.pop("seed", spec.settings.seed)) is None:
-        seed = hosts.decide("seed", lambda: secrets.randbelow(checks.MAX_SEED))
+        seed = hosts.broadcast("seed", lambda: secrets.randbelow(checks.MAX_SEED))
     params.pop("draft", None)
     temperature = params.get("temperature", 1.0) if _samples(params) else 0.0
     rules, limit = _rules_and_limit(spec, params)

@@ -37,7 +37,7 @@ class EvalRequest:
 def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: EvalRequest) -> Any:
     directory, task = workspace.directory.path, find_task(task)
     workspace.builder.join_hosts()
-    folder, obstacle = hosts.decide("results", lambda: _results_folder(workspace, task, request))
+    folder, obstacle = hosts.broadcast("results", lambda: _results_folder(workspace, task, request))
     decoding = {**request.decoding, "draft": workspace.draft(request.draft)}
     history, provider, examples = None, None, None
 
@@ -65,7 +65,7 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
         else:
             with model.spec.network.bindings.active():  # For the task's `postprocess_fn`.
                 write = functools.partial(write_results, folder, model.step, results)
-                tables = ", ".join(hosts.decide("results", write))
+                tables = ", ".join(hosts.broadcast("results", write))
             log.info(f"The examples, with their predictions and scores, are in {tables}.")
         metrics = evaluation.combined(results, is_mixture(provider))
         if not is_one_step(steps):

@@ -139,7 +139,7 @@ def run(
         return {**_identity_of(model), "inputs": rows.digest, **given}
 
     with contextlib.closing(_Writer(rows, outputs)) as writer:  # Only the chief's writes anything.
-        seed, written, waiting = hosts.decide("results", lambda: writer.start(job, seed))
+        seed, written, waiting = hosts.broadcast("results", lambda: writer.start(job, seed))
         done, unread, finished_before = written + len(waiting), dict[int, Any](), set(waiting)
         if done:
             log.info(
@@ -163,9 +163,9 @@ def run(
                     for place, result in {**unread, **finished}.items()
                 ]
                 unread.clear()
-                hosts.decide("results", lambda: writer.add(entries))  # noqa: B023
+                hosts.broadcast("results", lambda: writer.add(entries))  # noqa: B023
                 progress.update(done := done + len(entries))
-        return hosts.decide("results", writer.finish)
+        return hosts.broadcast("results", writer.finish)
 
 
 def refuse_failures(failures: int) -> None:

@@ -142,7 +142,7 @@ def _scores_of(model: LoadedModel, rows: list[Row], paths: Sequence[str]) -> lis
         Output(exact.extend, lambda _, result: repr(result[0])),
     ]
     write_scores(model, Rows(rows, MAX_WINDOW), paths[0], others)
-    return hosts.decide("results", lambda: list(map(float, exact)))
+    return hosts.broadcast("results", lambda: list(map(float, exact)))
 
 
 def _scored(scorer: scoring.Scorer, examples: list[Any]) -> tuple[list[float], list[int]]:

@@ -179,7 +179,7 @@ class PipelineModel:
 
     @quiet_loggers()
     def _apply(self, examples: Arrays, checkpoint_step: int) -> dict[str, np.ndarray]:
-        step = hosts.decide("checkpoint", lambda: self._directory.nearest(checkpoint_step))
+        step = hosts.broadcast("checkpoint", lambda: self._directory.nearest(checkpoint_step))
         weights = self._directory.open(step).weights
         rows = np.arange(self._plan.batch_size)
         signature = signature_of(examples.at(rows * 0))

@@ -286,21 +286,3 @@ def _bind_address(coordinator: str | None) -> str | None:
         return coordinator if ipaddress.ip_address(host).is_loopback else None
     except ValueError:
         return coordinator if host == "localhost" else None
-
-
-# The names that callers still use.
-each, decide, is_chief = all_gather, broadcast, is_process_0
-greatest, whole = all_reduce_max, gather_array
-
-
-def wait_for_all() -> None:
-    barrier("main")
-
-
-def stop_alone(status: int | None) -> None:
-    """Does nothing, since JAX's heartbeat ends the other hosts."""
-
-
-def has_lost_a_host() -> bool:
-    """Takes a collective's network error for a lost host."""
-    return count() > 1

@@ -149,7 +149,7 @@ def _check_hosts_agree(plan: Plan, settings: Settings) -> None:
         "precision": dataclasses.asdict(plan.precision),
         **{name: getattr(settings, name) for name in _SHARED_SETTINGS},
     }
-    chiefs, *others = hosts.each("plan", lambda: mine)
+    chiefs, *others = hosts.all_gather("plan", lambda: mine)
     for index, theirs in enumerate(others, start=1):
         for name in (name for name in chiefs if theirs[name] != chiefs[name]):
             raise UsageError(

@@ -44,12 +44,7 @@ def explaining_failures(plan: Plan) -> Iterator[None]:
         is_of_the_network = re.search("(?i)gloo|nccl|connection|unavailable", str(error))
         is_jaxs = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         if hosts.count() > 1 and is_jaxs and is_of_the_network:
-            if hosts.has_lost_a_host():
-                raise HostLostError from error
-            raise TrainingError(
-                f"The hosts cannot exchange data, though none is seen to have died: {error} Check "
-                "the network between them. On GPUs, NCCL_DEBUG=INFO tells more."
-            ) from error
+            raise HostLostError(str(error)) from error
         raise
 
 

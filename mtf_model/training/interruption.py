@@ -59,7 +59,7 @@ class Interruption:
     def _confer(self, steps: int, wants_to_save: bool) -> int:
         """Also returns the fewest steps that any host has given."""
         own = (self._received or 0, bool(self.errors), -steps, wants_to_save)
-        number, has_failed, fewest, is_save_due = hosts.greatest(*own)
+        number, has_failed, fewest, is_save_due = hosts.all_reduce_max(*own)
         self.is_save_due = bool(is_save_due)
         if number or has_failed:
             self.has_failed = bool(has_failed)
@@ -120,13 +120,8 @@ class Interruption:
         previous = {
             number: signal.signal(number, note) for number in (*_SIGNALS, *fatal) if is_main
         }
-        hosts.stop_alone(None)
         try:
             yield
-        except BaseException as error:
-            if self.is_forced or not self.is_due:
-                hosts.stop_alone(_status_of(error))
-            raise
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -136,9 +131,3 @@ class Interruption:
 
 def _stop(number: int) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-
-def _status_of(error: BaseException) -> int:
-    if isinstance(error, SystemExit) and isinstance(error.code, int):
-        return error.code
-    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1

@@ -29,7 +29,7 @@ def train(
     provider, directory = find_task(task), workspace.directory
     directory.check_writable()
     workspace.builder.join_hosts()
-    hosts.decide("lease", lambda: lease.refuse_if_held(directory.path))
+    hosts.broadcast("lease", lambda: lease.refuse_if_held(directory.path))
     start = find_start(directory, pretrained).with_layers(workspace.builder.settings().keep_layers)
     if start.model and not start.is_resumed:
         build = functools.partial(workspace.builder.build, task=provider)

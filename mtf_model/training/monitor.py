@@ -311,7 +311,7 @@ class Monitor:
         return line
 
     def _log(self) -> None:
-        if not hosts.is_chief():
+        if not hosts.is_process_0():
             return
         with self._holding_errors():
             try:

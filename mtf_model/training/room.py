@@ -24,7 +24,7 @@ def check_room(directory: ModelDirectory, plan: Plan, variables: Variables) -> N
             f"A save copies {_megabytes(copied)} of the model's state to this host, which has "
             f"{_megabytes(memory)} of memory. Use a smaller model, or more or larger hosts."
         )
-    if not storage.is_local(directory.path) or not hosts.is_chief():
+    if not storage.is_local(directory.path) or not hosts.is_process_0():
         return
     nearest = os.path.abspath(directory.path)
     while not os.path.exists(nearest):

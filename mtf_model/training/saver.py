@@ -21,8 +21,6 @@ from mtf_model.graph.parts import Part, whole_box
 from mtf_model.graph.weights import Weights
 from mtf_model.plan.settings import Settings
 from mtf_model.runtime import hosts
-from mtf_model.system import storage
-from mtf_model.system.notices import log
 from mtf_model.training.failures import DivergedError, RunStoppedError
 from mtf_model.training.start import Start
 
@@ -129,7 +127,7 @@ class Saver:
     ) -> None:
         directory = self._directory
         if copied:
-            if name := max(hosts.each(_TOPIC, lambda: _not_finite(copied.result()))):
+            if name := max(hosts.all_gather(_TOPIC, lambda: _not_finite(copied.result()))):
                 raise DivergedError(
                     f"{name} is not finite after step {step}, so that step was not saved.", step - 1
                 )
@@ -138,13 +136,13 @@ class Saver:
             )
             self.last_good, self._seconds_to_write = step, time.monotonic() - self._last_began
         elif self.last_good == step:  # Or else the step itself could not be saved.
-            self._persist(step, lambda: _by_the_chief(directory.save_record, step, record))
+            self._persist(step, lambda: _on_process_0(directory.save_record, step, record))
         if (self._settings.keep_checkpoint_max or self._temporary) and self.last_good == step:
 
             def remove() -> None:
                 directory.remove_steps(self._surplus(step, keep), step)
 
-            self._persist(step, lambda: _by_the_chief(remove))
+            self._persist(step, lambda: _on_process_0(remove))
             self._temporary &= {step}
 
     def _surplus(self, latest: int, keep: Set[int]) -> set[int]:
@@ -167,7 +165,7 @@ class Saver:
         def write_share() -> list[str]:
             parts, own_step = (
                 [group.items() for group in groups],
-                step if hosts.is_chief() else None,
+                step if hosts.is_process_0() else None,
             )
             prefix, dtype = directory.prefix(step), settings.checkpoint_dtype
             return shards.write_shards(prefix, parts, shapes, dtype, own_step)
@@ -179,36 +177,27 @@ class Saver:
             directory.commit(step, [name for names in written for name in names], record, leaving)
 
         try:
-            _by_the_chief(commit, hosts.each(_TOPIC, write_share))
+            _on_process_0(commit, hosts.all_gather(_TOPIC, write_share))
         except HostLostError:
             raise
         except Exception:
-            _by_the_chief(directory.abandon, step)
+            _on_process_0(directory.abandon, step)
             raise
 
     def _persist(self, step: int, write: Callable[[], None]) -> None:
-        """Network drives and object stores fail now and then, and this may be the last step."""
-        failures: list[OSError] = []
-        for seconds in (0, *storage.SECONDS_BETWEEN_ATTEMPTS[:2]):
-            time.sleep(seconds)
-            try:
-                write()
-            except OSError as error:
-                failures.append(error)
-                continue
-            if failures:
-                log.warning(
-                    f"Step {step} was saved at a later attempt. The first gave: {failures[0]}."
-                )
-            return
-        raise RunStoppedError(
-            f"Step {step} could not be saved in {self._directory.path}: {failures[-1]}.",
-            "Check the connection, or free some space or set keep_checkpoint_max, and run again.",
-        )
+        """Stops the run if a write fails. `storage` has retried any transient error by then."""
+        try:
+            write()
+        except OSError as error:
+            raise RunStoppedError(
+                f"Step {step} could not be saved in {self._directory.path}: {error}.",
+                "Check the connection, or free some space or set keep_checkpoint_max, and run "
+                "again.",
+            ) from None
 
 
-def _by_the_chief(work: Callable[..., None], *arguments: Any) -> None:
-    hosts.decide(_TOPIC, lambda: work(*arguments))
+def _on_process_0(work: Callable[..., None], *arguments: Any) -> None:
+    hosts.broadcast(_TOPIC, lambda: work(*arguments))
 
 
 def _share_of(state: Weights) -> _Groups:

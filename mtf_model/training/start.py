@@ -105,7 +105,7 @@ class Start:
 def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Start:
     """Returns the same start on every host. The chief chooses it, and all test its checksums."""
     origin = origin_name(pretrained.source) if pretrained else None
-    steps, named = hosts.decide("start", lambda: _candidates(directory))
+    steps, named = hosts.broadcast("start", lambda: _candidates(directory))
     if not steps:
         if pretrained is None:
             return Start()
@@ -160,7 +160,7 @@ def _open_together(pretrained: Pretrained) -> TrainedModel:
     def chosen() -> int | str:
         return theirs.nearest(pretrained.step) if theirs.steps() else pretrained.step
 
-    return open_pretrained(pretrained.source, hosts.decide("start", chosen))
+    return open_pretrained(pretrained.source, hosts.broadcast("start", chosen))
 
 
 def _last_whole_checkpoint(directory: ModelDirectory, steps: list[int], named: int | None) -> Start:
@@ -184,7 +184,7 @@ def _verified(directory: ModelDirectory, step: int) -> Start | str:
 
     def damage() -> str | None:
         prefix = directory.prefix(step)
-        if not hosts.is_chief():
+        if not hosts.is_process_0():
             _require_shared(directory, f"{prefix}.index")
         try:
             model = directory.open_prefix(prefix, verifier=(hosts.index(), hosts.count()))
@@ -195,7 +195,7 @@ def _verified(directory: ModelDirectory, step: int) -> Start | str:
         opened.append(Start(model, True, record.get("run_start", 0), record.get("origin"), record))
         return None
 
-    return next(filter(None, hosts.each("start", damage)), None) or opened[0]
+    return next(filter(None, hosts.all_gather("start", damage)), None) or opened[0]
 
 
 def _require_shared(directory: ModelDirectory, chiefs_file: str) -> None:
@@ -222,7 +222,7 @@ def _selected(weights: Weights, variables: Variables, bindings: Bindings) -> Wei
 @contextlib.contextmanager
 def holding(directory: ModelDirectory, start: Start) -> Iterator[None]:
     """Makes this run the directory's one trainer, and clears what the last one left unfinished."""
-    hosts.wait_for_all()  # Every host has now read what it needs of the directory.
+    hosts.barrier("main")  # Every host has now read what it needs of the directory.
     with contextlib.ExitStack() as held:
 
         def take() -> None:
@@ -232,11 +232,11 @@ def holding(directory: ModelDirectory, start: Start) -> Iterator[None]:
                 raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
             directory.tidy(start.step if start.is_resumed else -1, start.damaged)
 
-        hosts.decide("start", take)
+        hosts.broadcast("start", take)
         if hosts.count() > 1 and not start.is_resumed:
             _check_shared(directory)
         yield
-    hosts.wait_for_all()
+    hosts.barrier("main")
 
 
 def _check_shared(directory: ModelDirectory) -> None:
@@ -247,9 +247,9 @@ def _check_shared(directory: ModelDirectory) -> None:
         storage.write(directory.file(name), "")
         return name
 
-    path = directory.file(hosts.decide("start", leave_a_file))
+    path = directory.file(hosts.broadcast("start", leave_a_file))
     try:
-        hosts.each("start", lambda: _require_shared(directory, path))
+        hosts.all_gather("start", lambda: _require_shared(directory, path))
     finally:
-        if hosts.is_chief():
+        if hosts.is_process_0():
             storage.remove(path)

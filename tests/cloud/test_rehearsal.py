@@ -92,8 +92,8 @@ from mtf_model.runtime import hosts
 
 hosts.join(check_settings({"tpu": "local"}))
 process = jax.process_index()
-print("chosen by", hosts.decide("test", lambda: process), "of", jax.device_count())
-print("worker", hosts.index(), "is the chief:", hosts.is_chief())
+print("chosen by", hosts.broadcast("test", lambda: process), "of", jax.device_count())
+print("worker", hosts.index(), "is the chief:", hosts.is_process_0())
 """
 
 

@@ -84,10 +84,6 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return call
 
 
-def keep_compiled_programs() -> None:
-    """Does nothing, since `compiled` needs no setting of JAX's."""
-
-
 def _caches_executables() -> bool:
     """Whether to use this cache. A user who has set up JAX's cache, or disabled it, has chosen.
 

@@ -36,7 +36,7 @@ def may_fuse(outline: Outline, placement: Placement) -> bool:
         device = next(iter(placement.everywhere.addressable_devices), None)
         return not device or all(_works(k, t, has_gradient, device) for t, k in kernels.items())
 
-    return all(hosts.each("kernels", all_work))
+    return all(hosts.all_gather("kernels", all_work))
 
 
 @functools.cache

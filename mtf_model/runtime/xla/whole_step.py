@@ -43,11 +43,11 @@ class WholeStep:
             array = self._buffers[buffer]
             # A copy, since a view would keep the next step from reusing the buffer.
             if len(members[buffer]) == 1:
-                return hosts.whole(array)
+                return hosts.gather_array(array)
             return (
                 np.array(np.asarray(array)[index])
                 if self._is_one_cpu
-                else hosts.whole(array[index])
+                else hosts.gather_array(array[index])
             )
 
         shapes = {name: variable.shape for name, variable in self._stacks.variables.items()}
