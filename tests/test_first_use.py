@@ -102,6 +102,7 @@ def test_another_librarys_keyword_gets_ours(call, hint):
     ("arguments", "hint"),
     [
         (["predict", "--num_beams", "4"], "Did you mean --beam_size?"),
+        (["predict", "--scan_layers"], "--scan_layers is not one of its flags."),
         (["train", "--lr=0.1"], "Did you mean --learning_rate?"),
         (["train", "--model-dir", "run"], "Did you mean --model_dir?"),
     ],

@@ -18,6 +18,7 @@ class Group(enum.Enum):
     MESH = "mesh and precision"
     HARDWARE = "hardware"
     TRAINING = "training"
+    COMPILING = "compiling a train step"
     TUNING = "LoRA, distillation and DPO"
     WATCHING = "watching a run"
     INFERENCE = "inference"

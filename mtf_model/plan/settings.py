@@ -309,7 +309,7 @@ class _Ranked:
         "Whether a train step [compiles equal blocks once](hardware.md#compiling), as a loop",
         check=check_flag,
         default_text="Only in a deep model",
-        group=Group.MESH,
+        group=Group.COMPILING,
     )
     loss_fn: Callable[..., Any] | None = setting(
         "The training objective, as a [function of a microbatch](guides/extend.md)",

@@ -35,7 +35,7 @@ def test_the_gin_command_trains_from_a_tsv_file_then_infers_and_scores(command, 
     assert [line for line in errors.splitlines() if "not used" in line] == [
         "warning: The gin binding run.perplexity_eval_steps was not used."
     ]
-    assert toy.logged(run, "learning_rate") == pytest.approx([0.001])
+    assert toy.logged(run, "learning_rate") == pytest.approx([0.001] * 2)
     assert (run / "commands" / "command").exists()
 
     for name, lines in (("in", toy.INPUTS), ("wanted", toy.TARGETS)):

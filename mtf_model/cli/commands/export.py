@@ -29,12 +29,14 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     decoding_flags.add_decoding(parser, ExportParams)
     model_flags.add_checkpoint(parser)
-    model_flags.add_model(parser, Group.MESH)
+    model_flags.add_model(parser, Group.MESH, Group.COMPILING)
 
 
 def run(flags: Namespace) -> None:
     if flags.format != "stablehlo":
         refuse(flags, setting_flags.names_in(Group.MESH), "applies only to --format stablehlo")
+    if flags.program != "train":
+        refuse(flags, setting_flags.names_in(Group.COMPILING), "applies only to --program train")
     options = {
         n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps", "template")
     }

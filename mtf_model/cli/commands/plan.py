@@ -26,7 +26,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--compile", action="store_true", help="Add the compiler's own figures")
     add("--json", action="store_true", help="Print one JSON object")
     setting_flags.add_flag(parser, "microbatches")
-    model_flags.add_model(parser, Group.TUNING, Group.MESH, Group.HARDWARE)
+    model_flags.add_model(parser, Group.TUNING, Group.MESH, Group.COMPILING, Group.HARDWARE)
 
 
 def run(flags: Namespace) -> None:

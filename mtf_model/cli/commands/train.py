@@ -24,7 +24,7 @@ def add_flags(parser: ArgumentParser) -> None:
     length.add_argument("--epochs", type=float, metavar="N", help="Passes over the data")
     task_flags.add_training_examples(parser)
     setting_flags.add_groups(parser, Group.TRAINING, Group.TUNING, Group.WATCHING)
-    model_flags.add_model(parser, Group.MESH, Group.HARDWARE)
+    model_flags.add_model(parser, Group.MESH, Group.COMPILING, Group.HARDWARE)
 
 
 def run(flags: Namespace) -> None:
