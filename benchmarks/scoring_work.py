@@ -12,9 +12,10 @@ _MOST_WORK = 1.3
 
 def scoring(entrants: Entrants, data: pathlib.Path) -> None:
     """Scores Banking77's test set and NTREX with the default batch size and lengths."""
-    from mtf_model.data.files import read_examples
+    from mtf_model.data.files.examples import read_examples
+    from mtf_model.data.files.reading import Reading
 
-    intents = list(read_examples(data / "banking77/test.csv", None))
+    intents = list(read_examples(data / "banking77/test.csv", Reading()))
     english, german = (
         (data / f"ntrex/newstest2019.{code}.txt").read_text(encoding="utf-8").splitlines()
         for code in ("en", "de")

@@ -8,6 +8,7 @@ import gin
 import mesh_tensorflow as mtf
 
 from mtf_model.assembly.added_tokens import with_added_tokens
+from mtf_model.assembly.mesh_search import search_mesh
 from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import directory_of, open_pretrained
 from mtf_model.checkpoint.steps import DEFAULT_STEP
@@ -54,7 +55,7 @@ class MtfModel:
     @public
     @taking(Arguments)
     def __init__(self, passed: Mapping[str, Any]) -> None:
-        self._workspace = Workspace(passed)
+        self._workspace = Workspace(passed, search_mesh)
 
     @classmethod
     @public

@@ -1,16 +1,20 @@
 """`model_parallelism="auto"`: the split that fits a TPU, and whose step is estimated quickest."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from mtf_model.assembly.footprint import Footprint, Split
+from mtf_model.assembly.footprint import Footprint, Split, footprint_of
+from mtf_model.assembly.spec import ModelSpec
 from mtf_model.assembly.step_time import step_time
+from mtf_model.config.ranking import Configuration
 from mtf_model.errors import UsageError
+from mtf_model.graph.score import may_add_recomputation
 from mtf_model.plan.batch import compute_batch_size
-from mtf_model.plan.mesh import Mesh, axes_for, divisors
+from mtf_model.plan.mesh import SEQUENCE, Mesh, axes_for, divisors
 from mtf_model.plan.settings import Settings
-from mtf_model.plan.topology import Topology, slice_of
+from mtf_model.plan.topology import Topology, parse_topology, slice_of
 from mtf_model.system.figures import duration, gibibytes
 
 # The estimate may be short, and the runtime keeps some memory for itself.
@@ -45,6 +49,49 @@ class Choice:
     @property
     def seconds_a_row(self) -> float:
         return self.seconds / self.split.batch_size
+
+
+def search_mesh(configuration: Configuration, with_changes: Callable[..., ModelSpec]) -> ModelSpec:
+    """Returns the spec with the best split. `with_changes` makes a spec with changed settings."""
+    settings = configuration.settings
+    if not settings.tpu_topology:
+        raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
+    if (settings.pipeline_stages or 1) > 1:
+        raise UsageError(
+            f"model_parallelism='auto' does not search with pipeline_stages="
+            f"{settings.pipeline_stages}. Give a number: `mtf-model plan` shows what it needs."
+        )
+    alone = with_changes(mesh_shape="", sequence_parallelism=1, batch_size=1, microbatches=1)
+    choice, reason = choose(
+        _options(alone, configuration), settings, parse_topology(settings.tpu_topology)
+    )
+    split, axes = choice.split, dict(choice.split.mesh.axes)
+    chosen = with_changes(
+        model_parallelism=axes.get("model", 1),
+        sequence_parallelism=axes.get(SEQUENCE, 1),
+        microbatches=split.microbatches,
+        fully_sharded=split.fully_sharded,
+    )
+    return dataclasses.replace(chosen.with_hardware(recompute=choice.recompute), reason=reason)
+
+
+def _options(alone: ModelSpec, configuration: Configuration) -> Options:
+    """Leaves to the search what the user has not settled, and the runtime and the model can do."""
+    settings, is_xla = configuration.settings, alone.plan.runtime == "xla"
+
+    @functools.cache
+    def footprint(splits_sequences: bool, recompute: str | None) -> Footprint:
+        spec = alone.with_hardware(splits_sequences=splits_sequences, recompute=recompute)
+        return footprint_of(spec)
+
+    sequence = settings.sequence_parallelism or (None if is_xla else 1)
+    is_free = is_xla and not settings.fully_sharded and "fully_sharded" not in configuration.given
+    return Options(
+        footprint,
+        [sequence] if sequence else None,
+        (False, True) if is_free else (settings.fully_sharded,),
+        (None, "minimal", "full") if may_add_recomputation(alone.network) else (None,),
+    )
 
 
 def choose(options: Options, settings: Settings, topology: Topology) -> tuple[Choice, str]:

@@ -1,31 +1,28 @@
 """Makes a `ModelSpec` for each call, from the model's arguments and the call's weights and task."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from mtf_model.assembly import mesh_search
 from mtf_model.assembly.chosen_layers import with_chosen_layers
-from mtf_model.assembly.footprint import Footprint, footprint_of
 from mtf_model.assembly.spec import ModelSpec, make_spec
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.given import Given
 from mtf_model.config.ranking import Configuration, configure
 from mtf_model.errors import UsageError, one_of
-from mtf_model.graph.score import may_add_recomputation, outline_of_weights
+from mtf_model.graph.score import outline_of_weights
 from mtf_model.plan import limits
-from mtf_model.plan.mesh import SEQUENCE
 from mtf_model.plan.plan import Accelerators, Machine, Plan, make_plan
 from mtf_model.plan.settings import Settings
-from mtf_model.plan.topology import parse_topology
 from mtf_model.runtime import hosts
 from mtf_model.runtime.machine import ThisMachine, UnclaimedMachine
 from mtf_model.system.notices import log
 from mtf_model.vocabulary.vocabularies import Vocabularies
 
 _T5_VOCAB_SIZE = 32100
+# Settles `model_parallelism="auto"`, given a function that makes the spec with changed settings.
+MeshSearch = Callable[[Configuration, Callable[..., ModelSpec]], ModelSpec]
 
 
 class _NoMachine:
@@ -47,8 +44,11 @@ class _Size:
 class SpecBuilder:
     """Ranks the settings afresh each time, since gin and the directory may change between calls."""
 
-    def __init__(self, directory: ModelDirectory, given: Given, vocabulary: Any) -> None:
+    def __init__(
+        self, directory: ModelDirectory, given: Given, vocabulary: Any, search_mesh: MeshSearch
+    ) -> None:
         self.given = given
+        self._search_mesh = search_mesh
         self._directory = directory
         self._vocabulary = vocabulary
         self._checked = Settings()
@@ -184,25 +184,7 @@ class SpecBuilder:
             if _has_the_default_split(settings, spec.plan):
                 return _with_a_split_that_works(spec, with_changes)
             return spec
-        if not settings.tpu_topology:
-            raise UsageError("model_parallelism='auto' needs tpu_topology, such as 'v5e-8'.")
-        if (settings.pipeline_stages or 1) > 1:
-            raise UsageError(
-                f"model_parallelism='auto' does not search with pipeline_stages="
-                f"{settings.pipeline_stages}. Give a number: `mtf-model plan` shows what it needs."
-            )
-        alone = with_changes(mesh_shape="", sequence_parallelism=1, batch_size=1, microbatches=1)
-        choice, reason = mesh_search.choose(
-            _options(alone, configuration), settings, parse_topology(settings.tpu_topology)
-        )
-        split, axes = choice.split, dict(choice.split.mesh.axes)
-        chosen = with_changes(
-            model_parallelism=axes.get("model", 1),
-            sequence_parallelism=axes.get(SEQUENCE, 1),
-            microbatches=split.microbatches,
-            fully_sharded=split.fully_sharded,
-        )
-        return dataclasses.replace(chosen.with_hardware(recompute=choice.recompute), reason=reason)
+        return self._search_mesh(configuration, with_changes)
 
 
 def _has_the_default_split(settings: Settings, plan: Plan) -> bool:
@@ -223,25 +205,6 @@ def _with_a_split_that_works(spec: ModelSpec, with_changes: Callable[..., ModelS
             spec = with_changes(model_parallelism=ways)
     reason = f"model_parallelism is {ways}, since the usual {default} does not divide the model."
     return spec if ways == default else dataclasses.replace(spec, reason=reason)
-
-
-def _options(alone: ModelSpec, configuration: Configuration) -> mesh_search.Options:
-    """Leaves to the search what the user has not settled, and the runtime and the model can do."""
-    settings, is_xla = configuration.settings, alone.plan.runtime == "xla"
-
-    @functools.cache
-    def footprint(splits_sequences: bool, recompute: str | None) -> Footprint:
-        spec = alone.with_hardware(splits_sequences=splits_sequences, recompute=recompute)
-        return footprint_of(spec)
-
-    sequence = settings.sequence_parallelism or (None if is_xla else 1)
-    is_free = is_xla and not settings.fully_sharded and "fully_sharded" not in configuration.given
-    return mesh_search.Options(
-        footprint,
-        [sequence] if sequence else None,
-        (False, True) if is_free else (settings.fully_sharded,),
-        (None, "minimal", "full") if may_add_recomputation(alone.network) else (None,),
-    )
 
 
 def _is_automatic(settings: Settings) -> bool:

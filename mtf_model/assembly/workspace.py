@@ -7,7 +7,7 @@ from typing import Any
 from mtf_model.assembly.loaded_model import LoadedModel
 from mtf_model.assembly.loader import ModelLoader
 from mtf_model.assembly.output_guard import OutputGuard
-from mtf_model.assembly.spec_builder import SpecBuilder
+from mtf_model.assembly.spec_builder import MeshSearch, SpecBuilder
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.pretrained import PretrainedDirectory, directory_of
 from mtf_model.checkpoint.steps import DEFAULT_STEP
@@ -30,7 +30,9 @@ class Workspace:
         guard: Refuses an output that would replace one of the call's inputs.
     """
 
-    def __init__(self, arguments: Mapping[str, Any], follows_gin: bool = True) -> None:
+    def __init__(
+        self, arguments: Mapping[str, Any], search_mesh: MeshSearch, follows_gin: bool = True
+    ) -> None:
         """With `follows_gin`, the model takes the global gin bindings that are made after it."""
         vocabulary, given_dir = arguments.get("vocabulary"), arguments["model_dir"]
         is_open = isinstance(given_dir, ModelDirectory)
@@ -38,8 +40,9 @@ class Workspace:
         given = Given(
             arguments, arguments.get("gin_file"), arguments.get("extra_gin_bindings"), follows_gin
         )
-        self.builder = SpecBuilder(self.directory, given, vocabulary)
+        self.builder = SpecBuilder(self.directory, given, vocabulary, search_mesh)
         self.builder.check()
+        self._search_mesh = search_mesh
         self.loader = ModelLoader(self.directory, self.builder)
         self.guard = OutputGuard(self.directory, given, vocabulary)
         self._draft: tuple[str, Workspace] | None = None
@@ -65,7 +68,7 @@ class Workspace:
                 if declaration_of(settings.FIELDS[name]).group in _SHARED_WITH_A_DRAFT
             }
             arguments = {**hardware, "model_dir": directory_of(given)}
-            self._draft = (path, Workspace(arguments, follows_gin=False))
+            self._draft = (path, Workspace(arguments, self._search_mesh, follows_gin=False))
         return self._draft[1].loader.one(DEFAULT_STEP)
 
     def close(self) -> None:

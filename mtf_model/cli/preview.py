@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mtf_model.assembly.spec import ModelSpec, make_spec
-from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import directory_of
 from mtf_model.checkpoint.steps import DEFAULT_STEP
+from mtf_model.config.given import Given
 from mtf_model.config.ranking import configure
 from mtf_model.data.crew import Crew
 from mtf_model.data.file_task import FileTask
@@ -74,7 +74,7 @@ def _as_in_training(provider: Any, pretrained: str, sequence_length: Any) -> tup
     """Returns the data and the model with the templates and lengths that a new run would have."""
     directory = directory_of(pretrained)
     given = {} if sequence_length is None else {"sequence_length": sequence_length}
-    request = Workspace({"model_dir": directory, **given}).builder.given.request
+    request = Given(given, None, None).request
     model = directory.open(directory.nearest(DEFAULT_STEP), pretrained=True)
     provider, _ = follow_history(Start(model), provider, "train")
 

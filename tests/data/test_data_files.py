@@ -159,12 +159,13 @@ def test_whatever_the_csv_and_json_modules_write_is_read_back(command, tmp_path,
 
 @pytest.mark.parametrize("name", ["big.csv", "big.json"])
 def test_files_stream(name, tmp_path):
-    from mtf_model.data.files import read_examples
+    from mtf_model.data.files.examples import read_examples
+    from mtf_model.data.files.reading import Reading
 
     rows = [(f"example {n} " * 50, "label") for n in range(40_000)]
     (tmp_path / name).write_text(table(rows) if name == "big.csv" else json.dumps(records(rows)))
     tracemalloc.start()
-    count = sum(1 for _ in read_examples(tmp_path / name, None))
+    count = sum(1 for _ in read_examples(tmp_path / name, Reading()))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 40_000
