@@ -27,7 +27,7 @@ class _FirstBatchError(BaseException):
 def train(model_dir: str, file: str, *flags: str) -> float:
     """Times `mtf-model train` to its first batch. A run on 100 rows does the imports beforehand."""
     from mtf_model import cli
-    from mtf_model.compat import tensorflow_api
+    from mtf_model.compat import lazy_imports
 
     def seconds_for(data: Any) -> float:
         command = ["train", "--model_dir", folder / "run", "--pretrained", model_dir]
@@ -44,7 +44,7 @@ def train(model_dir: str, file: str, *flags: str) -> float:
         next(batches(stream, position))
         raise _FirstBatchError
 
-    tensorflow_api.load_on_demand()  # As the command does, before anything imports TensorFlow.
+    lazy_imports.load_on_demand()  # As the command does, before anything imports TensorFlow.
     import mtf_model.data.stream
 
     batches = mtf_model.data.stream.Stream.batches

@@ -107,9 +107,9 @@ def products(_: str, precision: str) -> None:
 
 def compiling(layers: str, precision: str) -> None:
     """Builds, lowers and compiles the train step of T5-Small at another depth, with no cache."""
+    from mtf_model.backends.xla.compiling import compile_training
+    from mtf_model.backends.xla.placement import Placement, devices_for
     from mtf_model.convert.stablehlo import train_outline
-    from mtf_model.runtime.xla.compiling import compile_training
-    from mtf_model.runtime.xla.placement import Placement, devices_for
 
     os.environ["MTF_MODEL_CACHE"] = "off"
     model = MtfModel(

@@ -39,7 +39,7 @@ def _flops(model_dir: pathlib.Path, inputs: list[str], targets: list[str]) -> tu
     import sentencepiece
 
     from mtf_model import MtfModel
-    from mtf_model.assembly.loaded_model import Job, LoadedModel
+    from mtf_model.loader.loaded_model import Job, LoadedModel
 
     rows_of: collections.Counter[tuple[int, int]] = collections.Counter()
     run_all = LoadedModel.run_all

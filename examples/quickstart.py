@@ -8,7 +8,7 @@ import random
 import sys
 
 from mtf_model import MtfModel, register_task
-from mtf_model.system.hub import DownloadError
+from mtf_model.io.hub import DownloadError
 
 ROOMS = ["kitchen", "bedroom", "garage", "office", "hall", "attic", "cellar", "porch", "nursery"]
 DEVICES = ["light", "fan", "heater", "radio", "alarm", "camera"]

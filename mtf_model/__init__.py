@@ -13,9 +13,9 @@ from mtf_model.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
     from mtf_model.data.file_task import register_task
-    from mtf_model.inference.hypotheses import Hypothesis
+    from mtf_model.generate.hypotheses import Hypothesis
     from mtf_model.model import MtfModel
-    from mtf_model.training.result import TrainResult
+    from mtf_model.train.result import TrainResult
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,9 +29,9 @@ __all__ = [
 ]
 
 _HOME_OF = {
-    "Hypothesis": "mtf_model.inference.hypotheses",
+    "Hypothesis": "mtf_model.generate.hypotheses",
     "MtfModel": "mtf_model.model",
-    "TrainResult": "mtf_model.training.result",
+    "TrainResult": "mtf_model.train.result",
     "register_task": "mtf_model.data.file_task",
 }
 

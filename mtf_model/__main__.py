@@ -5,7 +5,7 @@ import runpy
 import sys
 
 from mtf_model.cli import main
-from mtf_model.compat import deferred
+from mtf_model.compat import lazy_imports
 
 if sys.argv[1:] and sys.argv[1].endswith(".py"):
     del sys.argv[0]
@@ -13,7 +13,7 @@ if sys.argv[1:] and sys.argv[1].endswith(".py"):
         print(f"There is no script {sys.argv[0]!r}. Check the path.", file=sys.stderr)
         sys.exit(2)
     sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
-    deferred.install()
+    lazy_imports.install()
     runpy.run_path(sys.argv[0], run_name="__main__")
 else:
     sys.exit(main())

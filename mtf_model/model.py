@@ -7,23 +7,26 @@ from typing import Any, Self, Unpack
 import gin
 import mesh_tensorflow as mtf
 
-from mtf_model.assembly.added_tokens import with_added_tokens
-from mtf_model.assembly.mesh_search import search_mesh
-from mtf_model.assembly.workspace import Workspace
+from mtf_model.backends import hosts
+from mtf_model.backends.jax_internals import sparing_the_tpu
 from mtf_model.checkpoint.pretrained import directory_of, open_pretrained
 from mtf_model.checkpoint.steps import DEFAULT_STEP
-from mtf_model.compat.jax_devices import sparing_the_tpu
-from mtf_model.config import search_path, selectors
+from mtf_model.config import reading as search_path
+from mtf_model.config import selectors
+from mtf_model.config.declaration import taking
+from mtf_model.config.settings import Arguments
 from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.holdout import parse_holdout
 from mtf_model.errors import UsageError, either
-from mtf_model.forecast.forecast import Forecast, forecast
-from mtf_model.inference import encoding, generation, prediction_files, scoring, templating
-from mtf_model.inference.eval_request import EvalRequest, evaluate_checkpoints
-from mtf_model.inference.recipe import choose_recipe
-from mtf_model.inference.sampling_params import (
+from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
+from mtf_model.evaluate.report import report
+from mtf_model.evaluate.score_request import ScoreRequest, score_checkpoints
+from mtf_model.generate import encode as encoding
+from mtf_model.generate import generation, prediction_files, templating
+from mtf_model.generate.recipe import choose_recipe
+from mtf_model.generate.sampling_params import (
     EvalParams,
     ExportParams,
     PredictParams,
@@ -31,17 +34,17 @@ from mtf_model.inference.sampling_params import (
     checked,
     in_the_signature,
 )
-from mtf_model.inference.score_request import ScoreRequest, score_checkpoints
-from mtf_model.plan.declaration import taking
-from mtf_model.plan.settings import Arguments
+from mtf_model.io import storage
+from mtf_model.io.storage import PathLike
+from mtf_model.loader.surgery import with_added_tokens
+from mtf_model.loader.workspace import Workspace
+from mtf_model.planner.estimate import Forecast, forecast
+from mtf_model.planner.mesh_search import search_mesh
 from mtf_model.public import public
-from mtf_model.report.request import report
-from mtf_model.runtime import hosts
-from mtf_model.system import storage
-from mtf_model.system.storage import PathLike
-from mtf_model.training import launch
-from mtf_model.training.result import TrainResult
-from mtf_model.training.run import RunLength
+from mtf_model.score import scorer
+from mtf_model.train import launch
+from mtf_model.train.result import TrainResult
+from mtf_model.train.run import RunLength
 
 
 class MtfModel:
@@ -336,8 +339,8 @@ class MtfModel:
     @public
     def score(
         self,
-        inputs: scoring.Texts | None = None,
-        targets: scoring.Texts | None = None,
+        inputs: scorer.Texts | None = None,
+        targets: scorer.Texts | None = None,
         mixture_or_task_name: Any = None,
         mixture_or_task_split: str | None = None,
         scores_file: PathLike | None = None,
@@ -389,7 +392,7 @@ class MtfModel:
             score_in_predict_mode: Whether `predict` scores the targets, in place of decoding.
             sequence_length: The lengths of the batches, if they are not the model's.
         """
-        from mtf_model.training.estimator import standalone_estimator  # Slow to import.
+        from mtf_model.train.estimator import standalone_estimator  # Slow to import.
 
         return standalone_estimator(
             self._workspace,

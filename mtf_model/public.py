@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from mtf_model.compat.quiet import is_verbose, quiet_loggers
+from mtf_model.config import settings
 from mtf_model.errors import KeywordError, UsageError, likeliest, suggestion
-from mtf_model.plan import settings
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -53,7 +53,7 @@ def tasks(folder: str, vocabulary: Any) -> list[Any]:
     import tensorflow as tf
 
     from mtf_model import register_task
-    from mtf_model.vocabulary.plain import for_seqio
+    from mtf_model.tokenizers.plain import for_seqio
 
     @seqio.map_over_dataset
     def pair(line: Any) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Meter:
         crew.thread = thread
 
     def seconds_of(self, work: Callable[[], Any]) -> tuple[float, Any]:
-        from mtf_model.runtime import hosts
+        from mtf_model.backends import hosts
 
         hosts.barrier("main")
         began, result = time.process_time(), work()
@@ -110,20 +110,20 @@ def be_a_host(folder: str, address: str, index: int) -> None:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[index % len(cores)]])
     from mtf_model import register_task
+    from mtf_model.backends import hosts
+    from mtf_model.backends.machine import new_crew
     from mtf_model.checkpoint.pretrained import open_pretrained
     from mtf_model.config.bindings import Bindings
-    from mtf_model.data.crew import Crew
-    from mtf_model.data.shaping import Shaper
+    from mtf_model.config.settings import check_settings
+    from mtf_model.data.packing import Shaper
+    from mtf_model.data.prefetch import Crew
     from mtf_model.data.sources import open_source
     from mtf_model.data.stream import Position, Stream
     from mtf_model.data.tasks import TaskReader
     from mtf_model.data.token_cache import tokens_of
-    from mtf_model.plan.batch import Lengths
-    from mtf_model.plan.settings import check_settings
-    from mtf_model.runtime import hosts
-    from mtf_model.runtime.host_crew import new_crew
-    from mtf_model.system.hub import T5_SMALL
-    from mtf_model.vocabulary.tokenizing import Tokenizer
+    from mtf_model.io.hub import T5_SMALL
+    from mtf_model.parallel.batch import Lengths
+    from mtf_model.tokenizers.tokenizing import Tokenizer
 
     hosts.join(check_settings({"coordinator": address, "hosts": HOSTS, "host_index": index}))
     vocabularies, lengths = open_pretrained(T5_SMALL).vocabularies, Lengths(128, 128)

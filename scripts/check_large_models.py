@@ -32,9 +32,9 @@ LONG = {"gin_file": "lm.base", "batch_size": 1, "sequence_length": 16384}
 def build_and_lower(name: str) -> dict[str, Any]:
     """Chooses the mesh, builds the train step, and lowers it to StableHLO for a TPU."""
     from mtf_model import MtfModel
+    from mtf_model.backends.xla.lowering.programs import lower_training
+    from mtf_model.backends.xla.placement import Placement
     from mtf_model.convert.stablehlo import train_outline
-    from mtf_model.runtime.xla.lowering.programs import lower_training
-    from mtf_model.runtime.xla.placement import Placement
 
     model = MtfModel("unused", model_parallelism="auto", **LARGE[name])
     spec = model._workspace.builder.for_planning(None, None)

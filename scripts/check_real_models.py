@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mtf_model import MtfModel
-from mtf_model.system import hub
+from mtf_model.io import hub
 
 ROOT = pathlib.Path(__file__).parents[1]
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-large-cnn")

@@ -33,7 +33,7 @@ from jax.experimental import serialize_executable
 
 import mtf_model.model
 from mtf_model import cli
-from mtf_model.runtime.xla import cache
+from mtf_model.backends.xla import cache
 
 STEPS_AFTER_THE_KILLS = 8
 SAVE_EVERY = 2

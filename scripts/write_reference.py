@@ -5,8 +5,8 @@ import pathlib
 import re
 from typing import Any
 
-from mtf_model.plan import settings
-from mtf_model.plan.declaration import declaration_of, default_text_of
+from mtf_model.config import settings
+from mtf_model.config.declaration import declaration_of, default_text_of
 
 REFERENCE = pathlib.Path(__file__).parents[1] / "docs" / "reference.md"
 

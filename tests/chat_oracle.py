@@ -7,9 +7,9 @@ import random
 import transformers
 from chat_models import TAGS, WORDS
 
-from mtf_model.vocabulary.chat import Conversation
-from mtf_model.vocabulary.tokenizing import Tokenizer
-from mtf_model.vocabulary.vocabularies import ModelTraits, open_vocabulary
+from mtf_model.tokenizers.chat import Conversation
+from mtf_model.tokenizers.tokenizing import Tokenizer
+from mtf_model.tokenizers.vocabularies import ModelTraits, open_vocabulary
 
 ODD_TEXTS = [" ", "\n", "\n\n", "\t", "{{ x }}", '"', "\\n", "<b>", "a\u0301"]
 FEATURES = ("system", "tools", "reasoning", "odd text", "control tokens", "weights")

@@ -126,7 +126,7 @@ def test_a_usage_errors_traceback_ends_at_the_users_line(tmp_path, monkeypatch):
 
 def test_a_notebook_gets_no_cursor_codes(data, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
-    monkeypatch.setattr("mtf_model.system.progress._SECONDS_UNSEEN", 0)
+    monkeypatch.setattr("mtf_model.io.progress._SECONDS_UNSEEN", 0)
     monkeypatch.setattr(sys, "stderr", io.StringIO())
     toy.model(tmp_path, data, validate_every=1).train("toy", 2)
     assert "\r" in sys.stderr.getvalue()

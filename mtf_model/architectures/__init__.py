@@ -12,8 +12,8 @@ from mtf_model.architectures.protocol import (
     Correspondence,
     ExportedModel,
     NotThisFamilyError,
+    register,
 )
-from mtf_model.architectures.registry import register
 
 __all__ = ["Architecture", "Correspondence", "ExportedModel", "NotThisFamilyError", "register"]
 

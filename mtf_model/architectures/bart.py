@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mtf_model import limits
 from mtf_model.architectures import special_tokens
-from mtf_model.architectures.config_fields import refuse_others
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
@@ -17,13 +17,13 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    refuse_others,
+    register,
 )
-from mtf_model.architectures.registry import register
 from mtf_model.architectures.special_tokens import Boundaries
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.system.json_files import FRACTION, TRUTH, Kind, whole_number_up_to
-from mtf_model.vocabulary import byte_level, tokenizer_settings
+from mtf_model.io.json_files import FRACTION, TRUTH, Kind, whole_number_up_to
+from mtf_model.tokenizers import byte_level, tokenizer_settings
 
 WORDS, _BIAS = "shared.weight", "final_logits_bias"
 _STACKS = ("encoder", "decoder")

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from mtf_model.architectures import special_tokens
-from mtf_model.architectures.config_fields import refuse_others
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
@@ -14,11 +13,12 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    refuse_others,
+    register,
 )
-from mtf_model.architectures.registry import register
 from mtf_model.architectures.special_tokens import Boundaries
-from mtf_model.system.json_files import FRACTION, WHOLE_NUMBER, Kind
-from mtf_model.vocabulary import byte_level, tokenizer_settings
+from mtf_model.io.json_files import FRACTION, WHOLE_NUMBER, Kind
+from mtf_model.tokenizers import byte_level, tokenizer_settings
 
 WORDS, OUR_WORDS = "wte.weight", "transformer/embedding"
 # Causal masks, which older exports save as if they were weights.

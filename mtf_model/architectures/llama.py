@@ -15,14 +15,14 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    register,
 )
-from mtf_model.architectures.registry import register
 from mtf_model.architectures.special_tokens import Boundaries
-from mtf_model.compat.gin_internals import Key
-from mtf_model.graph.network import Network
-from mtf_model.vocabulary import byte_level
-from mtf_model.vocabulary.chat_encoding import omits_start_token
-from mtf_model.vocabulary.tokenizer_settings import CONFIG, PATTERNS
+from mtf_model.config.gin_internals import Key
+from mtf_model.models.network import Network
+from mtf_model.tokenizers import byte_level
+from mtf_model.tokenizers.chat_encoding import omits_start_token
+from mtf_model.tokenizers.tokenizer_settings import CONFIG, PATTERNS
 
 _WORDS, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _OUR_WORDS, _OUR_HEAD = "transformer/embedding", "transformer/logits/kernel"

@@ -4,11 +4,11 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mtf_model.architectures import config_fields
+from mtf_model import limits
+from mtf_model.architectures import protocol
 from mtf_model.errors import UsageError, is_number
-from mtf_model.layers.rotary_scaling import check_scaling
-from mtf_model.plan import limits
-from mtf_model.system.json_files import FRACTION, OBJECT, TRUTH, Kind, whole_number_up_to
+from mtf_model.io.json_files import FRACTION, OBJECT, TRUTH, Kind, whole_number_up_to
+from mtf_model.layers.positions import check_scaling
 
 _WIDTH, _HEADS = (whole_number_up_to(each.most, 1) for each in (limits.WIDTH, limits.HEADS))
 _LENGTH = whole_number_up_to(limits.LENGTH.most, 1)
@@ -37,7 +37,7 @@ _FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "
 
 def refuse_others(config: Mapping[str, Any], read: Collection[str], source: str) -> None:
     known = (*read, *ROPE_FIELDS)
-    config_fields.refuse_others(config, known, _FIXED, source)
+    protocol.refuse_others(config, known, _FIXED, source)
 
 
 def check_heads(heads: int, key_heads: int | None, source: str) -> None:

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from mtf_model.architectures.bart import WORDS, BartArchitecture
-from mtf_model.architectures.protocol import Correspondence, ExportedModel, Tensors
-from mtf_model.architectures.registry import register
+from mtf_model.architectures.protocol import Correspondence, ExportedModel, Tensors, register
 from mtf_model.errors import UsageError
-from mtf_model.vocabulary import byte_level, marian, tokenizer_settings
-from mtf_model.vocabulary.tokenizer_settings import TOKENIZER_CONFIG, TokenizerSettings
-from mtf_model.vocabulary.vocabularies import Vocabularies
+from mtf_model.tokenizers import byte_level, marian, tokenizer_settings
+from mtf_model.tokenizers.tokenizer_settings import TOKENIZER_CONFIG, TokenizerSettings
+from mtf_model.tokenizers.vocabularies import Vocabularies
 
 
 @register

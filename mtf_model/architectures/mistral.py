@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from mtf_model.architectures.llama import LlamaArchitecture
-from mtf_model.architectures.registry import register
+from mtf_model.architectures.protocol import register
 
 
 @register

@@ -1,24 +1,25 @@
-"""What a Hugging Face model family defines, to be imported and exported."""
+"""What a Hugging Face model family must define, and the registry of families."""
 
 import abc
 import collections
 import dataclasses
+import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from mtf_model.compat.gin_internals import Key
 from mtf_model.config import selectors
+from mtf_model.config.gin_internals import Key
 from mtf_model.errors import UsageError
-from mtf_model.graph.network import Network
-from mtf_model.graph.parts import Box, index_of, shape_of, whole_box
-from mtf_model.graph.weights import Weights
+from mtf_model.io.json_files import Kind
 from mtf_model.layers.learning_rate_schedules import DEFAULT_PEAK_RATE
-from mtf_model.plan.batch import Lengths
-from mtf_model.system.json_files import Kind
-from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
+from mtf_model.models.network import Network
+from mtf_model.models.weights import Box, Weights, index_of, shape_of, whole_box
+from mtf_model.parallel.batch import Lengths
+from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 
 # Tensors by name, as safetensors slices: `get_shape()` is free, and indexing reads the values.
 Tensors = Mapping[str, Any]
@@ -45,7 +46,7 @@ def as_bindings(values: Mapping[str, Any], preset: str | None = None) -> str:
     """Returns the text of a gin file that binds these values, on top of any preset's.
 
     A preset's learning rate is for pre-training, so AdamW's own takes its place. That is the rate
-    of an exported train step. A run chooses its rate, in `training/defaults.py`.
+    of an exported train step. A run chooses its rate, in `train/defaults.py`.
     """
     if preset:
         values = {"warmup_cosine.peak_rate": DEFAULT_PEAK_RATE, **values}
@@ -274,3 +275,72 @@ class Architecture(abc.ABC):
         for correspondence in self.tensors():
             parts[correspondence.theirs].append(correspondence)
         return parts
+
+
+_Family = TypeVar("_Family", bound=type[Architecture])
+_ATTRIBUTES = ("name", "model_types", "network_type")
+
+# The key is the class's full name, so running a notebook's cell again replaces its family.
+_FAMILIES: dict[str, type[Architecture]] = {}
+
+
+def register(family: _Family) -> _Family:
+    """Adds a family to the registry. It is a class decorator."""
+    if not (inspect.isclass(family) and issubclass(family, Architecture)):
+        raise UsageError(f"register was given {family!r}. Give a subclass of Architecture.")
+    lacking = [name for name in _ATTRIBUTES if not hasattr(family, name)]
+    if lacking := [*lacking, *sorted(family.__abstractmethods__)]:
+        raise UsageError(f"The family {family.__name__} lacks {', '.join(lacking)}. Define them.")
+    _FAMILIES[f"{family.__module__}.{family.__qualname__}"] = family
+    return family
+
+
+def families() -> list[type[Architecture]]:
+    """Returns the families in the order that they were registered, which has ours first."""
+    return list(_FAMILIES.values())
+
+
+def family_of(config: Mapping[str, Any]) -> type[Architecture] | None:
+    """Returns the last family that recognizes a config.json, so a subclass precedes its base."""
+    return next((family for family in reversed(families()) if family.recognizes(config)), None)
+
+
+# Each changes what transformers computes for one of our families, in the model or in the masks and
+# caches that all its models share. It ignores a field that it does not know, and so do we.
+_MATERIAL = (
+    *("auto_map", "quantization_config", "pruned_heads", "per_layer_config", "is_decoder"),
+    *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "partial_rotary_factor"),
+    *("encoder_layerdrop", "decoder_layerdrop", "sliding_window", "layer_types"),
+    *("attention_chunk_size", "kv_sharing_modes", "use_bidirectional_attention"),
+    # BART's code had these when it ran mBART and Pegasus too.
+    *("normalize_before", "add_final_layer_norm", "add_bias_logits"),
+)
+
+
+def refuse_others(
+    config: Mapping[str, Any],
+    known: Collection[str],
+    fixed: Mapping[str, Sequence[Any]],
+    source: str,
+) -> None:
+    """Refuses a field that would change the model's results, and that is not implemented.
+
+    Args:
+        config: The fields.
+        known: Those that the family reads, or knows not to matter.
+        fixed: For each field that is implemented only in part, the values that it may have.
+        source: The user's name for the model.
+    """
+    for name, value in config.items():
+        if name in fixed:
+            if value not in fixed[name]:
+                raise UsageError(
+                    f"{source} has {name}={reprlib.repr(value)}, and only "
+                    f"{' or '.join(repr(v) for v in fixed[name] if v is not None)} is implemented. "
+                    "It would give other results, so choose another model."
+                )
+        elif value and name.rpartition(".")[2] in _MATERIAL and name not in known:
+            raise UsageError(
+                f"{source} has {name}={reprlib.repr(value)}, which is not implemented. It would "
+                "give other results, so choose another model."
+            )

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from mtf_model.architectures.llama import LlamaArchitecture
 from mtf_model.architectures.llama_config import FULL, SLIDING, sliding_blocks
-from mtf_model.architectures.registry import register
+from mtf_model.architectures.protocol import register
 
 
 class _Qwen(LlamaArchitecture):

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 from mtf_model.architectures.protocol import ExportedModel, NotThisFamilyError
 from mtf_model.errors import UsageError
+from mtf_model.io import path_guards
 from mtf_model.layers.options import Layers
-from mtf_model.system import confinement
-from mtf_model.vocabulary import byte_level, tokenizer_json
-from mtf_model.vocabulary.byte_level import TOKENIZER_FILE, ByteLevelVocabulary
-from mtf_model.vocabulary.tokenizer_settings import (
+from mtf_model.tokenizers import byte_level, tokenizer_json
+from mtf_model.tokenizers.byte_level import TOKENIZER_FILE, ByteLevelVocabulary
+from mtf_model.tokenizers.tokenizer_settings import (
     CONFIG,
     GENERATION,
     TOKENIZER_CONFIG,
     TokenizerSettings,
 )
-from mtf_model.vocabulary.vocabularies import EOS_ID
+from mtf_model.tokenizers.vocabularies import EOS_ID
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +136,7 @@ def read_tokenizer(folder: str, rows: int, source: str, **implied: Any) -> ByteL
             f"{source} has no {TOKENIZER_FILE}, which says how its word table is ordered. Load the "
             "model's tokenizer in transformers, and call its save_pretrained with this folder."
         )
-    path = confinement.to_read(folder, TOKENIZER_FILE)
+    path = path_guards.to_read(folder, TOKENIZER_FILE)
     vocabulary = byte_level.read_byte_level(
         path, rows, TokenizerSettings.in_folder(folder, implied)
     )

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mtf_model.architectures import special_tokens
-from mtf_model.architectures.config_fields import refuse_others
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
@@ -15,19 +14,20 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    refuse_others,
+    register,
 )
-from mtf_model.architectures.registry import register
 from mtf_model.architectures.special_tokens import Boundaries
-from mtf_model.compat.gin_internals import Key
 from mtf_model.compat.seqio_classes import is_seqios
+from mtf_model.config.gin_internals import Key
 from mtf_model.errors import UsageError
-from mtf_model.graph.network import Network
-from mtf_model.system.json_files import FRACTION, TEXT, TRUTH, Kind
-from mtf_model.vocabulary import t5_tokenizers, tokenizer_settings, vocabularies
-from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
-from mtf_model.vocabulary.plain import ByteVocabulary
-from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings
-from mtf_model.vocabulary.vocabularies import is_sentencepiece
+from mtf_model.io.json_files import FRACTION, TEXT, TRUTH, Kind
+from mtf_model.models.network import Network
+from mtf_model.tokenizers import t5_tokenizers, tokenizer_settings, vocabularies
+from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
+from mtf_model.tokenizers.plain import ByteVocabulary
+from mtf_model.tokenizers.tokenizer_settings import TokenizerSettings
+from mtf_model.tokenizers.vocabularies import is_sentencepiece
 
 EMBEDDING = "shared.weight"
 # Copies of the embedding, which some exports save.
@@ -314,10 +314,23 @@ class T5Architecture(Architecture):
             fields = {"tokenizer_class": "ByT5Tokenizer", "extra_ids": vocabulary.extra_ids}
             return {**files, tokenizer_settings.TOKENIZER_CONFIG: fields}
         # It imports `tokenizers`, which no other use of a T5 needs.
-        from mtf_model.vocabulary.sentencepiece_export import for_transformers
+        from mtf_model.tokenizers.sentencepiece_export import for_transformers
 
         return {**files, **for_transformers(vocabulary, model.lengths.inputs)}
 
 
 def _is_bytes(vocabulary: Any) -> bool:
     return isinstance(vocabulary, ByteVocabulary) or is_seqios(vocabulary, "ByteVocabulary")
+
+
+@register
+class Umt5Architecture(T5Architecture):
+    name = "umT5"
+    model_types = ("umt5",)
+    class_name = "UMT5ForConditionalGeneration"
+    defaults: ClassVar[Mapping[str, Any]] = MULTILINGUAL_DEFAULTS
+    has_biases_in_each_block = True
+
+    @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") in cls.model_types

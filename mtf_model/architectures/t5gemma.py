@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from mtf_model.architectures import llama_config, special_tokens
-from mtf_model.architectures.config_fields import refuse_others
 from mtf_model.architectures.protocol import (
     Architecture,
     Correspondence,
@@ -13,14 +12,15 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    refuse_others,
+    register,
 )
-from mtf_model.architectures.registry import register
 from mtf_model.architectures.special_tokens import Boundaries
-from mtf_model.compat.gin_internals import Key
+from mtf_model.config.gin_internals import Key
 from mtf_model.errors import UsageError, is_number
-from mtf_model.graph.network import Network
-from mtf_model.system.json_files import FRACTION, OBJECT, TRUTH, Kind, check_fields
-from mtf_model.vocabulary import byte_level, tokenizer_settings
+from mtf_model.io.json_files import FRACTION, OBJECT, TRUTH, Kind, check_fields
+from mtf_model.models.network import Network
+from mtf_model.tokenizers import byte_level, tokenizer_settings
 
 _STACKS = ("encoder", "decoder")
 _WORDS, _HEAD = "decoder.embed_tokens.weight", "lm_head.out_proj.weight"

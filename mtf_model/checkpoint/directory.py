@@ -8,15 +8,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from mtf_model.checkpoint import (
-    bundle,
-    frozen,
-    layout,
-    metrics_file,
-    records,
-    shards,
-    vocabulary_files,
-)
+from mtf_model.checkpoint import bundle, layout, metrics_file, shards, vocabulary_files
+from mtf_model.checkpoint import steps as records
 from mtf_model.checkpoint.history import History, history_at
 from mtf_model.checkpoint.layout import CONFIG as CONFIG
 from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
@@ -25,21 +18,57 @@ from mtf_model.checkpoint.steps import SavedSteps
 from mtf_model.checkpoint.steps import is_one_step as is_one_step
 from mtf_model.checkpoint.steps import is_open_ended as is_open_ended
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.config.ranking import SavedConfig
+from mtf_model.config.precedence import SavedConfig
 from mtf_model.errors import UsageError
-from mtf_model.graph import adapters
-from mtf_model.graph.weights import Weights
-from mtf_model.system import confinement, storage, strict_json
-from mtf_model.system.notices import log
-from mtf_model.system.text import read_text
-from mtf_model.vocabulary.byte_level import TOKENIZER_FILE
-from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
+from mtf_model.io import json_files, path_guards, storage
+from mtf_model.io.messages import log
+from mtf_model.io.text import read_text
+from mtf_model.models import adapters
+from mtf_model.models.weights import Weights
+from mtf_model.tokenizers.byte_level import TOKENIZER_FILE
+from mtf_model.tokenizers.vocabularies import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
+
+NAME = "frozen.ckpt"
+
+
+def read_frozen(directory: str) -> Weights | None:
+    prefix = os.path.join(directory, NAME)
+    try:
+        return bundle.read_bundle(prefix).weights if storage.exists(f"{prefix}.index") else None
+    except bundle.DamagedCheckpointError as error:
+        # Every step needs these, so a run must not set checkpoints aside to try an earlier one.
+        raise UsageError(str(error).replace(", or choose another step", "")) from None
+
+
+def write_frozen(directory: str, weights: Weights | None, dtype: str) -> None:
+    """With no weights, this removes any that a run left before its first checkpoint."""
+    prefix = os.path.join(directory, NAME)
+    if weights is None:
+        bundle.remove_bundle(prefix)
+    else:
+        storage.make_directory(directory)
+        shards.write_bundle(prefix, weights, 0, dtype)
+
+
+def read_with_frozen(prefix: str) -> bundle.Checkpoint:
+    """Opens a checkpoint. If it has adapters and not their base, that comes from beside it."""
+    checkpoint = bundle.read_bundle(prefix)
+    own, directory = checkpoint.weights, os.path.dirname(prefix)
+    if all(matrix in own.shapes for matrix in adapters.adapted_in(own)):
+        return checkpoint
+    if (frozen := read_frozen(directory)) is None:
+        raise UsageError(
+            f"{prefix} holds LoRA adapters, and their base model, {os.path.join(directory, NAME)}"
+            ".index with its data files, is missing. Copy the whole directory."
+        )
+    return dataclasses.replace(checkpoint, weights=adapters.laid_over(own, frozen))
+
 
 # The format that this version writes. It reads all earlier ones.
 FORMAT = 3
 _WRITTEN_BY_A_RUN = (
     "model.ckpt-",
-    frozen.NAME,
+    NAME,
     "metrics.jsonl",
     "trainer-",
     POINTER,
@@ -68,7 +97,7 @@ class ModelDirectory(SavedSteps):
         With a `verifier`, a host's index and the number of hosts, that host's share is tested now.
         """
         manifest = self._manifest()
-        checkpoint = frozen.read_with_frozen(prefix)
+        checkpoint = read_with_frozen(prefix)
         if verifier:
             checkpoint.verify(*verifier)
         saved, config = checkpoint.weights, self.config(pretrained)
@@ -111,10 +140,10 @@ class ModelDirectory(SavedSteps):
                 "model_dir. To go on from a model that is there, give it as the pretrained one."
             )
         for path in layout.files_in(self.path):
-            confinement.refuse_links(
+            path_guards.refuse_links(
                 path, "give this model as the pretrained one of a new model_dir"
             )
-            confinement.to_read(self.path, os.path.basename(path))
+            path_guards.to_read(self.path, os.path.basename(path))
         self.check_folders()
         if foreign := self._foreign_files():
             raise UsageError(
@@ -144,7 +173,7 @@ class ModelDirectory(SavedSteps):
     def check_folders(self) -> None:
         """Refuses links in the folders that a run or an Estimator would write in."""
         for path in layout.folders_in(self.path):
-            confinement.refuse_links(path, "choose another model_dir")
+            path_guards.refuse_links(path, "choose another model_dir")
 
     def describe(self, operative_config: str, vocabularies: Vocabularies) -> None:
         """Writes the operative config, the vocabularies and the manifest."""
@@ -248,4 +277,4 @@ class ModelDirectory(SavedSteps):
         records.check_vocabularies(manifest)
 
     def _write_json(self, path: str, content: Mapping[str, Any]) -> None:
-        storage.write(path, strict_json.dumps(content, indent=2) + "\n")
+        storage.write(path, json_files.dumps(content, indent=2) + "\n")

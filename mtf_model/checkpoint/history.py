@@ -4,17 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mtf_model import limits
 from mtf_model.checkpoint.layout import TEMPLATES
-from mtf_model.checkpoint.records import list_of
-from mtf_model.checkpoint.steps import DEFAULT_STEP, DamagedCheckpointError, SavedSteps
+from mtf_model.checkpoint.steps import DEFAULT_STEP, DamagedCheckpointError, SavedSteps, list_of
 from mtf_model.data.files.saved_templates import Saved, Templates
 from mtf_model.data.files.templates import Template
 from mtf_model.data.holdout import SavedHoldout
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.plan.checks import MAX_SEED
-from mtf_model.system import confinement, json_files, storage
-from mtf_model.system.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields
+from mtf_model.io import json_files, path_guards, storage
+from mtf_model.io.json_files import OBJECT, TEXT, TRUTH, Kind, check_fields
+from mtf_model.limits import MAX_SEED
 
 _ANY_TEXT = Kind("text or null", lambda value: value is None or isinstance(value, str))
 _HISTORY = {
@@ -113,7 +112,7 @@ def _sources(sources: Mapping[str, Any]) -> Saved:
 
 def _before_format_3(directory: str, position: Mapping[str, Any] | None) -> History:
     """Earlier formats kept one file of templates for all steps, and hashed the templated text."""
-    path = confinement.to_read(directory, TEMPLATES)
+    path = path_guards.to_read(directory, TEMPLATES)
     try:
         sources = _sources(json_files.read_object(path)) if storage.exists(path) else {}
     except ValueError as error:

@@ -1,22 +1,114 @@
-"""Opens a Hugging Face model of any registered family."""
+"""Opens a Hugging Face model of any registered family, from safetensors or `.bin` files."""
 
-from collections.abc import Mapping
+import importlib.util
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, in which some models are saved.
 import numpy as np
+import safetensors
 
-from mtf_model.architectures import registry
+from mtf_model import limits
+from mtf_model.architectures import protocol
 from mtf_model.architectures.protocol import Architecture, Tensors
-from mtf_model.checkpoint import tensor_files
-from mtf_model.checkpoint.tensor_files import WEIGHTS as WEIGHTS
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.config.ranking import SavedConfig
+from mtf_model.config.precedence import SavedConfig
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.system import hub, storage
-from mtf_model.system.json_files import check_fields
-from mtf_model.system.notices import counted
-from mtf_model.vocabulary.vocabularies import both_sides
+from mtf_model.io import hub, json_files, path_guards, storage
+from mtf_model.io.json_files import OBJECT, TEXT, check_fields
+from mtf_model.io.messages import counted
+from mtf_model.io.text import no_such_file
+from mtf_model.tokenizers.vocabularies import both_sides
+
+WEIGHTS, _PICKLED = "model.safetensors", "pytorch_model.bin"
+_INDEX = ".index.json"
+SAFETENSORS_FILES = (WEIGHTS, WEIGHTS + _INDEX, "model-*.safetensors")
+PICKLED_FILES = (_PICKLED, _PICKLED + _INDEX, "pytorch_model-*.bin")
+
+
+def open_tensors(folder: str, name: str) -> dict[str, Any]:
+    """Returns each tensor, as a slice that is read when it is indexed. `name` is for messages."""
+    shards = _shards(folder, WEIGHTS)
+    is_pickled = not shards
+    if not (shards := shards or _shards(folder, _PICKLED)):
+        raise UsageError(
+            f"{name} has neither {WEIGHTS} nor {_PICKLED}. Load the model in transformers and "
+            "call save_pretrained."
+        )
+    tensors = {}
+    for shard in shards:
+        path = path_guards.to_read(folder, shard)
+        try:
+            file = _unpickled(path, name) if is_pickled else _open(path)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UsageError(f"{name}'s {shard} cannot be read: {error}. Fetch it again.") from None
+        tensors.update({key: file.get_slice(key) for key in file.keys()})  # noqa: SIM118
+    return tensors
+
+
+def has_safetensors(folder: str) -> bool:
+    return bool(_shards(folder, WEIGHTS))
+
+
+def python_with_torch(name: str) -> str:
+    """Returns the Python that reads `.bin` files, or refuses a model that has only those."""
+    if python := os.environ.get("TORCH_PYTHON"):
+        return python
+    if not importlib.util.find_spec("torch"):
+        raise UsageError(
+            f"{name} has no {WEIGHTS}, and reading a {_PICKLED} needs torch. Install it, or set "
+            "TORCH_PYTHON to a Python that has torch and safetensors."
+        )
+    return sys.executable
+
+
+def read_json(folder: str, name: str, check: Callable[[Mapping[str, Any]], None]) -> dict[str, Any]:
+    """Returns the object in one of the folder's files. `check` raises a ValueError for damage."""
+    if not os.path.exists(path := path_guards.to_read(folder, name)):
+        raise no_such_file(path)
+    try:
+        check(content := json_files.read_object(path))
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}. Fetch it again.") from None
+    return content
+
+
+def _shards(folder: str, whole: str) -> list[str]:
+    """Returns the files that stand for the one named `whole`, or none if it is not there."""
+    if os.path.exists(path_guards.to_read(folder, whole)):
+        return [whole]
+    if not os.path.exists(path_guards.to_read(folder, whole + _INDEX)):
+        return []
+    return sorted(set(read_json(folder, whole + _INDEX, _check_index)["weight_map"].values()))
+
+
+def _check_index(index: Mapping[str, Any]) -> None:
+    check_fields(index, {"weight_map": OBJECT}, required=True)
+    check_fields(index["weight_map"], dict.fromkeys(index["weight_map"], TEXT), "the file of ")
+
+
+def _open(path: str) -> Any:
+    return safetensors.safe_open(path, framework="numpy")
+
+
+def _unpickled(path: str, name: str) -> Any:
+    """Opens a temporary copy as safetensors. It is mapped, and so outlasts its folder."""
+    program = pathlib.Path(__file__).with_name("unpickle.py")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        copy = os.path.join(folder, WEIGHTS)
+        # With -P, the program's neighbours cannot stand in for the modules that torch imports.
+        command = [python_with_torch(name), "-P", str(program), path, copy]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or ["torch was stopped"])[-1]
+            raise UsageError(f"{path} cannot be read: {cause}. Use a copy in safetensors.")
+        return _open(copy)
+
 
 CONFIG = "config.json"
 _DTYPES = ("F16", "BF16", "F32", "F64")
@@ -32,13 +124,13 @@ def download(name: str, refresh: bool) -> str:
     """
     folder = hub.download(name, [CONFIG], enough=[] if refresh else [CONFIG])
     vocabulary_files = read_architecture(folder, name).vocabulary_files
-    files = [CONFIG, *vocabulary_files, *tensor_files.SAFETENSORS_FILES]
+    files = [CONFIG, *vocabulary_files, *SAFETENSORS_FILES]
     whole = [CONFIG, WEIGHTS, *vocabulary_files[:1]]
     folder = hub.download(name, files, enough=[] if refresh else whole)
-    if tensor_files.has_safetensors(folder):
+    if has_safetensors(folder):
         return folder
-    tensor_files.python_with_torch(name)
-    return hub.download(name, [*files, *tensor_files.PICKLED_FILES])
+    python_with_torch(name)
+    return hub.download(name, [*files, *PICKLED_FILES])
 
 
 def open_huggingface(folder: str, name: str) -> TrainedModel:
@@ -46,7 +138,7 @@ def open_huggingface(folder: str, name: str) -> TrainedModel:
     if not storage.is_local(folder):
         raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
     architecture = read_architecture(folder, name)
-    tensors = architecture.normalize_tensors(tensor_files.open_tensors(folder, name))
+    tensors = architecture.normalize_tensors(open_tensors(folder, name))
     return from_tensors(architecture, tensors, folder, name)
 
 
@@ -80,10 +172,10 @@ def _divisor_for(rows: int, vocabulary: Any) -> int:
 
 
 def read_architecture(folder: str, name: str) -> Architecture:
-    config = tensor_files.read_json(folder, CONFIG, _check_config)
-    family = registry.family_of(config)
+    config = read_json(folder, CONFIG, _check_config)
+    family = protocol.family_of(config)
     if family is None:
-        known = dict.fromkeys(kind for each in registry.families() for kind in each.model_types)
+        known = dict.fromkeys(kind for each in protocol.families() for kind in each.model_types)
         raise UsageError(
             f"{name} has model_type {config.get('model_type')!r}. Only {', '.join(known)} models "
             "can be imported. To add a family, see docs/guides/extend.md."
@@ -93,7 +185,7 @@ def read_architecture(folder: str, name: str) -> Architecture:
 
 
 def _check_config(config: Mapping[str, Any]) -> None:
-    if family := registry.family_of(config):
+    if family := protocol.family_of(config):
         check_fields(config, family.config_fields)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from mtf_model.system import storage
+from mtf_model.io import storage
 
 MANIFEST = "mtf_model.json"
 CONFIG = "operative_config.gin"

@@ -9,8 +9,8 @@ import os
 import re
 from typing import Any
 
-from mtf_model.system import confinement, storage
-from mtf_model.system.notices import counted, log
+from mtf_model.io import path_guards, storage
+from mtf_model.io.messages import counted, log
 
 FILE = "metrics.jsonl"
 _SEQUEL = re.compile(r"metrics\.jsonl\.(\d+)")
@@ -40,7 +40,7 @@ def sequels_in(directory: str) -> list[str]:
 
 
 def _read(directory: str, name: str) -> list[dict[str, Any]]:
-    path = confinement.to_read(directory, name)
+    path = path_guards.to_read(directory, name)
     try:
         text = storage.read_bytes(path).decode(errors="replace")
     except (FileNotFoundError, NotADirectoryError):

@@ -17,18 +17,17 @@ import numpy as np
 import safetensors
 
 from mtf_model.architectures.protocol import Architecture, Correspondence, InMemory, Tensors
-from mtf_model.checkpoint import huggingface, tensor_files
+from mtf_model.checkpoint import huggingface
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import selectors
 from mtf_model.errors import UsageError
-from mtf_model.graph import adapters
-from mtf_model.graph.weights import Weights, in_memory
-from mtf_model.layers import lora
-from mtf_model.system import confinement, hub, json_files, storage
-from mtf_model.system.json_files import TEXT, TRUTH, Kind, check_fields
-from mtf_model.system.notices import log
-from mtf_model.vocabulary import tokenizer_settings
-from mtf_model.vocabulary.vocabularies import is_hub_name
+from mtf_model.io import hub, json_files, path_guards, storage
+from mtf_model.io.json_files import TEXT, TRUTH, Kind, check_fields
+from mtf_model.io.messages import log
+from mtf_model.models import adapters, lora
+from mtf_model.models.weights import Weights, in_memory
+from mtf_model.tokenizers import tokenizer_settings
+from mtf_model.tokenizers.vocabularies import is_hub_name
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -121,7 +120,7 @@ def open_peft(folder: str, name: str, refresh: bool = False) -> TrainedModel:
         and parts[0].vocabulary_axis is None
     }
     of_tables = {module: each for module, each in found.items() if module not in projections}
-    tensors = tensor_files.open_tensors(base_folder, base_name)
+    tensors = huggingface.open_tensors(base_folder, base_name)
     tensors = _with_whole_modules(architecture, tensors, saved, config)
     tensors = _with_adapted_tables(architecture, tensors, of_tables, name)
     with _tokenizer_folder(architecture, base_folder, folder) as tokenizer:
@@ -257,7 +256,7 @@ def _tokenizer_folder(architecture: Architecture, base: str, adapter: str) -> It
     with tempfile.TemporaryDirectory(prefix="adapter-tokenizer-") as folder:
         for file in own | inherited:
             os.makedirs(os.path.dirname(copy := os.path.join(folder, file)), exist_ok=True)
-            shutil.copyfile(confinement.to_read(adapter if file in own else base, file), copy)
+            shutil.copyfile(path_guards.to_read(adapter if file in own else base, file), copy)
         yield folder
 
 
@@ -270,7 +269,7 @@ def _misfit(name: str, module: str) -> UsageError:
 
 def _read_config(folder: str, name: str) -> dict[str, Any]:
     try:
-        check_fields(config := json_files.read_object(confinement.to_read(folder, CONFIG)), _FIELDS)
+        check_fields(config := json_files.read_object(path_guards.to_read(folder, CONFIG)), _FIELDS)
     except UsageError:
         raise
     except ValueError as error:
@@ -310,7 +309,7 @@ def _read_tensors(
     halves: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     tables = set()
     try:
-        file = safetensors.safe_open(confinement.to_read(folder, WEIGHTS), framework="numpy")
+        file = safetensors.safe_open(path_guards.to_read(folder, WEIGHTS), framework="numpy")
         keys = itertools.filterfalse(_UNREAD.fullmatch, file.keys())
         tensors = {key.removeprefix(PREFIX): file.get_slice(key) for key in keys}
         for match in filter(None, list(map(_HALF.fullmatch, tensors))):

@@ -10,10 +10,10 @@ from mtf_model.checkpoint import huggingface, peft
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.config.ranking import SavedConfig
+from mtf_model.config.precedence import SavedConfig
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.system import hub, storage
-from mtf_model.vocabulary.vocabularies import is_hub_name
+from mtf_model.io import hub, storage
+from mtf_model.tokenizers.vocabularies import is_hub_name
 
 
 def open_pretrained(

@@ -13,10 +13,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtf_model.checkpoint.bundle import STEP, data_file, remove_bundle
-from mtf_model.compat.eager import eagerly
-from mtf_model.graph.parts import Part, whole_box
-from mtf_model.graph.weights import Weights
-from mtf_model.system import storage
+from mtf_model.compat.graph_mode import eagerly
+from mtf_model.io import storage
+from mtf_model.models.weights import Part, Weights, whole_box
 
 # A data file holds about this much, which bounds the extra memory that writing needs.
 _SHARD_BYTES = 2**27

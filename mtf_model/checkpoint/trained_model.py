@@ -7,9 +7,9 @@ from typing import Any, Self
 from mtf_model.architectures.protocol import as_bindings
 from mtf_model.checkpoint.history import History
 from mtf_model.config.bindings import Bindings
-from mtf_model.config.ranking import Configuration, Request, SavedConfig, configure
-from mtf_model.graph.weights import Weights
-from mtf_model.vocabulary.vocabularies import Vocabularies
+from mtf_model.config.precedence import Configuration, Request, SavedConfig, configure
+from mtf_model.models.weights import Weights
+from mtf_model.tokenizers.vocabularies import Vocabularies
 
 # Matches the variables that have a row for each token.
 _TOKEN_TABLES = "/(embedding|logits/kernel)$"

@@ -11,12 +11,12 @@ from sentencepiece import sentencepiece_model_pb2
 
 from mtf_model.compat.seqio_classes import seqio_class
 from mtf_model.errors import UsageError
-from mtf_model.system import confinement, storage
-from mtf_model.vocabulary import byte_level
-from mtf_model.vocabulary import vocabularies as vocabularies
-from mtf_model.vocabulary.plain import ByteVocabulary, SentencePieceVocabulary
-from mtf_model.vocabulary.tokenizer_settings import TokenizerSettings, settings_of
-from mtf_model.vocabulary.vocabularies import SENTENCEPIECE_FILE, Vocabularies
+from mtf_model.io import path_guards, storage
+from mtf_model.tokenizers import byte_level
+from mtf_model.tokenizers import vocabularies as vocabularies
+from mtf_model.tokenizers.plain import ByteVocabulary, SentencePieceVocabulary
+from mtf_model.tokenizers.tokenizer_settings import TokenizerSettings, settings_of
+from mtf_model.tokenizers.vocabularies import SENTENCEPIECE_FILE, Vocabularies
 
 
 def save_vocabularies(directory: str, both: Vocabularies) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _check_unchanged(directory: str, record: Mapping[str, Any]) -> None:
     """Refuses a file that has been swapped. Manifests from before format 3 have no hash."""
     if "sha256" not in record or "file" not in record:
         return
-    content = storage.read_bytes(path := confinement.to_read(directory, record["file"]))
+    content = storage.read_bytes(path := path_guards.to_read(directory, record["file"]))
     if hashlib.sha256(content.removeprefix(codecs.BOM_UTF8)).hexdigest() != record["sha256"]:
         raise UsageError(
             f"{path} is not the vocabulary that the model was saved with, so its ids would mean "
@@ -108,7 +108,7 @@ def _rewritten(model: bytes) -> bytes | None:
 def _load(directory: str, record: Mapping[str, Any]) -> Any:
     settings = TokenizerSettings(tuple(record.get("settings", {}).items()))
     if record["kind"] == "sentencepiece":
-        path = confinement.to_read(directory, record["file"])
+        path = path_guards.to_read(directory, record["file"])
         try:
             model = storage.read_bytes(path)
             vocabulary = vocabularies.sentencepiece(model, record["extra_ids"], record["reverse"])
@@ -119,7 +119,7 @@ def _load(directory: str, record: Mapping[str, Any]) -> Any:
             ) from None
         return vocabulary.with_settings(settings)
     if record["kind"] in ("byte_level", "tokenizers"):
-        path = confinement.to_read(directory, record["file"])
+        path = path_guards.to_read(directory, record["file"])
         end = record["end"] if record["kind"] == "tokenizers" else None
         return byte_level.reopen(path, record["size"] - 1, end, settings)
     if record["kind"] == "bytes":

@@ -7,9 +7,9 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from mtf_model.cli import legacy_flags, streams
+from mtf_model.cli import legacy_flags, output
 from mtf_model.cli.parser import build_parser
-from mtf_model.compat import process, tensorflow_api
+from mtf_model.compat import lazy_imports, process
 from mtf_model.compat.quiet import is_verbose, quiet_native_code
 from mtf_model.errors import HostLostError, TrainingError, UsageError
 
@@ -36,7 +36,7 @@ def _limit_wait_for_other_hosts(status: int) -> None:
 
     At exit, JAX waits five minutes for the others, which may be blocked in a collective.
     """
-    hosts = sys.modules.get("mtf_model.runtime.hosts")
+    hosts = sys.modules.get("mtf_model.backends.hosts")
     if hosts is None or hosts.count() == 1:
         return
     with contextlib.suppress(OSError, UsageError):
@@ -47,11 +47,11 @@ def _limit_wait_for_other_hosts(status: int) -> None:
 
 
 def _run_and_report(argv: Sequence[str] | None) -> int:
-    streams.prepare()
+    output.prepare()
     if argv is None:
         quiet_native_code()
         process.take_over()
-        tensorflow_api.load_on_demand()
+        lazy_imports.load_on_demand()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
     except BrokenPipeError:  # As in `mtf-model data FILE | head`.

@@ -1,11 +1,17 @@
-"""The flags that say how data files are read."""
+"""The flags that name a command's examples and how to read them, and the task that they give."""
 
-from argparse import Namespace
+import os
+import re
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from mtf_model.checkpoint.history import History, read_history
+from mtf_model.cli.model_flags import import_module, refuse
+from mtf_model.data import OBJECTIVES
+from mtf_model.data.files.examples import list_files
 from mtf_model.data.files.reading import NAMES, Reading
 from mtf_model.data.files.saved_templates import with_saved, with_saved_columns
+from mtf_model.data.holdout import parse_holdout
 
 DATA_HELP = (
     "A CSV, TSV, JSON, Parquet, Arrow, Excel, TMX or text file, a glob, or INPUTS,TARGETS for "
@@ -57,3 +63,104 @@ def apply_saved_templates(flags: Namespace) -> None:
         flags.template = False if reading.is_verbatim else reading.template
         for name in ("target_template", "columns", "delimiter"):
             setattr(flags, name, getattr(reading, name))
+
+
+_OF_DATA = (*NAMES, "metrics", "validation", "validation_share", "validation_seed", "objective")
+_OF_VALIDATION = ("validate_every", "metrics", "patience", "best_metric")
+
+
+def add_examples(parser: ArgumentParser) -> Any:
+    """Adds the section of flags that `eval` and `score` have too, and returns it."""
+    group = parser.add_argument_group("data")
+    source = group.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", nargs="+", action="extend", metavar="FILE", help=DATA_HELP)
+    source.add_argument("--task", metavar="NAME", help="A seqio task or mixture")
+    source.add_argument("--mixture", metavar="FILE", help="A JSON or TOML file of sources to mix")
+    group.add_argument(
+        "--split", help="The split of --task or --mixture. Default: train, or else validation"
+    )
+    add_reading(group)
+    add_holdout(group)
+    return group
+
+
+def add_holdout(parser: Any) -> None:
+    parser.add_argument(
+        "--validation_share",
+        type=float,
+        metavar="SHARE",
+        help="The share of --data, such as 0.1, that train holds out. The directory remembers "
+        "those rows, and other commands take them. 0 uses every row",
+    )
+    parser.add_argument(
+        "--validation_seed",
+        type=int,
+        metavar="N",
+        help="Decides which rows those are. Default: the run's, or 0",
+    )
+
+
+def add_training_examples(parser: ArgumentParser) -> None:
+    group = add_examples(parser)
+    group.add_argument(
+        "--objective",
+        choices=OBJECTIVES,
+        help="Pre-train on the plain text of --data. Or with dpo, learn from its prompt, "
+        "chosen and rejected columns",
+    )
+    group.add_argument(
+        "--validation", nargs="+", metavar="FILE", help="Data to validate on, with --data"
+    )
+    add_metrics(group)
+
+
+def add_metrics(parser: Any) -> None:
+    parser.add_argument("--metrics", metavar="A,B", help="Such as bleu,rouge. Default: accuracy")
+
+
+def training_task(flags: Namespace) -> Any:
+    given = [name for name in _OF_VALIDATION if getattr(flags, name) not in (None, 0)]
+    lacks_data = flags.data and not flags.validation and flags.validation_share is None
+    if (
+        given
+        and lacks_data
+        and not any(h.share for h in read_history(flags.model_dir, -1).holdouts)
+    ):
+        refuse(flags, given, "needs --validation or --validation_share")
+    return task_of(flags, train=flags.data, validation=flags.validation)
+
+
+def task_of(flags: Namespace, **files: Any) -> Any:
+    """Returns the name of --task, the --mixture, or a task of the files, named after the first."""
+    if flags.task:
+        refuse(flags, _OF_DATA, "applies to --data, and not to --task")
+        return flags.task
+    if flags.mixture is not None:
+        refuse(flags, _OF_DATA, "applies to --data, and a mixture's file sets it for each source")
+        from mtf_model.data.tasks import find_mixture
+
+        for module in flags.module_import:  # It may register a task that the file names.
+            import_module(module)
+        return find_mixture(flags.mixture)
+    refuse(flags, ("split",), "applies to --task, and not to --data")
+    reading, is_for_training = reading_of(flags), "train" in files
+    holdout = parse_holdout(flags.validation_share, flags.validation_seed)
+    if holdout and holdout.validates:
+        refuse(flags, ("validation",), "cannot go with --validation_share")
+        files = {"train": flags.data}
+    splits = {split: given for split, given in files.items() if given}
+    for given in splits.values():
+        list_files(given)
+    name = _name_of(flags.data[0], is_for_training)
+    from mtf_model.data.file_task import FileTask
+
+    objective = getattr(flags, "objective", None)
+    metrics = getattr(flags, "metrics", None) or None
+    return FileTask(name, splits, reading, metrics, None, objective, holdout)
+
+
+def _name_of(path: str, is_for_training: bool) -> str:
+    """Names a task after its file. Results keep the `en` of test.en.csv, to stay apart."""
+    file = os.path.basename(path).removesuffix(".gz")
+    stem = file.partition(".")[0] if is_for_training else os.path.splitext(file)[0]
+    return re.sub(r"\W", "_", stem) or "data"

@@ -5,9 +5,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from mtf_model.inference import sampling_params
-from mtf_model.inference.sampling_params import OPTIONS, TYPES
-from mtf_model.system import storage, text
+from mtf_model.generate import sampling_params
+from mtf_model.generate.sampling_params import OPTIONS, TYPES
+from mtf_model.io import storage, text
 
 _FLAGS = [name for name, option in OPTIONS.items() if option.metavar]
 _OLDER_NAMES = {"top_k": ["--keep_top_k"]}

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from mtf_model.plan.precision import FORMATS
-from mtf_model.plan.settings import RUNTIMES
+from mtf_model.config.settings import RUNTIMES
+from mtf_model.parallel.precision import FORMATS
 
 API_MODES = ("train", "finetune", "eval", "predict", "export_predict", "export_score", "score")
 # With --use_model_api: each flag's type and default.

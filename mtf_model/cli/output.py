@@ -1,13 +1,66 @@
-"""Where a command's lines go: to `--output_file`, or else to standard output."""
+"""Writes a command's lines to `--output_file`, or to streams that may be closed or full."""
 
+import io
+import os
+import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from mtf_model.cli import streams
 from mtf_model.cli.model_flags import import_module, open_model
-from mtf_model.inference.resumable import Destination
-from mtf_model.system import storage, text
+from mtf_model.errors import UsageError
+from mtf_model.generate.resumable import Destination
+from mtf_model.io import storage, text
+
+
+def prepare() -> None:
+    """Makes standard output UTF-8, and points a closed stream at the null device.
+
+    Otherwise the next file to be opened would take that stream's number, and get its text.
+    """
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            _discard(descriptor)
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+
+
+def require_output() -> None:
+    """Refuses, before the work, a command whose results would have nowhere to go."""
+    if sys.stdout is None:
+        raise UsageError(
+            "Standard output is closed, and this command writes its results there. Redirect it to "
+            "a file."
+        )
+
+
+def write_lines(lines: Iterable[object]) -> None:
+    write(f"{line}\n" for line in lines)
+
+
+def write(texts: Iterable[str]) -> None:
+    """Writes to standard output, unless it is closed. Only a broken pipe is raised as it is."""
+    if sys.stdout is None:
+        return
+    try:
+        sys.stdout.writelines(texts)
+        sys.stdout.flush()
+    except OSError as error:
+        _discard(sys.stdout.fileno())  # Python would try the same text again as it exits.
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise OSError(
+            f"Standard output cannot be written: {error.strerror}. Redirect it elsewhere."
+        ) from None
+
+
+def _discard(descriptor: int) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    if null != descriptor:
+        os.dup2(null, descriptor)
+        os.close(null)
 
 
 def add_output_file(parser: ArgumentParser, note: str = "") -> None:
@@ -17,7 +70,7 @@ def add_output_file(parser: ArgumentParser, note: str = "") -> None:
 def open_for_output(flags: Namespace, data: list[str], task: Any = None) -> Any:
     """Returns the command's model, once its output is seen to be none of the files it reads."""
     if not flags.output_file:
-        streams.require_output()
+        require_output()
         return open_model(flags)
     flags.output_file = storage.as_path(flags.output_file)
     text.check_writable(flags.output_file)
@@ -33,11 +86,11 @@ def open_for_output(flags: Namespace, data: list[str], task: Any = None) -> Any:
 
 def destination(flags: Namespace) -> Destination:
     """Returns the path of --output_file, or else a function that prints texts."""
-    return flags.output_file or streams.write
+    return flags.output_file or write
 
 
 def once(writer: Callable[..., None], *arguments: Any) -> None:
     """Writes the results of a run, which may have several hosts, on its chief alone."""
-    from mtf_model.runtime import hosts  # It loads JAX, which `--help` does without.
+    from mtf_model.backends import hosts  # It loads JAX, which `--help` does without.
 
     hosts.broadcast("results", lambda: writer(*arguments))

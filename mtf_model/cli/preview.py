@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.assembly.spec import ModelSpec, make_spec
+from mtf_model.backends.machine import UnclaimedMachine
 from mtf_model.checkpoint.pretrained import directory_of
 from mtf_model.checkpoint.steps import DEFAULT_STEP
-from mtf_model.config.given import Given
-from mtf_model.config.ranking import configure
-from mtf_model.data.crew import Crew
+from mtf_model.config.overrides import Given
+from mtf_model.config.precedence import configure
 from mtf_model.data.file_task import FileTask
+from mtf_model.data.prefetch import Crew
 from mtf_model.data.sources import open_source
 from mtf_model.data.tasks import subtasks
 from mtf_model.data.token_cache import fitted_tokens_of
 from mtf_model.errors import UsageError
-from mtf_model.runtime.machine import UnclaimedMachine
-from mtf_model.system.notices import counted, log
-from mtf_model.training.defaults import choose_defaults
-from mtf_model.training.history import follow_history
-from mtf_model.training.start import Start
-from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
-from mtf_model.vocabulary.vocabularies import EOS_ID
+from mtf_model.io.messages import counted, log
+from mtf_model.loader.spec import ModelSpec, make_spec
+from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
+from mtf_model.tokenizers.vocabularies import EOS_ID
+from mtf_model.train.defaults import choose_defaults
+from mtf_model.train.history import follow_history
+from mtf_model.train.start import Start
 
 # These enclose the tokens that carry a loss.
 _LEARNED = "\u27e6{}\u27e7"

@@ -1,1 +1,1 @@
-"""Finds and reads gin files, ranks their bindings, and keeps each model's bindings apart."""
+"""Settings, gin files and their precedence, and the plan that follows from them."""

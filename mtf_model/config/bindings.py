@@ -7,8 +7,8 @@ from typing import Any
 
 import gin
 
-from mtf_model.compat import gin_internals
-from mtf_model.compat.gin_internals import Key
+from mtf_model.config import gin_internals
+from mtf_model.config.gin_internals import Key
 from mtf_model.errors import UsageError
 
 MACRO = "gin.macro"

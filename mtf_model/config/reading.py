@@ -1,4 +1,4 @@
-"""Reads gin text into `Bindings`, as strictly as its origin calls for.
+"""Finds gin files, and reads gin text into `Bindings` as strictly as its origin calls for.
 
 Published configs name modules and parameters that are long gone. What cannot change the model is
 skipped, with one notice. What could is refused by name.
@@ -10,18 +10,95 @@ import dataclasses
 import difflib
 import enum
 import functools
+import importlib.util
+import os
+import pathlib
 import tokenize
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 from gin import config_parser
 
-from mtf_model.compat import gin_internals, t5_configurables
-from mtf_model.config import allowed, search_path, selectors
+from mtf_model.compat import t5_repairs
+from mtf_model.config import allowed, gin_internals, selectors
 from mtf_model.config.bindings import MACRO, Bindings
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.system.notices import say_once
-from mtf_model.system.text import read_text
+from mtf_model.io import path_guards, storage
+from mtf_model.io.messages import say_once
+from mtf_model.io.text import read_text
+
+
+def _folder_of(package: str) -> pathlib.Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"{package} is not installed")
+    return pathlib.Path(spec.origin).parent
+
+
+# A wheel carries the checkout's gin/ folder inside the package.
+_INSTALLED_PRESETS = _folder_of("mtf_model") / "presets"
+PRESETS = (
+    _INSTALLED_PRESETS if _INSTALLED_PRESETS.is_dir() else _folder_of("mtf_model").parent / "gin"
+)
+T5_FILES = _folder_of("t5") / "models" / "gin"
+MESH_TENSORFLOW_FILES = _folder_of("mesh_tensorflow") / "transformer" / "gin"
+FOLDERS = (str(PRESETS), str(T5_FILES), str(MESH_TENSORFLOW_FILES))
+DEFAULTS = str(MESH_TENSORFLOW_FILES / "defaults.gin")
+
+
+def presets() -> list[str]:
+    return sorted(path.name for path in PRESETS.glob("*.gin"))
+
+
+def find(name: str, beside: str | None = None) -> str:
+    """Returns the path of a gin file. `.gin` may be left off.
+
+    Args:
+        name: A path, or a name on the search path.
+        beside: The file that includes it, whose folder is searched as well.
+    """
+    folders = [*gin_internals.search_paths(), *FOLDERS]
+    if beside:
+        folders.insert(1, os.path.dirname(beside))
+    name = storage.as_path(name)
+    candidates = [os.path.join(folder, name) for folder in folders]
+    if os.path.dirname(name) in ("gin", "models"):
+        candidates.append(str(PRESETS / os.path.basename(name)))
+    for path in [name] if not storage.is_local(name) else candidates:
+        for found in (path, f"{path}.gin"):
+            if found != beside and storage.exists(found) and not storage.is_directory(found):
+                return found
+
+    known = presets() + [str(path.relative_to(T5_FILES)) for path in T5_FILES.rglob("*.gin")]
+    included = f", which {beside} includes," if beside else ""
+    raise UsageError(
+        f"The gin file {name!r}{included} is not a file, a preset or one of t5's."
+        f"{suggestion(name, known)} The presets are: {', '.join(presets())}."
+    )
+
+
+def find_for_a_directory(name: str, config: str, beside: str) -> str:
+    """Returns the path of a file that a directory's `config` includes, directly or not.
+
+    It must be one of the libraries' gin files, or lie in the directory.
+    """
+    is_a_presets = any(path_guards.is_inside(beside, library) for library in FOLDERS)
+    # A Hugging Face model's config is made here, and so has no folder.
+    own = [os.path.dirname(config)] if storage.exists(config) and not is_a_presets else []
+    file = name.removesuffix(".gin") + ".gin"
+    if path_guards.is_relative(name):
+        paths = [path_guards.to_read(folder, file) for folder in own]
+        paths += [os.path.join(library, file) for library in FOLDERS]
+        if os.path.dirname(name) in ("gin", "models"):
+            paths.append(str(PRESETS / os.path.basename(file)))
+        for path in paths:
+            if path != beside and storage.exists(path):
+                return path
+    raise UsageError(
+        f"{beside} includes {name!r}. A directory's config may include only a preset, one of t5's "
+        "files, or a .gin file in the directory. Copy it there, or remove the line."
+    )
+
 
 _SLIP = 0.88
 _IGNORED: contextvars.ContextVar[Callable[[str, bool], bool]] = contextvars.ContextVar(
@@ -78,7 +155,7 @@ def ignoring(selectors_to_skip: Collection[str], all_unknown: bool) -> Iterator[
 
 
 def read_file(name: str) -> Bindings:
-    path = search_path.find(name)
+    path = find(name)
     return read(read_text(path), path, Origin.FILE)
 
 
@@ -91,7 +168,7 @@ def read(text: str, source: str, origin: Origin) -> Bindings:
 
 def read_model(text: str, source: str) -> Bindings:
     """Reads a directory's config for a call that reads no task, and so has no use for t5's part."""
-    with t5_configurables.not_on_demand():
+    with t5_repairs.not_on_demand():
         return _read_once(text, source, len(gin_internals.selectors()), False)
 
 
@@ -144,8 +221,8 @@ class _Reader:
 
     def _included(self, name: str, sources: tuple[str, ...]) -> str:
         if self._origin is Origin.DIRECTORY:
-            return search_path.find_for_a_directory(name, config=sources[0], beside=sources[-1])
-        return search_path.find(name, beside=sources[-1])
+            return find_for_a_directory(name, config=sources[0], beside=sources[-1])
+        return find(name, beside=sources[-1])
 
     def _stand_in(self, name: str, matches: list[str], source: str) -> Unknown | None:
         if len(matches) == 1:

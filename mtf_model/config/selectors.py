@@ -2,9 +2,9 @@
 
 import importlib
 
-from mtf_model.compat import t5_configurables
-from mtf_model.compat.gin_internals import Key
+from mtf_model.compat import t5_repairs
 from mtf_model.config.bindings import MACRO
+from mtf_model.config.gin_internals import Key
 
 _UTILS = "mesh_tensorflow.transformer.utils"
 _TRANSFORMER = "mesh_tensorflow.transformer.transformer"
@@ -12,7 +12,7 @@ _TRANSFORMER = "mesh_tensorflow.transformer.transformer"
 # Importing these registers every configurable that t5's gin files name without an import.
 for _module in (_UTILS, f"{_TRANSFORMER}_layers", "mtf_model.layers"):
     importlib.import_module(_module)
-t5_configurables.register_on_demand()
+t5_repairs.register_on_demand()
 
 MTF_MODEL = "t5.models.mtf_model.MtfModel"
 RUN = f"{_UTILS}.run"

@@ -4,18 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from mtf_model.assembly.context_length import for_inference
-from mtf_model.assembly.spec import ModelSpec
-from mtf_model.assembly.workspace import Workspace
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
-from mtf_model.convert.shapes import specs_by_length
+from mtf_model.convert.programs import specs_by_length
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.saved_templates import Templates, options_for
 from mtf_model.errors import UsageError, one_of
-from mtf_model.inference.decoding import choose_decoding
-from mtf_model.system import confinement, storage
-from mtf_model.system.notices import log
-from mtf_model.system.quoting import quoted
+from mtf_model.generate.decoding import choose_decoding
+from mtf_model.io import path_guards, storage
+from mtf_model.io.messages import log, quoted
+from mtf_model.loader.context_length import for_inference
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.loader.workspace import Workspace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +77,7 @@ def export(
     def folder(default: str) -> str:
         path = storage.as_path(export_dir or directory.file(default))
         if not export_dir:
-            confinement.refuse_links(path, "give an export_dir")
+            path_guards.refuse_links(path, "give an export_dir")
         if storage.names_in(path):
             raise UsageError(f"export_dir={path!r} is not empty. Choose a new folder.")
         return path

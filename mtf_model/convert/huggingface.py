@@ -10,22 +10,22 @@ from typing import Any
 
 import safetensors.numpy
 
-from mtf_model.architectures import registry
+from mtf_model.architectures import protocol
 from mtf_model.architectures.protocol import Architecture, ExportedModel, NotThisFamilyError
-from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint.huggingface import CONFIG, WEIGHTS
-from mtf_model.compat.gin_internals import Key
 from mtf_model.config import selectors
 from mtf_model.config.architecture import bindings_of, differences
-from mtf_model.config.ranking import SavedConfig
+from mtf_model.config.gin_internals import Key
+from mtf_model.config.precedence import SavedConfig
 from mtf_model.errors import UsageError
-from mtf_model.graph.network import Network
-from mtf_model.graph.score import learned_positions, outline_of_weights
-from mtf_model.graph.weights import Weights, fitted
-from mtf_model.inference import generation_config
-from mtf_model.system import storage
-from mtf_model.vocabulary.tokenizer_settings import GENERATION
-from mtf_model.vocabulary.vocabularies import tokens_of
+from mtf_model.generate import generation_config
+from mtf_model.io import storage
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.models.network import Network
+from mtf_model.models.score import learned_positions, outline_of_weights
+from mtf_model.models.weights import Weights, fitted
+from mtf_model.tokenizers.tokenizer_settings import GENERATION
+from mtf_model.tokenizers.vocabularies import tokens_of
 
 
 def architecture_of(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> Architecture:
@@ -37,7 +37,7 @@ def _described(
     spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[Architecture, ExportedModel]:
     network, vocabulary = spec.network, spec.vocabularies.targets
-    families = [each for each in registry.families() if each.network_type == network.model_type]
+    families = [each for each in protocol.families() if each.network_type == network.model_type]
     if not families:
         raise _not_standard(f"its model_type is {network.model_type!r}")
     if tokens_of(spec.vocabularies.inputs) != tokens_of(vocabulary):
@@ -143,7 +143,7 @@ def _options_left_unset(ours: Network, theirs: Network) -> Iterator[tuple[Key, s
 
 
 def _not_standard(reason: str) -> UsageError:
-    names = " or ".join(family.name for family in registry.families())
+    names = " or ".join(family.name for family in protocol.families())
     return UsageError(
         f"format='huggingface' holds only a standard {names}, and this model is not one: "
         f"{reason}. Export it as format='saved_model' or 'saved_model_ids'."

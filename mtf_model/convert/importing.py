@@ -1,18 +1,18 @@
 """Writes a model from another format or directory into a model directory of its own."""
 
-from mtf_model.assembly import tuning
-from mtf_model.assembly.added_tokens import with_added_tokens
-from mtf_model.assembly.context_length import LENGTHS_GIVEN
-from mtf_model.assembly.workspace import Workspace
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
 from mtf_model.errors import UsageError
-from mtf_model.graph import adapters
-from mtf_model.graph.freezing import REFERENCE
-from mtf_model.graph.score import outline_of_weights
-from mtf_model.graph.weights import fitted, is_optimizer_state
-from mtf_model.layers.lora import Lora, is_of_an_adapter
-from mtf_model.system.notices import log
-from mtf_model.system.storage import PathLike
+from mtf_model.io.messages import log
+from mtf_model.io.storage import PathLike
+from mtf_model.loader import tuning
+from mtf_model.loader.context_length import LENGTHS_GIVEN
+from mtf_model.loader.surgery import with_added_tokens
+from mtf_model.loader.workspace import Workspace
+from mtf_model.models import adapters
+from mtf_model.models.freezing import REFERENCE
+from mtf_model.models.lora import Lora, is_of_an_adapter
+from mtf_model.models.score import outline_of_weights
+from mtf_model.models.weights import fitted, is_optimizer_state
 
 
 def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: int | str) -> None:

@@ -9,18 +9,18 @@ import numpy as np
 import safetensors.numpy
 
 from mtf_model.architectures.protocol import Architecture
-from mtf_model.assembly import tuning
-from mtf_model.assembly.spec import ModelSpec
 from mtf_model.checkpoint import peft
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.convert.huggingface import architecture_of, tokenizer_and_generation_files
 from mtf_model.errors import UsageError
-from mtf_model.graph import adapters
-from mtf_model.graph.score import outline_of_weights
-from mtf_model.graph.weights import Weights, fitted
-from mtf_model.layers.lora import A, B, Lora
-from mtf_model.system import hub, storage
-from mtf_model.system.notices import log
+from mtf_model.io import hub, storage
+from mtf_model.io.messages import log
+from mtf_model.loader import tuning
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.models import adapters
+from mtf_model.models.lora import A, B, Lora
+from mtf_model.models.score import outline_of_weights
+from mtf_model.models.weights import Weights, fitted
 
 
 def export_peft(

@@ -10,21 +10,21 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtf_model.assembly.spec import ModelSpec
+from mtf_model.backends.estimator.factory import make_estimator
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.compat.eager import eagerly
-from mtf_model.convert import tokenizer_files
+from mtf_model.compat.graph_mode import eagerly
+from mtf_model.convert import programs
 from mtf_model.data.files.saved_templates import Templates
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError
-from mtf_model.graph.outline import Variables
-from mtf_model.graph.weights import Weights, fitted
-from mtf_model.inference.decoding import Decoding
-from mtf_model.inference.estimator import InferenceModel
-from mtf_model.runtime.estimator.factory import make_estimator
-from mtf_model.system import storage
-from mtf_model.vocabulary.byte_level import ByteLevelVocabulary
-from mtf_model.vocabulary.vocabularies import EOS_ID, Vocabularies, is_sentencepiece
+from mtf_model.generate.decoding import Decoding
+from mtf_model.generate.estimator import InferenceModel
+from mtf_model.io import storage
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.models.program import Variables
+from mtf_model.models.weights import Weights, fitted
+from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
+from mtf_model.tokenizers.vocabularies import EOS_ID, Vocabularies, is_sentencepiece
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,7 @@ def export_saved_model(
         return _by_length(models, features, mode, params)
 
     # A graph that takes text has its vocabulary inside it.
-    files = tokenizer_files.in_the_models_ids(spec.vocabularies) if takes_ids else {}
+    files = programs.in_the_models_ids(spec.vocabularies) if takes_ids else {}
     with eagerly(), tempfile.TemporaryDirectory() as temporary:
         estimator = make_estimator(model_fn, spec.settings, temporary, specs[0].plan.batch_size)
         assets = {name: os.path.join(temporary, name) for name in files}

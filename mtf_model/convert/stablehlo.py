@@ -10,20 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtf_model.assembly.spec import ModelSpec
+from mtf_model.backends.xla.lowering.programs import lower_inference, lower_training
+from mtf_model.backends.xla.placement import Placement
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.convert import tokenizer_files
+from mtf_model.convert import programs
 from mtf_model.errors import UsageError, whole_number
-from mtf_model.graph.cost import training_flops
-from mtf_model.graph.decoding.decode import UserPrediction
-from mtf_model.graph.outline import Outline, outline
-from mtf_model.graph.program import FeatureSpec
-from mtf_model.graph.score import Score
-from mtf_model.graph.weights import fitted
-from mtf_model.inference.decoding import Decoding
-from mtf_model.runtime.xla.lowering.programs import lower_inference, lower_training
-from mtf_model.runtime.xla.placement import Placement
-from mtf_model.system import storage
+from mtf_model.generate.decoding import Decoding
+from mtf_model.io import storage
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.models.decoding.decode import UserPrediction
+from mtf_model.models.flops import training_flops
+from mtf_model.models.program import FeatureSpec, Outline, outline
+from mtf_model.models.score import Score
+from mtf_model.models.weights import fitted
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
 
@@ -117,7 +116,7 @@ def export_stablehlo(
     values: dict[str, Any] = {n: _storable(value) for n, value in weights.each() if n in shapes}
     np.savez(archive, **values)
     runner = importlib.resources.files("mtf_model.convert") / "stablehlo_program.py"
-    files.update(tokenizer_files.in_the_models_ids(spec.vocabularies))
+    files.update(programs.in_the_models_ids(spec.vocabularies))
     files.update({"variables.npz": archive.getvalue(), "program.py": runner.read_bytes()})
     # It comes last, so that a folder which has it is whole.
     files["program.json"] = json.dumps(about, indent=2)

@@ -19,9 +19,8 @@ from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.table import Batch, Column, Records, Table
 from mtf_model.data.holdout import Notices
 from mtf_model.errors import UsageError
-from mtf_model.system.notices import counted
-from mtf_model.system.quoting import quoted
-from mtf_model.vocabulary.chat import Conversation, Message, plain_turn, shared_length
+from mtf_model.io.messages import counted, quoted
+from mtf_model.tokenizers.chat import Conversation, Message, plain_turn, shared_length
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", *_MESSAGES)

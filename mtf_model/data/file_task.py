@@ -21,9 +21,9 @@ from mtf_model.data.files.reading import Reading
 from mtf_model.data.holdout import Holdout, Notices, parse_holdout
 from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.errors import UsageError, one_of
+from mtf_model.io.messages import log
 from mtf_model.public import public
-from mtf_model.system.notices import log
-from mtf_model.vocabulary.vocabularies import Vocabularies, open_vocabulary
+from mtf_model.tokenizers.vocabularies import Vocabularies, open_vocabulary
 
 if TYPE_CHECKING:
     from mtf_model.data.seqio_file_task import SeqioFileTask

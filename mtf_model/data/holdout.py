@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from mtf_model.data.files.choice import choose
+from mtf_model import limits
+from mtf_model.data.files.column_choice import choose
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import paths_in, read_examples
 from mtf_model.data.files.formats import open_table, parts_of
@@ -17,9 +18,8 @@ from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Batch, Notice, Table
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError, is_number
-from mtf_model.plan import checks
-from mtf_model.system import cache, storage
-from mtf_model.system.notices import counted
+from mtf_model.io import cache, storage
+from mtf_model.io.messages import counted
 
 Notices = list[Notice]
 
@@ -234,7 +234,7 @@ def parse_holdout(share: Any, seed: Any) -> Holdout | None:
             f"validation_share={share!r} must be a number from 0 to below 1. Give 0.1 to hold "
             "out a tenth of the rows, or 0 for none."
         )
-    seed = None if seed is None else checks.seed("validation_seed", seed)
+    seed = None if seed is None else limits.seed("validation_seed", seed)
     return Holdout(float(share), seed, validates=share > 0)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import regex
 
 from mtf_model.errors import UsageError, one_of
-from mtf_model.system.notices import say_once
+from mtf_model.io.messages import say_once
 
 Metric = Callable[..., Mapping[str, Any]]
 Answers = Sequence[Sequence[str]]  # The right answers of each example.

@@ -7,10 +7,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from mtf_model.data.crew import Crew
-from mtf_model.data.examples import Cursor, Examples, Landmarks, interleaved
-from mtf_model.data.shaping import Shaper
-from mtf_model.data.source import Source, StoredSource
+from mtf_model.data.packing import Shaper
+from mtf_model.data.prefetch import Crew
+from mtf_model.data.source import Cursor, Examples, Landmarks, Source, StoredSource, interleaved
 from mtf_model.errors import UsageError
 
 _CHOICES_PER_BLOCK = 4096

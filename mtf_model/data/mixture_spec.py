@@ -10,14 +10,14 @@ import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from mtf_model import limits
 from mtf_model.data.file_task import FileTask, check_name
 from mtf_model.data.files.reading import NAMES, Reading
 from mtf_model.data.holdout import parse_holdout
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.errors import UsageError, positive_number, suggestion
-from mtf_model.plan import limits
-from mtf_model.system import storage
-from mtf_model.system.text import read_text
+from mtf_model.io import storage
+from mtf_model.io.text import read_text
 
 SUFFIXES = (".json", ".toml")
 

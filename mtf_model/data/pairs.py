@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.shaping import Shaper
+from mtf_model.data.packing import Shaper
 from mtf_model.data.source import Source
 from mtf_model.data.tasks import is_mixture, subtasks
 from mtf_model.errors import UsageError
-from mtf_model.vocabulary.tokenizing import Tokens
+from mtf_model.tokenizers.tokenizing import Tokens
 
 
 def has_pairs(provider: Any) -> bool:

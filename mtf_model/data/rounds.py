@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtf_model.data.crew import Crew
-from mtf_model.data.examples import Cursor, Examples, Landmarks, joined
-from mtf_model.data.exchange import Exchange, narrowed
+from mtf_model.data.prefetch import Crew, Exchange, narrowed
+from mtf_model.data.source import Cursor, Examples, Landmarks, joined
 from mtf_model.data.task_pieces import Piece, TaskPieces
 from mtf_model.errors import UsageError
-from mtf_model.vocabulary.tokenizing import Tokens
-from mtf_model.vocabulary.vocabularies import EOS_ID
+from mtf_model.tokenizers.tokenizing import Tokens
+from mtf_model.tokenizers.vocabularies import EOS_ID
 
 # Changing any of these changes every saved place.
 PIECES = 8

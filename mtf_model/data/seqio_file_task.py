@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from mtf_model.data.file_task import FileTask, all_answers
 from mtf_model.errors import UsageError
-from mtf_model.vocabulary.plain import for_seqio
-from mtf_model.vocabulary.vocabularies import Vocabularies
+from mtf_model.tokenizers.plain import for_seqio
+from mtf_model.tokenizers.vocabularies import Vocabularies
 
 
 class SeqioFileTask(seqio.Task, FileTask):  # type: ignore[misc]

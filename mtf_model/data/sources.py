@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.data.crew import Crew
-from mtf_model.data.examples import Cursor, Examples, IteratorCursor, Landmarks
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixing import DealtMixture, DrawnMixture, table_of_shares
 from mtf_model.data.mixture import TaskMixture
+from mtf_model.data.packing import Shaper
 from mtf_model.data.pairs import PairSource, has_pairs
-from mtf_model.data.shaping import Shaper
-from mtf_model.data.source import Source, StoredSource
+from mtf_model.data.prefetch import Crew
+from mtf_model.data.source import Cursor, Examples, IteratorCursor, Landmarks, Source, StoredSource
 from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
 from mtf_model.data.token_cache import fitted_tokens_of
 from mtf_model.data.token_store import TokenStore
 from mtf_model.errors import UsageError
-from mtf_model.system.notices import counted, log
+from mtf_model.io.messages import counted, log
 
 # Only the start of a seqio task is surveyed, since it may be endless.
 _SURVEYED = 2048

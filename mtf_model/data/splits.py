@@ -16,7 +16,7 @@ from mtf_model.data.holdout import (
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.data.tasks import file_tasks_in
 from mtf_model.errors import UsageError
-from mtf_model.system.notices import log
+from mtf_model.io.messages import log
 
 
 def for_evaluation(provider: Any, split: str, saved: Sequence[SavedHoldout]) -> Any:

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from mtf_model.data import packing
-from mtf_model.data.crew import Crew
-from mtf_model.data.examples import Examples, Landmarks, listed
-from mtf_model.data.shaping import Shaper
-from mtf_model.data.source import Source, StoredSource
-from mtf_model.system.progress import waiting
+from mtf_model.data.packing import Shaper
+from mtf_model.data.prefetch import Crew
+from mtf_model.data.source import Examples, Landmarks, Source, StoredSource, listed
+from mtf_model.io.progress import waiting
 
 # Examples are packed this many at a time. Changing it changes every saved position.
 WINDOW = 1024

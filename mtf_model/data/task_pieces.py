@@ -17,15 +17,15 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from mtf_model.compat import seqio_pieces
-from mtf_model.compat.eager import eagerly
-from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
-from mtf_model.data.crew import Crew
+from mtf_model.compat.graph_mode import eagerly
+from mtf_model.data import seqio_internals
 from mtf_model.data.objectives import ObjectiveTask
+from mtf_model.data.prefetch import Crew
+from mtf_model.data.seqio_internals import seedable_and_untrimmed
 from mtf_model.data.tasks import TaskReader
 from mtf_model.errors import UsageError
-from mtf_model.system.notices import log
-from mtf_model.system.storage import cause_of, size_of
+from mtf_model.io.messages import log
+from mtf_model.io.storage import cause_of, size_of
 
 # The source is read in units of records: this many, or fewer if they would be over so many bytes.
 _UNIT_RECORDS, _UNIT_BYTES = 1024, 2**21
@@ -89,7 +89,7 @@ class TaskPieces:
             return "has a get_dataset of its own"
         with self._building():
             self._pipeline = self._new_pipeline(self._records(0, 0, 1))
-        step = min(self._pipeline.steps - seqio_pieces.LOCAL_STEPS, default=None)
+        step = min(self._pipeline.steps - seqio_internals.LOCAL_STEPS, default=None)
         return step and f"has a preprocessor that acts on the whole dataset ({step})"
 
     def measure(self) -> tuple[int, int]:
@@ -154,7 +154,7 @@ class TaskPieces:
             count = sum(int(dataset.cardinality()) for dataset in datasets)
             repeats = max(1, fill // count)
             records = _concatenated(datasets).repeat(repeats)
-            if seqio_pieces.SHUFFLE in self._pipeline.steps:
+            if seqio_internals.SHUFFLE in self._pipeline.steps:
                 with self._building():
                     self._pipeline = self._new_pipeline(records)
             for tokens, lengths in self._pipeline.run(records, self.seed_at(*place)):
@@ -170,7 +170,7 @@ class TaskPieces:
 
     @functools.cached_property
     def _source(self) -> Any:
-        return seqio_pieces.source_of(self._task, self._split, self._is_cached)
+        return seqio_internals.source_of(self._task, self._split, self._is_cached)
 
     def _records(self, epoch: int, shard: int, shards: int) -> Any:
         return self._source.get_dataset(
@@ -230,9 +230,9 @@ class _Pipeline:
         records = tf.data.Dataset.from_tensors(0).flat_map(
             lambda _: tf.data.experimental.from_variant(self._records.value(), like.element_spec)
         )
-        with seqio_pieces.seeds_offset_by(self._seed) as seeds:
+        with seqio_internals.seeds_offset_by(self._seed) as seeds:
             self._examples = preprocess(records)
-        self.steps = set(seqio_pieces.steps_of(self._examples, [records, *seeds]))
+        self.steps = set(seqio_internals.steps_of(self._examples, [records, *seeds]))
 
     @functools.cached_property
     def _batches(self) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mtf_model.compat.eager import eagerly
+from mtf_model.compat.graph_mode import eagerly
 from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.conversations import exchanges_in
@@ -23,11 +23,11 @@ from mtf_model.data.mixture_spec import SUFFIXES, mixture_of, read_mixture
 from mtf_model.data.token_cache import examples_of
 from mtf_model.data.tokenization import encode_row
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.plan.batch import Lengths
-from mtf_model.system.notices import log
-from mtf_model.system.storage import PathLike, cause_of
-from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
-from mtf_model.vocabulary.vocabularies import Vocabularies, files_named_by, open_vocabulary
+from mtf_model.io.messages import log
+from mtf_model.io.storage import PathLike, cause_of
+from mtf_model.parallel.batch import Lengths
+from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
+from mtf_model.tokenizers.vocabularies import Vocabularies, files_named_by, open_vocabulary
 
 _MOST_NAMES_LISTED = 12
 
@@ -94,7 +94,7 @@ class TaskReader:
                 yield record
 
     def _dataset(self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None) -> Any:
-        from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
+        from mtf_model.data.seqio_internals import seedable_and_untrimmed
 
         return seedable_and_untrimmed(task).get_dataset(
             self.lengths.as_dict(),

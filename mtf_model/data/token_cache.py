@@ -12,22 +12,21 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from mtf_model.data.crew import Crew
-from mtf_model.data.exchange import Exchange
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
 from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices, real_paths
+from mtf_model.data.prefetch import Crew, Exchange
 from mtf_model.data.token_store import TokenStore
 from mtf_model.data.tokenization import blocks_of, tokenize
-from mtf_model.plan.batch import Lengths
-from mtf_model.system import cache, json_files, storage
-from mtf_model.system.notices import log
-from mtf_model.system.progress import waiting
-from mtf_model.vocabulary.batched import fingerprint
-from mtf_model.vocabulary.chat import chat_template_of
-from mtf_model.vocabulary.vocabularies import Vocabularies
+from mtf_model.io import cache, json_files, storage
+from mtf_model.io.messages import log
+from mtf_model.io.progress import waiting
+from mtf_model.parallel.batch import Lengths
+from mtf_model.tokenizers.batched import fingerprint
+from mtf_model.tokenizers.chat import chat_template_of
+from mtf_model.tokenizers.vocabularies import Vocabularies
 
 _KEPT = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
 _MAX_SECONDS_UNUSED = 7 * 24 * 3600

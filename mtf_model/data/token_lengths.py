@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.data.crew import Crew
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixture import TaskMixture
+from mtf_model.data.prefetch import Crew
 from mtf_model.data.tasks import is_mixture, subtasks
 from mtf_model.data.token_cache import tokens_of
 from mtf_model.data.token_store import TokenStore
-from mtf_model.vocabulary.tokenizing import Tokenizer
+from mtf_model.tokenizers.tokenizing import Tokenizer
 
 _MOST_SAMPLED = 2**17
 

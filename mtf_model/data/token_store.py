@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from mtf_model.system.temporary import temporary_copy
-from mtf_model.vocabulary.tokenizing import Tokens
+from mtf_model.io.storage import temporary_copy
+from mtf_model.tokenizers.tokenizing import Tokens
 
 _NUMBER = struct.Struct("<I")
 _PLACES = np.dtype("<i8")

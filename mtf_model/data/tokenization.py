@@ -10,22 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from mtf_model import limits
+from mtf_model.compat.process import cores
 from mtf_model.data.conversations import conversation_of
-from mtf_model.data.exchange import Exchange, narrowed
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices
+from mtf_model.data.prefetch import Exchange, narrowed
 from mtf_model.data.token_store import TokenStore, write_tokens
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.system.processor import cores
-from mtf_model.system.progress import Progress
-from mtf_model.vocabulary.batched import fingerprint
-from mtf_model.vocabulary.chat import UserText
-from mtf_model.vocabulary.coverage import Coverage
-from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
-from mtf_model.vocabulary.vocabularies import Vocabularies
+from mtf_model.io.progress import Progress
+from mtf_model.tokenizers.batched import fingerprint
+from mtf_model.tokenizers.chat import UserText
+from mtf_model.tokenizers.coverage import Coverage
+from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
+from mtf_model.tokenizers.vocabularies import Vocabularies
 
 # A block ends at about this many characters, and is gathered this many rows at a time. A thread
 # waits for the GIL a few times in each block, so smaller ones would leave cores idle.

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
+from mtf_model import limits
 from mtf_model.data.files.examples import Files, read_examples
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.table import Notice
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.system import storage
-from mtf_model.system.notices import log
-from mtf_model.system.text import MAX_RECORD_CHARACTERS, check_writable
-from mtf_model.vocabulary.plain import add_extra_ids
+from mtf_model.io import storage
+from mtf_model.io.messages import log
+from mtf_model.io.text import MAX_RECORD_CHARACTERS, check_writable
+from mtf_model.tokenizers.plain import add_extra_ids
 
 # The trainer holds its sentences in memory, so a larger file is sampled.
 _MOST_SENTENCES = 2_000_000

@@ -2,7 +2,7 @@
 
 from mtf_model.layers.branches import drop_path, layer_scale
 from mtf_model.layers.chunks import map_chunks
-from mtf_model.layers.flash import flash_attention
+from mtf_model.layers.flash import Visibility, flash_attention
 from mtf_model.layers.learning_rate_schedules import warmup_cosine
 from mtf_model.layers.norms import (
     fused_layer_norm,
@@ -16,7 +16,6 @@ from mtf_model.layers.options import Layers
 from mtf_model.layers.positions import rotary
 from mtf_model.layers.recomputation import recompute
 from mtf_model.layers.stacks import make_encoder
-from mtf_model.layers.visibility import Visibility
 
 __all__ = [
     "AdamW",

@@ -12,18 +12,17 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import attention, transformer_layers
 
-from mtf_model.compat import transformer_parts
-from mtf_model.compat.attention_cap import editing_attention_logits
 from mtf_model.errors import UsageError
+from mtf_model.io.messages import say_once
+from mtf_model.layers import transformer_internals
 from mtf_model.layers.activations import soft_cap
-from mtf_model.layers.flash import flash_attention
+from mtf_model.layers.flash import Visibility, flash_attention
 from mtf_model.layers.hardware import Hardware
 from mtf_model.layers.norms import rms_norm
 from mtf_model.layers.options import Layers
 from mtf_model.layers.positions import rotary
 from mtf_model.layers.sparse import Sparsity, sparse_attention
-from mtf_model.layers.visibility import Visibility
-from mtf_model.system.notices import say_once
+from mtf_model.layers.transformer_internals import editing_attention_logits
 
 _PLAIN_CALLS = (transformer_layers.SelfAttention.call, transformer_layers.EncDecAttention.call)
 # These settings of a layer need the whole [length, memory_length] matrix of attention logits.
@@ -36,7 +35,7 @@ def adapt_attention(layer: Any, options: Layers, block: int, hardware: Hardware)
     is_self = not isinstance(layer, transformer_layers.EncDecAttention)
     if options.positions:
         is_relative = is_self and options.positions == "relative"
-        transformer_parts.set_relative_attention(layer, "bias_shared" if is_relative else None)
+        transformer_internals.set_relative_attention(layer, "bias_shared" if is_relative else None)
     is_sparse = is_self and (
         options.sparse_attention == "all"
         or (options.sparse_attention == "interspersed" and block % 2 == 1)
@@ -72,7 +71,7 @@ def adapt_attention(layer: Any, options: Layers, block: int, hardware: Hardware)
 
     sparsity = Sparsity(options.sparse_window, options.sparse_first_tokens) if is_sparse else None
     attributes = {"sparsity": sparsity, "window": window, "is_self": is_self}
-    transformer_parts.mix_in(layer, _Adapted, options=options, hardware=hardware, **attributes)
+    transformer_internals.mix_in(layer, _Adapted, options=options, hardware=hardware, **attributes)
 
 
 def _first_of(**applies: Any) -> str | None:
@@ -174,7 +173,7 @@ def _capping(cap: float | None) -> contextlib.AbstractContextManager[None]:
 
 def _window_bias(window: int, distance: Any, dtype: Any) -> Any:
     """Masks the keys that are `window` or more positions from their query."""
-    return transformer_parts.mask_as_bias(mtf.less(mtf.abs(distance), window), dtype)
+    return transformer_internals.mask_as_bias(mtf.less(mtf.abs(distance), window), dtype)
 
 
 def _within(window: int, visibility: Visibility) -> Visibility:
@@ -205,7 +204,7 @@ def _visibility(layer: Any, context: Any) -> Visibility:
         (ids[0], of_keys(ids[0])) if ids else None,
         (context.read_priority, of_keys(context.write_priority)) if is_ordered else None,
         is_causal,
-        transformer_parts.relative_bias(layer, context),
+        transformer_internals.relative_bias(layer, context),
         is_only_causal=is_causal
         and context.read_priority is context.write_priority
         and isinstance(context.read_priority.operation, mtf.RangeOperation),

@@ -6,7 +6,7 @@ import mesh_tensorflow as mtf
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mtf_model.compat import transformer_parts
+from mtf_model.layers import transformer_internals
 from mtf_model.layers.options import Layers
 
 _END = 1
@@ -75,7 +75,7 @@ def without_suppressed(options: Layers, logits: Any, context: Any) -> Any:
     context.cache[_NORMALIZERS] = mtf.reduce_logsumexp(mtf.to_float(logits), vocab)
     is_allowed = np.isin(np.arange(vocab.size), options.suppressed_tokens, invert=True)
     allowed = mtf.import_tf_tensor(logits.mesh, tf.constant(is_allowed.astype(np.int32)), [vocab])
-    return logits + transformer_parts.mask_as_bias(mtf.greater(allowed, 0), logits.dtype)
+    return logits + transformer_internals.mask_as_bias(mtf.greater(allowed, 0), logits.dtype)
 
 
 def normalizers_before_suppressing(context: Any) -> Any:
@@ -89,5 +89,5 @@ def normalizers_before_suppressing(context: Any) -> Any:
 def certain_where(condition: Any, token: int, logits: Any) -> Any:
     """Returns logits that give one token all the probability, in the rows that meet a condition."""
     is_it = mtf.equal(mtf.range(logits.mesh, logits.shape.dims[-1], tf.int32), token)
-    certain = transformer_parts.mask_as_bias(is_it, logits.dtype)
+    certain = transformer_internals.mask_as_bias(is_it, logits.dtype)
     return mtf.where(condition, certain, logits, logits.shape)

@@ -3,6 +3,9 @@
 The forward pass is a loop over the chunks. `mtf.while_loop` has no gradient, so the loop is an
 operation of ours. Its backward pass is a second loop, which recomputes each chunk's activations and
 then backpropagates through them. Only one chunk's activations exist at any time.
+
+Cross-entropy needs only three numbers of each position's logits. A loop computes those, and its
+gradient is a second loop that projects each chunk again.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +14,8 @@ from typing import Any
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
-from mtf_model.compat import mesh_graph
+from mtf_model.layers import mesh_internals
+from mtf_model.layers.compiler_hints import Marker
 
 
 def map_chunks(function: Callable[..., Any], x: Any, dim: Any, size: int, *ids: Any) -> Any:
@@ -39,12 +43,12 @@ def map_chunks(function: Callable[..., Any], x: Any, dim: Any, size: int, *ids: 
     # The function is built once, on a placeholder. Its operations that depend on the chunk form
     # the loop's body, and the other tensors that they read become inputs of the loop.
     chunk = [_placeholder(split, without=chunks) for split in splits]
-    result, operations = mesh_graph.apart(graph, lambda: function(*chunk))
-    body = mesh_graph.downstream(operations, chunk)
+    result, operations = mesh_internals.apart(graph, lambda: function(*chunk))
+    body = mesh_internals.downstream(operations, chunk)
     graph.operations.extend(operation for operation in operations if operation not in body)
-    shared = [tensor for tensor in mesh_graph.read_from_outside(body) if tensor not in chunk]
+    shared = [tensor for tensor in mesh_internals.read_from_outside(body) if tensor not in chunk]
     stand_ins = [_placeholder(tensor) for tensor in shared]
-    mesh_graph.rewire(body, dict(zip(shared, stand_ins, strict=True)))
+    mesh_internals.rewire(body, dict(zip(shared, stand_ins, strict=True)))
 
     (output,) = _Loop([*splits, *shared], [*chunk, *stand_ins], body, [result], chunks).outputs
     output = mtf.transpose(output, mtf.replace_dimensions(result.shape, part, [part, chunks]))
@@ -54,10 +58,10 @@ def map_chunks(function: Callable[..., Any], x: Any, dim: Any, size: int, *ids: 
 def _placeholder(like: Any, without: Any = None) -> Any:
     """Returns a tensor outside the graph, for a loop to feed. It lacks the dimension `without`."""
     shape = like.shape - without if without else like.shape
-    return mesh_graph.apart(like.graph, lambda: mtf.zeros(like.mesh, shape, like.dtype))[0]
+    return mesh_internals.apart(like.graph, lambda: mtf.zeros(like.mesh, shape, like.dtype))[0]
 
 
-class _Loop(mesh_graph.FixedLoop):
+class _Loop(mesh_internals.FixedLoop):
     """The loop over chunks, with its gradient and its lowering to TensorFlow."""
 
     def __init__(
@@ -83,9 +87,9 @@ class _Loop(mesh_graph.FixedLoop):
             clones, clone_of = self.graph.clone_operations(self.body, {})
             return mtf.gradients([clone_of[self.results[0]]], self.placeholders, [dy_chunk], clones)
 
-        gradients, body = mesh_graph.apart(self.graph, backward)
+        gradients, body = mesh_internals.apart(self.graph, backward)
         found = [gradient for gradient in gradients if gradient is not None]
-        needed = mesh_graph.needed_for([gradient.operation for gradient in found])
+        needed = mesh_internals.needed_for([gradient.operation for gradient in found])
         body = [operation for operation in body if operation in needed]
         loop = _Loop([*self.inputs, dy], [*self.placeholders, dy_chunk], body, found, self.chunks)
         outputs = iter(loop.outputs)
@@ -134,3 +138,33 @@ def _stored(stacked: Any, index: Any, chunk: Any) -> Any:
 
 def _summed(total: Any, part: Any) -> Any:
     return total + tf.cast(part, tf.float32)
+
+
+class ChunkedLogits(Marker):
+    """Marks logits that a loss need not read. They are computed only if something else does.
+
+    Attributes:
+        log_sum: Each position's log-sum-exp, float32 [batch, length].
+        of_target: Its target's logit.
+        total: The sum of its logits, over the tokens that label smoothing spreads to.
+    """
+
+    def __init__(
+        self, project: Callable[[Any], Any], hidden: Any, targets: Any, size: int, is_real: Any
+    ) -> None:
+        """`project` turns `hidden`, or a chunk of it, into logits. `is_real` is float32 [vocab]."""
+        kinds = mtf.Dimension("statistics", 3)
+
+        def statistics(chunk: Any, wanted: Any) -> Any:
+            logits = mtf.to_float(project(chunk))
+            vocab = logits.shape.dims[-1]
+            is_target = mtf.one_hot(mtf.maximum(wanted, 0), vocab, dtype=tf.float32)
+            sums = (mtf.reduce_sum(logits * x, reduced_dim=vocab) for x in (is_target, is_real))
+            return mtf.stack([mtf.reduce_logsumexp(logits, vocab), *sums], kinds.name)
+
+        whole = project(hidden)  # It comes first, since it makes the variables.
+        found = map_chunks(statistics, hidden, targets.shape.dims[-1], size, targets)
+        self.log_sum, self.of_target, self.total = (
+            mtf.reshape(mtf.slice(found, n, 1, kinds.name), found.shape - kinds) for n in range(3)
+        )
+        super().__init__([whole])

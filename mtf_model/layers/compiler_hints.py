@@ -1,18 +1,18 @@
-"""Identity operations that tell a compiler when to compute a tensor and where to keep it.
+"""Operations that tell a compiler when to compute a tensor and where each layer begins.
 
 In TensorFlow they pass their inputs through. The xla runtime has a lowering rule for each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
-from mtf_model.compat import mesh_graph
+from mtf_model.layers import mesh_internals
 
 
-class Marker(mesh_graph.Operation):
+class Marker(mesh_internals.Operation):
     """An identity operation: it has an output for each input, with the same value."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
@@ -85,3 +85,30 @@ class Attended(Marker):
     def __init__(self, result: Any, q: Any, k: Any, v: Any, bias: Any, memory: Any) -> None:
         super().__init__([result, q, k, v, bias])
         self.memory, self.result = memory, self.outputs[0]
+
+
+class LayerStart(mtf.Operation):  # type: ignore[misc]
+    """Marks the start of a layer. All operations up to the next mark belong to that layer."""
+
+    def __init__(self, mesh: Any, layer: str, kind: str) -> None:
+        super().__init__([], mesh, name="layer_start")
+        self.layer, self.kind = layer, kind
+
+    def lower(self, lowering: Any) -> None:
+        pass
+
+
+class Cuts:
+    """Counts the layers of a forward pass. `boundaries` has each later stage's first layer."""
+
+    def __init__(self, boundaries: Collection[int] = ()) -> None:
+        self._boundaries = boundaries
+        self._count = 0
+
+    def begin_layer(self, mesh: Any, name: str, kind: str) -> None:
+        LayerStart(mesh, name, kind)
+        self._count += 1
+
+    @property
+    def is_last_of_its_stage(self) -> bool:
+        return self._count in self._boundaries

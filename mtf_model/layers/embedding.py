@@ -7,9 +7,9 @@ from typing import Any
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
-from mtf_model.compat import transformer_parts
+from mtf_model.layers import transformer_internals
 from mtf_model.layers.activations import soft_cap
-from mtf_model.layers.chunked_logits import ChunkedLogits
+from mtf_model.layers.chunks import ChunkedLogits
 from mtf_model.layers.compiler_hints import Resplit
 from mtf_model.layers.examples import example_starts, take
 from mtf_model.layers.kernels import Kernel
@@ -80,7 +80,7 @@ class Embedding:
         elif self._options.scale_tied_logits:
             logits = self._words.hidden_to_logits(hidden, context)
         else:
-            table = transformer_parts.word_table(self._words)
+            table = transformer_internals.word_table(self._words)
             logits = mtf.einsum([hidden, table], reduced_dims=[model.model_dim])
         if self._options.logits_bias:
             logits += mtf.get_variable(
@@ -94,7 +94,7 @@ class Embedding:
         if self._options.logits_cap:
             logits = soft_cap(logits, self._options.logits_cap)
         if self._options.mask_padded_vocabulary:
-            logits += transformer_parts.mask_as_bias(
+            logits += transformer_internals.mask_as_bias(
                 real_tokens(model, vocab, hidden.mesh), logits.dtype
             )
         # Decoding picks its tokens from the split logits, and returns none.

@@ -6,9 +6,9 @@ from typing import Any
 
 import gin
 
+from mtf_model import limits
 from mtf_model.errors import UsageError, check_flag, is_number, one_of, positive_number
-from mtf_model.layers.rotary_scaling import check_scaling
-from mtf_model.plan import limits
+from mtf_model.layers.positions import check_scaling
 
 RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
 _CHOICES = {

@@ -1,4 +1,7 @@
-"""Rotary position embeddings (RoPE; Su et al., 2021). Channel i pairs with channel i + size / 2."""
+"""Rotary position embeddings (RoPE; Su et al., 2021), and their scaling for longer texts.
+
+A scaling is a dict, written as `rope_scaling` is in a Hugging Face config.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +10,65 @@ from typing import Any
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
-from mtf_model.errors import UsageError
-from mtf_model.layers import rotary_scaling
+from mtf_model.errors import UsageError, one_of, positive_number
+
+_LENGTH = "original_max_position_embeddings"
+# For each type, the fields that it needs and those that it may have.
+_FIELDS = {
+    "linear": (("factor",), ()),
+    "llama3": (("factor", _LENGTH, "low_freq_factor", "high_freq_factor"), ()),
+    "yarn": (("factor", _LENGTH), ("beta_fast", "beta_slow", "attention_factor")),
+}
+
+
+def check_scaling(setting: str, scaling: Any) -> None:
+    """Refuses a scaling of another type, or with a field that is missing or not implemented."""
+    if not isinstance(scaling, Mapping):
+        raise UsageError(
+            f"{setting}={scaling!r} must be a dict, such as {{'rope_type': 'linear', 'factor': 2}}."
+        )
+    kind = one_of(f"{setting}.rope_type", scaling.get("rope_type"), tuple(_FIELDS))
+    needed, optional = _FIELDS[kind]
+    if strays := scaling.keys() - {"rope_type", *needed, *optional}:
+        raise UsageError(
+            f"{setting} has {min(map(str, strays))}, which is not implemented. The fields of "
+            f"{kind!r} scaling are {', '.join((*needed, *optional))}."
+        )
+    for name in (*needed, *filter(scaling.__contains__, optional)):
+        positive_number(f"{setting}.{name}", scaling.get(name))
+    if kind == "llama3" and scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
+        raise UsageError(f"{setting}.high_freq_factor must be above low_freq_factor. Raise it.")
+
+
+def scaled(frequency: Any, pair: Any, pairs: int, base: float, scaling: Mapping[str, Any]) -> Any:
+    """Returns the scaled frequencies. `pair` is each channel's pair, as a float below `pairs`.
+
+    Linear scaling slows every pair. The others leave alone those that turn many times within the
+    original length, and blend the ones in between.
+    """
+    slowed = frequency / scaling["factor"]
+    if scaling["rope_type"] == "linear":
+        return slowed
+    turns_at_1 = scaling[_LENGTH] / (2 * math.pi)
+    if scaling["rope_type"] == "llama3":
+        few, many = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        share = (frequency * turns_at_1 - many) / (few - many)
+    else:
+        fast, slow = (
+            pairs * math.log(turns_at_1 / turns) / math.log(base)
+            for turns in (scaling.get("beta_fast", 32), scaling.get("beta_slow", 1))
+        )
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+        share = (pair - first) / (last - first or 0.001)
+    share = mtf.minimum(mtf.maximum(share, 0.0), 1.0)
+    return slowed * share + frequency * (1.0 - share)
+
+
+def amplitude(scaling: Mapping[str, Any]) -> float:
+    """Returns what queries and keys are multiplied by, which is 1 but for YaRN."""
+    if scaling["rope_type"] != "yarn":
+        return 1.0
+    return float(scaling.get("attention_factor", 1 + 0.1 * math.log(max(1, scaling["factor"]))))
 
 
 def rotary(
@@ -32,13 +92,13 @@ def rotary(
     pair = mtf.to_float(mtf.mod(channel, half))
     frequency = mtf.exp(pair * (-math.log(base) / half))
     if scaling:
-        rotary_scaling.check_scaling("scaling", scaling)
-        frequency = rotary_scaling.scaled(frequency, pair, half, base, scaling)
+        check_scaling("scaling", scaling)
+        frequency = scaled(frequency, pair, half, base, scaling)
     angle = mtf.to_float(position) * frequency
     sign = mtf.to_float(mtf.greater_equal(channel, half)) * 2.0 - 1.0
     wide = mtf.to_float(x)
-    if scaling and (amplitude := rotary_scaling.amplitude(scaling)) != 1:
-        wide *= amplitude
+    if scaling and (factor := amplitude(scaling)) != 1:
+        wide *= factor
     partner = mtf.shift(wide, half, channels, wrap=True)
     return mtf.cast(wide * mtf.cos(angle) + partner * (mtf.sin(angle) * sign), x.dtype)
 

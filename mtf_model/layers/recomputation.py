@@ -12,8 +12,8 @@ from typing import Any
 
 import mesh_tensorflow as mtf
 
-from mtf_model.compat import mesh_graph
 from mtf_model.errors import UsageError, one_of
+from mtf_model.layers import mesh_internals
 from mtf_model.layers.compiler_hints import Barrier, Marker, Resplit, ToDevice, ToHost
 from mtf_model.layers.flash import FlashAttention
 from mtf_model.layers.options import RECOMPUTATIONS, Layers
@@ -54,7 +54,7 @@ class Recomputation:
             return False
         if isinstance(operation, FlashAttention):
             return self.policy == "minimal_flash"
-        if not mesh_graph.is_matrix_product(operation) or mesh_graph.is_lookup(operation):
+        if not mesh_internals.is_matrix_product(operation) or mesh_internals.is_lookup(operation):
             return False
         left, right, output = (
             {*tensor.shape.dimension_names} - {"ensemble"}
@@ -88,11 +88,11 @@ class Region:
         body = [
             op for op in self._graph.operations[self._start :] if not isinstance(op, mtf.Variable)
         ]
-        read = [t for t in mesh_graph.read_from_outside(body, outputs) if t.dtype.is_floating]
+        read = [t for t in mesh_internals.read_from_outside(body, outputs) if t.dtype.is_floating]
         activations = [t for t in read if not isinstance(t.operation, mtf.Variable)]
         kept = [
             t
-            for op in mesh_graph.downstream(body, activations)
+            for op in mesh_internals.downstream(body, activations)
             if how.keeps(op)
             for t in op.outputs
         ]
@@ -151,12 +151,12 @@ class Recomputed(Marker):
             ys = [now.get(y, y) for y in self.region_outputs]
             return now, mtf.gradients(ys, read, grad_ys, clones)
 
-        (now, gradients), operations = mesh_graph.apart(self.graph, backward)
+        (now, gradients), operations = mesh_internals.apart(self.graph, backward)
         # Recomputation stops at the saved tensors, so the operations behind them are dropped.
         saved = {now.get(t, t): (t, value) for t, value in zip(self.saved, stored, strict=True)}
-        given = {*saved, *mesh_graph.read_from_outside(operations, arriving)}
+        given = {*saved, *mesh_internals.read_from_outside(operations, arriving)}
         roots = [gradient.operation for gradient in gradients if gradient and gradient not in given]
-        needed = mesh_graph.needed_for(roots, given)
+        needed = mesh_internals.needed_for(roots, given)
         operations = [operation for operation in operations if operation in needed]
         used = list(dict.fromkeys(t for op in operations for t in op.inputs if t in saved))
 
@@ -169,6 +169,6 @@ class Recomputed(Marker):
             if restored[tensor].shape != tensor.shape:
                 split, name = restored[tensor], tensor.shape.dims[-1].name
                 restored[tensor] = Resplit(split, split.shape.dims[-1], name).outputs[0]
-        mesh_graph.rewire(operations, restored)
+        mesh_internals.rewire(operations, restored)
         self.graph.operations.extend(operations)
         return [*[None] * count, *gradients, *[None] * len(stored)]

@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import attention
 
 from mtf_model.layers.examples import example_starts, take
-from mtf_model.layers.visibility import Visibility
+from mtf_model.layers.flash import Visibility
 
 
 @dataclasses.dataclass(frozen=True)

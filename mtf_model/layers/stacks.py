@@ -11,13 +11,12 @@ import mesh_tensorflow as mtf
 import numpy as np
 from mesh_tensorflow.transformer import transformer, transformer_layers
 
-from mtf_model.compat import mesh_graph, transformer_parts
 from mtf_model.errors import UsageError
-from mtf_model.layers import boundaries, branches
+from mtf_model.layers import boundaries, branches, mesh_internals, transformer_internals
 from mtf_model.layers.activations import exact_gelu
 from mtf_model.layers.attention import adapt_attention
 from mtf_model.layers.chunks import map_chunks
-from mtf_model.layers.cuts import Cuts
+from mtf_model.layers.compiler_hints import Cuts
 from mtf_model.layers.embedding import Embedding
 from mtf_model.layers.hardware import Hardware
 from mtf_model.layers.initialization import initializing
@@ -61,7 +60,7 @@ def adapt(
         encoder = _Stack(model.encoder, cuts, is_float16, hardware)
     with gin.config_scope("decoder"):
         _Stack(model.decoder, cuts, is_float16, hardware)
-    transformer_parts.make_shared_params_in(model, encoder.initializing)
+    transformer_internals.make_shared_params_in(model, encoder.initializing)
     return model
 
 
@@ -90,12 +89,12 @@ class _Stack:
         if options.positions:
             longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
             has_table = options.positions in ("learned", "sinusoidal")
-            transformer_parts.set_positions(stack, has_table, longest)
+            transformer_internals.set_positions(stack, has_table, longest)
             if options.has_own_positions:
                 # A Bitransformer makes one table for stacks whose dimensions are equal.
                 stack.max_length_dim = mtf.Dimension(f"{stack.name}_positions", longest)
         if options.embedding_norm:
-            transformer_parts.wrap_layer_call(stack.layer_stack, self._after_a_norm)
+            transformer_internals.wrap_layer_call(stack.layer_stack, self._after_a_norm)
         if not options.attend_to_start:
             self._check_hidden_start()
         for name in ("end_tokens", "suppressed_tokens", "forced_first_token"):
@@ -107,8 +106,8 @@ class _Stack:
                 )
         if options.mask_padded_vocabulary and stack.mesh_shape is not None:
             self._pad_vocabulary()
-        is_tied = transformer_parts.take_logits_from_embedding(stack)
-        transformer_parts.wrap_call(stack, functools.partial(self._call, is_tied))
+        is_tied = transformer_internals.take_logits_from_embedding(stack)
+        transformer_internals.wrap_call(stack, functools.partial(self._call, is_tied))
 
     def _check_hidden_start(self) -> None:
         """Refuses a stack in which something other than plain self-attention joins positions."""
@@ -127,7 +126,7 @@ class _Stack:
         ways = mtf.tensor_dim_to_mesh_dim_size(
             stack.layout, stack.mesh_shape, stack.input_vocab_dim
         )
-        transformer_parts.round_up_vocabulary(stack, ways)
+        transformer_internals.round_up_vocabulary(stack, ways)
 
     def _call(self, is_tied: bool, call: Callable[..., Any], context: Any, *ids: Any) -> Any:
         """Runs one pass of the stack, with our embedding and our initializers."""
@@ -184,11 +183,11 @@ class _Stack:
             self._need("chunked_feed_forward", dense, "a DenseReluDense layer")
             in_chunks = functools.partial(_in_chunks, options.feed_forward_chunk)
             for layer in dense:
-                transformer_parts.wrap_layer_call(layer, in_chunks)
+                transformer_internals.wrap_layer_call(layer, in_chunks)
 
     def _adapt_sublayers(self, is_float16: bool) -> None:
         options, layer_stack = self._options, self._stack.layer_stack
-        per_layer, final = transformer_parts.own_sublayers(layer_stack)
+        per_layer, final = transformer_internals.own_sublayers(layer_stack)
         norms = [sublayer for sublayer in per_layer + final if _name_of(sublayer).endswith("_norm")]
         replacements: dict[Any, Any] = {}
         if options.norm:
@@ -209,7 +208,7 @@ class _Stack:
             )
             per_layer.insert(joins[0], self._finish_branch)
         if options.recomputes or self._cuts:
-            if not transformer_parts.runs_layers_in_turn(layer_stack):
+            if not transformer_internals.runs_layers_in_turn(layer_stack):
                 raise UsageError(
                     "Layers.recompute and pipeline_stages need a plain LayerStack, without its own "
                     "recompute_grads. Leave that out: Layers.recompute='full' does its work."
@@ -251,7 +250,7 @@ class _Stack:
         # An objective may train without dropout, which is the mode "eval".
         if options.recomputes and context.mode in ("train", "eval") and self._region is None:
             how = Recomputation.of(
-                options, mesh_graph.rule_pairs(mtf.convert_to_layout_rules(stack.layout or ""))
+                options, mesh_internals.rule_pairs(mtf.convert_to_layout_rules(stack.layout or ""))
             )
             self._region, self._grouped = Region([x], how), 0
             self._losses_before = len(context.losses or ())

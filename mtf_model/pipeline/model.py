@@ -1,43 +1,104 @@
 """`PipelineModel`, which trains any list of layers on arrays."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gin
 import numpy as np
 
+from mtf_model import limits
+from mtf_model.backends import hosts
+from mtf_model.backends.interface import CompiledProgram
+from mtf_model.backends.machine import ThisMachine, runtime_for
 from mtf_model.checkpoint.directory import ModelDirectory
-from mtf_model.compat import gin_internals
 from mtf_model.compat.quiet import quiet_loggers
+from mtf_model.config import gin_internals
 from mtf_model.config.bindings import Bindings
-from mtf_model.data.stream import Position
+from mtf_model.config.plan import make_plan
+from mtf_model.config.settings import check_settings
+from mtf_model.data.stream import Position, TrainingBatch
 from mtf_model.errors import UsageError, one_of
-from mtf_model.forecast.stages import StageForecast, stage_figures
-from mtf_model.graph.cost import seconds_at_the_peak, training_flops
-from mtf_model.graph.outline import Outline, outline
-from mtf_model.graph.program import signature_of
-from mtf_model.graph.stages.pipelined import training_outline
-from mtf_model.graph.train import TrainStep
-from mtf_model.graph.weights import fitted
+from mtf_model.io.messages import log
+from mtf_model.io.storage import PathLike
 from mtf_model.layers.options import Layers
-from mtf_model.pipeline.arrays import Arrays
-from mtf_model.pipeline.network import Apply, ListNetwork
-from mtf_model.plan import limits
-from mtf_model.plan.plan import make_plan
-from mtf_model.plan.settings import check_settings
-from mtf_model.runtime import hosts
-from mtf_model.runtime.interface import CompiledProgram
-from mtf_model.runtime.machine import ThisMachine, runtime_for
-from mtf_model.system.notices import log
-from mtf_model.system.storage import PathLike
-from mtf_model.training.failures import explaining_failures
-from mtf_model.training.frozen import Frozen
-from mtf_model.training.monitor import RunFacts
-from mtf_model.training.result import TrainResult
-from mtf_model.training.room import check_room
-from mtf_model.training.start import find_start
-from mtf_model.training.supervision import supervised
+from mtf_model.models.flops import seconds_at_the_peak, training_flops
+from mtf_model.models.program import Batch, Dimensions, Outline, outline, signature_of
+from mtf_model.models.stages import training_outline
+from mtf_model.models.train_step import TrainStep
+from mtf_model.models.weights import fitted
+from mtf_model.pipeline.specs import Apply, ListNetwork
+from mtf_model.planner.pipeline import StageForecast, stage_figures
+from mtf_model.train.failures import explaining_failures
+from mtf_model.train.frozen import Frozen
+from mtf_model.train.monitor import RunFacts
+from mtf_model.train.result import TrainResult
+from mtf_model.train.room import check_room
+from mtf_model.train.start import find_start
+from mtf_model.train.supervision import supervised
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """Features with one example to a row, flattened, and the dimensions that each example had."""
+
+    rows: Mapping[str, np.ndarray]
+    dimensions: Mapping[str, Dimensions]
+
+    @classmethod
+    def of(
+        cls, inputs: Any, input_dims: Sequence[str], labels: Any, label_dims: Sequence[str]
+    ) -> "Arrays":
+        rows, dimensions = {}, {}
+        given = [("inputs", "input", inputs, input_dims), ("targets", "label", labels, label_dims)]
+        for feature, word, values, names in given[: 1 if labels is None else 2]:
+            array = np.asarray(values)
+            if array.ndim != len(names) + 1 or not len(array) or array.dtype.kind not in "biuf":
+                raise UsageError(
+                    f"{word}s have shape {array.shape} and dtype {array.dtype}. Give numbers, with "
+                    f"one axis of examples and one for each of {word}_dims={list(names)}."
+                )
+            dtype = np.float32 if array.dtype.kind == "f" else np.int32
+            rows[feature] = array.reshape(len(array), -1).astype(dtype, copy=False)
+            dimensions[feature] = tuple(zip(names, array.shape[1:], strict=True))
+        if len({len(array) for array in rows.values()}) > 1:
+            raise UsageError(
+                f"There are {len(inputs)} inputs and {len(labels)} labels. Give as many of each."
+            )
+        return cls(rows, dimensions)
+
+    def __len__(self) -> int:
+        return len(self.rows["inputs"])
+
+    def at(self, indices: Any) -> Batch:
+        return {name: array[indices] for name, array in self.rows.items()}
+
+    def shuffled(self, batch_size: int, seed: int, start: Position) -> Iterator[TrainingBatch]:
+        """Yields batches for ever, from `start`. Each epoch has an order of its own."""
+        done = start.examples
+        order = functools.lru_cache(2)(
+            lambda n: np.random.default_rng([seed, n]).permutation(len(self))
+        )
+        while True:
+            places = (divmod(n, len(self)) for n in range(done, done + batch_size))
+            done += batch_size
+            yield _Examples(
+                self.at([order(epoch)[n] for epoch, n in places]), Position(examples=done)
+            )
+
+
+class _Examples(TrainingBatch):
+    """A batch with no padding, in which an example counts as one token."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.features["inputs"])
+
+    @property
+    def places(self) -> int:
+        return self.tokens
+
 
 _OF_RECOMPUTATION = ("recompute", "recompute_group", "split_saved_inputs", "offload_saved_inputs")
 _SETTINGS = (

@@ -13,6 +13,7 @@ from starlette import exceptions
 from starlette.requests import ClientDisconnect
 
 from mtf_model.errors import UsageError
+from mtf_model.io.messages import quoted
 from mtf_model.server.exchange import Exchange, Queue, error_response
 from mtf_model.server.metrics import Counting, Metrics
 from mtf_model.server.options import ServerOptions
@@ -20,7 +21,6 @@ from mtf_model.server.orders import Order, OrderTaker
 from mtf_model.server.protocol import ChatBody, CompletionBody, ScoreBody
 from mtf_model.server.replies import ChatReply, Json, Reply, ScoreReply
 from mtf_model.server.worker import Worker
-from mtf_model.system.quoting import quoted
 
 
 def create_app(taker: OrderTaker, worker: Worker, name: str, options: ServerOptions) -> FastAPI:

@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from mtf_model.errors import UsageError
+from mtf_model.io import json_files
 from mtf_model.server.metrics import Metrics
 from mtf_model.server.replies import Json, Reply
 from mtf_model.server.worker import Ticket, Worker
-from mtf_model.system import strict_json
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 # nginx's status for a client that has left. Only the metrics see it.
@@ -102,7 +102,7 @@ class Exchange(Response):
             )
         while not ticket.is_done:
             self._reply.take(await ticket.news())
-        return Response(strict_json.dumps(self._reply.whole()), media_type="application/json")
+        return Response(json_files.dumps(self._reply.whole()), media_type="application/json")
 
     async def _events(self, ticket: Ticket, chunks: list[Json]) -> AsyncIterator[str]:
         try:
@@ -118,4 +118,4 @@ class Exchange(Response):
 
 
 def _as_events(chunks: list[Json]) -> str:
-    return "".join(f"data: {strict_json.dumps(chunk)}\n\n" for chunk in chunks)
+    return "".join(f"data: {json_files.dumps(chunk)}\n\n" for chunk in chunks)

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mtf_model import limits
 from mtf_model.errors import UsageError, positive_number, whole_number
-from mtf_model.plan import limits
-from mtf_model.plan.limits import Limit
+from mtf_model.limits import Limit
 
 KEY_VARIABLE = "MTF_MODEL_API_KEY"
 SEQUENCES = Limit(2**8, "sequences in a request")

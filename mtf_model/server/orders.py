@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.assembly.loaded_model import LoadedModel
+from mtf_model import limits
 from mtf_model.data.files.reading import Reading
 from mtf_model.errors import UsageError
-from mtf_model.inference import engine, scoring, templating
-from mtf_model.inference.recipe import Recipe, choose_recipe
-from mtf_model.plan import checks
+from mtf_model.generate import engine, templating
+from mtf_model.generate.recipe import Recipe, choose_recipe
+from mtf_model.io.messages import quoted
+from mtf_model.loader.loaded_model import LoadedModel
+from mtf_model.score import scorer as scoring
 from mtf_model.server import options
 from mtf_model.server.protocol import ChatBody, CompletionBody, GenerationBody, ScoreBody
-from mtf_model.system.quoting import quoted
-from mtf_model.vocabulary.chat import Conversation
-from mtf_model.vocabulary.tokenizing import Tokenizer, Tokens
+from mtf_model.tokenizers.chat import Conversation
+from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
 
 # Scoring holds up the engine's streams for about this many tokens at a time.
 _TOKENS_SCORED_AT_ONCE = 2048
@@ -106,7 +107,7 @@ class OrderTaker:
         return Order(len(examples), prompt_tokens, self.usual, jobs=jobs)
 
     def _generation(self, texts: Sequence[Any], body: GenerationBody) -> Order:
-        given = {"seed": self._seeds.randrange(checks.MAX_SEED), **body.keywords()}
+        given = {"seed": self._seeds.randrange(limits.MAX_SEED), **body.keywords()}
         recipe = choose_recipe(self._model, self._defaults, **given)
         decoding = recipe.decoding
         options.BEAMS.check("beam_size", decoding.beam_size)

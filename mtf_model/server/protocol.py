@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 import pydantic
 
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.inference.sampling_params import EvalParams, names
-from mtf_model.system.quoting import quoted
+from mtf_model.generate.sampling_params import EvalParams, names
+from mtf_model.io.messages import quoted
 
 # A request gives these keywords of `generate` under their own names. A draft is the server's.
 _OWN_KEYWORDS = [name for name in names(EvalParams) if name != "draft"]

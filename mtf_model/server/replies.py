@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtf_model.inference.engine import Output, Update
-from mtf_model.inference.hypotheses import Token
-from mtf_model.inference.streaming import Pieces
+from mtf_model.generate.engine import Output, Update
+from mtf_model.generate.hypotheses import Token
+from mtf_model.generate.streaming import Pieces
 from mtf_model.server.orders import Order
 
 Json = dict[str, Any]

@@ -7,18 +7,18 @@ from typing import Any
 
 import uvicorn
 
-from mtf_model.assembly.loaded_model import LoadedModel
-from mtf_model.assembly.workspace import Workspace
+from mtf_model.backends import hosts
 from mtf_model.compat.process import settle_for_serving
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.errors import UsageError
-from mtf_model.inference import engine
-from mtf_model.runtime import hosts
+from mtf_model.generate import engine
+from mtf_model.io.messages import log
+from mtf_model.loader.loaded_model import LoadedModel
+from mtf_model.loader.workspace import Workspace
 from mtf_model.server.app import create_app
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
 from mtf_model.server.orders import OrderTaker
 from mtf_model.server.worker import Worker
-from mtf_model.system.notices import log
 
 
 def take_port(options: ServerOptions) -> socket.socket:

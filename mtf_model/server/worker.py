@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from mtf_model.errors import UsageError
-from mtf_model.inference.engine import Engine, Update
+from mtf_model.generate.engine import Engine, Update
 from mtf_model.server.orders import Order, ScoringJob
 
 

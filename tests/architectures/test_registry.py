@@ -10,10 +10,10 @@ import toy
 from t5_folders import KINDS, random_tensors, write_folder
 
 from mtf_model import MtfModel, UsageError
-from mtf_model.architectures import Architecture, Correspondence, register, registry
+from mtf_model.architectures import Architecture, Correspondence, protocol, register
 from mtf_model.architectures.t5 import T5Architecture
-from mtf_model.system.json_files import WHOLE_NUMBER
-from mtf_model.vocabulary.plain import ByteVocabulary
+from mtf_model.io.json_files import WHOLE_NUMBER
+from mtf_model.tokenizers.plain import ByteVocabulary
 
 ROWS, WIDTH, HIDDEN = 259, 8, 6
 DENSE = "transformer/block_000/layer_000/DenseReluDense"
@@ -66,8 +66,8 @@ Unitransformer.shared_embedding_and_softmax_weights = False"""
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    ours = {name: f for name, f in registry._FAMILIES.items() if name.startswith("mtf_model.")}
-    monkeypatch.setattr(registry, "_FAMILIES", ours)
+    ours = {name: f for name, f in protocol._FAMILIES.items() if name.startswith("mtf_model.")}
+    monkeypatch.setattr(protocol, "_FAMILIES", ours)
 
 
 @pytest.fixture

@@ -19,10 +19,9 @@ from mtf_model.checkpoint import shards
 from mtf_model.checkpoint.bundle import read_bundle
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.metrics_file import read_metrics
-from mtf_model.graph.parts import Part, whole_box
-from mtf_model.graph.weights import in_memory
-from mtf_model.system import rolling_file, storage
-from mtf_model.training.metrics_log import MetricsLog
+from mtf_model.io import appending, storage
+from mtf_model.models.weights import Part, in_memory, whole_box
+from mtf_model.train.metrics_log import MetricsLog
 
 
 @pytest.fixture
@@ -190,8 +189,8 @@ def test_whole_tensors_of_several_hosts_are_downloaded_once_and_finished_in_turn
 
 
 def test_a_long_log_is_uploaded_in_bounded_pieces_and_outlasts_a_crash(bucket, monkeypatch):
-    monkeypatch.setattr(rolling_file, "_MOST_BYTES", 300)
-    monkeypatch.setattr(rolling_file, "_SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(appending, "_MOST_BYTES", 300)
+    monkeypatch.setattr(appending, "_SECONDS_BETWEEN_WRITES", 0)
     url, records = f"{bucket.url}/run", [{"step": n, "loss": n / 4} for n in range(1, 61)]
     monkeypatch.setattr(storage, "rename", lambda a, b: os.replace(*map(local, (a, b))))
 

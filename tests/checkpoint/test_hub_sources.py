@@ -14,7 +14,7 @@ import pytest
 import toy
 
 from mtf_model import MtfModel, UsageError
-from mtf_model.system import hub
+from mtf_model.io import hub
 
 FOLDERS = toy.FIXTURES / "decoders"
 GATE = "Access to model someone/gated is restricted. You must have access to it."

@@ -13,13 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_model.architectures.protocol import InMemory
-from mtf_model.checkpoint import huggingface, shards, tensor_files
-from mtf_model.checkpoint.bundle import DamagedCheckpointError, read_bundle
-from mtf_model.graph import initial_values
-from mtf_model.graph.outline import VariableSpec
-from mtf_model.graph.parts import Part, index_of
-from mtf_model.graph.weights import fitted, in_memory, renamed
-from mtf_model.system.checksums import checksum_of
+from mtf_model.checkpoint import huggingface, shards
+from mtf_model.checkpoint.bundle import DamagedCheckpointError, checksum_of, read_bundle
+from mtf_model.models import weights as initial_values
+from mtf_model.models.program import VariableSpec
+from mtf_model.models.weights import Part, fitted, in_memory, index_of, renamed
 
 pytestmark = pytest.mark.quick
 
@@ -179,7 +177,7 @@ def test_a_hugging_face_model_is_read_slice_by_slice(family, monkeypatch):
             counts.append((value := super().__getitem__(index)).size)
             return value
 
-    tensors = {n: Counting(t[:]) for n, t in tensor_files.open_tensors(folder, "").items()}
+    tensors = {n: Counting(t[:]) for n, t in huggingface.open_tensors(folder, "").items()}
     family = huggingface.read_architecture(folder, "")
     weights = huggingface.from_tensors(
         family, family.normalize_tensors(tensors), folder, ""

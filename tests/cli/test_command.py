@@ -140,7 +140,7 @@ def test_a_mistake_exits_with_2_and_changes_nothing(
 
 
 def test_a_long_wait_is_said_to_be_for_something(untrained, command, tmp_path, monkeypatch):
-    monkeypatch.setattr("mtf_model.system.progress._SECONDS_UNSEEN", 0)
+    monkeypatch.setattr("mtf_model.io.progress._SECONDS_UNSEEN", 0)
     (tmp_path / "lines.txt").write_text("red cat\n")
     _, _, errors = command(
         "predict", "--model_dir", untrained, "--input_file", tmp_path / "lines.txt"

@@ -16,7 +16,7 @@ import tensorflow as tf
 import toy
 from numpy.random import permutation
 
-from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
+from mtf_model.data.seqio_internals import seedable_and_untrimmed
 
 
 def run(*arguments):

@@ -14,9 +14,9 @@ import tokenizers
 import toy
 
 from mtf_model import MtfModel, UsageError
-from mtf_model.convert import tokenizer_files
-from mtf_model.vocabulary.sentencepiece_export import for_transformers
-from mtf_model.vocabulary.vocabularies import open_vocabulary
+from mtf_model.convert import programs
+from mtf_model.tokenizers.sentencepiece_export import for_transformers
+from mtf_model.tokenizers.vocabularies import open_vocabulary
 
 TEXTS = ("The quick, brown fox.", "red  cat\tand \uff44og\u2026", "Gr\u00fc\u00dfe \u732b 12")
 SERVE = """
@@ -160,7 +160,7 @@ def test_tokenizer_json_gives_the_ids_of_sentencepiece(kind, byte_fallback, tmp_
 
 def test_gpt2s_tokenizer_goes_with_an_export_in_the_models_own_ids():
     vocabularies = open_vocabulary("distilbert/distilgpt2")
-    files = tokenizer_files.in_the_models_ids(vocabularies)
+    files = programs.in_the_models_ids(vocabularies)
     exported = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
     for text in (*TEXTS, '!"<|endoftext|>'):
         assert exported.encode(text).ids == vocabularies.inputs.encode(text)

@@ -6,15 +6,15 @@ import threading
 
 from processes import PATIENCE
 
-from mtf_model.data.crew import Crew
-from mtf_model.data.shaping import Shaper
+from mtf_model.data.packing import Shaper
+from mtf_model.data.prefetch import Crew
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Stream
 from mtf_model.data.tasks import TaskReader, find_task
-from mtf_model.plan.batch import Lengths
-from mtf_model.system.process_group import ProcessGroup
-from mtf_model.vocabulary.tokenizing import Tokenizer
-from mtf_model.vocabulary.vocabularies import open_vocabulary
+from mtf_model.parallel.batch import Lengths
+from mtf_model.parallel.process_group import ProcessGroup
+from mtf_model.tokenizers.tokenizing import Tokenizer
+from mtf_model.tokenizers.vocabularies import open_vocabulary
 
 
 def source_of(task, vocabulary="bytes", seed=0, crew=None):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from streams import stream_of
 
 from mtf_model.data import stream as streaming
-from mtf_model.data.shaping import Shaper
+from mtf_model.data.packing import Shaper
 from mtf_model.data.stream import Position
 
 SIZES = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 6)), min_size=1, max_size=40)

@@ -14,8 +14,8 @@ from mtf_model import MtfModel, UsageError, register_task
 from mtf_model.data.stream import Position
 from mtf_model.data.tasks import find_task
 from mtf_model.data.token_lengths import token_lengths
-from mtf_model.vocabulary.tokenizing import Tokenizer
-from mtf_model.vocabulary.vocabularies import open_vocabulary
+from mtf_model.tokenizers.tokenizing import Tokenizer
+from mtf_model.tokenizers.vocabularies import open_vocabulary
 
 LARGE = [(f"large {n}", "a") for n in range(90)]
 SMALL = [(f"small {n}", "b") for n in range(10)]

@@ -16,14 +16,14 @@ from mtf_model import UsageError, register_task
 from mtf_model.config.bindings import Bindings
 from mtf_model.data import rounds, task_pieces
 from mtf_model.data import stream as streaming
-from mtf_model.data.shaping import Shaper
+from mtf_model.data.packing import Shaper
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.data.tasks import TaskReader, find_task
 from mtf_model.data.token_store import TokenStore
-from mtf_model.plan.batch import Lengths
-from mtf_model.vocabulary.tokenizing import Tokenizer
-from mtf_model.vocabulary.vocabularies import open_vocabulary
+from mtf_model.parallel.batch import Lengths
+from mtf_model.tokenizers.tokenizing import Tokenizer
+from mtf_model.tokenizers.vocabularies import open_vocabulary
 
 LENGTHS, ROWS = Lengths(8, 8), 6
 FEATURES = dict.fromkeys(

@@ -8,8 +8,8 @@ from mtf_model import UsageError, register_task
 from mtf_model.data import token_cache, tokenization
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
-from mtf_model.data.shaping import Shaper
-from mtf_model.plan.batch import Lengths
+from mtf_model.data.packing import Shaper
+from mtf_model.parallel.batch import Lengths
 
 ROWS = [(f"question {n}", f"answer {n % 7}") for n in range(300)]
 

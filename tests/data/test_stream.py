@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_model.data import packing
-from mtf_model.data.shaping import Shaper
+from mtf_model.data.packing import Shaper
 from mtf_model.data.source import Source
 from mtf_model.data.stream import Position, Stream
-from mtf_model.plan.batch import Lengths
+from mtf_model.parallel.batch import Lengths
 
 pytestmark = pytest.mark.quick
 

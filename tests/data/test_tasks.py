@@ -11,7 +11,7 @@ import toy
 
 import mtf_model
 from mtf_model import MtfModel, UsageError
-from mtf_model.compat.seqio_tasks import seedable_and_untrimmed
+from mtf_model.data.seqio_internals import seedable_and_untrimmed
 
 
 @pytest.fixture

@@ -19,12 +19,12 @@ from mtf_model import UsageError, register_task
 from mtf_model.data import token_cache, tokenization
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.store import ContentDigest
-from mtf_model.data.shaping import Shaper
+from mtf_model.data.packing import Shaper
 from mtf_model.data.token_lengths import token_lengths
-from mtf_model.plan.batch import Lengths
-from mtf_model.system import cache
-from mtf_model.vocabulary.tokenizing import Tokenizer
-from mtf_model.vocabulary.vocabularies import open_vocabulary
+from mtf_model.io import cache
+from mtf_model.parallel.batch import Lengths
+from mtf_model.tokenizers.tokenizing import Tokenizer
+from mtf_model.tokenizers.vocabularies import open_vocabulary
 
 ROWS = [(f'que"stion\n{n} é', f"answer {n % 7}") for n in range(300)]
 

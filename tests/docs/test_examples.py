@@ -17,7 +17,7 @@ from pages import NOT_CODE, PAGES, RUNNABLE, Block, blocks_of
 
 from mtf_model.cli import legacy_flags
 from mtf_model.cli.parser import build_parser
-from mtf_model.training.run import RunLength
+from mtf_model.train.run import RunLength
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 EXEMPT = [block for block in BLOCKS if block.reason]

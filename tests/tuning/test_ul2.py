@@ -11,8 +11,8 @@ import toy
 
 from mtf_model import UsageError, register_task
 from mtf_model.data.objectives import as_seqio_task
-from mtf_model.plan.batch import Lengths
-from mtf_model.vocabulary.vocabularies import Vocabularies
+from mtf_model.parallel.batch import Lengths
+from mtf_model.tokenizers.vocabularies import Vocabularies
 
 WORDS = [f"w{n}" for n in range(50)]
 MODES = ("[NLU]", "[S2S]", "[NLG]")

@@ -5,21 +5,21 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from mtf_model.cli import data_flags, model_flags, setting_flags, streams, task_flags
+from mtf_model.cli import data_flags, model_flags, output
 from mtf_model.data.conversations import find_layout, holds_preferences, read_conversations
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import describe, read_examples
 from mtf_model.data.holdout import Notices, parse_holdout
 from mtf_model.errors import UsageError
-from mtf_model.system import strict_json
-from mtf_model.system.notices import log
+from mtf_model.io import json_files
+from mtf_model.io.messages import log
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("data", nargs="*", metavar="FILE", help=data_flags.DATA_HELP)
     parser.add_argument("--mixture", metavar="FILE", help="A JSON or TOML file of sources to mix")
     data_flags.add_reading(parser)
-    task_flags.add_holdout(parser)
+    data_flags.add_holdout(parser)
     parser.add_argument(
         "--objective",
         choices=["dpo"],
@@ -30,12 +30,12 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="NAME_OR_DIR",
         help="Show each example as this model would read it, with the learned tokens marked",
     )
-    setting_flags.add_flag(parser, "sequence_length")
+    model_flags.add_flag(parser, "sequence_length")
     parser.set_defaults(task=None, split=None, module_import=[])
 
 
 def run(flags: Namespace) -> None:
-    streams.require_output()
+    output.require_output()
     if bool(flags.data) == bool(flags.mixture):
         raise UsageError("Give data files or --mixture, and not both.")
     if not flags.pretrained:
@@ -45,7 +45,7 @@ def run(flags: Namespace) -> None:
     if not (flags.pretrained or flags.mixture or flags.objective):
         _print_files(flags)
         return
-    provider = task_flags.task_of(flags, train=flags.data)
+    provider = data_flags.task_of(flags, train=flags.data)
     split = "validation" if flags.validation_share else "train"
     if flags.pretrained:
         from mtf_model.cli.preview import preview
@@ -53,7 +53,7 @@ def run(flags: Namespace) -> None:
         rows = preview(provider, split, flags.pretrained, flags.sequence_length)
     else:
         rows = _rows_of_tasks(provider, split)
-    streams.write_lines(map(strict_json.one_line, rows))
+    output.write_lines(map(json_files.one_line, rows))
 
 
 def _print_files(flags: Namespace) -> None:
@@ -71,7 +71,7 @@ def _print_files(flags: Namespace) -> None:
         keys = None if layout else holdout.keys(flags.data, reading)
         shown = holdout.split(examples, True, describe(flags.data), notices, keys=keys)
     try:
-        streams.write_lines(strict_json.one_line(_row(each, bool(layout))) for each in shown)
+        output.write_lines(json_files.one_line(_row(each, bool(layout))) for each in shown)
     except BrokenPipeError as error:
         examples.throw(error)  # It says how it has read the file so far, and raises this again.
     for notice in notices:

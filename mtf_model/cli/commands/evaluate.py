@@ -4,19 +4,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mtf_model.cli import (
-    data_flags,
-    decoding_flags,
-    model_flags,
-    output,
-    streams,
-    task_flags,
-)
+from mtf_model.cli import data_flags, decoding_flags, model_flags, output
 from mtf_model.cli.model_flags import open_model
 from mtf_model.data.metrics import PER_CLASS
-from mtf_model.inference.sampling_params import EvalParams
-from mtf_model.system import strict_json
-from mtf_model.system.figures import aligned
+from mtf_model.generate.sampling_params import EvalParams
+from mtf_model.io import json_files
+from mtf_model.io.messages import aligned
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -25,16 +18,16 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
     parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")
     decoding_flags.add_decoding(parser, EvalParams)
-    data = task_flags.add_examples(parser)
-    task_flags.add_metrics(data)
+    data = data_flags.add_examples(parser)
+    data_flags.add_metrics(data)
     data.add_argument("--objective", choices=["dpo"], help="Compare chosen and rejected answers")
     model_flags.add_inference(parser)
 
 
 def run(flags: Namespace) -> None:
-    streams.require_output()
+    output.require_output()
     data_flags.apply_saved_templates(flags)
-    task = task_flags.task_of(flags, validation=flags.data)
+    task = data_flags.task_of(flags, validation=flags.data)
     metrics = open_model(flags).eval(
         task,
         flags.checkpoint_step,
@@ -44,8 +37,8 @@ def run(flags: Namespace) -> None:
         limit=flags.limit,
         **decoding_flags.given_in(flags),
     )
-    lines = [strict_json.dumps(metrics)] if flags.json else _tables(metrics)
-    output.once(streams.write_lines, lines)
+    lines = [json_files.dumps(metrics)] if flags.json else _tables(metrics)
+    output.once(output.write_lines, lines)
 
 
 def _tables(metrics: Mapping[str, Any]) -> Iterator[str]:

@@ -2,16 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import (
-    decoding_flags,
-    model_flags,
-    setting_flags,
-    streams,
-)
+from mtf_model.cli import decoding_flags, model_flags, output
 from mtf_model.cli.model_flags import open_model, refuse
+from mtf_model.config.declaration import Group
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
-from mtf_model.inference.sampling_params import ExportParams
-from mtf_model.plan.declaration import Group
+from mtf_model.generate.sampling_params import ExportParams
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -34,12 +29,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     if flags.format != "stablehlo":
-        refuse(flags, setting_flags.names_in(Group.MESH), "applies only to --format stablehlo")
+        refuse(flags, model_flags.names_in(Group.MESH), "applies only to --format stablehlo")
     if flags.program != "train":
-        refuse(flags, setting_flags.names_in(Group.COMPILING), "applies only to --program train")
+        refuse(flags, model_flags.names_in(Group.COMPILING), "applies only to --program train")
     options = {
         n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps", "template")
     }
     options.update(decoding_flags.given_in(flags))
     path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, **options)
-    streams.write_lines([path])
+    output.write_lines([path])

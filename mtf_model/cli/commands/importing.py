@@ -2,10 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import (
-    model_flags,
-    setting_flags,
-)
+from mtf_model.cli import model_flags
 from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model
 
 
@@ -14,7 +11,7 @@ def add_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory(parser)
     model_flags.add_checkpoint(parser)
     for name in ("checkpoint_dtype", "add_tokens", "lora_rank"):
-        setting_flags.add_flag(parser, name)
+        model_flags.add_flag(parser, name)
     model_flags.add_model(parser)
 
 

@@ -3,14 +3,10 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import (
-    model_flags,
-    setting_flags,
-    streams,
-)
+from mtf_model.cli import model_flags, output
 from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model
-from mtf_model.plan.declaration import Group
-from mtf_model.system import strict_json
+from mtf_model.config.declaration import Group
+from mtf_model.io import json_files
 
 # A plan writes nothing, so it needs only a path at which there can be no model.
 _NO_DIRECTORY = os.path.join(os.devnull, "model")
@@ -25,14 +21,14 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--objective", choices=["dpo"], help="Count the second answer and the reference model")
     add("--compile", action="store_true", help="Add the compiler's own figures")
     add("--json", action="store_true", help="Print one JSON object")
-    setting_flags.add_flag(parser, "microbatches")
+    model_flags.add_flag(parser, "microbatches")
     model_flags.add_model(parser, Group.TUNING, Group.MESH, Group.COMPILING, Group.HARDWARE)
 
 
 def run(flags: Namespace) -> None:
-    streams.require_output()
+    output.require_output()
     flags.model_dir = flags.model_dir or _NO_DIRECTORY
     names = ("compile", "vocab_size", "pretrained", "tokens", "objective")
     options = {name: getattr(flags, name) for name in names}
     forecast = open_model(flags).plan(**options)
-    streams.write_lines([strict_json.dumps(forecast) if flags.json else forecast])
+    output.write_lines([json_files.dumps(forecast) if flags.json else forecast])

@@ -3,19 +3,12 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import (
-    data_flags,
-    decoding_flags,
-    model_flags,
-    output,
-    streams,
-    task_flags,
-)
+from mtf_model.cli import data_flags, decoding_flags, model_flags, output
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.data.holdout import parse_holdout
-from mtf_model.inference import resumable
-from mtf_model.inference.sampling_params import SamplingParams
-from mtf_model.system import storage
+from mtf_model.generate import resumable
+from mtf_model.generate.sampling_params import SamplingParams
+from mtf_model.io import storage
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -24,13 +17,13 @@ def add_flags(parser: ArgumentParser) -> None:
     output.add_output_file(parser, "A .csv or .jsonl file gets each row's columns too. ")
     group = parser.add_argument_group("data")
     data_flags.add_reading(group, has_targets=False)
-    task_flags.add_holdout(group)
+    data_flags.add_holdout(group)
     decoding_flags.add_decoding(parser, SamplingParams)
     model_flags.add_inference(parser)
 
 
 def run(flags: Namespace) -> None:
-    from mtf_model.inference import prediction_files  # It loads what `--help` does without.
+    from mtf_model.generate import prediction_files  # It loads what `--help` does without.
 
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
     options = decoding_flags.given_in(flags)
@@ -46,7 +39,7 @@ def run(flags: Namespace) -> None:
         call = (workspace, workspace.loader.one(step), inputs, options)
         if flags.stream:
             for piece in prediction_files.stream_answers(*call):
-                output.once(streams.write, [piece])
+                output.once(output.write, [piece])
         else:
             is_read_by_a_person = not name and sys.stdout.isatty()
             destination = output.destination(flags)

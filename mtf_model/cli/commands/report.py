@@ -3,10 +3,10 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import model_flags, streams
-from mtf_model.report.request import Report
-from mtf_model.system import storage
-from mtf_model.system.notices import log
+from mtf_model.cli import model_flags, output
+from mtf_model.evaluate.report import Report
+from mtf_model.io import storage
+from mtf_model.io.messages import log
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -29,4 +29,4 @@ def run(flags: Namespace) -> None:
         log.info(f"The evaluations and the mistakes are in {page}.")
     elif report.evaluations and not path.lower().endswith(".html"):
         log.info("A picture has the curves alone. Give an .html file for the evaluations too.")
-    streams.write_lines([path])
+    output.write_lines([path])

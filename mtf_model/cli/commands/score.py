@@ -2,31 +2,26 @@
 
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import (
-    data_flags,
-    model_flags,
-    output,
-    task_flags,
-)
+from mtf_model.cli import data_flags, model_flags, output
 from mtf_model.cli.model_flags import refuse
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import examples_or_errors, paths_in
 from mtf_model.errors import UsageError
-from mtf_model.inference.resumable import MAX_WINDOW, Row, Rows
+from mtf_model.generate.resumable import MAX_WINDOW, Row, Rows
 
 
 def add_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory_or_pretrained(parser)
     output.add_output_file(parser)
-    task_flags.add_examples(parser)
+    data_flags.add_examples(parser)
     model_flags.add_inference(parser)
 
 
 def run(flags: Namespace) -> None:
     # These load TensorFlow, which `--help` does without.
     from mtf_model.data.conversations import find_layout
-    from mtf_model.inference import score_request
+    from mtf_model.evaluate import score_request
 
     data_flags.apply_saved_templates(flags)
     task, rows = None, None
@@ -36,7 +31,7 @@ def run(flags: Namespace) -> None:
         refuse(flags, ("split",), "applies to --task, and not to --data")
         rows = Rows(map(_as_row, examples_or_errors(flags.data, reading)), MAX_WINDOW)
     else:
-        task = task_flags.task_of(flags, validation=flags.data)
+        task = data_flags.task_of(flags, validation=flags.data)
     workspace = output.open_for_output(flags, paths_in(flags.data or []), task)._workspace
     with quiet_loggers():
         step, destination = flags.checkpoint_step, output.destination(flags)

@@ -9,7 +9,7 @@ from typing import Any
 
 from mtf_model.cli import decoding_flags, model_flags
 from mtf_model.errors import UsageError
-from mtf_model.inference.sampling_params import EvalParams
+from mtf_model.generate.sampling_params import EvalParams
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
 
 _FLAGS: dict[str, tuple[Any, str, str]] = {

@@ -2,13 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import (
-    model_flags,
-    setting_flags,
-    task_flags,
-)
+from mtf_model.cli import data_flags, model_flags
 from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model
-from mtf_model.plan.declaration import Group
+from mtf_model.config.declaration import Group
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -22,13 +18,13 @@ def add_flags(parser: ArgumentParser) -> None:
         help="The step to stop at, or extra steps with --pretrained",
     )
     length.add_argument("--epochs", type=float, metavar="N", help="Passes over the data")
-    task_flags.add_training_examples(parser)
-    setting_flags.add_groups(parser, Group.TRAINING, Group.TUNING, Group.WATCHING)
+    data_flags.add_training_examples(parser)
+    model_flags.add_groups(parser, Group.TRAINING, Group.TUNING, Group.WATCHING)
     model_flags.add_model(parser, Group.MESH, Group.COMPILING, Group.HARDWARE)
 
 
 def run(flags: Namespace) -> None:
-    task = task_flags.training_task(flags)
+    task = data_flags.training_task(flags)
     model, split = open_model(flags), flags.split or "train"
     if flags.pretrained:
         model.finetune(task, flags.steps, flags.pretrained, split=split, epochs=flags.epochs)

@@ -6,7 +6,7 @@ from typing import Any
 
 from mtf_model.data.files.table import BATCH_ROWS, Batch, Table
 from mtf_model.errors import UsageError
-from mtf_model.system.byte_files import ByteFile
+from mtf_model.io.text import ByteFile
 
 PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 STARTS = (PARQUET, _ARROW_FILE, _ARROW_STREAM)

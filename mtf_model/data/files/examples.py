@@ -7,7 +7,7 @@ import operator
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from mtf_model.data.files.choice import Choice, choose, choose_like
+from mtf_model.data.files.column_choice import Choice, choose, choose_like
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.formats import PlainText, open_table, parts_of
 from mtf_model.data.files.in_memory import is_in_memory, name_of, rereadable
@@ -15,8 +15,7 @@ from mtf_model.data.files.paths import Files, list_files, paths_in
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.table import Batch, Notice, Table, rows_or_errors
 from mtf_model.errors import UsageError
-from mtf_model.system.notices import counted, log
-from mtf_model.system.quoting import quoted
+from mtf_model.io.messages import counted, log, quoted
 
 __all__ = [
     "Files",

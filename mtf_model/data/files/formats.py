@@ -7,19 +7,18 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mtf_model.data.files import arrow, dialects, workbooks
+from mtf_model.data.files import arrow, delimited, workbooks
+from mtf_model.data.files.delimited import read_table
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.in_memory import is_in_memory, read_in_memory
 from mtf_model.data.files.json_records import read_json
 from mtf_model.data.files.paths import Parallel, list_files
 from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.table import Batch, Grid, Table, in_batches
-from mtf_model.data.files.tables import read_table
 from mtf_model.data.files.translation_memories import read_tmx
 from mtf_model.errors import UsageError
-from mtf_model.system.byte_files import ByteFile
-from mtf_model.system.quoting import quoted
-from mtf_model.system.text import TextFile
+from mtf_model.io.messages import quoted
+from mtf_model.io.text import ByteFile, TextFile
 
 DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 JSON_LINES = (".jsonl", ".ndjson")
@@ -126,9 +125,9 @@ def _asks_for_a_table(reading: Reading) -> bool:
 
 def read_plain_text(file: TextFile, expected: Expected, is_verbatim: bool = False) -> Table:
     """Opens a file as lines, with a warning if they all split alike."""
-    table, lines = PlainText(file, is_verbatim), dialects.first_lines(file)
-    for delimiter, fit in dialects.fits_of(lines, expected).items():
-        is_regular = fit.agreement == 1 and not dialects.is_punctuation(delimiter, "".join(lines))
+    table, lines = PlainText(file, is_verbatim), delimited.first_lines(file)
+    for delimiter, fit in delimited.fits_of(lines, expected).items():
+        is_regular = fit.agreement == 1 and not delimited.is_punctuation(delimiter, "".join(lines))
         if len(lines) > 1 and (is_regular or (fit.has_header and fit.agreement > 0.5)):
             table.notices.add(
                 f"{file.path} looks like a table split at {delimiter!r}, and each of its lines is "
@@ -162,7 +161,7 @@ def _read_text(file: TextFile, reading: Reading, expected: Expected) -> Table:
 
 def _has_a_header(lines: list[str], expected: Expected) -> bool:
     """Whether text starts with the names of columns, and most of its lines have that many."""
-    at_the_top, below = dialects.fits_of(lines[:1], expected), dialects.fits_of(lines, expected)
+    at_the_top, below = delimited.fits_of(lines[:1], expected), delimited.fits_of(lines, expected)
     return any(fit.has_header and below[d].agreement > 0.5 for d, fit in at_the_top.items())
 
 

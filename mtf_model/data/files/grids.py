@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from mtf_model.data.files.columns import normalized
 from mtf_model.data.files.headers import Expected, Row, find_header, width_of
 from mtf_model.data.files.table import Batch, Grid, Notices, misfit
-from mtf_model.system.quoting import quoted
+from mtf_model.io.messages import quoted
 
 SAMPLE_ROWS = 200
 

@@ -6,11 +6,10 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 
-from mtf_model.data.files.column_words import HEADER_WORDS, Role, is_usual, role_of
-from mtf_model.data.files.columns import normalized
+from mtf_model.data.files.columns import HEADER_WORDS, Role, is_usual, normalized, role_of
 from mtf_model.data.files.table import Notices
 from mtf_model.errors import UsageError
-from mtf_model.system.quoting import quoted
+from mtf_model.io.messages import quoted
 
 MOST_TITLE_ROWS = 10
 _NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+){0,2})?")

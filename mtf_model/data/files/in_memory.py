@@ -13,7 +13,7 @@ from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.records import table_of
 from mtf_model.data.files.table import BATCH_ROWS, Batch, Grid, Table, in_batches
 from mtf_model.errors import UsageError
-from mtf_model.system.temporary import temporary_copy
+from mtf_model.io.storage import temporary_copy
 
 _LIKE_A_PATH = re.compile(r"(\S*/.*|\S*)\.[A-Za-z*]\S*|\S*/\S*\*\S*")
 

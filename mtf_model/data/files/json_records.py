@@ -16,7 +16,7 @@ from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.records import table_of
 from mtf_model.data.files.table import Number, Table
 from mtf_model.errors import UsageError
-from mtf_model.system.text import MAX_RECORD_CHARACTERS, TextFile, too_long
+from mtf_model.io.text import MAX_RECORD_CHARACTERS, TextFile, too_long
 
 Numbered = Iterator[tuple[int, Any]]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from mtf_model.data.files.in_memory import is_in_memory
 from mtf_model.errors import UsageError
-from mtf_model.system import storage
-from mtf_model.system.byte_files import no_such_file
+from mtf_model.io import storage
+from mtf_model.io.text import no_such_file
 
 # A path or a glob; or a tuple of two, parallel files of inputs and of targets; or a list of these.
 Files = storage.PathLike | Sequence["Files"]

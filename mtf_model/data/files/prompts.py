@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mtf_model.data.conversations import prompts_in
-from mtf_model.data.files import dialects, formats, layouts
-from mtf_model.data.files.choice import inputs_column
+from mtf_model.data.files import delimited, formats, layouts
+from mtf_model.data.files.column_choice import inputs_column
 from mtf_model.data.files.examples import summary
 from mtf_model.data.files.headers import find_header
 from mtf_model.data.files.reading import Reading
@@ -25,9 +25,8 @@ from mtf_model.data.files.table import Batch, Notices, Table, rows_or_errors
 from mtf_model.data.files.templates import Template
 from mtf_model.data.holdout import Holdout
 from mtf_model.errors import UsageError
-from mtf_model.system.notices import counted, log
-from mtf_model.system.quoting import quoted
-from mtf_model.system.text import TextFile
+from mtf_model.io.messages import counted, log, quoted
+from mtf_model.io.text import TextFile
 
 # A whole line in quotes, or the start of one that goes on, with what a spreadsheet quotes for.
 _QUOTED_LINE = re.compile(r'"(?=.*([,;]|"")|[^"]*$)([^"]|"")*+("\s*)?')
@@ -158,14 +157,14 @@ def _open(
 
 def _is_more_than_lines(file: TextFile, usual: str, likely: list[tuple[str, ...]]) -> bool:
     """Whether a .csv or .tsv file has a header, columns or quotes, as a list of inputs has not."""
-    expected, lines = formats.expected_by(Reading(), likely), dialects.first_lines(file)
-    delimiter = dialects.find_delimiter(file, expected, usual, Notices())
-    if (rows := dialects.first_rows(file, delimiter)) is None:
+    expected, lines = formats.expected_by(Reading(), likely), delimited.first_lines(file)
+    delimiter = delimited.find_delimiter(file, expected, usual, Notices())
+    if (rows := delimited.first_rows(file, delimiter)) is None:
         return True  # Reading it as a table will say what is wrong, and where.
     if not rows:
         return False
     widths = collections.Counter(len(row) for _, row in rows if len(row) > 1)
-    is_punctuation = dialects.is_punctuation(delimiter, "".join(lines))
+    is_punctuation = delimited.is_punctuation(delimiter, "".join(lines))
     return (
         (2 * max(widths.values(), default=0) > len(rows) and not is_punctuation)
         or find_header(rows, expected, file.path, Notices())[0] > 0

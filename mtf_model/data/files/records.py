@@ -9,7 +9,7 @@ from mtf_model.data.files.headers import Expected, find_header
 from mtf_model.data.files.layouts import MATERIAL
 from mtf_model.data.files.table import Batch, Grid, Notices, Records, Table, in_batches
 from mtf_model.errors import UsageError
-from mtf_model.system.quoting import quoted
+from mtf_model.io.messages import quoted
 
 
 def table_of(

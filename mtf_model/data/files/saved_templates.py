@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mtf_model.data.files import dialects
-from mtf_model.data.files.choice import choose, default_columns, inputs_column
+from mtf_model.data.files import delimited
+from mtf_model.data.files.column_choice import choose, default_columns, inputs_column
 from mtf_model.data.files.formats import (
     DELIMITED,
     TABLE_SUFFIXES,
@@ -21,8 +21,8 @@ from mtf_model.data.files.reading import Reading
 from mtf_model.data.files.table import Column, Table
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.system.quoting import quoted
-from mtf_model.system.text import TextFile
+from mtf_model.io.messages import quoted
+from mtf_model.io.text import TextFile
 
 _MIN_SHARE_ALIKE, _MANY_ROWS = 0.9, 5
 
@@ -79,10 +79,10 @@ def delimiter_of_training(file: TextFile, saved: Saved) -> str | None:
     """Returns the delimiter of a training file with no header, if this file splits as that did."""
     for own in saved.values():
         if own.delimiter and len(own.delimiter) == 1:
-            rows = dialects.first_rows(file, own.delimiter) or []
+            rows = delimited.first_rows(file, own.delimiter) or []
             alike = sum(str(width_of(row)) == own.width for _, row in rows)
             # A few sentences may each have one comma, and must not be cut there.
-            is_prose = dialects.is_punctuation(own.delimiter, "".join(dialects.first_lines(file)))
+            is_prose = delimited.is_punctuation(own.delimiter, "".join(delimited.first_lines(file)))
             may_split = not is_prose or (suffix_of(file.path) in DELIMITED and alike >= _MANY_ROWS)
             if rows and may_split and alike >= _MIN_SHARE_ALIKE * len(rows):
                 return own.delimiter

@@ -11,7 +11,7 @@ from typing import Any
 from mtf_model.data.files.table import Batch, Column, Table
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError
-from mtf_model.system.quoting import quoted
+from mtf_model.io.messages import quoted
 
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 

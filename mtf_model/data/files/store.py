@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from json.encoder import encode_basestring_ascii as quoted
 
 from mtf_model.data.files.columns import Example
-from mtf_model.system.temporary import temporary_copy
+from mtf_model.io.storage import temporary_copy
 
 
 class ContentDigest:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from mtf_model.data.files.columns import normalized
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.system.notices import counted
-from mtf_model.system.quoting import quoted
+from mtf_model.io.messages import counted, quoted
 
 # Rows are checked and converted a column of a batch at a time, which keeps those loops in C.
 BATCH_ROWS = 256

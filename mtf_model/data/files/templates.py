@@ -9,9 +9,9 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
+from mtf_model import limits
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.system.quoting import quoted
+from mtf_model.io.messages import quoted
 
 _PIECE = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 

@@ -9,7 +9,7 @@ from mtf_model.data.files.columns import normalized
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.table import BATCH_ROWS, Grid, Notices, Table, in_batches
 from mtf_model.errors import UsageError
-from mtf_model.system.text import TextFile
+from mtf_model.io.text import TextFile
 
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 # These elements hold the formatting codes of the document that was translated, and not its text.

@@ -7,13 +7,13 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from mtf_model import limits
 from mtf_model.compat.quiet import ignoring_warnings
 from mtf_model.data.files.grids import grid_of
 from mtf_model.data.files.headers import MOST_TITLE_ROWS, Expected, width_of
 from mtf_model.data.files.table import Notices, Table, in_batches
 from mtf_model.errors import UsageError
-from mtf_model.plan import limits
-from mtf_model.system.byte_files import ByteFile
+from mtf_model.io.text import ByteFile
 
 ZIP = b"PK\x03\x04"
 

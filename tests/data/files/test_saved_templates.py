@@ -219,7 +219,7 @@ def echo(monkeypatch, spell):
     def answers(model, windows, recipe):
         return ({place: spell(prompt) for place, prompt in each.items()} for each in windows)
 
-    monkeypatch.setattr("mtf_model.inference.generation.generate_as_finished", answers)
+    monkeypatch.setattr("mtf_model.generate.generation.generate_as_finished", answers)
 
 
 def test_predict_answers_each_ticket_once(run):

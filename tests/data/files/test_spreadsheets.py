@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from mtf_model.system.spreadsheets import as_csv
+from mtf_model.io.spreadsheets import as_csv
 
 pytestmark = pytest.mark.quick
 

@@ -1,1 +1,0 @@
-"""Brings settings, plan, vocabulary, network and weights together for one call of a method."""

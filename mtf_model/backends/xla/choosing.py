@@ -1,0 +1,115 @@
+"""Chooses tokens from logits that stay on the devices.
+
+Each part is a small program of its own, so that a step runs only those that its requests need, and
+a new mixture of requests compiles nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtf_model.backends.xla import cache
+from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
+from mtf_model.backends.xla.lowering.top_k import largest
+from mtf_model.backends.xla.placement import Placement
+from mtf_model.models.decoding import sampling
+
+# How `Chooser.edited` treats a token. One that is marked 0 is left alone.
+SEEN, BARRED = 1, 2
+_FEWEST_CANDIDATES = 64
+
+
+class Chooser:
+    """`logits` is float32 [batch, beam, vocab]. Other arrays are [batch, beam], and on the host."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._everywhere, self._on_one_cpu = placement.everywhere, placement.is_one_cpu
+
+    def likeliest(self, logits: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the largest logits and their ids, [batch, beam, count], largest first."""
+        values, ids = self._run(
+            _likeliest, (min(count, logits.shape[-1]), self._on_one_cpu), logits
+        )
+        return np.asarray(values), np.asarray(ids)
+
+    def normalizers(self, logits: Any) -> np.ndarray:
+        """Returns what to subtract from logits to make them log-probabilities."""
+        return np.asarray(self._run(_normalizers, (), logits))
+
+    def picked(self, logits: Any, ids: np.ndarray) -> np.ndarray:
+        """Returns the logits of `ids`, [batch, beam, count]."""
+        return np.asarray(self._run(_picked, (), logits, ids))
+
+    def edited(
+        self, logits: Any, shifts: np.ndarray, marks: np.ndarray, penalties: np.ndarray
+    ) -> Any:
+        """Subtracts `shifts`, then applies `marks`, int8 [batch, beam, vocab]."""
+        return _jitted(_edited, (), logits.sharding)(logits, shifts, marks, penalties)
+
+    def sampled(
+        self,
+        logits: Any,
+        draws: np.ndarray,
+        temperatures: np.ndarray,
+        top_k: np.ndarray,
+        top_p: np.ndarray,
+    ) -> np.ndarray:
+        """Returns an id for each draw. A `top_k` of 0 keeps all tokens."""
+        size = logits.shape[-1]
+        top_k = np.where(top_k < size, top_k, 0)
+        candidates = _FEWEST_CANDIDATES if top_k.any() else 0
+        while candidates < top_k.max():
+            candidates *= 16
+        settings = (min(candidates, size), bool((top_p < 1).any()))
+        return np.asarray(self._run(_sampled, settings, logits, draws, temperatures, top_k, top_p))
+
+    def _run(self, function: Callable[..., Any], settings: tuple[Any, ...], *arrays: Any) -> Any:
+        return _jitted(function, settings, self._everywhere)(*arrays)
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], settings: tuple[Any, ...], sharding: Any) -> Any:
+    return cache.jit(functools.partial(function, *settings), out_shardings=sharding)
+
+
+def _likeliest(count: int, on_one_cpu: bool, logits: Any) -> Any:
+    return tuple(largest(logits, count, on_one_cpu))
+
+
+def _normalizers(logits: Any) -> Any:
+    most = jnp.max(logits, -1)
+    return most + jnp.log(jnp.sum(jnp.exp(logits - most[..., None]), -1))
+
+
+def _picked(logits: Any, ids: Any) -> Any:
+    return jnp.take_along_axis(logits, ids, -1, mode="clip")
+
+
+def _edited(logits: Any, shifts: Any, marks: Any, penalties: Any) -> Any:
+    logits, penalties = logits - shifts[..., None], penalties[..., None]
+    penalized = jnp.where(logits < 0, logits * penalties, logits / penalties)
+    return jnp.where(marks == BARRED, -jnp.inf, jnp.where(marks == SEEN, penalized, logits))
+
+
+def _sampled(
+    candidates: int,
+    uses_top_p: bool,
+    logits: Any,
+    draws: Any,
+    temperatures: Any,
+    top_k: Any,
+    top_p: Any,
+) -> Any:
+    weights = jax.nn.softmax(logits / temperatures[..., None])
+    top_k, top_p = top_k[..., None], top_p[..., None]
+    if candidates:
+        floor = _picked(JaxArrays.largest(weights, candidates), jnp.maximum(top_k - 1, 0))
+        weights = sampling.at_least(JaxArrays, weights, jnp.where(top_k > 0, floor, 0.0))
+    if uses_top_p:
+        floor = sampling.nucleus_floor(JaxArrays, weights, top_p)
+        weights = sampling.at_least(JaxArrays, weights, jnp.where(top_p < 1, floor, 0.0))
+    return sampling.drawn(JaxArrays, weights, draws)

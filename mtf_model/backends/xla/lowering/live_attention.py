@@ -1,0 +1,59 @@
+"""Lowers marked attention to our CPU kernel, which stops at the last key that is visible."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mtf_model.backends.xla.lowering import primitives
+from mtf_model.backends.xla.lowering.nodes import Call, Value
+from mtf_model.backends.xla.lowering.translation import Translation
+from mtf_model.backends.xla.native import calls
+from mtf_model.backends.xla.native.library import library
+from mtf_model.layers.compiler_hints import Attended
+from mtf_model.models.program import Outline
+
+# The kernel's strides have 32 bits.
+_MOST_VALUES = 2**31 - 1
+
+
+def attended(translation: Translation, operation: Any) -> Sequence[Value]:
+    values = [translation.values[x] for x in operation.inputs]
+    if not _suits(operation) or not (kernels := library()):
+        return values
+    settings = (kernels.targets["attention"], operation.memory)
+    result = translation.add(_attention, settings, operation.inputs[1:], operation.outputs[:1])
+    return [*result, *values[1:]]
+
+
+def count_in(outline: Outline) -> int:
+    """Returns how many of a program's attentions will use the kernel, if it runs on one CPU."""
+    marked = [operation for operation, _ in outline.operations if isinstance(operation, Attended)]
+    return count if (count := sum(map(_suits, marked))) and library() else 0
+
+
+def _suits(operation: Any) -> bool:
+    _, q, k, v, bias = tensors = operation.inputs
+    queries, keys, memory = set(q.shape.dims[:-1]), set(k.shape.dims[:-1]), {operation.memory}
+    return (
+        all(x.dtype.name == "float32" and x.size <= _MOST_VALUES for x in tensors)
+        and all(x.shape.dims[-1].size % calls.LANES == 0 for x in (k, v))
+        and keys == set(v.shape.dims[:-1])
+        and keys - queries == memory == set(bias.shape.dims) - queries
+        and max(len(queries & keys), len(queries - keys)) <= 2
+    )
+
+
+def _attention(call: Call, target: str, memory: Any, q: Any, k: Any, v: Any, bias: Any) -> Any:
+    *dims, given = (each.dims for each in call.inputs)
+    by_key = (*(dim for dim in given if dim != memory), memory)
+    outer = [dim for dim in dims[0][:-1] if dim in dims[1]]
+    own = [dim for dim in dims[0][:-1] if dim not in outer]
+    axes = [*[None, None, *outer][-2:], *[None, None, *own][-2:], memory]
+    sizes = [dim.size if dim else 1 for dim in axes]
+    (output,), bias = call.outputs, primitives.aligned(bias, given, by_key)
+    strides = [[_stride(each, dim) for dim in axes] for each in (*dims, by_key, output.dims)]
+    return calls.attention(target, [sizes, *strides], output.shape, q, k, v, bias)
+
+
+def _stride(dims: Sequence[Any], dim: Any) -> int:
+    return math.prod(size for _, size in dims[dims.index(dim) + 1 :]) if dim in dims else 0

@@ -1,0 +1,125 @@
+"""Lowers inference's products of activations with weights: few rows on a CPU, and int8.
+
+XLA's CPU kernel repacks its right operand on every call, and with few rows that costs more than the
+arithmetic. So a weight is packed once, for our own kernel. Where that cannot be used, it is stored
+as [outputs, inputs] and made the left operand.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import mesh_tensorflow as mtf
+from jax import lax
+
+from mtf_model.backends.xla.lowering import live_attention, rules
+from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
+from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
+from mtf_model.backends.xla.lowering.products import transposed
+from mtf_model.backends.xla.lowering.translation import Rule, Translation
+from mtf_model.backends.xla.native import calls
+from mtf_model.backends.xla.native.library import library
+from mtf_model.backends.xla.weight_forms import LARGEST_INT8, Form
+from mtf_model.layers import mesh_internals
+from mtf_model.layers.compiler_hints import Attended
+from mtf_model.models.program import Variables
+
+# A smaller weight would gain too little for our kernel to be worth compiling.
+_FEWEST_PACKED = 2**16
+_MOST_THIN_ROWS = 128
+_MOST_NARROW_OUTPUTS = 2**14
+
+
+class WeightProducts:
+    """The forms in which one program reads its weights, and the rule for its products with them."""
+
+    def __init__(self, variables: Variables, on_one_cpu: bool, quantize: str | None) -> None:
+        self._variables, self._on_one_cpu, self._quantize = variables, on_one_cpu, quantize
+        self._values: dict[Form, Value] = {}
+
+    @property
+    def values(self) -> Mapping[Form, Value]:
+        return self._values
+
+    def plain(self, variable: Any) -> Value:
+        """Returns a weight in the activations' dtype if that is smaller, or else as stored."""
+        read, kept = variable.activation_dtype, variable.slice_dtype
+        dtype = read if variable.trainable and read.size < kept.size else kept
+        return self._value(Form(variable.name, dtype.name))
+
+    def rule_for(self, operation: Any) -> Rule:
+        if self._on_one_cpu and isinstance(operation, Attended):
+            return live_attention.attended
+        rule = rules.rule_for(operation)
+        is_special = (self._on_one_cpu or self._quantize) and rule is rules.RULES[
+            mtf.EinsumOperation
+        ]
+        return self._product if is_special and _is_product(operation) else rule
+
+    def _product(self, translation: Translation, operation: Any) -> Sequence[Value]:
+        rows, matrix = operation.inputs
+        is_flipped = matrix.shape.dims[0] == rows.shape.dims[-1]
+        form = Form(matrix.operation.name, self._quantize or matrix.dtype.name, is_flipped)
+        is_worth_it = self._on_one_cpu and matrix.size >= _FEWEST_PACKED
+        if is_worth_it and form.dtype in ("float32", "int8") and (kernels := library()):
+            inputs = [rows, self._value(dataclasses.replace(form, panel=kernels.panel))]
+            settings = (kernels.targets["product"], form.dtype)
+            return translation.add(_packed_product, settings, inputs, operation.outputs)
+        forms = [form, form.scales] if self._quantize else [form]
+        inputs = [rows, *map(self._value, forms)]
+        return translation.add(_product, (self._on_one_cpu,), inputs, operation.outputs)
+
+    def _value(self, form: Form) -> Value:
+        dimensions = form.dimensions(self._variables[form.variable].dimensions)
+        dtype = "int32" if form.panel else form.dtype
+        return self._values.setdefault(form, Value(Type(dimensions, dtype), is_state=True))
+
+
+def _is_product(operation: Any) -> bool:
+    """Whether an einsum is [..., k] times a weight, [k, n] or [n, k]."""
+    if len(operation.inputs) != 2:
+        return False
+    rows, matrix = operation.inputs
+    if not isinstance(matrix.operation, mtf.Variable) or matrix.shape.ndims != 2:
+        return False
+    if mesh_internals.is_lookup(operation) or not rows.shape.dims or not matrix.operation.trainable:
+        return False
+    *leading, inner = rows.shape.dims
+    outer = [dimension for dimension in matrix.shape.dims if dimension != inner]
+    return len(outer) == 1 and operation.outputs[0].shape.dims == leading + outer
+
+
+def _packed_product(call: Call, target: str, dtype: str, x: Any, panels: Any) -> Any:
+    (output,), rows = call.outputs, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    product = calls.product(target, rows, panels, output.shape[-1], dtype)
+    return product.astype(output.dtype).reshape(output.shape)
+
+
+def _product(call: Call, on_one_cpu: bool, x: Any, matrix: Any, scales: Any = None) -> Any:
+    rows, multiply = x.reshape(-1, x.shape[-1]), functools.partial(_multiply, on_one_cpu, matrix)
+    if scales is None:
+        product = multiply(rows)
+    else:
+        # Each row has a scale of its own, so that its result does not depend on the others.
+        rows = rows.astype(jnp.float32)
+        largest = jnp.maximum(jnp.max(jnp.abs(rows), axis=1, keepdims=True), 1e-30)
+        product = multiply(jnp.round(rows * (LARGEST_INT8 / largest)).astype(jnp.int8))
+        product = product.astype(jnp.float32) * (largest / LARGEST_INT8) * scales
+    return product.astype(call.outputs[0].dtype).reshape(call.outputs[0].shape)
+
+
+def _multiply(on_one_cpu: bool, matrix: Any, rows: Any) -> Any:
+    """Returns [rows, outputs] in 32 bits."""
+    is_thin = on_one_cpu and rows.shape[0] <= _MOST_THIN_ROWS
+    if matrix.dtype != jnp.float32:
+        # The low-precision kernels need more than one column. For a matrix as large as the logits',
+        # repacking it is faster than transposing the result.
+        is_thin &= rows.shape[0] > 1 and matrix.shape[0] <= _MOST_NARROW_OUTPUTS
+    if not is_thin:
+        return JaxArrays.matmul(rows, matrix, transpose_b=True)
+    # Without the barrier, XLA undoes the transposition by swapping the operands back.
+    return transposed(
+        lax.optimization_barrier(JaxArrays.matmul(matrix, rows, transpose_b=True)), [1, 0]
+    )

@@ -1,0 +1,67 @@
+"""Calls the kernels from JAX, and packs weights as `product.h` reads them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtf_model.backends.xla.native.library import library
+
+# Attention's channels must be a multiple of the widest vector.
+LANES = 16
+_GROUP = 4
+
+
+def packed_shape(outputs: int, inputs: int, dtype: str, panel: int) -> tuple[int, int, int]:
+    return -(-outputs // panel), -(-inputs * np.dtype(dtype).itemsize // 4) + 2, panel
+
+
+def packed(matrix: np.ndarray, dtype: str) -> np.ndarray:
+    """Packs [outputs, inputs] in float32, or rounds it to int8 with a scale for each output."""
+    kernels, matrix = library(), matrix.astype(np.float32, copy=False)
+    assert kernels is not None
+    (outputs, inputs), strides = matrix.shape, [step // 4 for step in matrix.strides]
+    panels = np.zeros(packed_shape(outputs, inputs, dtype, kernels.panel), np.int32)
+    staging = np.zeros((inputs, kernels.panel), np.float32)
+    buffers = (panels.ctypes.data, staging.ctypes.data if dtype == "int8" else None)
+    kernels.pack(matrix.ctypes.data, outputs, inputs, *strides, *buffers)
+    return panels
+
+
+def product(target: str, rows: Any, panels: Any, outputs: int, dtype: str) -> Any:
+    """Returns float32 rows times a packed weight. In int8, each row is rounded on its own scale."""
+    results = [jax.ShapeDtypeStruct((len(rows), outputs), np.float32)]
+    if dtype == "int8":
+        results += [jax.ShapeDtypeStruct((len(rows), panels.shape[1]), np.int32)]
+    return jax.ffi.ffi_call(target, results)(rows, panels)[0]
+
+
+def attention(
+    target: str, axes: Sequence[Sequence[int]], shape: Sequence[int], *arrays: Any
+) -> Any:
+    """Returns attention's output, in `shape`, for q, k, v and a bias.
+
+    `axes` is the sizes of the five axes that `attention.h` names, and then the strides along them
+    of each of the arrays and of the output.
+    """
+    (*outer, _, _, keys), (q, _, v, _) = axes[0], arrays
+    layout = np.array([*np.ravel(axes), q.shape[-1], v.shape[-1]], np.int32)
+    shapes = (shape, (outer[0] * outer[1], _GROUP, keys + LANES))
+    results = [jax.ShapeDtypeStruct(each, np.float32) for each in shapes]
+    return jax.ffi.ffi_call(target, results)(layout, *arrays)[0]
+
+
+def unset(target: str, shape: tuple[int, ...], dtype: str) -> Any:
+    """Returns an array that holds anything."""
+    return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(shape, dtype))()
+
+
+def copy_rows(
+    target: str, clears: Sequence[bool], arrays: Sequence[Any], sources: Sequence[Any], pairs: Any
+) -> Any:
+    """Returns the arrays, with rows of the sources in them. See `rows.h`."""
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+    aliases = {2 + len(arrays) + n: n for n in range(len(arrays))}
+    call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
+    return call(pairs, np.array(clears, np.int32), *sources, *arrays)

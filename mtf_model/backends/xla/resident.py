@@ -1,0 +1,140 @@
+"""Runs programs whose state stays on the devices between calls, and moves that state's rows."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mtf_model.backends.xla import cache
+from mtf_model.backends.xla.choosing import Chooser
+from mtf_model.backends.xla.compiling import (
+    COMPILING_FOR_INFERENCE,
+    abstract_arguments,
+    lowered_for_inference,
+)
+from mtf_model.backends.xla.lowering import live_attention
+from mtf_model.backends.xla.native import calls, library
+from mtf_model.backends.xla.placement import Placement, put
+from mtf_model.backends.xla.weight_forms import Forms
+from mtf_model.io.progress import waiting
+from mtf_model.models.program import Batch, FeatureSpec, Outline
+from mtf_model.models.weights import Weights
+
+State = dict[str, jax.Array]
+# From the state and the other features, to the state with the program's outputs added.
+Run = Callable[[State, Batch], State]
+_Load = Callable[[Weights, Forms, Mapping[str, Any]], Mapping[str, jax.Array]]
+
+
+class Resident:
+    """Compiles such programs, and makes their state. Each array's first dimension is its rows."""
+
+    def __init__(self, placement: Placement, quantize: str | None, load: _Load) -> None:
+        self._placement, self._quantize, self._load = placement, quantize, load
+        self.chooser = Chooser(placement)
+
+    side_by_side = staticmethod(library.sharing_the_cores)
+
+    def compile(self, outline: Outline, state: Collection[str] = ()) -> Callable[[Weights], Run]:
+        """Compiles a program. An output reuses the buffer of the `state` that has its name."""
+        placement, outputs = self._placement, outline.built.signature
+        with waiting(COMPILING_FOR_INFERENCE):
+            lowered, forms = lowered_for_inference(outline, placement, self._quantize)
+            weights, features, *_ = abstract_arguments(lowered, placement)
+            changed = {name: features.pop(name) for name in state if name in outputs}
+            read = {name: features.pop(name) for name in state if name not in outputs}
+
+            def program(weights: Any, changed: Any, read: Any, fed: Any) -> Any:
+                return lowered.call(weights, {**changed, **read, **fed}, np.int32(0), np.int32(0))
+
+            results = {name: placement.of_feature(s.dimensions) for name, s in outputs.items()}
+            jitted = jax.jit(program, out_shardings=results, donate_argnums=1, keep_unused=True)
+            compiled = cache.compiled(jitted.lower(weights, changed, read, features))
+        shardings = {name: array.sharding for name, array in weights.items()}
+
+        def run(weights: Any, state: State, fed: Any) -> State:
+            if placement.mesh.size > 1:
+                fed = {name: put(value, features[name].sharding) for name, value in fed.items()}
+            parts = ({name: state[name] for name in part} for part in (changed, read))
+            return {**state, **compiled(weights, *parts, fed)}
+
+        return lambda source: functools.partial(run, self._load(source, forms, shardings))
+
+    def live_attentions(self, outline: Outline) -> int:
+        """Returns how many of a program's attentions read no cell after the last visible one."""
+        return live_attention.count_in(outline) if self._placement.is_one_cpu else 0
+
+    def zeros(self, spec: FeatureSpec, is_loose: bool = False) -> jax.Array:
+        """Returns a new array. One that only live attentions read may be loose, or unset."""
+        sharding = self._placement.of_feature(spec.dimensions)
+        if is_loose:
+            return _jitted(calls.unset, sharding, 3)(_target("unset"), spec.shape, spec.dtype)
+        return _jitted(_zeros, sharding, 2)(spec.shape, spec.dtype)
+
+    def copy_rows(
+        self,
+        state: State,
+        source: State,
+        rows: Sequence[int],
+        to: Sequence[int],
+        loose: Collection[str] = (),
+    ) -> State:
+        """Returns `state`, whose buffers it reuses, with some rows replaced by those of `source`.
+
+        A row is cut to size, or padded with zeros unless its array is `loose`. An array that
+        `source` lacks is left as it is.
+        """
+        state, names = dict(state), sorted(source.keys() & state.keys())
+        if loose and all(state[name].dtype.itemsize == 4 for name in names):
+            arrays, sources = ([each[name] for name in names] for each in (state, source))
+            pairs = np.full((len(arrays[0]) + 1, 2), -1, np.int32)
+            pairs[: len(rows)] = np.transpose([rows, to])
+            settings = (_target("copy_rows"), tuple(name not in loose for name in names))
+            copy = _jitted(calls.copy_rows, None, 2, donates=True)
+            return {
+                **state,
+                **dict(zip(names, copy(*settings, arrays, sources, pairs), strict=True)),
+            }
+        for name in names:
+            pairs = np.zeros((2, len(state[name])), np.int32)
+            pairs[:, : len(rows)] = rows, to
+            copy = _jitted(_copy_rows, state[name].sharding, 0, donates=True)
+            state[name] = copy(state[name], source[name], pairs, np.int32(len(rows)))
+        return state
+
+
+@functools.cache
+def _jitted(
+    function: Callable[..., Any], sharding: Any, settings: int, donates: bool = False
+) -> Any:
+    """The first arguments are `settings`, and the one after them may give up its buffers."""
+    donated = (settings,) if donates else ()
+    return jax.jit(
+        function, out_shardings=sharding, static_argnums=range(settings), donate_argnums=donated
+    )
+
+
+def _target(kernel: str) -> str:
+    kernels = library.library()
+    assert kernels is not None
+    return kernels.targets[kernel]
+
+
+def _zeros(shape: tuple[int, ...], dtype: str) -> Any:
+    return lax.full(shape, 0, dtype)
+
+
+def _copy_rows(array: Any, source: Any, pairs: Any, count: Any) -> Any:
+    padding = [(0, size - has, 0) for size, has in zip(array.shape, source.shape, strict=True)]
+
+    def copy(number: Any, array: Any) -> Any:
+        row, to = lax.dynamic_index_in_dim(pairs, number, 1, False, allow_negative_indices=False)
+        values = lax.dynamic_index_in_dim(source, row, 0, False, allow_negative_indices=False)
+        values = lax.pad(values, jnp.zeros((), array.dtype), padding[1:])
+        return lax.dynamic_update_index_in_dim(array, values, to, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, count, copy, array)

@@ -1,0 +1,100 @@
+"""Runs compiled programs on JAX's devices."""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtf_model.backends.interface import CompiledProgram, Training
+from mtf_model.backends.xla import compiling
+from mtf_model.backends.xla.pipeline import Pipeline
+from mtf_model.backends.xla.placement import Placement, devices_for, stage_placements
+from mtf_model.backends.xla.resident import Resident
+from mtf_model.backends.xla.steps import take_steps
+from mtf_model.backends.xla.weight_forms import Form, Forms, load_forms
+from mtf_model.backends.xla.whole_step import WholeStep
+from mtf_model.compat.process import cores, keeping_freed_memory
+from mtf_model.config.plan import Plan
+from mtf_model.config.settings import Settings
+from mtf_model.io.progress import waiting
+from mtf_model.models.program import Batch, Outline
+from mtf_model.models.weights import Weights
+
+_MOST_BATCHES = 8
+
+
+class XlaRuntime:
+    max_programs = 32
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._plan, self._settings = plan, settings
+        devices = devices_for(plan, settings)
+        self._stages = stage_placements(plan, devices, settings.fully_sharded)
+        # Only training is pipelined. All else is one program, with each weight split among stages.
+        self._placement = Placement(plan.whole_mesh, devices, settings.fully_sharded)
+        self._loaded = _LoadedWeights()
+        # A decoding step's operations are too small to keep several cores busy.
+        self.batches_at_once = min(cores(), _MOST_BATCHES) if self._placement.is_one_cpu else 1
+
+    def train(self, training: Training) -> None:
+        outline = training.outline
+        trainer: Pipeline | WholeStep
+        if len(self._stages) > 1:
+            trainer = Pipeline(outline, self._stages, training.state)
+        else:
+            trainer = WholeStep(outline, self._placement, training.state, self._settings)
+
+        with keeping_freed_memory(self._placement.is_one_cpu) as after_step:
+            take_steps(trainer, training, self._settings.iterations_per_loop, after_step)
+
+    def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
+        return jax.profiler.trace(folder)
+
+    def compile(self, outline: Outline) -> CompiledProgram:
+        compiled, forms = compiling.compile_inference(
+            outline, self._placement, self._settings.quantize
+        )
+        return _CompiledProgram(compiled, forms, self._loaded)
+
+    def resident(self) -> Resident:
+        """Returns the means to run programs whose state stays on the devices between calls."""
+        return Resident(self._placement, self._settings.quantize, self._loaded.get)
+
+
+class _LoadedWeights:
+    """Keeps the last weights that were used on the devices, for all of a runtime's programs."""
+
+    def __init__(self) -> None:
+        self._identity: Hashable = None
+        self._arrays: dict[Form, jax.Array] = {}
+        self._lock = threading.Lock()
+
+    def get(self, weights: Weights, forms: Forms, shardings: Mapping[str, Any]) -> dict[str, Any]:
+        with self._lock:
+            if weights.identity != self._identity:
+                self._identity, self._arrays = weights.identity, {}
+            if lacking := [form for form in forms.values() if form not in self._arrays]:
+                with waiting(f"Loading {weights.origin}"):
+                    self._arrays.update(load_forms(weights, lacking, shardings))
+            return {key: self._arrays[form] for key, form in forms.items()}
+
+
+class _CompiledProgram:
+    def __init__(self, compiled: Any, forms: Forms, loaded: _LoadedWeights) -> None:
+        self._compiled = compiled
+        self._shardings = compiled.input_shardings[0][0]
+        self._forms = forms
+        self._loaded = loaded
+
+    def __call__(
+        self, weights: Weights, batch: Batch, step: int, seed: int
+    ) -> Mapping[str, np.ndarray]:
+        state = self._loaded.get(weights, self._forms, self._shardings)
+        outputs = self._compiled(state, *compiling.placed_inputs(self._compiled, batch, step, seed))
+        return {name: np.asarray(value) for name, value in outputs.items()}
+
+    def close(self) -> None:
+        """Does nothing. The program is freed once nothing refers to it."""

@@ -1,1 +1,0 @@
-"""Estimates a training run's memory, FLOPs and communication, with no weights and no TPU."""

@@ -1,0 +1,1 @@
+"""Generating text: sampling parameters, logits processors, the engine, and `predict`'s files."""

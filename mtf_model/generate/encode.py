@@ -1,0 +1,61 @@
+"""From inputs to the encoder's hidden states."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import mesh_tensorflow as mtf
+import numpy as np
+
+from mtf_model.errors import UsageError
+from mtf_model.layers import transformer_internals
+from mtf_model.loader import batching
+from mtf_model.loader.batching import explaining_memory
+from mtf_model.loader.loaded_model import Job, LoadedModel
+from mtf_model.models.network import Features, Network
+from mtf_model.models.program import Built
+from mtf_model.tokenizers.tokenizing import Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Encode:
+    """The program that returns `hidden`, float32 [batch, length, d_model], for `inputs`.
+
+    The decoder is built too, so that the checkpoint is checked whole, but nothing of it runs.
+    """
+
+    network: Network
+
+    def build(self, features: Features) -> Built:
+        model, outputs = self.network.build(), {}
+
+        def remember(context: Any, result: Any) -> Any:
+            hidden = mtf.to_float(context.layer_outputs[-1])
+            rows = context.batch_dims
+            outputs["hidden"] = mtf.transpose(hidden, [*rows, *(hidden.shape - rows)])
+            return result
+
+        with transformer_internals.editing_logits(getattr(model, "encoder", model), remember):
+            self.network.forward(
+                model, dict.fromkeys(("inputs", "targets"), features["inputs"]), "score"
+            )
+        return Built(outputs)
+
+
+def hidden_states(model: LoadedModel, examples: Sequence[Tokens]) -> list[np.ndarray]:
+    """Returns [tokens, d_model] for each shaped example."""
+    network = model.spec.network
+    if network.continues_prompts:
+        raise UsageError(
+            f"encode needs an encoder, and model_type={network.model_type!r} has only a decoder. "
+            "Use a 'bitransformer' or 'aligned' model."
+        )
+    states = {}
+    lengths = {"inputs": model.spec.plan.lengths.inputs}
+    groups = batching.groups(model.spec, examples, lengths)
+    jobs = (Job(Encode(network), group.features()) for group in groups)
+    with explaining_memory(model.spec.plan):
+        for group, outputs in zip(groups, model.run_all(jobs), strict=True):
+            for place, row in zip(group.places, outputs["hidden"], strict=False):
+                states[place] = row[..., : len(examples[place]["inputs"]), :].copy()
+    return [states[place] for place in range(len(examples))]

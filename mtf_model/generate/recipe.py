@@ -1,0 +1,157 @@
+"""All that one call asks of decoding: the search, the controls, and the form of the results."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mtf_model.errors import UsageError
+from mtf_model.generate import engine
+from mtf_model.generate.controls.steering import Steering
+from mtf_model.generate.decoding import Decoding, choose_decoding
+from mtf_model.generate.hypotheses import Hypothesis, HypothesisWithTokens, Token
+from mtf_model.generate.sampling_params import NOT_WITH_A_PATTERN, PATTERNS, ExportParams, checked
+from mtf_model.io.messages import counted, log
+from mtf_model.loader.loaded_model import LoadedModel
+from mtf_model.tokenizers.token_bytes import Spelling, spelling_of
+from mtf_model.tokenizers.vocabularies import is_sentencepiece
+
+_CONTROLS_OF_THE_ENGINE = [
+    name for name in (*PATTERNS, *NOT_WITH_A_PATTERN) if name not in ExportParams.__annotations__
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Makes the engine's requests for a prompt, and a user's results from their outputs.
+
+    Attributes:
+        samples: The requests for each prompt.
+        is_a_list: Whether each prompt gets a list of results, and not just one.
+        is_scored: Whether a result is a `Hypothesis`, and not just its text.
+        logprobs: If a result has its tokens, the number of alternatives to each.
+        spelling: The tokens' bytes, if a result has its tokens.
+        continues_texts: Whether the model's outputs go on from its prompts' texts.
+    """
+
+    decoding: Decoding
+    steering: Steering
+    samples: int = 1
+    is_a_list: bool = False
+    is_scored: bool = False
+    logprobs: int | None = None
+    spelling: Spelling | None = None
+    streams: bool = False
+    draft: LoadedModel | None = None
+    continues_texts: bool = False
+
+    def joins(self, prompt: Any) -> bool:
+        """Returns whether a prompt and its output make one text. A chat's answer stands alone."""
+        prompt = self.steering.tokenizer.as_read(prompt)
+        return self.continues_texts and isinstance(prompt, str | bytes) and bool(prompt)
+
+    def requests(self, prompt: np.ndarray, place: int) -> list[engine.Request]:
+        """A prompt's first sample is the same, however many there are."""
+        needs_scores = self.is_scored and self.decoding.beam_size == 1
+        decoding, steering = self.decoding, self.steering
+        if (limit := decoding.rules.limit_after(len(prompt), decoding.limit)) != decoding.limit:
+            decoding = dataclasses.replace(decoding, limit=limit)
+        first = engine.Request(
+            inputs=prompt,
+            decoding=decoding,
+            draw_key=(place,),
+            constraint=steering.constraint(prompt),
+            log_probs=0 if needs_scores and self.logprobs is None else self.logprobs,
+            streams=self.streams,
+        )
+        others = (dataclasses.replace(first, draw_key=(place, n)) for n in range(1, self.samples))
+        return [first, *others]
+
+    def result(self, outputs: Sequence[engine.Output], joins: bool = False) -> Any:
+        """Returns what a user gets for one prompt, from the outputs of all its requests."""
+        results = [self.steering.text(output.ids, joins) for output in outputs]
+        if self.is_scored:
+            results = list(map(self._hypothesis, outputs, results))
+        return results if self.is_a_list else results[0]
+
+    def tokens(self, output: engine.Output, start: int = 0) -> tuple[Token, ...]:
+        """Returns an output's tokens, from the one at `start`."""
+        spelling = self.spelling
+        assert spelling is not None
+        assert output.log_probs is not None
+
+        def token(id: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Token:
+            text = spelling[id].decode(errors="replace")
+            return Token(int(id), text, float(logprob), tuple(token(*pair) for pair in top))
+
+        return tuple(
+            token(output.ids[n], output.log_probs[n], output.top[n] if output.top else ())
+            for n in range(start, len(output.log_probs))
+        )
+
+    def report_cuts(self, cut: int, total: int) -> None:
+        """Warns of outputs that a limit cut short, unless that limit is just what was asked for."""
+        steering = self.steering
+        if cut and (steering.has_a_pattern or "max_new_tokens" not in steering.controls):
+            log.warning(
+                f"{cut:,} of {counted(total, 'output')} hit the limit of {steering.new_tokens} "
+                "tokens before ending. Raise max_new_tokens to let them go on."
+            )
+
+    def _hypothesis(self, output: engine.Output, text: str) -> Hypothesis:
+        score = output.score
+        assert score is not None
+        normalized = score / self.decoding.ranking.penalty(max(1, len(output.ids)))
+        if self.logprobs is None:
+            return Hypothesis(text, score, normalized)
+        return HypothesisWithTokens(text, score, normalized, self.tokens(output))
+
+
+def choose_recipe(
+    model: LoadedModel,
+    defaults: Mapping[str, Any] | None = None,
+    samples_unasked: bool = True,
+    **given: Any,
+) -> Recipe:
+    """Checks the keywords of `MtfModel.generate`, against each other and against the model.
+
+    The arguments are as for `choose_decoding`. A `draft` among them is a `LoadedModel`.
+    """
+    spec, given = model.spec, checked(given)
+    decoding = choose_decoding(spec, defaults, samples_unasked, **given)
+    samples = given.get("num_return_sequences", 1) if decoding.temperature else 1
+    logprobs, streams = given.get("logprobs"), given.get("stream", False)
+    uses = {
+        **{name: given.get(name) for name in _CONTROLS_OF_THE_ENGINE},
+        "num_return_sequences": samples > 1,
+        "logprobs": logprobs is not None,
+        "draft": "draft" in given,
+        "stream": streams,
+    }
+    used = [name for name, is_used in uses.items() if is_used]
+    if used and (reason := engine.why_no_engine(model)):
+        raise UsageError(f"{used[0]} cannot apply, since {reason}. Leave it out.")
+    if streams and decoding.beam_size > 1:
+        raise UsageError(
+            f"stream cannot apply with beam_size={decoding.beam_size}, since the best beam is "
+            "known only at the end. Leave out one of them."
+        )
+    steering, vocabulary = Steering(spec, decoding), spec.vocabularies.targets
+    limit = len(steering.prefix) + steering.new_tokens
+    # The model's max_length gives way to a prefix or a choice that needs more room.
+    rules = dataclasses.replace(decoding.rules, min_new_tokens=steering.needed)
+    # SentencePiece drops the space before a target, so a model that learned pairs writes answers.
+    writes_answers = is_sentencepiece(vocabulary) and spec.history.has_prompts
+    return Recipe(
+        decoding=dataclasses.replace(decoding, limit=limit, rules=rules),
+        steering=steering,
+        samples=samples,
+        is_a_list="n_best" in given or "num_return_sequences" in given,
+        is_scored="n_best" in given or given.get("return_scores", False) or logprobs is not None,
+        logprobs=logprobs,
+        spelling=None if logprobs is None else spelling_of(vocabulary, "logprobs"),
+        streams=streams,
+        draft=given.get("draft"),
+        continues_texts=spec.network.model_type == "lm" and not writes_answers,
+    )

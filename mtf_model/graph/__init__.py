@@ -1,1 +1,0 @@
-"""The train, decode and score graphs: the only definition of a model, shared by both runtimes."""

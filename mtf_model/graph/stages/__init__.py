@@ -1,1 +1,0 @@
-"""Pipeline parallelism: cuts a training step's graph into the programs of its stages."""

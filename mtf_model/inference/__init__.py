@@ -1,1 +1,0 @@
-"""Generating, scoring and evaluating with saved weights, on either runtime."""

@@ -1,0 +1,1 @@
+"""Storage, caches, the Hub, text files, and what is written for a person to read."""

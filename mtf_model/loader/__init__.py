@@ -1,0 +1,1 @@
+"""Opens a model: joins its settings, plan, vocabulary, network and weights for one call."""

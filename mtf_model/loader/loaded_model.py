@@ -1,0 +1,144 @@
+"""A model with weights, and the compiled programs that outlast each call on it."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar, cast
+
+import numpy as np
+
+from mtf_model.backends import hosts
+from mtf_model.backends.interface import CompiledProgram, Runtime
+from mtf_model.backends.machine import runtime_for
+from mtf_model.io.messages import log
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.models.program import Batch, Program, Variables, outline, signature_of
+from mtf_model.models.weights import Weights, fitted
+
+Outputs = Mapping[str, np.ndarray]
+_Kept = TypeVar("_Kept")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A program and a batch. The batch's `number` and the `seed` key any random numbers."""
+
+    program: Program
+    batch: Batch
+    number: int = 0
+    seed: int = 0
+
+
+class ProgramCache:
+    """Compiles each program once, and keeps those used most recently."""
+
+    def __init__(self, model_dir: str, announce: bool = True) -> None:
+        self._model_dir = model_dir
+        self._announce, self._has_announced = announce, False
+        self._kept: tuple[Hashable, object] | None = None
+        self._lock = threading.RLock()
+        self._runtime: tuple[Hashable, Runtime] | None = None
+        self._programs: collections.OrderedDict[object, tuple[Variables, CompiledProgram]]
+        self._programs = collections.OrderedDict()
+
+    def run_all(
+        self, spec: ModelSpec, weights: Weights, jobs: Iterable[Job], side_by_side: bool
+    ) -> Iterator[Outputs]:
+        """Yields each job's outputs, in order."""
+        with self._lock:
+            at_once = self._runtime_for(spec).batches_at_once if side_by_side else 1
+        running: collections.deque[concurrent.futures.Future[Outputs]] = collections.deque()
+        jobs = iter(jobs)
+        first = list(itertools.islice(jobs, 2))
+        if at_once == 1 or len(first) == 1:
+            for job in itertools.chain(first, jobs):
+                with self._lock:
+                    outputs = self._ready(spec, weights, job)()
+                yield outputs
+            return
+        pool = concurrent.futures.ThreadPoolExecutor(at_once)
+        try:
+            for job in itertools.chain(first, jobs):
+                with self._lock:
+                    running.append(pool.submit(self._ready(spec, weights, job)))
+                # With some waiting, no thread stands idle behind a slow batch.
+                while running and (running[0].done() or len(running) > 3 * at_once):
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _ready(self, spec: ModelSpec, weights: Weights, job: Job) -> Callable[[], Outputs]:
+        signature = signature_of(job.batch)
+        key = (job.program, tuple(signature.items()))
+        runtime = self._runtime_for(spec)
+        hosts.check_same_batch(job.batch)
+        if key not in self._programs:
+            built = outline(job.program, signature)
+            fitted(built.variables, weights, job.seed)  # Refuses a mismatch before compiling.
+            self.announce(spec)
+            while len(self._programs) >= runtime.max_programs:
+                self._programs.popitem(last=False)[1][1].close()
+            self._programs[key] = (built.variables, runtime.compile(built))
+        self._programs.move_to_end(key)
+        variables, program = self._programs[key]
+        weights = fitted(variables, weights, job.seed)
+        return functools.partial(program, weights, job.batch, job.number, job.seed)
+
+    def announce(self, spec: ModelSpec) -> None:
+        """Says what is about to run, the first time. A graph must have been built by now."""
+        if self._announce and not self._has_announced:
+            self._has_announced = True
+            spec.announce()
+            for sentence in spec.configuration.unused_overrides():
+                log.warning(sentence)
+
+    def kept(self, spec: ModelSpec, key: Hashable, make: Callable[[Runtime], _Kept]) -> _Kept:
+        """Returns what `make` last made of the runtime, if that was for the same key."""
+        with self._lock:
+            runtime = self._runtime_for(spec)
+            if self._kept is None or self._kept[0] != key:
+                self._kept = (key, make(runtime))
+            return cast(_Kept, self._kept[1])
+
+    def close(self) -> None:
+        """Frees the devices of all programs and weights."""
+        with self._lock:
+            self._kept, self._has_announced = None, False
+            while self._programs:
+                self._programs.popitem()[1][1].close()
+            self._runtime = None
+
+    def _runtime_for(self, spec: ModelSpec) -> Runtime:
+        plan, settings = spec.plan, spec.settings
+        hardware = (
+            plan.runtime,
+            plan.whole_mesh,
+            settings.tpu,
+            settings.mesh_devices,
+            settings.fully_sharded,
+            settings.quantize,
+        )
+        if self._runtime is None or self._runtime[0] != hardware:
+            self.close()
+            self._runtime = (hardware, runtime_for(plan, settings, self._model_dir))
+        return self._runtime[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedModel:
+    """A `ModelSpec` with the weights of one step, ready to run inference programs."""
+
+    spec: ModelSpec
+    weights: Weights
+    step: int
+    programs: ProgramCache
+
+    def run_all(self, jobs: Iterable[Job], side_by_side: bool = False) -> Iterator[Outputs]:
+        """`side_by_side` lets several run at once, which suits decoding and takes more memory."""
+        return self.programs.run_all(self.spec, self.weights, jobs, side_by_side)

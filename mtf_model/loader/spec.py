@@ -1,0 +1,349 @@
+"""`ModelSpec`: a model's settings, plan, vocabulary and network, which is all but its weights."""
+
+import dataclasses
+import functools
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import mesh_tensorflow as mtf
+from mesh_tensorflow.transformer import utils as mtf_utils
+
+from mtf_model import limits
+from mtf_model.checkpoint.history import History
+from mtf_model.checkpoint.trained_model import TrainedModel
+from mtf_model.config import reading, selectors
+from mtf_model.config.architecture import check_sizes
+from mtf_model.config.plan import Machine, Plan, make_plan
+from mtf_model.config.precedence import Configuration
+from mtf_model.config.settings import Settings
+from mtf_model.data.packing import Shaper
+from mtf_model.data.pairs import PairShaper, has_pairs
+from mtf_model.data.tasks import TaskReader, file_tasks_in, vocabularies_of
+from mtf_model.errors import UsageError
+from mtf_model.io.hub import T5_SMALL
+from mtf_model.io.messages import log, say_once
+from mtf_model.layers.hardware import Hardware
+from mtf_model.loader import tuning
+from mtf_model.loader.tuning import for_chats
+from mtf_model.models.network import Network
+from mtf_model.models.program import Outline, Signature, packed_signature
+from mtf_model.models.score import learned_positions, max_positions
+from mtf_model.models.stages import training_outline
+from mtf_model.models.train_step import TrainStep
+from mtf_model.parallel.batch import DEFAULT_CONTEXT_LENGTH, Lengths
+from mtf_model.tokenizers.added_tokens import with_tokens
+from mtf_model.tokenizers.plain import ByteVocabulary, SentencePieceVocabulary
+from mtf_model.tokenizers.tokenizing import Tokenizer
+from mtf_model.tokenizers.vocabularies import (
+    T5_EXTRA_IDS,
+    Vocabularies,
+    open_vocabulary,
+    sentencepiece,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    """All that it takes to build a model's graphs.
+
+    Attributes:
+        reason: Explains an automatic mesh.
+        has_pairs: Whether the task has chosen and rejected answers, for DPO.
+        history: What runs of this program have trained the weights on.
+    """
+
+    configuration: Configuration
+    plan: Plan
+    vocabularies: Vocabularies
+    network: Network
+    reason: str | None = None
+    has_pairs: bool = False
+    history: History = dataclasses.field(default_factory=History)
+
+    @property
+    def settings(self) -> Settings:
+        return self.configuration.settings
+
+    @property
+    def operative_config(self) -> str:
+        return self.configuration.operative_config(
+            self.network.model_type, self.plan.batch_size, self.plan.precision.checkpoints
+        )
+
+    @property
+    def summary(self) -> str:
+        plan, quantize = self.plan, self.settings.quantize
+        products = f", with {quantize} products in inference" if quantize else ""
+        return (
+            f"Using the {plan.runtime} runtime on {plan.platform.upper()} ({plan.whole_mesh}), "
+            f"in {plan.precision.activations}{products}."
+        )
+
+    @functools.cached_property
+    def teacher(self) -> tuning.Teacher | None:
+        source = self.settings.teacher
+        return tuning.open_teacher(source, self.network, self.vocabularies) if source else None
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model was built for. Relative positions have no limit."""
+        return max_positions(self.network)
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a stack reads at once. With no table, longer lengths raise it."""
+        longest = self.settings.sequence_length.longest
+        context = self.max_positions or DEFAULT_CONTEXT_LENGTH
+        return learned_positions(self.network) or max(context, longest)
+
+    def with_lengths(self, lengths: Lengths) -> "ModelSpec":
+        """Returns the spec with other lengths. A decoder's positions bound their sum."""
+        positions = self.max_positions if self.network.continues_prompts else None
+        if lengths.context is None and positions == self.context_length:
+            lengths = dataclasses.replace(lengths, context=positions)
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, lengths=lengths))
+
+    def with_hardware(self, **changes: Any) -> "ModelSpec":
+        hardware = dataclasses.replace(self.network.hardware, **changes)
+        return dataclasses.replace(
+            self, network=dataclasses.replace(self.network, hardware=hardware)
+        )
+
+    def shaper(self) -> Shaper:
+        return Shaper(self.network.model_type, self.plan.lengths)
+
+    def training_shaper(self) -> Shaper:
+        return (PairShaper if self.has_pairs else Shaper)(
+            self.network.model_type, self.plan.lengths
+        )
+
+    def packed_signature(self, rows: int) -> Signature:
+        """Returns the signature of packed training batches. An `lm`'s have prompts only in DPO."""
+        lengths = self.training_shaper().row_lengths(has_inputs=self.has_pairs)
+        return packed_signature(lengths, rows, self.settings.ensemble_inputs)
+
+    def task_reader(self, dataset_fn: str = selectors.TRAIN_DATASET) -> TaskReader:
+        """Returns a reader that follows the gin bindings of one of t5's dataset functions."""
+        bindings = self.network.bindings
+        use_cached = bindings.take(dataset_fn, "use_cached", False)
+        return TaskReader(
+            bindings,
+            self.plan.lengths,
+            self.network.model_type,
+            Tokenizer(self.vocabularies),
+            use_cached,
+        )
+
+    def train_step(self, first_step: int, last_step: int | None) -> TrainStep:
+        settings, network = self.settings, self.network
+        self._check_offloading()
+        with network.bindings.blamed_for("serialize_num_microbatches"):
+            microbatches = settings.microbatches or mtf_utils.serialize_num_microbatches(
+                mtf.Dimension("batch", self.plan.batch_size),
+                self.plan.lengths.as_dict(),
+                network.mesh_shape,
+                network.layout_rules,
+            )
+        if settings.microbatches is None:
+            microbatches = self.plan.enough_microbatches(microbatches)
+        losses = tuning.losses_of(self.configuration, self.teacher, self.has_pairs)
+        return TrainStep.of(network, settings, microbatches, first_step, last_step, losses)
+
+    def train_outline(
+        self, signature: Signature, first_step: int, last_step: int | None
+    ) -> Outline:
+        self.check_lengths(signature)
+        step = self.train_step(first_step, last_step)
+        return training_outline(step, signature, self.plan, self.settings.partition)
+
+    def check_lengths(self, signature: Signature) -> None:
+        """Refuses to train on rows that the mesh's sequence axis does not divide."""
+        mesh, lengths = self.plan.mesh, sorted({spec.shape[-1] for spec in signature.values()})
+        if mesh.splits_sequences and any(length % mesh.ways("length") for length in lengths):
+            raise UsageError(
+                f"sequence_length={self.plan.lengths.as_dict()} gives rows of "
+                f"{' and '.join(map(str, lengths))} tokens, and the mesh {mesh} cuts each into "
+                f"{mesh.ways('length')} equal parts. Use multiples of {mesh.ways('length')}."
+            )
+
+    def _check_offloading(self) -> None:
+        for option in filter(None, (options.offloading for options in self.network.options)):
+            if self.plan.runtime != "xla":
+                raise UsageError(
+                    f"{option} needs the xla runtime, and this run takes the estimator one. Set "
+                    "runtime='xla', or recompute without offloading."
+                )
+            if self.plan.platform == "cpu":
+                say_once(f"A CPU's memory is the host's, so {option} has nothing to move here.")
+
+    def announce(self) -> None:
+        log.info(" ".join(filter(None, [self.summary, self.reason])))
+        for notice in self.plan.notices:
+            log.warning(notice)
+        is_t5 = self.network.model_type == "bitransformer"
+        if is_t5 and self.plan.precision.activations == "float16":
+            log.warning(
+                "T5's published weights were trained in bfloat16, and their activations overflow "
+                "in float16. With those, use precision='bfloat16' or 'float32'."
+            )
+
+
+def make_spec(
+    configuration: Configuration,
+    machine: Machine,
+    trained: TrainedModel | None,
+    vocabulary: Any = None,
+    task: Any = None,
+    plans_dpo: bool = False,
+) -> ModelSpec:
+    """Checks everything that can be checked without building a graph.
+
+    Args:
+        configuration: What the user gave, ranked with the config of `trained`.
+        machine: The devices at hand.
+        trained: The weights that will be loaded, if any.
+        vocabulary: A vocabulary that the user gave.
+        task: The task or mixture that will be read, which may have a vocabulary of its own.
+        plans_dpo: Whether a plan, which has no task, is for preferences.
+    """
+    if not configuration.describes_a_model:
+        raise UsageError(
+            f"{_lack_of_a_config(trained)}, and no gin file describes the model. Start from one, "
+            f"such as --pretrained {T5_SMALL} (in Python, finetune), or give a preset as "
+            "--gin_file (in Python, gin_file=). The presets are: "
+            f"{', '.join(reading.presets())}."
+        )
+    try:
+        check_sizes(configuration.bindings)
+    except UsageError as error:
+        raise UsageError(f"{error} The bindings are in {configuration.bindings.origin}.") from None
+    plan = make_plan(configuration.settings, machine)
+    vocabularies = _vocabularies(vocabulary, task, trained, configuration.settings.add_tokens)
+    if trained is None and task is not None and _marks_spans(task):
+        inputs, targets = map(_with_sentinels, (vocabularies.inputs, vocabularies.targets))
+        is_one = vocabularies.inputs is vocabularies.targets
+        vocabularies = dataclasses.replace(
+            vocabularies, inputs=targets if is_one else inputs, targets=targets
+        )
+    for side in (vocabularies.inputs, vocabularies.targets):
+        limits.VOCABULARY.check("The vocabulary's size", side.vocab_size)
+    model_type = configuration.settings.model_type or (
+        trained.model_type if trained else "bitransformer"
+    )
+    network = Network(
+        configuration.bindings,
+        model_type,
+        vocabularies.inputs.vocab_size,
+        vocabularies.targets.vocab_size,
+        plan.mesh,
+        plan.precision,
+        Hardware(plan.platform, plan.mesh.splits_sequences)
+        if plan.runtime == "xla"
+        else Hardware(),
+    )
+    with configuration.bindings.blamed_for("Layers"):
+        _ = network.options
+    history = trained.history if trained else History()
+    has_chats = task is not None and any(each.is_chat for each in file_tasks_in(task))
+    network, vocabularies = for_chats(
+        network,
+        vocabularies,
+        is_chat_tuned=has_chats or history.is_chat_tuned,
+        is_verbatim=history.is_verbatim and not has_chats,
+    )
+    configuration = dataclasses.replace(configuration, bindings=network.bindings)
+    pairs = plans_dpo or (task is not None and has_pairs(task))
+    lengths = _lengths_within_positions(configuration, network)
+    if lengths != plan.lengths:
+        settings = dataclasses.replace(configuration.settings, sequence_length=lengths)
+        configuration = dataclasses.replace(configuration, settings=settings)
+        plan = make_plan(settings, machine)
+    spec = ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs, history=history)
+    return spec.with_lengths(lengths)
+
+
+def _lengths_within_positions(configuration: Configuration, network: Network) -> Lengths:
+    """Lowers the default lengths to a model's positions, and refuses a user's beyond its table."""
+    lengths = configuration.settings.sequence_length
+    if configuration.unevaluated.get("sequence_length") is None:
+        length = min(lengths.longest, max_positions(network) or lengths.longest)
+        return Lengths(length, length)
+    table = learned_positions(network)
+    if "sequence_length" in configuration.given and table and lengths.longest > table:
+        raise UsageError(
+            f"sequence_length={lengths.as_dict()} is more than the {table:,} positions that the "
+            f"model has embeddings for. Give at most {table:,}, or leave it out: a language model "
+            "scores a longer text in overlapping windows. To train a new model on longer "
+            "sequences, raise the gin binding Unitransformer.max_length."
+        )
+    return lengths
+
+
+def _marks_spans(provider: Any) -> bool:
+    return any(task.objective in ("span_corruption", "ul2") for task in file_tasks_in(provider))
+
+
+def _with_sentinels(vocabulary: Any) -> Any:
+    """Adds T5's sentinels to a new model's vocabulary, if it is bytes or pieces with none."""
+    if type(vocabulary) is ByteVocabulary and not vocabulary.extra_ids:
+        return ByteVocabulary(T5_EXTRA_IDS).with_settings(vocabulary.settings)
+    if type(vocabulary) is SentencePieceVocabulary and b"<extra_id_0>" not in vocabulary.sp_model:
+        return sentencepiece(vocabulary.sp_model, T5_EXTRA_IDS).with_settings(vocabulary.settings)
+    return vocabulary
+
+
+def _lack_of_a_config(trained: TrainedModel | None) -> str:
+    if trained is None:
+        return "There is no pretrained model to start from"
+    if trained.config is None:
+        return f"{trained.weights.origin} has no operative_config.gin beside it"
+    state = "gives none of a model's sizes" if trained.config.text.strip() else "is empty"
+    return f"{trained.config.source} {state}"
+
+
+def _vocabularies(
+    given: Any, task: Any, trained: TrainedModel | None, added: Sequence[str] | None
+) -> Vocabularies:
+    """Returns the one vocabulary that the model, the task and the user agree on."""
+    candidates = {}
+    if trained and trained.vocabularies:
+        candidates[f"that of {trained.weights.origin}"] = trained.vocabularies
+    if task is not None and (own := vocabularies_of(task)):
+        candidates[f"that of the task {task.name!r}"] = own
+        _need(added, own, f"The task {task.name!r}", "Define the task with no vocabulary.")
+    rows = trained.embedding_rows if trained else None
+    opened = None if given is None else open_vocabulary(given, rows)
+    if trained and (saved := trained.vocabularies or opened):
+        advice = "Train or import into a new model_dir, with this model as the pretrained one."
+        _need(added, saved, trained.weights.origin, advice)
+    if opened:
+        candidates[f"vocabulary={given!s}"] = with_tokens(opened, added)
+
+    if not candidates and trained:
+        raise UsageError(
+            f"{trained.weights.origin} does not come with its vocabulary. Give the one it was "
+            f"trained with as --vocabulary (in Python, vocabulary=). T5's own is {T5_SMALL!r}."
+        )
+    if not candidates:
+        log.warning("No vocabulary was given, so each byte is a token. Give one for shorter rows.")
+        return with_tokens(Vocabularies(*[ByteVocabulary()] * 2), added)
+
+    (first_name, first), *others = candidates.items()
+    for name, other in others:
+        if not first.same_tokens_as(other):
+            raise UsageError(
+                f"Two vocabularies have different tokens: {name} ({other.targets.vocab_size:,} "
+                f"tokens) and {first_name} ({first.targets.vocab_size:,}). Use the latter "
+                "throughout, or train from scratch in a new model_dir."
+            )
+    return first
+
+
+def _need(added: Sequence[str] | None, fixed: Vocabularies, owner: str, advice: str) -> None:
+    """Refuses `add_tokens` for a vocabulary that lacks some of them, and that cannot grow here."""
+    if with_tokens(fixed, added) is not fixed:
+        raise UsageError(
+            f"{owner} has a fixed vocabulary, which lacks some of "
+            f"add_tokens={reprlib.repr(list(added or ()))}. {advice}"
+        )

@@ -1,0 +1,295 @@
+"""The two programs that the engine drives: one reads inputs, and one takes a decoding step.
+
+Between calls, each input's state stays on the devices, in a row of several arrays. A row of the KV
+cache is made of cells, each of which holds one token. Without beams, a token's cell is its
+position. An input's beams share one row: a token takes any free cell, and a mask shows each beam
+its own ancestors. So reordering beams copies nothing, and what they have in common is read once.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+from mesh_tensorflow.transformer import transformer
+
+from mtf_model.errors import UsageError
+from mtf_model.layers import boundaries, transformer_internals
+from mtf_model.layers.compiler_hints import Attended, Scattered
+from mtf_model.layers.examples import take
+from mtf_model.models.decoding.kv_cache import ending_in
+from mtf_model.models.network import Features, Network, decoder_of
+from mtf_model.models.program import Built, FeatureSpec, Signature
+from mtf_model.tokenizers.vocabularies import EOS_ID
+
+BATCH, BEAM, CELL, MEMORY = "batch", "beam", "cell", "memory_length"
+_ONE = mtf.Dimension("one", 1)
+LOGITS, NORMALIZERS = "logits", "normalizers"
+# The decoder's states are numbered. The others are the encoder's, and each cell's position.
+_STATE, _KEYS, _VALUES = "state_", "encoder_keys_", "encoder_values_"
+_SOURCE, _PLACES = "source", "cell_positions"
+
+
+class UndrivableError(UsageError):
+    """A layer keeps its decoding state in a way that only Mesh TensorFlow's own loop can serve."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefill:
+    """The program that turns `inputs` into the state from which their decoding starts.
+
+    It runs the encoder, or else reads the prompt. A prompt's last token is left to the first step.
+    """
+
+    network: Network
+
+    def build(self, features: Features) -> Built:
+        model, ids = self.network.build(), features["inputs"]
+        batch, length = ids.shape.dims
+        options = {"variable_dtype": self.network.variable_dtype, "temperature": 0.0}
+        if self.network.continues_prompts:
+            decode = functools.partial(model.sample_autoregressive, ids, **options)
+        else:
+            table = model.decoder.max_length_dim or length
+            options.update(beam_size=1, max_decode_length=min(length.size, table.size))
+            decode = functools.partial(model.decode, ids, **options)
+        with transformer_internals.wrapping_attention(_marked):
+            context = transformer_internals.first_part(decoder_of(model), decode)
+
+        cells = mtf.Dimension(CELL, length.size if self.network.continues_prompts else 1)
+        state = {_PLACES: mtf.broadcast(mtf.range(ids.mesh, cells, tf.int32), [batch, cells])}
+        for number, tensor in enumerate(context.new_states):
+            state[f"{_STATE}{number}"] = self._first_state(tensor, batch, cells)
+        if not self.network.continues_prompts:
+            state[_SOURCE] = mtf.rename_dimension(ids, length.name, MEMORY)
+        for number, constant in enumerate(context.constant_states):
+            if not isinstance(constant, tuple) or len(constant) != 3:
+                raise UndrivableError("a layer records a constant state of its own")
+            keys, values, _ = constant
+            state[f"{_KEYS}{number}"] = _laid_out(keys, MEMORY)
+            state[f"{_VALUES}{number}"] = _laid_out(values, MEMORY)
+        return Built(state)
+
+    def _first_state(self, state: Any, batch: Any, cells: Any) -> Any:
+        names = state.shape.dimension_names
+        if "length" in names or BATCH not in names:
+            raise UndrivableError(f"a layer records a state of shape {state.shape}")
+        others = [dim for dim in state.shape.dims if dim.name not in (BATCH, MEMORY)]
+        if not self.network.continues_prompts:
+            own = cells if MEMORY in names else mtf.Dimension(BEAM, 1)
+            state = mtf.zeros(state.mesh, [batch, own, *others], state.dtype)
+        elif MEMORY in names:
+            state = mtf.rename_dimension(state, MEMORY, CELL)
+        else:
+            state = mtf.broadcast(state, [batch, mtf.Dimension(BEAM, 1), *others])
+        return _laid_out(state, CELL) if MEMORY in names else state
+
+
+def _marked(
+    attend: Callable[..., Any],
+    q: Any,
+    k: Any,
+    v: Any,
+    memory_length_dim: Any,
+    key_dim: Any,
+    value_dim: Any,
+    bias: Any = None,
+    *others: Any,
+    **options: Any,
+) -> Any:
+    """Wraps attention, and marks it if nothing but a bias comes between its product and softmax."""
+    known = len(q.graph.operations)
+    result = attend(q, k, v, memory_length_dim, key_dim, value_dim, bias, *others, **options)
+    product, after, *_ = q.graph.operations[known:]
+    is_plain = product.inputs == [q, k] and after.inputs == [*product.outputs, bias]
+    has_channels_last = [x.shape.dims[-1] for x in (q, k, v)] == [key_dim, key_dim, value_dim]
+    if not is_plain or not has_channels_last or others or options.get("extra_logit") is not None:
+        return result
+    return Attended(result, q, k, v, bias, memory_length_dim).result
+
+
+def _laid_out(cache: Any, length: str) -> Any:
+    """Returns keys or values as [batch, heads, length, d_kv]."""
+    return ending_in(cache, length, cache.shape.dims[-1].name)
+
+
+def keys_and_values(state: Signature) -> frozenset[str]:
+    """Returns the names of those arrays of a prefill's state that only attention reads."""
+    by_cell = (name for name, s in state.items() if {CELL, MEMORY} & dict(s.dimensions).keys())
+    return frozenset(by_cell) - {_SOURCE, _PLACES}
+
+
+def state_signature(state: Signature, sizes: Mapping[str, int]) -> dict[str, FeatureSpec]:
+    """Returns the signature of a prefill's state, with other sizes for the named dimensions."""
+    return {
+        name: FeatureSpec(tuple((d, sizes.get(d, size)) for d, size in s.dimensions), s.dtype)
+        for name, s in state.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The program that reads a token for each beam, and returns `logits` and the changed state.
+
+    Its features are the state, and `tokens` and `positions`, [batch, beam]. A model that
+    suppresses tokens also returns `normalizers`, [batch, beam, 1], of the logits before that.
+
+    Attributes:
+        has_beams: Whether the beams compete. Then `positions` is [batch], and there are more
+            features: `parents` and `cells`, [batch, beam], which say what beam each continues and
+            where it writes, and `visible`, [batch, beam, cell]. A cell past the last is not
+            written.
+        never_ends: Whether the end-of-sequence token is barred.
+    """
+
+    network: Network
+    has_beams: bool
+    never_ends: bool = False
+
+    def fed_signature(self, sizes: Mapping[str, int]) -> dict[str, FeatureSpec]:
+        """Returns the signature of the features that are not state."""
+
+        def spec(*names: str, dtype: str = "int32") -> FeatureSpec:
+            return FeatureSpec(tuple((name, sizes[name]) for name in names), dtype)
+
+        each = spec(BATCH, BEAM)
+        if not self.has_beams:
+            return {"tokens": each, "positions": each}
+        others = {"positions": spec(BATCH), "visible": spec(BATCH, BEAM, CELL, dtype="bool")}
+        return {**dict.fromkeys(("tokens", "parents", "cells"), each), **others}
+
+    def build(self, features: Features) -> Built:
+        model, tokens = self.network.build(), features["tokens"]
+        decoder, mesh = decoder_of(model), tokens.mesh
+        cache = _Cache(features, self.has_beams)
+        reach = min(dim.size for dim in (cache.cells, decoder.max_length_dim) if dim)
+        length = mtf.Dimension("length", reach)
+        of_the_encoder = {} if self.network.continues_prompts else self._encoded(model, features)
+        context = transformer.Context(
+            model=decoder,
+            mesh=mesh,
+            batch_dims=tokens.shape.dims,
+            length_dim=length,
+            variable_dtype=self.network.variable_dtype,
+            mode="incremental",
+            position=features["positions"],
+            states=cache.states,
+            new_states=[],
+            write_priority=mtf.range(mesh, length, tf.int32),
+            read_priority=features["positions"],
+            inputs=tokens,
+            **of_the_encoder,
+        )
+        with (
+            transformer_internals.wrapping_attention(cache.attend),
+            tf.variable_scope(decoder.name),
+        ):
+            logits = mtf.to_float(transformer_internals.logits_of(decoder, context, tokens))
+        vocab = decoder.output_vocab_dim
+        if self.never_ends:
+            goes_on = mtf.not_equal(mtf.range(mesh, vocab, tf.int32), EOS_ID)
+            logits += transformer_internals.mask_as_bias(goes_on, tf.float32)
+        logits = mtf.transpose(logits, [*tokens.shape.dims, vocab])
+        outputs = {LOGITS: logits, **cache.changed(context.new_states)}
+        if (normalizers := boundaries.normalizers_before_suppressing(context)) is not None:
+            outputs[NORMALIZERS] = mtf.broadcast(normalizers, [*tokens.shape.dims, _ONE])
+        return Built(outputs)
+
+    def _encoded(self, model: Any, features: Features) -> dict[str, Any]:
+        """Returns what a `Context` knows of the encoder. Of its output, only the shape is kept."""
+        source, dtype = features[_SOURCE], self.network.variable_dtype
+        memory = source.shape.dims[-1]
+        count = sum(name.startswith(_KEYS) for name in features)
+        shape = mtf.Shape([*source.shape.dims, model.encoder.model_dim])
+        return {
+            "sequence_id": 1,
+            "encoder_output": Absent(source.mesh, 0, shape, dtype.activation_dtype).outputs[0],
+            "encoder_sequence_id": mtf.minimum(source, 1),
+            "encoder_inputs": source,
+            "shared_params": transformer_internals.shared_params(model, source.mesh, dtype),
+            "constant_states": [
+                (features[f"{_KEYS}{n}"], features[f"{_VALUES}{n}"], memory) for n in range(count)
+            ],
+        }
+
+
+class Absent(mtf.Constant):  # type: ignore[misc]
+    """Stands for a tensor that a step does not have. A graph whose results need one is refused."""
+
+
+class _Cache:
+    """Gives a step's layers their states, and makes their attention use the cells.
+
+    A layer gets a stand-in for its keys and values. What it adds to that goes to the real ones.
+    """
+
+    def __init__(self, features: Features, has_beams: bool) -> None:
+        self._features, self._has_beams = features, has_beams
+        self._batch, self._beam = features["tokens"].shape.dims
+        self._targets = features["cells" if has_beams else "positions"]
+        self._names = [f"{_STATE}{n}" for n in range(sum(f.startswith(_STATE) for f in features))]
+        self._written: dict[str, Any] = {}
+        self.cells = features[_PLACES].shape.dims[-1]
+        self.states = [self._state(features[name]) for name in self._names]
+        if has_beams:
+            self._write(_PLACES, features["positions"])
+
+    def _state(self, kept: Any) -> Any:
+        if self.cells in kept.shape.dims:
+            return Absent(kept.mesh, 0, mtf.Shape([]), kept.dtype).outputs[0]
+        if not self._has_beams:
+            return kept
+        return take(kept, self._features["parents"], self._beam, [self._batch])
+
+    def changed(self, new_states: list[Any]) -> dict[str, Any]:
+        """Returns the state after the step, by name."""
+        changed = dict(self._written)
+        for name, state in zip(self._names, new_states, strict=True):
+            shape = self._features[name].shape
+            if self.cells not in shape.dims:
+                changed[name] = mtf.broadcast(state, shape)
+            elif name not in changed:
+                raise UndrivableError("a layer has a KV cache that plain attention does not read")
+        return changed
+
+    def attend(
+        self,
+        attend: Callable[..., Any],
+        q: Any,
+        k: Any,
+        v: Any,
+        memory_length_dim: Any,
+        key_dim: Any,
+        value_dim: Any,
+        bias: Any = None,
+        *others: Any,
+        context: Any = None,
+        **options: Any,
+    ) -> Any:
+        kind, memory = transformer_internals.plain_attention_kind(context, k, v), memory_length_dim
+        wanted = q.shape - key_dim + value_dim
+        if kind == "self":
+            names = self._names[: len(context.new_states)][-2:]
+            new = (transformer_internals.parts_of_cache(x)[1] for x in (k, v))
+            k, v = map(self._write, names, new)
+            bias, memory = self._by_cell(bias, memory), self.cells
+        if kind:
+            own = (q.shape - k.shape).dims
+            q = mtf.transpose(q, [*(q.shape - own - key_dim), *own, key_dim])
+        result = _marked(
+            attend, q, k, v, memory, key_dim, value_dim, bias, *others, context=context, **options
+        )
+        return mtf.transpose(result, wanted) if kind else result
+
+    def _write(self, name: str, new: Any) -> Any:
+        self._written[name] = Scattered(self._features[name], new, self._targets, self.cells).result
+        return self._written[name]
+
+    def _by_cell(self, bias: Any, positions: Any) -> Any:
+        """Turns a layer's bias for each position into one for each cell."""
+        if not self._has_beams:
+            return mtf.rename_dimension(bias, positions.name, CELL)
+        bias = take(bias, self._written[_PLACES], positions, [self._batch])
+        return bias + transformer_internals.mask_as_bias(self._features["visible"], bias.dtype)

@@ -1,0 +1,54 @@
+"""Counts the floating-point operations (FLOPs) of a training step from its graph."""
+
+import math
+from typing import Any
+
+from mtf_model.config.plan import Plan
+from mtf_model.layers import mesh_internals
+from mtf_model.layers.flash import FlashGradient
+from mtf_model.models.program import Outline
+from mtf_model.models.train_step import TrainStep
+
+
+def training_flops(outline: Outline, recomputed: bool = True) -> int:
+    """Counts the multiplications and additions in matrix products. Lookups cost nothing.
+
+    Without those that the backward pass has `recomputed`, they are the model FLOPs that MFU counts.
+    """
+    assert isinstance(outline.program, TrainStep)
+    microbatches, total, has_turned = outline.program.microbatches, 0, False
+
+    def repeats(loop: Any) -> int:
+        return loop.repeats if isinstance(loop, mesh_internals.FixedLoop) else microbatches
+
+    for operation, loops in outline.operations:
+        has_turned = has_turned or is_gradient(operation)
+        flops = _flops(operation) * math.prod(map(repeats, loops))
+        if recomputed or not has_turned:
+            total += flops
+        elif isinstance(operation, FlashGradient):
+            total += flops * 4 // 5  # One of its five products makes the logits again.
+        elif is_gradient(operation):
+            total += flops
+    return (microbatches if outline.built.staging else 1) * total
+
+
+def is_gradient(operation: Any) -> bool:
+    """Whether `mtf.gradients` made an operation. A copy that recomputes keeps its forward name."""
+    return "/gradients/" in operation.name
+
+
+def _flops(operation: Any) -> int:
+    if isinstance(operation, mesh_internals.FusedProducts):
+        return operation.flops
+    if not mesh_internals.is_matrix_product(operation) or mesh_internals.is_lookup(operation):
+        return 0
+    dimensions = {dimension for tensor in operation.inputs for dimension in tensor.shape.dims}
+    return 2 * math.prod(dimension.size for dimension in dimensions)
+
+
+def seconds_at_the_peak(outline: Outline, plan: Plan) -> float | None:
+    """Returns the time of a step with an MFU of 100%, if the devices' peak rate is known."""
+    if plan.rates is None:
+        return None
+    return training_flops(outline, recomputed=False) / (plan.rates.flops * plan.whole_mesh.size)

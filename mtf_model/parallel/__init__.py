@@ -1,0 +1,1 @@
+"""Topologies, meshes, batch sizes and pipeline schedules, in plain Python."""

@@ -1,0 +1,191 @@
+"""TPU names and grids, and the published peak rates of accelerators.
+
+The TPUs' are from the Cloud TPU documentation, JAX's `tpu_info` and "How to Scale Your Model"
+(Austin et al., 2025), and v2's links from Jouppi et al., 2020. The GPUs' are from NVIDIA's data
+sheets, without sparsity.
+"""
+
+import dataclasses
+import math
+import re
+
+from mtf_model import limits
+from mtf_model.errors import UsageError
+
+_TERA, _GIGA = 1e12, 1e9
+# A TPU makes a full-precision float32 product of six in bfloat16.
+_PASSES_OF_FLOAT32 = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """What one device does in a second.
+
+    Attributes:
+        flops: Of matrix products in 16 bits.
+        memory_bytes: Read from or written to its own memory.
+        sent_bytes: Sent to its neighbours in a ring.
+    """
+
+    flops: float
+    float32_flops: float
+    memory_bytes: float
+    sent_bytes: float
+
+    @classmethod
+    def of_tpu(cls, tera_flops: float, memory: float, link: float, devices: int) -> "Rates":
+        """Takes a chip's rates, with bytes in GB/s. A ring uses two of its links, one each way."""
+        flops = tera_flops * _TERA / devices
+        per_device = (memory * _GIGA / devices, 2 * link * _GIGA / devices)
+        return cls(flops, flops / _PASSES_OF_FLOAT32, *per_device)
+
+
+# TFLOP/s in 16 bits and in float32, and GB/s of memory and of NVLink or PCIe, by the first match.
+_GPUS = {
+    r"\bB200": (2250, 75, 8000, 900),
+    r"\bH200 NVL": (835, 60, 4800, 450),
+    r"\bH200": (989, 67, 4800, 450),
+    r"\bH100 NVL": (835, 60, 3900, 300),
+    r"\bH100 PCIe": (756, 51, 2000, 64),
+    r"\bH100": (989, 67, 3350, 450),
+    r"\bA100.*80GB": (312, 19.5, 2039, 300),
+    r"\bA100": (312, 19.5, 1555, 300),
+    r"\bL4\b": (121, 30, 300, 32),
+    r"\bT4\b": (65, 8.1, 320, 16),
+}
+
+
+def rates_of_gpu(kind: str) -> Rates | None:
+    """Returns the rates of a GPU with a name such as "NVIDIA H100 80GB HBM3", if they are known."""
+    for pattern, (flops, float32, memory, link) in _GPUS.items():
+        if re.search(pattern, kind):
+            return Rates(flops * _TERA, float32 * _TERA, memory * _GIGA, link * _GIGA)
+    return None
+
+
+_GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """The facts about a TPU generation that decide a mesh.
+
+    Attributes:
+        units_per_chip: What a chip adds to the N of a name such as "v4-8": 2 where N counts
+            cores, and 1 where it counts chips.
+        grid_rank: The number of axes in a grid of chips.
+        max_chips: The size of a full pod.
+        chip_rates: A chip's TFLOP/s in bfloat16, and the GB/s of its memory and of one link.
+        kinds: What JAX calls its devices.
+    """
+
+    name: str
+    units_per_chip: int
+    devices_per_chip: int
+    bytes_per_device: int
+    grid_rank: int
+    max_chips: int
+    chip_rates: tuple[float, float, float]
+    kinds: tuple[str, ...]
+
+    @property
+    def rates(self) -> Rates:
+        return Rates.of_tpu(*self.chip_rates, self.devices_per_chip)
+
+
+GENERATIONS = {
+    generation.name: generation
+    for generation in (
+        Generation("v2", 2, 2, 8 * 10**9, 2, 256, (46, 716, 62), ("TPU v2",)),
+        Generation("v3", 2, 2, 16 * _GIB, 2, 1024, (123, 900, 100), ("TPU v3",)),
+        Generation("v4", 2, 1, 32 * _GIB, 3, 4096, (275, 1200, 45), ("TPU v4",)),
+        Generation("v5e", 1, 1, 16 * _GIB, 2, 256, (197, 820, 45), ("TPU v5e", "TPU v5 lite")),
+        Generation("v5p", 2, 1, 95 * _GIB, 3, 8960, (459, 2765, 90), ("TPU v5p", "TPU v5")),
+        Generation("v6e", 1, 1, 32 * _GIB, 2, 256, (918, 1638, 90), ("TPU v6e", "TPU v6 lite")),
+        Generation("tpu7x", 2, 2, 96 * _GIB, 3, 9216, (2307, 7400, 90), ("TPU7x",)),
+        # These two are as JAX describes them. Google gives their links as twice as fast as tpu7x's.
+        Generation("tpu8t", 1, 1, 231 * 10**9, 3, 9600, (996, 6400, 180), ("TPU8t",)),
+        Generation("tpu8i", 2, 2, 309 * 10**9 // 2, 3, 1152, (1101, 8600, 180), ("TPU8i",)),
+    )
+}
+_SPELLINGS = {**GENERATIONS, "v5litepod": GENERATIONS["v5e"]}
+
+
+def generation_of(kind: str) -> Generation | None:
+    """Returns the generation with this name, or whose devices JAX calls so."""
+    return next((g for g in GENERATIONS.values() if kind in (g.name, *g.kinds)), None)
+
+
+_NAME = re.compile(r"(?P<generation>[a-z0-9]+)-(?P<units>[1-9]\d*)")
+_GRID = re.compile(
+    r"(?:(?P<generation>[a-z0-9]+):)?(?P<grid>[1-9]\d*(?:x[1-9]\d*){1,2})(?:_(?:un)?twisted)?"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    """A TPU slice. A bare grid has no `generation`, and a name has no `grid`."""
+
+    name: str
+    generation: Generation | None
+    chips: int
+    devices: int
+    grid: tuple[int, ...] | None = None
+
+    def times(self, slices: int) -> "Topology":
+        """Returns several such slices taken together."""
+        return dataclasses.replace(self, chips=slices * self.chips, devices=slices * self.devices)
+
+
+def parse_topology(tpu_topology: object, devices_present: int | None = None) -> Topology:
+    """Reads a name ("v4-8"), a grid with its generation ("v5e:2x4") or a bare grid ("2x2").
+
+    Args:
+        tpu_topology: The text to read.
+        devices_present: The number of TPU devices attached, if any. A bare grid means two
+            devices a chip, as in Mesh TensorFlow, unless this count shows one a chip.
+    """
+    topology = _parsed(tpu_topology, devices_present)
+    limits.DEVICES.check_total(f"tpu_topology={tpu_topology!r}", topology.devices)
+    return topology
+
+
+def _parsed(tpu_topology: object, devices_present: int | None) -> Topology:
+    text = str(tpu_topology).strip().lower()
+    match = _NAME.fullmatch(text) or _GRID.fullmatch(text)
+    if not match or (match["generation"] and match["generation"] not in _SPELLINGS):
+        raise UsageError(
+            f"tpu_topology={tpu_topology!r} is not a TPU slice. Give a name such as 'v4-8', or "
+            f"a grid of chips such as 'v5e:2x4' or '2x2'. Generations: {', '.join(_SPELLINGS)}."
+        )
+    if match.re is _NAME:
+        return _named(text, _SPELLINGS[match["generation"]], int(match["units"]))
+
+    grid = tuple(int(side) for side in match["grid"].split("x"))
+    chips = math.prod(grid)
+    if not match["generation"]:
+        return Topology(text, None, chips, chips if devices_present == chips else 2 * chips, grid)
+    generation = _SPELLINGS[match["generation"]]
+    if len(grid) != generation.grid_rank:
+        example = "2x2x1" if generation.grid_rank == 3 else "2x2"
+        raise UsageError(
+            f"tpu_topology={tpu_topology!r} has {len(grid)} axes, but a {generation.name} grid "
+            f"has {generation.grid_rank}, as in '{generation.name}:{example}'."
+        )
+    return Topology(text, generation, chips, chips * generation.devices_per_chip, grid)
+
+
+def slice_of(generation: Generation, chips: int) -> Topology:
+    """Returns the slice of `generation` that has this many chips."""
+    units = chips * generation.units_per_chip
+    return _named(f"{generation.name}-{units}", generation, units)
+
+
+def _named(text: str, generation: Generation, units: int) -> Topology:
+    devices, remainder = divmod(units * generation.devices_per_chip, generation.units_per_chip)
+    if remainder:
+        raise UsageError(
+            f"tpu_topology={text!r} counts cores, and a {generation.name} device has two. "
+            f"Use an even number, such as '{generation.name}-8'."
+        )
+    return Topology(text, generation, math.ceil(units / generation.units_per_chip), devices)

@@ -1,1 +1,0 @@
-"""What a run will use: devices, mesh, batch size and precision, in plain Python."""

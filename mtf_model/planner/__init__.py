@@ -1,0 +1,1 @@
+"""Estimates a run's memory and time, and searches for a mesh, with no weights and no TPU."""

@@ -1,0 +1,1 @@
+"""The one scorer: the log-likelihood of given targets, for `score`, `eval` and the server."""

@@ -1,0 +1,54 @@
+"""Encodes and decodes many texts in one call, which SentencePiece and tokenizers do off the GIL."""
+
+import functools
+import hashlib
+import importlib.metadata
+from typing import Any
+
+from mtf_model.compat.seqio_classes import seqio_class
+from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
+from mtf_model.tokenizers.plain import ByteVocabulary, SentencePieceVocabulary
+
+_version_of = functools.cache(importlib.metadata.version)
+
+
+def encode_all(vocabulary: Any, texts: list[str]) -> list[list[int]]:
+    """Returns what `vocabulary.encode` gives for each text."""
+    if _is_sentencepiece(vocabulary):
+        return list(vocabulary.tokenizer.encode(texts, num_threads=1))
+    if type(vocabulary) is ByteLevelVocabulary:
+        return vocabulary.encode_all(texts)
+    return [list(vocabulary.encode(text)) for text in texts]
+
+
+def decode_all(vocabulary: Any, rows: list[list[int]]) -> list[str]:
+    """Returns what `vocabulary.decode` gives for each row that `encode_all` made."""
+    if _is_sentencepiece(vocabulary) and any(rows):
+        return list(vocabulary.tokenizer.decode(rows, num_threads=1))
+    if type(vocabulary) is ByteLevelVocabulary:
+        return vocabulary.decode_all(rows)
+    return [vocabulary.decode(ids) for ids in rows]
+
+
+def fingerprint(vocabulary: Any) -> str | None:
+    """Returns a text that is equal only for vocabularies that give all text the same ids.
+
+    A class of the user's may do anything, so it has none, and nor is it called from two threads.
+    """
+    if _is_sentencepiece(vocabulary):
+        library, definition = "sentencepiece", vocabulary.sp_model
+    elif type(vocabulary) is ByteLevelVocabulary:
+        around = (
+            f"{vocabulary.tokens_around('inputs')}{vocabulary.sentinels and vocabulary.vocab_size}"
+        )
+        library = "tokenizers"
+        definition = (vocabulary.definition + vocabulary.numbering + around).encode()
+    else:
+        is_bytes = type(vocabulary) in (ByteVocabulary, seqio_class("ByteVocabulary"))
+        return "bytes" if is_bytes else None
+    return f"{_version_of(library)}/{hashlib.sha256(definition).hexdigest()}"
+
+
+def _is_sentencepiece(vocabulary: Any) -> bool:
+    """Whether it is one of the two known classes. A subclass may encode in its own way."""
+    return type(vocabulary) in (SentencePieceVocabulary, seqio_class("SentencePieceVocabulary"))

@@ -1,0 +1,1 @@
+"""Training: where a run starts, its loop, and what it logs, validates and saves."""

@@ -1,1 +1,0 @@
-"""The training loop's concerns: where a run starts, and what it logs, validates and saves."""

@@ -1,0 +1,283 @@
+"""Continuous batching gives each request what the loop in the graph gives it alone."""
+
+import dataclasses
+
+import gin
+import mesh_tensorflow as mtf
+import numpy as np
+import pytest
+import toy
+from test_fast_decoding import untrained_on_ids
+
+from mtf_model import MtfModel, UsageError
+from mtf_model.generate import engine
+from mtf_model.generate.decoding import choose_decoding
+from mtf_model.generate.engine import Request, lane, shapes, slots
+from mtf_model.models.decoding.output_rules import OutputRules
+
+TOKENS, LENGTHS = 12, {"inputs": 40, "targets": 36}
+PROMPTS = [np.random.default_rng(n).integers(2, TOKENS, 1 + 7 * n % 38).tolist() for n in range(9)]
+WAYS = [
+    {},
+    {"temperature": 1.5, "top_k": 5, "seed": 1},
+    {"temperature": 1.0, "top_p": 0.9, "seed": 2},
+    {"beam_size": 3, "n_best": 2, "alpha": 1.5},
+    {"beam_size": 3, "n_best": 2, "length_penalty": 2.0, "repetition_penalty": 1.5},
+]
+LM = ["utils.run.model_type = 'lm'", "Unitransformer.shared_embedding_and_softmax_weights = False"]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Untrained models, whose outputs have all lengths."""
+    made = {}
+
+    def folder_of(kind, layers=2):
+        if (kind, layers) not in made:
+            bindings = [f"num_layers = {layers}", "d_kv = 16", *(LM if kind == "lm" else ())]
+            made[kind, layers] = untrained_on_ids(tmp_path_factory.mktemp(kind), TOKENS, bindings)
+        return made[kind, layers]
+
+    return folder_of
+
+
+def loaded(folder, **options):
+    return MtfModel(folder, sequence_length=LENGTHS, **options)._workspace.loader.one(-1)
+
+
+@pytest.fixture(scope="module")
+def model(folders):
+    return loaded(folders("bitransformer"))
+
+
+def requests(model, way=None, **fields):
+    decoding, end = choose_decoding(model.spec, **way or {}), [1]
+    end *= not model.spec.network.continues_prompts
+    return [
+        Request(np.array(prompt + end, np.int32), decoding, (place,), **fields)
+        for place, prompt in enumerate(PROMPTS)
+    ]
+
+
+def run_all(model, asked, draft=None):
+    found = {}
+    for done in engine.as_finished(model, [dict(enumerate(asked))], draft):
+        found.update(done)
+    return [found[place] for place in range(len(asked))]
+
+
+def drained(decoder):
+    updates = []
+    while not decoder.is_idle:
+        updates += decoder.step()
+    return updates
+
+
+def texts(outputs):
+    """Returns ids as `generate` does for this vocabulary."""
+    return [
+        each.ids[:-1] if each.finish == "end" else np.trim_zeros(each.ids, "b") for each in outputs
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "mesh_shape"),
+    [("bitransformer", None), toy.long("lm", "batch:2,model:2"), toy.long("lm", None)],
+)
+def test_unlike_requests_in_few_slots_match_the_estimator(kind, mesh_shape, folders, monkeypatch):
+    # The cache starts small, and has to grow.
+    monkeypatch.setattr(lane, "_FEW_BYTES", 0)
+    monkeypatch.setattr(lane, "_HOPED_TOKENS", 1)
+    model = loaded(folders(kind), mesh_shape=mesh_shape)
+    decoder, tickets = engine.engine_for(model, slots=4), {}
+    for place in range(len(PROMPTS)):
+        for number, way in enumerate(WAYS):
+            tickets[decoder.submit(requests(model, way)[place])] = (number, place)
+    found = {tickets[update.ticket]: update.outputs for update in drained(decoder)}
+
+    reference = MtfModel(folders(kind), runtime="estimator", sequence_length=LENGTHS)
+    for number, way in enumerate(WAYS):
+        for place, expected in enumerate(reference.generate(PROMPTS, **way)):
+            outputs = found[number, place]
+            if "n_best" in way:
+                assert texts(outputs) == [each.text for each in expected]
+                scores = [each.score for each in expected]
+                assert [each.score for each in outputs] == pytest.approx(scores, abs=1e-3)
+            else:
+                assert texts(outputs) == [expected]
+    assert {outputs[0].finish for outputs in found.values()} == {"end", "length"}
+
+
+def test_a_lane_that_shrinks_keeps_its_sequences(model, folders, monkeypatch):
+    expected = run_all(model, requests(model, WAYS[1]))
+    monkeypatch.setattr(shapes, "SECONDS_TO_COMPILE", 0.0)
+    monkeypatch.setattr(slots, "_READS_IN_A_MOVE", 0)
+    eager = loaded(folders("bitransformer"))
+    decoder, sizes = engine.engine_for(eager), set()
+    tickets = [decoder.submit(request) for request in requests(eager, WAYS[1])]
+    found = {}
+    while not decoder.is_idle:
+        found.update({update.ticket: update.outputs for update in decoder.step()})
+        sizes.update(each._slots.shape.slots for each in decoder._lanes.values())
+    assert [found[ticket] for ticket in tickets] == expected
+    assert len(sizes) > 1
+
+
+def test_a_shape_worth_compiling_is_kept_though_no_lane_moves_to_it(folders, monkeypatch):
+    monkeypatch.setattr(shapes, "SECONDS_TO_COMPILE", 0.0)
+    monkeypatch.setattr(slots, "_READS_IN_A_MOVE", 10**9)
+    settled = loaded(folders("bitransformer"))
+    decoder, used = engine.engine_for(settled), set()
+    for request in requests(settled, WAYS[1]):
+        decoder.submit(request)
+    while not decoder.is_idle:
+        decoder.step()
+        used.update(each._slots.shape for each in decoder._lanes.values())
+    offered = decoder._programs.steps(1, False)._compiled
+    assert min(shape.slots for shape in offered) < min(shape.slots for shape in used)
+
+
+def test_log_probabilities_are_the_models_own_whatever_edits_them(model, folders):
+    asked = requests(
+        model, {**WAYS[1], "repetition_penalty": 1.7}, log_probs=3, constraint=Without(0)
+    )
+    outputs = [only for (only,) in run_all(model, asked)]
+    ended = [(p, o) for p, o in zip(PROMPTS, outputs, strict=True) if o.finish == "end"]
+    scorer = MtfModel(folders("bitransformer"), sequence_length=LENGTHS)
+    scores, _ = scorer.score([p for p, _ in ended], [o.ids[:-1] for _, o in ended])
+    assert len(ended) > 2
+    np.testing.assert_allclose([sum(o.log_probs) for _, o in ended], scores, 0, 1e-3)
+    np.testing.assert_allclose([o.score for _, o in ended], scores, 0, 1e-3)
+    for output in outputs:
+        for token, log_prob, top in zip(output.ids, output.log_probs, output.top, strict=True):
+            assert len(top) == 3
+            assert dict(top).get(token, min(log_prob, top[-1][1])) == pytest.approx(log_prob)
+
+
+def test_a_penalty_picks_what_its_formula_does(model):
+    """A penalty so large leaves a seen token a logit of about 0, or a hugely negative one."""
+    plain = run_all(model, requests(model))
+    huge = dataclasses.replace(
+        choose_decoding(model.spec), rules=OutputRules(repetition_penalty=1e6)
+    )
+    asked = requests(model, log_probs=TOKENS)
+    penalized = run_all(model, [dataclasses.replace(each, decoding=huge) for each in asked])
+    assert texts(o for (o,) in plain) != texts(o for (o,) in penalized)
+    for (output,) in penalized:
+        for place, (token, top) in enumerate(zip(output.ids, output.top, strict=True)):
+            seen = {0, *output.ids[:place]}
+            assert token in seen or token == next(each for each, _ in top if each not in seen)
+
+
+@dataclasses.dataclass(frozen=True)
+class Without:
+    """Bars one token, stops after `stop`, and fails after `breaks_in` tokens."""
+
+    barred: int
+    stop: int | None = None
+    breaks_in: int = -1
+    is_finished: bool = False
+
+    def allowed(self):
+        if self.breaks_in == 0:
+            raise ZeroDivisionError("Broken")
+        return np.arange(TOKENS) != self.barred
+
+    def after(self, token):
+        return Without(self.barred, self.stop, self.breaks_in - 1, token == self.stop)
+
+
+class Nothing:
+    is_finished = False
+
+    def allowed(self):
+        return np.zeros(2, bool)
+
+
+@pytest.mark.parametrize("way", [WAYS[1], WAYS[3]], ids=["sampled", "beams"])
+def test_a_constraint_binds_and_fails_only_its_own_request(way, model):
+    plain = requests(model, way)
+    expected = run_all(model, plain)
+    common = (
+        int(np.bincount(np.concatenate([o.ids for each in expected for o in each]))[2:].argmax())
+        + 2
+    )
+    constraints = [Without(common), Without(1, stop=common), Without(1, breaks_in=2), Nothing()]
+    decoder = engine.engine_for(model)
+    for request in plain:
+        for constraint in (None, *constraints):
+            decoder.submit(dataclasses.replace(request, constraint=constraint))
+    updates = sorted(drained(decoder), key=lambda update: update.ticket)
+    free, barred, stopped, broken, empty = (updates[n::5] for n in range(5))
+    assert [texts(u.outputs) for u in free] == [texts(outputs) for outputs in expected]
+    assert not any(common in output.ids for u in barred for output in u.outputs)
+    stops = [o.ids for u in stopped for o in u.outputs if o.finish == "stop"]
+    assert stops
+    assert all(ids.index(common) == len(ids) - 1 for ids in stops)
+    assert {type(u.error) for u in broken} == {ZeroDivisionError}
+    assert {str(u.error)[:34] for u in empty} == {"No token is allowed after 0 tokens"}
+
+
+def test_streams_grow_by_a_token_and_a_cancelled_request_frees_its_slot(model):
+    endless = requests(model, constraint=Without(1), streams=True)[:3]
+    decoder = engine.engine_for(model, slots=1)
+    first, second, third = map(decoder.submit, endless)
+    assert [(u.ticket, len(u.outputs[0].ids)) for u in decoder.step()] == [(first, 1)]
+    assert (decoder.running, decoder.waiting) == (1, 2)
+    decoder.cancel(first)
+    decoder.cancel(second)
+    updates = drained(decoder)
+    (whole,) = run_all(model, endless[2:])[0]
+    assert {u.ticket for u in updates} == {third}
+    assert [u.outputs[0].ids for u in updates] == [whole.ids[: n + 1] for n in range(36)]
+    assert [u.is_final for u in updates] == [False] * 35 + [True]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["bitransformer", toy.long("lm")])
+def test_a_draft_changes_the_number_of_steps_and_no_output(kind, folders):
+    model, poor = loaded(folders(kind)), loaded(folders(kind, layers=1))
+    asked = [
+        *requests(model),
+        *requests(model, {**WAYS[1], "repetition_penalty": 1.3}),
+        *requests(model, WAYS[2], constraint=Without(1, stop=5), log_probs=0),
+    ]
+    expected = [only for (only,) in run_all(model, asked)]
+    for draft in (poor, model):
+        found = [only for (only,) in run_all(model, asked, draft)]
+        assert [(o.ids, o.finish) for o in found] == [(o.ids, o.finish) for o in expected]
+        assert [o.score for o in found[-9:]] == pytest.approx(
+            [o.score for o in expected[-9:]], 1e-4
+        )
+
+    decoder = engine.engine_for(model, draft=model)
+    decoder.submit(requests(model, WAYS[2], constraint=Without(1), streams=True)[0])
+    assert [len(u.outputs[0].ids) for u in drained(decoder)] == [*range(5, 36, 5), 36]
+    with pytest.raises(UsageError, match="draft cannot apply with beam_size=3"):
+        decoder.submit(requests(model, WAYS[3])[0])
+
+
+@gin.configurable
+class EncoderMean(mtf.transformer.transformer.TransformerLayer):
+    def call(self, context, x, losses=None):
+        return x + mtf.reduce_max(context.encoder_output, reduced_dim=context.encoder_length_dim)
+
+
+def test_what_the_engine_cannot_do_is_named(model, folders, tmp_path):
+    untrained_on_ids(tmp_path, TOKENS, ["decoder/make_layer_stack.layers = [@EncoderMean]"])
+    assert "reads the encoder's output" in engine.why_no_engine(loaded(tmp_path))
+    assert len(MtfModel(tmp_path).generate(PROMPTS[:2])) == 2
+    with pytest.raises(UsageError, match="since runtime='estimator'"):
+        engine.engine_for(loaded(folders("bitransformer"), runtime="estimator"))
+    with pytest.raises(UsageError, match="draft has model_type='lm'"):
+        engine.engine_for(model, draft=loaded(folders("lm")))
+
+    decoder, (request, *_) = engine.engine_for(model), requests(model, WAYS[3])
+    for change, message in [
+        ({"streams": True}, "beam_size=3 cannot stream"),
+        ({"log_probs": 21}, "log_probs=21 must be from 0 to 20"),
+        ({"inputs": np.ones(41, np.int32)}, "41 tokens, and the most is 40"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            decoder.submit(dataclasses.replace(request, **change))
+    assert decoder.is_idle
