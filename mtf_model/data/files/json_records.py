@@ -80,6 +80,9 @@ def _keys_in_document(file: TextFile, start: list[tuple[int, Any]], expected: Ex
         for key, value in document.items()
         if isinstance(value, list) and value and isinstance(value[0], list | dict)
     ]
+    firsts = (document[key][0] for key in keys if isinstance(document[key][0], dict))
+    if any({"role", "content"} <= f.keys() or {"from", "value"} <= f.keys() for f in firsts):
+        return []  # The object is one conversation, and its messages are no rows.
     is_dotted = any("." in name for name in itertools.chain(expected.names, *expected.likely))
     if not keys and len(document) > 1 and all(is_nested) and not is_dotted:
         raise UsageError(
