@@ -113,8 +113,8 @@ def test_when_one_host_dies_the_other_fails_and_a_rerun_resumes(five_steps, data
 
 STUCK_HOST = """
 import sys, threading
-from mtf_model.plan.settings import check_settings
-from mtf_model.runtime import hosts
+from mtf_model.config.settings import check_settings
+from mtf_model.backends import hosts
 hosts.join(check_settings({"coordinator": sys.argv[1], "hosts": 2, "host_index": int(sys.argv[2])}))
 print("joined", flush=True)
 threading.Event().wait()
@@ -143,7 +143,7 @@ os.environ.update(
 import jax, pytest
 from mtf_model import MtfModel, UsageError, register_task
 from mtf_model.errors import HostLostError
-from mtf_model.runtime import hosts
+from mtf_model.backends import hosts
 
 assert MtfModel(folder).plan() and not jax.distributed.is_initialized()
 model = MtfModel(folder, mesh_shape="batch:2")

@@ -87,8 +87,8 @@ if sys.argv[1] == "gke":
     os.environ.update(TPU_WORKER_HOSTNAMES="127.0.0.1,127.0.0.1", TPU_WORKER_ID=sys.argv[2])
     os.environ.update(TPU_SKIP_MDS_QUERY="true")
 import jax
-from mtf_model.plan.settings import check_settings
-from mtf_model.runtime import hosts
+from mtf_model.config.settings import check_settings
+from mtf_model.backends import hosts
 
 hosts.join(check_settings({"tpu": "local"}))
 process = jax.process_index()
