@@ -24,7 +24,7 @@ import workloads
 from contenders import WARM_UP_TURNS, show
 
 # bfloat16 products are summed in another order on each platform.
-_MOST_LOSS_APART = 0.01
+_MAX_LOSS_APART = 0.01
 
 
 def export(flags: argparse.Namespace) -> None:
@@ -87,7 +87,7 @@ def run(flags: argparse.Namespace) -> None:
         print("| Train step: transformers on PyTorch is not installed | | | |", flush=True)
     on_cpu = stepping("cpu")()
     print(f"| First loss: the CPU | {loss:.4f} | {on_cpu:.4f} | |", flush=True)
-    if not abs(loss / on_cpu - 1) <= _MOST_LOSS_APART:
+    if not abs(loss / on_cpu - 1) <= _MAX_LOSS_APART:
         raise SystemExit("The losses differ.")
 
 

@@ -17,8 +17,8 @@ from whole_commands import output_of
 _ROWS = 10**6
 _TURNS = 3
 # Of SentencePiece's own time. The second is a tenth of the first.
-_MOST_FIRST_TIME, _MOST_SECOND_TIME = 2.0, 0.2
-_MOST_MEMORY_GROWTH = 1.1
+_MAX_FIRST_TIME, _MAX_SECOND_TIME = 2.0, 0.2
+_MAX_MEMORY_GROWTH = 1.1
 _WORKER = pathlib.Path(__file__).with_name("first_batch.py")
 
 
@@ -35,7 +35,7 @@ def million_rows(entrants: Entrants, data: pathlib.Path) -> None:
         alone, first, second = zip(*turns, strict=True)
         show(f"A million rows like {kind}'s to the first batch: SentencePiece alone", first, alone)
         show("The same, the second time", second, alone)
-        for seconds, most in ((first, _MOST_FIRST_TIME), (second, _MOST_SECOND_TIME)):
+        for seconds, most in ((first, _MAX_FIRST_TIME), (second, _MAX_SECOND_TIME)):
             if (ratio := statistics.median(seconds) / statistics.median(alone)) > most:
                 misses.append(f"{kind} takes {ratio:.2f} of SentencePiece's time, above {most}.")
     if misses:
@@ -52,8 +52,8 @@ def ten_million_rows(entrants: Entrants, data: pathlib.Path) -> None:
     growth = peaks[0] / peaks[1]
     figures = f"{peaks[0]:,.0f} MB | {peaks[1]:,.0f} MB | {growth:.2f} times the memory"
     print(f"| Peak memory to the first batch of ten million rows: a million | {figures} |")
-    if growth > _MOST_MEMORY_GROWTH:
-        raise SystemExit(f"Ten times the rows take more than {_MOST_MEMORY_GROWTH} times as much.")
+    if growth > _MAX_MEMORY_GROWTH:
+        raise SystemExit(f"Ten times the rows take more than {_MAX_MEMORY_GROWTH} times as much.")
 
 
 def write_rows(path: pathlib.Path, data: pathlib.Path, kind: str, count: int) -> pathlib.Path:

@@ -109,7 +109,7 @@ def compiling(layers: str, precision: str) -> None:
     """Builds, lowers and compiles the train step of T5-Small at another depth, with no cache."""
     from mtf_model.backends.xla.compiling import compile_training
     from mtf_model.backends.xla.placement import Placement, devices_for
-    from mtf_model.convert.stablehlo import train_outline
+    from mtf_model.convert.stablehlo import trace_train_step
 
     os.environ["MTF_MODEL_CACHE"] = "off"
     model = MtfModel(
@@ -125,7 +125,7 @@ def compiling(layers: str, precision: str) -> None:
     placement = Placement(spec.plan.mesh, devices_for(spec.plan, spec.settings), False)
 
     def build_lower_and_compile() -> None:
-        compile_training(train_outline(spec, 0, 10**6), placement, spec.settings)
+        compile_training(trace_train_step(spec, 0, 10**6), placement, spec.settings)
 
     workloads.Turns().repeat(build_lower_and_compile)
 

@@ -7,15 +7,15 @@ from unittest import mock
 import workloads
 from entrants import Entrants
 
-_MOST_WORK = 1.3
+_MAX_WORK = 1.3
 
 
 def scoring(entrants: Entrants, data: pathlib.Path) -> None:
     """Scores Banking77's test set and NTREX with the default batch size and lengths."""
     from mtf_model.data.files.examples import read_examples
-    from mtf_model.data.files.reading import Reading
+    from mtf_model.data.files.read_options import ReadOptions
 
-    intents = list(read_examples(data / "banking77/test.csv", Reading()))
+    intents = list(read_examples(data / "banking77/test.csv", ReadOptions()))
     english, german = (
         (data / f"ntrex/newstest2019.{code}.txt").read_text(encoding="utf-8").splitlines()
         for code in ("en", "de")
@@ -30,8 +30,8 @@ def scoring(entrants: Entrants, data: pathlib.Path) -> None:
         ratios.append(run / needed)
         figures = f"{run / 1e12:.2f} | {needed / 1e12:.2f} | {ratios[-1]:.2f} times the work"
         print(f"| TFLOP to score {name}: each example at its own lengths | {figures} |", flush=True)
-    if max(ratios) > _MOST_WORK:
-        raise SystemExit(f"Scoring does more than {_MOST_WORK} times the work of its tokens.")
+    if max(ratios) > _MAX_WORK:
+        raise SystemExit(f"Scoring does more than {_MAX_WORK} times the work of its tokens.")
 
 
 def _flops(model_dir: pathlib.Path, inputs: list[str], targets: list[str]) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from contenders import in_turns, show
 from entrants import NAME, Entrants, mtf_model
 from whole_commands import output_of
 
-_LEAST_EXACT_MATCH, _MOST_SAVED_BYTES = 80.0, 10**7
+_LEAST_EXACT_MATCH, _MAX_SAVED_BYTES = 80.0, 10**7
 _NO_DROPOUT = ("--gin_param", "dropout_rate = 0.0")
 _LORA = ("--lora_rank", 6, "--epochs", 3, "--keep_checkpoint_max", 1)
 _STUDENT = ("--keep_layers", "0,2,5", "--steps", 60)
@@ -39,8 +39,8 @@ def lora(entrants: Entrants, data: pathlib.Path) -> None:
     match = _evaluated(folder, data / "banking77/test.csv")["accuracy"]
     saved = sum(file.stat().st_size for file in folder.glob("model.ckpt-*"))
     print(f"| LoRA on Banking77 | {match:.1f}%, in saves of {saved / 1e6:.1f} MB | | |", flush=True)
-    if match < _LEAST_EXACT_MATCH or saved > _MOST_SAVED_BYTES:
-        raise SystemExit(f"LoRA must reach {_LEAST_EXACT_MATCH}% in {_MOST_SAVED_BYTES:,} bytes.")
+    if match < _LEAST_EXACT_MATCH or saved > _MAX_SAVED_BYTES:
+        raise SystemExit(f"LoRA must reach {_LEAST_EXACT_MATCH}% in {_MAX_SAVED_BYTES:,} bytes.")
 
 
 def distillation(entrants: Entrants, data: pathlib.Path) -> None:

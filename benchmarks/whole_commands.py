@@ -10,7 +10,7 @@ import workloads
 from contenders import show
 from entrants import NAME, Command, Entrants, mtf_model
 
-_LEAST_EXACT_MATCH, _MOST_BLEU_LOST = 80.0, 0.5
+_LEAST_EXACT_MATCH, _MAX_BLEU_LOST = 80.0, 0.5
 
 
 def finetune(entrants: Entrants, data: pathlib.Path) -> None:
@@ -126,5 +126,5 @@ def _show_quality(work: str, ours: float, theirs: float) -> None:
 
 def _check_bleu(work: str, ours: float, theirs: float) -> None:
     _show_quality(work, ours, theirs)
-    if ours < theirs - _MOST_BLEU_LOST:
-        raise SystemExit(f"More than {_MOST_BLEU_LOST} BLEU was lost.")
+    if ours < theirs - _MAX_BLEU_LOST:
+        raise SystemExit(f"More than {_MAX_BLEU_LOST} BLEU was lost.")

@@ -17,7 +17,7 @@ from mtf_model.config.declaration import taking
 from mtf_model.config.settings import Arguments
 from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.holdout import parse_holdout
 from mtf_model.errors import UsageError, either
 from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
@@ -38,7 +38,7 @@ from mtf_model.io import storage
 from mtf_model.io.storage import PathLike
 from mtf_model.loader.surgery import with_added_tokens
 from mtf_model.loader.workspace import Workspace
-from mtf_model.planner.estimate import Forecast, forecast
+from mtf_model.planner.estimate import Estimate, estimate_run
 from mtf_model.planner.mesh_search import search_mesh
 from mtf_model.public import public
 from mtf_model.score import scorer
@@ -324,7 +324,7 @@ class MtfModel:
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )
         options = _with_positional(params, beam_size, temperature, keep_top_k)
-        reading = Reading(columns, template, None, header, delimiter, encoding)
+        reading = ReadOptions(columns, template, None, header, delimiter, encoding)
         return prediction_files.predict(
             self._workspace,
             input_file,
@@ -368,7 +368,7 @@ class MtfModel:
             The scores and the targets' texts, as two lists. For several checkpoints, a list of
             such pairs.
         """
-        reading = Reading(template=template, target_template=target_template)
+        reading = ReadOptions(template=template, target_template=target_template)
         request = ScoreRequest(
             inputs, targets, mixture_or_task_name, mixture_or_task_split, scores_file, reading
         )
@@ -466,7 +466,7 @@ class MtfModel:
         pretrained: PathLike | None = None,
         tokens: float | None = None,
         objective: str | None = None,
-    ) -> Forecast:
+    ) -> Estimate:
         """Returns what training would use, as a dict that prints as a table. It makes no weights.
 
         A `tpu_topology` that was given applies here even with no `tpu`.
@@ -485,7 +485,7 @@ class MtfModel:
         if pretrained:
             added = builder.settings().add_tokens
             trained = with_added_tokens(open_pretrained(pretrained), added, planned)
-        return forecast(planned(trained), compile, tokens)
+        return estimate_run(planned(trained), compile, tokens)
 
     @public
     def report(self, output_file: PathLike | None = None) -> Any:

@@ -73,14 +73,14 @@ def tasks(folder: str, vocabulary: Any) -> list[Any]:
 class Meter:
     """Times work, with all that it sets off on its crew's threads."""
 
-    def __init__(self, crew: Any) -> None:
-        self.crew, self._threads, start = crew, [], crew.thread
+    def __init__(self, workers: Any) -> None:
+        self.workers, self._threads, start = workers, [], workers.thread
 
         def thread() -> Any:
             self._threads.append(start())
             return self._threads[-1]
 
-        crew.thread = thread
+        workers.thread = thread
 
     def seconds_of(self, work: Callable[[], Any]) -> tuple[float, Any]:
         from mtf_model.backends import hosts
@@ -111,12 +111,12 @@ def be_a_host(folder: str, address: str, index: int) -> None:
     os.sched_setaffinity(0, [cores[index % len(cores)]])
     from mtf_model import register_task
     from mtf_model.backends import hosts
-    from mtf_model.backends.machine import new_crew
+    from mtf_model.backends.machine import new_input_workers
     from mtf_model.checkpoint.pretrained import open_pretrained
     from mtf_model.config.bindings import Bindings
     from mtf_model.config.settings import check_settings
-    from mtf_model.data.packing import Shaper
-    from mtf_model.data.prefetch import Crew
+    from mtf_model.data.packing import FeatureConverter
+    from mtf_model.data.prefetch import InputWorkers
     from mtf_model.data.sources import open_source
     from mtf_model.data.stream import Position, Stream
     from mtf_model.data.tasks import TaskReader
@@ -134,15 +134,17 @@ def be_a_host(folder: str, address: str, index: int) -> None:
     def tokenizer(meter: Meter) -> Callable[[], Tally]:
         def tokenize() -> Tally:
             task = register_task("new", train=f"{folder}/pairs-0.tsv", header=False)
-            return int(tokens_of(task, "train", vocabularies, meter.crew).sizes().sum()), 0
+            return int(tokens_of(task, "train", vocabularies, meter.workers).sizes().sum()), 0
 
         return tokenize
 
     def batcher(task: Any, number: int, meter: Meter) -> Callable[[], Tally]:
-        crew = meter.crew
-        source = open_source(task, "train", reader, 0, True, crew)
-        rows = own_rows if crew.count > 1 else None
-        stream = Stream(source, Shaper("bitransformer", lengths), (ROWS,), True, crew, rows)
+        workers = meter.workers
+        source = open_source(task, "train", reader, 0, True, workers)
+        rows = own_rows if workers.count > 1 else None
+        stream = Stream(
+            source, FeatureConverter("bitransformer", lengths), (ROWS,), True, workers, rows
+        )
         batches = stream.batches(Position())
         meter.seconds_of(lambda: next(batches))
 
@@ -155,7 +157,10 @@ def be_a_host(folder: str, address: str, index: int) -> None:
 
         return take
 
-    with contextlib.closing(Crew()) as alone, contextlib.closing(new_crew()) as shared:
+    with (
+        contextlib.closing(InputWorkers()) as alone,
+        contextlib.closing(new_input_workers()) as shared,
+    ):
         meters = {"alone": Meter(alone), "shared": Meter(shared)}
         figures = {TOKENIZING: in_turns(meters, tokenizer, TURNS_OF_TOKENIZING)}
         for (name, number), task in zip(

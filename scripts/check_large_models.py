@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Any
 
-MOST_SECONDS, MOST_BYTES, MOST_SHARE = 120, 8e9, 0.35
+MAX_SECONDS, MAX_BYTES, MAX_SHARE = 120, 8e9, 0.35
 LARGE: dict[str, dict[str, Any]] = {
     "T5-11B on v5p-128": {
         "gin_file": "t5.1.0.11B",
@@ -34,12 +34,12 @@ def build_and_lower(name: str) -> dict[str, Any]:
     from mtf_model import MtfModel
     from mtf_model.backends.xla.lowering.programs import lower_training
     from mtf_model.backends.xla.placement import Placement
-    from mtf_model.convert.stablehlo import train_outline
+    from mtf_model.convert.stablehlo import trace_train_step
 
     model = MtfModel("unused", model_parallelism="auto", **LARGE[name])
     spec = model._workspace.builder.for_planning(None, None)
     placement = Placement(spec.plan.mesh, "tpu", spec.settings.fully_sharded)
-    lower_training(train_outline(spec, 0, 1000), placement, spec.settings, fuses=True)
+    lower_training(trace_train_step(spec, 0, 1000), placement, spec.settings, fuses=True)
     ended, peak = time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {"ended": ended, "bytes": peak, "plan": str(model.plan(tokens=1e11)).split("\n\n")[0]}
 
@@ -67,9 +67,9 @@ def main() -> None:
         found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         seconds = found["ended"] - began
         print(f"{name}: {seconds:.0f} s and {found['bytes'] / 1e9:.1f} GB\n{found['plan']}\n")
-        if seconds > MOST_SECONDS or found["bytes"] > MOST_BYTES:
-            misses.append(f"{name} takes over {MOST_SECONDS} s or {MOST_BYTES / 1e9:.0f} GB.")
-    if (share := share_on_a_sequence_axis()) > MOST_SHARE:
+        if seconds > MAX_SECONDS or found["bytes"] > MAX_BYTES:
+            misses.append(f"{name} takes over {MAX_SECONDS} s or {MAX_BYTES / 1e9:.0f} GB.")
+    if (share := share_on_a_sequence_axis()) > MAX_SHARE:
         misses.append(f"A device of sequence:4 needs {share:.2f} of one device's memory.")
     sys.exit(" ".join(misses) or 0)
 

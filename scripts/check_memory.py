@@ -11,7 +11,7 @@ import psutil
 from mtf_model import MtfModel, register_task
 
 # Growth after the warm-up, in which every shape is compiled.
-MOST_MEBIBYTES = 30
+MAX_MEBIBYTES = 30
 
 
 def resident() -> float:
@@ -52,8 +52,8 @@ def main() -> None:
     for name, sizes in (("training", training), ("generating", generating)):
         growth[name] = sizes[-1] - sizes[len(sizes) // 5]
         print(f"{name}: {growth[name]:+.1f} MiB over the last four fifths, to {sizes[-1]:,.0f} MiB")
-    if max(growth.values()) > MOST_MEBIBYTES:
-        sys.exit(f"Memory grew by more than {MOST_MEBIBYTES} MiB.")
+    if max(growth.values()) > MAX_MEBIBYTES:
+        sys.exit(f"Memory grew by more than {MAX_MEBIBYTES} MiB.")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 from processes import Process, reserved_address
 
 INPUTS, TARGETS = ["a1", "a12 and more"], ["b1", "not it"]
-LENGTH, HOSTS, MOST_APART = 16, 4, 1e-4
+LENGTH, HOSTS, MAX_APART = 16, 4, 1e-4
 TRAIN = "train --data {data} --steps 2"
 TINY = f"{TRAIN} --gin_file t5.1.0.tiny"
 COMMANDS = {
@@ -102,7 +102,7 @@ def main() -> None:
             model_type = "delimited_lm" if "delimited_lm" in command else "bitransformer"
             distances.append(distance(folder, arguments.original, model_type))
         print(f"| {name} | {distances[-1]:.1e} |", flush=True)
-    sys.exit(0 if max(distances) < MOST_APART else f"A difference is above {MOST_APART}.")
+    sys.exit(0 if max(distances) < MAX_APART else f"A difference is above {MAX_APART}.")
 
 
 if __name__ == "__main__":

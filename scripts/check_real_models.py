@@ -36,7 +36,7 @@ WITH_AN_ENCODER: dict[str, Any] = {
     ],
     "targets": ["The bridge will close for six months.", "Snow closes schools in Zürich."],
 }
-MOST_NATS_A_TOKEN = 1e-4
+MAX_NATS_A_TOKEN = 1e-4
 
 
 def in_transformers(source: str, request: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def differences(name: str, mesh_shape: str | None) -> list[str]:
     errors = np.abs(np.subtract(scores, expected["scores"]))
     print(f"{name}: a text's score differs by at most {errors.max():.1e} nats. Outputs: {outputs}")
     checks = {
-        "scores": (errors / expected["lengths"]).max() <= MOST_NATS_A_TOKEN,
+        "scores": (errors / expected["lengths"]).max() <= MAX_NATS_A_TOKEN,
         f"greedy text, where transformers has {expected['outputs']}": outputs
         == expected["outputs"],
         "export": exported == expected,

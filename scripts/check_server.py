@@ -26,8 +26,8 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "benchmarks"))
 from serving import post, server
 
 # Growth after the first fifth of the requests, in which every shape is compiled.
-MOST_MEBIBYTES = 30
-CLIENTS, MOST_BYTES = 16, 2**16
+MAX_MEBIBYTES = 30
+CLIENTS, MAX_BYTES = 16, 2**16
 WAYS: list[dict[str, Any]] = [
     {},
     {"max_new_tokens": 3},
@@ -79,7 +79,7 @@ def try_one(port: int, number: int, cases: list[tuple[dict[str, Any], str]]) -> 
     elif kind == "malformed":
         encoded = encoded[: generator.randrange(len(encoded))] + generator.randbytes(2) + b'"'
     elif kind == "oversized":
-        encoded = json.dumps({"prompt": "a" * MOST_BYTES}).encode()
+        encoded = json.dumps({"prompt": "a" * MAX_BYTES}).encode()
     status, text = exchange(port, encoded)
     statuses = {"good": [200], "odd value": [200, 400], "malformed": [400], "oversized": [413]}
     is_right = status in statuses[kind]
@@ -112,7 +112,7 @@ def main() -> None:
             for way in WAYS
         ]
         with (
-            server("--model_dir", folder, "--max_request_bytes", MOST_BYTES) as (process, port),
+            server("--model_dir", folder, "--max_request_bytes", MAX_BYTES) as (process, port),
             concurrent.futures.ThreadPoolExecutor(CLIENTS) as clients,
         ):
             kinds, sizes = collections.Counter(), []
@@ -123,7 +123,7 @@ def main() -> None:
             held = held_sequences(port)
     print(f"{dict(kinds)}, with {len({text for _, text in cases})} different right answers.")
     print(f"Memory went from {sizes[0]:.1f} to {sizes[1]:.1f} MiB, and {held:.0f} slots are held.")
-    if held or process.returncode or sizes[1] - sizes[0] > MOST_MEBIBYTES:
+    if held or process.returncode or sizes[1] - sizes[0] > MAX_MEBIBYTES:
         raise SystemExit(f"The check failed. The server's exit status was {process.returncode}.")
 
 

@@ -20,7 +20,7 @@ import bucket as buckets
 from processes import Process, reserved_address
 
 HOSTS = 4
-MOST_BYTES, MOST_MEMORY = 0.35, 0.5
+MAX_BYTES, MAX_MEMORY = 0.35, 0.5
 TINY = ["--gin_file", "t5.1.0.tiny"]
 
 
@@ -94,7 +94,7 @@ def main() -> None:
         written, read = four["write"][host] / size, four["read"][host] / size
         memory = (four["peak"][host] - tiny[HOSTS][host]) / alone
         print(f"| {host} | {written:.3f} | {read:.3f} | {memory:.3f} |")
-        is_met &= max(written, read) <= MOST_BYTES and memory <= MOST_MEMORY
+        is_met &= max(written, read) <= MAX_BYTES and memory <= MAX_MEMORY
     apart = difference(bucket.objects / "large-4", bucket.objects / "large-1")
     print(f"In TensorFlow's reader, the weights are within {apart:.1e} of one process's.")
     sys.exit(0 if is_met and apart < 1e-5 else "A limit is passed.")

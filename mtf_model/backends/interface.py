@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mtf_model.models.program import Batch, Outline
+from mtf_model.models.program import Batch, TracedGraph
 from mtf_model.models.weights import Weights
 
 
@@ -37,7 +37,7 @@ class Observer(Protocol):
 class Training:
     """Training from `first_step`, where the variables hold `state`, up to `last_step`."""
 
-    outline: Outline
+    traced: TracedGraph
     state: Weights
     batches: Iterator[Batch]
     first_step: int
@@ -73,5 +73,5 @@ class Runtime(Protocol):
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         """Returns a context whose steps are written to a folder as a TensorBoard profile."""
 
-    def compile(self, outline: Outline) -> CompiledProgram:
+    def compile(self, traced: TracedGraph) -> CompiledProgram:
         """Prepares a program for any number of calls."""

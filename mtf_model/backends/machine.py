@@ -15,7 +15,7 @@ from mtf_model.backends.xla.runtime import XlaRuntime
 from mtf_model.compat import process
 from mtf_model.config.plan import Accelerators, Plan
 from mtf_model.config.settings import Settings
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.stream import Stream
 from mtf_model.errors import UsageError
 from mtf_model.models.program import signature_of
@@ -172,9 +172,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_jaxs and bool(re.search("(?i)resource_exhausted|out of memory", str(error)))
 
 
-def new_crew() -> Crew:
+def new_input_workers() -> InputWorkers:
     """Returns the input workers of one run. Every host must call this."""
-    return Crew(hosts.process_group("input"))
+    return InputWorkers(hosts.process_group("input"))
 
 
 def check_same_stream(stream: Stream) -> None:

@@ -185,7 +185,7 @@ def _varints(content: bytes, place: int, count: int) -> tuple[list[int], int]:
 
 STEP = "global_step"
 # An open file costs a descriptor if it is local, and 64 MiB of read-ahead if it is in a bucket.
-_MOST_LOCAL_FILES, _MOST_REMOTE_FILES = 256, 32
+_MAX_LOCAL_FILES, _MAX_REMOTE_FILES = 256, 32
 _FILES_AT_ONCE = 4
 
 
@@ -243,9 +243,9 @@ class _Reader:
             if os.path.basename(path) not in names:
                 raise FileNotFoundError(f"{path} is missing")
         self._is_local = storage.is_local(prefix)
-        self._most_open = _MOST_LOCAL_FILES if self._is_local else _MOST_REMOTE_FILES
+        self._most_open = _MAX_LOCAL_FILES if self._is_local else _MAX_REMOTE_FILES
         # Local files that are open stay readable even if a running trainer removes them.
-        for number in numbers[:_MOST_LOCAL_FILES] if self._is_local else ():
+        for number in numbers[:_MAX_LOCAL_FILES] if self._is_local else ():
             self._open[number] = self._opened(number)
 
     def read(self, name: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from mtf_model.checkpoint.history import History, read_history
 from mtf_model.cli.model_flags import import_module, refuse
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.files.examples import list_files
-from mtf_model.data.files.reading import NAMES, Reading
+from mtf_model.data.files.read_options import NAMES, ReadOptions
 from mtf_model.data.files.saved_templates import with_saved, with_saved_columns
 from mtf_model.data.holdout import parse_holdout
 
@@ -20,7 +20,7 @@ DATA_HELP = (
 
 
 def add_reading(parser: Any, has_model: bool = True, has_targets: bool = True) -> None:
-    """Adds the flags of `Reading`, less those that a command with no model or targets lacks."""
+    """Adds the flags of `ReadOptions`, less those that a command with no model or targets lacks."""
     add = parser.add_argument
     which = "inputs' and targets' columns" if has_targets else "inputs' column"
     add(
@@ -48,8 +48,8 @@ def _add_switch(add: Any, flag: str, setting: str, value: Any, help_text: str) -
     add(flag, dest=setting, action="store_const", const=value, help=help_text)
 
 
-def reading_of(flags: Namespace) -> Reading:
-    return Reading(**{name: getattr(flags, name, None) for name in NAMES})
+def reading_of(flags: Namespace) -> ReadOptions:
+    return ReadOptions(**{name: getattr(flags, name, None) for name in NAMES})
 
 
 def apply_saved_templates(flags: Namespace) -> None:

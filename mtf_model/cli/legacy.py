@@ -20,8 +20,8 @@ from mtf_model.cli import model_flags, output
 from mtf_model.cli.legacy_flags import API_FLAGS
 from mtf_model.config import reading, selectors
 from mtf_model.config.bindings import Bindings
-from mtf_model.config.overrides import Given
-from mtf_model.data.files.reading import Reading
+from mtf_model.config.overrides import Overrides
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.seqio_file_task import SeqioFileTask
 from mtf_model.data.seqio_internals import without_metrics
 from mtf_model.data.tasks import find_task
@@ -41,7 +41,7 @@ _MODES = (
 def run_gin_job(flags: Namespace, options: dict[str, Any]) -> None:
     if stray := [name for name in ("mode", *API_FLAGS) if getattr(flags, name) is not None]:
         raise UsageError(f"--{stray[0]} needs --use_model_api. Add that, or bind utils.run in gin.")
-    given = Given({}, flags.gin_file, flags.gin_param).request()
+    given = Overrides({}, flags.gin_file, flags.gin_param).request()
     job = _Job(given.files.overridden_by(given.overrides))
     if vocabulary := options.get("vocabulary") or job.vocabulary():
         options["vocabulary"] = vocabulary
@@ -122,7 +122,9 @@ class _Job:
         if selector == _TSV_DATASET:
             path = self._bindings.take(selector, "filename")
             files = dict.fromkeys(("train", self.run("dataset_split", "train")), path)
-            return SeqioFileTask("tsv", files, Reading(("1", "2")), "accuracy", vocabularies=None)
+            return SeqioFileTask(
+                "tsv", files, ReadOptions(("1", "2")), "accuracy", vocabularies=None
+            )
         if selector not in (None, selectors.TRAIN_DATASET, selectors.EVAL_DATASET):
             raise UsageError(
                 f"The dataset function {function!r} makes its own batches, which this command does "

@@ -10,10 +10,10 @@ import numpy as np
 from mtf_model.backends.machine import UnclaimedMachine
 from mtf_model.checkpoint.pretrained import directory_of
 from mtf_model.checkpoint.steps import DEFAULT_STEP
-from mtf_model.config.overrides import Given
+from mtf_model.config.overrides import Overrides
 from mtf_model.config.precedence import configure
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.sources import open_source
 from mtf_model.data.tasks import subtasks
 from mtf_model.data.token_cache import fitted_tokens_of
@@ -49,10 +49,10 @@ def preview(
                 "each epoch. Leave out --pretrained to see its text."
             )
         source = open_source(task, split, spec.task_reader(), seed=0, shuffle=False)
-        source.survey(spec.shaper())
-        shaper, counts = spec.training_shaper(), collections.Counter[str]()
+        source.survey(spec.converter())
+        converter, counts = spec.training_converter(), collections.Counter[str]()
         for example in source.epoch(0):
-            shaped = shaper.shape(example)
+            shaped = converter.shape(example)
             counts["tokens"] += sum(int(np.count_nonzero(ids)) for ids in shaped.values())
             answers = (ids for side, ids in shaped.items() if side != "inputs")
             counts["learned"] += sum(int(np.sum(_signed(spec, ids) > 0)) for ids in answers)
@@ -63,10 +63,10 @@ def preview(
             f"{counted(counts['tokens'], 'token')}, of which {counts['learned']:,} are "
             f"learned and marked {_LEARNED.format('like this')}. For sequence_length "
             f"{spec.plan.lengths.as_dict()}, {facts['shortened']:,} lose their oldest turns and "
-            f"{shaper.examples_cut:,} are cut."
+            f"{converter.examples_cut:,} are cut."
         )
         name = {} if task is provider else {"source": task.name}
-        for example in map(shaper.shape, source.epoch(0)):
+        for example in map(converter.shape, source.epoch(0)):
             yield name | {side: _text(spec, side, ids) for side, ids in example.items()}
 
 
@@ -74,7 +74,7 @@ def _as_in_training(provider: Any, pretrained: str, sequence_length: Any) -> tup
     """Returns the data and the model with the templates and lengths that a new run would have."""
     directory = directory_of(pretrained)
     given = {} if sequence_length is None else {"sequence_length": sequence_length}
-    request = Given(given, None, None).request
+    request = Overrides(given, None, None).request
     model = directory.open(directory.nearest(DEFAULT_STEP), pretrained=True)
     provider, _ = follow_history(Start(model), provider, "train")
 
@@ -83,7 +83,7 @@ def _as_in_training(provider: Any, pretrained: str, sequence_length: Any) -> tup
         return make_spec(configuration, UnclaimedMachine(asks_gpus=False), model, task=provider)
 
     spec = build()
-    defaults = choose_defaults(spec, provider, "train", True, None, Crew())
+    defaults = choose_defaults(spec, provider, "train", True, None, InputWorkers())
     return provider, build(defaults=defaults.bindings) if defaults else spec
 
 

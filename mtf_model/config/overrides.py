@@ -12,7 +12,7 @@ from mtf_model.config.precedence import Request, without_replaced_hardware
 from mtf_model.errors import UsageError, one_of
 
 
-class Ambient:
+class GlobalBindings:
     """Gin's global bindings as they stood when a model was made.
 
     Scripts also bind between the constructor and `train`, so the newest model goes on following
@@ -25,17 +25,17 @@ class Ambient:
         """A model that we open for our own use, such as a draft, is nobody's successor."""
         self._token = object()
         if follows_gin:
-            Ambient._newest = self._token
+            GlobalBindings._newest = self._token
         self._seen = Bindings(*gin_internals.global_bindings())
 
     def bindings(self) -> Bindings:
-        if self._token is Ambient._newest:
+        if self._token is GlobalBindings._newest:
             values, imports = gin_internals.global_bindings()
             self._seen = Bindings({**self._seen.values, **values}, self._seen.imports | imports)
         return self._seen
 
 
-class Given:
+class Overrides:
     """Gin files and bindings are read once, here, so that a mistake in them shows at once."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Given:
             for name, value in settings.without_aliases(passed).items()
             if name in settings.NAMES and (value is not None or name == "tpu")
         }
-        self._ambient = Ambient(follows_gin)
+        self._ambient = GlobalBindings(follows_gin)
         self._used_elsewhere: frozenset[Key] = frozenset()
         files = map(reading.read_file, _listed("gin_file", gin_files))
         self._files = functools.reduce(Bindings.overridden_by, files, Bindings())

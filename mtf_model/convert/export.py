@@ -6,7 +6,7 @@ from typing import Any
 
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
 from mtf_model.convert.programs import specs_by_length
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.saved_templates import Templates, options_for
 from mtf_model.errors import UsageError, one_of
 from mtf_model.generate.decoding import choose_decoding
@@ -124,7 +124,7 @@ def export(
 
 def _templates(spec: ModelSpec, request: ExportRequest) -> Templates:
     """Returns the templates that the export applies, and names any that it leaves to its user."""
-    reading = Reading(template=request.template)
+    reading = ReadOptions(template=request.template)
     options = options_for(spec.history.templates, reading).values()
     if request.format == "saved_model" and len({own[:2] for own in options}) == 1:
         chosen, *_ = options

@@ -22,7 +22,7 @@ from mtf_model.generate import generation_config
 from mtf_model.io import storage
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.network import Network
-from mtf_model.models.score import learned_positions, outline_of_weights
+from mtf_model.models.score import learned_positions, trace_weights
 from mtf_model.models.weights import Weights, fitted
 from mtf_model.tokenizers.tokenizer_settings import GENERATION
 from mtf_model.tokenizers.vocabularies import tokens_of
@@ -52,7 +52,7 @@ def _described(
 
 
 def export_huggingface(spec: ModelSpec, weights: Weights, folder: str) -> str:
-    weights = fitted(outline_of_weights(spec.network).variables, weights, seed=0)
+    weights = fitted(trace_weights(spec.network).variables, weights, seed=0)
     architecture, model = _described(spec, weights.shapes)
     vocabulary = model.vocabulary
     values = {architecture.canonical_name(name): value for name, value in weights.each()}
@@ -123,7 +123,7 @@ def _checked(family: type[Architecture], model: ExportedModel) -> Architecture:
     standard = bindings_of(SavedConfig(architecture.as_gin(), "the standard model"))
     # Building the standard model records every parameter that it reads, with the defaults.
     theirs = dataclasses.replace(model.network, bindings=standard)
-    outline_of_weights(theirs)
+    trace_weights(theirs)
     found = differences(model.network.bindings, standard)
     for key, difference in itertools.chain(found, _options_left_unset(model.network, theirs)):
         if not architecture.tolerates(key, model.network):

@@ -11,7 +11,7 @@ from mtf_model.loader.workspace import Workspace
 from mtf_model.models import adapters
 from mtf_model.models.freezing import REFERENCE
 from mtf_model.models.lora import Lora, is_of_an_adapter
-from mtf_model.models.score import outline_of_weights
+from mtf_model.models.score import trace_weights
 from mtf_model.models.weights import fitted, is_optimizer_state
 
 
@@ -29,7 +29,7 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
     model = with_added_tokens(model, builder.settings().add_tokens, builder.for_weights_alone)
     spec = builder.for_weights_alone(model)
     workspace.guard.check_saving(spec.vocabularies)
-    variables = outline_of_weights(spec.network).variables
+    variables = trace_weights(spec.network).variables
     weights = fitted(variables, model.weights, seed=0)
     lora = Lora.of(spec.settings)
     tuning.check_same_adapters(model, lora, may_change=True)

@@ -19,7 +19,7 @@ from mtf_model.loader import tuning
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models import adapters
 from mtf_model.models.lora import A, B, Lora
-from mtf_model.models.score import outline_of_weights
+from mtf_model.models.score import trace_weights
 from mtf_model.models.weights import Weights, fitted
 
 
@@ -34,7 +34,7 @@ def export_peft(
             f"format='peft' holds LoRA adapters, and {trained.weights.origin} has none. Export it "
             "as format='huggingface', or train with --lora_rank."
         )
-    weights = fitted(outline_of_weights(spec.network).variables, trained.weights, seed=0)
+    weights = fitted(trace_weights(spec.network).variables, trained.weights, seed=0)
     architecture, vocabulary = architecture_of(spec, weights.shapes), spec.vocabularies.targets
     tensors = _whole_modules(architecture, weights, vocabulary, lora) if lora.also_train else {}
     in_full, adapted = set(map(_module_of, tensors)), set(adapters.adapted_in(unmerged))

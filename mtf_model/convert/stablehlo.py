@@ -20,26 +20,26 @@ from mtf_model.io import storage
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.decoding.decode import UserPrediction
 from mtf_model.models.flops import training_flops
-from mtf_model.models.program import FeatureSpec, Outline, outline
+from mtf_model.models.program import FeatureSpec, TracedGraph, trace
 from mtf_model.models.score import Score
 from mtf_model.models.weights import fitted
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
 
 
-def train_outline(spec: ModelSpec, first_step: int, last_step: int) -> Outline:
+def trace_train_step(spec: ModelSpec, first_step: int, last_step: int) -> TracedGraph:
     """Outlines a step on packed rows, of a run between two steps."""
-    return spec.train_outline(spec.packed_signature(spec.plan.batch_size), first_step, last_step)
+    return spec.trace_train_step(spec.packed_signature(spec.plan.batch_size), first_step, last_step)
 
 
-def score_outline(spec: ModelSpec) -> Outline:
+def trace_scoring(spec: ModelSpec) -> TracedGraph:
     network, predict_fn = spec.network, spec.settings.predict_fn
     program = UserPrediction(network, predict_fn, "scores") if predict_fn else Score(network)
-    lengths = spec.shaper().row_lengths(has_inputs=False)
-    return outline(program, {side: _rows(spec, length) for side, length in lengths.items()})
+    lengths = spec.converter().row_lengths(has_inputs=False)
+    return trace(program, {side: _rows(spec, length) for side, length in lengths.items()})
 
 
-def decode_outline(spec: ModelSpec, decoding: Decoding) -> Outline:
+def trace_decoding(spec: ModelSpec, decoding: Decoding) -> TracedGraph:
     length = spec.plan.lengths.inputs
     signature = {"inputs": _rows(spec, length)}
     if decoding.sampler:
@@ -47,7 +47,7 @@ def decode_outline(spec: ModelSpec, decoding: Decoding) -> Outline:
         signature["draws"] = _rows(spec, draws, "float32")
         for name in ("temperature", "top_p"):
             signature[name] = FeatureSpec((("batch", spec.plan.batch_size),), "float32")
-    return outline(decoding.program(spec, decoding.limit), signature)
+    return trace(decoding.program(spec, decoding.limit), signature)
 
 
 def _rows(spec: ModelSpec, length: int, dtype: str = "int32") -> FeatureSpec:
@@ -72,12 +72,12 @@ def export_stablehlo(
         raise UsageError(f"quantize={quantize!r} cannot apply to an export. Leave it out.")
     if steps is not None:
         last_step = whole_number("steps", steps, minimum=trained.step + 1)
-        outlines = [train_outline(spec, record.get("run_start", 0), last_step)]
+        traced_graphs = [trace_train_step(spec, record.get("run_start", 0), last_step)]
     elif program == "score":
-        outlines = list(map(score_outline, specs))
+        traced_graphs = list(map(trace_scoring, specs))
     else:
-        outlines = [decode_outline(each, decoding) for each in specs]
-    built, *longer = outlines
+        traced_graphs = [trace_decoding(each, decoding) for each in specs]
+    built, *longer = traced_graphs
     seed = record.get("seed", 0) if spec.settings.seed is None else spec.settings.seed
     weights = fitted(built.variables, trained.weights, seed)
 
@@ -125,12 +125,12 @@ def export_stablehlo(
     return folder
 
 
-def _features(built: Outline) -> dict[str, Any]:
+def _features(built: TracedGraph) -> dict[str, Any]:
     return {name: {"shape": s.shape, "dtype": s.dtype} for name, s in built.signature.items()}
 
 
 def _lowered(
-    spec: ModelSpec, built: Outline, placement: Placement
+    spec: ModelSpec, built: TracedGraph, placement: Placement
 ) -> tuple[jax.export.Exported, Mapping[str, Sequence[str]]]:
     """Returns the program for one platform, and the variables in each of its buffers."""
     if built.built.updates:

@@ -15,7 +15,7 @@ from typing import Any
 
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.formats import open_table, parts_of
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Column, Records, Table
 from mtf_model.data.holdout import Notices
 from mtf_model.errors import UsageError
@@ -58,7 +58,7 @@ class Layout:
         return [name for name in (self.prompt, self.answer, self.other_answer) if name]
 
 
-def find_layout(source: Any, reading: Reading, has_pairs: bool = False) -> Layout | None:
+def find_layout(source: Any, reading: ReadOptions, has_pairs: bool = False) -> Layout | None:
     """Returns how some data holds conversations or preferences, or None for plain columns."""
     if reading.template or reading.target_template:
         return None
@@ -80,14 +80,14 @@ def _has_both_answers(table: Table) -> bool:
     return table.has_all(["chosen", "rejected"])
 
 
-def holds_preferences(source: Any, reading: Reading) -> bool:
+def holds_preferences(source: Any, reading: ReadOptions) -> bool:
     """Whether data has a chosen and a rejected answer, and no setting asks for other columns."""
     if reading.columns or reading.target_template:
         return False
     return _has_both_answers(open_table(parts_of(source)[0], reading))
 
 
-def _layout_of_conversations(table: Table, reading: Reading) -> Layout | None:
+def _layout_of_conversations(table: Table, reading: ReadOptions) -> Layout | None:
     usual = [*([name] for name in _MESSAGES), ["prompt", "completion"]]
     for names in [list(reading.columns)] if reading.columns else usual:
         if table.has_all(names) and any(_has_messages(table, name) for name in names):
@@ -95,7 +95,7 @@ def _layout_of_conversations(table: Table, reading: Reading) -> Layout | None:
     return None
 
 
-def _layout_of_preferences(table: Table, reading: Reading) -> Layout | None:
+def _layout_of_preferences(table: Table, reading: ReadOptions) -> Layout | None:
     *given, chosen = reading.columns or ["chosen"]
     if not table.has_all([*given, chosen, "rejected"]):
         return None
@@ -122,7 +122,7 @@ def _has_messages(table: Table, name: str) -> bool:
 
 
 def read_conversations(
-    source: Any, reading: Reading, layout: Layout, notices: Notices
+    source: Any, reading: ReadOptions, layout: Layout, notices: Notices
 ) -> Generator[Example, None, None]:
     """Yields an example for each row that has an answer to learn."""
     for part in parts_of(source):
@@ -145,7 +145,7 @@ def read_conversations(
         notices.extend([*_summary(table, own, count, idle, list(unused)), *table.notices])
 
 
-def prompts_in(table: Table, reading: Reading) -> Callable[[Batch], list[Conversation]] | None:
+def prompts_in(table: Table, reading: ReadOptions) -> Callable[[Batch], list[Conversation]] | None:
     """Returns None, or for a table of conversations a function that gives a batch's prompts.
 
     A conversation that ends with the assistant's turn is given without that turn.

@@ -17,7 +17,7 @@ from mtf_model.data.files.examples import (
     read_examples,
     rereadable,
 )
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.holdout import Holdout, Notices, parse_holdout
 from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.errors import UsageError, one_of
@@ -49,7 +49,7 @@ class FileTask:
         self,
         name: str,
         files: Mapping[str, Any],
-        reading: Reading,
+        reading: ReadOptions,
         metrics: Any,
         vocabularies: Vocabularies | None,
         objective: str | None = None,
@@ -126,7 +126,7 @@ class FileTask:
     def postprocess_fn(self, text: Any, **context: Any) -> Any:
         return all_answers(text, **context)
 
-    def with_reading(self, reading: Reading) -> "FileTask":
+    def with_reading(self, reading: ReadOptions) -> "FileTask":
         """Returns a task of the same name and data that reads it in another way."""
         return self._changed(self._given_files, reading, self.holdout)
 
@@ -145,7 +145,7 @@ class FileTask:
         return split == "validation" and self.holdout is not None and self.holdout.validates
 
     def _changed(
-        self, files: Mapping[str, Any], reading: Reading, holdout: Holdout | None
+        self, files: Mapping[str, Any], reading: ReadOptions, holdout: Holdout | None
     ) -> "FileTask":
         objective = "dpo" if self.rejected else self.objective
         return FileTask(
@@ -198,7 +198,9 @@ class FileTask:
         return sum(1 for _ in self.examples(split))
 
 
-def _readings_of_pairs(reading: Reading, layout: Layout | None) -> tuple[Reading, Reading]:
+def _readings_of_pairs(
+    reading: ReadOptions, layout: Layout | None
+) -> tuple[ReadOptions, ReadOptions]:
     """Returns how to read the prompts with their chosen answers, and with their rejected ones."""
     *prompt, chosen = reading.columns or ["chosen"]
     if not layout:
@@ -291,7 +293,7 @@ def register_task(
     from mtf_model.data.seqio_file_task import SeqioFileTask
 
     vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
-    reading = Reading(columns, template, target_template, header, delimiter, encoding)
+    reading = ReadOptions(columns, template, target_template, header, delimiter, encoding)
     holdout = parse_holdout(validation_share, validation_seed)
     task = SeqioFileTask(name, files, reading, metrics, vocabularies, objective, holdout)
     task.register()

@@ -13,7 +13,7 @@ from mtf_model.data.files.column_choice import choose
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import paths_in, read_examples
 from mtf_model.data.files.formats import open_table, parts_of
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Batch, Notice, Table
 from mtf_model.data.files.templates import Template
@@ -76,7 +76,7 @@ class Holdout:
                 left_out(example)
         notices.append((logging.INFO, self.summary(held, total, source)))
 
-    def keys(self, data: Any, reading: Reading) -> Iterator[str] | None:
+    def keys(self, data: Any, reading: ReadOptions) -> Iterator[str] | None:
         """Reads the key of each row, or returns None if the examples' own text is their key."""
         table, side = _hashed_side(data, reading)
         key = self._key_for(table, side)
@@ -86,7 +86,7 @@ class Holdout:
         keyed = dataclasses.replace(reading, columns=None, template=str(key), target_template=first)
         return map(_text_of, read_examples(data, keyed, []))
 
-    def key_of(self, data: Any, reading: Reading) -> str:
+    def key_of(self, data: Any, reading: ReadOptions) -> str:
         """Returns the template that makes the keys of some data, for a directory to remember."""
         return str(self._key_for(*_hashed_side(data, reading)))
 
@@ -242,7 +242,7 @@ def _text_of(example: Example) -> str:
     return example.targets[0] if example.inputs is None else example.inputs
 
 
-def _hashed_side(data: Any, reading: Reading) -> tuple[Table, Side]:
+def _hashed_side(data: Any, reading: ReadOptions) -> tuple[Table, Side]:
     """Returns the data's first table, and its inputs, or its targets if it has no inputs."""
     table = open_table(parts_of(data)[0], reading)
     return table, choose(table, reading).sides[0]

@@ -7,8 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from mtf_model.data.packing import Shaper
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.packing import FeatureConverter
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.source import Cursor, Examples, Landmarks, Source, StoredSource, interleaved
 from mtf_model.errors import UsageError
 
@@ -27,8 +27,8 @@ class _Mixture(Source):
         self.name = f"the mixture {name!r}"
         self.has_inputs = any(part.has_inputs for part in parts)
 
-    def survey(self, shaper: Shaper) -> bool:
-        are_whole = [part.survey(shaper) for part in self._parts]
+    def survey(self, converter: FeatureConverter) -> bool:
+        are_whole = [part.survey(converter) for part in self._parts]
         return all(are_whole)
 
     def count(self) -> int:
@@ -45,10 +45,10 @@ class _Interleaving(Cursor):
         choices: Iterator[np.ndarray],
         taken: Sequence[int],
         landmarks: Landmarks | None,
-        crew: Crew,
+        workers: InputWorkers,
     ) -> None:
         self._cursors = [
-            p.endless(int(n), landmarks, crew) for p, n in zip(parts, taken, strict=True)
+            p.endless(int(n), landmarks, workers) for p, n in zip(parts, taken, strict=True)
         ]
         self._blocks, self._choices = choices, np.zeros(0, np.uint8)
         self._taken = [int(count) for count in taken]
@@ -81,7 +81,9 @@ class DrawnMixture(_Mixture):
         self.identity = f"{self.contents}/{seed}"
         self.text_digest = "".join(part.text_digest for part in parts)
 
-    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+    def cursor(
+        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+    ) -> Cursor:
         first, within = divmod(skip, _CHOICES_PER_BLOCK)
         taken = (landmarks or {}).get(_TAKEN, ())
         if len(taken) != len(self._parts):
@@ -94,7 +96,7 @@ class DrawnMixture(_Mixture):
             taken = counts.tolist()
         later = map(self._choices, itertools.count(first + 1))
         choices = itertools.chain([self._choices(first)[within:]], later)
-        return _Interleaving(self._parts, choices, taken, landmarks, crew)
+        return _Interleaving(self._parts, choices, taken, landmarks, workers)
 
     def _choices(self, block: int) -> np.ndarray:
         generator = np.random.default_rng([self._seed, block, len(self._parts)])
@@ -120,12 +122,16 @@ class DealtMixture(_Mixture, StoredSource):
         shares = [f"{rate / sum(rates):.9g}" for rate in rates]
         self.identity = f"{self.contents}/{[part.identity for part in parts]}/{shares}/{seed}"
 
-    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+    def cursor(
+        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+    ) -> Cursor:
         choices, taken = self._choices(epoch), self._taken_before(epoch)
         for first in range(0, skip, _CHOICES_PER_BLOCK):
             block = choices[first : min(first + _CHOICES_PER_BLOCK, skip)]
             taken += np.bincount(block, minlength=len(taken))
-        return _Interleaving(self._parts, iter([choices[skip:]]), taken.tolist(), landmarks, crew)
+        return _Interleaving(
+            self._parts, iter([choices[skip:]]), taken.tolist(), landmarks, workers
+        )
 
     def _choices(self, epoch: int) -> np.ndarray:
         """Returns the part of each of an epoch's examples."""

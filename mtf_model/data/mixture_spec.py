@@ -12,7 +12,7 @@ from typing import Any
 
 from mtf_model import limits
 from mtf_model.data.file_task import FileTask, check_name
-from mtf_model.data.files.reading import NAMES, Reading
+from mtf_model.data.files.read_options import NAMES, ReadOptions
 from mtf_model.data.holdout import parse_holdout
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.errors import UsageError, positive_number, suggestion
@@ -115,7 +115,7 @@ def _file_task(name: Any, settings: Mapping[str, Any], folder: str | None) -> Fi
         raise UsageError(f"objective={objective!r} has only a loss. Leave out 'metrics'.")
     if not isinstance(metrics, str | list | tuple | None) and not callable(metrics):
         raise UsageError(f"metrics={metrics!r} must be names, such as ['bleu', 'rouge'].")
-    reading = Reading(**{key: settings.get(key) for key in NAMES})
+    reading = ReadOptions(**{key: settings.get(key) for key in NAMES})
     holdout = parse_holdout(settings.get("validation_share"), settings.get("validation_seed"))
     return FileTask(name, files, reading, metrics, None, objective, holdout)
 

@@ -105,7 +105,7 @@ def padded_batch(
 _SIDES = ("inputs", "targets")
 
 
-class Shaper:
+class FeatureConverter:
     """Cuts sequences to their lengths, keeping their end-of-sequence tokens.
 
     For `lm`, inputs are a prompt: they lose their end-of-sequence token, are cut from the front,

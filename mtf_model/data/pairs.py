@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.source import Source
 from mtf_model.data.tasks import is_mixture, subtasks
 from mtf_model.errors import UsageError
@@ -26,7 +26,7 @@ def has_pairs(provider: Any) -> bool:
     return bool(found)
 
 
-class PairShaper(Shaper):
+class PairConverter(FeatureConverter):
     def row_lengths(self, has_inputs: bool) -> dict[str, int]:
         lengths = super().row_lengths(has_inputs)
         return {**lengths, "rejected": lengths["targets"]}
@@ -39,7 +39,7 @@ class PairShaper(Shaper):
             inputs = inputs[-1 - int(self.lengths.kept(len(inputs) - 1, longer)[0]) :]
         cut_before = self.examples_cut
         chosen, rejected = (
-            Shaper.shape(self, {"inputs": inputs, "targets": example[side]})
+            FeatureConverter.shape(self, {"inputs": inputs, "targets": example[side]})
             for side in ("targets", "rejected")
         )
         self.examples_cut = min(self.examples_cut, cut_before + 1)
@@ -59,10 +59,10 @@ class PairSource(Source):
         pairs = zip(*(side.epoch(number, skip) for side in self._sides), strict=True)
         return ({**chosen, "rejected": rejected["targets"]} for chosen, rejected in pairs)
 
-    def survey(self, shaper: Shaper) -> bool:
-        if shaper.model_type not in ("bitransformer", "lm"):
+    def survey(self, converter: FeatureConverter) -> bool:
+        if converter.model_type not in ("bitransformer", "lm"):
             raise UsageError(
-                f"objective='dpo' does not suit model_type={shaper.model_type!r}. Use a "
+                f"objective='dpo' does not suit model_type={converter.model_type!r}. Use a "
                 "'bitransformer' or an 'lm'."
             )
-        return all([side.survey(shaper) for side in self._sides])  # noqa: C419  Both must run.
+        return all([side.survey(converter) for side in self._sides])  # noqa: C419  Both must run.

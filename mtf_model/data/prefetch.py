@@ -14,7 +14,7 @@ from mtf_model.parallel.process_group import ProcessGroup
 _Item = TypeVar("_Item")
 
 
-class Crew:
+class InputWorkers:
     """Owns a run's input threads, and cancels them when the run ends.
 
     Args:
@@ -70,8 +70,8 @@ class Crew:
 class Exchange:
     """A process group whose messages are lists of arrays, in NumPy's file format."""
 
-    def __init__(self, crew: Crew, name: str) -> None:
-        self._group = crew.new_group(name)
+    def __init__(self, workers: InputWorkers, name: str) -> None:
+        self._group = workers.new_group(name)
         self.index, self.count = self._group.index, self._group.count
         self.reporting_failure = self._group.reporting_failure
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtf_model.data.prefetch import Crew, Exchange, narrowed
+from mtf_model.data.prefetch import Exchange, InputWorkers, narrowed
 from mtf_model.data.source import Cursor, Examples, Landmarks, joined
 from mtf_model.data.task_pieces import Piece, TaskPieces
 from mtf_model.errors import UsageError
@@ -24,9 +24,9 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 PIECES = 8
 # Pieces start small, for a quick first batch, and double up to either limit. A round is larger
 # only if the task's shuffle buffer is.
-_MOST_UNITS, _ENOUGH_TOKENS = 64, 2**21
+_MAX_UNITS, _ENOUGH_TOKENS = 64, 2**21
 
-_MOST_EMPTY_EPOCHS = 8
+_MAX_EMPTY_EPOCHS = 8
 # A short run may never need another round, so none is begun until it has taken so many examples.
 _EXAMPLES_OF_A_SHORT_RUN = 4096
 
@@ -97,10 +97,12 @@ class _Round:
 class RoundsCursor(Cursor):
     """Gives a task's examples for ever, from the start or from the `marks` of its landmarks."""
 
-    def __init__(self, task: TaskPieces, marks: Sequence[int] | None, crew: Crew) -> None:
-        self._task, self._crew = task, crew
+    def __init__(
+        self, task: TaskPieces, marks: Sequence[int] | None, workers: InputWorkers
+    ) -> None:
+        self._task, self._workers = task, workers
         self._place, self._given = _checked(task, marks) if marks else (_Place(*task.measure()), 0)
-        self._exchange, self._thread = Exchange(crew, task.name), crew.thread()
+        self._exchange, self._thread = Exchange(workers, task.name), workers.thread()
         self._round: _Round | None = None
         self._coming: concurrent.futures.Future[_Round] | None = None
         self._readers: dict[int, Iterator[Any]] = {}
@@ -122,7 +124,7 @@ class RoundsCursor(Cursor):
                 self._coming = self._thread.submit(self._made, self._round.following)
             if count:
                 self._place, self._round, self._given = self._round.following, None, 0
-            if self._place.epoch > last_fruitful_epoch + _MOST_EMPTY_EPOCHS:
+            if self._place.epoch > last_fruitful_epoch + _MAX_EMPTY_EPOCHS:
                 raise UsageError(
                     f"The task {self._task.name!r} gives no more examples. Its source must give "
                     "them again each time that it is read."
@@ -138,7 +140,7 @@ class RoundsCursor(Cursor):
         each = PIECES // len(shards)
         # The first piece moves from host to host, since a small task has no other.
         first = place.epoch * place.groups + place.group
-        makers = [(first + number) % self._crew.count for number in range(each * len(shards))]
+        makers = [(first + number) % self._workers.count for number in range(each * len(shards))]
         with self._exchange.reporting_failure():
             own = map(_arrays_of, self._own_pieces(place, shards, makers))
             gathered = self._exchange.all_gather(itertools.chain.from_iterable(own))
@@ -146,7 +148,7 @@ class RoundsCursor(Cursor):
         pieces = [next(received[maker]) for maker in makers]
 
         is_small = max(len(piece.ids) for piece in pieces) < _ENOUGH_TOKENS
-        units = min(2 * place.units, _MOST_UNITS) if is_small else place.units
+        units = min(2 * place.units, _MAX_UNITS) if is_small else place.units
         size = self._units_at(place, len(makers))
         if any(last.records == size * place.unit for last in pieces[each - 1 :: each]):
             following = place._replace(done=place.done + each * size, units=units)
@@ -165,7 +167,7 @@ class RoundsCursor(Cursor):
         return np.array_split(order.permutation(place.shards), place.groups)[place.group].tolist()
 
     def _own_pieces(self, place: _Place, shards: list[int], makers: list[int]) -> Iterator[Piece]:
-        each, me = len(makers) // len(shards), self._crew.index
+        each, me = len(makers) // len(shards), self._workers.index
         size = self._units_at(place, len(makers))
         for first, shard in zip(itertools.count(0, each), shards):
             if me not in makers[first : first + each]:
@@ -177,18 +179,18 @@ class RoundsCursor(Cursor):
             for number in range(first, first + each):
                 units = list(itertools.islice(self._readers[shard], size))
                 if makers[number] == me:
-                    self._crew.check()
+                    self._workers.check()
                     # A source that is much smaller than a piece is repeated to fill it.
                     is_all = place.shards == 1 and place.done == number == 0
                     fill = place.units * place.unit if is_all else 0
                     where = (place.epoch, place.group, place.done, number)
-                    yield self._task.make(units, where, fill, self._crew)
+                    yield self._task.make(units, where, fill, self._workers)
 
 
 def _checked(task: TaskPieces, marks: Sequence[int]) -> tuple[_Place, int]:
     if len(marks) == len(_Place._fields) + 1:
         place = _Place(*marks[:-1])
-        if place.unit and place.group < place.groups <= 2**20 and 0 < place.units <= _MOST_UNITS:
+        if place.unit and place.group < place.groups <= 2**20 and 0 < place.units <= _MAX_UNITS:
             return place, marks[-1]
     raise UsageError(
         f"The checkpoint's place in the task {task.name!r}, {list(marks)}, is damaged. Restore its "

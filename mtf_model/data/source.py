@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mtf_model.data.packing import Shaper
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.packing import FeatureConverter
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.tokenizers.tokenizing import Tokens
 
 # For each task that needs them, the numbers from which it finds a place without reading up to it.
@@ -25,7 +25,7 @@ class Examples:
 
     Attributes:
         read: Returns one by its place in the run.
-        sizes: As `Shaper.shaped_sizes` takes them, or None if only the tokens can tell.
+        sizes: As `FeatureConverter.shaped_sizes` takes them, or None if only the tokens can tell.
     """
 
     count: int
@@ -126,9 +126,11 @@ class Source:
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
         """Yields an epoch's examples after the first `skip`. With no `size`, epoch 0 never ends."""
-        return iter(self.cursor(number, skip, None if skip else {}, Crew()))
+        return iter(self.cursor(number, skip, None if skip else {}, InputWorkers()))
 
-    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+    def cursor(
+        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+    ) -> Cursor:
         """Returns the place after the first `skip` examples of an epoch.
 
         Args:
@@ -140,7 +142,7 @@ class Source:
         """
         return IteratorCursor(self.epoch(epoch, skip))
 
-    def survey(self, shaper: Shaper) -> bool:
+    def survey(self, converter: FeatureConverter) -> bool:
         """Warns of what is cut or unknown, and returns whether it has looked at every example."""
         raise NotImplementedError
 
@@ -150,12 +152,14 @@ class Source:
         return self.size
 
     def endless(
-        self, skip: int, landmarks: Landmarks | None = None, crew: Crew | None = None
+        self, skip: int, landmarks: Landmarks | None = None, workers: InputWorkers | None = None
     ) -> Cursor:
         """Returns the place after the first `skip` examples of one epoch after another."""
         first, within = divmod(skip, self.size) if self.size else (0, skip)
         return EndlessCursor(
-            self.cursor(number, within if number == first else 0, landmarks, crew or Crew())
+            self.cursor(
+                number, within if number == first else 0, landmarks, workers or InputWorkers()
+            )
             for number in itertools.count(first)
         )
 

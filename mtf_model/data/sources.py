@@ -10,9 +10,9 @@ import numpy as np
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixing import DealtMixture, DrawnMixture, table_of_shares
 from mtf_model.data.mixture import TaskMixture
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.pairs import PairSource, has_pairs
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.source import Cursor, Examples, IteratorCursor, Landmarks, Source, StoredSource
 from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
 from mtf_model.data.token_cache import fitted_tokens_of
@@ -30,14 +30,16 @@ def open_source(
     reader: TaskReader,
     seed: int,
     shuffle: bool,
-    crew: Crew | None = None,
+    workers: InputWorkers | None = None,
 ) -> Source:
-    """Opens a split. The hosts of a `crew` share the tokenizing of its files."""
+    """Opens a split. The hosts of a `workers` share the tokenizing of its files."""
 
     def opened(task: Any) -> Source:
         if not isinstance(task, FileTask):
             return _Task(task, split, reader, seed, shuffle)
-        store = fitted_tokens_of(task, split, reader.tokenizer.vocabularies, reader.lengths, crew)
+        store = fitted_tokens_of(
+            task, split, reader.tokenizer.vocabularies, reader.lengths, workers
+        )
         return _Files(task.describe(split), store, seed if shuffle else None)
 
     tasks = reader.tasks(provider, split)
@@ -72,7 +74,9 @@ class _Files(StoredSource):
         self.size = len(self._store)
         self.has_inputs = "inputs" in self._store[0]
 
-    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+    def cursor(
+        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+    ) -> Cursor:
         order = np.arange(self.size, dtype=np.uint32)
         if self._seed is not None:
             np.random.default_rng([self._seed, epoch]).shuffle(order)
@@ -82,10 +86,10 @@ class _Files(StoredSource):
     def _sizes(self) -> np.ndarray:
         return self._store.sizes()
 
-    def survey(self, shaper: Shaper) -> bool:
+    def survey(self, converter: FeatureConverter) -> bool:
         for sizes in self._store.size_blocks():
-            shaper.note_cuts(sizes)
-        shaper.report_cuts(self.name)
+            converter.note_cuts(sizes)
+        converter.report_cuts(self.name)
         for warning in self._store.facts["warnings"]:
             log.warning(warning)
         return True
@@ -116,12 +120,14 @@ class _Task(Source):
             "inputs" in task.output_features and task.output_features["inputs"].required
         )
 
-    def cursor(self, epoch: int, skip: int, landmarks: Landmarks | None, crew: Crew) -> Cursor:
+    def cursor(
+        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+    ) -> Cursor:
         from mtf_model.data.rounds import RoundsCursor
 
         marks = (landmarks or {}).get(self._task.name)
         if landmarks is not None and (marks or not skip) and self._in_pieces:
-            return RoundsCursor(self._in_pieces, marks, crew)
+            return RoundsCursor(self._in_pieces, marks, workers)
         if skip:
             log.info(
                 f"Replaying {counted(skip, 'example')} of {self.name}, to find the run's place."
@@ -135,13 +141,13 @@ class _Task(Source):
 
         return in_pieces(self._task, self._split, self._reader, self._seed, self._shuffle)
 
-    def survey(self, shaper: Shaper) -> bool:
+    def survey(self, converter: FeatureConverter) -> bool:
         tokenizer, seen = self._reader.tokenizer, 0
         for record in itertools.islice(self._once(), _SURVEYED):
             tokenizer.note_pretokenized(record)
-            shaper.shape(tokens_in(record))
+            converter.shape(tokens_in(record))
             seen += 1
-        shaper.report_cuts(self.name if seen < _SURVEYED else f"the start of {self.name}")
+        converter.report_cuts(self.name if seen < _SURVEYED else f"the start of {self.name}")
         tokenizer.report_unknown_characters(self.name)
         return seen < _SURVEYED
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mtf_model.data import packing
-from mtf_model.data.packing import Shaper
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.packing import FeatureConverter
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.source import Examples, Landmarks, Source, StoredSource, listed
 from mtf_model.io.progress import waiting
 
@@ -124,17 +124,17 @@ class Stream:
     """
 
     source: Source
-    shaper: Shaper
+    converter: FeatureConverter
     shape: tuple[int, ...]
     pack: bool = True
-    crew: Crew | None = None
+    workers: InputWorkers | None = None
     own_rows: np.ndarray | None = None
 
     @property
     def identity(self) -> str:
         """Equal for streams in which a `Position` means the same, whatever their batch size."""
-        lengths = self.shaper.lengths
-        parts = (self.shaper.model_type, lengths.inputs, lengths.targets, self.pack)
+        lengths = self.converter.lengths
+        parts = (self.converter.model_type, lengths.inputs, lengths.targets, self.pack)
         identity = "/".join(map(str, (self.source.identity, *parts)))
         return f"{identity}|{self.source.text_digest}" if self.source.text_digest else identity
 
@@ -150,7 +150,7 @@ class Stream:
 
     def batches(self, start: Position) -> Iterator[TrainingBatch]:
         batches = self._batches(start)
-        return self.crew.ahead(batches, _BATCHES_AHEAD) if self.crew else batches
+        return self.workers.ahead(batches, _BATCHES_AHEAD) if self.workers else batches
 
     def steps_in(self, epochs: float, start: Position = _START, before: int = 0) -> int:
         """Returns the number of batches from `start` that complete so many epochs, by packing them.
@@ -197,7 +197,9 @@ class Stream:
             read, is_shaped = span.window.examples.read, span.window.is_shaped
             for row in np.flatnonzero(is_own[first : first + len(span)]).tolist():
                 examples = map(read, span.order[span.bounds[row] : span.bounds[row + 1]].tolist())
-                rows[first + row] = [*(examples if is_shaped else map(self.shaper.shape, examples))]
+                rows[first + row] = [
+                    *(examples if is_shaped else map(self.converter.shape, examples))
+                ]
             first += len(span)
         lengths = spans[0].window.lengths
         if self.pack:
@@ -234,7 +236,7 @@ class Stream:
         landmarks = start.landmarks or (None if start.index or start.rows else {})
         index = start.index
         for epoch in itertools.count(start.epoch):
-            cursor = self.source.cursor(epoch, index, landmarks, self.crew or Crew())
+            cursor = self.source.cursor(epoch, index, landmarks, self.workers or InputWorkers())
             while True:
                 at = Position(epoch, index, landmarks=cursor.landmarks() or None)
                 if not (examples := cursor.take(WINDOW)).count:
@@ -244,12 +246,12 @@ class Stream:
             index = 0
 
     def _window(self, start: Position, examples: Examples) -> _Window:
-        lengths = self.shaper.row_lengths(self.source.has_inputs or "inputs" in examples.read(0))
+        lengths = self.converter.row_lengths(self.source.has_inputs or "inputs" in examples.read(0))
         if examples.sizes is not None:
             return _Window(
-                start, examples, False, lengths, self.shaper.shaped_sizes(examples.sizes)
+                start, examples, False, lengths, self.converter.shaped_sizes(examples.sizes)
             )
-        shaped = [self.shaper.shape(examples.read(place)) for place in range(examples.count)]
+        shaped = [self.converter.shape(examples.read(place)) for place in range(examples.count)]
         sizes = np.array([[len(example[name]) for name in lengths] for example in shaped])
         return _Window(start, listed(shaped), True, lengths, sizes)
 

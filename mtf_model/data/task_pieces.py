@@ -20,7 +20,7 @@ import tensorflow as tf
 from mtf_model.compat.graph_mode import eagerly
 from mtf_model.data import seqio_internals
 from mtf_model.data.objectives import ObjectiveTask
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.seqio_internals import seedable_and_untrimmed
 from mtf_model.data.tasks import TaskReader
 from mtf_model.errors import UsageError
@@ -141,7 +141,9 @@ class TaskPieces:
                 return
             yield functools.partial(tf.data.Dataset.zip, window)
 
-    def make(self, units: Sequence[Any], place: Sequence[int], fill: int, crew: Crew) -> Piece:
+    def make(
+        self, units: Sequence[Any], place: Sequence[int], fill: int, workers: InputWorkers
+    ) -> Piece:
         """Preprocesses units into a piece. `place` is the piece's position, which decides its seed.
 
         The records are repeated as many whole times as fit in `fill` records, and at least once.
@@ -158,7 +160,7 @@ class TaskPieces:
                 with self._building():
                     self._pipeline = self._new_pipeline(records)
             for tokens, lengths in self._pipeline.run(records, self.seed_at(*place)):
-                crew.check()
+                workers.check()
                 is_ragged = isinstance(tokens, tf.RaggedTensor)
                 ids.append((tokens.flat_values if is_ragged else tokens).numpy().ravel())
                 sizes.append(lengths.numpy())

@@ -29,7 +29,7 @@ from mtf_model.parallel.batch import Lengths
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
 from mtf_model.tokenizers.vocabularies import Vocabularies, files_named_by, open_vocabulary
 
-_MOST_NAMES_LISTED = 12
+_MAX_NAMES_LISTED = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,10 +135,10 @@ def find_task(given: Any) -> Any:
 
     known = _registered()
     if given not in known:
-        more = ", ..." if len(known) > _MOST_NAMES_LISTED else ""
+        more = ", ..." if len(known) > _MAX_NAMES_LISTED else ""
         raise UsageError(
             f"There is no task or mixture named {given!r}.{suggestion(given, known)} Registered: "
-            f"{', '.join(known[:_MOST_NAMES_LISTED]) or 'none'}{more}. Define it with "
+            f"{', '.join(known[:_MAX_NAMES_LISTED]) or 'none'}{more}. Define it with "
             "register_task or seqio first, and on the command line name its module with "
             "--module_import."
         )

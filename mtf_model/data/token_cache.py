@@ -17,7 +17,7 @@ from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
 from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices, real_paths
-from mtf_model.data.prefetch import Crew, Exchange
+from mtf_model.data.prefetch import Exchange, InputWorkers
 from mtf_model.data.token_store import TokenStore
 from mtf_model.data.tokenization import blocks_of, tokenize
 from mtf_model.io import cache, json_files, storage
@@ -35,7 +35,7 @@ _READERS = ("chardet", "openpyxl", "pyarrow")
 _LINE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
 _BLOCK_BYTES = 2**20
 # The coordinator sends all of the tokens to every host, so more hosts than this each work alone.
-_MOST_HOSTS_SHARING = 32
+_MAX_HOSTS_SHARING = 32
 
 
 class _Used(NamedTuple):
@@ -61,12 +61,12 @@ def tokens_of(
     task: FileTask,
     split: str,
     vocabularies: Vocabularies,
-    crew: Crew | None = None,
+    workers: InputWorkers | None = None,
     max_tokens: int | None = None,
 ) -> TokenStore:
     """Returns a split's tokens, as its data is now, and says how that was read.
 
-    Every host of a `crew` must call it. They share the work if all of them lack the same tokens.
+    Every host of a `workers` must call it. They share the work if all of them lack the same tokens.
     Conversations lose their oldest turns to fit `max_tokens`, and nothing else is cut.
     """
     with waiting(f"Looking for saved tokens of {task.describe(split)}"):
@@ -78,7 +78,7 @@ def tokens_of(
         else:
             file = _KEPT.open(key) if key else None
             store = TokenStore(file) if file else None
-    exchange = _exchange_for(key if store is None else None, crew or Crew())
+    exchange = _exchange_for(key if store is None else None, workers or InputWorkers())
     if store is None:
         store = _tokenized(task, split, vocabularies, exchange, max_tokens)
         # Data that changed while it was read must not be kept under its old key.
@@ -96,19 +96,23 @@ def tokens_of(
 
 
 def fitted_tokens_of(
-    task: FileTask, split: str, vocabularies: Vocabularies, lengths: Lengths, crew: Crew | None
+    task: FileTask,
+    split: str,
+    vocabularies: Vocabularies,
+    lengths: Lengths,
+    workers: InputWorkers | None,
 ) -> TokenStore:
     """As `tokens_of`, but conversations that are too long for the lengths lose their oldest turns.
 
     Only the template can write a conversation without them, so such data is tokenized again.
     """
-    store = tokens_of(task, split, vocabularies, crew)
+    store = tokens_of(task, split, vocabularies, workers)
     if not task.is_chat:
         return store
     side, max_tokens = (0, lengths.inputs) if "inputs" in store[0] else (1, lengths.targets)
     if all(sizes[:, side].max() <= max_tokens for sizes in store.size_blocks()):
         return store
-    return tokens_of(task, split, vocabularies, crew, max_tokens)
+    return tokens_of(task, split, vocabularies, workers, max_tokens)
 
 
 def examples_of(task: FileTask, split: str) -> Iterable[Example]:
@@ -151,12 +155,12 @@ def _is_orphan(entry: pathlib.Path, note: pathlib.Path) -> bool:
         return True
 
 
-def _exchange_for(lacking: str | None, crew: Crew) -> Exchange | None:
+def _exchange_for(lacking: str | None, workers: InputWorkers) -> Exchange | None:
     """Returns a way to share the work, if every host is `lacking` the store of one key."""
-    if not 1 < crew.count <= _MOST_HOSTS_SHARING:
+    if not 1 < workers.count <= _MAX_HOSTS_SHARING:
         return None
-    keys = set(crew.each("tokenizing", lacking))
-    return Exchange(crew, "tokens") if lacking and keys == {lacking} else None
+    keys = set(workers.each("tokenizing", lacking))
+    return Exchange(workers, "tokens") if lacking and keys == {lacking} else None
 
 
 def _tokenized(

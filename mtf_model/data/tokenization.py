@@ -34,8 +34,8 @@ _ROWS_AT_A_TIME = 64
 # A row costs about as much memory as so many characters, however short it is.
 _CHARACTERS_OF_A_ROW = 32
 # One thread reads the rows, and it cannot keep more than these busy.
-_MOST_THREADS = 16
-_MOST_HELD_OUT_CHARACTERS = 2**23
+_MAX_THREADS = 16
+_MAX_HELD_OUT_CHARACTERS = 2**23
 
 # Ids and sizes for `write_tokens`, and what the vocabulary lost of those rows.
 _Encoded = tuple[np.ndarray, np.ndarray, Coverage]
@@ -46,7 +46,7 @@ class _FewExamples:
 
     def __init__(self) -> None:
         self.examples: list[Example] = []
-        self._room = _MOST_HELD_OUT_CHARACTERS
+        self._room = _MAX_HELD_OUT_CHARACTERS
 
     def add(self, example: Example) -> None:
         if self._room < 0:
@@ -76,7 +76,7 @@ def tokenize(
     notices: Notices = []
     digest, coverage, left_out = ContentDigest(), Coverage(), _FewExamples()
     used = (vocabularies.inputs, vocabularies.targets)
-    threads = min(cores(), _MOST_THREADS) if all(map(fingerprint, used)) else 1
+    threads = min(cores(), _MAX_THREADS) if all(map(fingerprint, used)) else 1
     is_chat = uses_chat_format(task, Tokenizer(vocabularies))
     encode = functools.partial(_encode, vocabularies)
     if is_chat:

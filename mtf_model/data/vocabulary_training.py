@@ -9,7 +9,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from mtf_model import limits
 from mtf_model.data.files.examples import Files, read_examples
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Notice
 from mtf_model.errors import UsageError
 from mtf_model.io import storage
@@ -18,10 +18,12 @@ from mtf_model.io.text import MAX_RECORD_CHARACTERS, check_writable
 from mtf_model.tokenizers.plain import add_extra_ids
 
 # The trainer holds its sentences in memory, so a larger file is sampled.
-_MOST_SENTENCES = 2_000_000
+_MAX_SENTENCES = 2_000_000
 
 
-def train_vocabulary(files: Files, reading: Reading, size: int, extra_ids: int, path: str) -> None:
+def train_vocabulary(
+    files: Files, reading: ReadOptions, size: int, extra_ids: int, path: str
+) -> None:
     """Writes a model of at most `size` pieces, and then `extra_ids` more for span corruption."""
     limits.VOCABULARY.whole_number("vocab_size", size)
     limits.VOCABULARY.whole_number("extra_ids", extra_ids, minimum=0)
@@ -48,7 +50,7 @@ def train_vocabulary(files: Files, reading: Reading, size: int, extra_ids: int, 
             unk_id=2,
             bos_id=-1,
             max_sentence_length=4 * MAX_RECORD_CHARACTERS,
-            input_sentence_size=_MOST_SENTENCES,
+            input_sentence_size=_MAX_SENTENCES,
             minloglevel=2,
         )
     except RuntimeError as error:

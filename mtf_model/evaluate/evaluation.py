@@ -228,12 +228,12 @@ def evaluate(
     is_scored = need_scored_outputs(examples.task)
     options = {**decoding, "samples_unasked": False, "return_scores": is_scored}
     how = choose_recipe(model, **options) if is_decoded else None
-    shaper = scorer.shaper_for(spec)
-    shaped = [shaper.shape(example) for example in tokens]
-    shaper.report_cuts(examples.name)
+    converter = scorer.converter_for(spec)
+    shaped = [converter.shape(example) for example in tokens]
+    converter.report_cuts(examples.name)
     decoded: list[Output] = []
     if how:
-        shape = spec.shaper().shape
+        shape = spec.converter().shape
         prompts = [shape({"inputs": example["inputs"]}) for example in tokens]
         decoded = [best for best, *_ in generation.outputs_of(model, prompts, how)]
     scores, counts = scorer.log_likelihoods(model, shaped, use_predict_fn=with_score)
@@ -247,7 +247,7 @@ def evaluate(
 
 def _preference_accuracy(model: LoadedModel, examples: TaskExamples, chosen: list[float]) -> float:
     """Returns the percentage of pairs in which the chosen answer is the likelier."""
-    shape = scorer.shaper_for(model.spec).shape
+    shape = scorer.converter_for(model.spec).shape
     others = [shape(tokens_in({**r, "targets": r["rejected"]})) for r in examples.records]
     rejected, _ = scorer.log_likelihoods(model, others, use_predict_fn=False)
     return 100 * float(np.mean(np.greater(chosen, rejected)))

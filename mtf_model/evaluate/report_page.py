@@ -83,8 +83,8 @@ def _read(model_dir: str, name: str, kinds: dict[str, Kind]) -> dict[str, Any]:
     return fields
 
 
-_MOST_LABELS = 200
-_MOST_PAIRS = 15
+_MAX_LABELS = 200
+_MAX_PAIRS = 15
 _NO_LABEL = "(no known label)"
 _STYLE = """
 .mtf { font: 14px/1.4 system-ui, sans-serif; margin: 1.5em; }
@@ -167,13 +167,13 @@ def _confusion(step: int, counts: Mapping[tuple[str, str | None], int]) -> Itera
     wrong = collections.Counter({pair: n for pair, n in counts.items() if pair[0] != pair[1]})
     if wrong:
         yield _tag("h3", f"The commonest mistakes at step {step}")
-        pairs = wrong.most_common(_MOST_PAIRS)
+        pairs = wrong.most_common(_MAX_PAIRS)
         rows = ([t, _NO_LABEL if p is None else p, count] for (t, p), count in pairs)
         yield _table(("target", "prediction", "examples"), rows)
 
     labels = sorted({label for pair in counts for label in pair if label is not None})
-    if len(labels) > _MOST_LABELS:
-        yield _tag("p", f"A confusion matrix shows at most {_MOST_LABELS} labels.")
+    if len(labels) > _MAX_LABELS:
+        yield _tag("p", f"A confusion matrix shows at most {_MAX_LABELS} labels.")
         return
     columns: dict[str | None, str] = {label: label for label in labels}
     if any(prediction is None for _, prediction in counts):

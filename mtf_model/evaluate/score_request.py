@@ -10,7 +10,7 @@ from typing import Any
 from mtf_model.backends import hosts
 from mtf_model.checkpoint.directory import is_one_step
 from mtf_model.data.files.in_memory import looks_like_a_path
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.tasks import find_task, tokens_in
 from mtf_model.errors import UsageError
 from mtf_model.evaluate import evaluation
@@ -33,7 +33,7 @@ class ScoreRequest:
     task: Any
     split: str | None
     scores_file: storage.PathLike | None
-    reading: Reading
+    reading: ReadOptions
 
     def __post_init__(self) -> None:
         has_task = self.task is not None

@@ -16,7 +16,7 @@ from mtf_model.loader.spec import ModelSpec
 from mtf_model.models import adapters
 from mtf_model.models.decoding.beam import BeamSearch
 from mtf_model.models.decoding.decode import Decode, UserPrediction
-from mtf_model.models.program import Program, Variables, outline, signature_of
+from mtf_model.models.program import Program, Variables, signature_of, trace
 from mtf_model.models.score import Score, TokenMetrics
 from mtf_model.models.weights import Weights, fitted
 
@@ -46,7 +46,7 @@ class InferenceModel:
         inputs = dict(features)
         if isinstance(program, Decode | BeamSearch):
             inputs = {"inputs": features["inputs"], **self._draws(features["inputs"])}
-        variables = outline(program, signature_of(inputs)).variables
+        variables = trace(program, signature_of(inputs)).variables
         seed = self.spec.settings.seed or 0
         number = tf.random.uniform([], maxval=2**31 - 1, dtype=tf.int32)
         lowered = lower(program, inputs, number, seed, self.spec.settings, params)

@@ -24,10 +24,12 @@ class _Encoder:
     def __init__(self, model: LoadedModel, new_tokens: int) -> None:
         """A prompt that must be cut leaves room for `new_tokens` in a language model's context."""
         spec, lengths = model.spec, model.spec.plan.lengths
-        self._tokenizer, self._shaper = Tokenizer(spec.vocabularies), spec.shaper()
+        self._tokenizer, self._converter = Tokenizer(spec.vocabularies), spec.converter()
         self._longest = lengths.inputs + (spec.network.model_type == "lm")  # With its end token.
         self._kept = lengths.kept_of_a_prompt(lengths.inputs + 1, new_tokens)
-        self._tighter = spec.with_lengths(dataclasses.replace(lengths, inputs=self._kept)).shaper()
+        self._tighter = spec.with_lengths(
+            dataclasses.replace(lengths, inputs=self._kept)
+        ).converter()
 
     def encode(self, prompt: Any) -> Tokens:
         """Returns a prompt's ids. A conversation that is too long loses its oldest turns first."""
@@ -36,12 +38,12 @@ class _Encoder:
         whole = tokenizer.encode(prompt, None)
         if len(whole["inputs"]) > self._longest and isinstance(prompt, Conversation):
             whole = tokenizer.encode(tokenizer.shortened(prompt, self._kept), None)
-        shaped = self._shaper.shape(whole)
+        shaped = self._converter.shape(whole)
         return self._tighter.shape(whole) if len(whole["inputs"]) > self._longest else shaped
 
     def report(self) -> None:
         self._tokenizer.report_unknown_characters("the inputs")
-        self._shaper.report_cuts("the inputs")
+        self._converter.report_cuts("the inputs")
 
 
 def encode_prompts(model: LoadedModel, prompts: Iterable[Any], new_tokens: int = 1) -> list[Tokens]:

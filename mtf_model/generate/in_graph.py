@@ -35,10 +35,10 @@ def outputs(
     found = _decoded(model, examples, places, decoding, report)
     if decoding.beam_size > 1 or not is_scored:
         return dict(zip(places, found, strict=True))
-    shaper, end_tokens = model.spec.shaper(), model.spec.network.options[-1].end_tokens
+    converter, end_tokens = model.spec.converter(), model.spec.network.options[-1].end_tokens
     chosen = [_as_chosen(only, end_tokens) for (only,) in found]
     pairs = [
-        shaper.shape({**example, "targets": np.array(output.ids, np.int32)})
+        converter.shape({**example, "targets": np.array(output.ids, np.int32)})
         for example, output in zip(examples, chosen, strict=True)
     ]
     scores, _ = scorer.log_likelihoods(model, pairs, as_decoded=True)

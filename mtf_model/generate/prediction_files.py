@@ -11,7 +11,7 @@ from mtf_model.checkpoint.history import History, read_history
 from mtf_model.data import holdout as holdouts
 from mtf_model.data.files.formats import BINARY, JSON_LINES
 from mtf_model.data.files.prompts import PromptFile
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.saved_templates import Saved
 from mtf_model.data.files.table import Number
 from mtf_model.errors import UsageError
@@ -60,7 +60,7 @@ def predict(
     input_file: storage.PathLike,
     output_file: storage.PathLike,
     steps: Any,
-    reading: Reading,
+    reading: ReadOptions,
     holdout: holdouts.Holdout | None,
     vocabulary: Any,
     options: Mapping[str, Any],
@@ -95,7 +95,7 @@ def read_inputs(
     directory: str,
     step: Any,
     input_file: storage.PathLike,
-    reading: Reading,
+    reading: ReadOptions,
     holdout: holdouts.Holdout | None,
 ) -> Inputs:
     """Reads a file as the run that saved a step read its own. A `holdout` keeps only its rows."""

@@ -16,8 +16,8 @@ from mtf_model import limits
 from mtf_model.errors import UsageError, check_flag, is_number, positive_number
 from mtf_model.io.messages import quoted
 
-MOST_LOG_PROBS = 20
-_ALTERNATIVES = limits.Limit(MOST_LOG_PROBS, "alternatives to a token")
+MAX_LOG_PROBS = 20
+_ALTERNATIVES = limits.Limit(MAX_LOG_PROBS, "alternatives to a token")
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.in_memory import is_a_table, read_in_memory
 from mtf_model.data.files.prompts import inputs_side, warn_if_applied_twice
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.records import table_of
 from mtf_model.data.files.saved_templates import (
     Saved,
@@ -36,7 +36,7 @@ from mtf_model.tokenizers.vocabularies import Vocabularies
 
 Inputs = str | Mapping[str, Any] | Iterable[Any]
 Step = int | str
-_NOTHING_SAID = Reading()
+_NOTHING_SAID = ReadOptions()
 
 
 def prompts(
@@ -52,7 +52,7 @@ def prompts(
     template, and is then a user's message if the model is a chat model. With the model's
     `vocabularies`, a conversation is treated as `chat_prompt` says.
     """
-    saved = _saved(directory, Reading(template=template), step)
+    saved = _saved(directory, ReadOptions(template=template), step)
     return [
         chat_prompt(saved, item, vocabularies, template)
         if vocabularies and isinstance(item, Conversation)
@@ -84,7 +84,7 @@ def chat_prompt(
 
 def prompts_with(saved: Saved, inputs: Inputs, template: Any) -> list[Any]:
     """Returns a `Conversation` for each list of messages, and fills the template with the rest."""
-    reading = Reading(template=template)
+    reading = ReadOptions(template=template)
     options = options_for_inputs({} if reading.template == "" else saved, reading.template)
     if is_a_table(inputs):
         table = read_in_memory(inputs, Expected())
@@ -107,7 +107,7 @@ def _untemplated(conversation: Conversation, template: Any) -> Conversation:
 
 
 def for_scoring(
-    directory: str, inputs: Any, targets: Any, reading: Reading, step: Step = DEFAULT_STEP
+    directory: str, inputs: Any, targets: Any, reading: ReadOptions, step: Step = DEFAULT_STEP
 ) -> tuple[Any, Any]:
     """Returns the inputs and the targets of `score`, each a list or a file's path, as lists."""
     inputs, targets = (
@@ -117,7 +117,7 @@ def for_scoring(
     return pairs_with(_saved(directory, reading, step), inputs, targets, reading)
 
 
-def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: Reading) -> tuple[Any, Any]:
+def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: ReadOptions) -> tuple[Any, Any]:
     options = options_for({} if reading.template == "" else saved, reading)
     options = {name: Templates(own.target_template) for name, own in options.items()}
     return (
@@ -126,7 +126,7 @@ def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: Reading) -> tup
     )
 
 
-def _saved(directory: str, reading: Reading, step: Step) -> Saved:
+def _saved(directory: str, reading: ReadOptions, step: Step) -> Saved:
     """With templates turned off, even a damaged file of them does not stand in the way."""
     return {} if reading.template == "" else read_history(directory, step).templates
 
@@ -135,7 +135,7 @@ def for_task(
     directory: str,
     provider: Any,
     split: str,
-    asked: Reading = _NOTHING_SAID,
+    asked: ReadOptions = _NOTHING_SAID,
     step: Step = DEFAULT_STEP,
     is_verbatim: bool = False,
 ) -> Any:
@@ -148,7 +148,7 @@ def for_task(
         raise UsageError(f"A template applies to data, and {provider.name!r} is a seqio task.")
     history = read_history(directory, step)
 
-    def reading_of(task: FileTask) -> Reading:
+    def reading_of(task: FileTask) -> ReadOptions:
         reading = dataclasses.replace(task.reading, **asked.given())
         if is_verbatim and not task.is_chat:
             reading = dataclasses.replace(reading, is_verbatim=True)
@@ -158,7 +158,7 @@ def for_task(
     return with_readings(provider, split, reading_of)
 
 
-def with_readings(provider: Any, split: str, reading_of: Callable[[FileTask], Reading]) -> Any:
+def with_readings(provider: Any, split: str, reading_of: Callable[[FileTask], ReadOptions]) -> Any:
     """Returns a task or mixture in which each file task with the split has other templates."""
     changed = {}
     for task in file_tasks_in(provider):

@@ -77,7 +77,7 @@ class GrowingFile:
 
 
 # No write repeats more than this much of what has been written.
-_MOST_BYTES = 2**17
+_MAX_BYTES = 2**17
 # Cloud Storage takes one write a second to an object.
 _SECONDS_BETWEEN_WRITES = 1.5
 
@@ -99,7 +99,7 @@ class RollingFile:
         if not self._pending:
             return
         is_too_soon = time.monotonic() < self._written_at + _SECONDS_BETWEEN_WRITES
-        if not self._number or is_too_soon or len(self._written) > _MOST_BYTES:
+        if not self._number or is_too_soon or len(self._written) > _MAX_BYTES:
             self._number += 1
             self._path, self._written = self._path_of(self._number), self._header
             self._written_at = -math.inf

@@ -19,7 +19,7 @@ from typing import IO, Any, cast
 from mtf_model.io import storage
 
 # Checkpoints may need the same disk, so one entry takes no more than this share of its free space.
-_MOST_OF_FREE_SPACE = 0.25
+_MAX_OF_FREE_SPACE = 0.25
 # A file's times can be this coarse, so they may not show a second change that soon after another.
 _SECONDS_TO_SETTLE = 3
 _CHECKSUM_BYTES = 4
@@ -116,7 +116,7 @@ class FileCache:
             # The files hold users' data, so they are for their owner alone.
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._make_room(path.parent, size)
-            if size > _MOST_OF_FREE_SPACE * shutil.disk_usage(path.parent).free:
+            if size > _MAX_OF_FREE_SPACE * shutil.disk_usage(path.parent).free:
                 return f"the disk of {root} is nearly full"
             with open(partial, "wb") as copy:
                 file.seek(0)

@@ -38,15 +38,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-_MOST_CHARACTERS = 100
+_MAX_CHARACTERS = 100
 
 
 def quoted(value: object) -> str:
     """Returns a value's repr, which has no line break or control character, cut to fit a line."""
     if isinstance(value, str):
-        return repr(value[:_MOST_CHARACTERS]) + ("..." if len(value) > _MOST_CHARACTERS else "")
+        return repr(value[:_MAX_CHARACTERS]) + ("..." if len(value) > _MAX_CHARACTERS else "")
     shown = " ".join(repr(value).splitlines())
-    return shown if len(shown) <= 3 * _MOST_CHARACTERS else f"{shown[: 3 * _MOST_CHARACTERS]}..."
+    return shown if len(shown) <= 3 * _MAX_CHARACTERS else f"{shown[: 3 * _MAX_CHARACTERS]}..."
 
 
 def gibibytes(count: float) -> str:

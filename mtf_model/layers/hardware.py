@@ -8,7 +8,7 @@ from mtf_model.layers.options import Layers
 PALLAS, CUDNN = "Pallas", "cuDNN"
 # Both kernels take a bias only as a whole matrix of queries by keys. One that differs between heads
 # is kept to 8 MiB a head, and a mask that all heads share to 128 MiB a row.
-_MOST_OF_A_BIAS, _MOST_OF_A_MASK = 2048**2, 8192**2
+_MAX_OF_A_BIAS, _MAX_OF_A_MASK = 2048**2, 8192**2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +42,14 @@ class AttentionShape:
         else:
             return None
         # Only cuDNN can broadcast a mask over the heads.
-        most = _MOST_OF_A_BIAS if self.has_bias or kernel == PALLAS else _MOST_OF_A_MASK
+        most = _MAX_OF_A_BIAS if self.has_bias or kernel == PALLAS else _MAX_OF_A_MASK
         is_too_large = (self.has_bias or has_mask) and self.queries * self.keys > most
         return kernel if takes_channels and not is_too_large else None
 
 
 # A fused kernel works on blocks of this length, so it gains nothing on a shorter one.
 _SHORTEST_FUSED = 128
-_MOST_DENSE_LOGITS = 1024**2
+_MAX_DENSE_LOGITS = 1024**2
 # Rows of more tokens than this are `long_rows`, unless a user gave the lengths.
 LONGEST_DENSE_ROW = 2048
 
@@ -87,7 +87,7 @@ class Hardware:
             where = "on the mesh's sequence axis"
         elif kernel and min(shape.queries, shape.keys) >= _SHORTEST_FUSED:
             where = f"from {_SHORTEST_FUSED} tokens"
-        elif shape.queries * shape.keys > _MOST_DENSE_LOGITS:
+        elif shape.queries * shape.keys > _MAX_DENSE_LOGITS:
             where = "for long sequences"
         else:
             say_once("Attention is dense for short sequences.")

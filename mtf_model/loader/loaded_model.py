@@ -16,7 +16,7 @@ from mtf_model.backends.interface import CompiledProgram, Runtime
 from mtf_model.backends.machine import runtime_for
 from mtf_model.io.messages import log
 from mtf_model.loader.spec import ModelSpec
-from mtf_model.models.program import Batch, Program, Variables, outline, signature_of
+from mtf_model.models.program import Batch, Program, Variables, signature_of, trace
 from mtf_model.models.weights import Weights, fitted
 
 Outputs = Mapping[str, np.ndarray]
@@ -79,7 +79,7 @@ class ProgramCache:
         runtime = self._runtime_for(spec)
         hosts.check_same_batch(job.batch)
         if key not in self._programs:
-            built = outline(job.program, signature)
+            built = trace(job.program, signature)
             fitted(built.variables, weights, job.seed)  # Refuses a mismatch before compiling.
             self.announce(spec)
             while len(self._programs) >= runtime.max_programs:

@@ -17,8 +17,8 @@ from mtf_model.config.architecture import check_sizes
 from mtf_model.config.plan import Machine, Plan, make_plan
 from mtf_model.config.precedence import Configuration
 from mtf_model.config.settings import Settings
-from mtf_model.data.packing import Shaper
-from mtf_model.data.pairs import PairShaper, has_pairs
+from mtf_model.data.packing import FeatureConverter
+from mtf_model.data.pairs import PairConverter, has_pairs
 from mtf_model.data.tasks import TaskReader, file_tasks_in, vocabularies_of
 from mtf_model.errors import UsageError
 from mtf_model.io.hub import T5_SMALL
@@ -27,9 +27,9 @@ from mtf_model.layers.hardware import Hardware
 from mtf_model.loader import tuning
 from mtf_model.loader.tuning import for_chats
 from mtf_model.models.network import Network
-from mtf_model.models.program import Outline, Signature, packed_signature
+from mtf_model.models.program import Signature, TracedGraph, packed_signature
 from mtf_model.models.score import learned_positions, max_positions
-from mtf_model.models.stages import training_outline
+from mtf_model.models.stages import trace_training
 from mtf_model.models.train_step import TrainStep
 from mtf_model.parallel.batch import DEFAULT_CONTEXT_LENGTH, Lengths
 from mtf_model.tokenizers.added_tokens import with_tokens
@@ -110,17 +110,17 @@ class ModelSpec:
             self, network=dataclasses.replace(self.network, hardware=hardware)
         )
 
-    def shaper(self) -> Shaper:
-        return Shaper(self.network.model_type, self.plan.lengths)
+    def converter(self) -> FeatureConverter:
+        return FeatureConverter(self.network.model_type, self.plan.lengths)
 
-    def training_shaper(self) -> Shaper:
-        return (PairShaper if self.has_pairs else Shaper)(
+    def training_converter(self) -> FeatureConverter:
+        return (PairConverter if self.has_pairs else FeatureConverter)(
             self.network.model_type, self.plan.lengths
         )
 
     def packed_signature(self, rows: int) -> Signature:
         """Returns the signature of packed training batches. An `lm`'s have prompts only in DPO."""
-        lengths = self.training_shaper().row_lengths(has_inputs=self.has_pairs)
+        lengths = self.training_converter().row_lengths(has_inputs=self.has_pairs)
         return packed_signature(lengths, rows, self.settings.ensemble_inputs)
 
     def task_reader(self, dataset_fn: str = selectors.TRAIN_DATASET) -> TaskReader:
@@ -150,12 +150,12 @@ class ModelSpec:
         losses = tuning.losses_of(self.configuration, self.teacher, self.has_pairs)
         return TrainStep.of(network, settings, microbatches, first_step, last_step, losses)
 
-    def train_outline(
+    def trace_train_step(
         self, signature: Signature, first_step: int, last_step: int | None
-    ) -> Outline:
+    ) -> TracedGraph:
         self.check_lengths(signature)
         step = self.train_step(first_step, last_step)
-        return training_outline(step, signature, self.plan, self.settings.partition)
+        return trace_training(step, signature, self.plan, self.settings.partition)
 
     def check_lengths(self, signature: Signature) -> None:
         """Refuses to train on rows that the mesh's sequence axis does not divide."""

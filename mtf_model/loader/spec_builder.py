@@ -9,7 +9,7 @@ from mtf_model.backends import hosts
 from mtf_model.backends.machine import ThisMachine, UnclaimedMachine
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.trained_model import TrainedModel
-from mtf_model.config.overrides import Given
+from mtf_model.config.overrides import Overrides
 from mtf_model.config.plan import Accelerators, Machine, Plan, make_plan
 from mtf_model.config.precedence import Configuration, configure
 from mtf_model.config.settings import Settings
@@ -17,7 +17,7 @@ from mtf_model.errors import UsageError, one_of
 from mtf_model.io.messages import log
 from mtf_model.loader.spec import ModelSpec, make_spec
 from mtf_model.loader.surgery import with_chosen_layers
-from mtf_model.models.score import outline_of_weights
+from mtf_model.models.score import trace_weights
 from mtf_model.tokenizers.vocabularies import Vocabularies
 
 _T5_VOCAB_SIZE = 32100
@@ -45,7 +45,7 @@ class SpecBuilder:
     """Ranks the settings afresh each time, since gin and the directory may change between calls."""
 
     def __init__(
-        self, directory: ModelDirectory, given: Given, vocabulary: Any, search_mesh: MeshSearch
+        self, directory: ModelDirectory, given: Overrides, vocabulary: Any, search_mesh: MeshSearch
     ) -> None:
         self.given = given
         self._search_mesh = search_mesh
@@ -89,7 +89,7 @@ class SpecBuilder:
     def build(
         self, trained: TrainedModel | None, vocabulary: Any = None, task: Any = None, **changes: Any
     ) -> ModelSpec:
-        """Returns a spec to run on this machine. `changes` are as for `Given.request`."""
+        """Returns a spec to run on this machine. `changes` are as for `Overrides.request`."""
         return self._build(ThisMachine(), trained, vocabulary, task, changes)
 
     def for_weights_alone(self, trained: TrainedModel, **changes: Any) -> ModelSpec:
@@ -198,7 +198,7 @@ def _with_a_split_that_works(spec: ModelSpec, with_changes: Callable[..., ModelS
     ways = default = dict(spec.plan.mesh.axes)["model"]
     while ways > 1:
         try:
-            outline_of_weights(spec.network)
+            trace_weights(spec.network)
             break
         except UsageError:  # An error that is not the split's will be raised again by the run.
             ways //= 2

@@ -11,7 +11,7 @@ from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import counted, log
 from mtf_model.loader.spec import ModelSpec
-from mtf_model.models.score import outline_of_weights
+from mtf_model.models.score import trace_weights
 from mtf_model.models.weights import Part, Values, Weights, is_optimizer_state, renamed
 from mtf_model.tokenizers.added_tokens import former_ids, with_tokens
 from mtf_model.tokenizers.vocabularies import Vocabularies
@@ -37,7 +37,7 @@ def with_added_tokens(
     if (new := with_tokens(old, tokens)) is old:
         return model
     model = dataclasses.replace(model, vocabularies=new, base=None)  # It is its base no longer.
-    was, now = (outline_of_weights(spec.network).variables for spec in (before, build(model)))
+    was, now = (trace_weights(spec.network).variables for spec in (before, build(model)))
     tables = {}
     for name, shape in model.weights.shapes.items():
         # One that does not fit the old vocabulary is left as it is, to be refused with the reason.

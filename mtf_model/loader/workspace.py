@@ -15,7 +15,7 @@ from mtf_model.checkpoint.pretrained import PretrainedDirectory, directory_of
 from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.config import settings
 from mtf_model.config.declaration import Group, declaration_of
-from mtf_model.config.overrides import Given
+from mtf_model.config.overrides import Overrides
 from mtf_model.data import tasks
 from mtf_model.errors import UsageError
 from mtf_model.io import path_guards, storage
@@ -90,7 +90,7 @@ _OF_A_PRETRAINED_MODEL = re.compile(r".*\.(json|safetensors|bin|model|spm|jinja)
 
 
 class OutputGuard:
-    def __init__(self, directory: ModelDirectory, given: Given, vocabulary: Any) -> None:
+    def __init__(self, directory: ModelDirectory, given: Overrides, vocabulary: Any) -> None:
         self._directory, self._given, self._vocabulary = directory, given, vocabulary
 
     def check(
@@ -169,7 +169,7 @@ class Workspace:
         vocabulary, given_dir = arguments.get("vocabulary"), arguments["model_dir"]
         is_open = isinstance(given_dir, ModelDirectory)
         self.directory: ModelDirectory = given_dir if is_open else ModelDirectory(given_dir)
-        given = Given(
+        given = Overrides(
             arguments, arguments.get("gin_file"), arguments.get("extra_gin_bindings"), follows_gin
         )
         self.builder = SpecBuilder(self.directory, given, vocabulary, search_mesh)

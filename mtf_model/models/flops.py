@@ -6,22 +6,22 @@ from typing import Any
 from mtf_model.config.plan import Plan
 from mtf_model.layers import mesh_internals
 from mtf_model.layers.flash import FlashGradient
-from mtf_model.models.program import Outline
+from mtf_model.models.program import TracedGraph
 from mtf_model.models.train_step import TrainStep
 
 
-def training_flops(outline: Outline, recomputed: bool = True) -> int:
+def training_flops(traced: TracedGraph, recomputed: bool = True) -> int:
     """Counts the multiplications and additions in matrix products. Lookups cost nothing.
 
     Without those that the backward pass has `recomputed`, they are the model FLOPs that MFU counts.
     """
-    assert isinstance(outline.program, TrainStep)
-    microbatches, total, has_turned = outline.program.microbatches, 0, False
+    assert isinstance(traced.program, TrainStep)
+    microbatches, total, has_turned = traced.program.microbatches, 0, False
 
     def repeats(loop: Any) -> int:
         return loop.repeats if isinstance(loop, mesh_internals.FixedLoop) else microbatches
 
-    for operation, loops in outline.operations:
+    for operation, loops in traced.operations:
         has_turned = has_turned or is_gradient(operation)
         flops = _flops(operation) * math.prod(map(repeats, loops))
         if recomputed or not has_turned:
@@ -30,7 +30,7 @@ def training_flops(outline: Outline, recomputed: bool = True) -> int:
             total += flops * 4 // 5  # One of its five products makes the logits again.
         elif is_gradient(operation):
             total += flops
-    return (microbatches if outline.built.staging else 1) * total
+    return (microbatches if traced.built.staging else 1) * total
 
 
 def is_gradient(operation: Any) -> bool:
@@ -47,8 +47,8 @@ def _flops(operation: Any) -> int:
     return 2 * math.prod(dimension.size for dimension in dimensions)
 
 
-def seconds_at_the_peak(outline: Outline, plan: Plan) -> float | None:
+def seconds_at_the_peak(traced: TracedGraph, plan: Plan) -> float | None:
     """Returns the time of a step with an MFU of 100%, if the devices' peak rate is known."""
     if plan.rates is None:
         return None
-    return training_flops(outline, recomputed=False) / (plan.rates.flops * plan.whole_mesh.size)
+    return training_flops(traced, recomputed=False) / (plan.rates.flops * plan.whole_mesh.size)

@@ -196,7 +196,7 @@ Variables = Mapping[str, VariableSpec]
 
 
 @dataclasses.dataclass(frozen=True)
-class Outline:
+class TracedGraph:
     """A program's graph for one input signature, built and checked but not yet lowered.
 
     Attributes:
@@ -238,7 +238,7 @@ def _without_tf_variables() -> Iterator[None]:
 
 @waiting("Building the model's graph")
 @without_collecting()
-def outline(program: Program, signature: Signature) -> Outline:
+def trace(program: Program, signature: Signature) -> TracedGraph:
     """Builds a program, and refuses it if its mesh cannot split it evenly."""
     with tf.Graph().as_default(), _without_tf_variables():
         step = tf.placeholder(tf.int64, [])
@@ -285,7 +285,7 @@ def outline(program: Program, signature: Signature) -> Outline:
         [*built.updates, *(t.operation for t in built.outputs.values())]
     )
     operations = [pair for pair in operations if pair[0] in needed]
-    return Outline(program, signature, variables, operations, built, graph, features, step)
+    return TracedGraph(program, signature, variables, operations, built, graph, features, step)
 
 
 def shapes_of(operations: Iterable[Any]) -> list[tuple[Any, ...]]:

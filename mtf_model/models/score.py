@@ -13,7 +13,7 @@ from mtf_model.config import selectors
 from mtf_model.config.bindings import MACRO
 from mtf_model.layers import boundaries, transformer_internals
 from mtf_model.models.network import Features, Network
-from mtf_model.models.program import Built, FeatureSpec, Outline, outline
+from mtf_model.models.program import Built, FeatureSpec, TracedGraph, trace
 
 _LAYERS_THAT_PACK = (
     transformer_layers.SelfAttention,
@@ -123,15 +123,15 @@ def _stacks(network: Network) -> list[Any]:
         with network.bindings.active():
             model = network.build()
     except Exception:
-        outline_of_weights(network)  # Raises the same error, with a message for the user.
+        trace_weights(network)  # Raises the same error, with a message for the user.
         raise
     return [model.encoder, model.decoder] if hasattr(model, "encoder") else [model]
 
 
-def outline_of_weights(network: Network) -> Outline:
+def trace_weights(network: Network) -> TracedGraph:
     """Builds a minimal graph that has every weight of a model."""
     spec = FeatureSpec((("batch", network.mesh.replicas), ("length", 2)))
-    return outline(Score(network), {"inputs": spec, "targets": spec})
+    return trace(Score(network), {"inputs": spec, "targets": spec})
 
 
 @dataclasses.dataclass(frozen=True)

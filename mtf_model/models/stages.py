@@ -22,7 +22,15 @@ from mtf_model.layers import mesh_internals
 from mtf_model.layers.compiler_hints import Cuts, LayerStart, Marker
 from mtf_model.models.freezing import FrozenVariable
 from mtf_model.models.network import Features
-from mtf_model.models.program import Built, FeatureSpec, Model, Outline, Signature, Staging, outline
+from mtf_model.models.program import (
+    Built,
+    FeatureSpec,
+    Model,
+    Signature,
+    Staging,
+    TracedGraph,
+    trace,
+)
 from mtf_model.models.saved_activations import is_worth_keeping
 from mtf_model.models.train_step import Losses, LossScale, TrainStep, squared_norm
 from mtf_model.parallel import pipeline
@@ -32,26 +40,26 @@ MICROBATCH = "microbatch"
 NORM, UPDATE = "norm", "update"
 
 
-def training_outline(
+def trace_training(
     step: TrainStep, signature: Signature, plan: Plan, how: pipeline.Partition | None
-) -> Outline:
+) -> TracedGraph:
     """Returns the outline of a step, cut into stages if there are several."""
     stages, virtual = plan.stages, plan.virtual_stages
     if stages == 1:
-        return outline(step, signature)
+        return trace(step, signature)
     if virtual > 1 and step.microbatches % stages:
         raise UsageError(
             f"virtual_stages={virtual} takes microbatches in groups of pipeline_stages={stages}, "
             f"and there are {step.microbatches}. Give a multiple of {stages} as microbatches, with "
             "a batch_size to suit."
         )
-    survey = outline(_Survey(step.network, step.losses), signature).built.staging
+    survey = trace(_Survey(step.network, step.losses), signature).built.staging
     assert survey is not None
     boundaries = pipeline.boundaries(
         survey.layers, stages, "parameters" if how is None else how, virtual
     )
     pipelined = PipelinedStep(**vars(step), boundaries=boundaries, virtual=virtual)
-    return outline(pipelined, {**signature, MICROBATCH: FeatureSpec(())})
+    return trace(pipelined, {**signature, MICROBATCH: FeatureSpec(())})
 
 
 class Summed(Marker):

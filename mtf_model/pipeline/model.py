@@ -24,12 +24,12 @@ from mtf_model.io.messages import log
 from mtf_model.io.storage import PathLike
 from mtf_model.layers.options import Layers
 from mtf_model.models.flops import seconds_at_the_peak, training_flops
-from mtf_model.models.program import Batch, Dimensions, Outline, outline, signature_of
-from mtf_model.models.stages import training_outline
+from mtf_model.models.program import Batch, Dimensions, TracedGraph, signature_of, trace
+from mtf_model.models.stages import trace_training
 from mtf_model.models.train_step import TrainStep
 from mtf_model.models.weights import fitted
 from mtf_model.pipeline.specs import Apply, ListNetwork
-from mtf_model.planner.pipeline import StageForecast, stage_figures
+from mtf_model.planner.pipeline import StageEstimate, stage_figures
 from mtf_model.train.failures import explaining_failures
 from mtf_model.train.frozen import Frozen
 from mtf_model.train.monitor import RunFacts
@@ -158,7 +158,7 @@ class PipelineModel:
             raise UsageError("A PipelineModel runs only on the xla runtime. Set runtime='xla'.")
         self._plan.check_devices()
         self._runtime = runtime_for(self._plan, self._settings, self._directory.path)
-        self._programs: dict[Any, tuple[Outline, CompiledProgram]] = {}
+        self._programs: dict[Any, tuple[TracedGraph, CompiledProgram]] = {}
 
     @quiet_loggers()
     def train(self, inputs: Any, labels: Any, steps: int) -> TrainResult:
@@ -167,7 +167,7 @@ class PipelineModel:
         examples = self._arrays(inputs, labels)
         directory.check_writable()
         start = find_start(directory, None)
-        built = self._outline(examples, limits.STEPS.whole_number("steps", steps, minimum=0))
+        built = self._trace(examples, limits.STEPS.whole_number("steps", steps, minimum=0))
         seed = start.record.get("seed", 0) if settings.seed is None else settings.seed
         state = start.state(built.variables, self._bindings, seed)
         if start.is_resumed and steps <= start.step:
@@ -207,12 +207,12 @@ class PipelineModel:
         }
 
     @quiet_loggers()
-    def plan(self, inputs: Any, labels: Any) -> StageForecast:
+    def plan(self, inputs: Any, labels: Any) -> StageEstimate:
         """Returns each stage's layers and memory for examples like these. It prints as a table."""
         if self._plan.stages == 1:
             raise UsageError("plan shows the stages of a pipeline. Give pipeline_stages above 1.")
-        built = self._outline(self._arrays(inputs, labels), 1)
-        return StageForecast(stage_figures(built, self._settings.fully_sharded))
+        built = self._trace(self._arrays(inputs, labels), 1)
+        return StageEstimate(stage_figures(built, self._settings.fully_sharded))
 
     def _arrays(self, inputs: Any, labels: Any) -> Arrays:
         return Arrays.of(inputs, self._input_dims, labels, self._label_dims)
@@ -230,13 +230,13 @@ class PipelineModel:
             plan.precision,
         )
 
-    def _outline(self, examples: Arrays, last_step: int) -> Outline:
+    def _trace(self, examples: Arrays, last_step: int) -> TracedGraph:
         settings, plan = self._settings, self._plan
         microbatches = settings.microbatches or plan.enough_microbatches()
         network = self._network(examples)
         step = TrainStep.of(network, settings, microbatches, 0, last_step, ListNetwork.losses)
         signature = signature_of(examples.at([0] * plan.batch_size))
-        return training_outline(step, signature, plan, settings.partition)
+        return trace_training(step, signature, plan, settings.partition)
 
     @quiet_loggers()
     def _apply(self, examples: Arrays, checkpoint_step: int) -> dict[str, np.ndarray]:
@@ -246,7 +246,7 @@ class PipelineModel:
         signature = signature_of(examples.at(rows * 0))
         key = repr((signature, examples.dimensions))
         if key not in self._programs:
-            built = outline(Apply(self._network(examples)), signature)
+            built = trace(Apply(self._network(examples)), signature)
             self._programs[key] = (built, self._runtime.compile(built))
         built, runner = self._programs[key]
         weights = fitted(built.variables, weights, seed=0)

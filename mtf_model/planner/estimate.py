@@ -15,14 +15,14 @@ from mtf_model.backends.xla.placement import devices_for, stage_placements
 from mtf_model.errors import UsageError, positive_number
 from mtf_model.io.messages import aligned, gibibytes
 from mtf_model.loader.spec import ModelSpec
-from mtf_model.models.program import Outline, check_axes_differ
+from mtf_model.models.program import TracedGraph, check_axes_differ
 from mtf_model.planner import compiler
 from mtf_model.planner.memory import ANY_LAST_STEP, Split, footprint_of
 from mtf_model.planner.pipeline import compile_stages, stage_figures, stage_lines
 from mtf_model.planner.step_time import time_figures, time_rows
 
 
-class Forecast(dict[str, Any]):
+class Estimate(dict[str, Any]):
     """The figures by name, ready for JSON. docs/hardware.md lists them. It prints as a table.
 
     Attributes:
@@ -78,7 +78,7 @@ class Forecast(dict[str, Any]):
         return [("Weight", "Count", "Shape", "Split"), *rows]
 
 
-def forecast(spec: ModelSpec, compile: bool, tokens: float | None = None) -> Forecast:
+def estimate_run(spec: ModelSpec, compile: bool, tokens: float | None = None) -> Estimate:
     plan, settings = spec.plan, spec.settings
     count = None if tokens is None else _checked_tokens(tokens, spec)
     signature = spec.packed_signature(plan.batch_size)
@@ -95,7 +95,7 @@ def forecast(spec: ModelSpec, compile: bool, tokens: float | None = None) -> For
         axes = plan.mesh.split_of_variable(variable.dimensions, settings.fully_sharded)
         return {name: list(a) for (name, _), a in zip(variable.dimensions, axes, strict=True) if a}
 
-    figures = Forecast(
+    figures = Estimate(
         runtime=plan.runtime,
         platform=plan.platform,
         tpu_topology=plan.topology.name if plan.topology else None,
@@ -122,7 +122,7 @@ def forecast(spec: ModelSpec, compile: bool, tokens: float | None = None) -> For
         },
     )
     if compile or plan.stages > 1:
-        built = spec.train_outline(signature, 0, ANY_LAST_STEP)
+        built = spec.trace_train_step(signature, 0, ANY_LAST_STEP)
     if plan.stages > 1:
         figures.update(stage_figures(built, settings.fully_sharded))
         largest = max(figures["stages"], key=lambda stage: stage["estimated_bytes_per_device"])
@@ -149,7 +149,7 @@ def _checked_tokens(tokens: float, spec: ModelSpec) -> int:
     return math.ceil(tokens)
 
 
-def _add_compiled(figures: Forecast, spec: ModelSpec, built: Outline) -> None:
+def _add_compiled(figures: Estimate, spec: ModelSpec, built: TracedGraph) -> None:
     plan, settings = spec.plan, spec.settings
     devices = (
         compiler.simulated_devices(plan.topology) if plan.topology else devices_for(plan, settings)

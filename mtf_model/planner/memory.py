@@ -24,12 +24,12 @@ from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.flops import is_gradient, training_flops
 from mtf_model.models.program import (
     Dimensions,
-    Outline,
+    TracedGraph,
     Variables,
     VariableSpec,
     dimensions_of,
-    outline,
     shapes_of,
+    trace,
 )
 from mtf_model.models.saved_activations import is_worth_keeping
 from mtf_model.parallel.mesh import Mesh
@@ -224,14 +224,14 @@ class Memory:
 class Footprint:
     """What a step holds and sends, given the outline of a `TrainStep` on a single row."""
 
-    def __init__(self, outline: Outline, precision: Precision, platform: str) -> None:
-        operations = [operation for operation, _ in outline.operations]
-        self.variables: Variables = outline.variables
+    def __init__(self, traced: TracedGraph, precision: Precision, platform: str) -> None:
+        operations = [operation for operation, _ in traced.operations]
+        self.variables: Variables = traced.variables
         self._variables = collections.Counter(
-            dataclasses.replace(v, name="") for v in outline.variables.values()
+            dataclasses.replace(v, name="") for v in traced.variables.values()
         )
-        self.flops_per_row = training_flops(outline)
-        self.model_flops_per_row = training_flops(outline, recomputed=False)
+        self.flops_per_row = training_flops(traced)
+        self.model_flops_per_row = training_flops(traced, recomputed=False)
         self.shapes = shapes_of(operations)
         self.precision = precision
         self._exchanged = collections.Counter(
@@ -335,4 +335,4 @@ def footprint_of(spec: ModelSpec) -> Footprint:
 
 @functools.lru_cache(maxsize=2)
 def _footprint(program: Any, signature: Any, platform: str) -> Footprint:
-    return Footprint(outline(program, dict(signature)), program.network.precision, platform)
+    return Footprint(trace(program, dict(signature)), program.network.precision, platform)

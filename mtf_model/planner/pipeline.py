@@ -10,14 +10,14 @@ from typing import Any
 from mtf_model.backends.xla.compiling import compile_pieces
 from mtf_model.backends.xla.placement import Placement
 from mtf_model.io.messages import aligned, gibibytes
-from mtf_model.models.program import Dimensions, Outline, dimensions_of
+from mtf_model.models.program import Dimensions, TracedGraph, dimensions_of
 from mtf_model.models.saved_activations import is_offloaded
 from mtf_model.models.stages import Piece, PipelinedStep, pieces_of
 from mtf_model.parallel.mesh import Mesh
 from mtf_model.parallel.pipeline import BACKWARD, FORWARD, Schedule, parameters_of
 from mtf_model.planner import compiler
 
-_MOST_SLOTS_DRAWN = 28
+_MAX_SLOTS_DRAWN = 28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Slices:
         return sum(self.items(dimensions_of(t)) * t.dtype.size for t in set(tensors))
 
 
-class StageForecast(dict[str, Any]):
+class StageEstimate(dict[str, Any]):
     """The figures of `stage_figures`, which print as a table."""
 
     def __str__(self) -> str:
@@ -45,12 +45,12 @@ class StageForecast(dict[str, Any]):
     __repr__ = __str__
 
 
-def stage_figures(outline: Outline, fully_sharded: bool) -> dict[str, Any]:
+def stage_figures(traced: TracedGraph, fully_sharded: bool) -> dict[str, Any]:
     """Returns `stages`, `idle_share` and `schedule`, as docs/pipelines.md describes them."""
-    step, staging = outline.program, outline.built.staging
+    step, staging = traced.program, traced.built.staging
     assert isinstance(step, PipelinedStep)
     assert staging is not None
-    pieces, stages = pieces_of(outline.built, step.stages), []
+    pieces, stages = pieces_of(traced.built, step.stages), []
     slices = _Slices(step.network.mesh, fully_sharded)
     order = step.order
     for stage in range(order.stages):
@@ -59,7 +59,7 @@ def stage_figures(outline: Outline, fully_sharded: bool) -> dict[str, Any]:
             for number, layer in enumerate(staging.layers)
             if bisect.bisect(step.boundaries, number) % order.stages == stage
         }
-        memory = _memory(outline, pieces, order, stage, slices)
+        memory = _memory(traced, pieces, order, stage, slices)
         stages.append(
             {
                 "layers": [{"name": x.name, "type": x.kind, "index": n} for n, x in layers.items()],
@@ -74,15 +74,15 @@ def stage_figures(outline: Outline, fully_sharded: bool) -> dict[str, Any]:
 
 
 def compile_stages(
-    outline: Outline, placements: Sequence[Placement], stages: list[dict[str, Any]]
+    traced: TracedGraph, placements: Sequence[Placement], stages: list[dict[str, Any]]
 ) -> compiler.Compiled:
     """Adds each stage's `bytes_per_device` to its figures, and returns those of the whole.
 
     A stage holds its variables, sums and saved activations between programs, and each program
     needs its temporaries besides.
     """
-    assert isinstance(outline.program, PipelinedStep)
-    compiled = compile_pieces(outline, pieces_of(outline.built, outline.program.stages), placements)
+    assert isinstance(traced.program, PipelinedStep)
+    compiled = compile_pieces(traced, pieces_of(traced.built, traced.program.stages), placements)
     programs = [(piece, compiler.read_figures(program)) for piece, program in compiled]
     for number, stage in enumerate(stages):
         own = [figures for piece, figures in programs if piece.stage % len(stages) == number]
@@ -101,7 +101,7 @@ def stage_lines(figures: Mapping[str, Any]) -> list[str]:
         rows.append((str(number), layers, f"{stage['parameters']:,}", size))
     drawing = []
     for number, slots in enumerate(figures["schedule"]):
-        half, marks = _MOST_SLOTS_DRAWN // 2, [slot or "." for slot in slots]
+        half, marks = _MAX_SLOTS_DRAWN // 2, [slot or "." for slot in slots]
         shown = marks if len(marks) <= 2 * half else [*marks[:half], "~", *marks[-half:]]
         drawing.append((f"Stage {number}", *shown))
     title = f"Forward and backward passes, with equal stages {figures['idle_share']:.0%} idle:"
@@ -114,12 +114,12 @@ def _span_in_words(layers: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _memory(
-    outline: Outline, pieces: list[Piece], order: Schedule, stage: int, slices: _Slices
+    traced: TracedGraph, pieces: list[Piece], order: Schedule, stage: int, slices: _Slices
 ) -> dict[str, int]:
     pieces = [piece for piece in pieces if piece.stage % order.stages == stage]
     stored = {True: 0, False: 0}
     for name in {name for piece in pieces for name in piece.variables}:
-        variable = outline.variables[name]
+        variable = traced.variables[name]
         stored[variable.is_weight] += slices.items(variable.dimensions) * variable.dtype.itemsize
     passes = [piece for piece in pieces if piece.phase in (FORWARD, BACKWARD)]
     taken = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.errors import UsageError
 from mtf_model.io import storage
 from mtf_model.io.progress import Progress
@@ -53,7 +53,10 @@ class Scorer:
 
     def __init__(self, model: LoadedModel, shows_progress: bool = True) -> None:
         self._model, self._shows_progress = model, shows_progress
-        self._tokenizer, self._shaper = Tokenizer(model.spec.vocabularies), shaper_for(model.spec)
+        self._tokenizer, self._converter = (
+            Tokenizer(model.spec.vocabularies),
+            converter_for(model.spec),
+        )
 
     def encode(self, inputs: str | None, targets: str) -> Tokens:
         # As in the original, a plain language model's text is scored with no end-of-sequence token.
@@ -63,7 +66,7 @@ class Scorer:
         return self.tokens([self.encode(*pair) for pair in pairs])
 
     def tokens(self, examples: Sequence[Tokens]) -> tuple[list[float], list[int]]:
-        shaped = [self._shaper.shape(example) for example in examples]
+        shaped = [self._converter.shape(example) for example in examples]
         return log_likelihoods(self._model, shaped, True, shows_progress=self._shows_progress)
 
     def token_log_probs(self, examples: Sequence[Tokens]) -> list[list[float]]:
@@ -73,7 +76,7 @@ class Scorer:
                 "predict_fn gives one score for a whole text, and none for its tokens. Leave out "
                 "predict_fn."
             )
-        shaped = [self._shaper.shape(example) for example in examples]
+        shaped = [self._converter.shape(example) for example in examples]
         rows, owners, lengths = _rows(self._model.spec, shaped)
         of_rows: dict[int, np.ndarray] = {}
         with explaining_memory(self._model.spec.plan):
@@ -87,14 +90,14 @@ class Scorer:
     def report(self) -> None:
         """Warns of unknown characters and of cuts, in all that was scored since the last report."""
         self._tokenizer.report_unknown_characters("the text to score")
-        self._shaper.report_cuts("the text to score")
+        self._converter.report_cuts("the text to score")
 
 
-def shaper_for(spec: ModelSpec) -> Shaper:
-    """Returns the shaper of examples to be scored. It cuts nothing from a language model's."""
+def converter_for(spec: ModelSpec) -> FeatureConverter:
+    """Returns the feature converter of examples to be scored. It cuts nothing from a language model's."""
     if _scores_in_windows(spec):
-        return Shaper(spec.network.model_type, Lengths(_UNLIMITED, _UNLIMITED))
-    return _shaper_of_a_row(spec)
+        return FeatureConverter(spec.network.model_type, Lengths(_UNLIMITED, _UNLIMITED))
+    return _converter_of_a_row(spec)
 
 
 def log_likelihoods(
@@ -128,7 +131,7 @@ def _rows(
     """Returns the examples or their windows, the example that each is of, and a row's lengths."""
     # A prompt, which shaping has made negative, lengthens a language model's rows.
     has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
-    lengths = _shaper_of_a_row(spec).row_lengths(has_inputs)
+    lengths = _converter_of_a_row(spec).row_lengths(has_inputs)
     if not _scores_in_windows(spec):
         return examples, range(len(examples)), lengths
     size = min(lengths["targets"], spec.plan.lengths.context or _UNLIMITED)
@@ -142,10 +145,10 @@ def _scores_in_windows(spec: ModelSpec) -> bool:
     return spec.network.model_type == "lm" and spec.settings.predict_fn is None
 
 
-def _shaper_of_a_row(spec: ModelSpec) -> Shaper:
+def _converter_of_a_row(spec: ModelSpec) -> FeatureConverter:
     lengths = spec.plan.lengths
     lengths = dataclasses.replace(lengths, targets=lengths.max_targets or lengths.targets)
-    return Shaper(spec.network.model_type, lengths)
+    return FeatureConverter(spec.network.model_type, lengths)
 
 
 def _windows(ids: np.ndarray, size: int) -> Iterator[np.ndarray]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mtf_model import limits
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.errors import UsageError
 from mtf_model.generate import engine, templating
 from mtf_model.generate.recipe import Recipe, choose_recipe
@@ -95,7 +95,7 @@ class OrderTaker:
         if not targets:
             raise UsageError("targets is an empty list. Give a text, or several.")
         self._check_template(body.template)
-        reading = Reading(template="" if body.template is False else body.template)
+        reading = ReadOptions(template="" if body.template is False else body.template)
         pairs = scoring.pair_up(*templating.pairs_with(self._templates, inputs, targets, reading))
         scorer = scoring.Scorer(self._model, shows_progress=False)
         examples, prompt_tokens = [scorer.encode(*pair) for pair in pairs], 0
@@ -146,7 +146,7 @@ class OrderTaker:
                 f"The prompt {quoted(str(text))} has {length:,} tokens, which leaves the output "
                 f"too few of the model's {context:,} positions. Shorten it."
             )
-        return spec.shaper().shape({"inputs": ids})["inputs"]
+        return spec.converter().shape({"inputs": ids})["inputs"]
 
     def _check_output(self, tokens: int) -> None:
         if tokens > (most := self.most_new_tokens):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from mtf_model.io.messages import counted
 
-_MOST_CHARACTERS_NAMED = 8
+_MAX_CHARACTERS_NAMED = 8
 _CONTEXT = 20
 
 
@@ -51,7 +51,7 @@ class Coverage:
                 "sequence_length to keep them whole."
             )
         if self.unread:
-            kinds = self.unread.most_common(_MOST_CHARACTERS_NAMED)
+            kinds = self.unread.most_common(_MAX_CHARACTERS_NAMED)
             yield (
                 f"The chat template does not use these parts of the messages in {source}, so the "
                 f"model never reads them: {', '.join(f'{kind} ({n:,})' for kind, n in kinds)}."
@@ -64,7 +64,7 @@ class Coverage:
                 "line break or a tab, rewrite the other characters, or use another vocabulary."
             )
         if self.unknown:
-            named = self.unknown.most_common(_MOST_CHARACTERS_NAMED)
+            named = self.unknown.most_common(_MAX_CHARACTERS_NAMED)
             listed = ", ".join(f"{char!r} ({count:,})" for char, count in named)
             more = len(self.unknown) - len(named)
             share = self.unknown.total() / self.characters

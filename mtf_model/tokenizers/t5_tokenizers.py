@@ -13,12 +13,12 @@ from mtf_model.tokenizers import tokenizer_json
 from mtf_model.tokenizers.plain import SENTINEL, SPACE, SentencePieceVocabulary
 from mtf_model.tokenizers.tokenizer_settings import TokenizerSettings
 
-_MOST_IDS = 2**31
+_MAX_IDS = 2**31
 
 
 def has_t5s_ids(settings: TokenizerSettings) -> bool:
     """Whether the configs leave a decoder to start at id 0, and to end only at id 1."""
-    starts, ends = (settings.ids(f"{n}_token_id", _MOST_IDS) for n in ("decoder_start", "eos"))
+    starts, ends = (settings.ids(f"{n}_token_id", _MAX_IDS) for n in ("decoder_start", "eos"))
     return starts in ([], [0]) and ends in ([], [1])
 
 

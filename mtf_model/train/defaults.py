@@ -14,7 +14,7 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.config.gin_internals import Key
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.packing import first_fit
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.tasks import subtasks
 from mtf_model.data.token_lengths import TokenLengths, token_lengths
 from mtf_model.io.messages import counted
@@ -34,11 +34,11 @@ _CHEAP_LENGTH = 128
 _BALANCING_LENGTH = 256
 # A length has room for twice this quantile of the examples. Longer ones are outliers.
 _QUANTILE = 0.99
-_MOST_EXAMPLES_A_STEP = 64
+_MAX_EXAMPLES_A_STEP = 64
 # A small file gets fewer examples a step, so as to have enough steps. Each pair is a number of
 # steps an epoch, and the fewest examples a step that are accepted for its sake.
 _STEPS_AND_FEWEST_EXAMPLES = ((32, 8), (16, 4))
-_MOST_TOKENS_A_STEP = 8192
+_MAX_TOKENS_A_STEP = 8192
 _SAMPLED = 1024
 
 
@@ -101,7 +101,7 @@ class Sizes:
 
     def rows(self, examples_a_row: float, row_tokens: int, unit: int) -> int:
         """Returns a batch size, in multiples of `unit`, that gives a small file enough steps."""
-        examples: float = _MOST_EXAMPLES_A_STEP
+        examples: float = _MAX_EXAMPLES_A_STEP
         for steps, fewest in _STEPS_AND_FEWEST_EXAMPLES:
             examples = min(examples, max(self._rows / steps, fewest))
         return min(_rounded(examples / examples_a_row, unit), rows_for_tokens(row_tokens, unit))
@@ -120,7 +120,7 @@ class Sizes:
 
 def rows_for_tokens(row_tokens: int, unit: int) -> int:
     """Returns the batch size, in multiples of `unit`, for as many tokens as a step should have."""
-    return _rounded(_MOST_TOKENS_A_STEP / row_tokens, unit)
+    return _rounded(_MAX_TOKENS_A_STEP / row_tokens, unit)
 
 
 def _rounded(rows: float, unit: int) -> int:
@@ -175,7 +175,7 @@ def choose_defaults(
     split: str,
     is_finetuning: bool,
     weights: Weights | None,
-    crew: Crew,
+    workers: InputWorkers,
 ) -> Defaults | None:
     """Returns None if there is nothing to choose.
 
@@ -186,7 +186,7 @@ def choose_defaults(
     remark = ""
     if "sequence_length" not in spec.configuration.given or spec.settings.batch_size is None:
         tasks = [task for task in subtasks(provider) if split in task.splits]
-        if sources := token_lengths(provider, split, Tokenizer(spec.vocabularies), crew):
+        if sources := token_lengths(provider, split, Tokenizer(spec.vocabularies), workers):
             keeps_all = spec.has_pairs or any(task.is_chat for task in tasks)
             choices, remark = _sizes_for_examples(spec, Sizes(sources, cuts_outliers=not keeps_all))
         elif tasks and all(isinstance(task, FileTask) and task.objective for task in tasks):
@@ -267,7 +267,7 @@ def _sizes_for_examples(spec: ModelSpec, sizes: Sizes) -> tuple[list[_Choice], s
         spec = spec.with_lengths(_dividing_the_batch(spec, lengths, most))
         choices.append(_lengths_choice(spec.plan.lengths, sizes.has_inputs))
 
-    lengths, row = spec.plan.lengths, spec.shaper().row_lengths(sizes.has_inputs)
+    lengths, row = spec.plan.lengths, spec.converter().row_lengths(sizes.has_inputs)
     packs = spec.network.bindings.take(selectors.TRAIN_DATASET, "pack", True)
     examples_a_row = sizes.examples_a_row(lengths, row) if packs else 1.0
     if spec.settings.batch_size is None:

@@ -5,7 +5,7 @@ from typing import Any
 from mtf_model.checkpoint.history import History
 from mtf_model.data import splits
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.saved_templates import Saved, Templates, templates_of, with_saved
 from mtf_model.data.tasks import file_tasks_in, subtasks
 from mtf_model.generate.templating import with_readings
@@ -39,7 +39,7 @@ def _has_inputs(task: Any) -> bool:
 def _with_templates(before: Saved, provider: Any, split: str) -> tuple[Any, Saved]:
     """Data that is given no template takes the starting model's, if it has those columns."""
 
-    def inherited(task: FileTask) -> Reading:
+    def inherited(task: FileTask) -> ReadOptions:
         reading = task.reading
         if (reading.template, reading.target_template) != (None, None):
             return reading

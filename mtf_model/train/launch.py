@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from mtf_model.backends import hosts
-from mtf_model.backends.machine import new_crew
+from mtf_model.backends.machine import new_input_workers
 from mtf_model.data.tasks import find_task
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import log
@@ -42,16 +42,16 @@ def train(
     start = _noting_given_lengths(start, spec)
     is_finetuning = length.extra or start.is_import
     weights = start.model.weights if start.model else None
-    with contextlib.closing(new_crew()) as crew:
+    with contextlib.closing(new_input_workers()) as workers:
         if (not start.is_resumed or start.is_import) and (
-            defaults := choose_defaults(spec, provider, split, is_finetuning, weights, crew)
+            defaults := choose_defaults(spec, provider, split, is_finetuning, weights, workers)
         ):
             spec = workspace.builder.build(start.model, task=provider, defaults=defaults.bindings)
             log.info(defaults.notice)
         if not start.noted[context_length.LENGTHS_GIVEN]:
             spec = fitted_to_long_rows(spec)
         spec = dataclasses.replace(spec, history=history)
-        return Run(directory, spec, start).train(provider, split, length, crew)
+        return Run(directory, spec, start).train(provider, split, length, workers)
 
 
 def _noting_given_lengths(start: Start, spec: ModelSpec) -> Start:

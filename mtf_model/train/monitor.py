@@ -17,7 +17,7 @@ from mtf_model.data.stream import Position, TrainingBatch
 from mtf_model.errors import TrainingError
 from mtf_model.io.messages import log
 from mtf_model.io.progress import Progress
-from mtf_model.models.program import Batch, Outline
+from mtf_model.models.program import Batch, TracedGraph
 from mtf_model.models.weights import Weights, fitted
 from mtf_model.train.failures import DivergedError, RunStoppedError
 from mtf_model.train.frozen import Frozen
@@ -107,7 +107,7 @@ class Monitor:
     def train(
         self,
         runtime: Runtime,
-        outline: Outline,
+        traced: TracedGraph,
         state: Weights,
         batches: Iterator[TrainingBatch],
         seed: int,
@@ -119,7 +119,7 @@ class Monitor:
         if first == last:
             self._save(first, state, None)
             return
-        training = Training(outline, state, self._feed(batches), first, last, seed, self)
+        training = Training(traced, state, self._feed(batches), first, last, seed, self)
         interruption, is_lost = self._interruption, True
         # Once a step has failed on one of several hosts, they can do nothing more together.
         with self._holding_errors() if hosts.count() == 1 else contextlib.nullcontext():
@@ -241,8 +241,8 @@ class Monitor:
         first, state, last = training.first_step, training.state, self._sound_step
         if (latest := self._saver.latest()) and latest[0] > first:
             first, position = latest[0], self._saved_positions[latest[0]]
-            saved = self._readable().put_into(latest[1], training.outline.variables, state)
-            state = fitted(training.outline.variables, saved, training.seed)
+            saved = self._readable().put_into(latest[1], training.traced.variables, state)
+            state = fitted(training.traced.variables, saved, training.seed)
         if last <= first:
             return
         for error in self._interruption.errors:
@@ -255,7 +255,7 @@ class Monitor:
             observer = Repetition(self._save, self._interruption, progress)
             batches = observer.feed(batches_from(position))
             runtime.train(
-                Training(training.outline, state, batches, first, last, training.seed, observer)
+                Training(training.traced, state, batches, first, last, training.seed, observer)
             )
 
     def _raise_first_error(self) -> None:

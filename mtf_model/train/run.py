@@ -15,7 +15,7 @@ from mtf_model.backends.machine import check_same_stream, own_rows, runtime_for
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.config import selectors
 from mtf_model.data.file_task import FileTask
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Stream, TrainingBatch
 from mtf_model.data.tasks import subtasks
@@ -23,7 +23,7 @@ from mtf_model.errors import UsageError, positive_number
 from mtf_model.io.messages import counted, log
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.flops import seconds_at_the_peak, training_flops
-from mtf_model.models.program import Outline, Signature, signature_of
+from mtf_model.models.program import Signature, TracedGraph, signature_of
 from mtf_model.train.failures import explaining_failures
 from mtf_model.train.frozen import Frozen, first_state
 from mtf_model.train.monitor import Monitor, Profiling, RunFacts
@@ -90,10 +90,12 @@ class Run:
         given = spec.settings.seed
         self._seed = start.record.get("seed", 0) if given is None else given
 
-    def train(self, provider: Any, split: str, length: RunLength, crew: Crew) -> TrainResult:
+    def train(
+        self, provider: Any, split: str, length: RunLength, workers: InputWorkers
+    ) -> TrainResult:
         """Checks all that can be known to fail, and then trains up to the run's last step."""
         spec, path = self._spec, self._directory.path
-        stream = self._stream(provider, split, crew)
+        stream = self._stream(provider, split, workers)
         dataset = identify_dataset(provider, split, spec.task_reader())
         place = place_in_data(self._directory, self._start, stream, dataset, bool(length.epochs))
         start = self._start = dataclasses.replace(self._start, run_start=place.run_start)
@@ -101,7 +103,7 @@ class Run:
         validation = validation_for(spec, provider, split, path, start, place.has_changed)
         batches = stream.batches(place.position)
         first_batch = next(batches)
-        built = self._outline(signature_of(first_batch.features), last_step)
+        built = self._trace(signature_of(first_batch.features), last_step)
         state, frozen = first_state(path, spec, start, built.variables, self._seed)
         if self._is_finished(last_step, stream, place, validation):
             return TrainResult.of_record(start.step, start.record)
@@ -120,9 +122,9 @@ class Run:
             monitor.train(
                 runtime, built, state, batches, self._seed, place.position, stream.batches
             )
-        crew.close()  # Its threads use the shaper.
+        workers.close()  # Its threads use the feature converter.
         if not self._is_surveyed:
-            stream.shaper.report_cuts(f"what this run read of {stream.source.name}")
+            stream.converter.report_cuts(f"what this run read of {stream.source.name}")
         log.info(f"Saved {self._directory.prefix(monitor.result.step)}")
         return monitor.result
 
@@ -147,7 +149,7 @@ class Run:
     ) -> Training:
         """Sets up a run whose batches come from the caller's Estimator, until `stack` closes."""
         spec, start = self._spec, self._start
-        built = self._outline(signature, last_step)
+        built = self._trace(signature, last_step)
         state, frozen = first_state(self._directory.path, spec, start, built.variables, self._seed)
         check_room(self._directory, spec.plan, frozen.to_be_saved(built.variables))
         log.info(start.provenance)
@@ -156,26 +158,28 @@ class Run:
         monitor = stack.enter_context(self._supervised(facts, None, None))
         return Training(built, state, iter(()), start.step, end, self._seed, monitor)
 
-    def _stream(self, provider: Any, split: str, crew: Crew) -> Stream:
+    def _stream(self, provider: Any, split: str, workers: InputWorkers) -> Stream:
         spec = self._spec
         option = functools.partial(spec.network.bindings.take, selectors.TRAIN_DATASET)
         reader = spec.task_reader()
         given = option("seed")
         seed = self._seed if given is None else limits.seed("mesh_train_dataset_fn.seed", given)
-        source = open_source(provider, split, reader, seed, option("shuffle", True), crew)
-        self._is_surveyed = source.survey(spec.shaper())
+        source = open_source(provider, split, reader, seed, option("shuffle", True), workers)
+        self._is_surveyed = source.survey(spec.converter())
         members = spec.settings.ensemble_inputs
         shape = (*([members] if members else []), spec.plan.batch_size)
         rows = own_rows(spec.plan, spec.settings, shape)
-        stream = Stream(source, spec.training_shaper(), shape, option("pack", True), crew, rows)
+        stream = Stream(
+            source, spec.training_converter(), shape, option("pack", True), workers, rows
+        )
         check_same_stream(stream)
         return stream
 
-    def _outline(self, signature: Signature, last_step: int | None) -> Outline:
-        return self._spec.train_outline(signature, self._start.run_start, last_step)
+    def _trace(self, signature: Signature, last_step: int | None) -> TracedGraph:
+        return self._spec.trace_train_step(signature, self._start.run_start, last_step)
 
     def _facts(
-        self, built: Outline, frozen: Frozen, last_step: int, noted: Mapping[str, Any]
+        self, built: TracedGraph, frozen: Frozen, last_step: int, noted: Mapping[str, Any]
     ) -> RunFacts:
         start, settings = self._start, self._spec.settings
         history = dataclasses.replace(
@@ -213,7 +217,7 @@ class Run:
             directory, self._start, spec.settings, facts, describe, validation, profiling
         )
 
-    def _announce(self, built: Outline, stream: Stream, last_step: int) -> None:
+    def _announce(self, built: TracedGraph, stream: Stream, last_step: int) -> None:
         spec = self._spec
         spec.announce()
         for sentence in spec.configuration.unused_overrides():
@@ -248,9 +252,9 @@ def _check_something_to_learn(spec: ModelSpec, stream: Stream, first: TrainingBa
     """Refuses data in which no token counts toward the loss. Only positive ids do."""
     if (first.features["targets"] > 0).any():
         return
-    source, shaper = stream.source, spec.training_shaper()
+    source, converter = stream.source, spec.training_converter()
     examples = itertools.islice(source.epoch(0), source.size or _EXAMPLES_SEARCHED)
-    if not any((shaper.shape(example)["targets"] > 0).any() for example in examples):
+    if not any((converter.shape(example)["targets"] > 0).any() for example in examples):
         which = "" if source.size else f"the first {_EXAMPLES_SEARCHED:,} examples of "
         raise UsageError(
             f"No token in {which}{source.name} counts toward the loss, so training would learn "

@@ -242,7 +242,7 @@ class Validation:
     def _stand_in(self, examples: evaluation.TaskExamples, is_right: bool) -> evaluation.TaskResult:
         """Takes as each output its own target, or the next example's with a lower likelihood."""
         spec, tokens = self._spec, examples.tokens
-        spec.shaper().shape(tokens[0])
+        spec.converter().shape(tokens[0])
         counts = [len(example["targets"]) for example in tokens]
         scores = [-(1.0 if is_right else 2.0) * count for count in counts]
         outputs, decoded = [], []

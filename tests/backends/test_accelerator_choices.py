@@ -44,8 +44,8 @@ TWO_SLICES = [Tpu(n, n // 4, (n % 2, n // 2 % 2, 0)) for n in range(8)]
 )
 def test_a_gpu_gets_bfloat16_only_if_it_has_it(capability, precision, data, tmp_path, monkeypatch):
     monkeypatch.setattr(jax_internals, "default_devices", lambda: [Gpu(capability)])
-    forecast = toy.model(tmp_path, data).plan()
-    assert (forecast["platform"], forecast["precision"]) == ("gpu", precision)
+    estimate_run = toy.model(tmp_path, data).plan()
+    assert (estimate_run["platform"], estimate_run["precision"]) == ("gpu", precision)
 
 
 def test_the_constructor_asks_for_no_device(data, tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def prepared_on(platform, data, bindings=(), **options):
 
 def train_step(platform, data, bindings=(), fuses=False, **options):
     spec, placement = prepared_on(platform, data, bindings, **options)
-    built = stablehlo.train_outline(spec, 0, 100)
+    built = stablehlo.trace_train_step(spec, 0, 100)
     return programs.lower_training(built, placement, spec.settings, fuses)[0]
 
 
@@ -39,13 +39,13 @@ def precisions(exported):
 
 def test_training_scoring_and_decoding_lower_for_a_mesh(platform, name, data):
     spec, placement = prepared_on(platform, data)
-    outlines = [
-        stablehlo.score_outline(spec),
-        stablehlo.decode_outline(spec, choose_decoding(spec, beam_size=4)),
-        stablehlo.decode_outline(spec, choose_decoding(spec, temperature=1.0, top_p=0.9)),
+    traced_graphs = [
+        stablehlo.trace_scoring(spec),
+        stablehlo.trace_decoding(spec, choose_decoding(spec, beam_size=4)),
+        stablehlo.trace_decoding(spec, choose_decoding(spec, temperature=1.0, top_p=0.9)),
     ]
-    lowered = [programs.lower_inference(built, placement)[0] for built in outlines]
-    lowered += [programs.lower_inference(outlines[0], placement, "int8")[0]]
+    lowered = [programs.lower_inference(built, placement)[0] for built in traced_graphs]
+    lowered += [programs.lower_inference(traced_graphs[0], placement, "int8")[0]]
     lowered += [train_step(platform, data, ["num_layers = 4"], fully_sharded=True)]
     for exported in lowered:
         assert (exported.platforms, exported.nr_devices) == ((name,), 8)
@@ -96,6 +96,6 @@ def test_attention_lowers_to_the_platforms_fused_kernels(platform, name, data):
 def test_the_pieces_of_a_pipeline_lower(platform, name, data):
     options = {"model_type": "lm", "pipeline_stages": 2, "microbatches": 2}
     spec, placement = prepared_on(platform, data, ["num_layers = 2"], **options)
-    built = stablehlo.train_outline(spec, 0, 100)
+    built = stablehlo.trace_train_step(spec, 0, 100)
     lowered = [programs.lower_piece(built, piece, placement) for piece in pieces_of(built.built, 2)]
     assert {(*each.platforms, each.nr_devices) for each in lowered} == {(name, 4)}

@@ -23,7 +23,7 @@ from mtf_model.config.settings import Settings
 from mtf_model.layers import compiler_hints, examples
 from mtf_model.models import randomness
 from mtf_model.models.decoding import sampling
-from mtf_model.models.program import Built, FeatureSpec, outline
+from mtf_model.models.program import Built, FeatureSpec, trace
 from mtf_model.models.weights import in_memory
 from mtf_model.parallel.mesh import Mesh
 from mtf_model.parallel.precision import Precision
@@ -443,13 +443,13 @@ def in_tensorflow(program):
             }
 
 
-def outline_of(program):
-    return outline(program, {"unused": FeatureSpec(())})
+def trace_of(program):
+    return trace(program, {"unused": FeatureSpec(())})
 
 
 def in_jax(program, platform):
     """Runs on the CPU what is lowered for a platform. Each has its own form of some rules."""
-    built, mesh = outline_of(program), program.mesh
+    built, mesh = trace_of(program), program.mesh
     placement = Placement(mesh, jax_internals.inline_cpu(), False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(placement, "without_devices", lambda: Placement(mesh, platform, False))
@@ -506,7 +506,7 @@ def test_every_operation_of_mesh_tensorflow_has_a_rule_and_every_rule_a_case():
     # The second takes the slices of a mesh that TensorFlow has lowered already.
     assert without_rule == {mtf.Operation, mtf.ImportLaidOutTensorOperation}
 
-    built = (outline_of(Case(build, 1, dtype)) for build, _, dtype, _ in CASES.values())
+    built = (trace_of(Case(build, 1, dtype)) for build, _, dtype, _ in CASES.values())
     used = {type(operation) for each in built for operation in each.graph.operations}
     assert {next((b for b in kind.__mro__ if b in rules.RULES), None) for kind in used} >= {
         *rules.RULES

@@ -189,7 +189,7 @@ def test_whole_tensors_of_several_hosts_are_downloaded_once_and_finished_in_turn
 
 
 def test_a_long_log_is_uploaded_in_bounded_pieces_and_outlasts_a_crash(bucket, monkeypatch):
-    monkeypatch.setattr(appending, "_MOST_BYTES", 300)
+    monkeypatch.setattr(appending, "_MAX_BYTES", 300)
     monkeypatch.setattr(appending, "_SECONDS_BETWEEN_WRITES", 0)
     url, records = f"{bucket.url}/run", [{"step": n, "loss": n / 4} for n in range(1, 61)]
     monkeypatch.setattr(storage, "rename", lambda a, b: os.replace(*map(local, (a, b))))

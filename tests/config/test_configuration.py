@@ -47,9 +47,9 @@ V3_8 = {"tpu_topology": "v3-8"}
 def test_given_hardware_replaces_what_a_config_recorded(recorded, given, platform, mesh, tmp_path):
     file = tmp_path / "recorded.gin"
     file.write_text(f"{recorded}\nnum_layers = 1\nnum_heads = 8")
-    forecast = MtfModel(tmp_path / "run", gin_file=["t5.1.0.tiny", file], **given).plan()
-    axes = ",".join(f"{name}:{size}" for name, size in forecast["mesh_shape"].items())
-    assert (forecast["platform"], axes) == (platform, mesh)
+    estimate_run = MtfModel(tmp_path / "run", gin_file=["t5.1.0.tiny", file], **given).plan()
+    axes = ",".join(f"{name}:{size}" for name, size in estimate_run["mesh_shape"].items())
+    assert (estimate_run["platform"], axes) == (platform, mesh)
 
 
 def test_an_unscoped_override_reaches_what_an_operative_config_scopes(untrained, tmp_path):

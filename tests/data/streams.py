@@ -6,8 +6,8 @@ import threading
 
 from processes import PATIENCE
 
-from mtf_model.data.packing import Shaper
-from mtf_model.data.prefetch import Crew
+from mtf_model.data.packing import FeatureConverter
+from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Stream
 from mtf_model.data.tasks import TaskReader, find_task
@@ -17,14 +17,14 @@ from mtf_model.tokenizers.tokenizing import Tokenizer
 from mtf_model.tokenizers.vocabularies import open_vocabulary
 
 
-def source_of(task, vocabulary="bytes", seed=0, crew=None):
+def source_of(task, vocabulary="bytes", seed=0, workers=None):
     tokenizer = Tokenizer(open_vocabulary(vocabulary))
     reader = TaskReader(None, Lengths(8, 8), "bitransformer", tokenizer)
-    return open_source(find_task(task), "train", reader, seed, True, crew)
+    return open_source(find_task(task), "train", reader, seed, True, workers)
 
 
 def stream_of(task, model_type="bitransformer", lengths=(16, 8), rows=2, pack=True):
-    return Stream(source_of(task), Shaper(model_type, Lengths(*lengths)), (rows,), pack)
+    return Stream(source_of(task), FeatureConverter(model_type, Lengths(*lengths)), (rows,), pack)
 
 
 class _StoreInMemory:
@@ -56,11 +56,11 @@ def on_threads(count, work):
     """Calls `work` with the crew of each of so many hosts, and returns its results or errors."""
     store = _StoreInMemory()
     with contextlib.ExitStack() as stack:
-        crews = [Crew(ProcessGroup(host, count, store)) for host in range(count)]
+        all_workers = [InputWorkers(ProcessGroup(host, count, store)) for host in range(count)]
         threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(count))
-        for crew in crews:
-            stack.callback(crew.close)
-        runs = [threads.submit(work, crew) for crew in crews]
+        for workers in all_workers:
+            stack.callback(workers.close)
+        runs = [threads.submit(work, workers) for workers in all_workers]
         return [run.exception(PATIENCE) or run.result() for run in runs]
 
 

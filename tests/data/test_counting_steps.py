@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from streams import stream_of
 
 from mtf_model.data import stream as streaming
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.stream import Position
 
 SIZES = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 6)), min_size=1, max_size=40)
@@ -48,10 +48,10 @@ def test_the_survey_counts_the_cuts_that_shaping_makes(model_type, tmp_path, not
     sizes = list(itertools.product(range(1, 9), range(1, 7)))
     stream = stream_of({"a": settings_of(tmp_path, "a", sizes)}, model_type, (6, 5))
     notices.clear()
-    stream.source.survey(stream.shaper)
-    shaper = Shaper(model_type, stream.shaper.lengths)
+    stream.source.survey(stream.converter)
+    converter = FeatureConverter(model_type, stream.converter.lengths)
     for example in stream.source.epoch(0):
-        shaper.shape(example)
-    shaper.report_cuts(str(tmp_path / "a.csv"))
+        converter.shape(example)
+    converter.report_cuts(str(tmp_path / "a.csv"))
     surveyed, shaped = notices
     assert surveyed == shaped

@@ -160,12 +160,12 @@ def test_whatever_the_csv_and_json_modules_write_is_read_back(command, tmp_path,
 @pytest.mark.parametrize("name", ["big.csv", "big.json"])
 def test_files_stream(name, tmp_path):
     from mtf_model.data.files.examples import read_examples
-    from mtf_model.data.files.reading import Reading
+    from mtf_model.data.files.read_options import ReadOptions
 
     rows = [(f"example {n} " * 50, "label") for n in range(40_000)]
     (tmp_path / name).write_text(table(rows) if name == "big.csv" else json.dumps(records(rows)))
     tracemalloc.start()
-    count = sum(1 for _ in read_examples(tmp_path / name, Reading()))
+    count = sum(1 for _ in read_examples(tmp_path / name, ReadOptions()))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert count == 40_000

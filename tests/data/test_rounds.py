@@ -16,7 +16,7 @@ from mtf_model import UsageError, register_task
 from mtf_model.config.bindings import Bindings
 from mtf_model.data import rounds, task_pieces
 from mtf_model.data import stream as streaming
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.sources import open_source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.data.tasks import TaskReader, find_task
@@ -63,10 +63,12 @@ class Numbers:
         return np.int32(int(line))
 
 
-def stream_of(task, crew=None, own_rows=None, shuffle=True):
+def stream_of(task, workers=None, own_rows=None, shuffle=True):
     reader = TaskReader(Bindings(), LENGTHS, "bitransformer", Tokenizer(open_vocabulary("bytes")))
     source = open_source(find_task(task), "train", reader, 3, shuffle)
-    return Stream(source, Shaper("bitransformer", LENGTHS), (ROWS,), True, crew, own_rows)
+    return Stream(
+        source, FeatureConverter("bitransformer", LENGTHS), (ROWS,), True, workers, own_rows
+    )
 
 
 def first(count, stream, start=None):
@@ -93,7 +95,10 @@ def on_hosts(count, task, batches):
     owners = np.arange(ROWS) * count // ROWS
     streams = [stream_of(task, None, owners == host) for host in range(count)]
     return on_threads(
-        count, lambda crew: first(batches, dataclasses.replace(streams[crew.index], crew=crew))
+        count,
+        lambda workers: first(
+            batches, dataclasses.replace(streams[workers.index], workers=workers)
+        ),
     )
 
 

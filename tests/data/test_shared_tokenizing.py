@@ -8,7 +8,7 @@ from mtf_model import UsageError, register_task
 from mtf_model.data import token_cache, tokenization
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.parallel.batch import Lengths
 
 ROWS = [(f"question {n}", f"answer {n % 7}") for n in range(300)]
@@ -35,7 +35,9 @@ def tasks_of(folder, rows, count=3):
 
 
 def opened(tasks, vocabulary="bytes"):
-    return on_threads(len(tasks), lambda crew: source_of(tasks[crew.index], vocabulary, crew=crew))
+    return on_threads(
+        len(tasks), lambda workers: source_of(tasks[workers.index], vocabulary, workers=workers)
+    )
 
 
 @pytest.mark.quick
@@ -55,7 +57,7 @@ def test_every_host_counts_what_the_vocabulary_lacks_in_all_shares(data, tmp_pat
     warnings = []
     for source in [source_of(alone, data / "words.model"), *opened(tasks, data / "words.model")]:
         notices.clear()
-        source.survey(Shaper("bitransformer", Lengths(8, 8)))
+        source.survey(FeatureConverter("bitransformer", Lengths(8, 8)))
         warnings.append(list(notices))
     assert "'\u2603' (99)" in warnings[0][-1]
     assert warnings[0] == warnings[1] == warnings[2]
@@ -70,7 +72,7 @@ def test_hosts_that_cannot_share_each_work_alone(why, encoded, tmp_path, monkeyp
         expected[1] = [(inputs, "other") for inputs, _ in ROWS]
         tasks[1] = register_task("rows", toy.write_csv(tmp_path / "other.csv", expected[1]))
     else:
-        monkeypatch.setattr(token_cache, "_MOST_HOSTS_SHARING", 2)
+        monkeypatch.setattr(token_cache, "_MAX_HOSTS_SHARING", 2)
     assert [sorted(texts(each.epoch(0))) for each in opened(tasks)] == list(map(sorted, expected))
     assert len(encoded) == 3 * len(ROWS)
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_model.data import packing
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.source import Source
 from mtf_model.data.stream import Position, Stream
 from mtf_model.parallel.batch import Lengths
@@ -37,7 +37,7 @@ class Numbered(Source):
 )
 def test_packing_gives_every_token_once_an_epoch_from_any_position(pattern, repeats, draw):
     sizes = pattern * repeats
-    stream = Stream(Numbered(sizes), Shaper("bitransformer", Lengths(9, 6)), (1,))
+    stream = Stream(Numbered(sizes), FeatureConverter("bitransformer", Lengths(9, 6)), (1,))
     batches = stream.batches(Position())
     epoch = [next(batches) for _ in range(stream.steps_in(1))]
     for side, place in (("inputs", 0), ("targets", 1)):
@@ -61,7 +61,7 @@ def test_packing_gives_every_token_once_an_epoch_from_any_position(pattern, repe
 def test_a_position_saved_without_a_hash_of_the_text_is_still_taken_up():
     source = Numbered([(1, 1)])
     source.contents, source.identity, source.text_digest = "c/train", "c/train/0/True", "abc"
-    stream = Stream(source, Shaper("lm", Lengths(9, 6)), (1,))
+    stream = Stream(source, FeatureConverter("lm", Lengths(9, 6)), (1,))
     released = "c/train/0/True/lm/9/6/True"
     for saved, is_same in ((released, True), (f"{released}|abc", True), (f"{released}|x", False)):
         assert stream.continues(saved) == stream.has_examples_of(saved) == is_same

@@ -19,7 +19,7 @@ from mtf_model import UsageError, register_task
 from mtf_model.data import token_cache, tokenization
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.store import ContentDigest
-from mtf_model.data.packing import Shaper
+from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.token_lengths import token_lengths
 from mtf_model.io import cache
 from mtf_model.parallel.batch import Lengths
@@ -77,7 +77,7 @@ def test_a_run_from_the_cache_says_all_that_the_first_said(path, data, notices, 
     for _ in range(2):
         notices.clear()
         source = source_of(register_task("kept", path, validation_share=0.1), data / "words.model")
-        source.survey(Shaper("bitransformer", Lengths(1, 1)))
+        source.survey(FeatureConverter("bitransformer", Lengths(1, 1)))
         said.append([line for line in notices if not line.startswith("Looking for")])
     assert said[0] == said[1]
     for words in ("Holding out", "had to be cut", "The vocabulary lacks"):
@@ -202,7 +202,7 @@ def test_the_entry_that_was_used_longest_ago_makes_way(bounds, kept, tmp_path):
 def test_held_out_rows_are_kept_with_the_tokens_unless_they_are_many(
     room, readings, path, monkeypatch
 ):
-    monkeypatch.setattr(tokenization, "_MOST_HELD_OUT_CHARACTERS", room)
+    monkeypatch.setattr(tokenization, "_MAX_HELD_OUT_CHARACTERS", room)
     rows_of(path, validation_share=0.1)
     task = register_task("kept", path, validation_share=0.1)
     expected = list(task.examples("validation"))

@@ -21,7 +21,7 @@ from mtf_model.train.run import RunLength
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 EXEMPT = [block for block in BLOCKS if block.reason]
-MOST_STEPS = 2
+MAX_STEPS = 2
 
 
 def is_run(block):
@@ -54,7 +54,7 @@ def run_blocks(request, tmp_path, monkeypatch):
     real_last_step = RunLength.last_step
 
     def last_step(length, start, *more):
-        return min(real_last_step(length, start, *more), start.step + MOST_STEPS)
+        return min(real_last_step(length, start, *more), start.step + MAX_STEPS)
 
     monkeypatch.setattr(RunLength, "last_step", last_step)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])

@@ -12,7 +12,7 @@ from mtf_model import MtfModel
 from mtf_model.backends.xla.compiling import compile_inference
 from mtf_model.backends.xla.placement import Placement
 from mtf_model.models.decoding.beam import BeamSearch, Ranking
-from mtf_model.models.program import outline, signature_of
+from mtf_model.models.program import signature_of, trace
 from mtf_model.models.score import Score
 from mtf_model.planner.compiler import simulated_devices
 
@@ -74,7 +74,7 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
         (BeamSearch(spec.network, 10, 10, Ranking(4, 1, 0.6)), {"inputs": ids}),
         (Score(spec.network), {"inputs": ids, "targets": ids}),
     ):
-        compiled, _ = compile_inference(outline(program, signature_of(batch)), placement)
+        compiled, _ = compile_inference(trace(program, signature_of(batch)), placement)
         assert compiled.memory_analysis().generated_code_size_in_bytes > 0
 
 

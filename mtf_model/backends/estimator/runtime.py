@@ -21,7 +21,7 @@ from mtf_model.backends.estimator.training import training_spec
 from mtf_model.backends.interface import CompiledProgram, Training
 from mtf_model.config.plan import Plan
 from mtf_model.config.settings import Settings
-from mtf_model.models.program import Batch, Outline, Signature, signature_of
+from mtf_model.models.program import Batch, Signature, TracedGraph, signature_of
 from mtf_model.models.weights import Weights
 
 _MORE = "more_batches"
@@ -93,7 +93,7 @@ class EstimatorRuntime:
             return training_spec(training, features, self._settings, params)
 
         batches = itertools.islice(training.batches, training.last_step - training.first_step)
-        feed = Feed(training.outline.signature, batches)
+        feed = Feed(training.traced.signature, batches)
         estimator = make_estimator(model_fn, self._settings, self._model_dir, self._batch_size)
         try:
             estimator.train(feed.input_fn, hooks=[feed], max_steps=training.last_step)
@@ -103,15 +103,15 @@ class EstimatorRuntime:
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         return tf2.profiler.experimental.Profile(folder)  # type: ignore[no-any-return]
 
-    def compile(self, outline: Outline) -> CompiledProgram:
-        return _CompiledProgram(outline, self._settings, self._model_dir)
+    def compile(self, traced: TracedGraph) -> CompiledProgram:
+        return _CompiledProgram(traced, self._settings, self._model_dir)
 
 
 class _CompiledProgram:
     """Keeps a `_Prediction` going for as long as the weights stay the same."""
 
-    def __init__(self, outline: Outline, settings: Settings, model_dir: str) -> None:
-        self._arguments = (outline, settings, model_dir)
+    def __init__(self, traced: TracedGraph, settings: Settings, model_dir: str) -> None:
+        self._arguments = (traced, settings, model_dir)
         self._identity: Hashable = None
         self._open = contextlib.ExitStack()
         # Also at exit, when a thread still inside TensorFlow would abort the process.
@@ -149,12 +149,17 @@ class _Prediction:
     """
 
     def __init__(
-        self, outline: Outline, settings: Settings, model_dir: str, weights: Weights, example: Batch
+        self,
+        traced: TracedGraph,
+        settings: Settings,
+        model_dir: str,
+        weights: Weights,
+        example: Batch,
     ) -> None:
         def model_fn(features: Any, mode: str, params: Any) -> Any:
-            inputs = {name: features[name] for name in outline.signature}
+            inputs = {name: features[name] for name in traced.signature}
             step, seed = features["draw_step"][0], features["draw_seed"][0]
-            lowered = lower(outline.program, inputs, step, seed, settings, params)
+            lowered = lower(traced.program, inputs, step, seed, settings, params)
             return tf.estimator.tpu.TPUEstimatorSpec(
                 mode,
                 predictions=dict(lowered.outputs),

@@ -24,7 +24,7 @@ def training_spec(
     begun = None
     if not params.get("use_tpu"):
         features, begun = _noting_the_step(features, step)
-    lowered = lower(training.outline.program, features, step, training.seed, settings, params)
+    lowered = lower(training.traced.program, features, step, training.seed, settings, params)
 
     # A TPU returns to the host only once a loop, so each step leaves its outputs in a row here.
     rows = settings.iterations_per_loop

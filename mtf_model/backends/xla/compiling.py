@@ -19,7 +19,7 @@ from mtf_model.backends.xla.stacking import Stacks
 from mtf_model.backends.xla.weight_forms import Forms
 from mtf_model.config.settings import Settings
 from mtf_model.io.progress import waiting
-from mtf_model.models.program import Batch, Outline, dimensions_of
+from mtf_model.models.program import Batch, TracedGraph, dimensions_of
 from mtf_model.models.stages import Piece
 
 Arrays = Mapping[str, Any]
@@ -31,12 +31,12 @@ COMPILING_FOR_INFERENCE = "Compiling the model for this size of input. Later run
 
 
 def compile_training(
-    outline: Outline, placement: Placement, settings: Settings
+    traced: TracedGraph, placement: Placement, settings: Settings
 ) -> tuple[jax.stages.Compiled, Stacks]:
     """Compiles `(buffers, batch, step, seed) -> (buffers, outputs)`, which reuses the buffers."""
     with waiting("Compiling the train step"):
-        fuses = may_fuse(outline, placement)
-        lowered, stacks = lower_training(outline, placement.without_devices(), settings, fuses)
+        fuses = may_fuse(traced, placement)
+        lowered, stacks = lower_training(traced, placement.without_devices(), settings, fuses)
         arguments = abstract_arguments(lowered, placement)
 
         def train_step(*arguments: Any) -> Any:
@@ -44,30 +44,30 @@ def compile_training(
 
         results = (_shardings(arguments[0]), placement.everywhere)
         jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
-        offloads = offloads_activations(outline, placement)
+        offloads = offloads_activations(traced, placement)
         options = _SPARING_MEMORY if offloads and placement.platform == "tpu" else None
         return cache.compiled(jitted.lower(*arguments), options), stacks
 
 
 def compile_inference(
-    outline: Outline, placement: Placement, quantize: str | None = None
+    traced: TracedGraph, placement: Placement, quantize: str | None = None
 ) -> tuple[jax.stages.Compiled, Forms]:
     """Compiles `(weights, batch, step, seed) -> outputs`, and returns what `weights` must hold."""
     with waiting(COMPILING_FOR_INFERENCE):
-        lowered, forms = lowered_for_inference(outline, placement, quantize)
+        lowered, forms = lowered_for_inference(traced, placement, quantize)
         jitted = jax.jit(lowered.call, out_shardings=placement.everywhere, keep_unused=True)
         return cache.compiled(jitted.lower(*abstract_arguments(lowered, placement))), forms
 
 
 def lowered_for_inference(
-    outline: Outline, placement: Placement, quantize: str | None
+    traced: TracedGraph, placement: Placement, quantize: str | None
 ) -> tuple[jax.export.Exported, Forms]:
-    fuses = may_fuse(outline, placement)
-    return lower_inference(outline, placement.without_devices(), quantize, fuses=fuses)
+    fuses = may_fuse(traced, placement)
+    return lower_inference(traced, placement.without_devices(), quantize, fuses=fuses)
 
 
 def compile_pieces(
-    outline: Outline, pieces: Sequence[Piece], placements: Sequence[Placement]
+    traced: TracedGraph, pieces: Sequence[Piece], placements: Sequence[Placement]
 ) -> list[tuple[Piece, jax.stages.Compiled]]:
     """Compiles each piece of a pipeline that this host has devices for, as a function of this form:
 
@@ -76,15 +76,15 @@ def compile_pieces(
     `assigned` and `read` are variables. The first argument's buffers are reused.
     """
     with waiting("Compiling the pipeline's stages"):
-        fuses = may_fuse(outline, next(each for each in placements if each.is_here))
+        fuses = may_fuse(traced, next(each for each in placements if each.is_here))
         placed = ((piece, placements[piece.stage % len(placements)]) for piece in pieces)
-        return [(p, _compile_piece(outline, p, on, fuses)) for p, on in placed if on.is_here]
+        return [(p, _compile_piece(traced, p, on, fuses)) for p, on in placed if on.is_here]
 
 
 def _compile_piece(
-    outline: Outline, piece: Piece, placement: Placement, fuses: bool
+    traced: TracedGraph, piece: Piece, placement: Placement, fuses: bool
 ) -> jax.stages.Compiled:
-    lowered = lower_piece(outline, piece, placement.without_devices(), fuses)
+    lowered = lower_piece(traced, piece, placement.without_devices(), fuses)
 
     def run(changing: tuple[Arrays, Arrays], read: Arrays, taken: Arrays, *inputs: Any) -> Any:
         state, sums = changing

@@ -11,17 +11,17 @@ from mtf_model.backends.xla.lowering import attention
 from mtf_model.backends.xla.placement import Placement
 from mtf_model.io.messages import log
 from mtf_model.layers.flash import FlashAttention, FlashGradient, Tiling
-from mtf_model.models.program import Outline
+from mtf_model.models.program import TracedGraph
 
 # As a share of a result's norm. Both sides round to 16 bits, which parts them by under 1%.
-_MOST_APART = 0.03
+_MAX_APART = 0.03
 _ROWS = (2, 2)
 _NAMES = ("result", "queries' gradient", "keys' gradient", "values' gradient", "bias's gradient")
 
 
-def may_fuse(outline: Outline, placement: Placement) -> bool:
+def may_fuse(traced: TracedGraph, placement: Placement) -> bool:
     """Returns whether a program has fused kernels, and they all work. Every host must ask."""
-    operations = [operation for operation, _ in outline.operations]
+    operations = [operation for operation, _ in traced.operations]
     has_gradient = any(isinstance(operation, FlashGradient) for operation in operations)
     kernels = {
         operation.tiling: kernel
@@ -68,7 +68,7 @@ def _difference(kernel: str, tiling: Tiling, has_gradient: bool, device: Any) ->
         if name == _NAMES[-1]:
             fused, plain = _by_distance(tiling, fused), _by_distance(tiling, plain)
         apart = np.linalg.norm(fused - plain) / max(np.linalg.norm(plain), 1.0)
-        if not apart <= _MOST_APART:
+        if not apart <= _MAX_APART:
             return f"its {name} differs from the plain one's by {apart:.0%}"
     return None
 

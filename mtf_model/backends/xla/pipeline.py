@@ -25,7 +25,7 @@ from mtf_model.backends.xla.compiling import compile_pieces
 from mtf_model.backends.xla.placement import Placement, put
 from mtf_model.backends.xla.stacking import Stacks, share_of
 from mtf_model.io.progress import waiting
-from mtf_model.models.program import Batch, Outline, dimensions_of
+from mtf_model.models.program import Batch, TracedGraph, dimensions_of
 from mtf_model.models.saved_activations import is_offloaded
 from mtf_model.models.stages import MICROBATCH, NORM, UPDATE, Piece, PipelinedStep, pieces_of
 from mtf_model.models.weights import Part, Weights
@@ -107,31 +107,33 @@ def _regrouped(arrays: list[jax.Array], sharding: NamedSharding) -> jax.Array:
 Arrays = dict[str, jax.Array]
 _Types = Mapping[str, jax.ShapeDtypeStruct]
 # The host waits while a stage has this many passes in flight, or it would allocate for them all.
-_MOST_IN_FLIGHT = 2
+_MAX_IN_FLIGHT = 2
 
 
 class Pipeline:
     """A model's state, spread over the stages, and the compiled step that advances it."""
 
-    def __init__(self, outline: Outline, placements: Sequence[Placement], state: Weights) -> None:
-        assert isinstance(outline.program, PipelinedStep)
-        self._outline, order = outline, outline.program.order
+    def __init__(
+        self, traced: TracedGraph, placements: Sequence[Placement], state: Weights
+    ) -> None:
+        assert isinstance(traced.program, PipelinedStep)
+        self._traced, order = traced, traced.program.order
         self._events = order.events()
-        pieces = pieces_of(outline.built, order.spans)
+        pieces = pieces_of(traced.built, order.spans)
         self._pieces = {(piece.stage, piece.phase): piece for piece in pieces}
         count = len(placements)
         self._stages = [
             _Stage(placement, [piece for piece in pieces if piece.stage % count == number])
             for number, placement in enumerate(placements)
         ]
-        for piece, program in compile_pieces(outline, pieces, placements):
+        for piece, program in compile_pieces(traced, pieces, placements):
             self._stage_of(piece.stage).programs[piece.stage, piece.phase] = program
 
         # The first stage also keeps the variables that no piece reads.
-        self._owners = dict.fromkeys(outline.variables, self._stages[0])
+        self._owners = dict.fromkeys(traced.variables, self._stages[0])
         self._owners.update({name: s for s in self._stages[::-1] for name in s.variables})
         self._owners.update({name: self._stage_of(p.stage) for p in pieces for name in p.assigned})
-        stacks = Stacks(outline.variables, {name: [name] for name in outline.variables})
+        stacks = Stacks(traced.variables, {name: [name] for name in traced.variables})
         with waiting(f"Loading {state.origin}"):
             for stage in (stage for stage in self._stages if stage.placement.is_here):
                 held = (
@@ -145,7 +147,7 @@ class Pipeline:
     def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
         """Starts one update, and returns its outputs, which may not be ready yet."""
         for stage in self._stages:
-            stage.begin(self._outline, batch, step, seed)
+            stage.begin(self._traced, batch, step, seed)
         given: dict[Any, Arrays] = {}
         for each, has_ended in self._events:
             if not (piece := self._pieces.get((each.span, each.phase))):
@@ -169,7 +171,7 @@ class Pipeline:
 
     def weights(self, step: int) -> Weights:
         def read(name: str) -> np.ndarray:
-            owner, variable = self._owners[name], self._outline.variables[name]
+            owner, variable = self._owners[name], self._traced.variables[name]
             if hosts.count() == 1:
                 return np.array(owner.state[name])
             whole = {name: owner.replicated(owner.state[name])} if owner.state else {}
@@ -183,7 +185,7 @@ class Pipeline:
             )
             return share_of(buffers, names)
 
-        shapes = {name: variable.shape for name, variable in self._outline.variables.items()}
+        shapes = {name: variable.shape for name, variable in self._traced.variables.items()}
         origin = f"the weights at step {step}"
         return Weights(origin, shapes, read, share=share if hosts.count() > 1 else None)
 
@@ -212,14 +214,14 @@ class Pipeline:
                 stage.state.update(moved(source.state, types, source.placement, stage.placement))
 
     def _type_of_variable(self, name: str, stage: "_Stage") -> jax.ShapeDtypeStruct:
-        variable = self._outline.variables[name]
+        variable = self._traced.variables[name]
         sharding = stage.placement.of_variable(variable.dimensions)
         return jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=sharding)
 
     def _on_every_host(self, outputs: Arrays) -> Arrays:
         if hosts.count() == 1:
             return outputs
-        tensors = self._outline.built.outputs
+        tensors = self._traced.built.outputs
         types = {name: jax.ShapeDtypeStruct((), t.dtype.name) for name, t in tensors.items()}
         return self._from(self._stages[-1], outputs, types)
 
@@ -261,10 +263,10 @@ class _Stage:
         shape = tensor.shape.to_integer_list
         return jax.ShapeDtypeStruct(shape, tensor.dtype.name, sharding=sharding)
 
-    def begin(self, outline: Outline, batch: Batch, step: int, seed: int) -> None:
+    def begin(self, traced: TracedGraph, batch: Batch, step: int, seed: int) -> None:
         if not self.placement.is_here:
             return
-        shardings = {n: self.placement.of_feature(outline.signature[n].dimensions) for n in batch}
+        shardings = {n: self.placement.of_feature(traced.signature[n].dimensions) for n in batch}
         features = {name: put(value, shardings[name]) for name, value in batch.items()}
         self._inputs = (features, self._scalar(step), self._scalar(seed))
         self.sums = self._zeros()
@@ -278,7 +280,7 @@ class _Stage:
         """Starts a piece. Returns what it gives to others, and any outputs of the step."""
         if not self.placement.is_here:
             return {}, {}
-        if len(self._in_flight) == _MOST_IN_FLIGHT:
+        if len(self._in_flight) == _MAX_IN_FLIGHT:
             jax.block_until_ready(self._in_flight.popleft())
         taken = {name: self._take(name, microbatch, t) for name, t in piece.takes.items()}
         assigned = {name: self.state[name] for name in piece.assigned}

@@ -21,7 +21,7 @@ from mtf_model.backends.xla.native import calls, library
 from mtf_model.backends.xla.placement import Placement, put
 from mtf_model.backends.xla.weight_forms import Forms
 from mtf_model.io.progress import waiting
-from mtf_model.models.program import Batch, FeatureSpec, Outline
+from mtf_model.models.program import Batch, FeatureSpec, TracedGraph
 from mtf_model.models.weights import Weights
 
 State = dict[str, jax.Array]
@@ -39,11 +39,11 @@ class Resident:
 
     side_by_side = staticmethod(library.sharing_the_cores)
 
-    def compile(self, outline: Outline, state: Collection[str] = ()) -> Callable[[Weights], Run]:
+    def compile(self, traced: TracedGraph, state: Collection[str] = ()) -> Callable[[Weights], Run]:
         """Compiles a program. An output reuses the buffer of the `state` that has its name."""
-        placement, outputs = self._placement, outline.built.signature
+        placement, outputs = self._placement, traced.built.signature
         with waiting(COMPILING_FOR_INFERENCE):
-            lowered, forms = lowered_for_inference(outline, placement, self._quantize)
+            lowered, forms = lowered_for_inference(traced, placement, self._quantize)
             weights, features, *_ = abstract_arguments(lowered, placement)
             changed = {name: features.pop(name) for name in state if name in outputs}
             read = {name: features.pop(name) for name in state if name not in outputs}
@@ -64,9 +64,9 @@ class Resident:
 
         return lambda source: functools.partial(run, self._load(source, forms, shardings))
 
-    def live_attentions(self, outline: Outline) -> int:
+    def live_attentions(self, traced: TracedGraph) -> int:
         """Returns how many of a program's attentions read no cell after the last visible one."""
-        return live_attention.count_in(outline) if self._placement.is_one_cpu else 0
+        return live_attention.count_in(traced) if self._placement.is_one_cpu else 0
 
     def zeros(self, spec: FeatureSpec, is_loose: bool = False) -> jax.Array:
         """Returns a new array. One that only live attentions read may be loose, or unset."""

@@ -20,10 +20,10 @@ from mtf_model.compat.process import cores, keeping_freed_memory
 from mtf_model.config.plan import Plan
 from mtf_model.config.settings import Settings
 from mtf_model.io.progress import waiting
-from mtf_model.models.program import Batch, Outline
+from mtf_model.models.program import Batch, TracedGraph
 from mtf_model.models.weights import Weights
 
-_MOST_BATCHES = 8
+_MAX_BATCHES = 8
 
 
 class XlaRuntime:
@@ -37,15 +37,15 @@ class XlaRuntime:
         self._placement = Placement(plan.whole_mesh, devices, settings.fully_sharded)
         self._loaded = _LoadedWeights()
         # A decoding step's operations are too small to keep several cores busy.
-        self.batches_at_once = min(cores(), _MOST_BATCHES) if self._placement.is_one_cpu else 1
+        self.batches_at_once = min(cores(), _MAX_BATCHES) if self._placement.is_one_cpu else 1
 
     def train(self, training: Training) -> None:
-        outline = training.outline
+        traced = training.traced
         trainer: Pipeline | WholeStep
         if len(self._stages) > 1:
-            trainer = Pipeline(outline, self._stages, training.state)
+            trainer = Pipeline(traced, self._stages, training.state)
         else:
-            trainer = WholeStep(outline, self._placement, training.state, self._settings)
+            trainer = WholeStep(traced, self._placement, training.state, self._settings)
 
         with keeping_freed_memory(self._placement.is_one_cpu) as after_step:
             take_steps(trainer, training, self._settings.iterations_per_loop, after_step)
@@ -53,9 +53,9 @@ class XlaRuntime:
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         return jax.profiler.trace(folder)
 
-    def compile(self, outline: Outline) -> CompiledProgram:
+    def compile(self, traced: TracedGraph) -> CompiledProgram:
         compiled, forms = compiling.compile_inference(
-            outline, self._placement, self._settings.quantize
+            traced, self._placement, self._settings.quantize
         )
         return _CompiledProgram(compiled, forms, self._loaded)
 

@@ -11,7 +11,7 @@ from mtf_model.backends.xla import compiling
 from mtf_model.backends.xla.placement import Placement
 from mtf_model.config.settings import Settings
 from mtf_model.io.progress import waiting
-from mtf_model.models.program import Batch, Outline
+from mtf_model.models.program import Batch, TracedGraph
 from mtf_model.models.weights import Weights
 
 
@@ -19,9 +19,9 @@ class WholeStep:
     """A model's state on the devices, and the compiled step that advances it."""
 
     def __init__(
-        self, outline: Outline, placement: Placement, state: Weights, settings: Settings
+        self, traced: TracedGraph, placement: Placement, state: Weights, settings: Settings
     ) -> None:
-        self._compiled, self._stacks = compiling.compile_training(outline, placement, settings)
+        self._compiled, self._stacks = compiling.compile_training(traced, placement, settings)
         shardings = self._compiled.input_shardings[0][0]
         with waiting(f"Loading {state.origin}"):
             self._buffers = self._stacks.load(state, shardings)

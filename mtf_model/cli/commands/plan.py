@@ -30,5 +30,5 @@ def run(flags: Namespace) -> None:
     flags.model_dir = flags.model_dir or _NO_DIRECTORY
     names = ("compile", "vocab_size", "pretrained", "tokens", "objective")
     options = {name: getattr(flags, name) for name in names}
-    forecast = open_model(flags).plan(**options)
-    output.write_lines([json_files.dumps(forecast) if flags.json else forecast])
+    estimate_run = open_model(flags).plan(**options)
+    output.write_lines([json_files.dumps(estimate_run) if flags.json else estimate_run])

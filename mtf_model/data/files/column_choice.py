@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mtf_model.data.files import layouts
 from mtf_model.data.files.columns import HEADER_WORDS, Role, normalized, role_of, states_its_role
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Column, Table
 from mtf_model.errors import UsageError
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
         return [self.inputs, self.targets] if self.inputs else [self.targets]
 
 
-def choose(table: Table, reading: Reading) -> Choice:
+def choose(table: Table, reading: ReadOptions) -> Choice:
     """Follows the settings, then the columns' names, then their contents, and then their order."""
     template, target = reading.templates
     inputs = Side.of_template(table, template, "template") if template else None
@@ -54,7 +54,7 @@ def choose(table: Table, reading: Reading) -> Choice:
     return Choice(inputs, targets or Side((given[1] or _left_for_targets(table, inputs),)))
 
 
-def choose_like(table: Table, reading: Reading, earlier: Table, chosen: Choice) -> Choice:
+def choose_like(table: Table, reading: ReadOptions, earlier: Table, chosen: Choice) -> Choice:
     """Chooses the columns that `chosen` has in an earlier file, wherever they are in this one."""
     wanted = [column for side in chosen.sides for column in side.columns]
     if table.has_names and earlier.has_names:

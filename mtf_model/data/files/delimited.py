@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from mtf_model.data.files import long_csv
 from mtf_model.data.files.grids import SAMPLE_ROWS, grid_of
-from mtf_model.data.files.headers import MOST_TITLE_ROWS, Expected, width_of
+from mtf_model.data.files.headers import MAX_TITLE_ROWS, Expected, width_of
 from mtf_model.data.files.table import BATCH_ROWS, Batch, Notices, Table
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import quoted
@@ -140,7 +140,7 @@ def _fit(lines: Sequence[str], delimiter: str, has_quotes: bool, expected: Expec
         return Fit(False, False, 0.0)
     agreed = collections.Counter(len(row) for row in rows if len(row) > 1).most_common(1)
     share = agreed[0][1] / len(rows) if agreed else 0.0
-    top = [row for row in rows[:MOST_TITLE_ROWS] if len(row) > 1]
+    top = [row for row in rows[:MAX_TITLE_ROWS] if len(row) > 1]
     has_header = any(expected.is_header([field.strip('" ') for field in row]) for row in top)
     if share <= 0.5 and not has_header:
         return Fit(False, False, 0.0)

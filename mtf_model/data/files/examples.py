@@ -12,7 +12,7 @@ from mtf_model.data.files.columns import Example
 from mtf_model.data.files.formats import PlainText, open_table, parts_of
 from mtf_model.data.files.in_memory import is_in_memory, name_of, rereadable
 from mtf_model.data.files.paths import Files, list_files, paths_in
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Notice, Table, rows_or_errors
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import counted, log, quoted
@@ -42,7 +42,7 @@ def describe(source: Any) -> str:
 
 
 def read_examples(
-    source: Any, reading: Reading, notices: list[Notice] | None = None, like: Any = None
+    source: Any, reading: ReadOptions, notices: list[Notice] | None = None, like: Any = None
 ) -> Generator[Example, None, None]:
     """Yields the examples in order. All of them have inputs, or none do.
 
@@ -57,13 +57,13 @@ def read_examples(
     return _read(source, reading, notices, like, None)
 
 
-def examples_or_errors(source: Any, reading: Reading) -> Iterator[Example | UsageError]:
+def examples_or_errors(source: Any, reading: ReadOptions) -> Iterator[Example | UsageError]:
     """As `read_examples`, but a row that cannot be read gives its error, and the rest go on."""
     return _read(source, reading, None, None, {})
 
 
 def _read(
-    source: Any, reading: Reading, notices: list[Notice] | None, like: Any, damaged: _Damaged
+    source: Any, reading: ReadOptions, notices: list[Notice] | None, like: Any, damaged: _Damaged
 ) -> Generator[Any, None, None]:
     say = notices.append if notices is not None else lambda notice: log.log(*notice)
     first = None if like is None else _open(parts_of(like)[0], reading, None)
@@ -103,7 +103,7 @@ def summary(table: Table, rows: str, uses: str, first: str) -> list[Notice]:
 
 
 def _open(
-    part: Any, reading: Reading, first: tuple[Table, Choice] | None, damaged: _Damaged = None
+    part: Any, reading: ReadOptions, first: tuple[Table, Choice] | None, damaged: _Damaged = None
 ) -> tuple[Table, Choice]:
     likely = [first[0].names] if first and len(first[0].names) > 1 else []
     table = open_table(part, reading, likely, None if damaged is None else damaged.__setitem__)

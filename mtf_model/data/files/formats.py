@@ -13,7 +13,7 @@ from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.in_memory import is_in_memory, read_in_memory
 from mtf_model.data.files.json_records import read_json
 from mtf_model.data.files.paths import Parallel, list_files
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Grid, Table, in_batches
 from mtf_model.data.files.translation_memories import read_tmx
 from mtf_model.errors import UsageError
@@ -49,7 +49,7 @@ def suffix_of(path: str) -> str:
     return os.path.splitext(path.lower().removesuffix(".gz"))[1]
 
 
-def expected_by(reading: Reading, likely: Sequence[Sequence[str]] = ()) -> Expected:
+def expected_by(reading: ReadOptions, likely: Sequence[Sequence[str]] = ()) -> Expected:
     """Returns what the settings say of a header. `likely` are other sets of names it may have."""
     in_templates = [name for template in reading.templates if template for name in template.names]
     sets = [[name for name in names if not name.isdecimal()] for names in [in_templates, *likely]]
@@ -68,7 +68,7 @@ def parts_of(source: Any) -> list[Any]:
 
 def open_table(
     part: Any,
-    reading: Reading,
+    reading: ReadOptions,
     likely: Sequence[Sequence[str]] = (),
     on_damage: Callable[[int, UsageError], None] | None = None,
 ) -> Table:
@@ -116,7 +116,7 @@ def is_binary(file: ByteFile) -> bool:
     return file.start.startswith((workbooks.ZIP, *arrow.STARTS)) and b"\0" in file.start
 
 
-def _asks_for_a_table(reading: Reading) -> bool:
+def _asks_for_a_table(reading: ReadOptions) -> bool:
     """Whether the settings make sense only for a file with columns."""
     has_several = any(template and len(template.names) > 1 for template in reading.templates)
     has_columns = reading.columns not in (None, ("1",))
@@ -137,7 +137,7 @@ def read_plain_text(file: TextFile, expected: Expected, is_verbatim: bool = Fals
     return table
 
 
-def _read_text(file: TextFile, reading: Reading, expected: Expected) -> Table:
+def _read_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Table:
     suffix = suffix_of(file.path)
     with file.open() as stream:
         start = stream.read(2**14)
@@ -178,7 +178,7 @@ def _lines(file: TextFile, is_verbatim: bool) -> Iterator[Batch]:
             yield Batch(list(itertools.compress(numbers, has_text)), kept)
 
 
-def _read_parallel(files: Parallel, reading: Reading) -> Table:
+def _read_parallel(files: Parallel, reading: ReadOptions) -> Table:
     if reading.columns:
         raise UsageError(
             f"columns={reading.columns} does not apply to parallel files. Leave it out."

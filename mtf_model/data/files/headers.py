@@ -11,7 +11,7 @@ from mtf_model.data.files.table import Notices
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import quoted
 
-MOST_TITLE_ROWS = 10
+MAX_TITLE_ROWS = 10
 _NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+){0,2})?")
 _IDENTIFIER = re.compile(r"_|[a-z][A-Z]|[^\W\d]\d")
 
@@ -59,7 +59,7 @@ def find_header(
     """Returns how many rows come before the data, and the columns' names or else their number."""
     rows = [[field.strip() for field in fields[: width_of(fields)]] for _, fields in sample]
     width = collections.Counter(map(len, rows[::-1])).most_common(1)[0][0]
-    top = rows[:MOST_TITLE_ROWS]
+    top = rows[:MAX_TITLE_ROWS]
     # Rows that are narrower than the table, and above all that are not, are titles.
     full = next((n for n, row in enumerate(top) if len(row) >= max(width, 2)), 0)
     candidates = (n for n, row in enumerate(top) if len(row) >= width and expected.is_header(row))

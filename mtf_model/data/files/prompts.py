@@ -11,7 +11,7 @@ from mtf_model.data.files import delimited, formats, layouts
 from mtf_model.data.files.column_choice import inputs_column
 from mtf_model.data.files.examples import summary
 from mtf_model.data.files.headers import find_header
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.saved_templates import (
     Saved,
     Templates,
@@ -36,7 +36,7 @@ _LEFT_OUT = object()
 class PromptFile:
     """A file of inputs, opened as a model's training data was. `saved` says how that was."""
 
-    def __init__(self, path: str, reading: Reading, saved: Saved) -> None:
+    def __init__(self, path: str, reading: ReadOptions, saved: Saved) -> None:
         self._reading, self._damaged = reading, dict[int, UsageError]()
         self._options = options_for_inputs(saved, reading.template)
         self.table = _open(path, reading, self._options, self._damaged.__setitem__)
@@ -88,7 +88,7 @@ class PromptFile:
             log.info(holdout.summary(kept, total, table.name))
 
 
-def inputs_side(table: Table, chosen: Templates, reading: Reading) -> Side:
+def inputs_side(table: Table, chosen: Templates, reading: ReadOptions) -> Side:
     """Returns how to make a table's inputs. Of two `columns`, as for training, it is the first."""
     column = next(iter([table.column(name) for name in reading.columns or ()]), None)
     if not chosen.template:
@@ -128,7 +128,7 @@ def warn_if_applied_twice(template: Template, texts: Sequence[str]) -> bool:
 
 
 def _open(
-    path: str, reading: Reading, options: Saved, on_damage: Callable[[int, UsageError], None]
+    path: str, reading: ReadOptions, options: Saved, on_damage: Callable[[int, UsageError], None]
 ) -> Table:
     """Opens a file as a table if its name, its bytes or the settings say that it is one."""
     file, likely = formats.open_file(path), [option.names for option in options.values()]
@@ -157,7 +157,7 @@ def _open(
 
 def _is_more_than_lines(file: TextFile, usual: str, likely: list[tuple[str, ...]]) -> bool:
     """Whether a .csv or .tsv file has a header, columns or quotes, as a list of inputs has not."""
-    expected, lines = formats.expected_by(Reading(), likely), delimited.first_lines(file)
+    expected, lines = formats.expected_by(ReadOptions(), likely), delimited.first_lines(file)
     delimiter = delimited.find_delimiter(file, expected, usual, Notices())
     if (rows := delimited.first_rows(file, delimiter)) is None:
         return True  # Reading it as a table will say what is wrong, and where.

@@ -17,7 +17,7 @@ from mtf_model.data.files.formats import (
     suffix_of,
 )
 from mtf_model.data.files.headers import width_of
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Column, Table
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError, suggestion
@@ -55,7 +55,7 @@ class Templates(NamedTuple):
 Saved = Mapping[str, Templates]  # By the name of the task, or of each source in a mixture.
 
 
-def templates_of(source: Any, reading: Reading) -> Templates:
+def templates_of(source: Any, reading: ReadOptions) -> Templates:
     """Returns what to save for a source that is trained on."""
     table = _first_table(source, reading)
     inputs = None if reading.template else choose(table, reading).inputs
@@ -89,7 +89,7 @@ def delimiter_of_training(file: TextFile, saved: Saved) -> str | None:
     return None
 
 
-def with_saved_columns(source: Any, reading: Reading, saved: Saved) -> Reading:
+def with_saved_columns(source: Any, reading: ReadOptions, saved: Saved) -> ReadOptions:
     """Returns settings that take the columns which training took, from data that has them."""
     own = [each for each in saved.values() if each.columns]
     if not own or reading.columns or (reading.template, reading.target_template) != (None, None):
@@ -113,7 +113,9 @@ def with_saved_columns(source: Any, reading: Reading, saved: Saved) -> Reading:
     return dataclasses.replace(split, columns=alike.pop()) if len(alike) == 1 else reading
 
 
-def options_for(saved: Saved, reading: Reading, name: str | None = None) -> dict[str, Templates]:
+def options_for(
+    saved: Saved, reading: ReadOptions, name: str | None = None
+) -> dict[str, Templates]:
     """Returns the templates that may apply, with those of `reading` in place of the saved ones.
 
     `reading.template` may name a source, and so may `name`, which is that of the data's own task.
@@ -143,7 +145,7 @@ def options_for(saved: Saved, reading: Reading, name: str | None = None) -> dict
 
 def options_for_inputs(saved: Saved, template: str | None) -> dict[str, Templates]:
     """As `options_for`, where there are only inputs. A source that had none is left out."""
-    options = options_for(saved, Reading(template=template, target_template=""))
+    options = options_for(saved, ReadOptions(template=template, target_template=""))
     return {key: option for key, option in options.items() if option.names} or {"": Templates()}
 
 
@@ -176,11 +178,11 @@ def fitting(options: Saved, table: Table) -> Templates | None:
 
 def with_saved(
     source: Any,
-    reading: Reading,
+    reading: ReadOptions,
     saved: Saved,
     name: str | None = None,
     only_if_named: bool = False,
-) -> Reading:
+) -> ReadOptions:
     """Returns settings that state both templates, so that applying `saved` again changes nothing.
 
     A one-column template takes whichever column holds its side. With `only_if_named`, a template
@@ -230,13 +232,15 @@ def fit(
     )
 
 
-def _stating(reading: Reading, template: str | None, target_template: str | None) -> Reading:
+def _stating(
+    reading: ReadOptions, template: str | None, target_template: str | None
+) -> ReadOptions:
     return dataclasses.replace(
         reading, template=template or "", target_template=target_template or ""
     )
 
 
-def _first_table(source: Any, reading: Reading, options: Saved | None = None) -> Table:
+def _first_table(source: Any, reading: ReadOptions, options: Saved | None = None) -> Table:
     likely = [option.names for option in (options or {}).values()]
     # A damaged row is reported by whoever goes on to read the rows.
     return open_table(parts_of(source)[0], reading, likely, lambda line, error: None)

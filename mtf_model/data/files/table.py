@@ -15,8 +15,8 @@ from mtf_model.io.messages import counted, quoted
 
 # Rows are checked and converted a column of a batch at a time, which keeps those loops in C.
 BATCH_ROWS = 256
-_MOST_QUOTED = 10
-_MOST_NESTING = 16
+_MAX_QUOTED = 10
+_MAX_NESTING = 16
 
 Notice = tuple[int, str]  # A level of `logging`, and a line for the user.
 
@@ -48,7 +48,7 @@ class Notices:
     def add(self, text: str, kind: str = "", level: int = logging.WARNING) -> None:
         """Keeps a line. Of those that share a `kind`, all but the first few are only counted."""
         kept = self._by_kind.setdefault(kind or text, [])
-        if len(kept) == _MOST_QUOTED:
+        if len(kept) == _MAX_QUOTED:
             self._more[kind] = self._more.get(kind, 0) + 1
         elif (level, text) not in kept:
             kept.append((level, text))
@@ -69,7 +69,7 @@ class Table(abc.ABC):
         names: The columns' names. With no `has_names`, they are the numbers from 1.
         first: The first batch, which `batches` has too, or None if there are no rows.
         unit: What the batches' numbers count.
-        settings: The settings of `Reading` that its format has a use for, columns aside.
+        settings: The settings of `ReadOptions` that its format has a use for, columns aside.
         delimiter: The character between the fields of a delimited file.
         has_padded_cells: Whether space around a cell is layout, as in a CSV file, and not text.
         has_padded_objects: Whether each nested object has been given the keys of all the others,
@@ -277,7 +277,7 @@ def _keys_in(value: Any, depth: int = 0) -> list[tuple[str, ...]]:
     """Returns the keys that lead to each value in nested objects, or in lists of them."""
     if isinstance(value, list) and value:
         value = value[0]
-    if not isinstance(value, dict) or depth == _MOST_NESTING:
+    if not isinstance(value, dict) or depth == _MAX_NESTING:
         return [()]
     return [
         (key, *keys)

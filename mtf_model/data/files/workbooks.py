@@ -10,7 +10,7 @@ from typing import Any
 from mtf_model import limits
 from mtf_model.compat.quiet import ignoring_warnings
 from mtf_model.data.files.grids import grid_of
-from mtf_model.data.files.headers import MOST_TITLE_ROWS, Expected, width_of
+from mtf_model.data.files.headers import MAX_TITLE_ROWS, Expected, width_of
 from mtf_model.data.files.table import Notices, Table, in_batches
 from mtf_model.errors import UsageError
 from mtf_model.io.text import ByteFile
@@ -62,7 +62,7 @@ def _refusing_damage(path: str) -> Iterator[None]:
 
 def _merit(sheet: Any, expected: Expected) -> tuple[bool, bool, bool]:
     rows = (row for _, row in _rows(sheet, "", Notices()) if width_of(row))
-    top = list(itertools.islice(rows, MOST_TITLE_ROWS))
+    top = list(itertools.islice(rows, MAX_TITLE_ROWS))
     wide = [row for row in top if sum(map(bool, row)) > 1]
     return any(map(expected.is_header, wide or top)), bool(wide), bool(top)
 

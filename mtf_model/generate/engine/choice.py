@@ -9,7 +9,7 @@ from mtf_model.backends.xla.choosing import BARRED, SEEN
 from mtf_model.generate.engine.programs import Programs
 from mtf_model.generate.engine.requests import Constraint
 from mtf_model.generate.engine.search import Candidate, Path, Search, Top, dead_end
-from mtf_model.generate.sampling_params import MOST_LOG_PROBS
+from mtf_model.generate.sampling_params import MAX_LOG_PROBS
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
 
@@ -107,7 +107,7 @@ class Choice:
         with np.errstate(invalid="ignore"):  # An empty slot's logits mean nothing.
             log_probs = chooser.picked(logits, ids) - normalizers if notes else np.zeros(ids.shape)
             if self._most_log_probs > 0:
-                top_values, self._top_ids = chooser.likeliest(logits, MOST_LOG_PROBS)
+                top_values, self._top_ids = chooser.likeliest(logits, MAX_LOG_PROBS)
                 self._top_log_probs = top_values - normalizers
             gains, order = log_probs, np.broadcast_to(np.arange(count), (slots, count))
             if has_beams:

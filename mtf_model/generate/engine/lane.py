@@ -14,12 +14,12 @@ from mtf_model.loader import batching
 from mtf_model.models.program import Batch
 
 # With no number of slots given, a lane has more than a few only while its state fits in this.
-_MOST_BYTES_A_DEVICE = 2**29
+_MAX_BYTES_A_DEVICE = 2**29
 # A new shape has room for at least this many tokens of output.
 _HOPED_TOKENS = 64
 # Where attention reads only live cells, room costs so little that a shape has this much.
 _HOPED_LIVE_CELLS = 256
-_MOST_FORESEEN = 1024
+_MAX_FORESEEN = 1024
 # A KV cache of this size costs too little to be worth growing by stages.
 _FEW_BYTES = 2**22
 
@@ -78,7 +78,7 @@ class Lane:
     def _read(self, waiting: collections.deque[Search], quota: int) -> None:
         """Plans a prefill. A lane that will stay full reads ahead, so as to read many at once."""
         count = quota if quota == self._slots.most else quota - len(self)
-        inputs = [search.request.inputs for search in itertools.islice(waiting, _MOST_FORESEEN)]
+        inputs = [search.request.inputs for search in itertools.islice(waiting, _MAX_FORESEEN)]
         try:
             read = self._slots.prefill(inputs[:count], map(len, inputs))
         except Exception:
@@ -109,7 +109,7 @@ class Lane:
         if not (searches := self.searches):
             return few
         each = StepShape(1, self._memory(searches), self._hoped_cells(searches))
-        most_bytes = _MOST_BYTES_A_DEVICE * self._plan.mesh.size
+        most_bytes = _MAX_BYTES_A_DEVICE * self._plan.mesh.size
         while few < quota and 2 * few * self._programs.state_bytes(each) <= most_bytes:
             few *= 2
         return min(few, quota)

@@ -19,7 +19,7 @@ from mtf_model.loader.loaded_model import LoadedModel
 from mtf_model.models.decoding import steps
 from mtf_model.models.decoding.steps import BATCH, BEAM, CELL, LOGITS, MEMORY, UndrivableError
 from mtf_model.models.network import decoder_of
-from mtf_model.models.program import FeatureSpec, Outline, Signature, Variables, outline
+from mtf_model.models.program import FeatureSpec, Signature, TracedGraph, Variables, trace
 from mtf_model.models.weights import Weights, fitted
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
@@ -32,7 +32,7 @@ _SPEED_OF_INT8, _SPEED_OF_AN_ACCELERATOR = 2.5, 200
 _ROWS_OF_READING = 8
 # A cell that attention does not read still needs a mask, at this share of the cost.
 _SHARE_OF_MASKS = 0.02
-_MOST_BEAM_SIZES = 8
+_MAX_BEAM_SIZES = 8
 _PLAIN_LAYERS = (
     transformer_layers.SelfAttention.call,
     transformer_layers.EncDecAttention.call,
@@ -65,7 +65,7 @@ class Programs:
         self.resident, self.lanes = runtime.resident(), runtime.batches_at_once
         self.lock = threading.RLock()
         self.prefills = Catalog(self._compile_prefill)
-        self.steps = functools.lru_cache(_MOST_BEAM_SIZES)(self._catalog_of_steps)
+        self.steps = functools.lru_cache(_MAX_BEAM_SIZES)(self._catalog_of_steps)
 
         bindings, options = self._network.bindings, self._network.options[-1]
         with bindings.blamed_for("The model"):
@@ -103,8 +103,8 @@ class Programs:
         length = min(length, self.positions or length)
         try:
             with self.lock:
-                self._prefill_outline(PrefillShape(rows, length))
-                self._step_outline(1, False, StepShape(rows, length, length))
+                self._traced_prefill(PrefillShape(rows, length))
+                self._traced_step(1, False, StepShape(rows, length, length))
         except UndrivableError as error:
             return str(error)
         return None
@@ -139,12 +139,12 @@ class Programs:
         return _SECONDS_A_CALL + (tokens + _ROWS_OF_READING) * self._seconds_a_token
 
     def _compile_prefill(self, shape: PrefillShape) -> Compiled:
-        return self.resident.compile(self._prefill_outline(shape))
+        return self.resident.compile(self._traced_prefill(shape))
 
-    def _prefill_outline(self, shape: PrefillShape) -> Outline:
+    def _traced_prefill(self, shape: PrefillShape) -> TracedGraph:
         inputs = FeatureSpec(((BATCH, shape.rows), ("length", shape.length)))
         spec = self._spec.with_hardware(long_rows=shape.length > LONGEST_DENSE_ROW)
-        built = outline(steps.Prefill(spec.network), {"inputs": inputs})
+        built = trace(steps.Prefill(spec.network), {"inputs": inputs})
         self._state, self._variables = built.built.signature, built.variables
         if self._is_plain and not self._has_a_step and self.resident.live_attentions(built):
             self.read_live = steps.keys_and_values(self._state)
@@ -160,18 +160,18 @@ class Programs:
 
     def _catalog_of_steps(self, width: int, has_beams: bool) -> Catalog[StepShape, Compiled]:
         def compile_step(shape: StepShape) -> Compiled:
-            built = self._step_outline(width, has_beams, shape)
+            built = self._traced_step(width, has_beams, shape)
             return self.resident.compile(built, self.state_signature(width, shape))
 
         return Catalog(compile_step)
 
-    def _step_outline(self, width: int, has_beams: bool, shape: StepShape) -> Outline:
+    def _traced_step(self, width: int, has_beams: bool, shape: StepShape) -> TracedGraph:
         step = steps.Step(self._network, has_beams, self._never_ends and not has_beams)
         signature = {
             **self.state_signature(width, shape),
             **step.fed_signature(_sizes(width, shape)),
         }
-        built = outline(step, signature)
+        built = trace(step, signature)
         if any(isinstance(operation, steps.Absent) for operation, _ in built.operations):
             raise UndrivableError("a layer reads the encoder's output or its KV cache directly")
         arrays = steps.keys_and_values(self._state)

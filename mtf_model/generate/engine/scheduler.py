@@ -16,7 +16,7 @@ from mtf_model.generate.engine.requests import Output, Request, RequestError, Up
 from mtf_model.generate.engine.search import Search
 from mtf_model.generate.engine.slots import Slots
 from mtf_model.generate.engine.support import why_no_engine
-from mtf_model.generate.sampling_params import MOST_LOG_PROBS
+from mtf_model.generate.sampling_params import MAX_LOG_PROBS
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
 from mtf_model.loader.loaded_model import LoadedModel
@@ -248,8 +248,8 @@ class Engine:
                 f"beam_size={beams} cannot stream, since the best beam is known only at the end. "
                 "Use beam_size=1."
             )
-        if wanted is not None and not 0 <= wanted <= MOST_LOG_PROBS:
-            raise UsageError(f"log_probs={wanted!r} must be from 0 to {MOST_LOG_PROBS}.")
+        if wanted is not None and not 0 <= wanted <= MAX_LOG_PROBS:
+            raise UsageError(f"log_probs={wanted!r} must be from 0 to {MAX_LOG_PROBS}.")
         if len(request.inputs) > spec.plan.lengths.inputs:
             raise RequestError(
                 f"An input has {len(request.inputs):,} tokens, and the most is "

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 SECONDS_TO_COMPILE = 1.0
-_MOST_COMPILED = 24
+_MAX_COMPILED = 24
 _SHORTEST = 16
 
 _Shape = TypeVar("_Shape", bound=Hashable)
@@ -81,7 +81,7 @@ class Catalog(Generic[_Shape, _Compiled]):
     def get(self, shape: _Shape) -> _Compiled:
         if shape not in self._compiled:
             self._compiled[shape] = self._compile(shape)
-            if len(self._compiled) > _MOST_COMPILED:
+            if len(self._compiled) > _MAX_COMPILED:
                 self._compiled.popitem(last=False)
         self._compiled.move_to_end(shape)
         return self._compiled[shape]

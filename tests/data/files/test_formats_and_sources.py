@@ -19,14 +19,14 @@ from hypothesis import strategies as st
 
 from mtf_model import UsageError
 from mtf_model.data.files.examples import read_examples, rereadable
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 
 ROWS = [("Où est ma carte?", "lost"), ("two\nlines", "top_up"), ("007", "lost")]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 
 
 def read(source, notices=None, **options):
-    examples = read_examples(source, Reading(**options), [] if notices is None else notices)
+    examples = read_examples(source, ReadOptions(**options), [] if notices is None else notices)
     return [(example.inputs, *example.targets) for example in examples]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from mtf_model import UsageError
 from mtf_model.data.files.examples import read_examples
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 
 datasets = pytest.importorskip("datasets")
 
@@ -12,7 +12,7 @@ ROWS = [("Où est ma carte?", "lost"), ("two\nlines", "top_up"), ("007", "lost")
 
 
 def read(source):
-    return [(each.inputs, *each.targets) for each in read_examples(source, Reading(), [])]
+    return [(each.inputs, *each.targets) for each in read_examples(source, ReadOptions(), [])]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 
 from mtf_model import UsageError
 from mtf_model.data.files.examples import read_examples
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 
 pytestmark = pytest.mark.quick
 
@@ -206,7 +206,7 @@ def test_later_files_and_splits_follow_the_first(command, tmp_path):
     assert read(command, one, two)[0] == PAIRS
     assert read(command, three, four)[0] == [("cat", "Katze"), ("dog", "Hund")]
     assert "both inputs and targets" in read(command, three, five)[1]
-    assert list(read_examples(four, Reading(), like=three)) == [("dog", ("Hund",))]
+    assert list(read_examples(four, ReadOptions(), like=three)) == [("dog", ("Hund",))]
 
 
 def test_two_text_files_with_a_space_between_them_get_a_hint(command, tmp_path):
@@ -224,11 +224,11 @@ def test_a_pipe_can_be_read_twice(monkeypatch):
     os.write(sink, content)
     os.close(sink)
     for path in ["-", f"/dev/fd/{source}"] * 2:
-        assert list(read_examples(path, Reading())) == [("a", ("b",))]
+        assert list(read_examples(path, ReadOptions())) == [("a", ("b",))]
     os.close(source)
 
 
 def test_errors_name_the_line_far_into_a_file_with_line_breaks(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + '"a\nb",x\nc,y\n' * 9000 + "alone\n")
     with pytest.raises(UsageError, match=r"line 27002: the row has 1 field.* \['alone'\]"):
-        list(read_examples(tmp_path / "a.csv", Reading()))
+        list(read_examples(tmp_path / "a.csv", ReadOptions()))

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from mtf_model.data.files.formats import open_table
-from mtf_model.data.files.reading import Reading
+from mtf_model.data.files.read_options import ReadOptions
 
 INPUTS = pathlib.Path(__file__).parent / "inputs"
 CONTEXT = "The ferry leaves at dawn from the north pier."
@@ -62,7 +62,7 @@ def test_nested_values_keep_their_types_and_lose_only_arrows_nulls(tmp_path):
         (f"{tmp_path}/t.parquet", calls),
         (pandas.read_parquet(tmp_path / "t.parquet"), calls),
     ):
-        table = open_table(source, Reading())
+        table = open_table(source, ReadOptions())
         found = table.objects(table.first, table.column("calls"))[0]
         assert found == expected
         assert type(found[0]["litres"]) is int

@@ -10,10 +10,10 @@ from mtf_model.backends.xla.lowering.translation import Translation
 from mtf_model.backends.xla.native import calls
 from mtf_model.backends.xla.native.library import library
 from mtf_model.layers.compiler_hints import Attended
-from mtf_model.models.program import Outline
+from mtf_model.models.program import TracedGraph
 
 # The kernel's strides have 32 bits.
-_MOST_VALUES = 2**31 - 1
+_MAX_VALUES = 2**31 - 1
 
 
 def attended(translation: Translation, operation: Any) -> Sequence[Value]:
@@ -25,9 +25,9 @@ def attended(translation: Translation, operation: Any) -> Sequence[Value]:
     return [*result, *values[1:]]
 
 
-def count_in(outline: Outline) -> int:
+def count_in(traced: TracedGraph) -> int:
     """Returns how many of a program's attentions will use the kernel, if it runs on one CPU."""
-    marked = [operation for operation, _ in outline.operations if isinstance(operation, Attended)]
+    marked = [operation for operation, _ in traced.operations if isinstance(operation, Attended)]
     return count if (count := sum(map(_suits, marked))) and library() else 0
 
 
@@ -35,7 +35,7 @@ def _suits(operation: Any) -> bool:
     _, q, k, v, bias = tensors = operation.inputs
     queries, keys, memory = set(q.shape.dims[:-1]), set(k.shape.dims[:-1]), {operation.memory}
     return (
-        all(x.dtype.name == "float32" and x.size <= _MOST_VALUES for x in tensors)
+        all(x.dtype.name == "float32" and x.size <= _MAX_VALUES for x in tensors)
         and all(x.shape.dims[-1].size % calls.LANES == 0 for x in (k, v))
         and keys == set(v.shape.dims[:-1])
         and keys - queries == memory == set(bias.shape.dims) - queries

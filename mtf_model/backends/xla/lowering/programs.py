@@ -26,7 +26,7 @@ from mtf_model.config.settings import Settings
 from mtf_model.errors import UsageError
 from mtf_model.layers import mesh_internals
 from mtf_model.layers.compiler_hints import ToHost
-from mtf_model.models.program import Outline
+from mtf_model.models.program import TracedGraph
 from mtf_model.models.stages import MICROBATCH, Piece
 
 # Fewer blocks than this are unrolled, which compiles about as fast and runs no slower.
@@ -68,23 +68,23 @@ class _Finished:
 
 @without_collecting()
 def lower_training(
-    outline: Outline, placement: Placement, settings: Settings, fuses: bool = False
+    traced: TracedGraph, placement: Placement, settings: Settings, fuses: bool = False
 ) -> tuple[jax.export.Exported, Stacks]:
     """Returns `(buffers, batch, step, seed) -> (buffers, outputs)`, and what the buffers hold.
 
     With `fuses`, attention takes the platform's fused kernels, and the program is not portable.
     """
     assignments = [
-        op for op, _ in mesh_internals.walk(outline.graph.operations) if isinstance(op, mtf.Assign)
+        op for op, _ in mesh_internals.walk(traced.graph.operations) if isinstance(op, mtf.Assign)
     ]
-    offloads = offloads_activations(outline, placement)
-    lowering = _Lowering(outline, placement, rules.rule_for, fuses, offloads)
+    offloads = offloads_activations(traced, placement)
+    lowering = _Lowering(traced, placement, rules.rule_for, fuses, offloads)
     translation, before = lowering.translation, lowering.variables()
     with lowering.translating():
-        outputs = lowering.translate(outline.built.outputs, assignments)
+        outputs = lowering.translate(traced.built.outputs, assignments)
     after = translation.state
     updates = {after[name]: value for name, value in before.items() if after[name] is not value}
-    shortest_scan = _shortest_scan(outline, placement, settings.scan_layers, offloads)
+    shortest_scan = _shortest_scan(traced, placement, settings.scan_layers, offloads)
     finished = lowering.finish(
         [*before.values()], [*after.values(), *outputs.values()], updates, shortest_scan
     )
@@ -92,7 +92,7 @@ def lower_training(
     name_of = {value: name for name, value in before.items()}
     groups = stacks_for(finished.function, [*name_of])
     scanned = [[name_of[value] for value in group] for group in groups]
-    stacks = Stacks.of(outline.variables, scanned, settings.autostack and placement.mesh.size > 1)
+    stacks = Stacks.of(traced.variables, scanned, settings.autostack and placement.mesh.size > 1)
     buffers = {
         buffer: _Array([before[name] for name in names], stacks.sharding(buffer, placement))
         for buffer, names in stacks.members.items()
@@ -101,14 +101,14 @@ def lower_training(
     return lowering.exported(finished, (buffers,), (updated, _arrays(outputs))), stacks
 
 
-def offloads_activations(outline: Outline, placement: Placement) -> bool:
+def offloads_activations(traced: TracedGraph, placement: Placement) -> bool:
     """Returns whether a train step moves activations to host memory, as it never does on a CPU."""
-    is_asked_for = any(isinstance(operation, ToHost) for operation, _ in outline.operations)
+    is_asked_for = any(isinstance(operation, ToHost) for operation, _ in traced.operations)
     return is_asked_for and placement.platform != "cpu"
 
 
 def _shortest_scan(
-    outline: Outline, placement: Placement, scan_layers: bool | None, offloads: bool
+    traced: TracedGraph, placement: Placement, scan_layers: bool | None, offloads: bool
 ) -> int | None:
     """Returns the fewest equal blocks that are scanned, or None if all are unrolled."""
     if scan_layers and offloads:
@@ -120,11 +120,11 @@ def _shortest_scan(
         return 2 if scan_layers else None
     # Replicas exchange their gradients once a step only if XLA can move that all-reduce out of the
     # loop over microbatches, and a scan inside that loop would hide it.
-    has_loop = any(isinstance(op, mtf.WhileLoopOperation) for op, _ in outline.operations)
+    has_loop = any(isinstance(op, mtf.WhileLoopOperation) for op, _ in traced.operations)
     sums_late = has_loop and placement.mesh.replicas > 1 and not placement.fully_sharded
     if offloads or sums_late:
         return None
-    is_narrow = outline.program.network.precision.activations != "float32"
+    is_narrow = traced.program.network.precision.activations != "float32"
     return (
         _SHORTEST_NARROW_SCAN_ON_A_CPU
         if is_narrow and placement.platform == "cpu"
@@ -134,7 +134,7 @@ def _shortest_scan(
 
 @without_collecting()
 def lower_inference(
-    outline: Outline,
+    traced: TracedGraph,
     placement: Placement,
     quantize: str | None = None,
     keeps_layouts: bool = False,
@@ -147,11 +147,11 @@ def lower_inference(
     `keeps_layouts`, no weight is asked for transposed or packed, and only XLA's kernels are used.
     """
     reorders = placement.is_one_cpu and not keeps_layouts
-    products = WeightProducts(outline.variables, reorders, quantize)
-    lowering = _Lowering(outline, placement, products.rule_for, fuses)
-    lowering.translation.state = {v.name: products.plain(v) for v in outline.graph.all_variables}
+    products = WeightProducts(traced.variables, reorders, quantize)
+    lowering = _Lowering(traced, placement, products.rule_for, fuses)
+    lowering.translation.state = {v.name: products.plain(v) for v in traced.graph.all_variables}
     with lowering.translating():
-        outputs = lowering.translate(outline.built.outputs)
+        outputs = lowering.translate(traced.built.outputs)
     read = set(lowering.translation.function([], [*outputs.values()]).free_values())
     forms = {form: value for form, value in sorted(products.values.items()) if value in read}
     if quantize and not any(form.dtype == quantize for form in forms):
@@ -167,18 +167,18 @@ def lower_inference(
 
 @without_collecting()
 def lower_piece(
-    outline: Outline, piece: Piece, placement: Placement, fuses: bool = False
+    traced: TracedGraph, piece: Piece, placement: Placement, fuses: bool = False
 ) -> jax.export.Exported:
     """Returns `(state, taken, batch, step, seed) -> (assigned, given, added, outputs)`."""
-    lowering = _Lowering(outline, placement, rules.rule_for, fuses)
+    lowering = _Lowering(traced, placement, rules.rule_for, fuses)
     translation, before = lowering.translation, lowering.variables()
     taken = {name: Value(type_of(tensor)) for name, tensor in piece.takes.items()}
     translation.values.update({piece.takes[name]: value for name, value in taken.items()})
-    if outline.built.staging and outline.built.staging.microbatch:
+    if traced.built.staging and traced.built.staging.microbatch:
         translation.counters.append(lowering.batch[MICROBATCH])
     changes = [
         (variable, update.assign_fn, tensor)
-        for update in outline.built.updates
+        for update in traced.built.updates
         for variable, tensor in zip(update.variables, update.inputs, strict=True)
         if variable.name in piece.assigned
     ]
@@ -212,34 +212,32 @@ class _Lowering:
 
     def __init__(
         self,
-        outline: Outline,
+        traced: TracedGraph,
         placement: Placement,
         rule_for: Callable[[Any], Rule],
         fuses: bool,
         offloads: bool = False,
     ) -> None:
-        self._outline, self._placement = outline, placement
-        activations = outline.program.network.precision.activations
-        gathers = (
-            placement.fully_sharded and placement.mesh.size > 1 and bool(outline.built.updates)
-        )
+        self._traced, self._placement = traced, placement
+        activations = traced.program.network.precision.activations
+        gathers = placement.fully_sharded and placement.mesh.size > 1 and bool(traced.built.updates)
         self._target = Target(
             placement.platform, placement.mesh, activations, offloads, fuses, gathers
         )
-        self.batch = {n: Value(Type(s.dimensions, s.dtype)) for n, s in outline.signature.items()}
+        self.batch = {n: Value(Type(s.dimensions, s.dtype)) for n, s in traced.signature.items()}
         self._step, self._seed = Value(COUNTER), Value(COUNTER)
         self.translation = Translation(self._target, rule_for)
         self.translation.counters = [self._seed, self._step]
         self.translation.placeholders = {
-            outline.step.op: self._step,
-            **{outline.placeholders[name].op: value for name, value in self.batch.items()},
+            traced.step.op: self._step,
+            **{traced.placeholders[name].op: value for name, value in self.batch.items()},
         }
 
     def variables(self) -> dict[str, Value]:
         """Makes each variable an argument, in the dtype that it is stored in."""
         values = {
             name: Value(Type(variable.dimensions, variable.dtype.name), is_state=True)
-            for name, variable in self._outline.variables.items()
+            for name, variable in self._traced.variables.items()
         }
         self.translation.state = dict(values)
         return values
@@ -247,7 +245,7 @@ class _Lowering:
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
         """Gives a user's own `lower` the graph and the bindings that it was built under."""
-        graph, bindings = self._outline.step.graph, self._outline.program.network.bindings
+        graph, bindings = self._traced.step.graph, self._traced.program.network.bindings
         with (
             graph.as_default(),
             bindings.active(),
@@ -261,7 +259,7 @@ class _Lowering:
         values = self.translation.values
         makers = [tensor.operation for tensor in tensors.values() if tensor not in values]
         wanted = mesh_internals.needed_for([*roots, *makers], values)
-        self.translation.run(self._outline.graph.operations, wanted)
+        self.translation.run(self._traced.graph.operations, wanted)
         return {name: values[tensor] for name, tensor in tensors.items()}
 
     def finish(

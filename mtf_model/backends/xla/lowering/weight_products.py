@@ -28,8 +28,8 @@ from mtf_model.models.program import Variables
 
 # A smaller weight would gain too little for our kernel to be worth compiling.
 _FEWEST_PACKED = 2**16
-_MOST_THIN_ROWS = 128
-_MOST_NARROW_OUTPUTS = 2**14
+_MAX_THIN_ROWS = 128
+_MAX_NARROW_OUTPUTS = 2**14
 
 
 class WeightProducts:
@@ -112,11 +112,11 @@ def _product(call: Call, on_one_cpu: bool, x: Any, matrix: Any, scales: Any = No
 
 def _multiply(on_one_cpu: bool, matrix: Any, rows: Any) -> Any:
     """Returns [rows, outputs] in 32 bits."""
-    is_thin = on_one_cpu and rows.shape[0] <= _MOST_THIN_ROWS
+    is_thin = on_one_cpu and rows.shape[0] <= _MAX_THIN_ROWS
     if matrix.dtype != jnp.float32:
         # The low-precision kernels need more than one column. For a matrix as large as the logits',
         # repacking it is faster than transposing the result.
-        is_thin &= rows.shape[0] > 1 and matrix.shape[0] <= _MOST_NARROW_OUTPUTS
+        is_thin &= rows.shape[0] > 1 and matrix.shape[0] <= _MAX_NARROW_OUTPUTS
     if not is_thin:
         return JaxArrays.matmul(rows, matrix, transpose_b=True)
     # Without the barrier, XLA undoes the transposition by swapping the operands back.

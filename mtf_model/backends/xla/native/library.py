@@ -24,7 +24,7 @@ KERNELS = ("product", "attention", "unset", "copy_rows")
 _SOURCES = pathlib.Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
 _CACHE = FileCache("kernels", most_bytes=2**24, most_files=32)
-_MOST_SECONDS = 300
+_MAX_SECONDS = 300
 _building, _counting = threading.Lock(), threading.Lock()
 _shares: list[int] = []
 _libraries: list["Library"] = []
@@ -115,5 +115,5 @@ def _compile(compiler: str, key: str, path: pathlib.Path) -> None:
     name, *given = shlex.split(compiler)
     files = ("-I", jax.ffi.include_dir(), _SOURCES / "kernels.c", "-o", path)
     command = [name, *_FLAGS, *given, *map(str, files)]
-    subprocess.run(command, check=True, capture_output=True, text=True, timeout=_MOST_SECONDS)
+    subprocess.run(command, check=True, capture_output=True, text=True, timeout=_MAX_SECONDS)
     _CACHE.write(key, path.read_bytes())

@@ -12,7 +12,7 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "s
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """Settings for `read_examples`, checked as they are given. What is None is found from the data.
 
     Attributes:
@@ -52,11 +52,13 @@ class Reading:
         )
 
     def given(self) -> dict[str, Any]:
-        """Returns the settings that are not None, as keywords for `Reading`."""
+        """Returns the settings that are not None, as keywords for `ReadOptions`."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Reading) if field.name != "is_verbatim")
+NAMES = tuple(
+    field.name for field in dataclasses.fields(ReadOptions) if field.name != "is_verbatim"
+)
 
 
 def _template(name: str, value: Any) -> str:
