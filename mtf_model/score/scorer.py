@@ -94,7 +94,7 @@ class Scorer:
 
 
 def converter_for(spec: ModelSpec) -> FeatureConverter:
-    """Returns the feature converter of examples to be scored. It cuts nothing from a language model's."""
+    """Returns the converter of examples to be scored. It cuts nothing from a language model's."""
     if _scores_in_windows(spec):
         return FeatureConverter(spec.network.model_type, Lengths(_UNLIMITED, _UNLIMITED))
     return _converter_of_a_row(spec)
