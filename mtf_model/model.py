@@ -1,11 +1,13 @@
 """`MtfModel`. Each method says what it takes, and passes the call on to the job that does it."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, Self, Unpack
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 import gin
 import mesh_tensorflow as mtf
+import numpy as np
 
 from mtf_model.backends import hosts
 from mtf_model.backends.jax_internals import sparing_the_tpu
@@ -19,12 +21,13 @@ from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.holdout import parse_holdout
-from mtf_model.errors import UsageError, either
+from mtf_model.errors import UsageError, check_flag, either
 from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.evaluate.report import report
 from mtf_model.evaluate.score_request import ScoreRequest, score_checkpoints
 from mtf_model.generate import encode as encoding
 from mtf_model.generate import generation, prediction_files, templating
+from mtf_model.generate.hypotheses import Hypothesis, HypothesisWithTokens
 from mtf_model.generate.recipe import choose_recipe
 from mtf_model.generate.sampling_params import (
     EvalParams,
@@ -42,9 +45,33 @@ from mtf_model.planner.estimate import Estimate, estimate_run
 from mtf_model.planner.mesh_search import search_mesh
 from mtf_model.public import public
 from mtf_model.score import scorer
+from mtf_model.server.options import KEY_VARIABLE, ServerOptions
 from mtf_model.train import launch
 from mtf_model.train.result import TrainResult
 from mtf_model.train.run import RunLength
+
+if TYPE_CHECKING:  # These are slow to import, or need an extra.
+    import tensorflow.compat.v1 as tf
+    from matplotlib.figure import Figure
+
+    from mtf_model.server.api_server import Server
+
+# The overloads below tell a type checker which arguments give one result, and which give a list.
+_OneInput = str | Mapping[str, Any]
+_ManyInputs = list[str] | tuple[str, ...] | Iterator[str]
+_OneStep = int | Literal["auto", "best"]
+_ManySteps = list[int] | tuple[int, ...] | range | Literal["all"] | None
+_Scores = tuple[list[float], list[str]]
+
+
+class _InputKeywords(TypedDict, total=False):
+    checkpoint_step: int | str
+    vocabulary: Any
+    template: str | bool | None
+
+
+class _TextKeywords(_InputKeywords, EvalParams, total=False):
+    """The keywords of `generate` that leave the type of its result as it is."""
 
 
 class MtfModel:
@@ -107,13 +134,11 @@ class MtfModel:
         self._workspace.builder.change(sequence_length=sequence_length)
 
     @property
-    def mesh_shape(self) -> Any:
-        """The mesh, as an `mtf.Shape`."""
+    def mesh_shape(self) -> mtf.Shape:
         return mtf.convert_to_shape(list(self._workspace.builder.plan().whole_mesh.axes))
 
     @property
-    def layout_rules(self) -> Any:
-        """The layout, as `mtf.LayoutRules`."""
+    def layout_rules(self) -> mtf.LayoutRules:
         return mtf.LayoutRules(self._workspace.builder.plan().mesh.rules)
 
     # Scripts written for the original read these.
@@ -182,6 +207,32 @@ class MtfModel:
         arguments = (self._workspace, source, checkpoint_step)
         hosts.broadcast("import", lambda: importing.import_pretrained(*arguments))
 
+    @overload
+    def eval(
+        self,
+        mixture_or_task_name: Any,
+        checkpoint_steps: _OneStep = ...,
+        summary_dir: PathLike | None = ...,
+        split: str = ...,
+        eval_with_score: bool = ...,
+        compute_sequence_length: bool = ...,
+        *,
+        limit: int | None = ...,
+        **params: Unpack[EvalParams],
+    ) -> dict[str, Any]: ...
+    @overload
+    def eval(
+        self,
+        mixture_or_task_name: Any,
+        checkpoint_steps: _ManySteps,
+        summary_dir: PathLike | None = ...,
+        split: str = ...,
+        eval_with_score: bool = ...,
+        compute_sequence_length: bool = ...,
+        *,
+        limit: int | None = ...,
+        **params: Unpack[EvalParams],
+    ) -> list[dict[str, Any]]: ...
     @public
     @in_the_signature(EvalParams)
     def eval(
@@ -195,7 +246,7 @@ class MtfModel:
         *,
         limit: int | None = None,
         **params: Unpack[EvalParams],
-    ) -> Any:
+    ) -> dict[str, Any] | list[dict[str, Any]]:
         """Computes the loss and a task's metrics, and writes them with the predictions.
 
         Args:
@@ -222,6 +273,60 @@ class MtfModel:
             self._workspace, mixture_or_task_name, checkpoint_steps, request
         )
 
+    @overload
+    def generate(self, inputs: _OneInput, **params: Unpack[_TextKeywords]) -> str: ...
+    @overload
+    def generate(self, inputs: _ManyInputs, **params: Unpack[_TextKeywords]) -> list[str]: ...
+    @overload
+    def generate(
+        self, inputs: _OneInput, *, stream: Literal[True], **params: Unpack[_TextKeywords]
+    ) -> Iterator[str]: ...
+    @overload
+    def generate(
+        self, inputs: _ManyInputs, *, stream: Literal[True], **params: Unpack[_TextKeywords]
+    ) -> list[Iterator[str]]: ...
+    @overload
+    def generate(
+        self, inputs: _OneInput, *, return_scores: Literal[True], **params: Unpack[_TextKeywords]
+    ) -> Hypothesis: ...
+    @overload
+    def generate(
+        self, inputs: _ManyInputs, *, return_scores: Literal[True], **params: Unpack[_TextKeywords]
+    ) -> list[Hypothesis]: ...
+    @overload
+    def generate(
+        self, inputs: _OneInput, *, logprobs: int, **params: Unpack[_TextKeywords]
+    ) -> HypothesisWithTokens: ...
+    @overload
+    def generate(
+        self, inputs: _ManyInputs, *, logprobs: int, **params: Unpack[_TextKeywords]
+    ) -> list[HypothesisWithTokens]: ...
+    @overload
+    def generate(
+        self, inputs: _OneInput, *, n_best: int, **params: Unpack[_TextKeywords]
+    ) -> list[Hypothesis]: ...
+    @overload
+    def generate(
+        self, inputs: _ManyInputs, *, n_best: int, **params: Unpack[_TextKeywords]
+    ) -> list[list[Hypothesis]]: ...
+    @overload
+    def generate(
+        self, inputs: _OneInput, *, num_return_sequences: int, **params: Unpack[_TextKeywords]
+    ) -> list[str]: ...
+    @overload
+    def generate(
+        self, inputs: _ManyInputs, *, num_return_sequences: int, **params: Unpack[_TextKeywords]
+    ) -> list[list[str]]: ...
+    @overload
+    def generate(
+        self,
+        inputs: templating.Inputs,
+        *,
+        checkpoint_step: int | str = ...,
+        vocabulary: Any = ...,
+        template: str | bool | None = ...,
+        **params: Unpack[SamplingParams],
+    ) -> Any: ...
     @public
     @in_the_signature(SamplingParams)
     def generate(
@@ -261,6 +366,16 @@ class MtfModel:
         results = generation.generate(model, texts, recipe)
         return results[0] if templating.is_one(inputs) else results
 
+    @overload
+    def encode(self, inputs: _OneInput, **options: Unpack[_InputKeywords]) -> np.ndarray: ...
+    @overload
+    def encode(
+        self, inputs: _ManyInputs, **options: Unpack[_InputKeywords]
+    ) -> list[np.ndarray]: ...
+    @overload
+    def encode(
+        self, inputs: templating.Inputs, **options: Unpack[_InputKeywords]
+    ) -> np.ndarray | list[np.ndarray]: ...
     @public
     def encode(
         self,
@@ -269,7 +384,7 @@ class MtfModel:
         checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
         template: str | bool | None = None,
-    ) -> Any:
+    ) -> np.ndarray | list[np.ndarray]:
         """Returns the encoder's last hidden states for each input, as float32 [tokens, d_model].
 
         The arguments are as for `generate`. The last token is the end-of-sequence token.
@@ -336,6 +451,34 @@ class MtfModel:
             options,
         )
 
+    @overload
+    def score(
+        self,
+        inputs: Any = ...,
+        targets: Any = ...,
+        mixture_or_task_name: Any = ...,
+        mixture_or_task_split: str | None = ...,
+        scores_file: PathLike | None = ...,
+        checkpoint_steps: _OneStep = ...,
+        vocabulary: Any = ...,
+        *,
+        template: Any = ...,
+        target_template: Any = ...,
+    ) -> _Scores: ...
+    @overload
+    def score(
+        self,
+        inputs: Any = ...,
+        targets: Any = ...,
+        mixture_or_task_name: Any = ...,
+        mixture_or_task_split: str | None = ...,
+        scores_file: PathLike | None = ...,
+        checkpoint_steps: _ManySteps = ...,
+        vocabulary: Any = ...,
+        *,
+        template: Any = ...,
+        target_template: Any = ...,
+    ) -> list[_Scores]: ...
     @public
     def score(
         self,
@@ -349,7 +492,7 @@ class MtfModel:
         *,
         template: Any = None,
         target_template: Any = None,
-    ) -> Any:
+    ) -> _Scores | list[_Scores]:
         """Computes the log-likelihood of each target, in nats.
 
         Args:
@@ -375,6 +518,55 @@ class MtfModel:
         return score_checkpoints(self._workspace, checkpoint_steps, vocabulary, request)
 
     @public
+    @in_the_signature(EvalParams)
+    def serve(
+        self,
+        *,
+        checkpoint_step: int | str = DEFAULT_STEP,
+        host: str = ServerOptions.host,
+        port: int = ServerOptions.port,
+        api_key: str | None = None,
+        served_model_name: str | None = None,
+        slots: int | None = None,
+        max_queue: int = ServerOptions.max_queue,
+        max_request_bytes: int = ServerOptions.max_request_bytes,
+        drain_seconds: float = ServerOptions.drain_seconds,
+        background: bool = False,
+        **params: Unpack[EvalParams],
+    ) -> "Server":
+        """Serves the model over HTTP with OpenAI's API, until Ctrl-C or SIGTERM.
+
+        Args:
+            checkpoint_step: As for `generate`.
+            host: The address to listen on. "0.0.0.0" lets other machines in.
+            port: The port to listen on. 0 takes any that is free.
+            api_key: A key that requests must send. The default is in MTF_MODEL_API_KEY.
+            served_model_name: Answer only requests for this model name.
+            slots: The most requests that are decoded at once.
+            max_queue: The most sequences that may be running or waiting. More get status 429.
+            max_request_bytes: The largest body of a request. A larger one gets status 413.
+            drain_seconds: How long the requests in progress may take once the server is stopped.
+            background: Whether to return as soon as the model is compiled, and serve until the
+                result's `stop` is called or the process ends.
+            **params: How to decode, as for `generate`, where a request does not say.
+        """
+        check_flag("background", background)
+        options = ServerOptions(
+            host=host,
+            port=port,
+            api_key=os.environ.get(KEY_VARIABLE) if api_key is None else api_key,
+            served_model_name=served_model_name,
+            slots=slots,
+            max_queue=max_queue,
+            max_request_bytes=max_request_bytes,
+            drain_seconds=drain_seconds,
+            defaults=checked(params),
+        )
+        from mtf_model.server.api_server import Server  # It needs the `serve` extra.
+
+        return Server(self._workspace, checkpoint_step, options).run(background)
+
+    @public
     def estimator(
         self,
         vocabulary: Any = None,
@@ -382,7 +574,7 @@ class MtfModel:
         disable_tpu: bool = False,
         score_in_predict_mode: bool = False,
         sequence_length: int | Mapping[str, int] | None = None,
-    ) -> Any:
+    ) -> "tf.estimator.tpu.TPUEstimator":
         """Returns a `TPUEstimator` for this model, to be given batches of ids by an `input_fn`.
 
         Args:
@@ -488,7 +680,7 @@ class MtfModel:
         return estimate_run(planned(trained), compile, tokens)
 
     @public
-    def report(self, output_file: PathLike | None = None) -> Any:
+    def report(self, output_file: PathLike | None = None) -> "Figure":
         """Returns a matplotlib Figure of the run's curves. A notebook adds what `eval` has found.
 
         Args:

@@ -19,13 +19,12 @@ _SECONDS = Limit(2**16, "seconds")
 
 @dataclasses.dataclass(frozen=True)
 class ServerOptions:
-    """The flags of `serve`. `defaults` has keywords of `generate`, for requests that omit them."""
+    """The keywords of `serve`. `defaults` has those of `generate`, for requests that omit them."""
 
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = dataclasses.field(default=None, repr=False)
     served_model_name: str | None = None
-    draft: str | None = None
     slots: int | None = None
     max_queue: int = 1024
     max_request_bytes: int = 2**20
@@ -40,5 +39,7 @@ class ServerOptions:
         if self.slots is not None:
             limits.ROWS.check("slots", whole_number("slots", self.slots))
         for name in ("host", "api_key", "served_model_name"):
-            if getattr(self, name) == "":
+            if not isinstance(value := getattr(self, name), str if name == "host" else str | None):
+                raise UsageError(f"{name} must be a text, and not a {type(value).__name__}.")
+            if value == "":
                 raise UsageError(f"{name} is empty. Give it a value, or leave it out.")

@@ -64,7 +64,7 @@ class OrderTaker:
         self._model, self._defaults, self._lengths = model, defaults, lengths
         self._templates = spec.history.templates
         # Each request gets a seed of its own, or else every client would get the same sample.
-        self._seeds = random.Random(spec.settings.seed)
+        self._seeds = random.Random(defaults.get("seed", spec.settings.seed))
         self.usual = choose_recipe(model, **defaults)
         self.max_model_len = lengths.context or lengths.inputs
         options.BEAMS.check("beam_size", self.usual.decoding.beam_size)

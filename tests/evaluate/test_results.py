@@ -37,6 +37,13 @@ def evaluated(trained, tmp_path_factory):
         return model, metrics, list(csv.DictReader(file))
 
 
+@pytest.mark.parametrize("option", [{"beam_size": 2}, {"temperature": 0}, {"choices": ["rot"]}])
+def test_eval_refuses_an_option_of_decoding_when_it_only_scores(option, evaluated, tmp_path):
+    model, _, _ = evaluated
+    with pytest.raises(UsageError, match=f"{next(iter(option))} cannot apply, .* is only scored"):
+        model.eval(toy.task(tmp_path, ROWS), eval_with_score=True, **option)
+
+
 def test_the_metrics_of_classes(evaluated):
     _, metrics, table = evaluated
     said = [row["prediction"] for row in table]

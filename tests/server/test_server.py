@@ -1,12 +1,15 @@
 """The server, through the official client, against `generate` and `score`."""
 
+import asyncio
 import concurrent.futures
 import json
+import logging
 import re
 import shutil
 import signal
 import socket
 import sys
+import threading
 
 import numpy as np
 import openai
@@ -15,7 +18,8 @@ import toy
 from processes import Process, wait_until
 from serving import Client, answer_on, served
 
-from mtf_model import MtfModel, register_task
+from mtf_model import MtfModel, UsageError, register_task
+from mtf_model.generate.engine import Engine
 
 COMPLETE, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/v1/score"
 
@@ -151,12 +155,13 @@ def test_a_bad_request_gets_its_reason_and_harms_no_other(client, path, body, st
     assert answer_on(neighbour)[1]["choices"][0]["text"] == "blau hund"
 
 
-def test_a_full_queue_refuses_and_clients_that_leave_free_it(client):
+def test_a_full_queue_refuses_and_clients_that_leave_free_it(client, monkeypatch):
     def held():
         return client.metric("running_sequences") + client.metric("waiting_sequences")
 
     left = client.metric("abandoned_requests_total")
-    client.moving.clear()
+    moving, step = threading.Event(), Engine.step
+    monkeypatch.setattr(Engine, "step", lambda self: step(self) if moving.wait(0.01) else [])
     try:
         bodies = [{"prompt": ["red"] * 20, "stream": streams} for streams in (False, True)]
         connections = [client.begin(COMPLETE, body) for body in bodies]
@@ -167,26 +172,83 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(client):
             connection.close()
         wait_until(lambda: held() == 0)
     finally:
-        client.moving.set()
+        moving.set()
     assert complete(client, "red").choices[0].text == "rot"
     assert client.metric("abandoned_requests_total") == left + 2
     assert client.metric("requests_total", path=COMPLETE, status="429") == 1
 
 
-def test_a_fault_in_the_engine_stops_the_server(model):
-    with served(model) as client:
-        client.server.engine.step = lambda: 1 / 0
-        status, reply = client.send(COMPLETE, {"prompt": "red"})
-        wait_until(lambda: client.failures)
+def test_a_fault_in_the_engine_stops_the_server(model, monkeypatch):
+    server = model.serve(port=0, background=True)
+    monkeypatch.setattr(Engine, "step", lambda _: 1 / 0)
+    status, reply = Client(server.port).send(COMPLETE, {"prompt": "red"})
     assert (status, reply["error"]["type"]) == (500, "server_error")
-    assert isinstance(client.failures[0], ZeroDivisionError)
+    with pytest.raises(ZeroDivisionError):
+        server.wait()
+
+
+def test_a_notebook_serves_in_the_background_and_keeps_its_logs(model, tmp_path):
+    """A notebook's cell runs inside an event loop."""
+
+    async def cell():
+        return model.serve(port=0, background=True, api_key="secret", max_new_tokens=2)
+
+    handler = logging.FileHandler(tmp_path / "log.txt", "w")
+    with asyncio.run(cell()) as server, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert server.url == f"http://127.0.0.1:{server.port}/v1"
+        assert Client(server.port).send("/v1/models")[0] == 401
+        reply = pool.submit(complete, Client(server.port, "secret"), toy.INPUTS)
+        expected = model.generate(toy.INPUTS, max_new_tokens=2)
+        assert [choice.text for choice in reply.result().choices] == expected
+    with pytest.raises(ConnectionRefusedError):
+        Client(server.port).send("/health")
+    handler.emit(logging.makeLogRecord({"msg": "Mine"}))
+    handler.close()
+    assert (tmp_path / "log.txt").read_text() == "Mine\n"
+
+
+def test_a_script_serves_until_ctrl_c_and_gets_its_signals_back(model, notices):
+    def ask_and_interrupt():
+        wait_until(lambda: "Serving" in "".join(notices))
+        try:
+            port = int(re.search(r":(\d+)/v1", "".join(notices))[1])
+            return complete(Client(port), "red cat").choices[0].text
+        finally:
+            signal.raise_signal(signal.SIGINT)
+
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask_and_interrupt)
+        model.serve(port=0)
+    assert answer.result() == "rot katze"
+    assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
+
+
+def test_a_servers_seed_repeats_its_samples_and_each_request_has_its_own(model):
+    def samples():
+        with served(model, slots=1, temperature=9.0, seed=3) as client:
+            return [complete(client, "red cat").choices[0].text for _ in range(4)]
+
+    first = samples()
+    assert samples() == first
+    assert len(set(first)) > 1
+
+
+def test_a_server_that_is_refused_frees_its_port(model):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with pytest.raises(UsageError, match="limit of 16 beams"):
+        model.serve(port=port, beam_size=17)
+    socket.create_server(("127.0.0.1", port)).close()
+    with pytest.raises(UsageError, match="api_key must be a text"):
+        model.serve(port=0, api_key=1234)
 
 
 def test_templates_and_the_servers_defaults(copy_of_trained, data):
     model = MtfModel(copy_of_trained, learning_rate_schedule=1e-9)
     task = register_task("served", train=data / "train.csv", template="red {inputs}")
     model.train(task, toy.TRAINED_STEPS + 1)
-    with served(model, defaults={"max_new_tokens": 2, "bad_words": ["hund"]}) as client:
+    with served(model, max_new_tokens=2, bad_words=["hund"]) as client:
         reply = complete(client, ["cat fox", {"inputs": "blue"}])
         assert [choice.text for choice in reply.choices] == ["rot katze", "rot blau"]
         assert "hund" not in complete(client, "dog", {"template": False}).choices[0].text

@@ -1,14 +1,10 @@
 """Serve the model over HTTP, with OpenAI's API."""
 
 import dataclasses
-import importlib
-import os
-import signal
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from mtf_model.cli import decoding_flags, model_flags
-from mtf_model.errors import UsageError
 from mtf_model.generate.sampling_params import EvalParams
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
 
@@ -39,22 +35,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    given = {name: getattr(flags, name) for name in _FLAGS}
-    if given["api_key"] is None:
-        given["api_key"] = os.environ.get(KEY_VARIABLE)
-    defaults = decoding_flags.given_in(flags)
-    options = ServerOptions(**given, draft=defaults.pop("draft", None), defaults=defaults)
-    for library in ("fastapi", "prometheus_client", "uvicorn"):
-        try:
-            importlib.import_module(library)
-        except ImportError:
-            raise UsageError(f"serve needs {library}. Install mtf_model[serve].") from None
-    from mtf_model.server import running
-
-    with running.take_port(options) as listener:
-        workspace = model_flags.open_model(flags)._workspace
-        server = running.Server(workspace, flags.checkpoint_step, options)
-        # After it has drained, uvicorn passes the signal on to these. The defaults would kill us.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: server.stop())
-        server.run(listener)
+    model_flags.open_model(flags).serve(
+        checkpoint_step=flags.checkpoint_step,
+        **{name: getattr(flags, name) for name in _FLAGS},
+        **decoding_flags.given_in(flags),
+    )
