@@ -13,12 +13,16 @@ from mtf_model.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
     from mtf_model.data.file_task import register_task
-    from mtf_model.generate.hypotheses import Hypothesis
+    from mtf_model.generate.outputs import Hypothesis
+    from mtf_model.io.hub import DownloadError
     from mtf_model.model import MtfModel
+    from mtf_model.tokenizers.plain import ByteVocabulary
     from mtf_model.train.result import TrainResult
 
 __version__ = "0.2.0"
 __all__ = [
+    "ByteVocabulary",
+    "DownloadError",
     "Hypothesis",
     "MtfModel",
     "TrainResult",
@@ -29,7 +33,9 @@ __all__ = [
 ]
 
 _HOME_OF = {
-    "Hypothesis": "mtf_model.generate.hypotheses",
+    "ByteVocabulary": "mtf_model.tokenizers.plain",
+    "DownloadError": "mtf_model.io.hub",
+    "Hypothesis": "mtf_model.generate.outputs",
     "MtfModel": "mtf_model.model",
     "TrainResult": "mtf_model.train.result",
     "register_task": "mtf_model.data.file_task",

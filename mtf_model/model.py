@@ -13,9 +13,9 @@ from mtf_model.backends import hosts
 from mtf_model.backends.jax_internals import sparing_the_tpu
 from mtf_model.checkpoint.pretrained import directory_of, open_pretrained
 from mtf_model.checkpoint.steps import DEFAULT_STEP
-from mtf_model.config import reading as search_path
 from mtf_model.config import selectors
 from mtf_model.config.declaration import taking
+from mtf_model.config.reading import FOLDERS
 from mtf_model.config.settings import Arguments
 from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
@@ -25,15 +25,15 @@ from mtf_model.errors import UsageError, check_flag, either
 from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.evaluate.report import report
 from mtf_model.evaluate.score_request import ScoreRequest, score_checkpoints
-from mtf_model.generate import encode as encoding
 from mtf_model.generate import generation, prediction_files, templating
-from mtf_model.generate.hypotheses import Hypothesis, HypothesisWithTokens
-from mtf_model.generate.recipe import choose_recipe
+from mtf_model.generate.encode import hidden_states
+from mtf_model.generate.outputs import Hypothesis, HypothesisWithTokens
+from mtf_model.generate.request_processor import request_processor_for
 from mtf_model.generate.sampling_params import (
     EvalParams,
     ExportParams,
+    GenerateParams,
     PredictParams,
-    SamplingParams,
     checked,
     in_the_signature,
 )
@@ -264,10 +264,10 @@ class MtfModel:
             A dict of `step`, `loss` and the metrics, which a mixture names "task/metric". For
             several checkpoints, a list of such dicts.
         """
-        decoding = checked(params)
-        draft = decoding.pop("draft", None)
+        options = checked(params)
+        draft = options.pop("draft", None)
         request = EvalRequest(
-            split, summary_dir, eval_with_score, compute_sequence_length, limit, decoding, draft
+            split, summary_dir, eval_with_score, compute_sequence_length, limit, options, draft
         )
         return evaluate_checkpoints(
             self._workspace, mixture_or_task_name, checkpoint_steps, request
@@ -325,10 +325,10 @@ class MtfModel:
         checkpoint_step: int | str = ...,
         vocabulary: Any = ...,
         template: str | bool | None = ...,
-        **params: Unpack[SamplingParams],
+        **params: Unpack[GenerateParams],
     ) -> Any: ...
     @public
-    @in_the_signature(SamplingParams)
+    @in_the_signature(GenerateParams)
     def generate(
         self,
         inputs: templating.Inputs,
@@ -336,7 +336,7 @@ class MtfModel:
         checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
         template: str | bool | None = None,
-        **params: Unpack[SamplingParams],
+        **params: Unpack[GenerateParams],
     ) -> Any:
         """Returns an output for each input, in order. The model stays loaded for the next call.
 
@@ -359,11 +359,11 @@ class MtfModel:
         """
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
         params["draft"] = self._workspace.draft(params.get("draft"))
-        recipe = choose_recipe(model, **params)
+        processor = request_processor_for(model, **params)
         texts = templating.prompts(
             self.model_dir, inputs, template, model.step, model.spec.vocabularies
         )
-        results = generation.generate(model, texts, recipe)
+        results = generation.generate(model, texts, processor)
         return results[0] if templating.is_one(inputs) else results
 
     @overload
@@ -396,7 +396,7 @@ class MtfModel:
                 self.model_dir, inputs, template, model.step, model.spec.vocabularies
             ),
         )
-        states = encoding.hidden_states(model, prompts)
+        states = hidden_states(model, prompts)
         return states[0] if templating.is_one(inputs) else states
 
     @public
@@ -636,8 +636,8 @@ class MtfModel:
             sentencepiece_model_path: The older name of `vocabulary`.
             **params: The search, sampling, lengths and penalties, as for `generate`.
         """
-        decoding = _with_positional(params, beam_size, temperature, keep_top_k)
-        request = ExportRequest(format, decoding, eval_with_score, program, steps, template)
+        options = _with_positional(params, beam_size, temperature, keep_top_k)
+        request = ExportRequest(format, options, eval_with_score, program, steps, template)
         vocabulary = either(
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )
@@ -703,5 +703,5 @@ def _with_positional(
 
 gin.register("MtfModel", module=selectors.MTF_MODEL.rpartition(".")[0])(MtfModel)
 # So that a script's own `gin.parse_config_file` finds the presets and t5's files by name.
-for _folder in search_path.FOLDERS:
+for _folder in FOLDERS:
     gin.add_config_file_search_path(_folder)

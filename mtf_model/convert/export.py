@@ -100,9 +100,9 @@ def export(
         return export_peft(spec, trained, directory.record(step), folder(f"peft-{step}"))
 
     specs = specs_by_length(as_trained, spec, scores=name == "score")
-    decoding = choose_decoding(spec, **request.params)
+    params = choose_decoding(spec, **request.params)
     if name == "decode":
-        decoding.announce()
+        params.announce()
     if is_stablehlo:
         from mtf_model.convert.stablehlo import export_stablehlo
 
@@ -112,13 +112,13 @@ def export(
                 "Leave out the teacher, and merge adapters with `mtf-model import --lora_rank 0`."
             )
         path, record = folder(f"stablehlo-{name}-{step}"), directory.record(step)
-        return export_stablehlo(specs, trained, record, path, name, request.steps, decoding)
+        return export_stablehlo(specs, trained, record, path, name, request.steps, params)
 
     from mtf_model.convert.saved_model import export_saved_model
 
     path, takes_ids = storage.as_path(export_dir or directory.path), request.format != "saved_model"
     return export_saved_model(
-        specs, trained, path, decoding, request.with_score, None if takes_ids else templates
+        specs, trained, path, params, request.with_score, None if takes_ids else templates
     )
 
 

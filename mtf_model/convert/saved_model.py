@@ -17,8 +17,8 @@ from mtf_model.convert import programs
 from mtf_model.data.files.saved_templates import Templates
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError
-from mtf_model.generate.decoding import Decoding
 from mtf_model.generate.estimator import InferenceModel
+from mtf_model.generate.sampling_params import SamplingParams
 from mtf_model.io import storage
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.program import Variables
@@ -38,7 +38,7 @@ def export_saved_model(
     specs: Sequence[ModelSpec],
     trained: TrainedModel,
     folder: str,
-    decoding: Decoding,
+    sampling_params: SamplingParams,
     scores: bool,
     templates: Templates | None,
 ) -> str:
@@ -64,7 +64,7 @@ def export_saved_model(
             else:
                 template = templates.template if side == "inputs" else templates.target_template
                 texts = _received_texts(side, template, received)
-                features[side] = _tokenized(texts, side, spec, decoding.limit)
+                features[side] = _tokenized(texts, side, spec, sampling_params.limit)
         return tf.estimator.export.ServingInputReceiver(features, received)
 
     def weights(variables: Variables, seed: int) -> tuple[Weights, int]:
@@ -75,7 +75,7 @@ def export_saved_model(
         specs = [
             dataclasses.replace(s, vocabularies=Vocabularies(*map(_Ids, sizes))) for s in specs
         ]
-    models = [InferenceModel(each, decoding, scores, weights, False) for each in specs]
+    models = [InferenceModel(each, sampling_params, scores, weights, False) for each in specs]
 
     def model_fn(features: dict[str, Any], mode: str, params: Mapping[str, Any]) -> Any:
         return _by_length(models, features, mode, params)
@@ -160,7 +160,7 @@ def _by_length(
     usual = predict(first, ids)
     if not longer:
         return usual
-    widths = {**models[-1].spec.plan.lengths.as_dict(), "outputs": first.decoding.limit}
+    widths = {**models[-1].spec.plan.lengths.as_dict(), "outputs": first.sampling_params.limit}
 
     def predict_row(candidates: Sequence[InferenceModel], row: Mapping[str, Any]) -> Any:
         model, *others = candidates

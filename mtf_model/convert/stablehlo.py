@@ -15,7 +15,8 @@ from mtf_model.backends.xla.placement import Placement
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.convert import programs
 from mtf_model.errors import UsageError, whole_number
-from mtf_model.generate.decoding import Decoding
+from mtf_model.generate.in_graph import program_for
+from mtf_model.generate.sampling_params import SamplingParams
 from mtf_model.io import storage
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.decoding.decode import UserPrediction
@@ -39,15 +40,15 @@ def trace_scoring(spec: ModelSpec) -> TracedGraph:
     return trace(program, {side: _rows(spec, length) for side, length in lengths.items()})
 
 
-def trace_decoding(spec: ModelSpec, decoding: Decoding) -> TracedGraph:
+def trace_decoding(spec: ModelSpec, params: SamplingParams) -> TracedGraph:
     length = spec.plan.lengths.inputs
     signature = {"inputs": _rows(spec, length)}
-    if decoding.sampler:
-        draws = length if spec.network.model_type == "aligned" else decoding.limit
+    if params.temperature:
+        draws = length if spec.network.model_type == "aligned" else params.limit
         signature["draws"] = _rows(spec, draws, "float32")
         for name in ("temperature", "top_p"):
             signature[name] = FeatureSpec((("batch", spec.plan.batch_size),), "float32")
-    return trace(decoding.program(spec, decoding.limit), signature)
+    return trace(program_for(spec, params, params.limit), signature)
 
 
 def _rows(spec: ModelSpec, length: int, dtype: str = "int32") -> FeatureSpec:
@@ -61,7 +62,7 @@ def export_stablehlo(
     folder: str,
     program: str,
     steps: int | None,
-    decoding: Decoding,
+    params: SamplingParams,
 ) -> str:
     """Writes a program's folder, with the program in the shapes of each of `specs`.
 
@@ -76,7 +77,7 @@ def export_stablehlo(
     elif program == "score":
         traced_graphs = list(map(trace_scoring, specs))
     else:
-        traced_graphs = [trace_decoding(each, decoding) for each in specs]
+        traced_graphs = [trace_decoding(each, params) for each in specs]
     built, *longer = traced_graphs
     seed = record.get("seed", 0) if spec.settings.seed is None else spec.settings.seed
     weights = fitted(built.variables, trained.weights, seed)
@@ -108,8 +109,8 @@ def export_stablehlo(
         "variables": shapes,
         "buffers": buffers,
     }
-    if program == "decode" and decoding.sampler:
-        about["sampling"] = {"temperature": decoding.temperature, "top_p": decoding.top_p}
+    if program == "decode" and params.temperature:
+        about["sampling"] = {"temperature": params.temperature, "top_p": params.top_p}
     if program == "train":
         about["flops_per_step"] = training_flops(built)
     archive = io.BytesIO()

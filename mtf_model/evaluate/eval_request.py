@@ -127,14 +127,14 @@ def _confusion(result: TaskResult) -> list[list[Any]]:
 
 @dataclasses.dataclass(frozen=True)
 class EvalRequest:
-    """The options of `MtfModel.eval`. `decoding` has keywords of `generate`."""
+    """The options of `MtfModel.eval`. `options` has keywords of `generate`."""
 
     split: str
     summary_dir: storage.PathLike | None
     with_score: bool
     raises_lengths: bool
     limit: int | None
-    decoding: Mapping[str, Any]
+    options: Mapping[str, Any]
     draft: Any
 
     def __post_init__(self) -> None:
@@ -146,7 +146,7 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
     directory, task = workspace.directory.path, find_task(task)
     workspace.builder.join_hosts()
     folder, obstacle = hosts.broadcast("results", lambda: _results_folder(workspace, task, request))
-    decoding = {**request.decoding, "draft": workspace.draft(request.draft)}
+    options = {**request.options, "draft": workspace.draft(request.draft)}
     history, provider, examples = None, None, None
 
     def evaluate(step: int) -> dict[str, Any]:
@@ -162,10 +162,10 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
             examples = evaluation.read_split(model.spec, provider, request.split)
             if request.limit:
                 examples = [each.sample(request.limit) for each in examples]
-            _check_that_controls_apply(decoding, examples, request.with_score)
+            _check_that_controls_apply(options, examples, request.with_score)
         if request.raises_lengths:
             model = evaluation.with_room_for(model, examples)
-        results = [evaluation.evaluate(model, e, request.with_score, **decoding) for e in examples]
+        results = [evaluation.evaluate(model, e, request.with_score, **options) for e in examples]
         if folder is None:
             say_once("The examples' results are not saved. To save them, give a summary_dir.")
         elif obstacle:
@@ -185,9 +185,9 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
 
 
 def _check_that_controls_apply(
-    decoding: Mapping[str, Any], examples: list[evaluation.TaskExamples], with_score: bool
+    options: Mapping[str, Any], examples: list[evaluation.TaskExamples], with_score: bool
 ) -> None:
-    given = [name for name, value in decoding.items() if value is not None]
+    given = [name for name, value in options.items() if value is not None]
     if given and (with_score or not any(each.needs_outputs for each in examples)):
         raise UsageError(
             f"{given[0]} cannot apply, since {examples[0].name} is only scored. Leave it out."

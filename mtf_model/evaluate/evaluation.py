@@ -21,8 +21,8 @@ from mtf_model.data.metrics import NamedMetric, answers_in
 from mtf_model.data.tasks import tokens_in
 from mtf_model.errors import UsageError, is_number
 from mtf_model.generate import generation
-from mtf_model.generate.engine import Output
-from mtf_model.generate.recipe import choose_recipe
+from mtf_model.generate.outputs import Output
+from mtf_model.generate.request_processor import request_processor_for
 from mtf_model.io.messages import log, say_once
 from mtf_model.loader import context_length
 from mtf_model.loader.loaded_model import LoadedModel
@@ -217,7 +217,7 @@ def lengths_for(spec: ModelSpec, split: Sequence[TaskExamples]) -> Lengths:
 
 
 def evaluate(
-    model: LoadedModel, examples: TaskExamples, with_score: bool = False, **decoding: Any
+    model: LoadedModel, examples: TaskExamples, with_score: bool = False, **options: Any
 ) -> TaskResult:
     """Computes the loss and the task's metrics.
 
@@ -226,18 +226,18 @@ def evaluate(
     spec, tokens = model.spec, examples.tokens
     is_decoded = examples.needs_outputs and not with_score
     is_scored = need_scored_outputs(examples.task)
-    options = {**decoding, "samples_unasked": False, "return_scores": is_scored}
-    how = choose_recipe(model, **options) if is_decoded else None
+    options.update(samples_unasked=False, return_scores=is_scored)
+    processor = request_processor_for(model, **options) if is_decoded else None
     converter = scorer.converter_for(spec)
     shaped = [converter.shape(example) for example in tokens]
     converter.report_cuts(examples.name)
     decoded: list[Output] = []
-    if how:
+    if processor:
         shape = spec.converter().shape
         prompts = [shape({"inputs": example["inputs"]}) for example in tokens]
-        decoded = [best for best, *_ in generation.outputs_of(model, prompts, how)]
+        decoded = [best for best, *_ in generation.outputs_of(model, prompts, processor)]
     scores, counts = scorer.log_likelihoods(model, shaped, use_predict_fn=with_score)
-    outputs = [how.steering.text(each.ids) for each in decoded] if how else []
+    outputs = [processor.logits_processors.text(each.ids) for each in decoded] if processor else []
     given: list[Any] = [*scores] if with_score else [*outputs]
     result = measured(spec, examples, given, decoded, scores, counts, with_score)
     if spec.has_pairs:

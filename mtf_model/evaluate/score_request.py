@@ -15,11 +15,11 @@ from mtf_model.data.tasks import find_task, tokens_in
 from mtf_model.errors import UsageError
 from mtf_model.evaluate import evaluation
 from mtf_model.generate import resumable, templating
-from mtf_model.generate.resumable import MAX_WINDOW, Destination, Output, Row, Rows
+from mtf_model.generate.resumable import MAX_WINDOW, Destination, OutputFile, Row, Rows
 from mtf_model.io import storage, text
 from mtf_model.loader.loaded_model import LoadedModel
 from mtf_model.loader.workspace import Workspace
-from mtf_model.score import scorer as scoring
+from mtf_model.score.scorer import Scorer, Texts, pair_up
 
 _ENDINGS = ("scores", "targets", "lengths")
 
@@ -28,8 +28,8 @@ _ENDINGS = ("scores", "targets", "lengths")
 class ScoreRequest:
     """What `MtfModel.score` is to score, and where the scores go."""
 
-    inputs: scoring.Texts | None
-    targets: scoring.Texts | None
+    inputs: Texts | None
+    targets: Texts | None
     task: Any
     split: str | None
     scores_file: storage.PathLike | None
@@ -76,7 +76,7 @@ def score_checkpoints(
         )
         if provider is None:
             texts = templating.for_scoring(directory, inputs, targets, request.reading, step)
-            rows = [Row(pair, pair[1]) for pair in scoring.pair_up(*texts)]
+            rows = [Row(pair, pair[1]) for pair in pair_up(*texts)]
         model = workspace.loader.at(step, vocabulary, provider)
         stem = f"{prefix}-{model.step}" if prefix and not is_one_step(steps) else prefix
         paths = [f"{stem}.{ending}" for ending in _ENDINGS] if stem else []
@@ -114,10 +114,10 @@ def write_scores(
     model: LoadedModel,
     rows: Rows,
     destination: Destination,
-    others: Sequence[Output] = (),
+    others: Sequence[OutputFile] = (),
 ) -> None:
     """Writes a line with each row's score, or nan. A result is a score and its number of tokens."""
-    scorer = scoring.Scorer(model, shows_progress=False)
+    scorer = Scorer(model, shows_progress=False)
 
     def work(windows: Iterator[dict[int, Any]], _: int) -> Iterator[dict[int, Any]]:
         for window in windows:
@@ -125,7 +125,7 @@ def write_scores(
             yield dict(zip(window, results, strict=True))
         scorer.report()
 
-    scores = Output(destination, lambda _, result: f"{result[0] if result else math.nan:.6f}\n")
+    scores = OutputFile(destination, lambda _, result: f"{result[0] if result else math.nan:.6f}\n")
     outputs = [scores, *others]
     resumable.refuse_failures(resumable.run(model, rows, work, outputs, "Scoring", {}))
 
@@ -133,21 +133,21 @@ def write_scores(
 def _scores_of(model: LoadedModel, rows: list[Row], paths: Sequence[str]) -> list[float]:
     """Returns the rows' scores, and writes the files of `_ENDINGS` if there are paths for them."""
     if not paths:
-        scorer = scoring.Scorer(model)
+        scorer = Scorer(model)
         scores, _ = _scored(scorer, [row.inputs for row in rows])
         scorer.report()
         return scores
     exact: list[str] = []
     others = [
-        Output(paths[1], lambda row, _: f"{text.one_line(row.record)}\n"),
-        Output(paths[2], lambda _, result: f"{result[1]}\n"),
-        Output(exact.extend, lambda _, result: repr(result[0])),
+        OutputFile(paths[1], lambda row, _: f"{text.one_line(row.record)}\n"),
+        OutputFile(paths[2], lambda _, result: f"{result[1]}\n"),
+        OutputFile(exact.extend, lambda _, result: repr(result[0])),
     ]
     write_scores(model, Rows(rows, MAX_WINDOW), paths[0], others)
     return hosts.broadcast("results", lambda: list(map(float, exact)))
 
 
-def _scored(scorer: scoring.Scorer, examples: list[Any]) -> tuple[list[float], list[int]]:
+def _scored(scorer: Scorer, examples: list[Any]) -> tuple[list[float], list[int]]:
     """Scores examples that are all tokens, or all pairs of texts."""
     are_tokens = examples and isinstance(examples[0], Mapping)
     return scorer.tokens(examples) if are_tokens else scorer.texts(examples)

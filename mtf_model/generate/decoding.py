@@ -1,11 +1,10 @@
-"""Chooses how to decode. This is the one place where an option that a call leaves out gets a value.
+"""Chooses the value of each decoding option that a call leaves out. No other place does.
 
 Each option comes from the first source that has it: the call, a server's flags, gin, the model's
 generation_config.json, and then a constant. An option that conflicts with an earlier source's is
 passed over, so a call that samples is never refused because the model asks for beams.
 """
 
-import dataclasses
 import functools
 import secrets
 from collections.abc import Mapping
@@ -16,18 +15,16 @@ from mtf_model.backends import hosts
 from mtf_model.config import selectors
 from mtf_model.errors import UsageError
 from mtf_model.generate import generation_config
-from mtf_model.generate.sampling_params import NOT_WITH_A_PATTERN, PATTERNS, checked
-from mtf_model.io.messages import quoted, say_once
+from mtf_model.generate.sampling_params import NOT_WITH_A_PATTERN, PATTERNS, SamplingParams, checked
+from mtf_model.io.messages import quoted
 from mtf_model.loader.spec import ModelSpec
-from mtf_model.models.decoding.beam import BeamSearch, Ranking
-from mtf_model.models.decoding.decode import Decode, UserPrediction
+from mtf_model.models.decoding.beam import Ranking
 from mtf_model.models.decoding.output_rules import OutputRules
-from mtf_model.models.decoding.sampling import Sampler
 from mtf_model.tokenizers.tokenizer_settings import GENERATION
 
 _ALPHA = 0.6
 # Past these, sampling is greedy or uniform already, and float32 would overflow or lose its masks.
-_LEAST, _HOTTEST = 1e-12, 1e6
+_EPSILON, _MAX_TEMPERATURE = 1e-12, 1e6
 _NAMES_IN_GIN = {
     "beam_size": "beam_size",
     "temperature": "temperature",
@@ -41,100 +38,56 @@ _OF_A_LOOP = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repe
 _LIMITS = ("max_new_tokens", "max_decode_length", "max_length")
 
 
-@dataclasses.dataclass(frozen=True)
-class Decoding:
-    """How one call decodes, with every option checked and chosen.
-
-    Attributes:
-        limit: The most tokens in an output.
-        params: The options that some source gave, as plain values, without the seed or the draft.
-        summary: A sentence that says what was chosen for the call, and where that came from.
-    """
-
-    ranking: Ranking
-    temperature: float
-    top_k: int | None
-    top_p: float
-    seed: int
-    limit: int
-    rules: OutputRules
-    params: Mapping[str, Any] = dataclasses.field(compare=False)
-    summary: str = dataclasses.field(compare=False)
-
-    @property
-    def beam_size(self) -> int:
-        return self.ranking.beam_size
-
-    @property
-    def sampler(self) -> Sampler | None:
-        return Sampler(self.top_k, self.top_p < 1) if self.temperature else None
-
-    def program(self, spec: ModelSpec, steps: int) -> BeamSearch | Decode | UserPrediction:
-        """Returns the program that decodes in this way, for at most `steps` tokens."""
-        if predict_fn := spec.settings.predict_fn:
-            return UserPrediction(spec.network, predict_fn, "outputs")
-        if names := [name for name in generation_config.FOR_THE_ENGINE if name in self.params]:
-            generation_config.warn_once(
-                f"A decoding loop inside a graph cannot apply the model's {' or '.join(names)}."
-            )
-        if self.beam_size > 1:
-            return BeamSearch(spec.network, steps, self.limit, self.ranking, self.rules)
-        return Decode(spec.network, steps, self.limit, self.sampler, self.rules)
-
-    def announce(self) -> None:
-        say_once(self.summary)
-
-
 def choose_decoding(
     spec: ModelSpec,
     defaults: Mapping[str, Any] | None = None,
     samples_unasked: bool = True,
     **given: Any,
-) -> Decoding:
+) -> SamplingParams:
     """Checks a call's options, and chooses those that it leaves out.
 
     Args:
         spec: The model.
         defaults: Options that rank just below the call's, as a server's flags do.
         samples_unasked: Whether the model's `do_sample` applies. It does not in an evaluation.
-        **given: Options of `SamplingParams`. One that is None is left out.
+        **given: Options of `GenerateParams`. One that is None is left out.
     """
     given = checked(given)
     sources = {"the server's flags": checked(defaults or {}), "gin": _bound_in_gin(spec)}
-    choice = _Choice(spec, given, sources, samples_unasked)
+    merged = _MergedOptions(spec, given, sources, samples_unasked)
     outputs = given.get("num_return_sequences", 1)
     may_sample = given.get("temperature") != 0 and given.get("beam_size", 1) == 1
-    if outputs > choice.beam_size and not _samples(choice.params) and may_sample:
-        choice = _Choice(spec, {**given, "do_sample": True}, sources, samples_unasked)
-    params, beams = choice.params, choice.beam_size
-    _check(spec, given, params, beams)
+    if outputs > merged.beam_size and not _samples(merged.options) and may_sample:
+        merged = _MergedOptions(spec, {**given, "do_sample": True}, sources, samples_unasked)
+    options, beams = merged.options, merged.beam_size
+    _check(spec, given, options, beams)
 
-    if (seed := params.pop("seed", spec.settings.seed)) is None:
+    if (seed := options.pop("seed", spec.settings.seed)) is None:
         seed = hosts.broadcast("seed", lambda: secrets.randbelow(limits.MAX_SEED))
-    params.pop("draft", None)
-    temperature = params.get("temperature", 1.0) if _samples(params) else 0.0
-    rules, limit = _rules_and_limit(spec, params)
-    as_transformers = "length_penalty" in params
-    return Decoding(
+    options.pop("draft", None)
+    temperature = options.get("temperature", 1.0) if _samples(options) else 0.0
+    rules, limit = _rules_and_limit(spec, options)
+    as_transformers = "length_penalty" in options
+    return SamplingParams(
         ranking=Ranking(
             beam_size=beams,
-            n_best=params.get("n_best", 1 if temperature else outputs),
-            exponent=params["length_penalty"] if as_transformers else params.get("alpha", _ALPHA),
+            n_best=options.get("n_best", 1 if temperature else outputs),
+            exponent=options["length_penalty"] if as_transformers else options.get("alpha", _ALPHA),
             as_transformers=as_transformers,
-            early_stopping=params.get("early_stopping", False),
+            early_stopping=options.get("early_stopping", False),
         ),
-        temperature=temperature and min(max(temperature, _LEAST), _HOTTEST),
-        top_k=(params.get("top_k") or None) if temperature else None,
-        top_p=max(params.get("top_p", 1.0), _LEAST) if temperature else 1.0,
+        temperature=temperature and min(max(temperature, _EPSILON), _MAX_TEMPERATURE),
+        top_k=(options.get("top_k") or None) if temperature else None,
+        top_p=max(options.get("top_p", 1.0), _EPSILON) if temperature else 1.0,
         seed=seed,
         limit=limit,
         rules=rules,
-        params=params,
-        summary=choice.summary(limit),
+        options=options,
+        summary=merged.summary(limit),
     )
 
 
-class _Choice:
+class _MergedOptions:
     """Merges the sources of options, from the call down to the model's generation_config.json."""
 
     def __init__(
@@ -144,66 +97,66 @@ class _Choice:
         sources: Mapping[str, Mapping[str, Any]],
         samples_unasked: bool,
     ) -> None:
-        self.params = dict(given)
+        self.options = dict(given)
         self._taken: dict[str, list[str]] = {}
-        for source, options in sources.items():
-            self._take(source, options)
+        for source, offered in sources.items():
+            self._take(source, offered)
         own = generation_config.params_of(spec)
         sampling = {name: own.pop(name) for name in _OF_SAMPLING if name in own}
         self._take(GENERATION, own)
-        if _samples(self.params) or (samples_unasked and sampling.get("do_sample")):
+        if _samples(self.options) or (samples_unasked and sampling.get("do_sample")):
             self._take(GENERATION, sampling)
         if "beam_size" not in given and self.beam_size > 1:
-            self.params["beam_size"] = max(self.beam_size, given.get("n_best", 1))
+            self.options["beam_size"] = max(self.beam_size, given.get("n_best", 1))
 
     @property
     def beam_size(self) -> int:
-        return int(self.params.get("beam_size", 1))
+        return int(self.options.get("beam_size", 1))
 
-    def _take(self, source: str, options: Mapping[str, Any]) -> None:
-        passed_over = {*self.params, *_overruled_by(self.params)}
-        if _samples(self.params) and options.get("temperature") == 0:
+    def _take(self, source: str, offered: Mapping[str, Any]) -> None:
+        passed_over = {*self.options, *_overruled_by(self.options)}
+        if _samples(self.options) and offered.get("temperature") == 0:
             passed_over.add("temperature")
-        taken = {name: value for name, value in options.items() if name not in passed_over}
-        self.params.update(taken)
+        taken = {name: value for name, value in offered.items() if name not in passed_over}
+        self.options.update(taken)
         self._taken.setdefault(source, []).extend(taken)
 
     def summary(self, limit: int) -> str:
-        params, samples = self.params, _samples(self.params)
+        options, samples = self.options, _samples(self.options)
         way = "by beam search" if self.beam_size > 1 else "by sampling" if samples else "greedily"
         unused = {"draft", "bad_words_ids", *(() if self.beam_size > 1 else _OF_BEAMS)}
         parts = [f"Decoding {way}"]
         for source, names in self._taken.items():
-            if shown := [f"{n}={quoted(params[n])}" for n in names if n not in unused]:
+            if shown := [f"{n}={quoted(options[n])}" for n in names if n not in unused]:
                 parts.append(f"with {', '.join(shown)} from {source}")
-        if params.keys().isdisjoint(_LIMITS):
+        if options.keys().isdisjoint(_LIMITS):
             parts.append(f"for up to {limit:,} tokens")
         return f"{', '.join(parts)}."
 
 
-def _samples(params: Mapping[str, Any]) -> bool:
+def _samples(options: Mapping[str, Any]) -> bool:
     """Returns whether options ask for sampling. With no temperature, a top-k or a top-p does."""
-    if "temperature" in params:
-        return bool(params["temperature"])
-    return bool(params.get("do_sample") or params.get("top_k") or params.get("top_p", 1) < 1)
+    if "temperature" in options:
+        return bool(options["temperature"])
+    return bool(options.get("do_sample") or options.get("top_k") or options.get("top_p", 1) < 1)
 
 
-def _overruled_by(params: Mapping[str, Any]) -> set[str]:
+def _overruled_by(options: Mapping[str, Any]) -> set[str]:
     """Returns the options of later sources that would conflict with those chosen so far."""
     names = set[str]()
-    if _samples(params) or params.get("stream") or "draft" in params:
+    if _samples(options) or options.get("stream") or "draft" in options:
         names.add("beam_size")
-    if params.get("beam_size", 1) > 1 or params.get("temperature") == 0:
+    if options.get("beam_size", 1) > 1 or options.get("temperature") == 0:
         names.update(_OF_SAMPLING)
-    if "alpha" in params:  # The two searches mean different things by early_stopping.
+    if "alpha" in options:  # The two searches mean different things by early_stopping.
         names.update(_OF_BEAMS)
-    if "length_penalty" in params:
+    if "length_penalty" in options:
         names.add("alpha")
-    if "min_new_tokens" in params:
+    if "min_new_tokens" in options:
         names.add("min_length")
-    if not params.keys().isdisjoint(_LIMITS):
+    if not options.keys().isdisjoint(_LIMITS):
         names.update(_LIMITS)
-    if not params.keys().isdisjoint(PATTERNS):
+    if not options.keys().isdisjoint(PATTERNS):
         names.update(PATTERNS, NOT_WITH_A_PATTERN)
         names.update(("min_length", "forces_end", "bad_words_ids", "renormalize_logits"))
     return names
@@ -225,70 +178,70 @@ def _bound_in_gin(spec: ModelSpec) -> dict[str, Any]:
     return bound
 
 
-def _rules_and_limit(spec: ModelSpec, params: Mapping[str, Any]) -> tuple[OutputRules, int]:
+def _rules_and_limit(spec: ModelSpec, options: Mapping[str, Any]) -> tuple[OutputRules, int]:
     """Returns the rules, and the most tokens in an output."""
     # transformers' min_length and max_length count the token that the decoder starts from.
     start = int(spec.network.options[-1].attend_to_start)
-    fewest, total = params.get("min_new_tokens", 0), max(0, params.get("max_length", 0) - start)
-    usual = params.get("max_decode_length", spec.plan.lengths.targets)
+    fewest, total = options.get("min_new_tokens", 0), max(0, options.get("max_length", 0) - start)
+    usual = options.get("max_decode_length", spec.plan.lengths.targets)
     if spec.network.continues_prompts:
         usual = max(usual, total)
     elif total:
         usual, total = total, 0
-    forces_end = params.get("forces_end", False)
-    limit = params.get("max_new_tokens", max(usual, fewest + forces_end))
+    forces_end = options.get("forces_end", False)
+    limit = options.get("max_new_tokens", max(usual, fewest + forces_end))
     rules = OutputRules(
         min_new_tokens=min(fewest, limit),
-        min_length=max(0, params.get("min_length", 0) - start),
+        min_length=max(0, options.get("min_length", 0) - start),
         max_length=total,
         context=spec.plan.lengths.context if spec.network.continues_prompts else None,
         forces_end=forces_end,
-        repetition_penalty=params.get("repetition_penalty", 1.0),
-        no_repeat_ngram_size=params.get("no_repeat_ngram_size", 0),
-        renormalizes=params.get("renormalize_logits", False),
+        repetition_penalty=options.get("repetition_penalty", 1.0),
+        no_repeat_ngram_size=options.get("no_repeat_ngram_size", 0),
+        renormalizes=options.get("renormalize_logits", False),
     )
     return rules, limit
 
 
 def _check(
-    spec: ModelSpec, given: Mapping[str, Any], params: Mapping[str, Any], beams: int
+    spec: ModelSpec, given: Mapping[str, Any], options: Mapping[str, Any], beams: int
 ) -> None:
-    """Refuses options that conflict. `given` has the call's own, and `params` has them all."""
-    shown = functools.partial(_shown, params)
-    if beams > 1 and _samples(params):
+    """Refuses options that conflict. `given` has the call's own, and `options` has them all."""
+    shown = functools.partial(_shown, options)
+    if beams > 1 and _samples(options):
         raise UsageError(
             f"beam_size={beams} searches and {shown(*_OF_SAMPLING)} samples. Give one of them."
         )
-    if "alpha" in params and "length_penalty" in params:
+    if "alpha" in options and "length_penalty" in options:
         raise UsageError(
             f"{shown('alpha')} and {shown('length_penalty')} are two forms of length penalty. "
             "Give one of them."
         )
-    if params.get("n_best", 1) > beams:
+    if options.get("n_best", 1) > beams:
         raise UsageError(
             f"{shown('n_best')} is more than beam_size={beams} can find. Raise beam_size."
         )
-    if "n_best" in params and "num_return_sequences" in params:
+    if "n_best" in options and "num_return_sequences" in options:
         raise UsageError("n_best and num_return_sequences both count the outputs. Give one.")
-    if (count := params.get("num_return_sequences", 1)) > beams and not _samples(params):
+    if (count := options.get("num_return_sequences", 1)) > beams and not _samples(options):
         raise UsageError(
             f"num_return_sequences={count} needs outputs that differ. Give a temperature to "
             f"sample them, or a beam_size of at least {count}."
         )
     if beams == 1 and (names := [n for n in _OF_BEAMS if given.get(n, False) is not False]):
         raise UsageError(f"{shown(*names)} applies only to beam search. Give a beam_size.")
-    if (fewest := given.get("min_new_tokens", 0)) > params.get("max_new_tokens", fewest):
+    if (fewest := given.get("min_new_tokens", 0)) > options.get("max_new_tokens", fewest):
         raise UsageError(
             f"min_new_tokens={fewest} needs {fewest} tokens, and {shown('max_new_tokens')}. "
             "Raise that."
         )
-    clashing = [name for name in (*PATTERNS, *NOT_WITH_A_PATTERN) if params.get(name)]
+    clashing = [name for name in (*PATTERNS, *NOT_WITH_A_PATTERN) if options.get(name)]
     if len(clashing) > 1 and clashing[0] in PATTERNS:
         raise UsageError(
             f"{clashing[0]} says what the whole output is, so {clashing[1]} cannot apply too. "
             "Give one of them."
         )
-    if spec.settings.predict_fn and (beams > 1 or _samples(params)):
+    if spec.settings.predict_fn and (beams > 1 or _samples(options)):
         raise UsageError(
             f"{shown('beam_size') if beams > 1 else shown(*_OF_SAMPLING)} cannot apply, since "
             "predict_fn does the decoding. Leave it out, and pass it to model.decode inside "
@@ -303,6 +256,6 @@ def _check(
         raise UsageError(f"{names[0]} cannot apply, since {reason}. Leave it out.")
 
 
-def _shown(params: Mapping[str, Any], *names: str) -> str:
+def _shown(options: Mapping[str, Any], *names: str) -> str:
     """Returns the first of the named options that has a value, as `name=value`."""
-    return next(f"{name}={params[name]!r}" for name in names if name in params)
+    return next(f"{name}={options[name]!r}" for name in names if name in options)

@@ -11,7 +11,8 @@ from mesh_tensorflow.transformer import utils as mtf_utils
 from mtf_model.backends.estimator.lowering import lower
 from mtf_model.checkpoint.directory import read_with_frozen
 from mtf_model.errors import UsageError
-from mtf_model.generate.decoding import Decoding
+from mtf_model.generate.in_graph import program_for
+from mtf_model.generate.sampling_params import SamplingParams
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models import adapters
 from mtf_model.models.decoding.beam import BeamSearch
@@ -34,7 +35,7 @@ class InferenceModel:
     """
 
     spec: ModelSpec
-    decoding: Decoding
+    sampling_params: SamplingParams
     scores: bool
     unsaved: Callable[[Variables, int], tuple[Weights, int]] | None = None
     reads_checkpoints: bool = True
@@ -96,17 +97,17 @@ class InferenceModel:
             return TokenMetrics(network)
         if self.scores:
             return UserPrediction(network, predict_fn, "scores") if predict_fn else Score(network)
-        return self.decoding.program(self.spec, self.decoding.limit)
+        return program_for(self.spec, self.sampling_params, self.sampling_params.limit)
 
     def _draws(self, inputs: Any) -> dict[str, Any]:
-        if not self.decoding.sampler:
+        if not self.sampling_params.temperature:
             return {}
         rows, length = inputs.shape.as_list()
-        steps = length if self.spec.network.model_type == "aligned" else self.decoding.limit
+        steps = length if self.spec.network.model_type == "aligned" else self.sampling_params.limit
         return {
             "draws": tf.random.uniform([rows, steps]),
-            "temperature": tf.fill([rows], self.decoding.temperature),
-            "top_p": tf.fill([rows], self.decoding.top_p),
+            "temperature": tf.fill([rows], self.sampling_params.temperature),
+            "top_p": tf.fill([rows], self.sampling_params.top_p),
         }
 
     def _predictions(
@@ -126,7 +127,7 @@ class InferenceModel:
                 "targets": text(features["targets"], vocabularies.targets),
                 "scores": outputs["scores"],
             }
-        limit = None if self.spec.settings.predict_fn else self.decoding.limit
+        limit = None if self.spec.settings.predict_fn else self.sampling_params.limit
         return {
             "inputs": text(features["inputs"], vocabularies.inputs),
             "outputs": text(outputs["outputs"][:, :limit], vocabularies.targets),

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mtf_model.generate.decoding import Decoding
-from mtf_model.generate.engine.requests import Finish, Output
+from mtf_model.generate import generation_config
+from mtf_model.generate.outputs import FinishReason, Output
+from mtf_model.generate.sampling_params import SamplingParams
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
 from mtf_model.loader.loaded_model import Job, LoadedModel
-from mtf_model.models.decoding.decode import UserPrediction
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.models.decoding.beam import BeamSearch
+from mtf_model.models.decoding.decode import Decode, UserPrediction
+from mtf_model.models.decoding.sampling import GraphSampler
 from mtf_model.score import scorer
 from mtf_model.tokenizers.tokenizing import Tokens, before_the_end
 from mtf_model.tokenizers.vocabularies import EOS_ID
@@ -20,10 +24,26 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 _FEWEST_STEPS = 32
 
 
+def program_for(
+    spec: ModelSpec, params: SamplingParams, steps: int
+) -> BeamSearch | Decode | UserPrediction:
+    """Returns the program whose loop decodes as the parameters ask."""
+    if predict_fn := spec.settings.predict_fn:
+        return UserPrediction(spec.network, predict_fn, "outputs")
+    if names := [name for name in generation_config.FOR_THE_ENGINE if name in params.options]:
+        generation_config.warn_once(
+            f"A decoding loop inside a graph cannot apply the model's {' or '.join(names)}."
+        )
+    if params.beam_size > 1:
+        return BeamSearch(spec.network, steps, params.limit, params.ranking, params.rules)
+    sampler = GraphSampler(params.top_k, params.top_p < 1) if params.temperature else None
+    return Decode(spec.network, steps, params.limit, sampler, params.rules)
+
+
 def outputs(
     model: LoadedModel,
     by_place: Mapping[int, Tokens],
-    decoding: Decoding,
+    params: SamplingParams,
     is_scored: bool,
     report: Callable[[int], None],
 ) -> dict[int, list[Output]]:
@@ -32,8 +52,8 @@ def outputs(
     An example's place keys its random draws. `report` is told how many examples are done.
     """
     places, examples = list(by_place), list(by_place.values())
-    found = _decoded(model, examples, places, decoding, report)
-    if decoding.beam_size > 1 or not is_scored:
+    found = _decoded(model, examples, places, params, report)
+    if params.beam_size > 1 or not is_scored:
         return dict(zip(places, found, strict=True))
     converter, end_tokens = model.spec.converter(), model.spec.network.options[-1].end_tokens
     chosen = [_as_chosen(only, end_tokens) for (only,) in found]
@@ -58,7 +78,7 @@ def _decoded(
     model: LoadedModel,
     examples: Sequence[Tokens],
     keys: Sequence[int],
-    decoding: Decoding,
+    params: SamplingParams,
     report: Callable[[int], None],
 ) -> list[list[Output]]:
     """Decodes with a short cache first, and again with a longer one only what did not end in it.
@@ -72,78 +92,78 @@ def _decoded(
     results: dict[int, list[Output]] = {}
     tried = [0] * len(examples)
     longest = 0
-    with explaining_memory(spec.plan, decoding.beam_size):
+    with explaining_memory(spec.plan, params.beam_size):
         for is_final in (False, False, True):
             steps_for = functools.partial(
-                _steps, decoding, is_final or bool(spec.settings.predict_fn)
+                _steps, params, is_final or bool(spec.settings.predict_fn)
             )
             pending = [
                 n
                 for n, steps in enumerate(tried)
                 if n not in results and steps < steps_for(longest)
             ]
-            groups = batching.groups(spec, examples, lengths, pending, decoding.beam_size, longest)
+            groups = batching.groups(spec, examples, lengths, pending, params.beam_size, longest)
             all_steps = [steps_for(group.lengths["inputs"]) for group in groups]
             jobs = map(
-                functools.partial(_job, model, decoding, keys), groups, all_steps, itertools.count()
+                functools.partial(_job, model, params, keys), groups, all_steps, itertools.count()
             )
             done = model.run_all(jobs, side_by_side=True)
             for group, steps, arrays in zip(groups, all_steps, done, strict=True):
                 longest = max(longest, group.lengths["inputs"])
                 prompts = [len(examples[place]["inputs"]) for place in group.places]
-                rows = _rows(model, decoding, arrays, steps, prompts)
+                rows = _rows(model, params, arrays, steps, prompts)
                 for place, (found, is_settled) in zip(group.places, rows, strict=True):
                     tried[place] = steps
-                    if is_settled or steps == decoding.limit:
+                    if is_settled or steps == params.limit:
                         results[place] = found
                 report(len(results))
     return [results[place] for place in range(len(examples))]
 
 
-def _steps(decoding: Decoding, in_full: bool, input_length: int) -> int:
+def _steps(params: SamplingParams, in_full: bool, input_length: int) -> int:
     """Returns a cache's length that most outputs end in, for inputs padded to this length."""
     if in_full:
-        return decoding.limit
+        return params.limit
     # Until it is sure of the best, a search goes on long after that has ended.
-    is_exhaustive = decoding.beam_size > 1 and decoding.ranking.looks_ahead
+    is_exhaustive = params.beam_size > 1 and params.ranking.looks_ahead
     steps = max(_FEWEST_STEPS, input_length * (4 if is_exhaustive else 3) // 2)
-    return decoding.limit if decoding.limit <= 1.25 * steps else steps
+    return params.limit if params.limit <= 1.25 * steps else steps
 
 
 def _job(
     model: LoadedModel,
-    decoding: Decoding,
+    params: SamplingParams,
     keys: Sequence[int],
     group: batching.Group,
     steps: int,
     number: int,
 ) -> Job:
-    program = decoding.program(model.spec, steps)
+    program = program_for(model.spec, params, steps)
     if isinstance(program, UserPrediction):
-        return Job(program, group.features(), keys[0] + number, decoding.seed)
+        return Job(program, group.features(), keys[0] + number, params.seed)
     draws = group.lengths["inputs"] if model.spec.network.model_type == "aligned" else steps
-    features = {**group.features(), **_sampling_features(group, keys, decoding, draws)}
+    features = {**group.features(), **_sampling_features(group, keys, params, draws)}
     return Job(program, features)
 
 
 def _rows(
     model: LoadedModel,
-    decoding: Decoding,
+    params: SamplingParams,
     arrays: Mapping[str, np.ndarray],
     steps: int,
     prompt_lengths: Sequence[int],
 ) -> Iterator[tuple[list[Output], bool]]:
     """Yields each row's best outputs, and whether more steps could not change them."""
-    spec, rules = model.spec, decoding.rules
+    spec, rules = model.spec, params.rules
     for row, (ids, prompt) in enumerate(zip(arrays["outputs"], prompt_lengths, strict=False)):
-        limit = rules.limit_after(prompt, decoding.limit)
-        if decoding.beam_size > 1:
+        limit = rules.limit_after(prompt, params.limit)
+        if params.beam_size > 1:
             beams = {name: value[row] for name, value in arrays.items()}
-            best = _best_beams(model, beams, decoding, min(steps, limit))
+            best = _best_beams(model, beams, params, min(steps, limit))
             is_settled = bool(beams["settled"])
         elif spec.settings.predict_fn or spec.network.model_type == "aligned":
             output = _output(ids if spec.settings.predict_fn else ids[:steps])
-            finish: Finish = (
+            finish: FinishReason = (
                 "stop" if output.finish == "length" else "end"
             )  # Neither has our limit.
             best, is_settled = [dataclasses.replace(output, finish=finish)], True
@@ -157,34 +177,34 @@ def _rows(
 
 
 def _sampling_features(
-    group: batching.Group, keys: Sequence[int], decoding: Decoding, steps: int
+    group: batching.Group, keys: Sequence[int], params: SamplingParams, steps: int
 ) -> dict[str, np.ndarray]:
-    """Returns what a `Sampler` reads. An example's draws depend on the seed and its place alone."""
-    if not decoding.sampler:
+    """Returns what a `GraphSampler` reads. An example's draws depend on its place and the seed."""
+    if not params.temperature:
         return {}
     places = [*group.places, *[group.places[0]] * (group.rows - len(group.places))]
     draws = [
-        np.random.default_rng([decoding.seed, keys[n]]).random(steps, np.float32) for n in places
+        np.random.default_rng([params.seed, keys[n]]).random(steps, np.float32) for n in places
     ]
     return {
         "draws": np.stack(draws),
-        "temperature": np.full(group.rows, decoding.temperature, np.float32),
-        "top_p": np.full(group.rows, decoding.top_p, np.float32),
+        "temperature": np.full(group.rows, params.temperature, np.float32),
+        "top_p": np.full(group.rows, params.top_p, np.float32),
     }
 
 
 def _best_beams(
-    model: LoadedModel, beams: Mapping[str, np.ndarray], decoding: Decoding, steps: int
+    model: LoadedModel, beams: Mapping[str, np.ndarray], params: SamplingParams, steps: int
 ) -> list[Output]:
     """Returns the finished hypotheses, and after them any that the limit cut short."""
     best, end_ids = [], (EOS_ID, *model.spec.network.options[-1].end_tokens)
     for place in np.flatnonzero(beams["finished_found"]):
         ids = beams["finished_ids"][place][: beams["finished_lengths"][place]].tolist()
-        score = float(beams["finished_scores"][place]) * decoding.ranking.penalty(len(ids))
+        score = float(beams["finished_scores"][place]) * params.ranking.penalty(len(ids))
         best.append(Output(ids, score, finish="end" if ids[-1] in end_ids else "length"))
     for live_ids, log_prob in zip(beams["live_ids"], beams["live_log_probs"], strict=True):
         best.append(_output(live_ids[:steps], float(log_prob)))
-    return best[: decoding.ranking.n_best]
+    return best[: params.ranking.n_best]
 
 
 def _output(ids: np.ndarray, score: float | None = None) -> Output:

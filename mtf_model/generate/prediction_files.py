@@ -8,21 +8,21 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mtf_model.checkpoint.history import History, read_history
-from mtf_model.data import holdout as holdouts
 from mtf_model.data.files.formats import BINARY, JSON_LINES
 from mtf_model.data.files.prompts import PromptFile
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.saved_templates import Saved
 from mtf_model.data.files.table import Number
+from mtf_model.data.holdout import Holdout, remembered
 from mtf_model.errors import UsageError
 from mtf_model.generate import resumable
-from mtf_model.generate.resumable import Destination, Output, Row, Rows
+from mtf_model.generate.resumable import Destination, OutputFile, Row, Rows
 from mtf_model.io import json_files, spreadsheets, storage, text
 from mtf_model.io.messages import counted, log
 from mtf_model.tokenizers.chat import Conversation
 
 if TYPE_CHECKING:  # They load TensorFlow, and the command reads its file before that.
-    from mtf_model.generate.recipe import Recipe
+    from mtf_model.generate.request_processor import RequestProcessor
     from mtf_model.loader.loaded_model import LoadedModel
     from mtf_model.loader.workspace import Workspace
 
@@ -61,7 +61,7 @@ def predict(
     output_file: storage.PathLike,
     steps: Any,
     reading: ReadOptions,
-    holdout: holdouts.Holdout | None,
+    holdout: Holdout | None,
     vocabulary: Any,
     options: Mapping[str, Any],
 ) -> list[str]:
@@ -96,7 +96,7 @@ def read_inputs(
     step: Any,
     input_file: storage.PathLike,
     reading: ReadOptions,
-    holdout: holdouts.Holdout | None,
+    holdout: Holdout | None,
 ) -> Inputs:
     """Reads a file as the run that saved a step read its own. A `holdout` keeps only its rows."""
     path, history = storage.as_path(input_file), History()
@@ -107,7 +107,7 @@ def read_inputs(
         if reading.template != "" or holdout:
             raise
     file, names = PromptFile(path, reading, history.sources), dict[str, None]()
-    holdout = holdout and holdouts.remembered(holdout, path, history.holdouts, path)
+    holdout = holdout and remembered(holdout, path, history.holdouts, path)
 
     def rows() -> Iterator[Row]:
         for prompt, record, number in file.rows(holdout):
@@ -140,9 +140,9 @@ def write_answers(
     """
     from mtf_model.generate import generation
 
-    recipe = _recipe_for(workspace, model, options)
-    is_detailed = recipe.is_a_list or recipe.is_scored
-    blank: Any = [] if recipe.is_a_list else None if is_detailed else ""
+    processor = _processor_for(workspace, model, options)
+    is_detailed = processor.is_a_list or processor.is_scored
+    blank: Any = [] if processor.is_a_list else None if is_detailed else ""
 
     def work(windows: Iterator[dict[int, Any]], seed: int) -> Iterator[dict[int, Any]]:
         blanks: dict[int, Any] = {}
@@ -152,20 +152,20 @@ def write_answers(
                 blanks.update({place: blank for place, given in window.items() if not given})
                 yield {n: inputs.prompt_for(model, given) for n, given in window.items() if given}
 
-        decoding = dataclasses.replace(recipe.decoding, seed=seed)
-        seeded = dataclasses.replace(recipe, decoding=decoding)
+        params = dataclasses.replace(processor.params, seed=seed)
+        seeded = dataclasses.replace(processor, params=params)
         for finished in generation.generate_as_finished(model, filter(None, prompts()), seeded):
             results = {place: blanks.pop(place) for place in list(blanks)}
             yield results | {place: _as_json(answer) for place, answer in finished.items()}
         yield blanks
 
-    decoding, lines = recipe.decoding, _Lines(is_detailed, keeps_line_breaks)
-    job = {**decoding.params, "template": False if inputs.template == "" else None}
-    if decoding.temperature:
+    params, lines = processor.params, _Lines(is_detailed, keeps_line_breaks)
+    job = {**params.options, "template": False if inputs.template == "" else None}
+    if params.temperature:
         job["seed"] = options.get("seed", model.spec.settings.seed)
     header, text_of = _table_format(_suffix(name), inputs, is_detailed) or ("", lines.text_of)
-    outputs = [Output(destination, text_of, header)]
-    failures = resumable.run(model, inputs.rows, work, outputs, "Decoding", job, decoding.seed)
+    outputs = [OutputFile(destination, text_of, header)]
+    failures = resumable.run(model, inputs.rows, work, outputs, "SamplingParams", job, params.seed)
     if lines.escaped:
         log.warning(
             f"The line breaks in {counted(lines.escaped, 'output')} are written as \\n, so that "
@@ -183,22 +183,24 @@ def stream_answers(
     prompts = [row.inputs for row in inputs.rows]
     for error in (prompt for prompt in prompts if isinstance(prompt, UsageError)):
         raise error
-    recipe = _recipe_for(workspace, model, options)
+    processor = _processor_for(workspace, model, options)
     # A blank row keeps its place, which decides a sample's draws, and its stream is never read.
     streams = generation.generate(
-        model, [inputs.prompt_for(model, p or "") for p in prompts], recipe
+        model, [inputs.prompt_for(model, p or "") for p in prompts], processor
     )
     for prompt, pieces in zip(prompts, streams, strict=True):
         yield from () if prompt is None else pieces
         yield "\n"
 
 
-def _recipe_for(
+def _processor_for(
     workspace: "Workspace", model: "LoadedModel", options: Mapping[str, Any]
-) -> "Recipe":
-    from mtf_model.generate.recipe import choose_recipe
+) -> "RequestProcessor":
+    from mtf_model.generate.request_processor import request_processor_for
 
-    return choose_recipe(model, **{**options, "draft": workspace.draft(options.get("draft"))})
+    return request_processor_for(
+        model, **{**options, "draft": workspace.draft(options.get("draft"))}
+    )
 
 
 @dataclasses.dataclass

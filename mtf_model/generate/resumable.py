@@ -100,7 +100,7 @@ class Rows:
 
 
 @dataclasses.dataclass(frozen=True)
-class Output:
+class OutputFile:
     """One file of results.
 
     Attributes:
@@ -116,7 +116,7 @@ def run(
     model: "LoadedModel",
     rows: Rows,
     work: Work,
-    outputs: Sequence[Output],
+    outputs: Sequence[OutputFile],
     activity: str,
     options: Mapping[str, Any],
     seed: int = 0,
@@ -138,7 +138,7 @@ def run(
         given = {name: repr(value) for name, value in options.items()}
         return {**_identity_of(model), "inputs": rows.digest, **given}
 
-    with contextlib.closing(_Writer(rows, outputs)) as writer:  # Only the chief's writes anything.
+    with contextlib.closing(_Writer(rows, outputs)) as writer:  # It writes only on process 0.
         seed, written, waiting = hosts.broadcast("results", lambda: writer.start(job, seed))
         done, unread, finished_before = written + len(waiting), dict[int, Any](), set(waiting)
         if done:
@@ -180,7 +180,7 @@ def refuse_failures(failures: int) -> None:
 class _Writer:
     """Keeps the progress file, and gives the outputs their rows in order."""
 
-    def __init__(self, rows: Rows, outputs: Sequence[Output]) -> None:
+    def __init__(self, rows: Rows, outputs: Sequence[OutputFile]) -> None:
         self._rows, self._count, self._outputs = iter(rows), rows.count, outputs
         self._written = self._failures = 0
         self._waiting: dict[int, _Entry] = {}

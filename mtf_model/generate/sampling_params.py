@@ -1,7 +1,8 @@
 """Every option of decoding, declared once with its type, check and help.
 
-The keywords of `generate`, `predict`, `eval` and `export`, the flags of their commands and the
-server's fields all derive from these declarations. `decoding.py` chooses the values left out.
+The keywords of `generate`, `predict`, `eval`, `serve` and `export`, the flags of their commands and
+the server's fields all derive from these declarations. `defaults.py` chooses the values that a call
+leaves out, and returns them all as `SamplingParams`.
 """
 
 import dataclasses
@@ -10,11 +11,15 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar
 
 from mtf_model import limits
 from mtf_model.errors import UsageError, check_flag, is_number, positive_number
-from mtf_model.io.messages import quoted
+from mtf_model.io.messages import quoted, say_once
+
+if TYPE_CHECKING:  # They load TensorFlow, which `--help` does without.
+    from mtf_model.models.decoding.beam import Ranking
+    from mtf_model.models.decoding.output_rules import OutputRules
 
 MAX_LOG_PROBS = 20
 _ALTERNATIVES = limits.Limit(MAX_LOG_PROBS, "alternatives to a token")
@@ -174,7 +179,7 @@ class EvalParams(ExportParams, total=False):
         str | Mapping[str, Any] | None, Option("Write JSON that fits this schema", _schema, "FILE")
     ]
     draft: Annotated[
-        Any, Option("A smaller model that guesses ahead", lambda _, model: model, "DIR")
+        Any, Option("A smaller model, for speculative decoding", lambda _, model: model, "DIR")
     ]
 
 
@@ -196,7 +201,7 @@ class PredictParams(EvalParams, total=False):
     ]
 
 
-class SamplingParams(PredictParams, total=False):
+class GenerateParams(PredictParams, total=False):
     """All the options, which `generate` takes. docs/generation.md describes them."""
 
     return_scores: Annotated[
@@ -205,7 +210,7 @@ class SamplingParams(PredictParams, total=False):
     stream: Annotated[bool, Option("Give each output as it is written", check_flag)]
 
 
-_HINTS = typing.get_type_hints(SamplingParams, include_extras=True)
+_HINTS = typing.get_type_hints(GenerateParams, include_extras=True)
 OPTIONS: Mapping[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 TYPES: Mapping[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
 # Each of these makes a result more than a text.
@@ -214,6 +219,37 @@ DETAILS = ("n_best", "num_return_sequences", "logprobs")
 PATTERNS = ("choices", "regex", "json_schema")
 # These could leave no way to complete a pattern.
 NOT_WITH_A_PATTERN = ("min_new_tokens", "no_repeat_ngram_size", "stop", "bad_words", "prefix")
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingParams:
+    """How one call decodes, with every option checked and every default filled in.
+
+    Attributes:
+        ranking: The beam size, and how beam search ranks its hypotheses.
+        temperature: 0 for greedy decoding and for beam search.
+        limit: The most tokens in an output.
+        rules: The rules for an output's length and repetitions.
+        options: The options that some source gave, as plain values, without the seed or the draft.
+        summary: A sentence that says what was chosen for the call, and where that came from.
+    """
+
+    ranking: "Ranking"
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int
+    limit: int
+    rules: "OutputRules"
+    options: Mapping[str, Any] = dataclasses.field(compare=False)
+    summary: str = dataclasses.field(compare=False)
+
+    @property
+    def beam_size(self) -> int:
+        return self.ranking.beam_size
+
+    def announce(self) -> None:
+        say_once(self.summary)
 
 
 def names(params: type) -> list[str]:

@@ -26,8 +26,9 @@ _MANY, _SHORTEST_ROW_OF_MANY = 1000, 16
 WORTH_A_SHAPE = 10_000
 # On a CPU, fewer sequences than this slow the products, and more wait longer for the last to end.
 _SEQUENCES_OF_MANY = 32
-# The engine waits for no row, and so it can have more. Beams share their keys, and have twice this.
-_SEQUENCES_OF_A_LANE = 64
+# With continuous batching no row waits for the longest, so a running batch can be larger. Beams
+# share their KV cache, and so a batch of beams has twice this many sequences.
+_SEQUENCES_OF_A_RUNNING_BATCH = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,11 +134,11 @@ def most_rows(spec: ModelSpec, count: int, beams: int = 1) -> int:
     return min(rows, most)
 
 
-def most_slots(spec: ModelSpec, beams: int) -> int:
-    """Returns the most inputs that one of the engine's lanes decodes at once."""
+def max_slots(spec: ModelSpec, beams: int) -> int:
+    """Returns the most requests in one of the engine's running batches."""
     if is_batch_size_given(spec):
         return spec.plan.batch_size
-    sequences = _SEQUENCES_OF_A_LANE * min(beams, 2)
+    sequences = _SEQUENCES_OF_A_RUNNING_BATCH * min(beams, 2)
     return spec.plan.mesh.replicas * max(1, sequences // beams)
 
 

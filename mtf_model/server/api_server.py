@@ -17,9 +17,9 @@ from mtf_model.generate import engine
 from mtf_model.io.messages import log
 from mtf_model.loader.loaded_model import LoadedModel
 from mtf_model.loader.workspace import Workspace
+from mtf_model.server.async_engine import AsyncEngine
+from mtf_model.server.input_processor import InputProcessor
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
-from mtf_model.server.orders import OrderTaker
-from mtf_model.server.worker import Worker
 
 try:
     import uvicorn
@@ -55,18 +55,18 @@ class Server:
         if reason := _why_not_served(model):
             raise UsageError(f"This model cannot be served, since {reason}. Use predict.")
         draft = workspace.draft(options.defaults.get("draft"))
-        inputs = OrderTaker(model, {**options.defaults, "draft": draft})
-        inputs.usual.decoding.announce()
-        decoder = engine.engine_for(model, options.slots, draft)
-        decoder.warm_up(inputs.usual.decoding.beam_size)
+        inputs = InputProcessor(model, {**options.defaults, "draft": draft})
+        inputs.default.params.announce()
+        decoder = engine.Engine(model, options.slots, draft)
+        decoder.warm_up(inputs.default.params.beam_size)
 
         name = options.served_model_name or os.path.basename(os.path.abspath(path))
         self._greeting = (
             f"Serving {name!r} at {self.url}, for prompts of up to "
             f"{model.spec.plan.lengths.inputs:,} tokens and outputs of up to "
-            f"{inputs.most_new_tokens:,}."
+            f"{inputs.max_new_tokens:,}."
         )
-        self._engine = Worker(decoder, on_failure=self._begin_to_drain)
+        self._engine = AsyncEngine(decoder, on_failure=self._begin_to_drain)
         # uvicorn's type for the timeout is int, and it passes any number to asyncio.
         drain: Any = options.drain_seconds
         config = uvicorn.Config(

@@ -1,5 +1,7 @@
-"""The routes. A body is parsed (`protocol`), checked and tokenized (`orders`), queued (`exchange`),
-decoded on the engine's thread (`worker`), and written back (`replies`).
+"""The routes, and the way of a request.
+
+Its body is parsed (`protocol`), checked and tokenized (`input_processor`), queued (`handler`),
+decoded on the engine's thread (`async_engine`), and written back (`responses`).
 """
 
 import asyncio
@@ -14,20 +16,22 @@ from starlette.requests import ClientDisconnect
 
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import quoted
-from mtf_model.server.exchange import Exchange, Queue, error_response
+from mtf_model.server.async_engine import AsyncEngine
+from mtf_model.server.handler import RequestHandler, RequestQueue, error_response
+from mtf_model.server.input_processor import InputProcessor, ProcessedRequest
 from mtf_model.server.metrics import Counting, Metrics
 from mtf_model.server.options import ServerOptions
-from mtf_model.server.orders import Order, OrderTaker
 from mtf_model.server.protocol import ChatBody, CompletionBody, ScoreBody
-from mtf_model.server.replies import ChatReply, Json, Reply, ScoreReply
-from mtf_model.server.worker import Worker
+from mtf_model.server.responses import ChatResponse, CompletionResponse, Json, ScoreResponse
 
 
-def create_app(taker: OrderTaker, worker: Worker, name: str, options: ServerOptions) -> FastAPI:
-    metrics = Metrics(worker.engine)
-    queue = Queue(worker, metrics, options.max_queue)
+def create_app(
+    inputs: InputProcessor, engine: AsyncEngine, name: str, options: ServerOptions
+) -> FastAPI:
+    metrics = Metrics(engine.engine)
+    queue = RequestQueue(engine, metrics, options.max_queue)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mtf_model"}
-    card["max_model_len"] = taker.max_model_len
+    card["max_model_len"] = inputs.max_model_len
 
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
@@ -42,30 +46,33 @@ def create_app(taker: OrderTaker, worker: Worker, name: str, options: ServerOpti
             raise HTTPException(404, f"model={quoted(asked)} is not served here. Use {name!r}.")
 
     async def answer(
-        request: Request, kind: Any, take: Callable[[Any], Order], reply: type[Reply]
+        request: Request,
+        kind: Any,
+        process: Callable[[Any], ProcessedRequest],
+        response: type[CompletionResponse],
     ) -> Response:
         start = time.perf_counter()
         body = kind.parse(await _body_of(request, options.max_request_bytes))
         check_name(body.model)
-        queue.check_room(1)
+        queue.check_capacity(1)
         # Tokenizing a long text or compiling a grammar must not hold up the other streams.
-        order = await asyncio.to_thread(take, body)
-        reports_usage_last = order.recipe.streams and body.reports_usage_last
-        return Exchange(queue, reply(order, name), reports_usage_last, start)
+        processed = await asyncio.to_thread(process, body)
+        reports_usage_last = processed.processor.streams and body.reports_usage_last
+        return RequestHandler(queue, response(processed, name), reports_usage_last, start)
 
     api = APIRouter(dependencies=[Depends(check_key)])
 
     @api.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await answer(request, CompletionBody, taker.completion, Reply)
+        return await answer(request, CompletionBody, inputs.completion, CompletionResponse)
 
     @api.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(request, ChatBody, taker.chat, ChatReply)
+        return await answer(request, ChatBody, inputs.chat, ChatResponse)
 
     @api.post("/v1/score")
     async def score(request: Request) -> Response:
-        return await answer(request, ScoreBody, taker.score, ScoreReply)
+        return await answer(request, ScoreBody, inputs.score, ScoreResponse)
 
     @api.get("/v1/models")
     async def models() -> Json:
@@ -81,7 +88,7 @@ def create_app(taker: OrderTaker, worker: Worker, name: str, options: ServerOpti
 
     @app.get("/health")
     async def health() -> Json:
-        if worker.failure:
+        if engine.failure:
             raise HTTPException(503, "The engine has failed, and the server is stopping.")
         return {"status": "ok"}
 
@@ -100,12 +107,13 @@ def create_app(taker: OrderTaker, worker: Worker, name: str, options: ServerOpti
     return app
 
 
-async def _body_of(request: Request, most: int) -> bytes:
+async def _body_of(request: Request, max_bytes: int) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > most:
+        if len(body) > max_bytes:
             raise HTTPException(
-                413, f"The request is larger than max_request_bytes={most}. Send less at a time."
+                413,
+                f"The request is larger than max_request_bytes={max_bytes}. Send less at a time.",
             )
     return bytes(body)

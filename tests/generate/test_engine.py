@@ -10,9 +10,10 @@ import toy
 from test_fast_decoding import untrained_on_ids
 
 from mtf_model import MtfModel, UsageError
-from mtf_model.generate import engine
+from mtf_model.generate import buckets, engine, model_runner, scheduler
 from mtf_model.generate.decoding import choose_decoding
-from mtf_model.generate.engine import Request, lane, shapes, slots
+from mtf_model.generate.engine import Engine
+from mtf_model.generate.request import Request
 from mtf_model.models.decoding.output_rules import OutputRules
 
 TOKENS, LENGTHS = 12, {"inputs": 40, "targets": 36}
@@ -51,10 +52,10 @@ def model(folders):
 
 
 def requests(model, way=None, **fields):
-    decoding, end = choose_decoding(model.spec, **way or {}), [1]
+    params, end = choose_decoding(model.spec, **way or {}), [1]
     end *= not model.spec.network.continues_prompts
     return [
-        Request(np.array(prompt + end, np.int32), decoding, (place,), **fields)
+        Request(np.array(prompt + end, np.int32), params, (place,), **fields)
         for place, prompt in enumerate(PROMPTS)
     ]
 
@@ -86,14 +87,14 @@ def texts(outputs):
 )
 def test_unlike_requests_in_few_slots_match_the_estimator(kind, mesh_shape, folders, monkeypatch):
     # The cache starts small, and has to grow.
-    monkeypatch.setattr(lane, "_FEW_BYTES", 0)
-    monkeypatch.setattr(lane, "_HOPED_TOKENS", 1)
+    monkeypatch.setattr(scheduler, "_FEW_BYTES", 0)
+    monkeypatch.setattr(scheduler, "_EXPECTED_TOKENS", 1)
     model = loaded(folders(kind), mesh_shape=mesh_shape)
-    decoder, tickets = engine.engine_for(model, slots=4), {}
+    decoder, request_ids = Engine(model, slots=4), {}
     for place in range(len(PROMPTS)):
         for number, way in enumerate(WAYS):
-            tickets[decoder.submit(requests(model, way)[place])] = (number, place)
-    found = {tickets[update.ticket]: update.outputs for update in drained(decoder)}
+            request_ids[decoder.add_request(requests(model, way)[place])] = (number, place)
+    found = {request_ids[update.request_id]: update.outputs for update in drained(decoder)}
 
     reference = MtfModel(folders(kind), runtime="estimator", sequence_length=LENGTHS)
     for number, way in enumerate(WAYS):
@@ -108,38 +109,38 @@ def test_unlike_requests_in_few_slots_match_the_estimator(kind, mesh_shape, fold
     assert {outputs[0].finish for outputs in found.values()} == {"end", "length"}
 
 
-def test_a_lane_that_shrinks_keeps_its_sequences(model, folders, monkeypatch):
+def test_a_batch_that_shrinks_keeps_its_sequences(model, folders, monkeypatch):
     expected = run_all(model, requests(model, WAYS[1]))
-    monkeypatch.setattr(shapes, "SECONDS_TO_COMPILE", 0.0)
-    monkeypatch.setattr(slots, "_READS_IN_A_MOVE", 0)
+    monkeypatch.setattr(buckets, "SECONDS_TO_COMPILE", 0.0)
+    monkeypatch.setattr(model_runner, "_READS_IN_A_MOVE", 0)
     eager = loaded(folders("bitransformer"))
-    decoder, sizes = engine.engine_for(eager), set()
-    tickets = [decoder.submit(request) for request in requests(eager, WAYS[1])]
+    decoder, sizes = Engine(eager), set()
+    request_ids = [decoder.add_request(request) for request in requests(eager, WAYS[1])]
     found = {}
     while not decoder.is_idle:
-        found.update({update.ticket: update.outputs for update in decoder.step()})
-        sizes.update(each._slots.shape.slots for each in decoder._lanes.values())
-    assert [found[ticket] for ticket in tickets] == expected
+        found.update({update.request_id: update.outputs for update in decoder.step()})
+        sizes.update(each._runner.shape.slots for each in decoder._scheduler._batches.values())
+    assert [found[request_id] for request_id in request_ids] == expected
     assert len(sizes) > 1
 
 
-def test_a_shape_worth_compiling_is_kept_though_no_lane_moves_to_it(folders, monkeypatch):
-    monkeypatch.setattr(shapes, "SECONDS_TO_COMPILE", 0.0)
-    monkeypatch.setattr(slots, "_READS_IN_A_MOVE", 10**9)
+def test_a_shape_worth_compiling_is_kept_though_no_batch_moves_to_it(folders, monkeypatch):
+    monkeypatch.setattr(buckets, "SECONDS_TO_COMPILE", 0.0)
+    monkeypatch.setattr(model_runner, "_READS_IN_A_MOVE", 10**9)
     settled = loaded(folders("bitransformer"))
-    decoder, used = engine.engine_for(settled), set()
+    decoder, used = Engine(settled), set()
     for request in requests(settled, WAYS[1]):
-        decoder.submit(request)
+        decoder.add_request(request)
     while not decoder.is_idle:
         decoder.step()
-        used.update(each._slots.shape for each in decoder._lanes.values())
-    offered = decoder._programs.steps(1, False)._compiled
+        used.update(each._runner.shape for each in decoder._scheduler._batches.values())
+    offered = decoder._compiled.steps(1, False)._compiled
     assert min(shape.slots for shape in offered) < min(shape.slots for shape in used)
 
 
 def test_log_probabilities_are_the_models_own_whatever_edits_them(model, folders):
     asked = requests(
-        model, {**WAYS[1], "repetition_penalty": 1.7}, log_probs=3, constraint=Without(0)
+        model, {**WAYS[1], "repetition_penalty": 1.7}, log_probs=3, logits_processor=Without(0)
     )
     outputs = [only for (only,) in run_all(model, asked)]
     ended = [(p, o) for p, o in zip(PROMPTS, outputs, strict=True) if o.finish == "end"]
@@ -161,7 +162,7 @@ def test_a_penalty_picks_what_its_formula_does(model):
         choose_decoding(model.spec), rules=OutputRules(repetition_penalty=1e6)
     )
     asked = requests(model, log_probs=TOKENS)
-    penalized = run_all(model, [dataclasses.replace(each, decoding=huge) for each in asked])
+    penalized = run_all(model, [dataclasses.replace(each, params=huge) for each in asked])
     assert texts(o for (o,) in plain) != texts(o for (o,) in penalized)
     for (output,) in penalized:
         for place, (token, top) in enumerate(zip(output.ids, output.top, strict=True)):
@@ -195,19 +196,19 @@ class Nothing:
 
 
 @pytest.mark.parametrize("way", [WAYS[1], WAYS[3]], ids=["sampled", "beams"])
-def test_a_constraint_binds_and_fails_only_its_own_request(way, model):
+def test_a_logits_processor_binds_and_fails_only_its_own_request(way, model):
     plain = requests(model, way)
     expected = run_all(model, plain)
     common = (
         int(np.bincount(np.concatenate([o.ids for each in expected for o in each]))[2:].argmax())
         + 2
     )
-    constraints = [Without(common), Without(1, stop=common), Without(1, breaks_in=2), Nothing()]
-    decoder = engine.engine_for(model)
+    processors = [Without(common), Without(1, stop=common), Without(1, breaks_in=2), Nothing()]
+    decoder = Engine(model)
     for request in plain:
-        for constraint in (None, *constraints):
-            decoder.submit(dataclasses.replace(request, constraint=constraint))
-    updates = sorted(drained(decoder), key=lambda update: update.ticket)
+        for logits_processor in (None, *processors):
+            decoder.add_request(dataclasses.replace(request, logits_processor=logits_processor))
+    updates = sorted(drained(decoder), key=lambda update: update.request_id)
     free, barred, stopped, broken, empty = (updates[n::5] for n in range(5))
     assert [texts(u.outputs) for u in free] == [texts(outputs) for outputs in expected]
     assert not any(common in output.ids for u in barred for output in u.outputs)
@@ -219,16 +220,16 @@ def test_a_constraint_binds_and_fails_only_its_own_request(way, model):
 
 
 def test_streams_grow_by_a_token_and_a_cancelled_request_frees_its_slot(model):
-    endless = requests(model, constraint=Without(1), streams=True)[:3]
-    decoder = engine.engine_for(model, slots=1)
-    first, second, third = map(decoder.submit, endless)
-    assert [(u.ticket, len(u.outputs[0].ids)) for u in decoder.step()] == [(first, 1)]
+    endless = requests(model, logits_processor=Without(1), streams=True)[:3]
+    decoder = Engine(model, slots=1)
+    first, second, third = map(decoder.add_request, endless)
+    assert [(u.request_id, len(u.outputs[0].ids)) for u in decoder.step()] == [(first, 1)]
     assert (decoder.running, decoder.waiting) == (1, 2)
-    decoder.cancel(first)
-    decoder.cancel(second)
+    decoder.abort_request(first)
+    decoder.abort_request(second)
     updates = drained(decoder)
     (whole,) = run_all(model, endless[2:])[0]
-    assert {u.ticket for u in updates} == {third}
+    assert {u.request_id for u in updates} == {third}
     assert [u.outputs[0].ids for u in updates] == [whole.ids[: n + 1] for n in range(36)]
     assert [u.is_final for u in updates] == [False] * 35 + [True]
 
@@ -240,7 +241,7 @@ def test_a_draft_changes_the_number_of_steps_and_no_output(kind, folders):
     asked = [
         *requests(model),
         *requests(model, {**WAYS[1], "repetition_penalty": 1.3}),
-        *requests(model, WAYS[2], constraint=Without(1, stop=5), log_probs=0),
+        *requests(model, WAYS[2], logits_processor=Without(1, stop=5), log_probs=0),
     ]
     expected = [only for (only,) in run_all(model, asked)]
     for draft in (poor, model):
@@ -250,11 +251,11 @@ def test_a_draft_changes_the_number_of_steps_and_no_output(kind, folders):
             [o.score for o in expected[-9:]], 1e-4
         )
 
-    decoder = engine.engine_for(model, draft=model)
-    decoder.submit(requests(model, WAYS[2], constraint=Without(1), streams=True)[0])
+    decoder = Engine(model, draft=model)
+    decoder.add_request(requests(model, WAYS[2], logits_processor=Without(1), streams=True)[0])
     assert [len(u.outputs[0].ids) for u in drained(decoder)] == [*range(5, 36, 5), 36]
     with pytest.raises(UsageError, match="draft cannot apply with beam_size=3"):
-        decoder.submit(requests(model, WAYS[3])[0])
+        decoder.add_request(requests(model, WAYS[3])[0])
 
 
 @gin.configurable
@@ -268,16 +269,16 @@ def test_what_the_engine_cannot_do_is_named(model, folders, tmp_path):
     assert "reads the encoder's output" in engine.why_no_engine(loaded(tmp_path))
     assert len(MtfModel(tmp_path).generate(PROMPTS[:2])) == 2
     with pytest.raises(UsageError, match="since runtime='estimator'"):
-        engine.engine_for(loaded(folders("bitransformer"), runtime="estimator"))
+        Engine(loaded(folders("bitransformer"), runtime="estimator"))
     with pytest.raises(UsageError, match="draft has model_type='lm'"):
-        engine.engine_for(model, draft=loaded(folders("lm")))
+        Engine(model, draft=loaded(folders("lm")))
 
-    decoder, (request, *_) = engine.engine_for(model), requests(model, WAYS[3])
+    decoder, (request, *_) = Engine(model), requests(model, WAYS[3])
     for change, message in [
         ({"streams": True}, "beam_size=3 cannot stream"),
         ({"log_probs": 21}, "log_probs=21 must be from 0 to 20"),
         ({"inputs": np.ones(41, np.int32)}, "41 tokens, and the most is 40"),
     ]:
         with pytest.raises(UsageError, match=message):
-            decoder.submit(dataclasses.replace(request, **change))
+            decoder.add_request(dataclasses.replace(request, **change))
     assert decoder.is_idle

@@ -1,4 +1,4 @@
-"""Runs programs whose state stays on the devices between calls, and moves that state's rows."""
+"""Runs programs whose state, such as a KV cache, stays on the devices between calls."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from mtf_model.backends.xla import cache
-from mtf_model.backends.xla.choosing import Chooser
 from mtf_model.backends.xla.compiling import (
     COMPILING_FOR_INFERENCE,
     abstract_arguments,
@@ -19,6 +18,7 @@ from mtf_model.backends.xla.compiling import (
 from mtf_model.backends.xla.lowering import live_attention
 from mtf_model.backends.xla.native import calls, library
 from mtf_model.backends.xla.placement import Placement, put
+from mtf_model.backends.xla.sampling_kernels import SamplingKernels
 from mtf_model.backends.xla.weight_forms import Forms
 from mtf_model.io.progress import waiting
 from mtf_model.models.program import Batch, FeatureSpec, TracedGraph
@@ -31,11 +31,11 @@ _Load = Callable[[Weights, Forms, Mapping[str, Any]], Mapping[str, jax.Array]]
 
 
 class Resident:
-    """Compiles such programs, and makes their state. Each array's first dimension is its rows."""
+    """Compiles such programs, and makes and copies their state, whose first dimension is rows."""
 
     def __init__(self, placement: Placement, quantize: str | None, load: _Load) -> None:
         self._placement, self._quantize, self._load = placement, quantize, load
-        self.chooser = Chooser(placement)
+        self.kernels = SamplingKernels(placement)
 
     side_by_side = staticmethod(library.sharing_the_cores)
 
@@ -65,13 +65,13 @@ class Resident:
         return lambda source: functools.partial(run, self._load(source, forms, shardings))
 
     def live_attentions(self, traced: TracedGraph) -> int:
-        """Returns how many of a program's attentions read no cell after the last visible one."""
+        """Returns how many of a program's attentions stop at the last KV slot that is visible."""
         return live_attention.count_in(traced) if self._placement.is_one_cpu else 0
 
-    def zeros(self, spec: FeatureSpec, is_loose: bool = False) -> jax.Array:
-        """Returns a new array. One that only live attentions read may be loose, or unset."""
+    def zeros(self, spec: FeatureSpec, is_uninitialized: bool = False) -> jax.Array:
+        """Returns a new array. One that only live attention reads may be left uninitialized."""
         sharding = self._placement.of_feature(spec.dimensions)
-        if is_loose:
+        if is_uninitialized:
             return _jitted(calls.unset, sharding, 3)(_target("unset"), spec.shape, spec.dtype)
         return _jitted(_zeros, sharding, 2)(spec.shape, spec.dtype)
 
@@ -81,19 +81,19 @@ class Resident:
         source: State,
         rows: Sequence[int],
         to: Sequence[int],
-        loose: Collection[str] = (),
+        uninitialized: Collection[str] = (),
     ) -> State:
         """Returns `state`, whose buffers it reuses, with some rows replaced by those of `source`.
 
-        A row is cut to size, or padded with zeros unless its array is `loose`. An array that
-        `source` lacks is left as it is.
+        A row is cut to size, or padded with zeros unless its array is among the `uninitialized`. An
+        array that `source` lacks is left as it is.
         """
         state, names = dict(state), sorted(source.keys() & state.keys())
-        if loose and all(state[name].dtype.itemsize == 4 for name in names):
+        if uninitialized and all(state[name].dtype.itemsize == 4 for name in names):
             arrays, sources = ([each[name] for name in names] for each in (state, source))
             pairs = np.full((len(arrays[0]) + 1, 2), -1, np.int32)
             pairs[: len(rows)] = np.transpose([rows, to])
-            settings = (_target("copy_rows"), tuple(name not in loose for name in names))
+            settings = (_target("copy_rows"), tuple(name not in uninitialized for name in names))
             copy = _jitted(calls.copy_rows, None, 2, donates=True)
             return {
                 **state,

@@ -7,7 +7,7 @@ from mtf_model.cli import data_flags, decoding_flags, model_flags, output
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.data.holdout import parse_holdout
 from mtf_model.generate import resumable
-from mtf_model.generate.sampling_params import SamplingParams
+from mtf_model.generate.sampling_params import GenerateParams
 from mtf_model.io import storage
 
 
@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("data")
     data_flags.add_reading(group, has_targets=False)
     data_flags.add_holdout(group)
-    decoding_flags.add_decoding(parser, SamplingParams)
+    decoding_flags.add_decoding(parser, GenerateParams)
     model_flags.add_inference(parser)
 
 

@@ -26,13 +26,13 @@ class Decode:
     Attributes:
         steps: The most tokens to produce.
         limit: The most tokens in an output, at least `steps`.
-        sampler: None for the likeliest token. Otherwise there are more features: see `Sampler`.
+        sampler: None for the likeliest token. A `GraphSampler` needs more features.
     """
 
     network: Network
     steps: int
     limit: int
-    sampler: sampling.Sampler | None = None
+    sampler: sampling.GraphSampler | None = None
     rules: OutputRules = dataclasses.field(default_factory=OutputRules)
 
     def build(self, features: Features) -> Built:

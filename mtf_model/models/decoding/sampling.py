@@ -18,7 +18,7 @@ _BITS_OF_A_PROBABILITY = 30
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampler:
+class GraphSampler:
     """The sampling options that change the graph.
 
     The others are float32 features, so that changing them needs no new compilation: `draws`,

@@ -1,9 +1,9 @@
-"""The two programs that the engine drives: one reads inputs, and one takes a decoding step.
+"""The two programs that the engine drives: the prefill, and one decoding step.
 
-Between calls, each input's state stays on the devices, in a row of several arrays. A row of the KV
-cache is made of cells, each of which holds one token. Without beams, a token's cell is its
-position. An input's beams share one row: a token takes any free cell, and a mask shows each beam
-its own ancestors. So reordering beams copies nothing, and what they have in common is read once.
+Between calls, each request's state stays on the devices, in a row of several arrays. A row of the
+KV cache is made of KV slots, each of which holds one token. Without beams, a token's KV slot is its
+position. A request's beams share one row: a token takes any free KV slot, and a mask shows each
+beam its own ancestors. So reordering beams copies nothing, and a common prefix is read once.
 """
 
 import dataclasses
@@ -24,12 +24,12 @@ from mtf_model.models.network import Features, Network, decoder_of
 from mtf_model.models.program import Built, FeatureSpec, Signature
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
-BATCH, BEAM, CELL, MEMORY = "batch", "beam", "cell", "memory_length"
+BATCH, BEAM, KV_SLOT, MEMORY = "batch", "beam", "kv_slot", "memory_length"
 _ONE = mtf.Dimension("one", 1)
 LOGITS, NORMALIZERS = "logits", "normalizers"
-# The decoder's states are numbered. The others are the encoder's, and each cell's position.
+# The decoder's states are numbered. The others are the encoder's, and each KV slot's position.
 _STATE, _KEYS, _VALUES = "state_", "encoder_keys_", "encoder_values_"
-_SOURCE, _PLACES = "source", "cell_positions"
+_SOURCE, _PLACES = "source", "kv_slot_positions"
 
 
 class UndrivableError(UsageError):
@@ -58,10 +58,10 @@ class Prefill:
         with transformer_internals.wrapping_attention(_marked):
             context = transformer_internals.first_part(decoder_of(model), decode)
 
-        cells = mtf.Dimension(CELL, length.size if self.network.continues_prompts else 1)
-        state = {_PLACES: mtf.broadcast(mtf.range(ids.mesh, cells, tf.int32), [batch, cells])}
+        kv_slots = mtf.Dimension(KV_SLOT, length.size if self.network.continues_prompts else 1)
+        state = {_PLACES: mtf.broadcast(mtf.range(ids.mesh, kv_slots, tf.int32), [batch, kv_slots])}
         for number, tensor in enumerate(context.new_states):
-            state[f"{_STATE}{number}"] = self._first_state(tensor, batch, cells)
+            state[f"{_STATE}{number}"] = self._first_state(tensor, batch, kv_slots)
         if not self.network.continues_prompts:
             state[_SOURCE] = mtf.rename_dimension(ids, length.name, MEMORY)
         for number, constant in enumerate(context.constant_states):
@@ -72,19 +72,19 @@ class Prefill:
             state[f"{_VALUES}{number}"] = _laid_out(values, MEMORY)
         return Built(state)
 
-    def _first_state(self, state: Any, batch: Any, cells: Any) -> Any:
+    def _first_state(self, state: Any, batch: Any, kv_slots: Any) -> Any:
         names = state.shape.dimension_names
         if "length" in names or BATCH not in names:
             raise UndrivableError(f"a layer records a state of shape {state.shape}")
         others = [dim for dim in state.shape.dims if dim.name not in (BATCH, MEMORY)]
         if not self.network.continues_prompts:
-            own = cells if MEMORY in names else mtf.Dimension(BEAM, 1)
+            own = kv_slots if MEMORY in names else mtf.Dimension(BEAM, 1)
             state = mtf.zeros(state.mesh, [batch, own, *others], state.dtype)
         elif MEMORY in names:
-            state = mtf.rename_dimension(state, MEMORY, CELL)
+            state = mtf.rename_dimension(state, MEMORY, KV_SLOT)
         else:
             state = mtf.broadcast(state, [batch, mtf.Dimension(BEAM, 1), *others])
-        return _laid_out(state, CELL) if MEMORY in names else state
+        return _laid_out(state, KV_SLOT) if MEMORY in names else state
 
 
 def _marked(
@@ -117,8 +117,10 @@ def _laid_out(cache: Any, length: str) -> Any:
 
 def keys_and_values(state: Signature) -> frozenset[str]:
     """Returns the names of those arrays of a prefill's state that only attention reads."""
-    by_cell = (name for name, s in state.items() if {CELL, MEMORY} & dict(s.dimensions).keys())
-    return frozenset(by_cell) - {_SOURCE, _PLACES}
+    by_position = (
+        name for name, s in state.items() if {KV_SLOT, MEMORY} & dict(s.dimensions).keys()
+    )
+    return frozenset(by_position) - {_SOURCE, _PLACES}
 
 
 def state_signature(state: Signature, sizes: Mapping[str, int]) -> dict[str, FeatureSpec]:
@@ -133,14 +135,14 @@ def state_signature(state: Signature, sizes: Mapping[str, int]) -> dict[str, Fea
 class Step:
     """The program that reads a token for each beam, and returns `logits` and the changed state.
 
-    Its features are the state, and `tokens` and `positions`, [batch, beam]. A model that
-    suppresses tokens also returns `normalizers`, [batch, beam, 1], of the logits before that.
+    Its features are the state, and `tokens` and `positions`, [batch, beam]. A model that suppresses
+    tokens also returns `normalizers`, [batch, beam, 1], of the logits before that.
 
     Attributes:
-        has_beams: Whether the beams compete. Then `positions` is [batch], and there are more
-            features: `parents` and `cells`, [batch, beam], which say what beam each continues and
-            where it writes, and `visible`, [batch, beam, cell]. A cell past the last is not
-            written.
+        has_beams: Whether the rows are beams. Then `positions` is [batch], and there are more
+            features: `parents` and `kv_slots`, [batch, beam], which say what beam each continues
+            and where it writes, and `visible`, [batch, beam, kv_slot]. A KV slot past the last is
+            not written.
         never_ends: Whether the end-of-sequence token is barred.
     """
 
@@ -157,14 +159,14 @@ class Step:
         each = spec(BATCH, BEAM)
         if not self.has_beams:
             return {"tokens": each, "positions": each}
-        others = {"positions": spec(BATCH), "visible": spec(BATCH, BEAM, CELL, dtype="bool")}
-        return {**dict.fromkeys(("tokens", "parents", "cells"), each), **others}
+        others = {"positions": spec(BATCH), "visible": spec(BATCH, BEAM, KV_SLOT, dtype="bool")}
+        return {**dict.fromkeys(("tokens", "parents", "kv_slots"), each), **others}
 
     def build(self, features: Features) -> Built:
         model, tokens = self.network.build(), features["tokens"]
         decoder, mesh = decoder_of(model), tokens.mesh
         cache = _Cache(features, self.has_beams)
-        reach = min(dim.size for dim in (cache.cells, decoder.max_length_dim) if dim)
+        reach = min(dim.size for dim in (cache.kv_slots, decoder.max_length_dim) if dim)
         length = mtf.Dimension("length", reach)
         of_the_encoder = {} if self.network.continues_prompts else self._encoded(model, features)
         context = transformer.Context(
@@ -220,7 +222,7 @@ class Absent(mtf.Constant):  # type: ignore[misc]
 
 
 class _Cache:
-    """Gives a step's layers their states, and makes their attention use the cells.
+    """Gives a step's layers their states, and makes their attention use the KV cache.
 
     A layer gets a stand-in for its keys and values. What it adds to that goes to the real ones.
     """
@@ -228,16 +230,16 @@ class _Cache:
     def __init__(self, features: Features, has_beams: bool) -> None:
         self._features, self._has_beams = features, has_beams
         self._batch, self._beam = features["tokens"].shape.dims
-        self._targets = features["cells" if has_beams else "positions"]
+        self._targets = features["kv_slots" if has_beams else "positions"]
         self._names = [f"{_STATE}{n}" for n in range(sum(f.startswith(_STATE) for f in features))]
         self._written: dict[str, Any] = {}
-        self.cells = features[_PLACES].shape.dims[-1]
+        self.kv_slots = features[_PLACES].shape.dims[-1]
         self.states = [self._state(features[name]) for name in self._names]
         if has_beams:
             self._write(_PLACES, features["positions"])
 
     def _state(self, kept: Any) -> Any:
-        if self.cells in kept.shape.dims:
+        if self.kv_slots in kept.shape.dims:
             return Absent(kept.mesh, 0, mtf.Shape([]), kept.dtype).outputs[0]
         if not self._has_beams:
             return kept
@@ -248,7 +250,7 @@ class _Cache:
         changed = dict(self._written)
         for name, state in zip(self._names, new_states, strict=True):
             shape = self._features[name].shape
-            if self.cells not in shape.dims:
+            if self.kv_slots not in shape.dims:
                 changed[name] = mtf.broadcast(state, shape)
             elif name not in changed:
                 raise UndrivableError("a layer has a KV cache that plain attention does not read")
@@ -274,7 +276,7 @@ class _Cache:
             names = self._names[: len(context.new_states)][-2:]
             new = (transformer_internals.parts_of_cache(x)[1] for x in (k, v))
             k, v = map(self._write, names, new)
-            bias, memory = self._by_cell(bias, memory), self.cells
+            bias, memory = self._by_kv_slot(bias, memory), self.kv_slots
         if kind:
             own = (q.shape - k.shape).dims
             q = mtf.transpose(q, [*(q.shape - own - key_dim), *own, key_dim])
@@ -284,12 +286,14 @@ class _Cache:
         return mtf.transpose(result, wanted) if kind else result
 
     def _write(self, name: str, new: Any) -> Any:
-        self._written[name] = Scattered(self._features[name], new, self._targets, self.cells).result
+        self._written[name] = Scattered(
+            self._features[name], new, self._targets, self.kv_slots
+        ).result
         return self._written[name]
 
-    def _by_cell(self, bias: Any, positions: Any) -> Any:
-        """Turns a layer's bias for each position into one for each cell."""
+    def _by_kv_slot(self, bias: Any, positions: Any) -> Any:
+        """Turns a layer's bias for each position into one for each KV slot."""
         if not self._has_beams:
-            return mtf.rename_dimension(bias, positions.name, CELL)
+            return mtf.rename_dimension(bias, positions.name, KV_SLOT)
         bias = take(bias, self._written[_PLACES], positions, [self._batch])
         return bias + transformer_internals.mask_as_bias(self._features["visible"], bias.dtype)

@@ -1,7 +1,7 @@
-"""Chooses tokens from logits that stay on the devices.
+"""The device programs of the engine's `Sampler`, which work on logits that stay on the devices.
 
-Each part is a small program of its own, so that a step runs only those that its requests need, and
-a new mixture of requests compiles nothing.
+Each is a small program of its own, so that a step runs only those that its requests need, and a new
+mixture of requests compiles nothing.
 """
 
 import functools
@@ -18,12 +18,12 @@ from mtf_model.backends.xla.lowering.top_k import largest
 from mtf_model.backends.xla.placement import Placement
 from mtf_model.models.decoding import sampling
 
-# How `Chooser.edited` treats a token. One that is marked 0 is left alone.
+# How `SamplingKernels.edited` treats a token. One that is marked 0 is left alone.
 SEEN, BARRED = 1, 2
 _FEWEST_CANDIDATES = 64
 
 
-class Chooser:
+class SamplingKernels:
     """`logits` is float32 [batch, beam, vocab]. Other arrays are [batch, beam], and on the host."""
 
     def __init__(self, placement: Placement) -> None:

@@ -1,4 +1,4 @@
-"""Turns the body of a request into work for the engine, or refuses it before it joins any other."""
+"""Checks and tokenizes the body of a request, so that a bad one is refused before it is batched."""
 
 import dataclasses
 import functools
@@ -11,11 +11,13 @@ import numpy as np
 from mtf_model import limits
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.errors import UsageError
-from mtf_model.generate import engine, templating
-from mtf_model.generate.recipe import Recipe, choose_recipe
+from mtf_model.generate import templating
+from mtf_model.generate.outputs import Output, RequestOutput
+from mtf_model.generate.request import Request
+from mtf_model.generate.request_processor import RequestProcessor, request_processor_for
 from mtf_model.io.messages import quoted
 from mtf_model.loader.loaded_model import LoadedModel
-from mtf_model.score import scorer as scoring
+from mtf_model.score.scorer import Scorer, pair_up
 from mtf_model.server import options
 from mtf_model.server.protocol import ChatBody, CompletionBody, GenerationBody, ScoreBody
 from mtf_model.tokenizers.chat import Conversation
@@ -25,12 +27,12 @@ from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
 _TOKENS_SCORED_AT_ONCE = 2048
 
 # Scores some of a request's pairs on the engine's thread, and returns them by their places.
-ScoringJob = Callable[[], Mapping[int, engine.Update]]
+ScoringJob = Callable[[], Mapping[int, RequestOutput]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
-    """A request's work, which is either `requests` for the engine or `jobs` for the scorer.
+class ProcessedRequest:
+    """An HTTP request's work, which is `requests` for the engine or `jobs` for the scorer.
 
     Attributes:
         parts: The number of those requests, or of the pairs that the jobs score.
@@ -40,23 +42,23 @@ class Order:
 
     parts: int
     prompt_tokens: int
-    recipe: Recipe
-    requests: Sequence[engine.Request] = ()
+    processor: RequestProcessor
+    requests: Sequence[Request] = ()
     joins: Sequence[bool] = ()
     jobs: Sequence[ScoringJob] = ()
 
     @property
     def sequences(self) -> int:
-        return self.parts * (self.recipe.decoding.beam_size if self.requests else 1)
+        return self.parts * (self.processor.params.beam_size if self.requests else 1)
 
 
-class OrderTaker:
-    """Any thread may call it. `defaults` are keywords of `generate`.
+class InputProcessor:
+    """Makes a `ProcessedRequest` of a body, in any thread. `defaults` are keywords of `generate`.
 
     Attributes:
-        usual: The recipe of a request that gives no option.
+        default: The `RequestProcessor` of a request that gives no option.
         max_model_len: The most tokens in a prompt, with its output where the two share a context.
-        most_new_tokens: The most that a request may ask for.
+        max_new_tokens: The most tokens that a request may ask for.
     """
 
     def __init__(self, model: LoadedModel, defaults: Mapping[str, Any]) -> None:
@@ -65,27 +67,27 @@ class OrderTaker:
         self._templates = spec.history.templates
         # Each request gets a seed of its own, or else every client would get the same sample.
         self._seeds = random.Random(defaults.get("seed", spec.settings.seed))
-        self.usual = choose_recipe(model, **defaults)
+        self.default = request_processor_for(model, **defaults)
         self.max_model_len = lengths.context or lengths.inputs
-        options.BEAMS.check("beam_size", self.usual.decoding.beam_size)
-        self.most_new_tokens = self.usual.steering.new_tokens
+        options.BEAMS.check("beam_size", self.default.params.beam_size)
+        self.max_new_tokens = self.default.logits_processors.new_tokens
         if "max_new_tokens" not in defaults:
-            self.most_new_tokens = max(self.most_new_tokens, lengths.max_targets or lengths.targets)
+            self.max_new_tokens = max(self.max_new_tokens, lengths.max_targets or lengths.targets)
 
-    def completion(self, body: CompletionBody) -> Order:
+    def completion(self, body: CompletionBody) -> ProcessedRequest:
         prompts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
         if not prompts:
             raise UsageError("prompt is an empty list. Give a text, or several.")
         options.SEQUENCES.check_total("prompt", len(prompts))
         return self._generation(self._filled(prompts, body.template), body)
 
-    def chat(self, body: ChatBody) -> Order:
+    def chat(self, body: ChatBody) -> ProcessedRequest:
         self._check_template(body.template)
         conversation, vocabularies = Conversation.of(body.messages), self._model.spec.vocabularies
         prompt = templating.chat_prompt(self._templates, conversation, vocabularies, body.template)
         return self._generation([prompt], body)
 
-    def score(self, body: ScoreBody) -> Order:
+    def score(self, body: ScoreBody) -> ProcessedRequest:
         spec = self._model.spec
         inputs = [body.inputs] if isinstance(body.inputs, str) else body.inputs
         targets = [body.targets] if isinstance(body.targets, str) else body.targets
@@ -96,30 +98,35 @@ class OrderTaker:
             raise UsageError("targets is an empty list. Give a text, or several.")
         self._check_template(body.template)
         reading = ReadOptions(template="" if body.template is False else body.template)
-        pairs = scoring.pair_up(*templating.pairs_with(self._templates, inputs, targets, reading))
-        scorer = scoring.Scorer(self._model, shows_progress=False)
+        pairs = pair_up(*templating.pairs_with(self._templates, inputs, targets, reading))
+        scorer = Scorer(self._model, shows_progress=False)
         examples, prompt_tokens = [scorer.encode(*pair) for pair in pairs], 0
         for (text, _), example in zip(pairs, examples, strict=True):
             self._check_output(len(example["targets"]))
             if text is not None:
                 prompt_tokens += len(self._checked_prompt(text, example, len(example["targets"])))
         jobs = [functools.partial(_scored, scorer, batch) for batch in _in_batches(examples)]
-        return Order(len(examples), prompt_tokens, self.usual, jobs=jobs)
+        return ProcessedRequest(len(examples), prompt_tokens, self.default, jobs=jobs)
 
-    def _generation(self, texts: Sequence[Any], body: GenerationBody) -> Order:
+    def _generation(self, texts: Sequence[Any], body: GenerationBody) -> ProcessedRequest:
         given = {"seed": self._seeds.randrange(limits.MAX_SEED), **body.keywords()}
-        recipe = choose_recipe(self._model, self._defaults, **given)
-        decoding = recipe.decoding
-        options.BEAMS.check("beam_size", decoding.beam_size)
+        processor = request_processor_for(self._model, self._defaults, **given)
+        params = processor.params
+        options.BEAMS.check("beam_size", params.beam_size)
         options.SEQUENCES.check_total(
-            "prompts times n times beam_size", len(texts) * recipe.samples * decoding.beam_size
+            "prompts times n times beam_size", len(texts) * processor.samples * params.beam_size
         )
-        self._check_output(max(recipe.steering.new_tokens, len(recipe.steering.prefix)))
-        encode, needed = Tokenizer(self._model.spec.vocabularies).encode, recipe.steering.needed
+        self._check_output(
+            max(processor.logits_processors.new_tokens, len(processor.logits_processors.prefix))
+        )
+        encode, needed = (
+            Tokenizer(self._model.spec.vocabularies).encode,
+            processor.logits_processors.needed,
+        )
         prompts = [self._checked_prompt(text, encode(text, None), needed) for text in texts]
-        requests = [r for place, ids in enumerate(prompts) for r in recipe.requests(ids, place)]
-        joins = [recipe.joins(text) for text in texts for _ in range(recipe.samples)]
-        return Order(len(requests), sum(map(len, prompts)), recipe, requests, joins)
+        requests = [r for place, ids in enumerate(prompts) for r in processor.requests(ids, place)]
+        joins = [processor.joins(text) for text in texts for _ in range(processor.samples)]
+        return ProcessedRequest(len(requests), sum(map(len, prompts)), processor, requests, joins)
 
     def _filled(self, prompts: Sequence[Any], template: Any) -> list[str]:
         self._check_template(template)
@@ -149,7 +156,7 @@ class OrderTaker:
         return spec.converter().shape({"inputs": ids})["inputs"]
 
     def _check_output(self, tokens: int) -> None:
-        if tokens > (most := self.most_new_tokens):
+        if tokens > (most := self.max_new_tokens):
             raise UsageError(
                 f"The request needs room for {tokens:,} tokens of output, and the limit is "
                 f"{most:,}. Ask for fewer{self._or_raise('a higher --max_new_tokens', most)}."
@@ -170,9 +177,9 @@ def _in_batches(examples: Sequence[Tokens]) -> Iterator[dict[int, Tokens]]:
             batch, tokens = {}, 0
 
 
-def _scored(scorer: scoring.Scorer, examples: Mapping[int, Tokens]) -> dict[int, engine.Update]:
+def _scored(scorer: Scorer, examples: Mapping[int, Tokens]) -> dict[int, RequestOutput]:
     found = zip(examples, scorer.token_log_probs(list(examples.values())), strict=True)
     return {
-        place: engine.Update(place, [engine.Output([], sum(log_probs), log_probs)], True)
+        place: RequestOutput(place, [Output([], sum(log_probs), log_probs)], True)
         for place, log_probs in found
     }

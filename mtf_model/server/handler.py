@@ -1,4 +1,4 @@
-"""Sees one accepted request through: queues its work, sends the reply, and frees its slots."""
+"""Handles one accepted request: queues its work, sends the response, and frees its slots."""
 
 import asyncio
 import time
@@ -11,9 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from mtf_model.errors import UsageError
 from mtf_model.io import json_files
+from mtf_model.server.async_engine import AsyncEngine, OutputCollector
 from mtf_model.server.metrics import Metrics
-from mtf_model.server.replies import Json, Reply
-from mtf_model.server.worker import Ticket, Worker
+from mtf_model.server.responses import CompletionResponse, Json
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 # nginx's status for a client that has left. Only the metrics see it.
@@ -39,81 +39,87 @@ def error_response(error: Exception) -> Response:
     return JSONResponse(body, status, getattr(error, "headers", None))
 
 
-class Queue:
+class RequestQueue:
     """Counts the sequences that are running or waiting. Only the event loop uses it."""
 
-    def __init__(self, worker: Worker, metrics: Metrics, most: int) -> None:
-        self.worker, self.metrics, self._most = worker, metrics, most
+    def __init__(self, engine: AsyncEngine, metrics: Metrics, capacity: int) -> None:
+        self.engine, self.metrics, self._capacity = engine, metrics, capacity
         self.sequences = 0
 
-    def check_room(self, sequences: int) -> None:
-        if sequences > self._most:
+    def check_capacity(self, sequences: int) -> None:
+        if sequences > self._capacity:
             raise UsageError(
-                f"The request has {sequences} sequences, and max_queue={self._most}. Split it."
+                f"The request has {sequences} sequences, and max_queue={self._capacity}. Split it."
             )
-        if self.sequences + sequences > self._most:
+        if self.sequences + sequences > self._capacity:
             raise HTTPException(
                 429,
-                f"The queue is full, at max_queue={self._most} sequences. Try again soon.",
+                f"The queue is full, at max_queue={self._capacity} sequences. Try again soon.",
                 {"Retry-After": "1"},
             )
 
 
-class Exchange(Response):
+class RequestHandler(Response):
     """A response that does its work as it is sent, and stops it if the client leaves."""
 
-    def __init__(self, queue: Queue, reply: Reply, reports_usage_last: bool, start: float) -> None:
+    def __init__(
+        self,
+        queue: RequestQueue,
+        builder: CompletionResponse,
+        reports_usage_last: bool,
+        start: float,
+    ) -> None:
         super().__init__()
-        self._queue, self._reply, self._start = queue, reply, start
+        self._queue, self._builder, self._start = queue, builder, start
         self._reports_usage_last = reports_usage_last
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        queue, order = self._queue, self._reply.order
-        queue.check_room(order.sequences)
-        ticket = Ticket(order)
-        queue.sequences += order.sequences
-        queue.worker.submit(ticket)
-        watching = asyncio.create_task(self._watch(receive, ticket))
+        queue, processed = self._queue, self._builder.processed
+        queue.check_capacity(processed.sequences)
+        collector = OutputCollector(processed)
+        queue.sequences += processed.sequences
+        queue.engine.submit(collector)
+        watching = asyncio.create_task(self._watch(receive, collector))
         try:
-            response = await self._respond(ticket)
+            response = await self._respond(collector)
             await response(scope, receive, send)
         finally:
             watching.cancel()
-            queue.worker.release(ticket)
-            queue.sequences -= order.sequences
-            queue.metrics.prompt_tokens.inc(order.prompt_tokens)
-            queue.metrics.new_tokens.inc(self._reply.new_tokens)
+            queue.engine.release(collector)
+            queue.sequences -= processed.sequences
+            queue.metrics.prompt_tokens.inc(processed.prompt_tokens)
+            queue.metrics.new_tokens.inc(self._builder.new_tokens)
 
-    async def _watch(self, receive: Receive, ticket: Ticket) -> None:
+    async def _watch(self, receive: Receive, collector: OutputCollector) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        if not ticket.is_done and not ticket.has_failed:
+        if not collector.is_done and not collector.has_failed:
             self._queue.metrics.abandoned.inc()
-            ticket.fail(ClientDisconnect())
+            collector.fail(ClientDisconnect())
 
-    async def _respond(self, ticket: Ticket) -> Response:
-        """Waits for the first news even of a stream, so that an early error has its own status."""
-        chunks = self._reply.take(await ticket.news())
-        if self._reply.order.recipe.streams:
+    async def _respond(self, collector: OutputCollector) -> Response:
+        """Waits for even a stream's first output, so that an early error has its own status."""
+        chunks = self._builder.add(await collector.updates())
+        if self._builder.processed.processor.streams:
             self._queue.metrics.first_token_seconds.observe(time.perf_counter() - self._start)
-            events = self._events(ticket, chunks)
+            events = self._events(collector, chunks)
             return StreamingResponse(
                 events, 200, {"Cache-Control": "no-cache"}, "text/event-stream"
             )
-        while not ticket.is_done:
-            self._reply.take(await ticket.news())
-        return Response(json_files.dumps(self._reply.whole()), media_type="application/json")
+        while not collector.is_done:
+            self._builder.add(await collector.updates())
+        return Response(json_files.dumps(self._builder.whole()), media_type="application/json")
 
-    async def _events(self, ticket: Ticket, chunks: list[Json]) -> AsyncIterator[str]:
+    async def _events(self, collector: OutputCollector, chunks: list[Json]) -> AsyncIterator[str]:
         try:
-            while not ticket.is_done:
+            while not collector.is_done:
                 yield _as_events(chunks)
-                chunks = self._reply.take(await ticket.news())
+                chunks = self._builder.add(await collector.updates())
         except Exception as error:  # The status has been sent, so the error is an event.
             yield _as_events([status_and_body(error)[1]])
             return
         if self._reports_usage_last:
-            chunks.append(self._reply.usage_chunk())
+            chunks.append(self._builder.usage_chunk())
         yield f"{_as_events(chunks)}data: [DONE]\n\n"
 
 

@@ -1,6 +1,7 @@
-"""All that one call asks of decoding: the search, the controls, and the form of the results."""
+"""Turns one call's prompts into requests for the engine, and their outputs into text."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,22 +9,29 @@ import numpy as np
 
 from mtf_model.errors import UsageError
 from mtf_model.generate import engine
-from mtf_model.generate.controls.steering import Steering
-from mtf_model.generate.decoding import Decoding, choose_decoding
-from mtf_model.generate.hypotheses import Hypothesis, HypothesisWithTokens, Token
-from mtf_model.generate.sampling_params import NOT_WITH_A_PATTERN, PATTERNS, ExportParams, checked
+from mtf_model.generate.decoding import choose_decoding
+from mtf_model.generate.logits_processors import LogitsProcessors
+from mtf_model.generate.outputs import Hypothesis, HypothesisWithTokens, Output, Token
+from mtf_model.generate.request import Request
+from mtf_model.generate.sampling_params import (
+    NOT_WITH_A_PATTERN,
+    PATTERNS,
+    ExportParams,
+    SamplingParams,
+    checked,
+)
 from mtf_model.io.messages import counted, log
 from mtf_model.loader.loaded_model import LoadedModel
 from mtf_model.tokenizers.token_bytes import Spelling, spelling_of
 from mtf_model.tokenizers.vocabularies import is_sentencepiece
 
-_CONTROLS_OF_THE_ENGINE = [
+_NEED_THE_ENGINE = [
     name for name in (*PATTERNS, *NOT_WITH_A_PATTERN) if name not in ExportParams.__annotations__
 ]
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class RequestProcessor:
     """Makes the engine's requests for a prompt, and a user's results from their outputs.
 
     Attributes:
@@ -35,8 +43,8 @@ class Recipe:
         continues_texts: Whether the model's outputs go on from its prompts' texts.
     """
 
-    decoding: Decoding
-    steering: Steering
+    params: SamplingParams
+    logits_processors: LogitsProcessors
     samples: int = 1
     is_a_list: bool = False
     is_scored: bool = False
@@ -48,34 +56,34 @@ class Recipe:
 
     def joins(self, prompt: Any) -> bool:
         """Returns whether a prompt and its output make one text. A chat's answer stands alone."""
-        prompt = self.steering.tokenizer.as_read(prompt)
+        prompt = self.logits_processors.tokenizer.as_read(prompt)
         return self.continues_texts and isinstance(prompt, str | bytes) and bool(prompt)
 
-    def requests(self, prompt: np.ndarray, place: int) -> list[engine.Request]:
-        """A prompt's first sample is the same, however many there are."""
-        needs_scores = self.is_scored and self.decoding.beam_size == 1
-        decoding, steering = self.decoding, self.steering
-        if (limit := decoding.rules.limit_after(len(prompt), decoding.limit)) != decoding.limit:
-            decoding = dataclasses.replace(decoding, limit=limit)
-        first = engine.Request(
+    def requests(self, prompt: np.ndarray, place: int) -> list[Request]:
+        """Returns a request for each sample. The first sample is the same whatever their number."""
+        needs_scores = self.is_scored and self.params.beam_size == 1
+        params, logits_processors = self.params, self.logits_processors
+        if (limit := params.rules.limit_after(len(prompt), params.limit)) != params.limit:
+            params = dataclasses.replace(params, limit=limit)
+        first = Request(
             inputs=prompt,
-            decoding=decoding,
+            params=params,
             draw_key=(place,),
-            constraint=steering.constraint(prompt),
+            logits_processor=logits_processors.for_prompt(prompt),
             log_probs=0 if needs_scores and self.logprobs is None else self.logprobs,
             streams=self.streams,
         )
         others = (dataclasses.replace(first, draw_key=(place, n)) for n in range(1, self.samples))
         return [first, *others]
 
-    def result(self, outputs: Sequence[engine.Output], joins: bool = False) -> Any:
+    def result(self, outputs: Sequence[Output], joins: bool = False) -> Any:
         """Returns what a user gets for one prompt, from the outputs of all its requests."""
-        results = [self.steering.text(output.ids, joins) for output in outputs]
+        results = [self.logits_processors.text(output.ids, joins) for output in outputs]
         if self.is_scored:
             results = list(map(self._hypothesis, outputs, results))
         return results if self.is_a_list else results[0]
 
-    def tokens(self, output: engine.Output, start: int = 0) -> tuple[Token, ...]:
+    def tokens(self, output: Output, start: int = 0) -> tuple[Token, ...]:
         """Returns an output's tokens, from the one at `start`."""
         spelling = self.spelling
         assert spelling is not None
@@ -92,38 +100,39 @@ class Recipe:
 
     def report_cuts(self, cut: int, total: int) -> None:
         """Warns of outputs that a limit cut short, unless that limit is just what was asked for."""
-        steering = self.steering
-        if cut and (steering.has_a_pattern or "max_new_tokens" not in steering.controls):
+        processors = self.logits_processors
+        if cut and (processors.has_a_pattern or "max_new_tokens" not in processors.options):
             log.warning(
-                f"{cut:,} of {counted(total, 'output')} hit the limit of {steering.new_tokens} "
-                "tokens before ending. Raise max_new_tokens to let them go on."
+                f"{cut:,} of {counted(total, 'output')} hit the limit of "
+                f"{processors.new_tokens} tokens before ending. Raise max_new_tokens to let "
+                "them go on."
             )
 
-    def _hypothesis(self, output: engine.Output, text: str) -> Hypothesis:
+    def _hypothesis(self, output: Output, text: str) -> Hypothesis:
         score = output.score
         assert score is not None
-        normalized = score / self.decoding.ranking.penalty(max(1, len(output.ids)))
+        normalized = score / self.params.ranking.penalty(max(1, len(output.ids)))
         if self.logprobs is None:
             return Hypothesis(text, score, normalized)
         return HypothesisWithTokens(text, score, normalized, self.tokens(output))
 
 
-def choose_recipe(
+def request_processor_for(
     model: LoadedModel,
     defaults: Mapping[str, Any] | None = None,
     samples_unasked: bool = True,
     **given: Any,
-) -> Recipe:
+) -> RequestProcessor:
     """Checks the keywords of `MtfModel.generate`, against each other and against the model.
 
     The arguments are as for `choose_decoding`. A `draft` among them is a `LoadedModel`.
     """
     spec, given = model.spec, checked(given)
-    decoding = choose_decoding(spec, defaults, samples_unasked, **given)
-    samples = given.get("num_return_sequences", 1) if decoding.temperature else 1
+    params = choose_decoding(spec, defaults, samples_unasked, **given)
+    samples = given.get("num_return_sequences", 1) if params.temperature else 1
     logprobs, streams = given.get("logprobs"), given.get("stream", False)
     uses = {
-        **{name: given.get(name) for name in _CONTROLS_OF_THE_ENGINE},
+        **{name: given.get(name) for name in _NEED_THE_ENGINE},
         "num_return_sequences": samples > 1,
         "logprobs": logprobs is not None,
         "draft": "draft" in given,
@@ -132,20 +141,20 @@ def choose_recipe(
     used = [name for name, is_used in uses.items() if is_used]
     if used and (reason := engine.why_no_engine(model)):
         raise UsageError(f"{used[0]} cannot apply, since {reason}. Leave it out.")
-    if streams and decoding.beam_size > 1:
+    if streams and params.beam_size > 1:
         raise UsageError(
-            f"stream cannot apply with beam_size={decoding.beam_size}, since the best beam is "
+            f"stream cannot apply with beam_size={params.beam_size}, since the best beam is "
             "known only at the end. Leave out one of them."
         )
-    steering, vocabulary = Steering(spec, decoding), spec.vocabularies.targets
-    limit = len(steering.prefix) + steering.new_tokens
+    logits_processors, vocabulary = LogitsProcessors(spec, params), spec.vocabularies.targets
+    limit = len(logits_processors.prefix) + logits_processors.new_tokens
     # The model's max_length gives way to a prefix or a choice that needs more room.
-    rules = dataclasses.replace(decoding.rules, min_new_tokens=steering.needed)
+    rules = dataclasses.replace(params.rules, min_new_tokens=logits_processors.needed)
     # SentencePiece drops the space before a target, so a model that learned pairs writes answers.
     writes_answers = is_sentencepiece(vocabulary) and spec.history.has_prompts
-    return Recipe(
-        decoding=dataclasses.replace(decoding, limit=limit, rules=rules),
-        steering=steering,
+    return RequestProcessor(
+        params=dataclasses.replace(params, limit=limit, rules=rules),
+        logits_processors=logits_processors,
         samples=samples,
         is_a_list="n_best" in given or "num_return_sequences" in given,
         is_scored="n_best" in given or given.get("return_scores", False) or logprobs is not None,
@@ -155,3 +164,38 @@ def choose_recipe(
         draft=given.get("draft"),
         continues_texts=spec.network.model_type == "lm" and not writes_answers,
     )
+
+
+class IncrementalDetokenizer:
+    """Takes an output as it grows, and returns the text that is new and can no longer change.
+
+    `joins` is as for `LogitsProcessors.text`. With `cuts_stops`, the text ends before the first
+    stop string that follows the prefix.
+    """
+
+    def __init__(self, processor: RequestProcessor, joins: bool, cuts_stops: bool = False) -> None:
+        self._logits_processors = logits_processors = processor.logits_processors
+        self._text = functools.partial(logits_processors.text, joins=joins)
+        self._stops = logits_processors.stops if cuts_stops else None
+        self._prefix_length = (
+            len(self._text(logits_processors.prefix)) if logits_processors.prefix else 0
+        )
+        self._given = 0
+
+    def add(self, output: Output, is_final: bool) -> str:
+        # A choice is given back as the user wrote it, which its first tokens need not spell.
+        if "choices" in self._logits_processors.options and not is_final:
+            return ""
+        stops = self._stops
+        text = stops.marked_text(output.ids, self._text) if stops else self._text(output.ids)
+        start, cut_at = max(self._given, self._prefix_length), stops.texts if stops else ()
+        found = [place for stop in cut_at if (place := text.find(stop, start)) >= 0]
+        if found:
+            text = text[: min(found)]
+        elif not is_final:
+            text = text.rstrip("\ufffd")  # The last character may lack some of its bytes.
+            places = range(start, len(text))
+            begun = (n for n in places if any(stop.startswith(text[n:]) for stop in cut_at))
+            text = text[: next(begun, len(text))]
+        piece, self._given = text[self._given :], max(self._given, len(text))
+        return stops.without_marks(piece) if stops else str(piece)

@@ -1,4 +1,4 @@
-"""Keeps an output to a regular expression or a JSON Schema, with llguidance."""
+"""The logits processor that keeps an output to a regex or a JSON Schema, with llguidance."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import llguidance
 import numpy as np
 
 from mtf_model.errors import UsageError
-from mtf_model.generate.engine import RequestError
+from mtf_model.generate.request import RequestError
 from mtf_model.io.messages import quoted
 from mtf_model.tokenizers.token_bytes import Spelling
 from mtf_model.tokenizers.vocabularies import EOS_ID
@@ -21,8 +21,8 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 @dataclasses.dataclass(frozen=True)
-class Matched:
-    """An output that can still become a match. `name` is the control's, for messages."""
+class GrammarProcessor:
+    """Allows the tokens after which an output can still match. `name` is the option's name."""
 
     name: str
     matcher: Any
@@ -42,14 +42,16 @@ class Matched:
             )
         return mask
 
-    def after(self, token: int) -> "Matched":
+    def after(self, token: int) -> "GrammarProcessor":
         matcher = self.matcher.deep_copy()
         matcher.consume_token(token)
-        return Matched(self.name, matcher, self.spelling, self.written + self.spelling[token])
+        return GrammarProcessor(
+            self.name, matcher, self.spelling, self.written + self.spelling[token]
+        )
 
 
-def matched(name: str, pattern: str, spelling: Spelling) -> Matched:
-    """Returns the constraint before the first token. `name` is "regex" or "json_schema"."""
+def grammar_processor(name: str, pattern: str, spelling: Spelling) -> GrammarProcessor:
+    """Returns the processor for the first token. `name` is "regex" or "json_schema"."""
     matchers = llguidance.LLMatcher
     try:
         if name == "regex":
@@ -66,7 +68,7 @@ def matched(name: str, pattern: str, spelling: Spelling) -> Matched:
     if matcher.is_error():
         cause = " ".join(matcher.get_error().split())[:300]
         raise UsageError(f"{name} cannot be used: {cause}. Correct or simplify it.")
-    return Matched(name, matcher, spelling)
+    return GrammarProcessor(name, matcher, spelling)
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,7 +1,7 @@
-"""Chooses the shapes that the engine runs in. Each is compiled apart, and padding costs time.
+"""Chooses the shape buckets that the engine runs in. Each bucket is compiled apart.
 
-A new shape is compiled only once running in looser ones has wasted as much time as compiling
-takes. Times are estimated from sizes and never measured, so that all hosts choose alike.
+A new shape is compiled only once running in looser ones has wasted as much time as compiling takes.
+Times are estimated from sizes and never measured, so that all hosts choose alike.
 """
 
 import collections
@@ -23,11 +23,11 @@ class PrefillShape(NamedTuple):
 
 
 class StepShape(NamedTuple):
-    """`memory` is the length of the encoder's keys, and `cells` that of the decoder's KV cache."""
+    """The requests in a step, and the lengths of the encoder's output and of the KV cache."""
 
     slots: int
-    memory: int
-    cells: int
+    encoder_length: int
+    kv_length: int
 
     def holds(self, other: "StepShape") -> bool:
         return self[0] >= other[0] and self[1] >= other[1] and self[2] >= other[2]
@@ -48,8 +48,8 @@ def grown(first: int, factor: int, count: int, most: int) -> int:
     return min(first, most)
 
 
-class Catalog(Generic[_Shape, _Compiled]):
-    """The shapes in which one program has been compiled, and the time lost for want of others."""
+class BucketCache(Generic[_Shape, _Compiled]):
+    """The shapes in which one program has been compiled, and the time lost to their padding."""
 
     def __init__(self, compile: Callable[[_Shape], _Compiled]) -> None:
         self._compile = compile

@@ -6,26 +6,25 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtf_model.generate.engine import Output, Update
-from mtf_model.generate.hypotheses import Token
-from mtf_model.generate.streaming import Pieces
-from mtf_model.server.orders import Order
+from mtf_model.generate.outputs import Output, RequestOutput, Token
+from mtf_model.generate.request_processor import IncrementalDetokenizer
+from mtf_model.server.input_processor import ProcessedRequest
 
 Json = dict[str, Any]
 
 
 @dataclasses.dataclass
-class _Choice:
+class _ChoiceState:
     """How much of one output has been sent."""
 
-    pieces: Pieces
+    detokenizer: IncrementalDetokenizer
     tokens: int = 0
     offset: int = 0
     is_begun: bool = False
 
 
-class Reply:
-    """Turns an order's updates into a completion's choices.
+class CompletionResponse:
+    """Builds a completion's response from the engine's outputs for one HTTP request.
 
     Attributes:
         new_tokens: The tokens that have been written so far.
@@ -33,27 +32,27 @@ class Reply:
 
     _PREFIX, _OBJECT, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, order: Order, model_name: str) -> None:
-        self.order, self.new_tokens = order, 0
+    def __init__(self, processed: ProcessedRequest, model_name: str) -> None:
+        self.processed, self.new_tokens = processed, 0
         self._head = {
             "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model_name,
         }
-        self._choices: dict[int, _Choice] = {}
+        self._choices: dict[int, _ChoiceState] = {}
         self._finished: list[Json] = []
 
-    def take(self, news: Mapping[int, Update]) -> list[Json]:
+    def add(self, updates: Mapping[int, RequestOutput]) -> list[Json]:
         """Returns a chunk for each output that has something new."""
-        recipe = self.order.recipe
+        processor = self.processed.processor
         parts = [
             self._part(
-                place * recipe.decoding.ranking.n_best + rank, place, output, update.is_final
+                place * processor.params.ranking.n_best + rank, place, output, update.is_final
             )
-            for place, update in news.items()
+            for place, update in updates.items()
             for rank, output in enumerate(update.outputs)
         ]
-        if not recipe.streams:
+        if not processor.streams:
             self._finished += filter(None, parts)
         return [{**self._head, "object": self._CHUNK, "choices": [p]} for p in parts if p]
 
@@ -66,18 +65,20 @@ class Reply:
 
     def _usage(self) -> Json:
         return {
-            "prompt_tokens": self.order.prompt_tokens,
+            "prompt_tokens": self.processed.prompt_tokens,
             "completion_tokens": self.new_tokens,
-            "total_tokens": self.order.prompt_tokens + self.new_tokens,
+            "total_tokens": self.processed.prompt_tokens + self.new_tokens,
         }
 
     def _part(self, index: int, place: int, output: Output, is_final: bool) -> Json | None:
-        recipe = self.order.recipe
+        processor = self.processed.processor
         if index not in self._choices:
-            self._choices[index] = _Choice(Pieces(recipe, self.order.joins[place], cuts_stops=True))
+            self._choices[index] = _ChoiceState(
+                IncrementalDetokenizer(processor, self.processed.joins[place], cuts_stops=True)
+            )
         choice = self._choices[index]
-        text = choice.pieces.add(output, is_final)
-        tokens = None if recipe.logprobs is None else recipe.tokens(output, choice.tokens)
+        text = choice.detokenizer.add(output, is_final)
+        tokens = None if processor.logprobs is None else processor.tokens(output, choice.tokens)
         self.new_tokens += len(output.ids) - choice.tokens
         choice.tokens = len(output.ids)
         if not (text or tokens or is_final):
@@ -92,10 +93,10 @@ class Reply:
         choice.is_begun = True
         return part
 
-    def _text(self, text: str, choice: _Choice) -> Json:
+    def _text(self, text: str, choice: _ChoiceState) -> Json:
         return {"text": text}
 
-    def _logprobs(self, tokens: Sequence[Token], choice: _Choice) -> Json:
+    def _logprobs(self, tokens: Sequence[Token], choice: _ChoiceState) -> Json:
         offsets = []
         for token in tokens:
             offsets.append(choice.offset)
@@ -109,15 +110,15 @@ class Reply:
         }
 
 
-class ChatReply(Reply):
+class ChatResponse(CompletionResponse):
     _PREFIX, _OBJECT, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _text(self, text: str, choice: _Choice) -> Json:
+    def _text(self, text: str, choice: _ChoiceState) -> Json:
         message = {"content": text} if choice.is_begun else {"role": "assistant", "content": text}
-        return {"delta" if self.order.recipe.streams else "message": message}
+        return {"delta" if self.processed.processor.streams else "message": message}
 
-    def _logprobs(self, tokens: Sequence[Token], choice: _Choice) -> Json:
-        spelling = self.order.recipe.spelling
+    def _logprobs(self, tokens: Sequence[Token], choice: _ChoiceState) -> Json:
+        spelling = self.processed.processor.spelling
         assert spelling is not None
 
         def entry(token: Token) -> Json:
@@ -126,7 +127,7 @@ class ChatReply(Reply):
         return {"content": [{**entry(t), "top_logprobs": [*map(entry, t.top)]} for t in tokens]}
 
 
-class ScoreReply(Reply):
+class ScoreResponse(CompletionResponse):
     _PREFIX, _OBJECT = "score", "score"
 
     def whole(self) -> Json:

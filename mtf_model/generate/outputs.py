@@ -1,0 +1,74 @@
+"""What decoding returns: token ids from the engine, and scored texts from `generate`."""
+
+import dataclasses
+from typing import Literal
+
+FinishReason = Literal["end", "length", "stop"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One output sequence, whole or so far.
+
+    Attributes:
+        ids: The tokens, with the end token if there is one.
+        score: The sum of their log-probabilities, if `log_probs` was asked for. Beam search always
+            gives the sum that it ranked by, which includes any repetition penalty.
+        log_probs: Each token's log-probability before any logits processor or temperature.
+        top: For each token, the likeliest ids in its place, with their log-probabilities.
+        finish: Why it ended: at an end token, at the length limit, or at a stop string.
+    """
+
+    ids: list[int]
+    score: float | None = None
+    log_probs: list[float] | None = None
+    top: list[list[tuple[int, float]]] | None = None
+    finish: FinishReason | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RequestOutput:
+    """A request's tokens so far, or its `n_best` outputs at the end, or the reason it failed."""
+
+    request_id: int
+    outputs: list[Output]
+    is_final: bool
+    error: Exception | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Hypothesis:
+    """An output, with its scores.
+
+    Attributes:
+        text: The output.
+        score: The log-likelihood of its tokens in nats, the end-of-sequence token included.
+        normalized_score: `score` over the length penalty. Beam search ranks by this.
+    """
+
+    text: str
+    score: float
+    normalized_score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    """A token of an output. Its `logprob` is the model's own, before any penalty or temperature.
+
+    Attributes:
+        id: Its id in the model directory's vocabulary.
+        text: What it adds to the output. The end-of-sequence token adds nothing.
+        top: The likeliest tokens in its place, best first.
+    """
+
+    id: int
+    text: str
+    logprob: float
+    top: tuple["Token", ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class HypothesisWithTokens(Hypothesis):
+    """What `generate` returns when it is asked for `logprobs`."""
+
+    tokens: tuple[Token, ...]

@@ -1,0 +1,157 @@
+"""Picks the next tokens from a step's logits: greedily, by sampling, or as candidates for beams."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mtf_model.backends.xla.sampling_kernels import BARRED, SEEN
+from mtf_model.generate.beam_search import (
+    Candidate,
+    SequenceData,
+    SequenceGroup,
+    TopLogProbs,
+    dead_end,
+)
+from mtf_model.generate.model_runner import CompiledModel
+from mtf_model.generate.request import LogitsProcessor
+from mtf_model.generate.sampling_params import MAX_LOG_PROBS
+from mtf_model.tokenizers.vocabularies import EOS_ID
+
+
+class Sampler:
+    """Picks one step's tokens for the sequence groups of a running batch.
+
+    The constructor calls the logits processors. `sample` touches only arrays, and so it may run in
+    another thread.
+    """
+
+    def __init__(
+        self,
+        compiled: CompiledModel,
+        groups: Mapping[int, SequenceGroup],
+        rows: tuple[int, int],
+        has_beams: bool,
+    ) -> None:
+        """`rows` is the number of slots, and of rows in each."""
+        self._compiled, self._kernels = compiled, compiled.executor.kernels
+        self._rows, self._has_beams = rows, has_beams
+        self._scores = np.full(rows, -np.inf)
+        self._marks: np.ndarray | None = None
+        self._penalties = np.ones(rows, np.float32)
+        self._renormalized = np.zeros((*rows, 1), bool)
+        self._sampled: dict[tuple[int, int], tuple[float, float, int, float]] = {}
+        self._max_log_probs, self._is_all_sampled = -1, True
+        for slot, group in groups.items():
+            request, params = group.request, group.request.params
+            if has_beams:
+                self._scores[slot, : len(group.sequences)] = [seq.score for seq in group.sequences]
+                self._renormalized[slot] = params.rules.renormalizes
+            if request.log_probs is not None:
+                self._max_log_probs = max(self._max_log_probs, request.log_probs)
+            if params.temperature:
+                options = (params.temperature, params.top_k or 0, params.top_p)
+                for row, seq in enumerate(group.rows):
+                    self._sampled[slot, row] = (group.draw(seq), *options)
+            else:
+                self._is_all_sampled = False
+            if request.logits_processor is not None or params.rules.repetition_penalty != 1:
+                self._mark_all(slot, group)
+
+    def _mark_all(self, slot: int, group: SequenceGroup) -> None:
+        self._penalties[slot] = group.request.params.rules.repetition_penalty
+        for row, seq in enumerate(group.rows):
+            try:
+                self._mark(slot, row, group, seq)
+            except Exception as error:  # A logits processor is the caller's code.
+                group.refuse(row, error)
+                return
+
+    def _mark(self, slot: int, row: int, group: SequenceGroup, seq: SequenceData) -> None:
+        allowed = None if seq.logits_processor is None else self._allowed(seq.logits_processor)
+        is_penalized = self._penalties[slot, row] != 1
+        if allowed is None and not is_penalized:
+            return
+        if self._marks is None:
+            self._marks = np.zeros((*self._rows, self._compiled.vocab), np.int8)
+        marks = self._marks[slot, row]
+        if is_penalized:
+            marks[self._seen(group, seq)] = SEEN
+        if allowed is not None:
+            if not self._has_beams and not allowed.any():
+                raise dead_end(len(seq.ids))
+            np.maximum(marks, (~allowed).view(np.int8) * np.int8(BARRED), out=marks)
+
+    def _allowed(self, logits_processor: LogitsProcessor) -> np.ndarray | None:
+        if (given := logits_processor.allowed()) is None:
+            return None
+        allowed = np.zeros(self._compiled.vocab, bool)
+        allowed[: len(given)] = given
+        allowed[list(self._compiled.end_ids)] = allowed[EOS_ID]
+        return allowed
+
+    def _seen(self, group: SequenceGroup, seq: SequenceData) -> np.ndarray:
+        ids = np.concatenate([self._compiled.start_ids, group.prompt, seq.ids])
+        return ids.astype(np.intp)
+
+    def sample(self, logits: Any, own_normalizers: Any) -> None:
+        kernels, has_beams = self._kernels, self._has_beams
+        wants_log_probs = self._max_log_probs >= 0
+        zeros = np.zeros(self._rows, np.float32)
+        whole = logits if own_normalizers is None else own_normalizers  # One value is its own sum.
+        normalizers = kernels.normalizers(whole) if has_beams or wants_log_probs else zeros
+        normalizers = normalizers[..., None]
+        edited, shifts = logits, normalizers
+        if self._marks is not None:
+            # As in transformers, beam search edits log-probabilities, and the others edit logits.
+            before, shifts = normalizers[..., 0] if has_beams else zeros, zeros[..., None]
+            edited = kernels.edited(logits, before, self._marks, self._penalties)
+        if self._renormalized.any():
+            shifts = np.where(self._renormalized, kernels.normalizers(edited)[..., None], shifts)
+        slots, count = self._rows
+        if has_beams:
+            count *= 1 + len(self._compiled.end_ids)
+            values, ids = kernels.likeliest(edited, count)
+        else:
+            ids = self._one_each(edited)
+        with np.errstate(invalid="ignore"):  # An empty slot's logits mean nothing.
+            log_probs = (
+                kernels.picked(logits, ids) - normalizers
+                if wants_log_probs
+                else np.zeros(ids.shape)
+            )
+            if self._max_log_probs > 0:
+                top_values, self._top_ids = kernels.likeliest(logits, MAX_LOG_PROBS)
+                self._top_log_probs = top_values - normalizers
+            gains, order = log_probs, np.broadcast_to(np.arange(count), (slots, count))
+            if has_beams:
+                gains = values - shifts
+                scores = (self._scores[..., None] + gains).reshape(slots, -1)
+                order = np.argsort(-scores, 1, kind="stable")[:, :count]
+        rows, places = np.divmod(order, ids.shape[-1])
+        chosen = (each[np.arange(slots)[:, None], rows, places] for each in (ids, gains, log_probs))
+        self._candidates = [column.tolist() for column in (rows, *chosen)]
+
+    def _one_each(self, logits: Any) -> np.ndarray:
+        """Returns each row's sample, or its likeliest token, as [slots, rows, 1]."""
+        if not self._sampled:
+            return self._kernels.likeliest(logits, 1)[1]
+        places = tuple(np.transpose(list(self._sampled)))
+        options = np.tile([0.0, 1.0, 0.0, 1.0], (*self._rows, 1))
+        options[places] = list(self._sampled.values())
+        draws, temperatures, top_k, top_p = np.moveaxis(options, -1, 0).astype(np.float32)
+        samples = self._kernels.sampled(logits, draws, temperatures, top_k.astype(np.int32), top_p)
+        if self._is_all_sampled:
+            return samples[..., None]
+        ids = self._kernels.likeliest(logits, 1)[1].copy()
+        ids[places] = samples[places][:, None]
+        return ids
+
+    def candidates(self, slot: int) -> list[Candidate]:
+        """Returns a slot's candidates, once `sample` has run."""
+        return list(zip(*(column[slot] for column in self._candidates), strict=True))
+
+    def tops(self, slot: int) -> Sequence[TopLogProbs]:
+        """Returns the likeliest tokens after each row. Some request must have asked for them."""
+        pairs = zip(self._top_ids[slot].tolist(), self._top_log_probs[slot].tolist(), strict=True)
+        return [list(zip(ids, log_probs, strict=True)) for ids, log_probs in pairs]

@@ -1,0 +1,323 @@
+"""The scheduler decides which requests run at each step, and in which running batch."""
+
+import collections
+import concurrent.futures
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from mtf_model.generate.beam_search import SequenceGroup
+from mtf_model.generate.buckets import StepShape
+from mtf_model.generate.model_runner import ModelRunner, Prefilled, compiled_model_of
+from mtf_model.generate.sampler import Sampler
+from mtf_model.loader import batching
+from mtf_model.loader.batching import explaining_memory
+from mtf_model.loader.loaded_model import LoadedModel
+from mtf_model.models.program import Batch
+
+# Up to this many sequences share a batch, since more batches would read the weights more often.
+_SEQUENCES_WORTH_A_BATCH = 16
+# With no number of slots given, a batch has more than a few only while its KV cache fits in this.
+_MAX_BYTES_A_DEVICE = 2**29
+# A new shape has room for at least this many tokens of output.
+_EXPECTED_TOKENS = 64
+# Live attention skips unused KV slots, which then cost so little that a shape has this many.
+_EXPECTED_WITH_LIVE_ATTENTION = 256
+_MAX_LOOKAHEAD = 1024
+# A KV cache of this size costs too little to be worth growing by stages.
+_FEW_BYTES = 2**22
+
+
+class Scheduler:
+    """Shares the waiting sequence groups among running batches, and gives each batch its steps.
+
+    On one CPU device there is a running batch for each core, since a step's operations are too
+    small to share among cores. Elsewhere the decisions depend only on the calls that are made, so
+    several hosts that make the same calls run the same programs.
+    """
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        slots: int | None = None,
+        new_speculative_batch: Callable[[int, bool], "RunningBatch"] | None = None,
+    ) -> None:
+        """`new_speculative_batch` makes the running batch in place of the plain constructor."""
+        self._model, self._slots, self._new_speculative_batch = model, slots, new_speculative_batch
+        self._compiled = compiled_model_of(model)
+        self._max_batches = 1 if new_speculative_batch else self._compiled.max_batches
+        # By beam size.
+        self._waiting: dict[int, collections.deque[SequenceGroup]] = {}
+        # By beam size and number.
+        self._batches: dict[tuple[int, int], RunningBatch] = {}
+        self._futures: dict[tuple[int, int], concurrent.futures.Future[None]] = {}
+        self._threads = concurrent.futures.ThreadPoolExecutor(self._max_batches)
+
+    @property
+    def has_batches(self) -> bool:
+        return bool(self._batches)
+
+    @property
+    def running(self) -> int:
+        """The number of sequence groups that have a slot. Another thread may read this."""
+        batches = list(self._batches.values())
+        return sum(bool(group.sequences) for batch in batches for group in batch.running)
+
+    def add(self, group: SequenceGroup) -> None:
+        self._waiting.setdefault(group.width, collections.deque()).append(group)
+
+    def abort(self, group: SequenceGroup) -> None:
+        """Ends a sequence group. If it is running, its batch frees its slot at the next step."""
+        group.sequences = []
+        if group in (waiting := self._waiting.get(group.width, collections.deque())):
+            waiting.remove(group)
+
+    def step(self) -> list[SequenceGroup]:
+        """Works until some batch has taken a step. Returns the groups that have new output."""
+        updated: list[SequenceGroup] = []
+        scheduled = []
+        for key, quota in self._quotas().items():
+            if key not in self._futures:
+                try:
+                    self._schedule(key, quota)
+                    scheduled.append(key)
+                except Exception as error:
+                    updated += self._abandon(key, error)
+        if not self._futures and (self._max_batches == 1 or len(scheduled) <= 1):
+            for key in scheduled:
+                updated += self._process_outputs(key, None)
+        else:
+            self._futures.update(
+                {key: self._threads.submit(self._execute, key) for key in scheduled}
+            )
+            done, _ = concurrent.futures.wait(self._futures.values(), None, "FIRST_COMPLETED")
+            for key in [key for key, future in self._futures.items() if future in done]:
+                updated += self._process_outputs(key, self._futures.pop(key))
+        return updated
+
+    def _quotas(self) -> dict[tuple[int, int], int]:
+        """Returns how many requests each running batch that has work should run."""
+        quotas = dict.fromkeys(self._batches, 0)
+        self._waiting = {width: queue for width, queue in self._waiting.items() if queue}
+        for width, queue in self._waiting.items():
+            held = sum(len(batch) for (each, _), batch in self._batches.items() if each == width)
+            demand, (max_slots, batches) = len(queue) + held, self.capacity(width)
+            wanted = math.ceil(max(demand / max_slots, demand * width / _SEQUENCES_WORTH_A_BATCH))
+            batches = min(batches, wanted, demand)
+            quotas.update(
+                {(width, n): min(max_slots, math.ceil(demand / batches)) for n in range(batches)}
+            )
+        return quotas
+
+    def capacity(self, width: int) -> tuple[int, int]:
+        """Returns the most requests in a running batch, and the most batches, for a beam size."""
+        batches, spec = self._max_batches, self._model.spec
+        if self._slots is None:
+            return batching.max_slots(spec, width), batches
+        batches = max(1, min(batches, self._slots * width // _SEQUENCES_WORTH_A_BATCH, self._slots))
+        return self._slots // batches + -self._slots % spec.plan.mesh.replicas, batches
+
+    def _schedule(self, key: tuple[int, int], quota: int) -> None:
+        width = key[0]
+        if key not in self._batches:
+            self._batches[key] = self._new_batch(width)
+        with explaining_memory(self._model.spec.plan, width):
+            self._batches[key].schedule(self._waiting.get(width, collections.deque()), quota)
+
+    def _new_batch(self, width: int) -> "RunningBatch":
+        model, (max_slots, _) = self._model, self.capacity(width)
+        saves_memory = self._slots is None and not batching.is_batch_size_given(model.spec)
+        if self._new_speculative_batch:
+            return self._new_speculative_batch(max_slots, saves_memory)
+        return RunningBatch(ModelRunner(model, max_slots, width, width > 1), saves_memory)
+
+    def _execute(self, key: tuple[int, int]) -> None:
+        sharing = self._compiled.executor.side_by_side(min(len(self._batches), self._max_batches))
+        with explaining_memory(self._model.spec.plan, key[0]), sharing:
+            self._batches[key].execute()
+
+    def _process_outputs(
+        self, key: tuple[int, int], future: concurrent.futures.Future[None] | None
+    ) -> list[SequenceGroup]:
+        """Ends a batch's step, and returns the groups that have new output.
+
+        With no `future`, the step has not been handed to a thread, and so it is executed here.
+        """
+        try:
+            future.result() if future else self._execute(key)
+        except Exception as error:
+            return self._abandon(key, error)
+        updated = self._batches[key].process_outputs()
+        if not len(self._batches[key]) and not self._waiting.get(key[0]):
+            del self._batches[key]
+        return updated
+
+    def _abandon(self, key: tuple[int, int], error: Exception) -> list[SequenceGroup]:
+        """Fails all of a batch's requests, since a failed call may have destroyed its KV cache."""
+        groups = self._batches.pop(key).groups
+        for group in groups:
+            group.fail(error)
+        return groups
+
+
+class RunningBatch:
+    """Sequence groups of one beam size that take their steps together, each at its own position.
+
+    A step is `schedule`, then `execute`, which any thread may call, and then `process_outputs`.
+    """
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        saves_memory: bool = False,
+        propose: Callable[[Sequence[SequenceGroup]], None] | None = None,
+    ) -> None:
+        """Makes an empty batch.
+
+        Args:
+            runner: Holds the batch's KV cache.
+            saves_memory: Whether to run fewer requests when their KV cache would be large.
+            propose: Gives each group the draft tokens that its next step verifies.
+        """
+        self._runner, self._saves_memory, self._propose = runner, saves_memory, propose
+        self._compiled, self._plan = runner.compiled, runner.plan
+        self._running: dict[int, SequenceGroup] = {}
+        self._prefilled: collections.deque[tuple[SequenceGroup, Prefilled]] = collections.deque()
+        self._sampler: Sampler | None = None
+
+    def __len__(self) -> int:
+        return len(self._running) + len(self._prefilled)
+
+    @property
+    def running(self) -> list[SequenceGroup]:
+        return list(self._running.values())
+
+    @property
+    def groups(self) -> list[SequenceGroup]:
+        """The groups that are running, and those that are prefilled and wait for a slot."""
+        return [*self._running.values(), *(group for group, _ in self._prefilled)]
+
+    def schedule(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
+        """Admits waiting groups until `quota` are running, and plans a step for them all."""
+        self._drop_finished()
+        while waiting and len(self) < self._within_memory(quota):
+            self._schedule_prefill(waiting, quota)
+        free = max(0, self._within_memory(self._runner.max_slots) - len(self._running))
+        entering = list(itertools.islice(self._prefilled, free))
+        self._sampler = None
+        if not (groups := [*self._running.values(), *(group for group, _ in entering)]):
+            return
+        if self._propose:
+            self._propose(groups)
+        shape = self._fit(groups)
+        empty = (slot for slot in range(shape.slots) if slot not in self._running)
+        if placed := dict(zip(empty, entering, strict=False)):
+            self._running.update({slot: self._prefilled.popleft()[0] for slot in placed})
+            self._runner.insert({slot: prefilled for slot, (_, prefilled) in placed.items()})
+        rows, has_beams = (shape.slots, self._runner.width), self._runner.has_beams
+        features = _beam_features if has_beams else _features
+        self._runner.step(features(self._running, rows, shape.kv_length))
+        self._sampler = Sampler(self._compiled, self._running, rows, has_beams)
+        self._runner.then_sample(self._sampler.sample)
+
+    def _schedule_prefill(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
+        """Plans a prefill. A batch that will stay full prefills ahead, many inputs at a time."""
+        count = quota if quota == self._runner.max_slots else quota - len(self)
+        inputs = [group.request.inputs for group in itertools.islice(waiting, _MAX_LOOKAHEAD)]
+        try:
+            prefilled = self._runner.prefill(inputs[:count], map(len, inputs))
+        except Exception:
+            self._prefilled.append((waiting.popleft(), ({}, 0)))  # It fails with the batch.
+            raise
+        self._prefilled.extend((waiting.popleft(), each) for each in prefilled)
+
+    def execute(self) -> None:
+        self._runner.execute()
+
+    def process_outputs(self) -> list[SequenceGroup]:
+        """Appends the sampled tokens, and returns the groups that have finished or that stream."""
+        for slot, group in self._running.items():
+            if group.sequences and self._sampler:
+                tops = self._sampler.tops(slot) if group.request.log_probs else ()
+                group.advance(self._sampler.candidates(slot), tops)
+        updated = [g for g in self._running.values() if g.request.streams or not g.sequences]
+        self._drop_finished()
+        return updated
+
+    def _drop_finished(self) -> None:
+        self._running = {slot: group for slot, group in self._running.items() if group.sequences}
+        self._prefilled = collections.deque(pair for pair in self._prefilled if pair[0].sequences)
+
+    def _within_memory(self, quota: int) -> int:
+        if not self._saves_memory or quota <= (few := batching.few_rows(self._plan)):
+            return quota
+        if not (groups := self.groups):
+            return few
+        each = StepShape(1, self._encoder_length(groups), self._expected_kv_length(groups))
+        max_bytes = _MAX_BYTES_A_DEVICE * self._plan.mesh.size
+        while few < quota and 2 * few * self._compiled.state_bytes(each) <= max_bytes:
+            few *= 2
+        return min(few, quota)
+
+    def _fit(self, groups: list[SequenceGroup]) -> StepShape:
+        kv_length = max(group.kv_length_needed for group in groups)
+        needed = StepShape(len(groups), self._encoder_length(groups), kv_length)
+        expected = self._expected_kv_length(groups)
+        most = max(len(g.prompt) + g.limit * g.width for g in groups)
+        if self._compiled.read_live:
+            longest_prompt = max(len(g.prompt) for g in groups)
+            expected = max(expected, min(most, longest_prompt + _EXPECTED_WITH_LIVE_ATTENTION))
+        if self._compiled.state_bytes(needed._replace(kv_length=most)) <= _FEW_BYTES:
+            expected = most
+        moved = self._runner.fit(needed, expected, list(self._running))
+        self._running = dict(zip(moved, self._running.values(), strict=True))
+        assert self._runner.shape is not None
+        return self._runner.shape
+
+    def _encoder_length(self, groups: list[SequenceGroup]) -> int:
+        if self._compiled.continues_prompts:
+            return 0
+        return max(len(group.request.inputs) for group in groups)
+
+    def _expected_kv_length(self, groups: list[SequenceGroup]) -> int:
+        """Returns a length of KV cache that would last a while: twice what outputs hold now."""
+        least = _EXPECTED_TOKENS * (2 if self._runner.has_beams else 1)
+        return max(
+            len(g.prompt)
+            + min(g.limit * g.width, max(least, 2 * (g.kv_length_needed - len(g.prompt))))
+            for g in groups
+        )
+
+
+def _features(groups: Mapping[int, SequenceGroup], rows: tuple[int, int], kv_length: int) -> Batch:
+    """Returns the inputs of a step without beams. Unused rows write past the KV cache's end."""
+    tokens, positions = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
+    for slot, group in groups.items():
+        positions[slot] = kv_length
+        for row, seq in enumerate(group.rows):
+            tokens[slot, row], positions[slot, row] = group.last_token(seq), group.position(seq)
+    return {"tokens": tokens, "positions": positions}
+
+
+def _beam_features(
+    groups: Mapping[int, SequenceGroup], rows: tuple[int, int], kv_length: int
+) -> Batch:
+    """Returns the inputs of a step with beams, and gives each beam its next KV slot."""
+    slots, width = rows
+    fed: dict[str, np.ndarray] = {n: np.zeros(rows, np.int32) for n in ("tokens", "parents")}
+    fed.update(positions=np.zeros(slots, np.int32), kv_slots=np.full(rows, kv_length, np.int32))
+    size = -(-kv_length // 8)
+    masks = [bytes(size)] * (slots * width)
+    for slot, group in groups.items():
+        count, first = len(group.sequences), slot * width
+        fed["positions"][slot] = group.position(group.sequences[0])
+        fed["kv_slots"][slot, :count] = group.allocate_kv_slots()
+        fed["tokens"][slot, :count] = [group.last_token(seq) for seq in group.sequences]
+        fed["parents"][slot, :count] = [seq.parent for seq in group.sequences]
+        masks[first : first + count] = [
+            seq.kv_slots.to_bytes(size, "little") for seq in group.sequences
+        ]
+    bits = np.frombuffer(b"".join(masks), np.uint8).reshape(*rows, size)
+    return {**fed, "visible": np.unpackbits(bits, -1, kv_length, "little").view(bool)}
