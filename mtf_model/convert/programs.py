@@ -24,8 +24,10 @@ from mtf_model.tokenizers.vocabularies import (
     is_sentencepiece,
 )
 
-_SHORTEST_OF_THE_LONGER = 512
+_MIN_LONGER_LENGTH = 512
 _GROWTH = 4
+# seqio's ByteVocabulary has padding, the end of a sequence and the unknown token before the bytes.
+_FIRST_BYTE_ID = 3
 
 
 def specs_by_length(as_trained: ModelSpec, whole: ModelSpec, scores: bool) -> list[ModelSpec]:
@@ -51,7 +53,7 @@ def specs_by_length(as_trained: ModelSpec, whole: ModelSpec, scores: bool) -> li
     specs = [whole.with_lengths(within(first.inputs, first.targets))]
     length, longest = (first.longest, most.longest) if scores else (first.inputs, most.inputs)
     while specs[-1].plan.lengths != most:
-        length = max(_SHORTEST_OF_THE_LONGER, length * _GROWTH)
+        length = max(_MIN_LONGER_LENGTH, length * _GROWTH)
         length = longest if 2 * length >= longest else length
         rows, lengths = whole.plan.mesh.replicas, within(length, length)
         plan = dataclasses.replace(whole.plan, batch_size=rows, lengths=lengths)
@@ -59,10 +61,6 @@ def specs_by_length(as_trained: ModelSpec, whole: ModelSpec, scores: bool) -> li
         if length > LONGEST_DENSE_ROW:
             specs[-1] = specs[-1].with_hardware(long_rows=True)
     return specs
-
-
-# seqio's ByteVocabulary has padding, the end of a sequence and the unknown token before the bytes.
-_FIRST_BYTE_ID = 3
 
 
 def in_the_models_ids(vocabularies: Vocabularies) -> dict[str, str | bytes]:

@@ -1,8 +1,4 @@
-"""A task's metrics and loss on one split.
-
-They get what `seqio.Evaluator` would give them. As in T5X, the one auxiliary value is `scores`, the
-log-likelihood of each output.
-"""
+"""Computes a task's metrics and loss on one split."""
 
 import dataclasses
 import functools
@@ -31,62 +27,9 @@ from mtf_model.parallel.batch import Lengths
 from mtf_model.score import scorer
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
 
+PREFERENCE_ACCURACY = "preference_accuracy"
 # The members of `seqio.metrics.ModelOutputType`.
 _SCORES, _IDS, _IDS_AND_SCORES = "SCORE", "PREDICTION", "PREDICTION_WITH_AUX"
-
-
-def need_outputs(task: Any) -> bool:
-    return any(metric.model_output_type.name != _SCORES for metric in _metrics_of(task))
-
-
-def need_scored_outputs(task: Any) -> bool:
-    return any(metric.model_output_type.name == _IDS_AND_SCORES for metric in _metrics_of(task))
-
-
-def computed(
-    task: Any,
-    records: Sequence[Mapping[str, Any]],
-    outputs: Sequence[Output],
-    scores: Sequence[float],
-) -> dict[str, Any]:
-    """Returns their values, for any `outputs` that were decoded and the targets' `scores`."""
-    given: dict[str, Any] = {_SCORES: np.array(scores)}
-    if outputs and need_outputs(task):
-        longest = max(len(output.ids) for output in outputs)
-        ids = np.array([[*o.ids, *[0] * (longest - len(o.ids))] for o in outputs], np.int32)
-        given[_IDS] = ids
-        given[_IDS_AND_SCORES] = (ids, {"scores": np.array([output.score for output in outputs])})
-    values = {}
-    for metric in _metrics_of(task):
-        if (output := given.get(metric.model_output_type.name)) is None:
-            say_once(f"Nothing is decoded, so some metrics of the task {task.name!r} are left out.")
-            continue
-        collected = metric.from_model_output(records, output, task.output_features, "targets")
-        if hasattr(collected, "actual_compute"):
-            values.update(collected.actual_compute(records, task.output_features, "targets")[0])
-        else:
-            values.update(collected.compute())
-    return values
-
-
-def _metrics_of(task: Any) -> list[Any]:
-    if isinstance(task, FileTask):
-        return []
-    # After the task's own objects come wrappers of its functions, those with `aux_values` last.
-    every, plain = task.metric_objs, len(task.predict_metric_fns) + len(task.score_metric_fns)
-    own = len(every) - len(task.metric_fns)
-    metrics = [*every[:own], *every[own + plain :]]
-    for metric in metrics:
-        if (kind := metric.model_output_type.name) not in (_SCORES, _IDS, _IDS_AND_SCORES):
-            raise UsageError(
-                f"The metric {type(metric).__name__} of the task {task.name!r} takes {kind}, which "
-                f"no model here gives. Remove it, or have it take {_SCORES}, {_IDS} or "
-                f"{_IDS_AND_SCORES}."
-            )
-    return metrics
-
-
-PREFERENCE_ACCURACY = "preference_accuracy"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +82,7 @@ class TaskExamples:
 
     @property
     def needs_outputs(self) -> bool:
-        is_asked = bool(self.task.predict_metric_fns) or need_outputs(self.task)
+        is_asked = bool(self.task.predict_metric_fns) or _seqio_metrics_need_outputs(self.task)
         return is_asked and "inputs" in self.records[0]
 
     def processed_targets(self) -> list[Any]:
@@ -225,7 +168,7 @@ def evaluate(
     """
     spec, tokens = model.spec, examples.tokens
     is_decoded = examples.needs_outputs and not with_score
-    is_scored = need_scored_outputs(examples.task)
+    is_scored = _seqio_metrics_need_scored_outputs(examples.task)
     options.update(samples_unasked=False, return_scores=is_scored)
     processor = request_processor_for(model, **options) if is_decoded else None
     converter = scorer.converter_for(spec)
@@ -279,7 +222,7 @@ def measured(
             metrics.update(metric_fn(targets, predictions, **known))
         for metric_fn in task.score_metric_fns:
             metrics.update(metric_fn(targets, scores))
-        metrics.update(computed(task, examples.records, decoded, scores))
+        metrics.update(_seqio_metric_values(task, examples.records, decoded, scores))
     metrics["loss"] = loss = -sum(scores) / max(1, sum(counts))
     if spec.network.continues_prompts:
         # A task's own metric of that name stands. A diverged model's would overflow.
@@ -288,6 +231,61 @@ def measured(
     metrics = {name: _plain(value) for name, value in metrics.items()}
     is_decoded = bool(outputs) and not with_score
     return TaskResult(examples, metrics, outputs, predictions, scores, counts, is_decoded)
+
+
+def _seqio_metrics_need_outputs(task: Any) -> bool:
+    return any(metric.model_output_type.name != _SCORES for metric in _seqio_metrics(task))
+
+
+def _seqio_metrics_need_scored_outputs(task: Any) -> bool:
+    return any(metric.model_output_type.name == _IDS_AND_SCORES for metric in _seqio_metrics(task))
+
+
+def _seqio_metric_values(
+    task: Any,
+    records: Sequence[Mapping[str, Any]],
+    outputs: Sequence[Output],
+    scores: Sequence[float],
+) -> dict[str, Any]:
+    """Returns the values of a task's `seqio.metrics.Metric` objects.
+
+    They get what `seqio.Evaluator` would give them: any `outputs` that were decoded, and the
+    targets' `scores`. As in T5X, the one auxiliary value is the log-likelihood of each output.
+    """
+    given: dict[str, Any] = {_SCORES: np.array(scores)}
+    if outputs and _seqio_metrics_need_outputs(task):
+        longest = max(len(output.ids) for output in outputs)
+        ids = np.array([[*o.ids, *[0] * (longest - len(o.ids))] for o in outputs], np.int32)
+        given[_IDS] = ids
+        given[_IDS_AND_SCORES] = (ids, {"scores": np.array([output.score for output in outputs])})
+    values = {}
+    for metric in _seqio_metrics(task):
+        if (output := given.get(metric.model_output_type.name)) is None:
+            say_once(f"Nothing is decoded, so some metrics of the task {task.name!r} are left out.")
+            continue
+        collected = metric.from_model_output(records, output, task.output_features, "targets")
+        if hasattr(collected, "actual_compute"):
+            values.update(collected.actual_compute(records, task.output_features, "targets")[0])
+        else:
+            values.update(collected.compute())
+    return values
+
+
+def _seqio_metrics(task: Any) -> list[Any]:
+    if isinstance(task, FileTask):
+        return []
+    # After the task's own objects come wrappers of its functions, those with `aux_values` last.
+    every, plain = task.metric_objs, len(task.predict_metric_fns) + len(task.score_metric_fns)
+    own = len(every) - len(task.metric_fns)
+    metrics = [*every[:own], *every[own + plain :]]
+    for metric in metrics:
+        if (kind := metric.model_output_type.name) not in (_SCORES, _IDS, _IDS_AND_SCORES):
+            raise UsageError(
+                f"The metric {type(metric).__name__} of the task {task.name!r} takes {kind}, which "
+                f"no model here gives. Remove it, or have it take {_SCORES}, {_IDS} or "
+                f"{_IDS_AND_SCORES}."
+            )
+    return metrics
 
 
 def _plain(value: Any) -> Any:

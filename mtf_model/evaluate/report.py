@@ -16,11 +16,12 @@ from mtf_model.evaluate.report_page import read_evaluations
 from mtf_model.io import path_guards, storage
 from mtf_model.io.text import read_text
 
+_PICTURES = ("png", "svg", "pdf")
 # A setting of the run in the directory's config. Gin puts a long value on lines of its own.
 _SETTING = re.compile(r"^(?:[\w.]+\.)?(?:run|MtfModel)\.(\w+) = (\\\n(?: +.*\n)+|.*)", re.MULTILINE)
 
 
-def summarize_run(model_dir: str, metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+def _summarize_run(model_dir: str, metrics: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """Returns labelled facts about the run. What the directory lacks or has damaged is left out."""
     facts: dict[str, str] = {}
     with contextlib.suppress(UsageError):
@@ -41,9 +42,6 @@ def summarize_run(model_dir: str, metrics: Sequence[Mapping[str, Any]]) -> dict[
     return facts
 
 
-_PICTURES = ("png", "svg", "pdf")
-
-
 class Report:
     """What a model directory says of its run and its evaluations."""
 
@@ -53,7 +51,7 @@ class Report:
         self.records = read_metrics(model_dir)
         if not self.records and not self.evaluations:
             raise _nothing_to_plot(model_dir)
-        self._facts = summarize_run(model_dir, self.records)
+        self._facts = _summarize_run(model_dir, self.records)
 
     def figure(self) -> Any:
         """Returns the curves. A notebook shows them with the evaluations, if there are any."""
