@@ -48,7 +48,7 @@ def trace_decoding(spec: ModelSpec, params: SamplingParams) -> TracedGraph:
         signature["draws"] = _rows(spec, draws, "float32")
         for name in ("temperature", "top_p"):
             signature[name] = FeatureSpec((("batch", spec.plan.batch_size),), "float32")
-    return trace(program_for(spec, params, params.limit), signature)
+    return trace(program_for(spec, params), signature)
 
 
 def _rows(spec: ModelSpec, length: int, dtype: str = "int32") -> FeatureSpec:

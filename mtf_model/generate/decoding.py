@@ -31,7 +31,7 @@ _NAMES_IN_GIN = {
     "top_k": "sampling_keep_top_k",
     "alpha": "alpha",
 }
-_OF_SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
+_OF_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
 _OF_BEAMS = ("alpha", "length_penalty", "early_stopping")
 _OF_A_LOOP = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
 # Unlike a call's max_new_tokens, the last two give way to an output that needs more room.
@@ -79,6 +79,7 @@ def choose_decoding(
         temperature=temperature and min(max(temperature, _EPSILON), _MAX_TEMPERATURE),
         top_k=(options.get("top_k") or None) if temperature else None,
         top_p=max(options.get("top_p", 1.0), _EPSILON) if temperature else 1.0,
+        min_p=options.get("min_p", 0.0) if temperature else 0.0,
         seed=seed,
         limit=limit,
         rules=rules,
@@ -135,10 +136,11 @@ class _MergedOptions:
 
 
 def _samples(options: Mapping[str, Any]) -> bool:
-    """Returns whether options ask for sampling. With no temperature, a top-k or a top-p does."""
+    """Returns whether options ask for sampling. With no temperature, any of its filters does."""
     if "temperature" in options:
         return bool(options["temperature"])
-    return bool(options.get("do_sample") or options.get("top_k") or options.get("top_p", 1) < 1)
+    filters = options.get("top_k") or options.get("top_p", 1) < 1 or options.get("min_p")
+    return bool(options.get("do_sample") or filters)
 
 
 def _overruled_by(options: Mapping[str, Any]) -> set[str]:

@@ -97,7 +97,7 @@ class InferenceModel:
             return TokenMetrics(network)
         if self.scores:
             return UserPrediction(network, predict_fn, "scores") if predict_fn else Score(network)
-        return program_for(self.spec, self.sampling_params, self.sampling_params.limit)
+        return program_for(self.spec, self.sampling_params)
 
     def _draws(self, inputs: Any) -> dict[str, Any]:
         if not self.sampling_params.temperature:

@@ -19,7 +19,7 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 FOR_THE_ENGINE = ("stop", "bad_words_ids")
 
 _SAME_NAMES = (
-    *("length_penalty", "early_stopping", "temperature", "top_k", "top_p"),
+    *("length_penalty", "early_stopping", "temperature", "top_k", "top_p", "min_p"),
     *("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size"),
 )
 # For each field that applies, its option's name here, and its check.
@@ -39,14 +39,14 @@ LENGTHS = ("min_length", "max_length", "min_new_tokens", "max_new_tokens")
 _ASKS_NOTHING = {
     **dict.fromkeys(("num_beams", "repetition_penalty", "temperature", "top_p"), 1),
     **dict.fromkeys(("do_sample", "early_stopping", "renormalize_logits"), False),
-    **dict.fromkeys(("min_length", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "min_p"), 0),
 }
 _DEFAULT_MAX_LENGTH = 20
 _TOP_K = 50
 # The fields that change transformers' output and not ours, each with the value that does nothing.
 _NOT_IMPLEMENTED = {
     **dict.fromkeys(("typical_p", "encoder_repetition_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h"), 0),
     **dict.fromkeys(("sequence_bias", "begin_suppress_tokens", "force_words_ids"), 0),
     **dict.fromkeys(("exponential_decay_length_penalty", "encoder_no_repeat_ngram_size"), 0),
     "num_beam_groups": 1,

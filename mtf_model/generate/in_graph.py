@@ -1,14 +1,12 @@
 """Decodes with a loop inside the graph, for the models that the engine cannot drive."""
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from mtf_model.generate import generation_config
-from mtf_model.generate.outputs import FinishReason, Output
+from mtf_model.generate.outputs import Output
 from mtf_model.generate.sampling_params import SamplingParams
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
@@ -21,12 +19,8 @@ from mtf_model.score import scorer
 from mtf_model.tokenizers.tokenizing import Tokens, before_the_end
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
-_FEWEST_STEPS = 32
 
-
-def program_for(
-    spec: ModelSpec, params: SamplingParams, steps: int
-) -> BeamSearch | Decode | UserPrediction:
+def program_for(spec: ModelSpec, params: SamplingParams) -> BeamSearch | Decode | UserPrediction:
     """Returns the program whose loop decodes as the parameters ask."""
     if predict_fn := spec.settings.predict_fn:
         return UserPrediction(spec.network, predict_fn, "outputs")
@@ -35,9 +29,9 @@ def program_for(
             f"A decoding loop inside a graph cannot apply the model's {' or '.join(names)}."
         )
     if params.beam_size > 1:
-        return BeamSearch(spec.network, steps, params.limit, params.ranking, params.rules)
-    sampler = GraphSampler(params.top_k, params.top_p < 1) if params.temperature else None
-    return Decode(spec.network, steps, params.limit, sampler, params.rules)
+        return BeamSearch(spec.network, params.limit, params.ranking, params.rules)
+    sampler = GraphSampler(params.top_k, params.top_p < 1, params.min_p)
+    return Decode(spec.network, params.limit, sampler if params.temperature else None, params.rules)
 
 
 def outputs(
@@ -81,99 +75,47 @@ def _decoded(
     params: SamplingParams,
     report: Callable[[int], None],
 ) -> list[list[Output]]:
-    """Decodes with a short cache first, and again with a longer one only what did not end in it.
-
-    Every step costs time in proportion to the cache's length. A later pass repeats the first
-    exactly, random draws included, so the result is that of a single pass at full length. The
-    second pass has the longest shape that the first compiled, and the third has the limit.
-    """
-    spec = model.spec
+    """Decodes the examples in batches of like lengths, and returns their outputs in order."""
+    spec, results = model.spec, dict[int, list[Output]]()
     lengths = {"inputs": spec.plan.lengths.inputs}
-    results: dict[int, list[Output]] = {}
-    tried = [0] * len(examples)
-    longest = 0
+    groups = batching.groups(spec, examples, lengths, beams=params.beam_size)
+    jobs = (_job(spec, params, keys, group, number) for number, group in enumerate(groups))
     with explaining_memory(spec.plan, params.beam_size):
-        for is_final in (False, False, True):
-            steps_for = functools.partial(
-                _steps, params, is_final or bool(spec.settings.predict_fn)
-            )
-            pending = [
-                n
-                for n, steps in enumerate(tried)
-                if n not in results and steps < steps_for(longest)
-            ]
-            groups = batching.groups(spec, examples, lengths, pending, params.beam_size, longest)
-            all_steps = [steps_for(group.lengths["inputs"]) for group in groups]
-            jobs = map(
-                functools.partial(_job, model, params, keys), groups, all_steps, itertools.count()
-            )
-            done = model.run_all(jobs, side_by_side=True)
-            for group, steps, arrays in zip(groups, all_steps, done, strict=True):
-                longest = max(longest, group.lengths["inputs"])
-                prompts = [len(examples[place]["inputs"]) for place in group.places]
-                rows = _rows(model, params, arrays, steps, prompts)
-                for place, (found, is_settled) in zip(group.places, rows, strict=True):
-                    tried[place] = steps
-                    if is_settled or steps == params.limit:
-                        results[place] = found
-                report(len(results))
+        for group, arrays in zip(groups, model.run_all(jobs), strict=True):
+            for row, place in enumerate(group.places):
+                of_the_row = {name: value[row] for name, value in arrays.items()}
+                results[place] = _best(spec, params, of_the_row, len(examples[place]["inputs"]))
+            report(len(results))
     return [results[place] for place in range(len(examples))]
 
 
-def _steps(params: SamplingParams, in_full: bool, input_length: int) -> int:
-    """Returns a cache's length that most outputs end in, for inputs padded to this length."""
-    if in_full:
-        return params.limit
-    # Until it is sure of the best, a search goes on long after that has ended.
-    is_exhaustive = params.beam_size > 1 and params.ranking.looks_ahead
-    steps = max(_FEWEST_STEPS, input_length * (4 if is_exhaustive else 3) // 2)
-    return params.limit if params.limit <= 1.25 * steps else steps
-
-
 def _job(
-    model: LoadedModel,
-    params: SamplingParams,
-    keys: Sequence[int],
-    group: batching.Group,
-    steps: int,
-    number: int,
+    spec: ModelSpec, params: SamplingParams, keys: Sequence[int], group: batching.Group, number: int
 ) -> Job:
-    program = program_for(model.spec, params, steps)
+    program = program_for(spec, params)
     if isinstance(program, UserPrediction):
         return Job(program, group.features(), keys[0] + number, params.seed)
-    draws = group.lengths["inputs"] if model.spec.network.model_type == "aligned" else steps
-    features = {**group.features(), **_sampling_features(group, keys, params, draws)}
-    return Job(program, features)
+    draws = group.lengths["inputs"] if spec.network.model_type == "aligned" else params.limit
+    return Job(program, {**group.features(), **_sampling_features(group, keys, params, draws)})
 
 
-def _rows(
-    model: LoadedModel,
-    params: SamplingParams,
-    arrays: Mapping[str, np.ndarray],
-    steps: int,
-    prompt_lengths: Sequence[int],
-) -> Iterator[tuple[list[Output], bool]]:
-    """Yields each row's best outputs, and whether more steps could not change them."""
-    spec, rules = model.spec, params.rules
-    for row, (ids, prompt) in enumerate(zip(arrays["outputs"], prompt_lengths, strict=False)):
-        limit = rules.limit_after(prompt, params.limit)
-        if params.beam_size > 1:
-            beams = {name: value[row] for name, value in arrays.items()}
-            best = _best_beams(model, beams, params, min(steps, limit))
-            is_settled = bool(beams["settled"])
-        elif spec.settings.predict_fn or spec.network.model_type == "aligned":
-            output = _output(ids if spec.settings.predict_fn else ids[:steps])
-            finish: FinishReason = (
-                "stop" if output.finish == "length" else "end"
-            )  # Neither has our limit.
-            best, is_settled = [dataclasses.replace(output, finish=finish)], True
-        else:
-            best = [_output(ids[: min(steps, limit)])]
-            is_settled = best[0].finish != "length" or steps >= limit
-        for rank, output in enumerate(best):
-            if rules.forces_end and len(output.ids) == limit:
-                best[rank] = dataclasses.replace(output, finish="length")
-        yield best, is_settled
+def _best(
+    spec: ModelSpec, params: SamplingParams, row: Mapping[str, np.ndarray], prompt_length: int
+) -> list[Output]:
+    """Returns one example's best outputs, from its row of each array that the program returned."""
+    ids, limit = row["outputs"], params.rules.limit_after(prompt_length, params.limit)
+    if spec.settings.predict_fn or spec.network.model_type == "aligned":
+        output = _output(ids if spec.settings.predict_fn else ids[: params.limit])
+        # Neither has a loop that our limit could have cut short.
+        return [dataclasses.replace(output, finish="stop" if output.finish == "length" else "end")]
+    steps = min(limit, params.limit)
+    best = _best_beams(spec, row, params, steps) if params.beam_size > 1 else [_output(ids[:steps])]
+    return [
+        dataclasses.replace(output, finish="length")
+        if params.rules.forces_end and len(output.ids) == limit
+        else output
+        for output in best
+    ]
 
 
 def _sampling_features(
@@ -194,10 +136,10 @@ def _sampling_features(
 
 
 def _best_beams(
-    model: LoadedModel, beams: Mapping[str, np.ndarray], params: SamplingParams, steps: int
+    spec: ModelSpec, beams: Mapping[str, np.ndarray], params: SamplingParams, steps: int
 ) -> list[Output]:
     """Returns the finished hypotheses, and after them any that the limit cut short."""
-    best, end_ids = [], (EOS_ID, *model.spec.network.options[-1].end_tokens)
+    best, end_ids = [], (EOS_ID, *spec.network.options[-1].end_tokens)
     for place in np.flatnonzero(beams["finished_found"]):
         ids = beams["finished_ids"][place][: beams["finished_lengths"][place]].tolist()
         score = float(beams["finished_scores"][place]) * params.ranking.penalty(len(ids))

@@ -40,7 +40,7 @@ class Sampler:
         self._marks: np.ndarray | None = None
         self._penalties = np.ones(rows, np.float32)
         self._renormalized = np.zeros((*rows, 1), bool)
-        self._sampled: dict[tuple[int, int], tuple[float, float, int, float]] = {}
+        self._sampled: dict[tuple[int, int], tuple[float, float, int, float, float]] = {}
         self._max_log_probs, self._is_all_sampled = -1, True
         for slot, group in groups.items():
             request, params = group.request, group.request.params
@@ -50,7 +50,7 @@ class Sampler:
             if request.log_probs is not None:
                 self._max_log_probs = max(self._max_log_probs, request.log_probs)
             if params.temperature:
-                options = (params.temperature, params.top_k or 0, params.top_p)
+                options = (params.temperature, params.top_k or 0, params.top_p, params.min_p)
                 for row, seq in enumerate(group.rows):
                     self._sampled[slot, row] = (group.draw(seq), *options)
             else:
@@ -137,10 +137,11 @@ class Sampler:
         if not self._sampled:
             return self._kernels.likeliest(logits, 1)[1]
         places = tuple(np.transpose(list(self._sampled)))
-        options = np.tile([0.0, 1.0, 0.0, 1.0], (*self._rows, 1))
+        options = np.tile([0.0, 1.0, 0.0, 1.0, 0.0], (*self._rows, 1))
         options[places] = list(self._sampled.values())
-        draws, temperatures, top_k, top_p = np.moveaxis(options, -1, 0).astype(np.float32)
-        samples = self._kernels.sampled(logits, draws, temperatures, top_k.astype(np.int32), top_p)
+        draws, temperatures, top_k, top_p, min_p = np.moveaxis(options, -1, 0).astype(np.float32)
+        top_k = top_k.astype(np.int32)
+        samples = self._kernels.sampled(logits, draws, temperatures, top_k, top_p, min_p)
         if self._is_all_sampled:
             return samples[..., None]
         ids = self._kernels.likeliest(logits, 1)[1].copy()

@@ -80,6 +80,12 @@ def _top_p(name: str, value: Any) -> float:
     return float(value)
 
 
+def _min_p(name: str, value: Any) -> float:
+    if _not_negative(name, value) > 1:
+        raise UsageError(f"{name}={value} must be from 0 to 1. 0.05 is usual.")
+    return float(value)
+
+
 def _penalty(name: str, value: Any) -> float:
     if not 1 / limits.PENALTY.most <= positive_number(name, value) <= limits.PENALTY.most:
         raise UsageError(
@@ -146,6 +152,10 @@ class ExportParams(TypedDict, total=False):
     ]
     top_k: Annotated[int | None, Option("Sample among the K likeliest tokens", _top_k, "K")]
     top_p: Annotated[float | None, Option("Sample within this much probability", _top_p, "P")]
+    min_p: Annotated[
+        float | None,
+        Option("Sample among tokens at least P times as likely as the best", _min_p, "P"),
+    ]
     max_new_tokens: Annotated[int | None, Option("The most tokens to write", _count(1))]
     min_new_tokens: Annotated[
         int | None, Option("Do not end before this many tokens are written", _count(0))
@@ -238,6 +248,7 @@ class SamplingParams:
     temperature: float
     top_k: int | None
     top_p: float
+    min_p: float
     seed: int
     limit: int
     rules: "OutputRules"

@@ -50,19 +50,18 @@ def groups(
     lengths: Mapping[str, int],
     places: Sequence[int] | None = None,
     beams: int = 1,
-    at_least: int = 0,
 ) -> list[Group]:
     """Returns the examples at `places`, or all of them, longest first.
 
-    No feature is longer than in `lengths`, or shorter than `at_least` if it need not be. A user's
-    `predict_fn` may rely on the batch size and the lengths, so it gets exactly those.
+    No feature is longer than in `lengths`. A user's `predict_fn` may rely on the batch size and the
+    lengths, so it gets exactly those.
     """
     exact = spec.settings.predict_fn is not None
     rows = spec.plan.batch_size if exact else most_rows(spec, len(examples), beams)
     shortest = _SHORTEST_ROW_OF_MANY if len(examples) >= _MANY else _SHORTEST_ROW
 
     def size(place: int) -> int:
-        return max(at_least, *(len(ids) for ids in examples[place].values()))
+        return max(map(len, examples[place].values()))
 
     if not exact and examples:
         longest = {name: max(len(each.get(name, ())) for each in examples) for name in lengths}

@@ -1,10 +1,7 @@
 """A model with weights, and the compiled programs that outlast each call on it."""
 
 import collections
-import concurrent.futures
 import dataclasses
-import functools
-import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar, cast
@@ -45,35 +42,14 @@ class ProgramCache:
         self._programs: collections.OrderedDict[object, tuple[Variables, CompiledProgram]]
         self._programs = collections.OrderedDict()
 
-    def run_all(
-        self, spec: ModelSpec, weights: Weights, jobs: Iterable[Job], side_by_side: bool
-    ) -> Iterator[Outputs]:
+    def run_all(self, spec: ModelSpec, weights: Weights, jobs: Iterable[Job]) -> Iterator[Outputs]:
         """Yields each job's outputs, in order."""
-        with self._lock:
-            at_once = self._runtime_for(spec).batches_at_once if side_by_side else 1
-        running: collections.deque[concurrent.futures.Future[Outputs]] = collections.deque()
-        jobs = iter(jobs)
-        first = list(itertools.islice(jobs, 2))
-        if at_once == 1 or len(first) == 1:
-            for job in itertools.chain(first, jobs):
-                with self._lock:
-                    outputs = self._ready(spec, weights, job)()
-                yield outputs
-            return
-        pool = concurrent.futures.ThreadPoolExecutor(at_once)
-        try:
-            for job in itertools.chain(first, jobs):
-                with self._lock:
-                    running.append(pool.submit(self._ready(spec, weights, job)))
-                # With some waiting, no thread stands idle behind a slow batch.
-                while running and (running[0].done() or len(running) > 3 * at_once):
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for job in jobs:
+            with self._lock:
+                outputs = self._run(spec, weights, job)
+            yield outputs
 
-    def _ready(self, spec: ModelSpec, weights: Weights, job: Job) -> Callable[[], Outputs]:
+    def _run(self, spec: ModelSpec, weights: Weights, job: Job) -> Outputs:
         signature = signature_of(job.batch)
         key = (job.program, tuple(signature.items()))
         runtime = self._runtime_for(spec)
@@ -87,8 +63,7 @@ class ProgramCache:
             self._programs[key] = (built.variables, runtime.compile(built))
         self._programs.move_to_end(key)
         variables, program = self._programs[key]
-        weights = fitted(variables, weights, job.seed)
-        return functools.partial(program, weights, job.batch, job.number, job.seed)
+        return program(fitted(variables, weights, job.seed), job.batch, job.number, job.seed)
 
     def announce(self, spec: ModelSpec) -> None:
         """Says what is about to run, the first time. A graph must have been built by now."""
@@ -139,6 +114,6 @@ class LoadedModel:
     step: int
     programs: ProgramCache
 
-    def run_all(self, jobs: Iterable[Job], side_by_side: bool = False) -> Iterator[Outputs]:
-        """`side_by_side` lets several run at once, which suits decoding and takes more memory."""
-        return self.programs.run_all(self.spec, self.weights, jobs, side_by_side)
+    def run_all(self, jobs: Iterable[Job]) -> Iterator[Outputs]:
+        """Yields each job's outputs, in order."""
+        return self.programs.run_all(self.spec, self.weights, jobs)

@@ -81,18 +81,23 @@ def first_two(few_tokens):
     return first, next_token_probabilities(directory, [2, 5], [[token] for token in range(6)])
 
 
-def restricted(probabilities, temperature, top_k=6, top_p=1.0):
+def restricted(probabilities, temperature, top_k=6, top_p=1.0, min_p=0.0):
     weights = probabilities.astype(float) ** (1 / temperature)
     order = np.argsort(-weights)[:top_k]
     shares = weights[order] / weights[order].sum()
     kept = order[np.cumsum(shares) - shares < top_p]
+    kept = kept[weights[kept] >= min_p * weights.max()]
     return np.isin(np.arange(6), kept) * weights / weights[kept].sum()
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": 1.0}, {"temperature": 1.7, "top_k": 4, "top_p": 0.8}],
-    ids=["plain", "restricted"],
+    [
+        {"temperature": 1.0},
+        {"temperature": 1.7, "top_k": 4, "top_p": 0.8},
+        {"temperature": 1.7, "top_p": 0.95, "min_p": 0.3},
+    ],
+    ids=["plain", "restricted", "min_p"],
 )
 def test_the_first_two_sampled_tokens_follow_the_model(options, few_tokens, first_two, runtime):
     lengths = {"inputs": 4, "targets": 2}
@@ -204,6 +209,8 @@ def test_a_loaded_model_follows_new_checkpoints(untrained, trained, runtime, tmp
         ({"beam_size": 2, "n_best": 3}, "n_best=3 is more than beam_size=2"),
         ({"top_p": 0.9, "beam_size": 2}, "beam_size=2 searches and top_p=0.9 samples"),
         ({"temperature": 1.0, "top_p": 1.5}, "at most 1"),
+        ({"min_p": 1.5}, "min_p=1.5 must be from 0 to 1"),
+        ({"min_p": 0.1, "beam_size": 2}, "beam_size=2 searches and min_p=0.1 samples"),
         ({"temperature": -1}, "temperature=-1 must be a number, 0 or more"),
         ({"checkpoint_step": "last"}, "must be a step"),
     ],

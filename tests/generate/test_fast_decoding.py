@@ -112,8 +112,8 @@ def test_early_stopping_from_the_command(trained, command, tmp_path):
         MtfModel(trained()).generate("red", beam_size=2, early_stopping="yes")
 
 
-def test_many_inputs_in_several_shapes_and_passes_get_what_one_batch_gives(often_ending):
-    """Some outputs outgrow the first cache, and some the second."""
+def test_many_inputs_in_several_shapes_get_what_one_batch_gives(often_ending):
+    """The outputs are short, middling and long."""
     random = np.random.default_rng(0)
     prompts = [random.integers(2, 6, length).tolist() for length in [5] * 1000 + [25] * 20]
     options = {"temperature": 0.45, "seed": 1}

@@ -103,6 +103,15 @@ def test_the_choice_is_printed_with_what_is_left_out(notices, tmp_path):
     assert "is not applied: min_length='long' must be a whole number" in text
 
 
+def test_the_models_min_p_applies_to_its_sampling(notices, tmp_path):
+    """At 1.0, min-p leaves only the likeliest token, however high the temperature is."""
+    model = imported("t5", tmp_path, do_sample=True, temperature=50.0, min_p=1.0, max_length=7)
+    greedy = model.generate(PROMPTS, temperature=0)
+    assert model.generate(PROMPTS, seed=1) == greedy
+    assert model.generate(PROMPTS, seed=1, min_p=0) != greedy
+    assert "leaves out" not in "\n".join(notices)
+
+
 def test_a_calls_own_settings_are_never_refused_because_of_the_models(summarizer):
     def generate(**options):
         return summarizer.generate(PROMPTS[4], **options)

@@ -57,6 +57,7 @@ class SamplingKernels:
         temperatures: np.ndarray,
         top_k: np.ndarray,
         top_p: np.ndarray,
+        min_p: np.ndarray,
     ) -> np.ndarray:
         """Returns an id for each draw. A `top_k` of 0 keeps all tokens."""
         size = logits.shape[-1]
@@ -64,8 +65,10 @@ class SamplingKernels:
         candidates = _FEWEST_CANDIDATES if top_k.any() else 0
         while candidates < top_k.max():
             candidates *= 16
-        settings = (min(candidates, size), bool((top_p < 1).any()))
-        return np.asarray(self._run(_sampled, settings, logits, draws, temperatures, top_k, top_p))
+        # A filter that no row uses is left out of the program.
+        filters = (top_p if (top_p < 1).any() else None, min_p if min_p.any() else None)
+        arrays = (logits, draws, temperatures, top_k, *filters)
+        return np.asarray(self._run(_sampled, (min(candidates, size),), *arrays))
 
     def _run(self, function: Callable[..., Any], settings: tuple[Any, ...], *arrays: Any) -> Any:
         return _jitted(function, settings, self._everywhere)(*arrays)
@@ -90,26 +93,24 @@ def _picked(logits: Any, ids: Any) -> Any:
 
 
 def _edited(logits: Any, shifts: Any, marks: Any, penalties: Any) -> Any:
-    logits, penalties = logits - shifts[..., None], penalties[..., None]
-    penalized = jnp.where(logits < 0, logits * penalties, logits / penalties)
+    logits = logits - shifts[..., None]
+    penalized = sampling.penalized(JaxArrays, logits, penalties[..., None])
     return jnp.where(marks == BARRED, -jnp.inf, jnp.where(marks == SEEN, penalized, logits))
 
 
 def _sampled(
     candidates: int,
-    uses_top_p: bool,
     logits: Any,
     draws: Any,
     temperatures: Any,
     top_k: Any,
     top_p: Any,
+    min_p: Any,
 ) -> Any:
     weights = jax.nn.softmax(logits / temperatures[..., None])
-    top_k, top_p = top_k[..., None], top_p[..., None]
+    kth_largest, top_k = None, top_k[..., None]
     if candidates:
-        floor = _picked(JaxArrays.largest(weights, candidates), jnp.maximum(top_k - 1, 0))
-        weights = sampling.at_least(JaxArrays, weights, jnp.where(top_k > 0, floor, 0.0))
-    if uses_top_p:
-        floor = sampling.nucleus_floor(JaxArrays, weights, top_p)
-        weights = sampling.at_least(JaxArrays, weights, jnp.where(top_p < 1, floor, 0.0))
-    return sampling.drawn(JaxArrays, weights, draws)
+        kth_largest = _picked(JaxArrays.largest(weights, candidates), jnp.maximum(top_k - 1, 0))
+        kth_largest = jnp.where(top_k > 0, kth_largest, 0.0)
+    top_p, min_p = (None if each is None else each[..., None] for each in (top_p, min_p))
+    return sampling.sample(JaxArrays, weights, draws, kth_largest, top_p, min_p)

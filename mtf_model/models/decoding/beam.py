@@ -116,12 +116,10 @@ class BeamSearch:
     `live_log_probs` are plain sums. `settled`, [batch], is 1 where the search is over.
 
     Attributes:
-        steps: The most steps that this search takes.
-        limit: The most tokens in an output, at least `steps`.
+        limit: The most tokens in an output.
     """
 
     network: Network
-    steps: int
     limit: int
     ranking: Ranking
     rules: OutputRules = dataclasses.field(default_factory=OutputRules)
@@ -164,7 +162,7 @@ class BeamSearch:
             transformer_internals.wrapping_beam_search(search),
         ):
             if self.network.continues_prompts:
-                padded = with_room_to_continue(model, inputs, self.steps)
+                padded = with_room_to_continue(model, inputs, self.limit)
                 batch, length = padded.shape.dims
                 prompts = mtf.broadcast(padded, [batch, mtf.Dimension("beam", beam_size), length])
                 best = model.beam_search(prompts, None, variable_dtype=self.network.variable_dtype)
@@ -175,7 +173,7 @@ class BeamSearch:
                     beam_size=beam_size,
                     temperature=0.0,
                     sampling_keep_top_k=-1,
-                    max_decode_length=self.steps,
+                    max_decode_length=self.limit,
                 )
         return Built({**outputs, "outputs": best})
 
@@ -219,7 +217,7 @@ class _Loop:
 
         def goes_on(step: Any, *state: Any) -> Any:
             is_open = mtf.equal(mtf.reduce_min(_Beams(*state[:count]).settled), 0)
-            return mtf.logical_and(mtf.less(step, self._search.steps), is_open)
+            return mtf.logical_and(mtf.less(step, self._search.limit), is_open)
 
         def advance(step: Any, *state: Any) -> list[Any]:
             return [step + 1, *self._step(step, _Beams(*state[:count]), *state[count:])]

@@ -21,16 +21,14 @@ from mtf_model.models.program import Built
 class Decode:
     """The program that turns `inputs` into `outputs`, ids of shape [batch, length].
 
-    A row of `outputs` may go on after its end-of-sequence token, or beyond `steps`.
+    A row of `outputs` may go on after its end-of-sequence token, or beyond `limit`.
 
     Attributes:
-        steps: The most tokens to produce.
-        limit: The most tokens in an output, at least `steps`.
+        limit: The most tokens in an output.
         sampler: None for the likeliest token. A `GraphSampler` needs more features.
     """
 
     network: Network
-    steps: int
     limit: int
     sampler: sampling.GraphSampler | None = None
     rules: OutputRules = dataclasses.field(default_factory=OutputRules)
@@ -48,8 +46,8 @@ class Decode:
         with self._editing(model, features), cache.active():
             if self.network.continues_prompts:
                 outputs = model.sample_autoregressive(
-                    with_room_to_continue(model, inputs, self.steps),
-                    max_steps=self.steps,
+                    with_room_to_continue(model, inputs, self.limit),
+                    max_steps=self.limit,
                     variable_dtype=self.network.variable_dtype,
                     remove_partial_sequences=True,
                     **options,
@@ -59,7 +57,7 @@ class Decode:
                     inputs,
                     variable_dtype=self.network.variable_dtype,
                     beam_size=1,
-                    max_decode_length=self.steps,
+                    max_decode_length=self.limit,
                     **options,
                 )
         return Built({"outputs": outputs})

@@ -14,6 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.layers.boundaries import certain_where
 from mtf_model.layers.kernels import Kernel, elementwise
+from mtf_model.models.decoding.sampling import penalized
 from mtf_model.models.network import Network
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
@@ -142,7 +143,7 @@ def _marked(xp: Any, size: int, history: Any) -> Any:
 
 
 def _penalized(xp: Any, penalty: float, scores: Any, seen: Any) -> Any:
-    return xp.where(seen > 0, xp.where(scores < 0, scores * penalty, scores / penalty), scores)
+    return xp.where(seen > 0, penalized(xp, scores, penalty), scores)
 
 
 def _limit_after(xp: Any, rules: OutputRules, limit: int, prompt_length: Any) -> Any:
