@@ -16,7 +16,7 @@ from mtf_model.models.weights import fitted, is_optimizer_state
 
 
 def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: int | str) -> None:
-    """Saves the model at step 0, once its graph is seen to use every tensor and lack none."""
+    """Saves the model at step 0, after checking that its graph and its tensors match."""
     directory = workspace.directory
     directory.check_writable()
     if directory.steps():

@@ -148,7 +148,9 @@ def _by_length(
 ) -> Any:
     """Returns the Estimator's spec, whose predictions come from the shortest program that fits."""
     first, *longer = models
-    with tf.control_dependencies([_check_room(ids, first.spec.plan.batch_size, models[-1].spec)]):
+    with tf.control_dependencies(
+        [_check_capacity(ids, first.spec.plan.batch_size, models[-1].spec)]
+    ):
         ids = {side: tf.identity(rows) for side, rows in ids.items()}
 
     def predict(model: InferenceModel, rows: Mapping[str, Any]) -> Any:
@@ -194,10 +196,10 @@ def _fit(ids: Mapping[str, Any], spec: ModelSpec) -> Any:
     return tf.reduce_all([tf.reduce_all(tf.equal(each, 0)) for each in beyond])
 
 
-def _check_room(ids: Mapping[str, Any], most_rows: int, longest: ModelSpec) -> Any:
+def _check_capacity(ids: Mapping[str, Any], max_rows: int, longest: ModelSpec) -> Any:
     lengths = " and ".join(f"{getattr(longest.plan.lengths, s)} tokens of {s}" for s in ids)
-    message = f"This export takes at most {most_rows} rows, each of at most {lengths}."
-    are_few = [tf.shape(rows)[0] <= most_rows for rows in ids.values()]
+    message = f"This export takes at most {max_rows} rows, each of at most {lengths}."
+    are_few = [tf.shape(rows)[0] <= max_rows for rows in ids.values()]
     return tf.Assert(tf.reduce_all([*are_few, _fit(ids, longest)]), [message])
 
 

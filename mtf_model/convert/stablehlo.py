@@ -29,7 +29,7 @@ _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
 
 
 def trace_train_step(spec: ModelSpec, first_step: int, last_step: int) -> TracedGraph:
-    """Outlines a step on packed rows, of a run between two steps."""
+    """Traces a training step on packed rows, for a run that goes from one step to another."""
     return spec.trace_train_step(spec.packed_signature(spec.plan.batch_size), first_step, last_step)
 
 

@@ -16,6 +16,21 @@ from mtf_model.io.json_files import Kind
 from mtf_model.io.messages import log
 
 _METRICS = re.compile(r"(?P<task>.+)_(?P<step>\d+)_metrics\.json")
+_MAX_LABELS = 200
+_MAX_PAIRS = 15
+_NO_LABEL = "(no known label)"
+_STYLE = """
+.mtf { font: 14px/1.4 system-ui, sans-serif; margin: 1.5em; }
+.mtf img { max-width: 100%; }
+.mtf div { overflow-x: auto; }
+.mtf table { border-collapse: collapse; margin-bottom: 1em; }
+.mtf th, .mtf td { border: 1px solid #8884; padding: 2px 8px; text-align: left; }
+.mtf td { white-space: pre-wrap; overflow-wrap: anywhere; vertical-align: top; }
+.mtf .matrix { font-size: 11px; }
+.mtf .matrix td { padding: 0 2px; text-align: center; white-space: nowrap; }
+.mtf .matrix th { font-weight: normal; padding: 0 2px; white-space: nowrap; }
+.mtf .matrix tr:first-child th { writing-mode: vertical-rl; text-align: right; }
+"""
 
 
 def _rows_of(*types: Any) -> Kind:
@@ -81,23 +96,6 @@ def _read(model_dir: str, name: str, kinds: dict[str, Kind]) -> dict[str, Any]:
         log.warning(f"{path} is damaged, so the report leaves it out: {error}. Run eval again.")
         return {}
     return fields
-
-
-_MAX_LABELS = 200
-_MAX_PAIRS = 15
-_NO_LABEL = "(no known label)"
-_STYLE = """
-.mtf { font: 14px/1.4 system-ui, sans-serif; margin: 1.5em; }
-.mtf img { max-width: 100%; }
-.mtf div { overflow-x: auto; }
-.mtf table { border-collapse: collapse; margin-bottom: 1em; }
-.mtf th, .mtf td { border: 1px solid #8884; padding: 2px 8px; text-align: left; }
-.mtf td { white-space: pre-wrap; overflow-wrap: anywhere; vertical-align: top; }
-.mtf .matrix { font-size: 11px; }
-.mtf .matrix td { padding: 0 2px; text-align: center; white-space: nowrap; }
-.mtf .matrix th { font-weight: normal; padding: 0 2px; white-space: nowrap; }
-.mtf .matrix tr:first-child th { writing-mode: vertical-rl; text-align: right; }
-"""
 
 
 class _Markup(str):

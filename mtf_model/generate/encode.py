@@ -43,7 +43,7 @@ class Encode:
 
 
 def hidden_states(model: LoadedModel, examples: Sequence[Tokens]) -> list[np.ndarray]:
-    """Returns [tokens, d_model] for each shaped example."""
+    """Returns [tokens, d_model] for each tokenized example."""
     network = model.spec.network
     if network.continues_prompts:
         raise UsageError(

@@ -61,7 +61,7 @@ def outputs(
 
 
 def _as_chosen(output: Output, end_tokens: Sequence[int]) -> Output:
-    """Leaves out a 1 that the loop forced, at the limit or after another of the end tokens."""
+    """Drops an end-of-sequence token that the loop forced at the limit or after an end token."""
     ids = output.ids
     follows_an_end = len(ids) > 1 and ids[-2] in end_tokens
     is_forced = ids[-1:] == [EOS_ID] and (output.finish == "length" or follows_an_end)
@@ -90,7 +90,11 @@ def _decoded(
 
 
 def _job(
-    spec: ModelSpec, params: SamplingParams, keys: Sequence[int], group: batching.Group, number: int
+    spec: ModelSpec,
+    params: SamplingParams,
+    keys: Sequence[int],
+    group: batching.PaddedBatch,
+    number: int,
 ) -> Job:
     program = program_for(spec, params)
     if isinstance(program, UserPrediction):
@@ -119,7 +123,7 @@ def _best(
 
 
 def _sampling_features(
-    group: batching.Group, keys: Sequence[int], params: SamplingParams, steps: int
+    group: batching.PaddedBatch, keys: Sequence[int], params: SamplingParams, steps: int
 ) -> dict[str, np.ndarray]:
     """Returns what a `GraphSampler` reads. An example's draws depend on its place and the seed."""
     if not params.temperature:

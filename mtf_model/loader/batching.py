@@ -24,7 +24,8 @@ _LONG_ROW = 512
 _MANY, _SHORTEST_ROW_OF_MANY = 1000, 16
 # A shorter shape is compiled only if it saves this many positions.
 WORTH_A_SHAPE = 10_000
-# On a CPU, fewer sequences than this slow the products, and more wait longer for the last to end.
+# On a CPU, matrix products are slow with fewer sequences than this, and in a larger batch more
+# sequences wait for the longest to end.
 _SEQUENCES_OF_MANY = 32
 # With continuous batching no row waits for the longest, so a running batch can be larger. Beams
 # share their KV cache, and so a batch of beams has twice this many sequences.
@@ -32,7 +33,7 @@ _SEQUENCES_OF_A_RUNNING_BATCH = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class PaddedBatch:
     """A batch, and the place of each of its examples among all of them. Later rows are filler."""
 
     places: Sequence[int]
@@ -50,7 +51,7 @@ def groups(
     lengths: Mapping[str, int],
     places: Sequence[int] | None = None,
     beams: int = 1,
-) -> list[Group]:
+) -> list[PaddedBatch]:
     """Returns the examples at `places`, or all of them, longest first.
 
     No feature is longer than in `lengths`. A user's `predict_fn` may rely on the batch size and the
@@ -72,7 +73,7 @@ def groups(
     while not exact and start < len(ordered) and size(ordered[start]) > _LONG_ROW:
         fitted = {n: rounded_up(size(ordered[start]), most) for n, most in lengths.items()}
         count = rows_of_length(spec, rows, max(fitted.values()))
-        found.append(Group(ordered[start : start + count], count, fitted, examples))
+        found.append(PaddedBatch(ordered[start : start + count], count, fitted, examples))
         start += count
     batches = [ordered[first : first + rows] for first in range(start, len(ordered), rows)]
     needed = [rounded_up(size(first), max(lengths.values()), shortest) for first, *_ in batches]
@@ -80,7 +81,7 @@ def groups(
         fitted = {
             n: most if exact else rounded_up(length, most, shortest) for n, most in lengths.items()
         }
-        found.append(Group(taken, rows, fitted, examples))
+        found.append(PaddedBatch(taken, rows, fitted, examples))
     return found
 
 
@@ -142,7 +143,7 @@ def max_slots(spec: ModelSpec, beams: int) -> int:
 
 
 def is_batch_size_given(spec: ModelSpec) -> bool:
-    """A batch size that the directory remembers was chosen for training, perhaps on a whole pod."""
+    """Whether the user set the batch size. One saved in the directory was chosen for training."""
     is_remembered = "batch_size" in spec.configuration.remembered
     return spec.settings.batch_size is not None and not is_remembered
 

@@ -74,7 +74,7 @@ class ProgramCache:
                 log.warning(sentence)
 
     def kept(self, spec: ModelSpec, key: Hashable, make: Callable[[Runtime], _Kept]) -> _Kept:
-        """Returns what `make` last made of the runtime, if that was for the same key."""
+        """Returns `make(runtime)`, which is cached for as long as the key stays the same."""
         with self._lock:
             runtime = self._runtime_for(spec)
             if self._kept is None or self._kept[0] != key:

@@ -21,8 +21,8 @@ _ROOMY_ROW = 128
 # Examples that cost more than this many times what they need are divided by length, near one of
 # these quantiles.
 _TOLERATED, _QUANTILES = 1.2, (0.25, 0.5, 0.75, 0.9, 0.99)
-# A batch has at least so many positions a side. It grows while there are enough batches for the
-# filler in the last not to matter.
+# A batch has at least this many positions in each feature. It grows for as long as there are
+# enough batches that the padding in the last one does not matter.
 _FEW_POSITIONS, _ENOUGH_BATCHES = 512, 16
 
 RowLengths = Mapping[str, int]
@@ -45,7 +45,7 @@ class PackedGroup:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tier:
+class _Bucket:
     """A length bucket. `cost` estimates its work, in units of one token in a short row."""
 
     places: np.ndarray
@@ -58,36 +58,38 @@ def packed_groups(
 ) -> list[PackedGroup]:
     """Returns the examples at `places`. No row is longer than the longest of `limits`."""
     sizes = np.array([[len(example[side]) for side in limits] for example in examples])
-    tier_of = functools.partial(_tier, sizes, limits, spec.plan.mesh.ways("length"))
+    tier_of = functools.partial(_bucket, sizes, limits, spec.plan.mesh.ways("length"))
     # A file is often sorted, and a window should hold examples of every kind.
     mixed = np.random.default_rng(0).permutation(places)
     found = []
-    for tier in _divided(tier_of(mixed), sizes, tier_of):
+    for bucket in _divided(tier_of(mixed), sizes, tier_of):
         rows = [
             window[row].tolist()
-            for window in np.split(tier.places, range(_WINDOW, len(tier.places), _WINDOW))
-            for row in _packed(sizes[window], tier.lengths)
+            for window in np.split(bucket.places, range(_WINDOW, len(bucket.places), _WINDOW))
+            for row in _packed(sizes[window], bucket.lengths)
         ]
-        count = _rows_in_a_batch(spec, len(places), len(rows), tier.lengths, limits)
+        count = _rows_in_a_batch(spec, len(places), len(rows), bucket.lengths, limits)
         for start in range(0, len(rows), count):
-            found.append(PackedGroup(rows[start : start + count], count, tier.lengths, examples))
+            found.append(PackedGroup(rows[start : start + count], count, bucket.lengths, examples))
     return found
 
 
-def _divided(tier: _Tier, sizes: np.ndarray, tier_of: Callable[[np.ndarray], _Tier]) -> list[_Tier]:
-    """Divides a tier by length, for as long as that saves more than another shape costs."""
-    own = sizes[tier.places]
+def _divided(
+    bucket: _Bucket, sizes: np.ndarray, tier_of: Callable[[np.ndarray], _Bucket]
+) -> list[_Bucket]:
+    """Divides a bucket by length, for as long as that saves more than another shape costs."""
+    own = sizes[bucket.places]
     needed = _cost(own)
-    if tier.cost < max(_TOLERATED * needed, needed + batching.WORTH_A_SHAPE):
-        return [tier]
+    if bucket.cost < max(_TOLERATED * needed, needed + batching.WORTH_A_SHAPE):
+        return [bucket]
     halves = [
-        [tier_of(tier.places[is_short]), tier_of(tier.places[~is_short])]
+        [tier_of(bucket.places[is_short]), tier_of(bucket.places[~is_short])]
         for is_short in _cuts(own)
         if 0 < is_short.sum() < len(own)
     ]
-    best = min(halves, key=lambda pair: sum(half.cost for half in pair), default=[tier])
-    if sum(half.cost for half in best) + batching.WORTH_A_SHAPE > tier.cost:
-        return [tier]
+    best = min(halves, key=lambda pair: sum(half.cost for half in pair), default=[bucket])
+    if sum(half.cost for half in best) + batching.WORTH_A_SHAPE > bucket.cost:
+        return [bucket]
     return [part for half in best for part in _divided(half, sizes, tier_of)]
 
 
@@ -97,19 +99,19 @@ def _cuts(sizes: np.ndarray) -> Iterator[np.ndarray]:
     yield from (relative <= cut for cut in np.quantile(relative, _QUANTILES))
     # An example that has a row to itself gains only from a row that it just fits.
     longest = sizes.max(axis=1)
-    rungs = {_on_the_ladder(cut) for cut in np.quantile(longest, _QUANTILES)}
+    rungs = {_rounded_up(cut) for cut in np.quantile(longest, _QUANTILES)}
     yield from (longest <= rung for rung in sorted(rungs))
 
 
-def _tier(sizes: np.ndarray, limits: RowLengths, unit: int, places: np.ndarray) -> _Tier:
+def _bucket(sizes: np.ndarray, limits: RowLengths, unit: int, places: np.ndarray) -> _Bucket:
     """Returns the examples with the cheapest lengths for them that are multiples of `unit`."""
     own, sample = sizes[places], sizes[places[:_WINDOW]]
-    tiers = []
+    buckets = []
     for even in dict.fromkeys(tuple(n + -n % unit for n in each) for each in _choices(own, limits)):
         lengths = dict(zip(limits, even, strict=True))
         rows = len(_packed(sample, lengths)) * own.sum() / sample.sum()
-        tiers.append(_Tier(places, lengths, rows * _cost(np.array(even))))
-    return min(tiers, key=lambda tier: tier.cost)
+        buckets.append(_Bucket(places, lengths, rows * _cost(np.array(even))))
+    return min(buckets, key=lambda bucket: bucket.cost)
 
 
 def _choices(sizes: np.ndarray, limits: RowLengths) -> Iterator[Iterable[int]]:
@@ -119,20 +121,20 @@ def _choices(sizes: np.ndarray, limits: RowLengths) -> Iterator[Iterable[int]]:
     # A few examples keep those round lengths, which the next call is likely to need too.
     if sizes.sum() < batching.WORTH_A_SHAPE:
         return
-    length = _on_the_ladder(max(longest))
+    length = _rounded_up(max(longest))
     while length <= min(max(limits.values()), max(_ROOMY_ROW, 2 * max(longest))):
         # A side with fewer tokens gets its share of the length, or room for one more example.
         shares = means / means.max() * length
         for wanted in (shares, shares + means):
-            yield map(_on_the_ladder, np.clip(wanted, longest, length))
-        length = _on_the_ladder(length + 1)
+            yield map(_rounded_up, np.clip(wanted, longest, length))
+        length = _rounded_up(length + 1)
 
 
 def _cost(lengths: np.ndarray) -> float:
     return float(np.sum(lengths * (1 + lengths / _LENGTH_THAT_DOUBLES_THE_COST)))
 
 
-def _on_the_ladder(length: float) -> int:
+def _rounded_up(length: float) -> int:
     """Rounds up to 8, 16, ..., 64, and from there by quarters of a doubling: 80, 96, 112, 128."""
     rung = max(8, 2 ** (math.ceil(length).bit_length() - 3))
     return math.ceil(length / rung) * rung

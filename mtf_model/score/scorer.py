@@ -107,7 +107,7 @@ def log_likelihoods(
     as_decoded: bool = False,
     shows_progress: bool = True,
 ) -> tuple[list[float], list[int]]:
-    """Returns the score of each shaped example, and the number of tokens that it covers.
+    """Returns the score of each converted example, and the number of tokens that it covers.
 
     A language model scores an example that is longer than its context in overlapping windows.
     """
@@ -198,7 +198,7 @@ def _batches(
 
 
 def _can_share_a_row(network: Network, example: Tokens, positions: int | None) -> bool:
-    """Whether an example has none of the oddities that a model would read otherwise if packed."""
+    """Returns whether packing an example with others leaves its score unchanged."""
     sizes = [len(ids) for ids in example.values()]
     # Alone, one with more tokens than there are positions is refused. Packed, it would lack them.
     if positions and (sum(sizes) if network.continues_prompts else max(sizes)) > positions:
