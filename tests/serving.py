@@ -1,18 +1,14 @@
-"""Runs a server on a thread, with a way to hold its engine still."""
+"""Runs a server in the background, and talks to it."""
 
 import contextlib
 import http.client
 import json
-import socket
-import threading
 
 import openai
 from processes import PATIENCE
 from prometheus_client.parser import text_string_to_metric_families
 
 from mtf_model import MtfModel
-from mtf_model.server import running
-from mtf_model.server.options import ServerOptions
 
 
 class Client:
@@ -55,27 +51,7 @@ def answer_on(connection):
 
 @contextlib.contextmanager
 def served(model, **options):
-    """Yields a `Client`. Its `server` steps only while `moving` is set."""
+    """Yields a `Client` of a server that runs until the block ends."""
     model = model if isinstance(model, MtfModel) else MtfModel(model)
-    server = running.Server(model._workspace, -1, ServerOptions(**options))
-    moving, step, failures = threading.Event(), server.engine.step, []
-    moving.set()
-    server.engine.step = lambda: step() if moving.wait(0.01) else []
-
-    def run():
-        try:
-            server.run(listener)
-        except Exception as error:
-            failures.append(error)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        client = Client(listener.getsockname()[1])
-        thread = threading.Thread(target=run)
-        client.server, client.moving, client.failures = server, moving, failures
-        thread.start()
-        try:
-            yield client
-        finally:
-            moving.set()
-            server.stop()
-            thread.join()
+    with model.serve(port=0, background=True, **options) as server:
+        yield Client(server.port)

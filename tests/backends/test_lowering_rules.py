@@ -304,7 +304,7 @@ def samplers(d):
     batch = d.dim("batch", 8, 16)
     logits, draws = d.tensor([batch, d.dim("vocab", 8, 40)]), d.tensor([batch], 0, 1)
     features = {"temperature": d.tensor([batch], 0.5), "top_p": d.tensor([batch], 0.3, 1)}
-    kinds = (sampling.Sampler(), sampling.Sampler(top_k=4, uses_top_p=True))
+    kinds = (sampling.GraphSampler(), sampling.GraphSampler(top_k=4, uses_top_p=True))
     return [sampler.choose(logits, draws, features) for sampler in kinds]
 
 

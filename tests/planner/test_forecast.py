@@ -71,7 +71,7 @@ def test_training_beam_search_and_scoring_compile(topology, untrained):
     assert len(devices) == plan["devices"]
     placement, ids = Placement(spec.plan.mesh, devices, False), np.zeros((8, 12), np.int32)
     for program, batch in (
-        (BeamSearch(spec.network, 10, 10, Ranking(4, 1, 0.6)), {"inputs": ids}),
+        (BeamSearch(spec.network, 10, Ranking(4, 1, 0.6)), {"inputs": ids}),
         (Score(spec.network), {"inputs": ids, "targets": ids}),
     ):
         compiled, _ = compile_inference(trace(program, signature_of(batch)), placement)
