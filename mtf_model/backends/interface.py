@@ -1,9 +1,9 @@
-"""The interface that both runtimes implement, and the one that they report to."""
+"""What the two backends, `xla` and `estimator`, offer to training and to inference."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,39 +11,52 @@ from mtf_model.models.program import Batch, TracedGraph
 from mtf_model.models.weights import Weights
 
 
-class Observer(Protocol):
-    """Follows a training run. "Step N" means that N updates have been made in all."""
-
-    def step_done(self, step: int, outputs: Mapping[str, float]) -> None:
-        """Receives the outputs of every step, in order, though perhaps late."""
-
-    def wants_state(self, previous_step: int, step: int) -> bool:
-        """Whether training should pause at `step`, having last been asked at `previous_step`."""
-
-    def paused(self, step: int, state: Weights) -> bool:
-        """Receives the state, after all outputs up to `step`. Returns whether to go on.
-
-        The state can be read only until this returns.
-        """
-
-    def cut_short(self, step: int, state: Weights) -> None:
-        """Receives the last state, as `paused` does, when a run ends before its last step.
-
-        That happens if the batches run out, or if something fails between two steps.
-        """
-
-
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """Training from `first_step`, where the variables hold `state`, up to `last_step`."""
+    """The steps for a backend to take: from `weights` at `first_step`, up to `last_step`."""
 
     traced: TracedGraph
-    state: Weights
-    batches: Iterator[Batch]
+    weights: Weights
     first_step: int
     last_step: int
     seed: int
-    observer: Observer
+
+    @property
+    def steps(self) -> int:
+        return self.last_step - self.first_step
+
+
+class TrainState(NamedTuple):
+    """A model's weights and optimizer state on the devices, as the xla backend offers them.
+
+    Attributes:
+        step: Takes a batch and the number of updates so far, and dispatches one more update. It
+            returns that step's outputs as arrays, which may not be ready yet.
+        weights: Takes the last step that was dispatched, and returns the weights after it. They
+            can be read only until the next step, which overwrites them.
+    """
+
+    step: Callable[[Batch, int], Mapping[str, Any]]
+    weights: Callable[[int], Weights]
+
+
+class TrainerHooks(Protocol):
+    """The `Trainer`'s methods that the estimator backend calls, since an Estimator owns its loop.
+
+    The `weights` that a method is given can be read only until the method returns.
+    """
+
+    def log_step(self, step: int, outputs: Mapping[str, float]) -> None:
+        """Is called for every step, in order."""
+
+    def needs_weights(self, previous_step: int, step: int) -> bool:
+        """Returns whether to call `save_and_validate`. The last call was at `previous_step`."""
+
+    def save_and_validate(self, step: int, weights: Weights) -> bool:
+        """Is called once every step up to `step` is logged. Returns whether training goes on."""
+
+    def save_last(self, step: int, weights: Weights) -> None:
+        """Is called if the batches run out, or if something fails between two steps."""
 
 
 class CompiledProgram(Protocol):
@@ -52,13 +65,15 @@ class CompiledProgram(Protocol):
     def __call__(
         self, weights: Weights, batch: Batch, step: int, seed: int
     ) -> Mapping[str, np.ndarray]:
-        """Returns the program's outputs. The weights stay loaded while their identity holds."""
+        """Returns the program's outputs. Weights stay loaded until a call gives other ones."""
 
     def close(self) -> None:
         """Frees what the program holds."""
 
 
 class Runtime(Protocol):
+    """What the backends have in common. Each has its own way to train, which `Trainer` knows."""
+
     @property
     def max_programs(self) -> int:
         """The number of compiled programs that may be open at once."""
@@ -66,9 +81,6 @@ class Runtime(Protocol):
     @property
     def batches_at_once(self) -> int:
         """The number of batches to decode at a time. Above 1, threads may share a program."""
-
-    def train(self, training: Training) -> None:
-        """Trains until the last step or the last batch, and always hands over the final state."""
 
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         """Returns a context whose steps are written to a folder as a TensorBoard profile."""

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import re
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
 import tensorflow as tf
 
 from mtf_model.backends import hosts, jax_internals
-from mtf_model.backends.interface import Runtime
 from mtf_model.backends.xla.placement import devices_for, stage_placements
 from mtf_model.backends.xla.runtime import XlaRuntime
 from mtf_model.compat import process
@@ -22,6 +22,11 @@ from mtf_model.models.program import signature_of
 from mtf_model.parallel.mesh import parse_device
 from mtf_model.parallel.precision import multiplies_in_bfloat16
 from mtf_model.parallel.topology import GENERATIONS
+
+if TYPE_CHECKING:
+    from mtf_model.backends.estimator.runtime import EstimatorRuntime
+
+AnyRuntime: TypeAlias = "XlaRuntime | EstimatorRuntime"
 
 _SHARED_SETTINGS = (
     *("seed", "microbatches", "fully_sharded", "clip_gradient_norm", "quantize"),
@@ -136,7 +141,8 @@ def _gpus_of_tensorflow() -> Accelerators:
     return Accelerators("gpu", len(gpus), has_bfloat16) if gpus else Accelerators()
 
 
-def runtime_for(plan: Plan, settings: Settings, model_dir: str) -> Runtime:
+def runtime_for(plan: Plan, settings: Settings, model_dir: str) -> AnyRuntime:
+    """Returns the backend that the plan names. Every host must call this."""
     if plan.runtime == "estimator":
         plan.check_devices(hosts.count())
         from mtf_model.backends.estimator.runtime import EstimatorRuntime  # It is slow to import.
@@ -156,11 +162,11 @@ def _check_hosts_agree(plan: Plan, settings: Settings) -> None:
         "precision": dataclasses.asdict(plan.precision),
         **{name: getattr(settings, name) for name in _SHARED_SETTINGS},
     }
-    chiefs, *others = hosts.all_gather("plan", lambda: mine)
+    first, *others = hosts.all_gather("plan", lambda: mine)
     for index, theirs in enumerate(others, start=1):
-        for name in (name for name in chiefs if theirs[name] != chiefs[name]):
+        for name in (name for name in first if theirs[name] != first[name]):
             raise UsageError(
-                f"Host {index} has {name}={theirs[name]!r}, and host 0 has {chiefs[name]!r}. Give "
+                f"Host {index} has {name}={theirs[name]!r}, and host 0 has {first[name]!r}. Give "
                 "every host the same command, gin files and data."
             )
 
@@ -168,8 +174,8 @@ def _check_hosts_agree(plan: Plan, settings: Settings) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | tf.errors.ResourceExhaustedError):
         return True
-    is_jaxs = isinstance(error, jax.errors.JaxRuntimeError) or type(error) is ValueError
-    return is_jaxs and bool(re.search("(?i)resource_exhausted|out of memory", str(error)))
+    is_from_jax = isinstance(error, jax.errors.JaxRuntimeError) or type(error) is ValueError
+    return is_from_jax and bool(re.search("(?i)resource_exhausted|out of memory", str(error)))
 
 
 def new_input_workers() -> InputWorkers:

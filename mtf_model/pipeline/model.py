@@ -16,14 +16,15 @@ from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.config import gin_internals
 from mtf_model.config.bindings import Bindings
+from mtf_model.config.declaration import Group, declaration_of
 from mtf_model.config.plan import make_plan
-from mtf_model.config.settings import check_settings
+from mtf_model.config.precedence import Request, configure
+from mtf_model.config.settings import FIELDS, without_aliases
 from mtf_model.data.stream import Position, TrainingBatch
 from mtf_model.errors import UsageError, one_of
 from mtf_model.io.messages import log
 from mtf_model.io.storage import PathLike
 from mtf_model.layers.options import Layers
-from mtf_model.models.flops import seconds_at_the_peak, training_flops
 from mtf_model.models.program import Batch, Dimensions, TracedGraph, signature_of, trace
 from mtf_model.models.stages import trace_training
 from mtf_model.models.train_step import TrainStep
@@ -31,16 +32,30 @@ from mtf_model.models.weights import fitted
 from mtf_model.pipeline.specs import Apply, ListNetwork
 from mtf_model.planner.pipeline import StageEstimate, stage_figures
 from mtf_model.train.failures import explaining_failures
-from mtf_model.train.frozen import Frozen
-from mtf_model.train.monitor import RunFacts
+from mtf_model.train.frozen import FrozenWeights
 from mtf_model.train.result import TrainResult
-from mtf_model.train.room import check_room
+from mtf_model.train.run import Run
 from mtf_model.train.start import find_start
-from mtf_model.train.supervision import supervised
+from mtf_model.train.trainer import Trainer
+
+_LAYER_OPTIONS = ("recompute", "recompute_group", "split_saved_inputs", "offload_saved_inputs")
+_SETTING_GROUPS = (Group.HARDWARE, Group.MESH, Group.TRAINING, Group.COMPILING)
+# These are for text, or for a TPU that only the estimator backend can reach.
+_NOT_FOR_ARRAYS = ("add_tokens", "sequence_parallelism", "tpu_job_name", "tpu_zone", "gcp_project")
+_SETTINGS = (
+    *(
+        name
+        for name, field in FIELDS.items()
+        if declaration_of(field).group in _SETTING_GROUPS and name not in _NOT_FOR_ARRAYS
+    ),
+    *("batch_size", "seed", "learning_rate_schedule", "save_checkpoints_steps"),
+    *("log_every", "callbacks", "profile"),
+)
+_DEFAULT_BATCH_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Arrays:
+class _Arrays:
     """Features with one example to a row, flattened, and the dimensions that each example had."""
 
     rows: Mapping[str, np.ndarray]
@@ -49,7 +64,7 @@ class Arrays:
     @classmethod
     def of(
         cls, inputs: Any, input_dims: Sequence[str], labels: Any, label_dims: Sequence[str]
-    ) -> "Arrays":
+    ) -> "_Arrays":
         rows, dimensions = {}, {}
         given = [("inputs", "input", inputs, input_dims), ("targets", "label", labels, label_dims)]
         for feature, word, values, names in given[: 1 if labels is None else 2]:
@@ -100,18 +115,6 @@ class _Examples(TrainingBatch):
         return self.tokens
 
 
-_OF_RECOMPUTATION = ("recompute", "recompute_group", "split_saved_inputs", "offload_saved_inputs")
-_SETTINGS = (
-    *("pipeline_stages", "virtual_stages", "partition", "microbatches", "batch_size", "seed"),
-    *("tpu", "tpu_topology", "model_parallelism", "mesh_shape", "layout_rules", "mesh_devices"),
-    *("runtime", "fully_sharded", "scan_layers", "precision", "weight_dtype", "checkpoint_dtype"),
-    *("optimizer", "learning_rate_schedule", "variable_filter", "clip_gradient_norm"),
-    *("save_checkpoints_steps", "save_checkpoints_secs", "keep_checkpoint_max"),
-    *("log_every", "callbacks"),
-)
-_DEFAULT_BATCH_SIZE = 32
-
-
 @gin.configurable
 class PipelineModel:
     """Trains, evaluates and runs a list of Mesh TensorFlow layers that lives in `model_dir`.
@@ -125,8 +128,8 @@ class PipelineModel:
         input_dims: Names for the axes of one example's input.
         label_dims: The same for its label.
         loss_mask: Takes the labels, and returns a weight for each loss, such as 0 for padding.
-        settings: `MtfModel`'s for hardware, batches, optimizing and saving, and those of `Layers`
-            for recomputation. docs/pipelines.md lists them.
+        settings: `MtfModel`'s settings for hardware, the mesh and training, and the options of
+            `Layers` for recomputation. docs/pipelines.md lists them.
     """
 
     def __init__(
@@ -140,7 +143,7 @@ class PipelineModel:
         **settings: Any,
     ) -> None:
         for name in settings:
-            one_of("PipelineModel's setting", name, (*_SETTINGS, *_OF_RECOMPUTATION))
+            one_of("PipelineModel's setting", name, (*_SETTINGS, *_LAYER_OPTIONS))
         wrong = [item for item in layers if not callable(item) or isinstance(item, type)]
         if wrong or not layers:
             raise UsageError(
@@ -150,13 +153,18 @@ class PipelineModel:
         self._directory = ModelDirectory(model_dir)
         self._definition = (list(layers), loss_fn, loss_mask)
         self._input_dims, self._label_dims = input_dims, label_dims
-        self._options = Layers(**{n: settings.pop(n) for n in _OF_RECOMPUTATION if n in settings})
+        self._options = Layers(**{n: settings.pop(n) for n in _LAYER_OPTIONS if n in settings})
         self._bindings = Bindings(*gin_internals.global_bindings())
-        self._settings = check_settings({"batch_size": _DEFAULT_BATCH_SIZE, **settings})
+        given = {name: value for name, value in settings.items() if value is not None}
+        arguments, no_gin = (
+            {"batch_size": _DEFAULT_BATCH_SIZE, **without_aliases(given)},
+            Bindings(),
+        )
+        self._settings = configure(Request(arguments, no_gin, no_gin, no_gin), None).settings
         self._plan = make_plan(self._settings, ThisMachine())
         if self._plan.runtime != "xla":
             raise UsageError("A PipelineModel runs only on the xla runtime. Set runtime='xla'.")
-        self._plan.check_devices()
+        self._plan.check_devices(hosts.count())
         self._runtime = runtime_for(self._plan, self._settings, self._directory.path)
         self._programs: dict[Any, tuple[TracedGraph, CompiledProgram]] = {}
 
@@ -166,33 +174,33 @@ class PipelineModel:
         directory, settings = self._directory, self._settings
         examples = self._arrays(inputs, labels)
         directory.check_writable()
+        hosts.check_same_batch(examples.rows)
         start = find_start(directory, None)
-        built = self._trace(examples, limits.STEPS.whole_number("steps", steps, minimum=0))
-        seed = start.record.get("seed", 0) if settings.seed is None else settings.seed
-        state = start.state(built.variables, self._bindings, seed)
-        if start.is_resumed and steps <= start.step:
-            log.info(f"{directory.path} is at step {start.step}, and the run is finished.")
-            return TrainResult.of_record(start.step, start.record)
-        for notice in self._plan.notices:
-            log.warning(notice)
-        facts = RunFacts(
-            start.step,
+        traced = self._trace(examples, limits.STEPS.whole_number("steps", steps, minimum=0))
+        seed = start.seed(settings)
+        run = Run(
+            directory,
+            self._plan,
+            settings,
+            start,
             steps,
-            training_flops(built),
-            {"seed": seed},
-            Frozen(directory.path),
+            traced,
+            start.weights(traced.variables, self._bindings, seed),
+            FrozenWeights(directory.path),
+            record={"seed": seed},
+            write_config=directory.describe_as_list,
             epoch_size=len(examples),
-            seconds_at_the_peak=seconds_at_the_peak(built, self._plan),
         )
+        if result := run.earlier_result():
+            return result
         position = Position(examples=start.record.get("data", {}).get("examples", 0))
         batches_from = functools.partial(examples.shuffled, self._plan.batch_size, seed)
-        check_room(directory, self._plan, built.variables)
-        log.info(start.provenance)
-        supervision = supervised(directory, start, settings, facts, directory.describe_as_list)
-        with explaining_failures(self._plan), supervision as monitor:
-            batches = batches_from(position)
-            monitor.train(self._runtime, built, state, batches, seed, position, batches_from)
-        return monitor.result
+        with explaining_failures(self._plan), Trainer.open(run) as trainer:
+            for notice in self._plan.notices:
+                log.warning(notice)
+            log.info(start.provenance)
+            trainer.train(batches_from(position), position, batches_from)
+        return trainer.result
 
     def predict(self, inputs: Any, checkpoint_step: int = -1) -> Any:
         """Returns the last layer's result for each input, as an array or a tuple of them."""
@@ -211,13 +219,13 @@ class PipelineModel:
         """Returns each stage's layers and memory for examples like these. It prints as a table."""
         if self._plan.stages == 1:
             raise UsageError("plan shows the stages of a pipeline. Give pipeline_stages above 1.")
-        built = self._trace(self._arrays(inputs, labels), 1)
-        return StageEstimate(stage_figures(built, self._settings.fully_sharded))
+        traced = self._trace(self._arrays(inputs, labels), 1)
+        return StageEstimate(stage_figures(traced, self._settings.fully_sharded))
 
-    def _arrays(self, inputs: Any, labels: Any) -> Arrays:
-        return Arrays.of(inputs, self._input_dims, labels, self._label_dims)
+    def _arrays(self, inputs: Any, labels: Any) -> _Arrays:
+        return _Arrays.of(inputs, self._input_dims, labels, self._label_dims)
 
-    def _network(self, examples: Arrays) -> ListNetwork:
+    def _network(self, examples: _Arrays) -> ListNetwork:
         (layers, loss_fn, loss_mask), plan = self._definition, self._plan
         return ListNetwork(
             layers,
@@ -230,7 +238,7 @@ class PipelineModel:
             plan.precision,
         )
 
-    def _trace(self, examples: Arrays, last_step: int) -> TracedGraph:
+    def _trace(self, examples: _Arrays, last_step: int) -> TracedGraph:
         settings, plan = self._settings, self._plan
         microbatches = settings.microbatches or plan.enough_microbatches()
         network = self._network(examples)
@@ -239,17 +247,18 @@ class PipelineModel:
         return trace_training(step, signature, plan, settings.partition)
 
     @quiet_loggers()
-    def _apply(self, examples: Arrays, checkpoint_step: int) -> dict[str, np.ndarray]:
+    def _apply(self, examples: _Arrays, checkpoint_step: int) -> dict[str, np.ndarray]:
+        hosts.check_same_batch(examples.rows)
         step = hosts.broadcast("checkpoint", lambda: self._directory.nearest(checkpoint_step))
         weights = self._directory.open(step).weights
         rows = np.arange(self._plan.batch_size)
         signature = signature_of(examples.at(rows * 0))
         key = repr((signature, examples.dimensions))
         if key not in self._programs:
-            built = trace(Apply(self._network(examples)), signature)
-            self._programs[key] = (built, self._runtime.compile(built))
-        built, runner = self._programs[key]
-        weights = fitted(built.variables, weights, seed=0)
+            traced = trace(Apply(self._network(examples)), signature)
+            self._programs[key] = (traced, self._runtime.compile(traced))
+        traced, runner = self._programs[key]
+        weights = fitted(traced.variables, weights, seed=0)
         parts = [
             runner(weights, examples.at((start + rows) % len(examples)), 0, 0)
             for start in range(0, len(examples), len(rows))

@@ -1,1 +1,1 @@
-"""Training: where a run starts, its loop, and what it logs, validates and saves."""
+"""Training. `launch.py` turns a call into a `Run`, and `trainer.py` has the loop that trains it."""

@@ -1,6 +1,6 @@
 """The `TPUEstimator` that `MtfModel.estimator` hands to users, to be fed by their own `input_fn`.
 
-It takes and returns the same features as the original's.
+It takes and returns the same features as the original t5's Estimator.
 """
 
 import contextlib
@@ -16,13 +16,15 @@ from mtf_model.backends.estimator.training import training_spec
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.generate.decoding import choose_decoding
 from mtf_model.generate.estimator import InferenceModel
+from mtf_model.io.messages import log
 from mtf_model.io.storage import PathLike
 from mtf_model.loader.workspace import Workspace
 from mtf_model.models.program import Variables, signature_of
 from mtf_model.models.weights import Weights
-from mtf_model.train.launch import initial_checkpoint
-from mtf_model.train.run import Run
+from mtf_model.train.launch import initial_checkpoint, make_run
+from mtf_model.train.resuming import objective_record
 from mtf_model.train.start import Start, find_start
+from mtf_model.train.trainer import Trainer
 
 
 @dataclasses.dataclass
@@ -57,7 +59,7 @@ def standalone_estimator(
 
     def unsaved(variables: Variables, seed: int) -> tuple[Weights, int]:
         start = start_now()
-        return start.state(variables, spec.network.bindings, seed), start.step
+        return start.weights(variables, spec.network.bindings, seed), start.step
 
     inference = InferenceModel(spec, choose_decoding(spec), scores, unsaved)
 
@@ -66,9 +68,11 @@ def standalone_estimator(
             return inference.model_fn(features, mode, params)
         features, start = inference.shaped(features, mode), start_now()
         last_step = call.max_steps if call.steps is None else start.step + call.steps
-        run = Run(directory, spec, start)
-        training = run.for_own_batches(signature_of(features), last_step, call.cleanup)
-        return training_spec(training, features, spec.settings, params)
+        record = objective_record(directory.path, start, spec)
+        run = make_run(directory, spec, start, signature_of(features), last_step, record)
+        trainer = call.cleanup.enter_context(Trainer.open(run))
+        log.info(start.provenance)
+        return training_spec(trainer.training, trainer, features, spec.settings, params)
 
     estimator = make_estimator(model_fn, spec.settings, directory.path, spec.plan.batch_size)
 

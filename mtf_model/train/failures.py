@@ -1,4 +1,4 @@
-"""Turns a runtime's own errors into ones that say what to do."""
+"""The errors that stop a run, and the translation of a backend's errors into advice."""
 
 import contextlib
 import re
@@ -19,21 +19,22 @@ class RunStoppedError(TrainingError):
         super().__init__(f"{cause} {advice}")
         self._cause, self._advice = cause, advice
 
-    def saying(self, what_is_safe: str) -> TrainingError:
-        return TrainingError(f"{self._cause} {what_is_safe} {self._advice}")
+    def saying(self, what_is_saved: str) -> TrainingError:
+        return TrainingError(f"{self._cause} {what_is_saved} {self._advice}")
 
 
 class DivergedError(RunStoppedError):
-    """A value that is not finite. `sound_step` is the last whose weights gave a finite loss."""
+    """A value that is not finite. `last_good_step` is the last step that may be saved."""
 
-    def __init__(self, cause: str, sound_step: int) -> None:
+    def __init__(self, cause: str, last_good_step: int) -> None:
         advice = "Lower the learning rate, set clip_gradient_norm, or use precision='float32'."
         super().__init__(cause, advice)
-        self.sound_step = sound_step
+        self.last_good_step = last_good_step
 
 
 @contextlib.contextmanager
 def explaining_failures(plan: Plan) -> Iterator[None]:
+    """Replaces an out-of-memory error or a failed collective with an error that says what to do."""
     try:
         yield
     except UsageError:
@@ -41,9 +42,9 @@ def explaining_failures(plan: Plan) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise _out_of_memory(plan) from error
-        is_of_the_network = re.search("(?i)gloo|nccl|connection|unavailable", str(error))
-        is_jaxs = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
-        if hosts.count() > 1 and is_jaxs and is_of_the_network:
+        is_network_error = re.search("(?i)gloo|nccl|connection|unavailable", str(error))
+        is_from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        if hosts.count() > 1 and is_from_jax and is_network_error:
             raise HostLostError(str(error)) from error
         raise
 

@@ -23,13 +23,13 @@ _UNKNOWN = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class Frozen:
-    """The part of a run's state that does not change.
+class FrozenWeights:
+    """The weights that a run does not train: LoRA's base, DPO's reference model or a teacher.
 
     Attributes:
         variables: The names of the frozen variables on the devices.
-        saved: The base and reference models as the directory keeps them, unrounded, if there are
-            any. A teacher is not kept.
+        saved: The base and reference models, if any, as the directory stores them, which is
+            without quantization. A teacher is not stored.
         is_new: Whether they are still to be written, as in the directory's first run.
     """
 
@@ -42,7 +42,7 @@ class Frozen:
         if self.is_new:
             frozen_file.write_frozen(self.directory, self.saved, dtype)
 
-    def as_written(self) -> "Frozen":
+    def as_written(self) -> "FrozenWeights":
         """Returns the same weights, read from the directory's own copy and not their source."""
         saved = frozen_file.read_frozen(self.directory)
         return dataclasses.replace(self, saved=saved, is_new=False)
@@ -55,11 +55,11 @@ class Frozen:
     def left_out_of(self, state: Weights) -> Weights:
         return adapters.only(state, lambda name: name not in self.variables)
 
-    def put_into(self, checkpoint: Weights, variables: Variables, first: Weights) -> Weights:
-        """Returns a checkpoint's whole state. Only a teacher comes from the run's `first` one."""
+    def put_into(self, checkpoint: Weights, variables: Variables, initial: Weights) -> Weights:
+        """Adds the frozen weights to a checkpoint's. A teacher's come from `initial`."""
         if not self.variables:
             return checkpoint
-        teacher = adapters.only(first, lambda name: name.startswith(TEACHER))
+        teacher = adapters.only(initial, lambda name: name.startswith(TEACHER))
         if not self.saved:
             return adapters.laid_over(checkpoint, teacher)
         kept = {name: variables[name] for name in self.variables if not name.startswith(TEACHER)}
@@ -74,61 +74,59 @@ class Frozen:
         return adapters.merged(adapters.laid_over(changing, base))
 
 
-def first_state(
+def initial_weights(
     directory: str, spec: ModelSpec, start: Start, variables: Variables, seed: int
-) -> tuple[Weights, Frozen]:
-    """Returns each variable's first value, or refuses a start that does not fit the run."""
+) -> tuple[Weights, FrozenWeights]:
+    """Returns each variable's initial value, or refuses a start that does not fit the run."""
     stored, lora = _as_stored(variables), Lora.of(spec.settings)
     names = {n for n, v in stored.items() if v.frozen and not n.startswith(TEACHER)}
-    is_new = not start.is_resumed or start.is_import
+    is_new = start.is_first_run
     frozen_before = None if is_new else frozen_file.read_frozen(directory)
     tuning.check_same_adapters(start.model, lora, may_change=is_new)
     if not is_new:
         _check_same_frozen(directory, frozen_before, names)
     if not any(variable.frozen for variable in variables.values()):
-        state = start.state(variables, spec.network.bindings, seed)
-        return state, Frozen(directory, is_new=is_new)
+        state = start.weights(variables, spec.network.bindings, seed)
+        return state, FrozenWeights(directory, is_new=is_new)
 
     def part(is_wanted: Callable[[str], object]) -> Variables:
         return {name: variable for name, variable in stored.items() if is_wanted(name)}
 
     trained = part(lambda name: not name.startswith((REFERENCE, TEACHER)))
     weights = _own_weights(start, trained, spec, seed)
-    if of_the_reference := part(lambda name: name.startswith(REFERENCE)):
+    if reference := part(lambda name: name.startswith(REFERENCE)):
         source = _prefixed(REFERENCE, weights) if frozen_before is None else frozen_before
-        source = adapters.only(source, of_the_reference.__contains__)
-        weights = adapters.laid_over(weights, fitted(of_the_reference, source, seed))
+        source = adapters.only(source, reference.__contains__)
+        weights = adapters.laid_over(weights, fitted(reference, source, seed))
     saved = adapters.only(weights, names.__contains__)
     if lora:
         saved = adapters.with_scale(saved, lora.scale)
-    if of_the_teacher := part(lambda name: name.startswith(TEACHER)):
+    if teacher := part(lambda name: name.startswith(TEACHER)):
         assert spec.teacher
-        source = adapters.only(
-            _prefixed(TEACHER, spec.teacher.weights), of_the_teacher.__contains__
-        )
-        weights = adapters.laid_over(weights, fitted(of_the_teacher, source, seed))
+        source = adapters.only(_prefixed(TEACHER, spec.teacher.weights), teacher.__contains__)
+        weights = adapters.laid_over(weights, fitted(teacher, source, seed))
     unchanging = frozenset(name for name, variable in variables.items() if variable.frozen)
-    frozen = Frozen(directory, unchanging, saved if names else None, is_new)
+    frozen = FrozenWeights(directory, unchanging, saved if names else None, is_new)
     return _on_the_devices(variables, weights), frozen
 
 
 def _own_weights(start: Start, variables: Variables, spec: ModelSpec, seed: int) -> Weights:
-    """Returns the first state of the model that is trained, with any adapters that it has."""
+    """Returns the initial weights of the model that is trained, with any adapters that it has."""
     model, bindings = start.model, spec.network.bindings
     if not spec.settings.lora_rank:
-        return start.state(variables, bindings, seed)
+        return start.weights(variables, bindings, seed)
     tables = (v for v in variables.values() if "vocab" in dict(v.dimensions))
     if spec.settings.add_tokens and any(table.frozen for table in tables):
         log.warning(
             "LoRA freezes the embedding, so the tokens of add_tokens cannot be learned. To train "
             "their rows, give --lora_also_train 'embedding|logits'."
         )
-    of_adapters = {name: v for name, v in variables.items() if is_of_an_adapter(name)}
+    adapter_variables = {name: v for name, v in variables.items() if is_of_an_adapter(name)}
     earlier = None
     if model and model.unmerged:
-        earlier = adapters.only(model.unmerged, of_adapters.__contains__)
+        earlier = adapters.only(model.unmerged, adapter_variables.__contains__)
         model = dataclasses.replace(model, weights=adapters.base_of(model.unmerged))
-    base = {name: v for name, v in variables.items() if name not in of_adapters}
+    base = {name: v for name, v in variables.items() if name not in adapter_variables}
     for name in (name for name, variable in base.items() if variable.initializer is _UNKNOWN):
         if model is None or name not in model.weights.shapes:
             raise UsageError(
@@ -136,13 +134,13 @@ def _own_weights(start: Start, variables: Variables, spec: ModelSpec, seed: int)
                 f"{name}. Start from a whole pretrained model, or leave frozen_dtype out."
             )
     return adapters.laid_over(
-        dataclasses.replace(start, model=model).state(base, bindings, seed),
-        fitted(of_adapters, earlier, seed),
+        dataclasses.replace(start, model=model).weights(base, bindings, seed),
+        fitted(adapter_variables, earlier, seed),
     )
 
 
 def _as_stored(variables: Variables) -> Variables:
-    """Describes each frozen weight as a source has it: whole, in float32, and needed."""
+    """Describes each frozen weight as a checkpoint must have it: in float32, and not quantized."""
     stored = {}
     for name, variable in variables.items():
         if variable.frozen:
@@ -157,7 +155,7 @@ def _as_stored(variables: Variables) -> Variables:
 
 
 def _on_the_devices(variables: Variables, stored: Weights) -> Weights:
-    """Rounds the frozen weights to their variables' formats."""
+    """Casts or quantizes the frozen weights to their variables' dtypes."""
 
     def read(name: str) -> np.ndarray:
         form = Form(name.rpartition("/")[0], "int8", transposed=True)

@@ -1,4 +1,4 @@
-"""Reads a run's data as the starting model's history asks, and adds the run to that history."""
+"""Gives a run's data the starting model's templates and holdouts, and extends its `History`."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from mtf_model.train.start import Start
 
 
 def follow_history(start: Start, provider: Any, split: str) -> tuple[Any, History]:
-    """Returns the task or mixture to train on, and the history of the steps that it will make."""
+    """Returns the task or mixture to train on, and the history for the run's checkpoints."""
     before = start.history
     provider, sources = _with_templates(before.templates, provider, split)
     is_resumed = start.is_resumed and not start.is_import

@@ -28,7 +28,7 @@ _SAMPLED_TENSORS = 32
 
 
 def objective_record(directory: str, start: Start, spec: ModelSpec) -> dict[str, Any]:
-    """Returns what to save of the loss function and the teacher, or refuses a lost or new one."""
+    """Returns the record of the loss function and the teacher. Refuses to resume without them."""
     before, settings = start.record, spec.settings
     record: dict[str, Any] = {}
     if loss_fn := settings.loss_fn:
@@ -73,19 +73,19 @@ def _is_same_teacher(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     if "teacher_sample" not in before or "teacher" not in now:
         return bool(before["teacher"] == now.get("teacher"))
     old, new = before["teacher_sample"], now["teacher_sample"]
-    # Merging a teacher's adapters may round otherwise on another processor.
+    # Merging a teacher's adapters may round differently on another processor.
     return len(old) == len(new) and bool(np.allclose(old, new, rtol=1e-5, atol=1e-7))
 
 
 @dataclasses.dataclass(frozen=True)
-class DataPlace:
-    """Where a run picks up its data.
+class ResumePoint:
+    """Where in its data a run resumes.
 
     Attributes:
         run_start: The step from which the run's extra steps and its schedule are counted.
         examples_before: How many of the position's examples were trained on before that step.
         has_changed: Whether the last checkpoint was trained on other examples.
-        is_unseen: Whether the earlier runs in the directory were too.
+        is_unseen: Whether no earlier run in the directory was trained on these examples.
         record: What the run's checkpoints keep, for the next call to compare.
     """
 
@@ -110,14 +110,14 @@ def identify_dataset(provider: Any, split: str, reader: TaskReader) -> dict[str,
     return {"names": _digest(sorted(names)), "sample": _digest(sorted(samples))}
 
 
-def place_in_data(
+def find_resume_point(
     directory: ModelDirectory,
     start: Start,
     stream: Stream,
     dataset: Mapping[str, Any],
     counts_epochs: bool,
-) -> DataPlace:
-    """Finds the place in the data at which the starting checkpoint stopped, if it is this data."""
+) -> ResumePoint:
+    """Returns the starting checkpoint's position in the data, or a fresh one for other data."""
     source, record = stream.source, start.record
     saved, before = dict(record.get("data") or {}), record.get("dataset", {})
     sample = dataset["sample"]
@@ -160,7 +160,7 @@ def place_in_data(
         "extends_itself": start.extends_itself,
     }
     is_unseen = has_changed and contents not in seen
-    return DataPlace(position, run_start, examples_before, has_changed, is_unseen, kept)
+    return ResumePoint(position, run_start, examples_before, has_changed, is_unseen, kept)
 
 
 def refuse_untrained_data(directory: str, start: Start, stream: Stream) -> None:

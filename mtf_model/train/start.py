@@ -1,11 +1,9 @@
 """Where a run starts: at its directory's last whole checkpoint, at a pretrained one, or afresh."""
 
-import contextlib
 import dataclasses
 import os
 import re
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mesh_tensorflow.transformer import utils as mtf_utils
@@ -20,34 +18,35 @@ from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import selectors
 from mtf_model.config.architecture import bindings_of, differences
 from mtf_model.config.bindings import Bindings
+from mtf_model.config.settings import Settings
 from mtf_model.errors import UsageError
 from mtf_model.io import storage
 from mtf_model.io.messages import log
 from mtf_model.loader.surgery import with_chosen_layers
 from mtf_model.models.program import Variables
 from mtf_model.models.weights import Weights, fitted, renamed
-from mtf_model.train import lease
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
+    """A pretrained model as the user named it, not yet opened."""
+
     source: storage.PathLike
     step: int | str = DEFAULT_STEP
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """The state that training picks up.
+    """The checkpoint that a run starts from, if it has one.
 
     Attributes:
         model: The weights, or None to train from scratch.
-        is_resumed: Whether they are the directory's own.
+        is_resumed: Whether the weights come from the run's own directory.
         run_start: The step at which the whole run began, before any interruption.
         origin: The pretrained model that the run began with.
         record: What was saved of the run beside the checkpoint.
         damaged: Later steps whose checkpoints cannot be read.
         extends_itself: Whether the directory was given as its own pretrained model.
-        noted: More for the run's checkpoints to record.
     """
 
     model: TrainedModel | None = None
@@ -57,7 +56,6 @@ class Start:
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     damaged: tuple[int, ...] = ()
     extends_itself: bool = False
-    noted: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -72,6 +70,15 @@ class Start:
         """Whether the directory holds a pretrained model that no run has trained yet."""
         return self.record.get("origin") is not None and "seed" not in self.record
 
+    @property
+    def is_first_run(self) -> bool:
+        """Whether no run has saved a checkpoint in the directory yet."""
+        return not self.is_resumed or self.is_import
+
+    def seed(self, settings: Settings) -> int:
+        """Returns the seed that was given, or else that of the run which is being resumed."""
+        return self.record.get("seed", 0) if settings.seed is None else settings.seed
+
     def with_layers(self, chosen: Sequence[int] | None) -> "Start":
         """Applies `keep_layers` to a new run's pretrained model. A resumed run has them already."""
         if chosen is None or self.record.get("keep_layers") == list(chosen):
@@ -81,13 +88,13 @@ class Start:
 
     @property
     def provenance(self) -> str:
-        """A sentence that says where the first weights come from."""
+        """A sentence that says where the initial weights come from."""
         if self.model is None:
             return "The weights start at random."
         return f"The weights come from {self.model.weights.origin}."
 
-    def state(self, variables: Variables, bindings: Bindings, seed: int) -> Weights:
-        """Returns each variable's first value, or refuses weights that do not fit."""
+    def weights(self, variables: Variables, bindings: Bindings, seed: int) -> Weights:
+        """Returns each variable's initial value, or refuses weights that do not fit."""
         if self.model is None:
             return fitted(variables, None, seed)
         if not self.is_resumed:
@@ -103,7 +110,7 @@ class Start:
 
 
 def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Start:
-    """Returns the same start on every host. The chief chooses it, and all test its checksums."""
+    """Returns the same start on every host. Process 0 chooses it, and all verify checksums."""
     origin = origin_name(pretrained.source) if pretrained else None
     steps, named = hosts.broadcast("start", lambda: _candidates(directory))
     if not steps:
@@ -124,7 +131,7 @@ def find_start(directory: ModelDirectory, pretrained: Pretrained | None) -> Star
             f"{directory.path} holds a run that began {began}, so it cannot start from "
             f"{pretrained.source}. Use a new model_dir, or leave out the pretrained model to go on."
         )
-    # The original library wrote this directory, and kept no note of where its run began.
+    # The original t5 wrote this directory, and kept no note of where its run began.
     began_at = _open_together(pretrained).step
     return dataclasses.replace(start, run_start=began_at, origin=origin)
 
@@ -143,7 +150,7 @@ def _extending(directory: ModelDirectory, start: Start, step: int | str) -> Star
 
 
 def _candidates(directory: ModelDirectory) -> tuple[list[int], int | None]:
-    """Returns the steps that a run might resume from, best first, and the one in the pointer."""
+    """Returns the steps that a run might resume from, latest first, and the pointer file's step."""
     steps, named = directory.steps(), directory.named_step()
     if not steps and named is not None:
         raise DamagedCheckpointError(
@@ -154,7 +161,7 @@ def _candidates(directory: ModelDirectory) -> tuple[list[int], int | None]:
 
 
 def _open_together(pretrained: Pretrained) -> TrainedModel:
-    """Opens one step on every host, though the directory's own trainer may be adding more."""
+    """Opens the same step on every host, even while another trainer is saving newer ones."""
     theirs = ModelDirectory(storage.as_path(pretrained.source))
 
     def chosen() -> int | str:
@@ -179,13 +186,13 @@ def _last_whole_checkpoint(directory: ModelDirectory, steps: list[int], named: i
 
 
 def _verified(directory: ModelDirectory, step: int) -> Start | str:
-    """Opens a step, or says what damage any host has found. Other failures are raised on all."""
+    """Opens a step, or describes the damage that any host finds. Other errors raise on all."""
     opened = []
 
     def damage() -> str | None:
         prefix = directory.prefix(step)
         if not hosts.is_process_0():
-            _require_shared(directory, f"{prefix}.index")
+            require_shared(directory, f"{prefix}.index")
         try:
             model = directory.open_prefix(prefix, verifier=(hosts.index(), hosts.count()))
             record = directory.record(step)
@@ -198,8 +205,9 @@ def _verified(directory: ModelDirectory, step: int) -> Start | str:
     return next(filter(None, hosts.all_gather("start", damage)), None) or opened[0]
 
 
-def _require_shared(directory: ModelDirectory, chiefs_file: str) -> None:
-    if not storage.exists(chiefs_file):
+def require_shared(directory: ModelDirectory, path: str) -> None:
+    """Refuses a directory in which this host cannot see a file that process 0 sees."""
+    if not storage.exists(path):
         raise UsageError(
             f"model_dir={directory.path!r} is not the same folder on every host: this one does not "
             "see the first host's files. Each host saves its own slices there, so use a bucket or "
@@ -217,39 +225,3 @@ def _selected(weights: Weights, variables: Variables, bindings: Bindings) -> Wei
         return weights
     taken = {n: s for n, s in theirs.items() if s in weights.shapes and re.search(pattern, s)}
     return renamed(weights, taken)
-
-
-@contextlib.contextmanager
-def holding(directory: ModelDirectory, start: Start) -> Iterator[None]:
-    """Makes this run the directory's one trainer, and clears what the last one left unfinished."""
-    hosts.barrier("main")  # Every host has now read what it needs of the directory.
-    with contextlib.ExitStack() as held:
-
-        def take() -> None:
-            held.enter_context(lease.holding(directory.path))
-            expected = {start.step, *start.damaged} if start.is_resumed else {None}
-            if directory.latest_step() not in expected:
-                raise UsageError(f"Another trainer has just saved to {directory.path}. Run again.")
-            directory.tidy(start.step if start.is_resumed else -1, start.damaged)
-
-        hosts.broadcast("start", take)
-        if hosts.count() > 1 and not start.is_resumed:
-            _check_shared(directory)
-        yield
-    hosts.barrier("main")
-
-
-def _check_shared(directory: ModelDirectory) -> None:
-    """Refuses, before any step, a directory in which the hosts' shards would never meet."""
-
-    def leave_a_file() -> str:
-        name = f"trainer-{uuid.uuid4().hex[:12]}{storage.TEMPORARY_SUFFIX}"
-        storage.write(directory.file(name), "")
-        return name
-
-    path = directory.file(hosts.broadcast("start", leave_a_file))
-    try:
-        hosts.all_gather("start", lambda: _require_shared(directory, path))
-    finally:
-        if hosts.is_process_0():
-            storage.remove(path)

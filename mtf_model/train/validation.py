@@ -1,4 +1,4 @@
-"""Validation during a run: the metrics, the best step so far, and when to give up."""
+"""Validation during a run: the metrics, the best step so far, and early stopping."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ class Best:
     Attributes:
         data: A hash of the validation examples. Records from before format 3 lack this and the
             direction.
-        misses: The validations since that step.
+        misses: The number of validations since that step, none of which was better.
     """
 
     step: int
@@ -54,10 +54,10 @@ class Best:
     misses: int = 0
 
 
-def validation_for(
+def validator_for(
     spec: ModelSpec, provider: Any, split: str, model_dir: str, start: Start, has_new_data: bool
-) -> "Validation | None":
-    """Returns a run's validation. By default, a run validates at each save if it has the data.
+) -> "Validator | None":
+    """Returns a run's validator. By default, a run validates at each save if it has the data.
 
     A seqio task validates only when asked, as in t5, since most have a split that nobody chose.
     """
@@ -78,10 +78,10 @@ def validation_for(
             "takes one. Use runtime='xla' on the TPU VM, or run eval with checkpoint_steps=None on "
             "another machine."
         )
-    validation = Validation(spec, provider, model_dir, every, start)
-    if has_new_data and validation.best:
-        validation.best.misses = 0  # Patience ran out on the old training data.
-    return validation
+    validator = Validator(spec, provider, model_dir, every, start)
+    if has_new_data and validator.best:
+        validator.best.misses = 0  # Patience ran out on the old training data.
+    return validator
 
 
 def best_steps(record: Mapping[str, Any]) -> set[int]:
@@ -89,8 +89,8 @@ def best_steps(record: Mapping[str, Any]) -> set[int]:
     return {best["step"] for best in _bests_in(record)}
 
 
-class Validation:
-    """Evaluates a split every `every` steps. Making one refuses what could be known to fail.
+class Validator:
+    """Evaluates a split every `every` steps. The constructor does a dry run of the metrics.
 
     Attributes:
         best: The best validation so far by this run's metric and data, across resumes.
@@ -112,12 +112,12 @@ class Validation:
             for best in _bests_in(start.record)
             if is_number(best["value"])
         ]
-        rehearsed = self._rehearsal()
+        dry_run = self._dry_run()
         self._metric = settings.best_metric
         if "best_metric" not in spec.configuration.given and self._others:
             remembered = self._others[-1].metric
-            self._metric = remembered if remembered in rehearsed else self._metric
-        self._check_metric(rehearsed)
+            self._metric = remembered if remembered in dry_run else self._metric
+        self._check_metric(dry_run)
         self._greater_is_better = self._direction()
         self.best = self._take_comparable_best()
 
@@ -126,9 +126,9 @@ class Validation:
         if self.best:
             self.best.misses += 1
 
-    def run(self, step: int, state: Weights) -> dict[str, Any]:
+    def validate(self, step: int, weights: Weights) -> dict[str, Any]:
         """Returns the metrics, each named `validation_...`, and updates `best`."""
-        model = LoadedModel(self._spec, state, step, self._programs)
+        model = LoadedModel(self._spec, weights, step, self._programs)
         metrics = self._metrics_of([evaluation.evaluate(model, each) for each in self._split])
         self._check_metric(metrics)
         log.info(f"Validation at step {step}: {evaluation.in_brief(metrics)}")
@@ -138,6 +138,9 @@ class Validation:
         elif self.best is None or sign * value > sign * self.best.value:
             self.best = Best(step, self._metric, value, self._greater_is_better, self._data)
         return {f"validation_{name}": value for name, value in metrics.items()}
+
+    def is_best(self, step: int) -> bool:
+        return self.best is not None and self.best.step == step
 
     @property
     def has_stalled(self) -> bool:
@@ -173,7 +176,7 @@ class Validation:
         return None
 
     def _direction(self) -> bool:
-        """Returns whether a higher value of the metric is better, or asks if it cannot be known."""
+        """Returns whether a higher value of the metric is better, or raises if that is unknown."""
         given, name = self._spec.settings.greater_is_better, self._metric.rpartition("/")[2]
         saved = [best.greater_is_better for best in self._others if best.metric == self._metric]
         for known in (given, *reversed(saved)):
@@ -182,7 +185,7 @@ class Validation:
         if name.endswith(_LOWER_IS_BETTER) or _HIGHER_IS_BETTER.fullmatch(name):
             return not name.endswith(_LOWER_IS_BETTER)
         right = wrong = math.nan
-        with contextlib.suppress(Exception):  # A sound metric may fail on outputs that are right.
+        with contextlib.suppress(Exception):  # A correct metric may fail on outputs that are right.
             right, wrong = (self._trial(is_right)[self._metric] for is_right in (True, False))
         if not (right > wrong or right < wrong):
             raise UsageError(
@@ -215,9 +218,9 @@ class Validation:
                 "rank steps. Choose another metric."
             )
 
-    def _rehearsal(self) -> dict[str, Any]:
+    def _dry_run(self) -> dict[str, Any]:
         """Computes the metrics before any step, so that one that cannot work costs no training."""
-        for is_right in (True, False):  # A sound metric may fail on outputs that are all right.
+        for is_right in (True, False):  # A correct metric may fail on outputs that are all right.
             try:
                 return self._trial(is_right)
             except UsageError:
@@ -234,13 +237,15 @@ class Validation:
     def _trial(self, is_right: bool) -> dict[str, Any]:
         """Computes the metrics with no model, from outputs that are all right or mostly wrong."""
         with ignoring_warnings():
-            results = [self._stand_in(examples, is_right) for examples in self._split]
+            results = [self._synthetic_result(examples, is_right) for examples in self._split]
         if self._spec.has_pairs:
             results[0].metrics[evaluation.PREFERENCE_ACCURACY] = 0.0
         return self._metrics_of(results)
 
-    def _stand_in(self, examples: evaluation.TaskExamples, is_right: bool) -> evaluation.TaskResult:
-        """Takes as each output its own target, or the next example's with a lower likelihood."""
+    def _synthetic_result(
+        self, examples: evaluation.TaskExamples, is_right: bool
+    ) -> evaluation.TaskResult:
+        """Uses each example's target as its output, or for a wrong output the next example's."""
         spec, tokens = self._spec, examples.tokens
         spec.converter().shape(tokens[0])
         counts = [len(example["targets"]) for example in tokens]

@@ -95,6 +95,33 @@ def test_two_processes_train_and_validate_adapters_as_one_does(command, trained,
         assert toy.logged(split, name) == pytest.approx(toy.logged(whole, name), abs=1e-5)
 
 
+LIST_OF_LAYERS = """
+import runpy, sys
+from mtf_model.pipeline import PipelineModel
+example, folder, address, index = sys.argv[1:]
+alexnet = runpy.run_path(example)
+parts = (alexnet[name] for name in ("LAYERS", "cross_entropy", "INPUT_DIMS"))
+cluster = {"coordinator": address, "hosts": 2, "host_index": int(index), "pipeline_stages": 2}
+model = PipelineModel(folder, *parts, microbatches=4, log_every=1, **cluster if address else {})
+model.train(*alexnet["digits"](), 3)
+print("loss:", model.eval(*alexnet["digits"]())["loss"])
+"""
+
+
+@pytest.mark.long
+def test_two_processes_train_a_list_of_layers_as_one_does(tmp_path):
+    program = ("-c", LIST_OF_LAYERS, toy.ROOT / "examples" / "alexnet.py")
+    with Process(sys.executable, *program, tmp_path / "whole", "", 0) as alone:
+        results = [alone.finish()]
+    with two_hosts(*program, tmp_path / "split", "ADDRESS") as hosts:
+        results += [host.finish() for host in hosts]
+    assert [status for status, _ in results] == [0, 0, 0], results
+    expected, *losses = (float(re.search("(?m)^loss: (.*)", output)[1]) for _, output in results)
+    assert losses == pytest.approx([expected] * 2, abs=1e-5)
+    split, whole = (toy.logged(tmp_path / name, "loss") for name in ("split", "whole"))
+    assert split == pytest.approx(whole, abs=1e-5)
+
+
 @pytest.mark.long
 def test_when_one_host_dies_the_other_fails_and_a_rerun_resumes(five_steps, data, tmp_path):
     whole = five_steps("lm", DROPOUT)

@@ -21,7 +21,7 @@ from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.metrics_file import read_metrics
 from mtf_model.io import appending, storage
 from mtf_model.models.weights import Part, in_memory, whole_box
-from mtf_model.train.metrics_log import MetricsLog
+from mtf_model.train.logging import MetricsLog
 
 
 @pytest.fixture

@@ -134,6 +134,20 @@ def test_tied_layers_tuples_and_a_mask_follow_their_formula(tmp_path):
     assert pipelined.eval(IDS, LABELS)["loss"] == pytest.approx(float(loss), abs=1e-5)
 
 
+def test_a_list_takes_the_same_training_settings_as_a_transformer(data, tmp_path):
+    settings = {"optimizer": "adamw", "learning_rate": 0.5, "save_every": 2, "log_every": 1}
+    settings.update(schedule="linear", warmup_steps=2)
+    dims = ["length"]
+    PipelineModel(tmp_path / "list", tied(), token_losses, dims, dims, **settings).train(
+        IDS, LABELS, 5
+    )
+    toy.model(tmp_path / "text", data, model_type="lm", **settings).train("toy", 5)
+    rates = toy.logged(tmp_path / "list", "learning_rate")
+    assert rates == toy.logged(tmp_path / "text", "learning_rate")
+    assert rates[0] < max(rates) == 0.5 > rates[-1]
+    assert toy.steps(tmp_path / "list") == [2, 4, 5]
+
+
 @pytest.mark.quick
 def test_a_list_from_gin():
     gin.parse_config(
@@ -171,6 +185,7 @@ def test_a_list_from_gin():
         ),
         ({"input_dims": []}, r"inputs have shape \(8, 4\)"),
         ({"microbatch": 2}, "Did you mean 'microbatches'"),
+        ({"add_tokens": ["x"]}, "'add_tokens' is unknown"),
     ],
 )
 def test_mistakes_in_a_list(changes, message, tmp_path):

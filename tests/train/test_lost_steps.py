@@ -15,13 +15,14 @@ import tensorflow.compat.v1 as tf
 import toy
 
 from mtf_model import TrainingError, UsageError
-from mtf_model.backends.xla import runtime as xla_runtime
+from mtf_model.backends.interface import TrainState
+from mtf_model.backends.xla.runtime import XlaRuntime
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.data import packing
 from mtf_model.io.progress import Progress
 from mtf_model.pipeline import PipelineModel, weight
 from mtf_model.score import scorer
-from mtf_model.train.metrics_log import MetricsLog
+from mtf_model.train.logging import MetricsLog
 
 STEPS = 70
 
@@ -54,19 +55,19 @@ class Faults:
 
         return faulty
 
-    def in_loop(self, take_steps):
-        def faulty(trainer, training, iterations_per_loop, after_step):
-            step, weights = trainer.step, trainer.weights
+    def in_steps(self, train_state):
+        @contextlib.contextmanager
+        def faulty(runtime, training):
+            with train_state(runtime, training) as state:
 
-            def faulty_step(batch, number, seed):
-                self.reach("before a step")
-                outputs = step(batch, number, seed)
-                self.reach("within a step")
-                self.taken = max(self.taken, number + 1)
-                return {name: Late(value) for name, value in outputs.items()}
+                def step(batch, number):
+                    self.reach("before a step")
+                    outputs = state.step(batch, number)
+                    self.reach("within a step")
+                    self.taken = max(self.taken, number + 1)
+                    return {name: Late(value) for name, value in outputs.items()}
 
-            trainer.step, trainer.weights = faulty_step, self.before("the weights", weights)
-            take_steps(trainer, training, iterations_per_loop, after_step)
+                yield TrainState(step, self.before("the weights", state.weights))
 
         return faulty
 
@@ -97,7 +98,7 @@ def test_an_exception_at_any_point_of_the_loop_leaves_the_last_step(
     }
     for point, (holder, name) in patched.items():
         monkeypatch.setattr(holder, name, faults.before(point, getattr(holder, name)))
-    monkeypatch.setattr(xla_runtime, "take_steps", faults.in_loop(xla_runtime.take_steps))
+    monkeypatch.setattr(XlaRuntime, "train_state", faults.in_steps(XlaRuntime.train_state))
 
     def metric(targets, scores):
         faults.reach("a metric")
@@ -263,7 +264,7 @@ def wordy(targets, predictions):
 def test_what_would_fail_later_is_refused_before_the_first_step(
     metrics, options, message, data, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(xla_runtime.XlaRuntime, "train", lambda *_: pytest.fail("It trained."))
+    monkeypatch.setattr(XlaRuntime, "train_state", lambda *_: pytest.fail("It trained."))
     with pytest.raises(UsageError, match=message):
         toy.model(tmp_path, data, validate_every=2, **options).train(
             toy.with_metrics(data, metrics), 4

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import itertools
 import queue
 import threading
 import weakref
@@ -18,7 +17,7 @@ import tensorflow.compat.v2 as tf2
 from mtf_model.backends.estimator.factory import make_estimator
 from mtf_model.backends.estimator.lowering import lower
 from mtf_model.backends.estimator.training import training_spec
-from mtf_model.backends.interface import CompiledProgram, Training
+from mtf_model.backends.interface import CompiledProgram, TrainerHooks, Training
 from mtf_model.config.plan import Plan
 from mtf_model.config.settings import Settings
 from mtf_model.models.program import Batch, Signature, TracedGraph, signature_of
@@ -88,11 +87,12 @@ class EstimatorRuntime:
         self.batches_at_once = 1
         self.max_programs = 4 if plan.platform == "cpu" else 1
 
-    def train(self, training: Training) -> None:
-        def model_fn(features: Any, mode: str, params: Any) -> Any:
-            return training_spec(training, features, self._settings, params)
+    def train(self, training: Training, batches: Iterator[Batch], hooks: TrainerHooks) -> None:
+        """Runs the Estimator's own loop, up to the last step or until the batches run out."""
 
-        batches = itertools.islice(training.batches, training.last_step - training.first_step)
+        def model_fn(features: Any, mode: str, params: Any) -> Any:
+            return training_spec(training, hooks, features, self._settings, params)
+
         feed = Feed(training.traced.signature, batches)
         estimator = make_estimator(model_fn, self._settings, self._model_dir, self._batch_size)
         try:

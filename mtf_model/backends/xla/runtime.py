@@ -1,19 +1,18 @@
-"""Runs compiled programs on JAX's devices."""
+"""The xla backend: runs training steps and inference programs on JAX's devices."""
 
 import contextlib
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from mtf_model.backends.interface import CompiledProgram, Training
+from mtf_model.backends.interface import CompiledProgram, Training, TrainState
 from mtf_model.backends.xla import compiling
 from mtf_model.backends.xla.pipeline import Pipeline
 from mtf_model.backends.xla.placement import Placement, devices_for, stage_placements
 from mtf_model.backends.xla.resident import Resident
-from mtf_model.backends.xla.steps import take_steps
 from mtf_model.backends.xla.weight_forms import Form, Forms, load_forms
 from mtf_model.backends.xla.whole_step import WholeStep
 from mtf_model.compat.process import cores, keeping_freed_memory
@@ -39,16 +38,23 @@ class XlaRuntime:
         # A decoding step's operations are too small to keep several cores busy.
         self.batches_at_once = min(cores(), _MAX_BATCHES) if self._placement.is_one_cpu else 1
 
-    def train(self, training: Training) -> None:
-        traced = training.traced
-        trainer: Pipeline | WholeStep
+    @contextlib.contextmanager
+    def train_state(self, training: Training) -> Iterator[TrainState]:
+        """Compiles the training step, and loads the initial weights onto the devices."""
+        state: Pipeline | WholeStep
         if len(self._stages) > 1:
-            trainer = Pipeline(traced, self._stages, training.state)
+            state = Pipeline(training.traced, self._stages, training.weights)
         else:
-            trainer = WholeStep(traced, self._placement, training.state, self._settings)
+            state = WholeStep(training.traced, self._placement, training.weights, self._settings)
 
         with keeping_freed_memory(self._placement.is_one_cpu) as after_step:
-            take_steps(trainer, training, self._settings.iterations_per_loop, after_step)
+
+            def step(batch: Batch, number: int) -> Mapping[str, Any]:
+                outputs = state.step(batch, number, training.seed)
+                after_step()
+                return outputs
+
+            yield TrainState(step, state.weights)
 
     def profiling(self, folder: str) -> contextlib.AbstractContextManager[object]:
         return jax.profiler.trace(folder)

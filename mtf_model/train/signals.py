@@ -1,4 +1,4 @@
-"""Holds back a signal or an error until the run has finished its step and saved it."""
+"""Defers a signal or an error until all hosts have stopped at the same step and saved it."""
 
 import collections
 import contextlib
@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from mtf_model.backends import hosts
+from mtf_model.errors import TrainingError
+from mtf_model.io.messages import log
+from mtf_model.train.failures import RunStoppedError
 
-# Hosts confer at whichever of these comes first. A spot TPU has 30 seconds from its notice.
-_STEPS_BETWEEN_CONFERRING = 10
-_SECONDS_BETWEEN_CONFERRING = 1.0
+# Hosts sync at whichever of these comes first. A spot TPU is preempted 30 seconds after SIGTERM.
+_STEPS_BETWEEN_SYNCS = 10
+_SECONDS_BETWEEN_SYNCS = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A terminal that closes sends the first, and cluster schedulers the others. Each is held back only
-# where it would end the process.
+# A terminal that closes sends the first, and cluster schedulers the others. Each is deferred only
+# if it would otherwise end the process.
 _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 _Item = TypeVar("_Item")
@@ -25,10 +28,10 @@ class Interruption:
     """A signal or error that ends a run early. All hosts agree on one step to stop and save at.
 
     Attributes:
-        signal: The signal that had come to any host when they last conferred.
-        has_failed: Whether any host had an error by then.
-        is_save_due: Whether any host found at the last poll that it was time for a save.
-        errors: This host's errors, in order.
+        signal: The signal that any host had received by the last sync.
+        has_failed: Whether any host had an error by the last sync.
+        is_save_due: Whether any host found at the last poll that a timed save was due.
+        errors: This host's deferred errors, in order.
         is_forced: Whether a signal is ending the run at once, with nothing more saved.
     """
 
@@ -42,22 +45,22 @@ class Interruption:
         self.is_forced = False
 
     @property
-    def is_due(self) -> bool:
+    def should_stop(self) -> bool:
         return self.signal is not None or self.has_failed
 
     def poll(self, step: int, wants_to_save: bool = False) -> None:
-        """Confers: at every step on one host, and on several as often as is cheap."""
+        """Syncs at every step on one host, and on several hosts as often as is cheap."""
         if hosts.count() == 1:
-            self._confer(0, wants_to_save)
+            self._sync(0, wants_to_save)
         elif step >= self._next_poll:
-            self._next_poll = step + self._confer(self._steps_to_next_poll(step), wants_to_save)
+            self._next_poll = step + self._sync(self._steps_to_next_poll(step), wants_to_save)
 
-    def confer(self) -> None:
-        """Shares `signal` and `has_failed` among the hosts. All must call this at one step."""
-        self._confer(0, wants_to_save=False)
+    def sync(self) -> None:
+        """All-reduces `signal` and `has_failed`. Every host must call this at the same step."""
+        self._sync(0, wants_to_save=False)
 
-    def _confer(self, steps: int, wants_to_save: bool) -> int:
-        """Also returns the fewest steps that any host has given."""
+    def _sync(self, steps: int, wants_to_save: bool) -> int:
+        """Syncs, and returns the least of the hosts' `steps`, which is when they next poll."""
         own = (self._received or 0, bool(self.errors), -steps, wants_to_save)
         number, has_failed, fewest, is_save_due = hosts.all_reduce_max(*own)
         self.is_save_due = bool(is_save_due)
@@ -72,12 +75,12 @@ class Interruption:
         self._last_poll = (step, now)
         if last is None:
             return 1
-        steps = int(_SECONDS_BETWEEN_CONFERRING * (step - last[0]) / max(now - last[1], 1e-6))
+        steps = int(_SECONDS_BETWEEN_SYNCS * (step - last[0]) / max(now - last[1], 1e-6))
         # Dispatch is asynchronous, so one interval may look shorter than its steps really were.
-        return max(1, min(steps, 2 * (step - last[0]), _STEPS_BETWEEN_CONFERRING))
+        return max(1, min(steps, 2 * (step - last[0]), _STEPS_BETWEEN_SYNCS))
 
     @contextlib.contextmanager
-    def holding_errors(self) -> Iterator[None]:
+    def deferring_errors(self) -> Iterator[None]:
         """Adds to `errors` whatever is raised in the context, a call of `sys.exit` included."""
         try:
             yield
@@ -87,15 +90,15 @@ class Interruption:
             self.errors.append(error)
 
     def until_an_error(self, batches: Iterator[_Item]) -> Iterator[_Item]:
-        """Yields batches, and ends with the error held if one cannot be read.
+        """Yields batches until one cannot be read. That error is deferred.
 
-        One of several hosts reads ahead, so that it can take every step until they next confer.
+        One of several hosts reads ahead, so that it can take every step until the next sync.
         """
-        margin = _STEPS_BETWEEN_CONFERRING if hosts.count() > 1 else 0
+        margin = _STEPS_BETWEEN_SYNCS if hosts.count() > 1 else 0
         ahead: collections.deque[_Item] = collections.deque()
         while True:
             count = len(ahead)
-            with self.holding_errors(), contextlib.suppress(StopIteration):
+            with self.deferring_errors(), contextlib.suppress(StopIteration):
                 ahead.append(next(batches))
             if len(ahead) == count:
                 break
@@ -104,8 +107,11 @@ class Interruption:
         yield from ahead
 
     @contextlib.contextmanager
-    def deferred(self, has_begun: Callable[[], bool]) -> Iterator[None]:
-        """Holds back the first signal until the context ends, if there is any work to lose."""
+    def deferring_signals(self, has_begun: Callable[[], bool]) -> Iterator[None]:
+        """Defers the first signal until the context ends.
+
+        A second signal stops the run at once. So does the first, before training `has_begun`.
+        """
 
         def note(number: int, _: Any) -> None:
             # A terminal and its shell each send SIGHUP, so only the usual two count as a second.
@@ -127,6 +133,24 @@ class Interruption:
                 signal.signal(number, handler or signal.SIG_DFL)
         if pending := self.signal or self._received:
             _stop(pending)
+
+    def raise_first_error(self, last_step: int | None, what_is_saved: str) -> None:
+        """Raises the first deferred error, if any host had one, and says which step is saved."""
+        if not self.errors:
+            if self.has_failed:
+                raise TrainingError(
+                    f"An error on another host has stopped the run. {what_is_saved}"
+                )
+            return
+        first, *later = self.errors
+        with contextlib.suppress(OSError):  # The first error may be that standard error is closed.
+            for error in later[-1:]:
+                log.warning(f"While the run was stopping: {error}")
+            if last_step is not None and not isinstance(first, RunStoppedError):
+                log.info(f"Training has stopped at step {last_step}. {what_is_saved}")
+        if isinstance(first, RunStoppedError):
+            raise first.saying(what_is_saved) from None
+        raise first
 
 
 def _stop(number: int) -> NoReturn:
