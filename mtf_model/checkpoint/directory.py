@@ -94,7 +94,11 @@ class ModelDirectory(SavedSteps):
     ) -> TrainedModel:
         """Opens a checkpoint of any name, with this directory's config and vocabulary.
 
-        With a `verifier`, a host's index and the number of hosts, that host's share is tested now.
+        Args:
+            prefix: The checkpoint's path, without `.index`.
+            pretrained: Leaves out the settings that were only for the directory's own run.
+            verifier: A host's index and the number of hosts. That host's share of the checksums
+                is then verified at once.
         """
         manifest = self._manifest()
         checkpoint = read_with_frozen(prefix)
@@ -113,7 +117,16 @@ class ModelDirectory(SavedSteps):
         with contextlib.suppress(UsageError):  # The weights are of use without their record.
             history = history_at(self, checkpoint.step)
         model = dataclasses.replace(model, vocabularies=vocabularies, history=history)
+        if pretrained and config and self._has_chosen_lengths():
+            model = model.without_lengths()
         return model.with_untrained_tokens() if history.has_untrained_tokens else model
+
+    def _has_chosen_lengths(self) -> bool:
+        """Whether the config's lengths were chosen for the data of the last run, which wrote it."""
+        with contextlib.suppress(UsageError):  # The weights are of use without their record.
+            if (latest := self.latest_step()) is not None:
+                return records.has_chosen_lengths(self.record(latest))
+        return False
 
     def contents(self, step: int) -> list[bytes | None]:
         """Returns the bytes of the files that `open` reads. The index stands for the weights."""

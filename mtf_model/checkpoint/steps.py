@@ -28,6 +28,9 @@ def list_of(kind: Kind) -> Kind:
     )
 
 
+# In a record: the run took its lengths from its pretrained model, whose user had given them.
+LENGTHS_INHERITED = "lengths_inherited"
+
 _COUNT = whole_number_up_to(2**63 - 1)
 _STEP = whole_number_up_to(limits.STEPS.most)
 _TOKENS = whole_number_up_to(limits.VOCABULARY.most)
@@ -53,7 +56,8 @@ _RECORD = {
     "data": OBJECT,
     "best": OBJECT.or_null(),
     "history": OBJECT,
-    **dict.fromkeys(("stopped_early", "extends_itself", "lengths_given"), TRUTH),
+    **dict.fromkeys(("stopped_early", "extends_itself"), TRUTH),
+    **dict.fromkeys(("lengths_given", LENGTHS_INHERITED), TRUTH),
     "loss": _NUMBER.or_null(),
     **dict.fromkeys(("dataset", "summary"), OBJECT),
     "seen": list_of(TEXT),
@@ -94,6 +98,14 @@ def check_vocabularies(manifest: Mapping[str, Any]) -> None:
         check_fields(record, _VOCABULARIES[record["kind"]], within, required=True)
         check_fields(record, {"settings": OBJECT, "sha256": TEXT}, within)
         tokenizer_settings.check_files(record.get("settings", {}))
+
+
+def has_chosen_lengths(record: Mapping[str, Any]) -> bool:
+    """Whether a run's lengths were chosen for its own data, and so suit no other run."""
+    if "lengths_given" not in record:
+        return "inference_lengths" in record  # This is how formats 1 and 2 marked them.
+    is_an_import = "seed" not in record
+    return not (record["lengths_given"] or record.get(LENGTHS_INHERITED) or is_an_import)
 
 
 def check_record(record: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from mtf_model.architectures.protocol import as_bindings
 from mtf_model.checkpoint.history import History
+from mtf_model.config import selectors
 from mtf_model.config.bindings import Bindings
 from mtf_model.config.precedence import Configuration, Request, SavedConfig, configure
 from mtf_model.models.weights import Weights
@@ -56,6 +57,10 @@ class TrainedModel:
         config = self.config or SavedConfig("", self.weights.origin, pretrained=True)
         text = f"{config.text}\n{as_bindings(values)}"
         return dataclasses.replace(self, config=dataclasses.replace(config, text=text))
+
+    def without_lengths(self) -> Self:
+        """Returns the model with no `sequence_length` in its config."""
+        return self.with_bindings({f"{selectors.RUN}.sequence_length": None})
 
     def with_untrained_tokens(self) -> Self:
         """Makes LoRA train the token tables in full, so that the added tokens are learned."""

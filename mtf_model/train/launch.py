@@ -15,6 +15,7 @@ from mtf_model import limits
 from mtf_model.backends import hosts
 from mtf_model.backends.machine import check_same_stream, new_input_workers, own_rows
 from mtf_model.checkpoint.directory import ModelDirectory
+from mtf_model.checkpoint.steps import LENGTHS_INHERITED
 from mtf_model.config import selectors
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.prefetch import InputWorkers
@@ -61,18 +62,24 @@ def train(
         grown = with_added_tokens(start.model, builder.settings().add_tokens, build)
         start = dataclasses.replace(start, model=grown)
     provider, history = follow_history(start, provider, split)
+    needs_lengths = resuming.needs_new_lengths(start, provider, split)
+    if start.model and needs_lengths:
+        start = dataclasses.replace(start, model=start.model.without_lengths())
     spec = builder.build(start.model, task=provider)
     workspace.guard.check_saving(spec.vocabularies, provider, split)
     workspace.loader.close()
-    record = _lengths_record(start, spec)
+    record = {LENGTHS_GIVEN: _lengths_are_given(start, spec)}
     is_finetuning = length.extra or start.is_import
-    weights = start.model.weights if start.model else None
+    # A rate is chosen only for pretrained weights. A directory's later runs keep its rate.
+    weights = start.model.weights if start.model and start.is_first_run else None
     with contextlib.closing(new_input_workers()) as workers:
-        if start.is_first_run and (
+        if (start.is_first_run or needs_lengths) and (
             defaults := choose_defaults(spec, provider, split, is_finetuning, weights, workers)
         ):
             spec = builder.build(start.model, task=provider, defaults=defaults.bindings)
             log.info(defaults.notice)
+        if start.is_first_run and _lengths_are_remembered(spec):
+            record[LENGTHS_INHERITED] = True
         if not record[LENGTHS_GIVEN]:
             spec = fitted_to_long_rows(spec)
         spec = dataclasses.replace(spec, history=history)
@@ -179,11 +186,18 @@ def model_to_finetune(source: PathLike | None, step: int | str) -> Pretrained:
     return Pretrained(source, step)
 
 
-def _lengths_record(start: Start, spec: ModelSpec) -> dict[str, bool]:
-    """Records whether the run's lengths are the user's, since only those bind inference."""
-    if not start.is_first_run:
-        return {LENGTHS_GIVEN: lengths_were_given(spec, start.record)}
-    return {LENGTHS_GIVEN: "sequence_length" in spec.configuration.given}
+def _lengths_are_given(start: Start, spec: ModelSpec) -> bool:
+    """Whether the user gave the run's lengths, in this call or in the one that began the run."""
+    if start.is_first_run:
+        return "sequence_length" in spec.configuration.given
+    return lengths_were_given(spec, start.record)
+
+
+def _lengths_are_remembered(spec: ModelSpec) -> bool:
+    """Whether the lengths come from the starting model's config."""
+    configuration = spec.configuration
+    is_set = configuration.unevaluated.get("sequence_length") is not None
+    return is_set and "sequence_length" in configuration.remembered
 
 
 def _open_stream(

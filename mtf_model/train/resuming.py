@@ -13,6 +13,7 @@ import numpy as np
 
 from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.pretrained import origin_name
+from mtf_model.checkpoint.steps import has_chosen_lengths
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.examples import paths_in
 from mtf_model.data.stream import Position, Stream
@@ -99,15 +100,30 @@ class ResumePoint:
 
 def identify_dataset(provider: Any, split: str, reader: TaskReader) -> dict[str, Any]:
     """Returns hashes of where the examples come from, and of a sample of each seqio source."""
-    names, samples = [], []
-    for task in (task for task in subtasks(provider) if split in task.splits):
-        paths = paths_in(task.files[split]) if isinstance(task, FileTask) else []
-        names.append([task.name, *map(origin_name, paths[:1])])
-        if not isinstance(task, FileTask):
+    samples = []
+    for task in subtasks(provider):
+        if split in task.splits and not isinstance(task, FileTask):
             from mtf_model.data.task_pieces import source_digest  # It loads seqio.
 
             samples.append(source_digest(task, split, reader))
-    return {"names": _digest(sorted(names)), "sample": _digest(sorted(samples))}
+    return {"names": _digest_of_names(provider, split), "sample": _digest(sorted(samples))}
+
+
+def needs_new_lengths(start: Start, provider: Any, split: str) -> bool:
+    """Whether a directory starts a new run on another task than its lengths were chosen for."""
+    if not (start.extends_itself and has_chosen_lengths(start.record)):
+        return False
+    before = start.record.get("dataset", {}).get("names")
+    return before is not None and before != _digest_of_names(provider, split)
+
+
+def _digest_of_names(provider: Any, split: str) -> str:
+    """Hashes the name and the first file of each task that has the split."""
+    names = []
+    for task in (task for task in subtasks(provider) if split in task.splits):
+        paths = paths_in(task.files[split]) if isinstance(task, FileTask) else []
+        names.append([task.name, *map(origin_name, paths[:1])])
+    return _digest(sorted(names))
 
 
 def find_resume_point(
