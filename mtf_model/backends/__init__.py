@@ -1,1 +1,1 @@
-"""The two ways to run a program, `estimator` and `xla`, behind one interface."""
+"""The two backends that run a graph, `xla` and `estimator`, and what connects several hosts."""

@@ -44,7 +44,7 @@ _is_in_broadcast = contextvars.ContextVar("is_in_broadcast", default=False)
 
 def count() -> int:
     """Returns the number of processes that have joined the run. Asking starts no device."""
-    return jax_internals.place()[1]
+    return jax_internals.process_id_and_count()[1]
 
 
 def index() -> int:
@@ -52,7 +52,7 @@ def index() -> int:
 
     On a TPU this differs from `jax.process_index()`, which follows the positions of the chips.
     """
-    return jax_internals.place()[0]
+    return jax_internals.process_id_and_count()[0]
 
 
 def is_process_0() -> bool:

@@ -14,6 +14,10 @@ from jax.extend import backend
 
 from mtf_model.compat import quiet
 
+# JAX's names for its detectors. Those of Kubernetes and mpi4py would claim any pod or process.
+_SCHEDULERS = {"ompi": "Open MPI", "slurm": "Slurm"}
+_TPU_DETECTORS = {"gketpu": "the TPU's environment", "gcetpu": "the TPU's metadata server"}
+
 # Which of JAX's back ends this module has started. It never stops those that the user started.
 _started: Literal["everything", "cpus"] | None = None
 
@@ -120,7 +124,7 @@ def virtual_cpus(count: int) -> list[Any]:
 
 @functools.cache
 def inline_cpu() -> list[Any]:
-    """Returns one CPU device that runs programs in the calling thread, as `heap.py` needs."""
+    """Returns a CPU device that runs programs in the calling thread, for `keeping_freed_memory`."""
     start_on_cpus()
     return list(xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices())
 
@@ -145,11 +149,6 @@ def _sharing_libtpu() -> Iterator[None]:
             os.environ.pop(variable, None)
 
 
-# JAX's names for its detectors. Those of Kubernetes and mpi4py would claim any pod or process.
-_SCHEDULERS = {"ompi": "Open MPI", "slurm": "Slurm"}
-_OF_TPUS = {"gketpu": "the TPU's environment", "gcetpu": "the TPU's metadata server"}
-
-
 class Cluster(NamedTuple):
     """A detector's `cluster_detection_method`, its name in a message, and the count it gives."""
 
@@ -161,14 +160,14 @@ class Cluster(NamedTuple):
 @functools.cache
 def detect(on_tpu: bool) -> Cluster | None:
     """Asks JAX's detectors, in JAX's order, without joining what they find."""
-    names = {**_SCHEDULERS, **(_OF_TPUS if on_tpu else {})}
+    names = {**_SCHEDULERS, **(_TPU_DETECTORS if on_tpu else {})}
     for detector in clusters.ClusterEnv._cluster_types:
         if detector.name in names and detector.is_env_present():
             return Cluster(detector.name, names[detector.name], detector.get_process_count())
     return None
 
 
-def place() -> tuple[int, int]:
+def process_id_and_count() -> tuple[int, int]:
     """Returns this process's id and the number of processes, without starting a back end."""
     state = distributed.global_state
     return (0, 1) if state.client is None else (state.process_id, state.num_processes)

@@ -1,4 +1,4 @@
-"""The accelerators on this machine, and the runtime for a plan."""
+"""Finds this machine's accelerators, picks a plan's backend, and checks that the hosts agree."""
 
 import contextlib
 import dataclasses

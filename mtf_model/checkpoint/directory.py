@@ -1,4 +1,4 @@
-"""The model directory. docs/model-directory.md gives its format."""
+"""Reads and writes a model directory. docs/model-directory.md gives its format."""
 
 import contextlib
 import dataclasses
@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mtf_model.checkpoint import bundle, layout, metrics_file, shards, vocabulary_files
-from mtf_model.checkpoint import steps as records
 from mtf_model.checkpoint.history import History, history_at
-from mtf_model.checkpoint.layout import CONFIG as CONFIG
-from mtf_model.checkpoint.layout import MANIFEST as MANIFEST
-from mtf_model.checkpoint.layout import POINTER as POINTER
-from mtf_model.checkpoint.steps import SavedSteps
+from mtf_model.checkpoint.layout import CONFIG, MANIFEST, POINTER
+from mtf_model.checkpoint.steps import (
+    SavedSteps,
+    check_format,
+    check_vocabularies,
+    has_chosen_lengths,
+)
 from mtf_model.checkpoint.steps import is_one_step as is_one_step
 from mtf_model.checkpoint.steps import is_open_ended as is_open_ended
 from mtf_model.checkpoint.trained_model import TrainedModel
@@ -28,47 +30,13 @@ from mtf_model.models.weights import Weights
 from mtf_model.tokenizers.byte_level import TOKENIZER_FILE
 from mtf_model.tokenizers.vocabularies import SENTENCEPIECE_FILE, Vocabularies, read_sentencepiece
 
-NAME = "frozen.ckpt"
-
-
-def read_frozen(directory: str) -> Weights | None:
-    prefix = os.path.join(directory, NAME)
-    try:
-        return bundle.read_bundle(prefix).weights if storage.exists(f"{prefix}.index") else None
-    except bundle.DamagedCheckpointError as error:
-        # Every step needs these, so a run must not set checkpoints aside to try an earlier one.
-        raise UsageError(str(error).replace(", or choose another step", "")) from None
-
-
-def write_frozen(directory: str, weights: Weights | None, dtype: str) -> None:
-    """With no weights, this removes any that a run left before its first checkpoint."""
-    prefix = os.path.join(directory, NAME)
-    if weights is None:
-        bundle.remove_bundle(prefix)
-    else:
-        storage.make_directory(directory)
-        shards.write_bundle(prefix, weights, 0, dtype)
-
-
-def read_with_frozen(prefix: str) -> bundle.Checkpoint:
-    """Opens a checkpoint. If it has adapters and not their base, that comes from beside it."""
-    checkpoint = bundle.read_bundle(prefix)
-    own, directory = checkpoint.weights, os.path.dirname(prefix)
-    if all(matrix in own.shapes for matrix in adapters.adapted_in(own)):
-        return checkpoint
-    if (frozen := read_frozen(directory)) is None:
-        raise UsageError(
-            f"{prefix} holds LoRA adapters, and their base model, {os.path.join(directory, NAME)}"
-            ".index with its data files, is missing. Copy the whole directory."
-        )
-    return dataclasses.replace(checkpoint, weights=adapters.laid_over(own, frozen))
-
-
+# The prefix of the bundle that holds a run's frozen weights, which its checkpoints leave out.
+FROZEN = "frozen.ckpt"
 # The format that this version writes. It reads all earlier ones.
 FORMAT = 3
 _WRITTEN_BY_A_RUN = (
     "model.ckpt-",
-    NAME,
+    FROZEN,
     "metrics.jsonl",
     "trainer-",
     POINTER,
@@ -125,11 +93,11 @@ class ModelDirectory(SavedSteps):
         """Whether the config's lengths were chosen for the data of the last run, which wrote it."""
         with contextlib.suppress(UsageError):  # The weights are of use without their record.
             if (latest := self.latest_step()) is not None:
-                return records.has_chosen_lengths(self.record(latest))
+                return has_chosen_lengths(self.record(latest))
         return False
 
     def contents(self, step: int) -> list[bytes | None]:
-        """Returns the bytes of the files that `open` reads. The index stands for the weights."""
+        """Returns the bytes of the files that `open` reads. The index identifies the weights."""
         names = (CONFIG, MANIFEST, SENTENCEPIECE_FILE, TOKENIZER_FILE)
         paths = map(self._to_read, (f"model.ckpt-{step}.index", *names))
         return [storage.read_bytes(path) if storage.exists(path) else None for path in paths]
@@ -174,7 +142,7 @@ class ModelDirectory(SavedSteps):
             POINTER: lambda _: has_steps or self.named_step() is not None,
             CONFIG: lambda text: has_steps or text.startswith(_CONFIG_START.encode()),
         }
-        for path in (metrics_file.FILE, *metrics_file.sequels_in(self.path)):
+        for path in (metrics_file.FILE, *metrics_file.segments_in(self.path)):
             is_ours[os.path.basename(path)] = metrics_file.is_a_training_log
         paths = {name: self.file(name) for name in is_ours if storage.exists(self.file(name))}
         return [
@@ -215,7 +183,7 @@ class ModelDirectory(SavedSteps):
         record: Mapping[str, Any],
         leaving: Iterable[int] = (),
     ) -> None:
-        """Makes the latest checkpoint of the shards that all the hosts have `written`.
+        """Joins the shards that the hosts have `written`, and makes that step the latest.
 
         `leaving` are the steps that are about to be removed, which the pointer need not list.
         """
@@ -273,7 +241,7 @@ class ModelDirectory(SavedSteps):
         lines = [f'model_checkpoint_path: "model.ckpt-{step}"\n']
         lines += [f'all_model_checkpoint_paths: "model.ckpt-{saved}"\n' for saved in listed]
         path, content = self.file(POINTER), "".join(lines).encode()
-        # A bucket takes one write a second to an object, so none is spent on what is there.
+        # A bucket takes one write a second to an object, so an unchanged file is not rewritten.
         if not storage.exists(path) or storage.read_bytes(path) != content:
             storage.write(path, content)
 
@@ -281,13 +249,47 @@ class ModelDirectory(SavedSteps):
         return self._read_json(MANIFEST, self._check_manifest)
 
     def _check_manifest(self, manifest: Mapping[str, Any]) -> None:
-        records.check_format(manifest)
+        check_format(manifest)
         if manifest["format"] > FORMAT:
             raise UsageError(
                 f"{self.path} has format {manifest['format']}, from a newer mtf_model. This "
                 f"one reads formats up to {FORMAT}: upgrade it."
             )
-        records.check_vocabularies(manifest)
+        check_vocabularies(manifest)
 
     def _write_json(self, path: str, content: Mapping[str, Any]) -> None:
         storage.write(path, json_files.dumps(content, indent=2) + "\n")
+
+
+def read_frozen(directory: str) -> Weights | None:
+    """Opens a directory's frozen weights, if it has any."""
+    prefix = os.path.join(directory, FROZEN)
+    try:
+        return bundle.read_bundle(prefix).weights if storage.exists(f"{prefix}.index") else None
+    except bundle.DamagedCheckpointError as error:
+        # Every step needs these, so a run must not set checkpoints aside to try an earlier one.
+        raise UsageError(str(error).replace(", or choose another step", "")) from None
+
+
+def write_frozen(directory: str, weights: Weights | None, dtype: str) -> None:
+    """Writes the frozen weights. Given None, removes any left by a run that saved no step."""
+    prefix = os.path.join(directory, FROZEN)
+    if weights is None:
+        bundle.remove_bundle(prefix)
+    else:
+        storage.make_directory(directory)
+        shards.write_bundle(prefix, weights, 0, dtype)
+
+
+def read_with_frozen(prefix: str) -> bundle.Checkpoint:
+    """Opens a checkpoint. If it has adapters and not their base, that comes from beside it."""
+    checkpoint = bundle.read_bundle(prefix)
+    own, directory = checkpoint.weights, os.path.dirname(prefix)
+    if all(matrix in own.shapes for matrix in adapters.adapted_in(own)):
+        return checkpoint
+    if (frozen := read_frozen(directory)) is None:
+        raise UsageError(
+            f"{prefix} holds LoRA adapters, and their base model, {os.path.join(directory, FROZEN)}"
+            ".index with its data files, is missing. Copy the whole directory."
+        )
+    return dataclasses.replace(checkpoint, weights=adapters.laid_over(own, frozen))

@@ -1,4 +1,4 @@
-"""What a checkpoint's weights were trained on, which later calls follow. It loads no TensorFlow."""
+"""Reads a checkpoint's `History`, such as its templates. Nothing here loads TensorFlow."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ _HOLDOUT = {
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """Each checkpoint has its own. Importing or fine-tuning a model carries it on.
+    """What a checkpoint's weights were trained on. Importing or fine-tuning a model inherits it.
 
     Attributes:
         is_trained: Whether a run of this program has changed the weights.

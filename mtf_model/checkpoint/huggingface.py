@@ -25,10 +25,40 @@ from mtf_model.io.messages import counted
 from mtf_model.io.text import no_such_file
 from mtf_model.tokenizers.vocabularies import both_sides
 
+CONFIG = "config.json"
 WEIGHTS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
-SAFETENSORS_FILES = (WEIGHTS, WEIGHTS + _INDEX, "model-*.safetensors")
-PICKLED_FILES = (_PICKLED, _PICKLED + _INDEX, "pytorch_model-*.bin")
+_SAFETENSORS_FILES = (WEIGHTS, WEIGHTS + _INDEX, "model-*.safetensors")
+_PICKLED_FILES = (_PICKLED, _PICKLED + _INDEX, "pytorch_model-*.bin")
+_DTYPES = ("F16", "BF16", "F32", "F64")
+# By default, Mesh TensorFlow rounds an embedding's rows up to a multiple of this.
+_VOCAB_DIVISOR = 128
+_ROWS_AT_ONCE = 4096
+
+
+def download(name: str, refresh: bool) -> str:
+    """Returns the folder of a model on the Hub. Its config is checked before its weights come.
+
+    Without `refresh`, a model that is whole in the cache is taken from there, with no request.
+    """
+    folder = hub.download(name, [CONFIG], enough=[] if refresh else [CONFIG])
+    vocabulary_files = read_architecture(folder, name).vocabulary_files
+    files = [CONFIG, *vocabulary_files, *_SAFETENSORS_FILES]
+    whole = [CONFIG, WEIGHTS, *vocabulary_files[:1]]
+    folder = hub.download(name, files, enough=[] if refresh else whole)
+    if _has_safetensors(folder):
+        return folder
+    _python_with_torch(name)
+    return hub.download(name, [*files, *_PICKLED_FILES])
+
+
+def open_huggingface(folder: str, name: str) -> TrainedModel:
+    """Opens the model in a local folder, at step 0. `name` is what the user called it."""
+    if not storage.is_local(folder):
+        raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
+    architecture = read_architecture(folder, name)
+    tensors = architecture.normalize_tensors(open_tensors(folder, name))
+    return from_tensors(architecture, tensors, folder, name)
 
 
 def open_tensors(folder: str, name: str) -> dict[str, Any]:
@@ -51,102 +81,11 @@ def open_tensors(folder: str, name: str) -> dict[str, Any]:
     return tensors
 
 
-def has_safetensors(folder: str) -> bool:
-    return bool(_shards(folder, WEIGHTS))
-
-
-def python_with_torch(name: str) -> str:
-    """Returns the Python that reads `.bin` files, or refuses a model that has only those."""
-    if python := os.environ.get("TORCH_PYTHON"):
-        return python
-    if not importlib.util.find_spec("torch"):
-        raise UsageError(
-            f"{name} has no {WEIGHTS}, and reading a {_PICKLED} needs torch. Install it, or set "
-            "TORCH_PYTHON to a Python that has torch and safetensors."
-        )
-    return sys.executable
-
-
-def read_json(folder: str, name: str, check: Callable[[Mapping[str, Any]], None]) -> dict[str, Any]:
-    """Returns the object in one of the folder's files. `check` raises a ValueError for damage."""
-    if not os.path.exists(path := path_guards.to_read(folder, name)):
-        raise no_such_file(path)
-    try:
-        check(content := json_files.read_object(path))
-    except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}. Fetch it again.") from None
-    return content
-
-
-def _shards(folder: str, whole: str) -> list[str]:
-    """Returns the files that stand for the one named `whole`, or none if it is not there."""
-    if os.path.exists(path_guards.to_read(folder, whole)):
-        return [whole]
-    if not os.path.exists(path_guards.to_read(folder, whole + _INDEX)):
-        return []
-    return sorted(set(read_json(folder, whole + _INDEX, _check_index)["weight_map"].values()))
-
-
-def _check_index(index: Mapping[str, Any]) -> None:
-    check_fields(index, {"weight_map": OBJECT}, required=True)
-    check_fields(index["weight_map"], dict.fromkeys(index["weight_map"], TEXT), "the file of ")
-
-
-def _open(path: str) -> Any:
-    return safetensors.safe_open(path, framework="numpy")
-
-
-def _unpickled(path: str, name: str) -> Any:
-    """Opens a temporary copy as safetensors. It is mapped, and so outlasts its folder."""
-    program = pathlib.Path(__file__).with_name("unpickle.py")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        copy = os.path.join(folder, WEIGHTS)
-        # With -P, the program's neighbours cannot stand in for the modules that torch imports.
-        command = [python_with_torch(name), "-P", str(program), path, copy]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            cause = (done.stderr.strip().splitlines() or ["torch was stopped"])[-1]
-            raise UsageError(f"{path} cannot be read: {cause}. Use a copy in safetensors.")
-        return _open(copy)
-
-
-CONFIG = "config.json"
-_DTYPES = ("F16", "BF16", "F32", "F64")
-# By default, Mesh TensorFlow rounds an embedding's rows up to a multiple of this.
-_VOCAB_DIVISOR = 128
-_ROWS_AT_ONCE = 4096
-
-
-def download(name: str, refresh: bool) -> str:
-    """Returns the folder of a model on the Hub. Its config is checked before its weights come.
-
-    Without `refresh`, a model that is whole in the cache is taken from there, with no request.
-    """
-    folder = hub.download(name, [CONFIG], enough=[] if refresh else [CONFIG])
-    vocabulary_files = read_architecture(folder, name).vocabulary_files
-    files = [CONFIG, *vocabulary_files, *SAFETENSORS_FILES]
-    whole = [CONFIG, WEIGHTS, *vocabulary_files[:1]]
-    folder = hub.download(name, files, enough=[] if refresh else whole)
-    if has_safetensors(folder):
-        return folder
-    python_with_torch(name)
-    return hub.download(name, [*files, *PICKLED_FILES])
-
-
-def open_huggingface(folder: str, name: str) -> TrainedModel:
-    """Opens the model in a local folder, at step 0. `name` is what the user called it."""
-    if not storage.is_local(folder):
-        raise UsageError(f"{name} is a Hugging Face folder on a remote store. Copy it here first.")
-    architecture = read_architecture(folder, name)
-    tensors = architecture.normalize_tensors(open_tensors(folder, name))
-    return from_tensors(architecture, tensors, folder, name)
-
-
 def from_tensors(
     architecture: Architecture, tensors: Tensors, folder: str, name: str
 ) -> TrainedModel:
     """Makes a model of a family's normalized tensors, and of the tokenizer in `folder`."""
-    _account_for(tensors, architecture, name)
+    _check_tensors(tensors, architecture, name)
     found = architecture.read_vocabulary(folder, tensors, name)
     vocabularies = None if found is None else both_sides(found)
     vocabulary = vocabularies and vocabularies.targets
@@ -166,13 +105,13 @@ def _divisor_for(rows: int, vocabulary: Any) -> int:
     if vocabulary is None:
         return rows if rows % _VOCAB_DIVISOR else _VOCAB_DIVISOR
     size = vocabulary.vocab_size
-    # With a small one, added tokens add few rows.
+    # With a small divisor, added tokens add few rows.
     fitting = (n for n in (_VOCAB_DIVISOR, *range(1, rows)) if size + -size % n == rows)
     return next(fitting, rows)
 
 
 def read_architecture(folder: str, name: str) -> Architecture:
-    config = read_json(folder, CONFIG, _check_config)
+    config = _read_json(folder, CONFIG, _check_config)
     family = protocol.family_of(config)
     if family is None:
         known = dict.fromkeys(kind for each in protocol.families() for kind in each.model_types)
@@ -189,7 +128,7 @@ def _check_config(config: Mapping[str, Any]) -> None:
         check_fields(config, family.config_fields)
 
 
-def _account_for(tensors: Tensors, architecture: Architecture, name: str) -> None:
+def _check_tensors(tensors: Tensors, architecture: Architecture, name: str) -> None:
     """Refuses a model with a tensor missing, or with one that would be dropped unexplained."""
     correspondences, copies = list(architecture.tensors()), architecture.copies()
     used = {each.theirs for each in correspondences}
@@ -226,3 +165,64 @@ def are_equal(first: Any, second: Any) -> bool:
     return first.get_shape() == second.get_shape() and all(
         np.array_equal(first[band], second[band]) for band in bands
     )
+
+
+def _has_safetensors(folder: str) -> bool:
+    return bool(_shards(folder, WEIGHTS))
+
+
+def _python_with_torch(name: str) -> str:
+    """Returns the Python that reads `.bin` files, or refuses a model that has only those."""
+    if python := os.environ.get("TORCH_PYTHON"):
+        return python
+    if not importlib.util.find_spec("torch"):
+        raise UsageError(
+            f"{name} has no {WEIGHTS}, and reading a {_PICKLED} needs torch. Install it, or set "
+            "TORCH_PYTHON to a Python that has torch and safetensors."
+        )
+    return sys.executable
+
+
+def _read_json(
+    folder: str, name: str, check: Callable[[Mapping[str, Any]], None]
+) -> dict[str, Any]:
+    """Returns the object in one of the folder's files. `check` raises a ValueError for damage."""
+    if not os.path.exists(path := path_guards.to_read(folder, name)):
+        raise no_such_file(path)
+    try:
+        check(content := json_files.read_object(path))
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}. Fetch it again.") from None
+    return content
+
+
+def _shards(folder: str, whole: str) -> list[str]:
+    """Returns the file named `whole`, or else the shards that its index lists, if any."""
+    if os.path.exists(path_guards.to_read(folder, whole)):
+        return [whole]
+    if not os.path.exists(path_guards.to_read(folder, whole + _INDEX)):
+        return []
+    return sorted(set(_read_json(folder, whole + _INDEX, _check_index)["weight_map"].values()))
+
+
+def _check_index(index: Mapping[str, Any]) -> None:
+    check_fields(index, {"weight_map": OBJECT}, required=True)
+    check_fields(index["weight_map"], dict.fromkeys(index["weight_map"], TEXT), "the file of ")
+
+
+def _open(path: str) -> Any:
+    return safetensors.safe_open(path, framework="numpy")
+
+
+def _unpickled(path: str, name: str) -> Any:
+    """Opens a temporary copy as safetensors. It is mapped, and so outlasts its folder."""
+    program = pathlib.Path(__file__).with_name("unpickle.py")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        copy = os.path.join(folder, WEIGHTS)
+        # With -P, the program's neighbours cannot stand in for the modules that torch imports.
+        command = [_python_with_torch(name), "-P", str(program), path, copy]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or ["torch was stopped"])[-1]
+            raise UsageError(f"{path} cannot be read: {cause}. Use a copy in safetensors.")
+        return _open(copy)

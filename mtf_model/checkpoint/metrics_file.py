@@ -1,7 +1,7 @@
 """Reads `metrics.jsonl`.
 
 Where a file cannot be appended to, a run writes its lines to `metrics.jsonl.1`, `.2` and so on, and
-joins these sequels to the first file when it ends.
+joins these segments to the first file when it ends.
 """
 
 import json
@@ -13,18 +13,18 @@ from mtf_model.io import path_guards, storage
 from mtf_model.io.messages import counted, log
 
 FILE = "metrics.jsonl"
-_SEQUEL = re.compile(r"metrics\.jsonl\.(\d+)")
+_SEGMENT = re.compile(r"metrics\.jsonl\.(\d+)")
 _FIRST_LINE = re.compile(rb'\{"step": \d+, "loss": [^,]+, "objective": .*"flops_per_second": ')
 
 
 def read_metrics(directory: str) -> list[dict[str, Any]]:
     """Returns the logged records, and warns of lines that are damaged or that a crash cut short."""
-    # The sequels come first, since the first file has all their lines before they are removed.
-    later = [_read(directory, os.path.basename(path)) for path in sequels_in(directory)]
+    # The segments are read first. A run that ends joins them to the first file, then removes them.
+    later = [_read(directory, os.path.basename(path)) for path in segments_in(directory)]
     records = _read(directory, FILE)
-    for sequel in later:
+    for segment in later:
         last = records[-1]["step"] if records else -1
-        records += [record for record in sequel if record["step"] > last]
+        records += [record for record in segment if record["step"] > last]
     return records
 
 
@@ -33,9 +33,9 @@ def is_a_training_log(content: bytes) -> bool:
     return not content or _FIRST_LINE.match(content) is not None
 
 
-def sequels_in(directory: str) -> list[str]:
-    """Returns the paths of the sequels, in order."""
-    matches = filter(None, map(_SEQUEL.fullmatch, storage.names_in(directory)))
+def segments_in(directory: str) -> list[str]:
+    """Returns the paths of the segments, in order."""
+    matches = filter(None, map(_SEGMENT.fullmatch, storage.names_in(directory)))
     return [os.path.join(directory, m[0]) for m in sorted(matches, key=lambda m: int(m[1]))]
 
 

@@ -52,9 +52,9 @@ _VARIANTS = (
     *("lora_bias", "layer_replication", "trainable_token_indices", "target_parameters"),
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
-# The other ways to start an adapter change the base model's weights, and do not save them.
+# The other initializations change the base model's weights, and do not save them.
 _INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
-_HALF = re.compile(r"(?P<module>.+)\.lora_(?P<of_a_table>embedding_)?(?P<half>[AB])(\.weight)?")
+_HALF = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<half>[AB])(\.weight)?")
 # PEFT saves these, and no result depends on them: a module's spare names, and VeLoRA's state.
 _UNREAD = re.compile(r".+\.(modules_to_save\..+|original_module\..+|lora_velora_embed)")
 # What a tokenizer saves beside tokenizer_config.json. An adapter with that file replaces them all.
@@ -68,12 +68,12 @@ class _Adapter:
     a: np.ndarray
     b: np.ndarray
     kind: lora.Lora
-    is_of_a_table: bool
+    is_embedding: bool
 
     def update(self) -> np.ndarray:
         """Returns what it adds to the weight of a `torch.nn.Linear` or `torch.nn.Embedding`."""
         product = self.b @ self.a * np.float32(self.kind.scale)
-        return product.T if self.is_of_a_table else product
+        return product.T if self.is_embedding else product
 
 
 def is_in(folder: str) -> bool:
@@ -116,22 +116,22 @@ def open_peft(folder: str, name: str, refresh: bool = False) -> TrainedModel:
         module: (adapter, parts)
         for module, adapter in found.items()
         if (parts := modules.get(f"{module}.weight"))
-        and not adapter.is_of_a_table
+        and not adapter.is_embedding
         and parts[0].vocabulary_axis is None
     }
-    of_tables = {module: each for module, each in found.items() if module not in projections}
+    table_adapters = {module: each for module, each in found.items() if module not in projections}
     tensors = huggingface.open_tensors(base_folder, base_name)
     tensors = _with_whole_modules(architecture, tensors, saved, config)
-    tensors = _with_adapted_tables(architecture, tensors, of_tables, name)
+    tensors = _with_adapted_tables(architecture, tensors, table_adapters, name)
     with _tokenizer_folder(architecture, base_folder, folder) as tokenizer:
         base = _with_own_tables(architecture, tensors, tokenizer, base_name)
 
     kinds = {adapter.kind for adapter in found.values()}
-    kept = kinds.pop() if len(kinds) == 1 and not saved and not of_tables else None
+    kept = kinds.pop() if len(kinds) == 1 and not saved and not table_adapters else None
     arrays, matrices = {}, []
     for module, (adapter, parts) in projections.items():
         if len(adapter.b) % len(parts):
-            raise _misfit(name, module)
+            raise _mismatch(name, module)
         for part, b in zip(parts, np.split(adapter.b, len(parts)), strict=True):
             arrays[part.ours + lora.A] = adapter.a.T
             arrays[part.ours + lora.B] = b.T if kept else b.T * adapter.kind.scale
@@ -184,7 +184,7 @@ def _with_adapted_tables(
     for module, adapter in found.items():
         key, update = normalized.get(f"{module}.weight"), adapter.update()
         if key is None or list(update.shape) != tensors[key].get_shape():
-            raise _misfit(name, module)
+            raise _mismatch(name, module)
         merged[key] = InMemory(np.asarray(tensors[key][:], np.float32) + update)
     return merged
 
@@ -192,7 +192,7 @@ def _with_adapted_tables(
 def _with_own_tables(
     architecture: Architecture, tensors: Tensors, tokenizer: str, name: str
 ) -> TrainedModel:
-    """Makes the model. Where an adapter has made tied tables differ, each becomes a variable."""
+    """Makes the model. Tied embeddings that an adapter has made differ are untied."""
     copies = architecture.copies()
     plain = {key: tensor for key, tensor in tensors.items() if key not in copies}
     original = next((key for key in copies.values() if key in tensors), None)
@@ -260,7 +260,7 @@ def _tokenizer_folder(architecture: Architecture, base: str, adapter: str) -> It
         yield folder
 
 
-def _misfit(name: str, module: str) -> UsageError:
+def _mismatch(name: str, module: str) -> UsageError:
     return UsageError(
         f"{name} has an adapter for {module}, which does not fit a matrix of its base model. Check "
         "that the two belong together."
@@ -315,7 +315,7 @@ def _read_tensors(
         for match in filter(None, list(map(_HALF.fullmatch, tensors))):
             value = np.asarray(tensors.pop(match.string)[:], np.float32)
             halves[match["module"]][match["half"]] = value
-            if match["of_a_table"]:
+            if match["embedding"]:
                 tables.add(match["module"])
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise UsageError(
@@ -334,7 +334,7 @@ def _read_tensors(
     for module, pair in halves.items():
         a, b = pair["A"], pair["B"]
         if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
-            raise _misfit(name, module)
+            raise _mismatch(name, module)
         alphas = (alpha for key, alpha in patterns.items() if _is_named(module, key))
         alpha = next(alphas, config.get("lora_alpha", 8))
         kind = lora.Lora(len(a), alpha, (), None, config.get("use_rslora", False))

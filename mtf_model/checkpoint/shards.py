@@ -1,7 +1,7 @@
 """Writes a checkpoint as shards, which are small bundles that any host may write, and joins them.
 
 TensorFlow writes every byte. A tensor that is saved in slices still reads back whole, under its
-usual name, in TensorFlow's reader and so in the original library.
+usual name, in TensorFlow's reader and so in the original t5.
 """
 
 import contextlib
@@ -105,7 +105,7 @@ def remove_unfinished(prefix: str) -> None:
 
 
 def _followed_by(group: Group, step: int | None) -> Group:
-    """The step goes at the end of a file, where reading it alone brings no read-ahead with it."""
+    """Adds the step after the tensors. At a file's end, reading it alone causes no read-ahead."""
     yield from group
     if step is not None:
         yield Part(STEP, ()), np.array(step, np.int64)
@@ -143,7 +143,7 @@ def _write_shard(
 
 
 def _slice_of(part: Part, shape: tuple[int, ...]) -> str:
-    """Spells a part as `SaveV2` takes it: "8 6 0,8:3,3" is the right half of an 8 by 6 tensor."""
+    """Formats a part as `SaveV2` takes it: "8 6 0,8:3,3" is the right half of an 8 by 6 tensor."""
     if part.box == whole_box(shape):
         return ""
     extents = ":".join(f"{start},{stop - start}" for start, stop in part.box)

@@ -1,4 +1,4 @@
-"""A model directory's saved steps and their records. Nothing here loads TensorFlow.
+"""Lists a model directory's saved steps, and reads and checks their JSON records.
 
 Nothing here loads TensorFlow, so a command can consult a directory before it opens the model.
 """
@@ -20,6 +20,15 @@ from mtf_model.io.messages import log, say_once
 from mtf_model.limits import MAX_SEED
 from mtf_model.tokenizers import tokenizer_settings
 
+# The step that a call uses unless it names one: the best after an early stop, and else the latest.
+DEFAULT_STEP = "auto"
+NAMED_STEPS = (DEFAULT_STEP, "best")
+# In a record: the run took its lengths from its pretrained model, whose user had given them.
+LENGTHS_INHERITED = "lengths_inherited"
+_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_POLL_SECONDS = 1.0
+
 
 def list_of(kind: Kind) -> Kind:
     return Kind(
@@ -27,9 +36,6 @@ def list_of(kind: Kind) -> Kind:
         lambda value: isinstance(value, list) and all(map(kind.accepts, value)),
     )
 
-
-# In a record: the run took its lengths from its pretrained model, whose user had given them.
-LENGTHS_INHERITED = "lengths_inherited"
 
 _COUNT = whole_number_up_to(2**63 - 1)
 _STEP = whole_number_up_to(limits.STEPS.most)
@@ -78,56 +84,8 @@ _POSITION = {
 }
 _BEST = {"step": _STEP, "metric": TEXT, "value": _NUMBER.or_null()}
 # Records from before format 3 lack these.
-_MORE_OF_A_BEST = {"greater_is_better": TRUTH.or_null(), "data": TEXT.or_null(), "misses": _STEP}
+_OPTIONAL_IN_BEST = {"greater_is_better": TRUTH.or_null(), "data": TEXT.or_null(), "misses": _STEP}
 _DATASET = {"names": TEXT, "sample": TEXT, "size": _COUNT.or_null()}
-
-
-def check_format(manifest: Mapping[str, Any]) -> None:
-    check_fields(manifest, {"format": whole_number_up_to(2**16, least=1)}, required=True)
-
-
-def check_vocabularies(manifest: Mapping[str, Any]) -> None:
-    if "vocabulary" not in manifest:
-        return
-    check_fields(manifest, {"vocabulary": OBJECT})
-    sides = dict.fromkeys(("inputs", "targets"), OBJECT)
-    check_fields(manifest["vocabulary"], sides, "vocabulary.", required=True)
-    for side in sides:
-        record, within = manifest["vocabulary"][side], f"vocabulary.{side}."
-        check_fields(record, {"kind": _KIND}, within, required=True)
-        check_fields(record, _VOCABULARIES[record["kind"]], within, required=True)
-        check_fields(record, {"settings": OBJECT, "sha256": TEXT}, within)
-        tokenizer_settings.check_files(record.get("settings", {}))
-
-
-def has_chosen_lengths(record: Mapping[str, Any]) -> bool:
-    """Whether a run's lengths were chosen for its own data, and so suit no other run."""
-    if "lengths_given" not in record:
-        return "inference_lengths" in record  # This is how formats 1 and 2 marked them.
-    is_an_import = "seed" not in record
-    return not (record["lengths_given"] or record.get(LENGTHS_INHERITED) or is_an_import)
-
-
-def check_record(record: Mapping[str, Any]) -> None:
-    check_fields(record, _RECORD)
-    position = record.get("data", {})
-    check_fields(position, _POSITION, "data.")
-    if strays := position.keys() - _POSITION.keys():
-        raise ValueError(f"data.{min(strays)} is no part of a place in the data")
-    check_fields(record.get("dataset", {}), _DATASET, "dataset.")
-    for best in filter(None, [record.get("best"), *record.get("other_bests", ())]):
-        check_fields(best, _BEST, "best.", required=True)
-        check_fields(best, _MORE_OF_A_BEST, "best.")
-        if strays := best.keys() - _BEST.keys() - _MORE_OF_A_BEST.keys():
-            raise ValueError(f"best.{min(strays)} is no part of a best step")
-
-
-# The step that a call uses unless it names one: the best after an early stop, and else the latest.
-DEFAULT_STEP = "auto"
-NAMED_STEPS = (DEFAULT_STEP, "best")
-_INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class DamagedCheckpointError(UsageError):
@@ -167,7 +125,7 @@ class SavedSteps:
         return int(named[1]) if named else None
 
     def select(self, checkpoint_steps: Any) -> Iterator[int]:
-        """Yields the steps that one choice, a list of them, "all" or None (keep watching) mean."""
+        """Yields the saved steps for a step, a list, "all", or None, which waits for new ones."""
         if checkpoint_steps is None:
             return self._watch()
         if is_open_ended(checkpoint_steps):
@@ -200,7 +158,7 @@ class SavedSteps:
 
     def record(self, step: int) -> dict[str, Any]:
         """Returns the run's state at a checkpoint. It is empty for a directory that t5 wrote."""
-        return self._read_json(f"model.ckpt-{step}.json", check_record)
+        return self._read_json(f"model.ckpt-{step}.json", _check_record)
 
     def _why_there_is_no_step(self) -> str:
         exists = storage.exists(self.path)
@@ -255,7 +213,7 @@ class SavedSteps:
                 seen = latest
                 yield latest
             else:
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_POLL_SECONDS)
 
     def _to_read(self, name: str) -> str:
         return path_guards.to_read(self.path, name)
@@ -274,15 +232,55 @@ class SavedSteps:
         return content
 
 
+def check_format(manifest: Mapping[str, Any]) -> None:
+    check_fields(manifest, {"format": whole_number_up_to(2**16, least=1)}, required=True)
+
+
+def check_vocabularies(manifest: Mapping[str, Any]) -> None:
+    if "vocabulary" not in manifest:
+        return
+    check_fields(manifest, {"vocabulary": OBJECT})
+    sides = dict.fromkeys(("inputs", "targets"), OBJECT)
+    check_fields(manifest["vocabulary"], sides, "vocabulary.", required=True)
+    for side in sides:
+        record, within = manifest["vocabulary"][side], f"vocabulary.{side}."
+        check_fields(record, {"kind": _KIND}, within, required=True)
+        check_fields(record, _VOCABULARIES[record["kind"]], within, required=True)
+        check_fields(record, {"settings": OBJECT, "sha256": TEXT}, within)
+        tokenizer_settings.check_files(record.get("settings", {}))
+
+
+def has_chosen_lengths(record: Mapping[str, Any]) -> bool:
+    """Whether a run's lengths were chosen for its own data, and so suit no other run."""
+    if "lengths_given" not in record:
+        return "inference_lengths" in record  # This is how formats 1 and 2 marked them.
+    is_an_import = "seed" not in record
+    return not (record["lengths_given"] or record.get(LENGTHS_INHERITED) or is_an_import)
+
+
+def _check_record(record: Mapping[str, Any]) -> None:
+    check_fields(record, _RECORD)
+    position = record.get("data", {})
+    check_fields(position, _POSITION, "data.")
+    if unknown := position.keys() - _POSITION.keys():
+        raise ValueError(f"data.{min(unknown)} is no part of a place in the data")
+    check_fields(record.get("dataset", {}), _DATASET, "dataset.")
+    for best in filter(None, [record.get("best"), *record.get("other_bests", ())]):
+        check_fields(best, _BEST, "best.", required=True)
+        check_fields(best, _OPTIONAL_IN_BEST, "best.")
+        if unknown := best.keys() - _BEST.keys() - _OPTIONAL_IN_BEST.keys():
+            raise ValueError(f"best.{min(unknown)} is no part of a best step")
+
+
 def is_open_ended(checkpoint_steps: Any) -> bool:
-    """Whether a choice of checkpoints stands for whichever there are, as "all" and None do."""
+    """Whether `checkpoint_steps` means whichever checkpoints exist, as "all" and None do."""
     return checkpoint_steps is None or (
         isinstance(checkpoint_steps, str) and checkpoint_steps == "all"
     )
 
 
 def is_one_step(checkpoint_steps: Any) -> bool:
-    """Whether a choice of checkpoints names exactly one."""
+    """Whether `checkpoint_steps` names exactly one."""
     if isinstance(checkpoint_steps, str):
         return checkpoint_steps in NAMED_STEPS
     return isinstance(checkpoint_steps, numbers.Integral) and not isinstance(checkpoint_steps, bool)

@@ -21,8 +21,8 @@ class TrainedModel:
     """Weights at a step, with as much of their config and vocabulary as was kept beside them.
 
     Attributes:
-        weights: Those of a plain model, with any LoRA adapters merged in.
-        unmerged: If it has adapters, those beside their base.
+        weights: The model's weights, with any LoRA adapters merged in.
+        unmerged: If the model has adapters, the adapters and the base weights, not merged.
         base: The Hugging Face model that has these weights, less any adapters, if one is known.
         history: What runs of this program have trained the weights on.
     """
@@ -48,7 +48,7 @@ class TrainedModel:
         return tables[0][-2] if tables and len(tables[0]) >= 2 else None
 
     def configuration(self) -> Configuration:
-        """Returns the settings and bindings of the model's own config, with nobody's overrides."""
+        """Returns the settings and bindings of the model's own config, with no overrides."""
         nothing, saved = Bindings(), self.config and self.config.for_the_model_alone()
         return configure(Request({}, nothing, nothing, nothing), saved)
 

@@ -12,8 +12,7 @@ from sentencepiece import sentencepiece_model_pb2
 from mtf_model.compat.seqio_classes import seqio_class
 from mtf_model.errors import UsageError
 from mtf_model.io import path_guards, storage
-from mtf_model.tokenizers import byte_level
-from mtf_model.tokenizers import vocabularies as vocabularies
+from mtf_model.tokenizers import byte_level, vocabularies
 from mtf_model.tokenizers.plain import ByteVocabulary, SentencePieceVocabulary
 from mtf_model.tokenizers.tokenizer_settings import TokenizerSettings, settings_of
 from mtf_model.tokenizers.vocabularies import SENTENCEPIECE_FILE, Vocabularies
@@ -74,7 +73,7 @@ def _as_saved(both: Vocabularies) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 def _record(vocabulary: Any, prefix: str, files: dict[str, bytes]) -> dict[str, Any]:
     """Returns a vocabulary's record, and adds any file that it needs to `files`."""
-    kind = type(vocabulary)  # A subclass may tokenize otherwise, so it is not saved as its base.
+    kind = type(vocabulary)  # A subclass may tokenize differently, so it is not saved as its base.
     if kind in (SentencePieceVocabulary, seqio_class("SentencePieceVocabulary")):
         name = prefix + SENTENCEPIECE_FILE
         files[name] = vocabularies.without_extra_ids(vocabulary).SerializeToString()

@@ -21,9 +21,11 @@ from mtf_model.models.program import Built, Dimensions
 from mtf_model.parallel.mesh import Mesh
 from mtf_model.parallel.precision import Precision
 
+_FORWARD_PASS: contextvars.ContextVar["_ForwardPass"] = contextvars.ContextVar("forward_pass")
+
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class _ForwardPass:
     """The state of one forward pass. `tied` maps a tie's key to its variables, by local name."""
 
     mesh: Any
@@ -33,33 +35,33 @@ class Surroundings:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        token = _SURROUNDINGS.set(self)
+        token = _FORWARD_PASS.set(self)
         try:
             yield
         finally:
-            _SURROUNDINGS.reset(token)
+            _FORWARD_PASS.reset(token)
 
 
-_SURROUNDINGS: contextvars.ContextVar[Surroundings] = contextvars.ContextVar("surroundings")
-
-
-def _surroundings() -> Surroundings:
-    if (found := _SURROUNDINGS.get(None)) is None:
+def _forward_pass() -> _ForwardPass:
+    if (current := _FORWARD_PASS.get(None)) is None:
         raise UsageError(
             "A layer asked for its graph outside a PipelineModel's pass. Put LayerSpec(cls, ...) "
             "in the list in place of cls(...), so that the layer is built when its stage is."
         )
-    return found
+    return current
 
 
 def weight(name: str, shape: Any, initializer: Any = None) -> Any:
     """Returns the current layer's weight of this name, as an `mtf.Tensor`."""
-    found = _surroundings()
-    return mtf.get_variable(found.mesh, name, shape, found.variable_dtype, initializer=initializer)
+    current = _forward_pass()
+    return mtf.get_variable(
+        current.mesh, name, shape, current.variable_dtype, initializer=initializer
+    )
 
 
 def is_training() -> bool:
-    return _surroundings().is_training
+    """Returns whether the current layer is being built for training, as dropout needs to know."""
+    return _forward_pass().is_training
 
 
 @gin.configurable
@@ -103,10 +105,12 @@ class TiedLayerSpec(LayerSpec):
         )
 
     def __call__(self, x: Any) -> Any:
-        found, scope = _surroundings(), f"{tf.get_variable_scope().name}/"
-        variables = found.mesh.graph.name_to_variable
-        shared = found.tied.setdefault(self.key, {})
-        mesh_internals.alias_variables(found.mesh.graph, {scope + n: v for n, v in shared.items()})
+        current, scope = _forward_pass(), f"{tf.get_variable_scope().name}/"
+        variables = current.mesh.graph.name_to_variable
+        shared = current.tied.setdefault(self.key, {})
+        mesh_internals.alias_variables(
+            current.mesh.graph, {scope + n: v for n, v in shared.items()}
+        )
         layer = self.cls(*self.args, **self.kwargs)
         result = self.forward_fn(layer, x) if self.forward_fn else layer(x)
 
@@ -124,7 +128,7 @@ class TiedLayerSpec(LayerSpec):
         return result
 
 
-def kind_of(item: Any) -> str:
+def _kind_of(item: Any) -> str:
     """Returns what `partition="type:..."` matches: the name of a layer's class or function."""
     made_by = getattr(item, "cls", item)
     made_by = getattr(made_by, "func", made_by)
@@ -161,16 +165,14 @@ class ListNetwork:
     def forward(self, x: Any, is_training: bool, cuts: Cuts | None = None) -> Any:
         mesh, options = x.mesh, self.options
         region, grouped = None, 0
-        with Surroundings(mesh, variable_dtype(self.precision), is_training).entered():
+        with _ForwardPass(mesh, variable_dtype(self.precision), is_training).entered():
             for number, layer in enumerate(self.layers):
                 name = f"layer_{number:03}"
                 if cuts:
-                    cuts.begin_layer(mesh, name, kind_of(layer))
+                    cuts.begin_layer(mesh, name, _kind_of(layer))
                 if is_training and options.recomputes and region is None:
-                    region, grouped = (
-                        Region(_tensors(x), Recomputation.of(options, self.mesh.rules)),
-                        0,
-                    )
+                    recomputation = Recomputation.of(options, self.mesh.rules)
+                    region, grouped = Region(_tensors(x), recomputation), 0
                 with tf.variable_scope(name):
                     x = _checked(layer(x), number, layer)
                 grouped += 1
@@ -218,9 +220,8 @@ class ListNetwork:
             raise UsageError(
                 f"loss_mask returned {mask.shape}, and loss_fn {losses.shape}. Make them alike."
             )
-        return mtf.reduce_sum(losses * mask, output_shape=rows), mtf.reduce_sum(
-            mask, output_shape=rows
-        )
+        sums = mtf.reduce_sum(losses * mask, output_shape=rows)
+        return sums, mtf.reduce_sum(mask, output_shape=rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,7 +251,7 @@ def _tensors(x: Any) -> list[Any]:
 def _checked(result: Any, number: int, layer: Any) -> Any:
     if not all(isinstance(x, mtf.Tensor) for x in _tensors(result) or [None]):
         raise UsageError(
-            f"Layer {number}, {kind_of(layer)}, returned {result!r}. A layer must return an "
+            f"Layer {number}, {_kind_of(layer)}, returned {result!r}. A layer must return an "
             "mtf.Tensor or a tuple of them."
         )
     return result

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mtf_model.backends.xla.weight_forms import Form
-from mtf_model.checkpoint import directory as frozen_file
+from mtf_model.checkpoint.directory import FROZEN, read_frozen, write_frozen
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import log
 from mtf_model.loader import tuning
@@ -40,11 +40,11 @@ class FrozenWeights:
 
     def write(self, dtype: str) -> None:
         if self.is_new:
-            frozen_file.write_frozen(self.directory, self.saved, dtype)
+            write_frozen(self.directory, self.saved, dtype)
 
     def as_written(self) -> "FrozenWeights":
         """Returns the same weights, read from the directory's own copy and not their source."""
-        saved = frozen_file.read_frozen(self.directory)
+        saved = read_frozen(self.directory)
         return dataclasses.replace(self, saved=saved, is_new=False)
 
     def to_be_saved(self, variables: Variables) -> Variables:
@@ -81,7 +81,7 @@ def initial_weights(
     stored, lora = _as_stored(variables), Lora.of(spec.settings)
     names = {n for n, v in stored.items() if v.frozen and not n.startswith(TEACHER)}
     is_new = start.is_first_run
-    frozen_before = None if is_new else frozen_file.read_frozen(directory)
+    frozen_before = None if is_new else read_frozen(directory)
     tuning.check_same_adapters(start.model, lora, may_change=is_new)
     if not is_new:
         _check_same_frozen(directory, frozen_before, names)
@@ -178,7 +178,7 @@ def _check_same_frozen(directory: str, before: Weights | None, names: set[str]) 
         what = "a reference model, as DPO has" if name.startswith(REFERENCE) else f"{name} frozen"
         had, has = ("with", "without") if name in saved else ("without", "with")
         raise UsageError(
-            f"By its {frozen_file.NAME} files, the run in {directory} began {had} {what}, and this "
+            f"By its {FROZEN} files, the run in {directory} began {had} {what}, and this "
             f"one is {has} that. Resume with the same method, or start a new model_dir with this "
             "one as the pretrained model."
         )

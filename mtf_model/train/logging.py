@@ -10,7 +10,7 @@ from typing import Any
 
 from mtf_model.backends import hosts
 from mtf_model.backends.interface import Runtime
-from mtf_model.checkpoint.metrics_file import FILE, read_metrics, sequels_in
+from mtf_model.checkpoint.metrics_file import FILE, read_metrics, segments_in
 from mtf_model.data.stream import TrainingBatch
 from mtf_model.io import json_files, storage
 from mtf_model.io.appending import RollingFile
@@ -280,7 +280,7 @@ class MetricsLog:
             there = storage.read_bytes(self._path)
         if (content := _lines(records)) != there:
             storage.write(self._path, content)
-        for path in sequels_in(self._directory):
+        for path in segments_in(self._directory):
             storage.remove(path)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.backends import hosts
-from mtf_model.checkpoint.bundle import DamagedCheckpointError
-from mtf_model.checkpoint.directory import POINTER, ModelDirectory
+from mtf_model.checkpoint.directory import ModelDirectory
 from mtf_model.checkpoint.history import History, history_at
+from mtf_model.checkpoint.layout import POINTER
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
-from mtf_model.checkpoint.steps import DEFAULT_STEP
+from mtf_model.checkpoint.steps import DEFAULT_STEP, DamagedCheckpointError
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import selectors
 from mtf_model.config.architecture import bindings_of, differences

@@ -93,7 +93,7 @@ from mtf_model.backends import hosts
 hosts.join(check_settings({"tpu": "local"}))
 process = jax.process_index()
 print("chosen by", hosts.broadcast("test", lambda: process), "of", jax.device_count())
-print("worker", hosts.index(), "is the chief:", hosts.is_process_0())
+print("worker", hosts.index(), "is process 0:", hosts.is_process_0())
 """
 
 
@@ -102,7 +102,7 @@ def test_a_pods_hosts_find_each_other_and_the_coordinator_chooses(where, listed,
     cloud.create("pod", {"acceleratorType": listed})
     workers = [cloud.run_on(worker, "-c", ON_A_POD, where, worker) for worker in (0, 1)]
     for worker, output in enumerate(map(succeed, workers)):
-        assert f"chosen by 1 of 2\nworker {worker} is the chief: {worker == 0}" in output
+        assert f"chosen by 1 of 2\nworker {worker} is process 0: {worker == 0}" in output
 
 
 BESIDE_A_TRAINER = """

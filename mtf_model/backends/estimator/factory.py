@@ -17,7 +17,7 @@ from mtf_model.parallel.mesh import parse_device
 _SECONDS_TO_ANSWER = 30.0
 
 
-def find_tpu(settings: Settings) -> Any:
+def _find_tpu(settings: Settings) -> Any:
     """Returns a `TPUClusterResolver` for a TPU that is ready and that answers.
 
     The client has no timeouts, so the search runs in a daemon thread that can be abandoned.
@@ -87,7 +87,7 @@ def _resolve(settings: Settings) -> Any:
 
 
 def _api() -> Any:
-    """Returns version 2 of the Cloud TPU API. Left alone, the client calls the retired first."""
+    """Returns version 2 of the Cloud TPU API. By default the client calls the retired v1."""
     from googleapiclient import discovery
     from oauth2client.client import GoogleCredentials
 
@@ -127,13 +127,13 @@ def make_estimator(
 ) -> Any:
     tpu = tf.estimator.tpu
     config = tpu.RunConfig(
-        cluster=find_tpu(settings) if settings.tpu else None,
+        cluster=_find_tpu(settings) if settings.tpu else None,
         model_dir=model_dir,
         session_config=_session_config(settings),
         tf_random_seed=settings.seed,
         save_checkpoints_steps=settings.save_checkpoints_steps,
         keep_checkpoint_max=settings.keep_checkpoint_max,
-        # The training loop keeps the records, in the same way for both runtimes.
+        # `Trainer` writes the logs and summaries, in the same way for both backends.
         save_summary_steps=0,
         log_step_count_steps=None,
         tpu_config=tpu.TPUConfig(

@@ -27,7 +27,7 @@ _MORE = "more_batches"
 _CAPACITY = 4
 
 
-class Feed(tf.train.SessionRunHook):  # type: ignore[misc]
+class _Feed(tf.train.SessionRunHook):  # type: ignore[misc]
     """An Estimator's `input_fn`, and a hook whose thread keeps that function's queue filled."""
 
     def __init__(self, signature: Signature, batches: Iterator[Batch]) -> None:
@@ -93,7 +93,7 @@ class EstimatorRuntime:
         def model_fn(features: Any, mode: str, params: Any) -> Any:
             return training_spec(training, hooks, features, self._settings, params)
 
-        feed = Feed(training.traced.signature, batches)
+        feed = _Feed(training.traced.signature, batches)
         estimator = make_estimator(model_fn, self._settings, self._model_dir, self._batch_size)
         try:
             estimator.train(feed.input_fn, hooks=[feed], max_steps=training.last_step)
@@ -168,7 +168,7 @@ class _Prediction:
 
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._feed = Feed(signature_of(example), iter(self._requests.get, None))
+        self._feed = _Feed(signature_of(example), iter(self._requests.get, None))
         estimator = make_estimator(model_fn, settings, model_dir, len(example["draw_step"]))
         self._thread = threading.Thread(target=self._serve, args=(estimator, weights), daemon=True)
         self._thread.start()

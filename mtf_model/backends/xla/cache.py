@@ -70,7 +70,7 @@ def compiled(
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Is like `jax.jit` for a function of positional arrays, and caches its executables on disk."""
+    """Like `jax.jit` for a function of positional arrays, but caches its executables on disk."""
     jitted = jax.jit(function, keep_unused=True, **options)
     executables: dict[Hashable, Callable[..., Any]] = {}
 
@@ -84,7 +84,7 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 def _caches_executables() -> bool:
-    """Whether to use this cache. A user who has set up JAX's cache, or disabled it, has chosen.
+    """Whether to use this cache. It is off if the user has set up JAX's cache, or disabled it.
 
     Several hosts compile together, as in a GPU's autotuning. If only some found the program in
     their caches, the rest would wait for them for ever.

@@ -24,9 +24,9 @@ from mtf_model.models.stages import Piece
 
 Arrays = Mapping[str, Any]
 
-# Without this option, the TPU's scheduler fetches offloaded tensors straight back while it has
-# room.
-_SPARING_MEMORY: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limit": 1}
+# Without this option, the TPU's scheduler fetches offloaded tensors straight back whenever it has
+# free memory.
+_OFFLOADING_OPTIONS: dict[str, Any] = {"xla_tpu_scheduler_percent_shared_memory_limit": 1}
 COMPILING_FOR_INFERENCE = "Compiling the model for this size of input. Later runs reuse the result"
 
 
@@ -45,7 +45,7 @@ def compile_training(
         results = (_shardings(arguments[0]), placement.everywhere)
         jitted = jax.jit(train_step, out_shardings=results, donate_argnums=0, keep_unused=True)
         offloads = offloads_activations(traced, placement)
-        options = _SPARING_MEMORY if offloads and placement.platform == "tpu" else None
+        options = _OFFLOADING_OPTIONS if offloads and placement.platform == "tpu" else None
         return cache.compiled(jitted.lower(*arguments), options), stacks
 
 

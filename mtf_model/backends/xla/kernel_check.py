@@ -13,8 +13,8 @@ from mtf_model.io.messages import log
 from mtf_model.layers.flash import FlashAttention, FlashGradient, Tiling
 from mtf_model.models.program import TracedGraph
 
-# As a share of a result's norm. Both sides round to 16 bits, which parts them by under 1%.
-_MAX_APART = 0.03
+# Relative to a result's norm. Rounding to 16 bits alone makes the two differ by under 1%.
+_MAX_RELATIVE_ERROR = 0.03
 _ROWS = (2, 2)
 _NAMES = ("result", "queries' gradient", "keys' gradient", "values' gradient", "bias's gradient")
 
@@ -67,9 +67,9 @@ def _difference(kernel: str, tiling: Tiling, has_gradient: bool, device: Any) ->
     for name, fused, plain in zip(_NAMES, *sides, strict=False):
         if name == _NAMES[-1]:
             fused, plain = _by_distance(tiling, fused), _by_distance(tiling, plain)
-        apart = np.linalg.norm(fused - plain) / max(np.linalg.norm(plain), 1.0)
-        if not apart <= _MAX_APART:
-            return f"its {name} differs from the plain one's by {apart:.0%}"
+        relative_error = np.linalg.norm(fused - plain) / max(np.linalg.norm(plain), 1.0)
+        if not relative_error <= _MAX_RELATIVE_ERROR:
+            return f"its {name} differs from the plain one's by {relative_error:.0%}"
     return None
 
 
@@ -98,6 +98,6 @@ def _distances(tiling: Tiling) -> np.ndarray:
 
 
 def _by_distance(tiling: Tiling, strips: np.ndarray) -> np.ndarray:
-    """Sums a bias's gradient over equal distances. Each kernel shares it among them its way."""
+    """Sums a bias's gradient over equal distances. Kernels divide it among them differently."""
     distances = _distances(tiling).ravel()
     return np.array([np.bincount(distances, row) for row in strips.reshape(-1, distances.size)])

@@ -66,7 +66,7 @@ class XlaRuntime:
         return _CompiledProgram(compiled, forms, self._loaded)
 
     def resident(self) -> Resident:
-        """Returns the means to run programs whose state stays on the devices between calls."""
+        """Returns a model runner, for programs whose state stays on the devices between calls."""
         return Resident(self._placement, self._settings.quantize, self._loaded.get)
 
 
@@ -82,9 +82,9 @@ class _LoadedWeights:
         with self._lock:
             if weights.identity != self._identity:
                 self._identity, self._arrays = weights.identity, {}
-            if lacking := [form for form in forms.values() if form not in self._arrays]:
+            if missing := [form for form in forms.values() if form not in self._arrays]:
                 with waiting(f"Loading {weights.origin}"):
-                    self._arrays.update(load_forms(weights, lacking, shardings))
+                    self._arrays.update(load_forms(weights, missing, shardings))
             return {key: self._arrays[form] for key, form in forms.items()}
 
 

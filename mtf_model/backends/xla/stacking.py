@@ -19,7 +19,7 @@ from mtf_model.backends.xla.placement import Placement
 from mtf_model.models.program import Variables
 from mtf_model.models.weights import Box, Part, Weights, box_of, shape_of
 
-_LARGEST_STACKED = 2**12
+_MAX_STACKED_SIZE = 2**12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Stacks:
         groups: dict[Any, list[str]] = collections.defaultdict(list)
         for names in scanned:
             first = variables[names[0]]
-            is_small = autostack and len(names) == 1 and first.size <= _LARGEST_STACKED
+            is_small = autostack and len(names) == 1 and first.size <= _MAX_STACKED_SIZE
             groups[(first.dimensions, first.dtype) if is_small else first.name] += names
         return cls(variables, {names[0]: names for names in groups.values()})
 
@@ -53,7 +53,7 @@ class Stacks:
             indices = sharding.addressable_devices_indices_map(self._shape(buffer)).values()
             for row, name in enumerate(self.members[buffer]):
                 places.update({Part(name, self._box(buffer, i)): (buffer, row) for i in indices})
-        lacking = collections.Counter(buffer for buffer, _ in places.values())
+        missing = collections.Counter(buffer for buffer, _ in places.values())
         shards: dict[str, dict[Box, np.ndarray]] = collections.defaultdict(dict)
         buffers = {}
         for part, value in weights.parts(places):
@@ -65,8 +65,8 @@ class Stacks:
                     dtype = self.variables[buffer].dtype
                     shards[buffer][part.box] = np.empty((rows, *value.shape), dtype)
                 shards[buffer][part.box][row] = value
-            lacking[buffer] -= 1
-            if not lacking[buffer]:
+            missing[buffer] -= 1
+            if not missing[buffer]:
                 buffers[buffer] = self._put(buffer, shards.pop(buffer), shardings[buffer])
         return {buffer: buffers[buffer] for buffer in shardings}
 
@@ -94,7 +94,7 @@ class Stacks:
 def share_of(
     buffers: Iterable[tuple[Sequence[str], jax.Array | None, Any]], names: Collection[str]
 ) -> list[dict[Part, np.ndarray]]:
-    """Does `Weights.share`. A part goes to whichever of its holders has least to save.
+    """Implements `Weights.share`. Of the hosts that hold a slice, the least loaded one saves it.
 
     Args:
         buffers: For each, the names of its variables; the array, if this host holds any of it; and

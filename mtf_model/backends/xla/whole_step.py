@@ -28,7 +28,7 @@ class WholeStep:
         self._is_one_cpu = placement.is_one_cpu
 
     def step(self, batch: Batch, step: int, seed: int) -> Mapping[str, Any]:
-        """Starts one update, and returns its outputs, which may not be ready yet."""
+        """Dispatches one update, and returns its outputs, which may not be ready yet."""
         inputs = compiling.placed_inputs(self._compiled, batch, step, seed)
         self._buffers, outputs = self._compiled(self._buffers, *inputs)
         return outputs
