@@ -11,12 +11,11 @@ from mesh_tensorflow.transformer import transformer
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.config.bindings import Bindings
-from mtf_model.layers import boundaries, stacks, transformer_internals
+from mtf_model.layers import boundaries, loss, stacks, transformer_internals
 from mtf_model.layers.chunks import ChunkedLogits
 from mtf_model.layers.compiler_hints import Cuts
 from mtf_model.layers.hardware import Hardware
 from mtf_model.layers.options import Layers, bound_options
-from mtf_model.models.objectives import cross_entropy
 from mtf_model.parallel.mesh import Mesh
 from mtf_model.parallel.precision import Precision
 
@@ -89,7 +88,7 @@ class Network:
         )
         is_float16 = self.precision.activations == "float16"
         stacks.adapt(model, cuts, is_float16, self.hardware)
-        cross_entropy.install(decoder_of(model), self.options[-1], is_float16, whole_targets)
+        loss.install(decoder_of(model), self.options[-1], is_float16, whole_targets)
         return model
 
     def joined(self, features: Features) -> Features:

@@ -11,9 +11,9 @@ from mtf_model.errors import UsageError
 from mtf_model.layers import mesh_internals, transformer_internals
 from mtf_model.layers.chunks import ChunkedLogits
 from mtf_model.layers.compiler_hints import Cuts
+from mtf_model.layers.loss import token_count, token_weights
 from mtf_model.models.freezing import REFERENCE, TEACHER, Freezing
 from mtf_model.models.network import Features, Network, decoder_of
-from mtf_model.models.objectives import cross_entropy
 
 Edit = Callable[[Features], Features]
 
@@ -101,8 +101,8 @@ class Microbatch:
             if not self._logged:
                 self._logged["cross_entropy"] = mtf.reduce_sum(nats)
                 self._logged["target_tokens"] = mtf.reduce_sum(counts)
-            weights = cross_entropy.token_weights(stack, targets)
-            tokens = cross_entropy.token_count(stack, whole_targets)
+            weights = token_weights(stack, targets)
+            tokens = token_count(stack, whole_targets)
             logits, loss = mtf.to_float(logits), mtf.to_float(loss)
             passes.append(ForwardPass(logits, targets, nats, weights, loss, tokens))
 
