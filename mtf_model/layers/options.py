@@ -84,8 +84,6 @@ class Layers:
     split_saved_inputs: bool = False
     offload_saved_inputs: bool = False
 
-    # A saved config names these only if they are bound, so older releases can read the others.
-    _: dataclasses.KW_ONLY
     rotary_scaling: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
     attention_bias_on_output: bool = True
     qk_norm: bool = False
@@ -199,12 +197,9 @@ def bound_options() -> Layers:
 
     With none bound, gin is not asked, so that the operative config stays one that t5 can read.
     """
-    if not (bound := gin.get_bindings(Layers, resolve_references=False)):
+    if not gin.get_bindings(Layers, resolve_references=False):
         return Layers()
-    # gin leaves out of the operative config whatever the caller passes.
-    fields = dataclasses.fields(Layers)
-    unsaved = {f.name: f.default for f in fields if f.kw_only and f.name not in bound}
-    return Layers(**dataclasses.asdict(gin.get_configurable(Layers)(**unsaved)))
+    return Layers(**dataclasses.asdict(gin.get_configurable(Layers)()))
 
 
 def _check(name: str, value: Any) -> None:
