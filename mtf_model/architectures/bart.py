@@ -17,7 +17,7 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
-    refuse_others,
+    refuse_unimplemented,
     register,
 )
 from mtf_model.architectures.special_tokens import Boundaries
@@ -108,7 +108,7 @@ class BartArchitecture(Architecture):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        refuse_others(config, cls._config_names(), cls.fixed, source)
+        refuse_unimplemented(config, cls.fixed, source)
         found = cls(**{name: config[name] for name in cls._config_names() if name in config})
         for name in (f"{stack}_attention_heads" for stack in _STACKS):
             if found.d_model % getattr(found, name):

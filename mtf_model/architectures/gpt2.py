@@ -13,7 +13,7 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
-    refuse_others,
+    refuse_unimplemented,
     register,
 )
 from mtf_model.architectures.special_tokens import Boundaries
@@ -60,7 +60,7 @@ class Gpt2Architecture(Architecture):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        refuse_others(config, cls._config_names(), _FIXED, source)
+        refuse_unimplemented(config, _FIXED, source)
         return cls(**{name: config[name] for name in cls._config_names() if name in config})
 
     @classmethod

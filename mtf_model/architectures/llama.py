@@ -15,6 +15,7 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    refuse_unimplemented,
     register,
 )
 from mtf_model.architectures.special_tokens import Boundaries
@@ -82,7 +83,7 @@ class LlamaArchitecture(Architecture):
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         read = (*_COMMON_FIELDS, *cls.own_fields)
-        llama_config.refuse_others(config, read, source)
+        refuse_unimplemented(config, llama_config.FIXED, source, cls.own_fields)
         given = {k: v for k, v in {**cls.defaults, **config}.items() if k in read and v is not None}
         fields = {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
         heads = given.get("num_attention_heads", cls.num_attention_heads)

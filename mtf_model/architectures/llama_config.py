@@ -1,11 +1,11 @@
 """Reads the parts of config.json that Llama and its relatives have in common."""
 
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mtf_model import limits
-from mtf_model.architectures import protocol
+from mtf_model.architectures.protocol import refuse_unimplemented
 from mtf_model.errors import UsageError, is_number
 from mtf_model.io.json_files import FRACTION, OBJECT, TRUTH, Kind, whole_number_up_to
 from mtf_model.layers.positions import check_scaling
@@ -31,13 +31,7 @@ FIELDS = {
     "use_sliding_window": TRUTH,
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
-ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
-_FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "is_causal": (True,)}
-
-
-def refuse_others(config: Mapping[str, Any], read: Collection[str], source: str) -> None:
-    known = (*read, *ROPE_FIELDS)
-    protocol.refuse_others(config, known, _FIXED, source)
+FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1, None), "is_causal": (True,)}
 
 
 def check_heads(heads: int, key_heads: int | None, source: str) -> None:
@@ -72,7 +66,7 @@ def read_rope(
         if rope.get(name) == default:
             del rope[name]
     if rope["rope_type"] == "default":
-        refuse_others({f"{field}.{n}": v for n, v in rope.items() if n != "rope_type"}, (), source)
+        refuse_unimplemented({f"{field}.{name}": value for name, value in rope.items()}, {}, source)
         return float(base), None
     if rope["rope_type"] in ("llama3", "yarn"):
         rope.setdefault("original_max_position_embeddings", positions)

@@ -1,7 +1,7 @@
 """Marian, as in OPUS-MT: a BART with sinusoidal positions, and no norm on its embeddings."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from mtf_model.architectures.bart import WORDS, BartArchitecture
 from mtf_model.architectures.protocol import Correspondence, ExportedModel, Tensors, register
@@ -29,11 +29,6 @@ class MarianArchitecture(BartArchitecture):
     }
     # transformers computes these tables afresh too, unless a file has them.
     unused = r"(en|de)coder\.embed_positions\.weight"
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        """With one embedding for both stacks, transformers does not use `decoder_vocab_size`."""
-        return super().from_config({**config, "decoder_vocab_size": None}, source)
 
     def positions_of(self, stack: str) -> Iterator[Correspondence]:
         return iter(())

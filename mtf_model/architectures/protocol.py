@@ -305,9 +305,9 @@ def family_of(config: Mapping[str, Any]) -> type[Architecture] | None:
     return next((family for family in reversed(families()) if family.recognizes(config)), None)
 
 
-# Each changes what transformers computes for one of our families, in the model or in the masks and
-# caches that all its models share. It ignores a field that it does not know, and so do we.
-_MATERIAL = (
+# The fields of config.json that change what transformers computes for one of our families, in the
+# model or in the masks and caches that all its models share. We ignore unknown fields, as it does.
+_CHANGE_RESULTS = (
     *("auto_map", "quantization_config", "pruned_heads", "per_layer_config", "is_decoder"),
     *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "partial_rotary_factor"),
     *("encoder_layerdrop", "decoder_layerdrop", "sliding_window", "layer_types"),
@@ -317,19 +317,19 @@ _MATERIAL = (
 )
 
 
-def refuse_others(
+def refuse_unimplemented(
     config: Mapping[str, Any],
-    known: Collection[str],
     fixed: Mapping[str, Sequence[Any]],
     source: str,
+    implemented: Collection[str] = (),
 ) -> None:
     """Refuses a field that would change the model's results, and that is not implemented.
 
     Args:
         config: The fields.
-        known: Those that the family reads, or knows not to matter.
         fixed: For each field that is implemented only in part, the values that it may have.
         source: The user's name for the model.
+        implemented: The fields of `_CHANGE_RESULTS` that this family implements.
     """
     for name, value in config.items():
         if name in fixed:
@@ -339,7 +339,7 @@ def refuse_others(
                     f"{' or '.join(repr(v) for v in fixed[name] if v is not None)} is implemented. "
                     "It would give other results, so choose another model."
                 )
-        elif value and name.rpartition(".")[2] in _MATERIAL and name not in known:
+        elif value and name.rpartition(".")[2] in _CHANGE_RESULTS and name not in implemented:
             raise UsageError(
                 f"{source} has {name}={reprlib.repr(value)}, which is not implemented. It would "
                 "give other results, so choose another model."

@@ -14,7 +14,7 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
-    refuse_others,
+    refuse_unimplemented,
     register,
 )
 from mtf_model.architectures.special_tokens import Boundaries
@@ -40,10 +40,6 @@ OUTPUT_PROJECTION = "lm_head.weight"
 _ACTIVATIONS = {"relu": "relu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "silu": "swish"}
 _MAX_DISTANCE = 128
 _SPECIAL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
-_READ = (
-    *("vocab_size", "d_model", "d_ff", "d_kv", "num_heads", "num_layers", "num_decoder_layers"),
-    *("relative_attention_num_buckets", "relative_attention_max_distance"),
-)
 MULTILINGUAL_DEFAULTS = {
     **{"vocab_size": 250112, "d_ff": 1024, "num_heads": 6, "num_layers": 8},
     "feed_forward_proj": "gated-gelu",
@@ -70,7 +66,7 @@ class T5Architecture(Architecture):
     model_types: ClassVar[tuple[str, ...]] = ("t5", "mt5")
     network_type = "bitransformer"
     vocabulary_files = vocabularies.FILES
-    # A null stands for the field's default. The sizes are checked against `plan.limits`.
+    # A null stands for the field's default. The sizes are checked against `limits.py`.
     config_fields: ClassVar[Mapping[str, Kind]] = {
         **dict.fromkeys(("feed_forward_proj", "dense_act_fn"), TEXT.or_null()),
         **dict.fromkeys(("dropout_rate", "layer_norm_epsilon"), FRACTION.or_null()),
@@ -109,7 +105,7 @@ class T5Architecture(Architecture):
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         """Reads config.json. What it leaves out has the default of its class in transformers."""
         is_mt5 = config.get("model_type") == "mt5"
-        refuse_others(config, (*_READ, *cls.config_fields), {}, source)
+        refuse_unimplemented(config, {}, source)
         defaults = MULTILINGUAL_DEFAULTS if is_mt5 else cls.defaults
         given = {**defaults, **{key: value for key, value in config.items() if value is not None}}
 

@@ -12,7 +12,7 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
-    refuse_others,
+    refuse_unimplemented,
     register,
 )
 from mtf_model.architectures.special_tokens import Boundaries
@@ -34,7 +34,6 @@ _STACK_FIELDS = {
 _FIXED = {"hidden_activation": ("gelu_pytorch_tanh", "gelu_new"), "attention_bias": (False,)}
 # The model's own fields, which transformers copies into each stack's config.
 _OF_THE_MODEL = ("dropout_rate", "attention_dropout", "tie_word_embeddings")
-_DERIVED = ("vocab_size", "is_decoder", "cross_attention_hidden_size", *_OF_THE_MODEL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +64,9 @@ class _Stack:
         except ValueError as error:
             raise UsageError(f"{source} is damaged: {error}. Fetch it again.") from None
         names = [field.name for field in dataclasses.fields(cls) if not field.kw_only]
-        known = (*names, *llama_config.ROPE_FIELDS, "layer_types", "hidden_act", *_DERIVED)
-        refuse_others(config, known, _FIXED, source)
+        refuse_unimplemented(
+            config, _FIXED, source, ("sliding_window", "layer_types", "is_decoder")
+        )
         plain = cls(**{name: config[name] for name in names if name in config})
         llama_config.check_heads(plain.num_attention_heads, plain.num_key_value_heads, source)
         sliding = tuple(range(0, plain.num_hidden_layers, 2))
@@ -156,7 +156,7 @@ class T5GemmaArchitecture(Architecture):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        refuse_others(config, (*_STACKS, *_DERIVED), {"is_encoder_decoder": (True,)}, source)
+        refuse_unimplemented(config, {"is_encoder_decoder": (True,)}, source, ["is_decoder"])
         encoder, decoder = (
             _Stack.from_config(config.get(name, {}), f"{source}'s {name}") for name in _STACKS
         )
