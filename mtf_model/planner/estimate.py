@@ -17,13 +17,13 @@ from mtf_model.io.messages import aligned, gibibytes
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.program import TracedGraph, check_axes_differ
 from mtf_model.planner import compiler
-from mtf_model.planner.memory import ANY_LAST_STEP, Split, footprint_of
+from mtf_model.planner.cost_model import ANY_LAST_STEP, cost_model_of, time_figures, time_rows
+from mtf_model.planner.memory import Split
 from mtf_model.planner.pipeline import compile_stages, stage_figures, stage_lines
-from mtf_model.planner.step_time import time_figures, time_rows
 
 
 class Estimate(dict[str, Any]):
-    """The figures by name, ready for JSON. docs/hardware.md lists them. It prints as a table.
+    """The figures by name, ready for JSON. They print as a table.
 
     Attributes:
         program: The optimized HLO, if the step was compiled.
@@ -83,13 +83,13 @@ def estimate_run(spec: ModelSpec, compile: bool, tokens: float | None = None) ->
     count = None if tokens is None else _checked_tokens(tokens, spec)
     signature = spec.packed_signature(plan.batch_size)
     spec.check_lengths(signature)
-    footprint = footprint_of(spec)
-    check_axes_differ(plan.mesh, footprint.shapes)
-    plan.mesh.check_splits(footprint.sizes)
+    costs = cost_model_of(spec)
+    check_axes_differ(plan.mesh, costs.shapes)
+    plan.mesh.check_splits(costs.sizes)
     microbatches = spec.train_step(0, ANY_LAST_STEP).microbatches
     split = Split(plan.mesh, plan.batch_size, microbatches, settings.fully_sharded)
-    memory = footprint.memory(split)
-    weights = {name: v for name, v in footprint.variables.items() if v.is_weight}
+    memory = costs.memory.peak(split)
+    weights = {name: v for name, v in costs.variables.items() if v.is_weight}
 
     def split_of(variable: Any) -> dict[str, list[str]]:
         axes = plan.mesh.split_of_variable(variable.dimensions, settings.fully_sharded)
@@ -111,10 +111,10 @@ def estimate_run(spec: ModelSpec, compile: bool, tokens: float | None = None) ->
         tokens_per_step=sum(math.prod(s.shape) for n, s in signature.items() if "_" not in n),
         parameters=sum(variable.size for variable in weights.values()),
         trained_parameters=sum(v.size for v in weights.values() if v.trainable),
-        flops_per_step=footprint.flops_per_row * plan.batch_size,
+        flops_per_step=costs.flops_per_row * plan.batch_size,
         estimated_bytes_per_device=memory.total,
         estimated_memory=dataclasses.asdict(memory),
-        estimated_bytes_sent=footprint.communication(split),
+        estimated_bytes_sent=costs.communication(split),
         device_bytes=_device_bytes(spec),
         reason=spec.reason,
         weights={
@@ -124,7 +124,7 @@ def estimate_run(spec: ModelSpec, compile: bool, tokens: float | None = None) ->
     if compile or plan.stages > 1:
         built = spec.trace_train_step(signature, 0, ANY_LAST_STEP)
     if plan.stages > 1:
-        figures.update(stage_figures(built, settings.fully_sharded))
+        figures.update(stage_figures(built, settings.fully_sharded, plan.platform))
         largest = max(figures["stages"], key=lambda stage: stage["estimated_bytes_per_device"])
         figures.update(
             {key: value for key, value in largest.items() if key.startswith("estimated")}
@@ -132,7 +132,7 @@ def estimate_run(spec: ModelSpec, compile: bool, tokens: float | None = None) ->
         between = max(stage["bytes_to_other_stages"] for stage in figures["stages"])
         figures["estimated_bytes_sent"] = figures["estimated_bytes_sent"] // plan.stages + between
     if plan.rates:
-        figures.update(time_figures(figures, footprint, split, plan, count))
+        figures.update(time_figures(figures, costs, split, plan, count))
     if compile:
         _add_compiled(figures, spec, built)
     return figures

@@ -14,40 +14,40 @@ from mtf_model.models.score import may_add_recomputation
 from mtf_model.parallel.batch import compute_batch_size
 from mtf_model.parallel.mesh import SEQUENCE, Mesh, axes_for, divisors
 from mtf_model.parallel.topology import Topology, parse_topology, slice_of
-from mtf_model.planner.memory import Footprint, Split, footprint_of
-from mtf_model.planner.step_time import step_time
+from mtf_model.planner.cost_model import CostModel, cost_model_of, step_time
+from mtf_model.planner.memory import Split
 
 # The estimate may be short, and the runtime keeps some memory for itself.
-USABLE_SHARE = 0.8
+_USABLE_SHARE = 0.8
 # A sequence axis or recomputation must promise this much speed, since times are only estimates.
 _WORTH_A_CHANGE = 1.1
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    """What the search may choose among, besides the model axis and the microbatches.
+class _SearchSpace:
+    """What the search may _choose among, besides the model axis and the microbatches.
 
     Attributes:
-        footprint: Returns the model's, with a sequence axis or not, and with a policy of
-            recomputation. None as the policy is the model's own.
+        costs: Returns the `CostModel` with or without a sequence axis, and with a recomputation
+            policy. With None as the policy, the model keeps its own.
         sequence_parallelisms: The sizes of a sequence axis, or None for any.
     """
 
-    footprint: Callable[[bool, str | None], Footprint]
+    costs: Callable[[bool, str | None], CostModel]
     sequence_parallelisms: Sequence[int] | None
     shardings: Sequence[bool]
     recomputations: Sequence[str | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class _Candidate:
     split: Split
     recompute: str | None
     seconds: float
     bytes_per_device: int
 
     @property
-    def seconds_a_row(self) -> float:
+    def seconds_per_row(self) -> float:
         return self.seconds / self.split.batch_size
 
 
@@ -62,7 +62,7 @@ def search_mesh(configuration: Configuration, with_changes: Callable[..., ModelS
             f"{settings.pipeline_stages}. Give a number: `mtf-model plan` shows what it needs."
         )
     alone = with_changes(mesh_shape="", sequence_parallelism=1, batch_size=1, microbatches=1)
-    choice, reason = choose(
+    choice, reason = _choose(
         _options(alone, configuration), settings, parse_topology(settings.tpu_topology)
     )
     split, axes = choice.split, dict(choice.split.mesh.axes)
@@ -75,27 +75,29 @@ def search_mesh(configuration: Configuration, with_changes: Callable[..., ModelS
     return dataclasses.replace(chosen.with_hardware(recompute=choice.recompute), reason=reason)
 
 
-def _options(alone: ModelSpec, configuration: Configuration) -> Options:
-    """Leaves to the search what the user has not settled, and the runtime and the model can do."""
+def _options(alone: ModelSpec, configuration: Configuration) -> _SearchSpace:
+    """Returns the options that the user has not set, and that the runtime and model support."""
     settings, is_xla = configuration.settings, alone.plan.runtime == "xla"
 
     @functools.cache
-    def footprint(splits_sequences: bool, recompute: str | None) -> Footprint:
+    def costs(splits_sequences: bool, recompute: str | None) -> CostModel:
         spec = alone.with_hardware(splits_sequences=splits_sequences, recompute=recompute)
-        return footprint_of(spec)
+        return cost_model_of(spec)
 
     sequence = settings.sequence_parallelism or (None if is_xla else 1)
     is_free = is_xla and not settings.fully_sharded and "fully_sharded" not in configuration.given
-    return Options(
-        footprint,
+    return _SearchSpace(
+        costs,
         [sequence] if sequence else None,
         (False, True) if is_free else (settings.fully_sharded,),
         (None, "minimal", "full") if may_add_recomputation(alone.network) else (None,),
     )
 
 
-def choose(options: Options, settings: Settings, topology: Topology) -> tuple[Choice, str]:
-    """Returns the choice, and the reason for it."""
+def _choose(
+    options: _SearchSpace, settings: Settings, topology: Topology
+) -> tuple[_Candidate, str]:
+    """Returns the best candidate, and a sentence that explains it to the user."""
     if topology.generation is None:
         raise UsageError(
             f"model_parallelism='auto' needs to know each device's memory, which "
@@ -116,36 +118,41 @@ def choose(options: Options, settings: Settings, topology: Topology) -> tuple[Ch
     )
 
 
-def _best(options: Options, settings: Settings, topology: Topology) -> Choice | None:
-    """Tries the plainest kind of graph first, and builds another only if it might do better."""
+def _best(options: _SearchSpace, settings: Settings, topology: Topology) -> _Candidate | None:
+    """Returns the fastest split that fits.
+
+    Tracing is slow, so a sequence axis or recomputation is traced only if it could win.
+    """
     assert topology.generation is not None
-    rates, room = topology.generation.rates, USABLE_SHARE * topology.generation.bytes_per_device
-    plain, best = options.footprint(False, None), None
-    splits = [s for s in _splits(options, settings, topology) if plain.state(s).total <= room]
+    rates, room = topology.generation.rates, _USABLE_SHARE * topology.generation.bytes_per_device
+    plain, best = options.costs(False, None), None
+    splits = [
+        s for s in _splits(options, settings, topology) if plain.memory.state(s).total <= room
+    ]
     for recompute, has_sequence in itertools.product(options.recomputations, (False, True)):
-        to_beat = best.seconds_a_row / _WORTH_A_CHANGE if best else float("inf")
-        hopeful = [
+        to_beat = best.seconds_per_row / _WORTH_A_CHANGE if best else float("inf")
+        candidates = [
             split
             for split in splits
             if split.mesh.splits_sequences == has_sequence
             and step_time(plain, split, rates).total / split.batch_size < to_beat
         ]
-        if not hopeful:
+        if not candidates:
             continue
-        footprint = options.footprint(has_sequence, recompute)
-        seconds = {split: step_time(footprint, split, rates).total for split in hopeful}
-        for split in sorted(hopeful, key=lambda split: seconds[split] / split.batch_size):
+        costs = options.costs(has_sequence, recompute)
+        seconds = {split: step_time(costs, split, rates).total for split in candidates}
+        for split in sorted(candidates, key=lambda split: seconds[split] / split.batch_size):
             if seconds[split] / split.batch_size >= to_beat:
                 break
-            if (needed := footprint.memory(split).total) <= room:
-                best = Choice(split, recompute, seconds[split], needed)
+            if (needed := costs.memory.peak(split).total) <= room:
+                best = _Candidate(split, recompute, seconds[split], needed)
                 break
     return best
 
 
-def _splits(options: Options, settings: Settings, topology: Topology) -> Iterator[Split]:
+def _splits(options: _SearchSpace, settings: Settings, topology: Topology) -> Iterator[Split]:
     """Yields every split in which the model and the batch divide evenly."""
-    sizes, degrees = options.footprint(False, None).sizes, divisors(topology.devices)
+    sizes, degrees = options.costs(False, None).sizes, divisors(topology.devices)
     for model, sequence in itertools.product(degrees, options.sequence_parallelisms or degrees):
         try:
             axes = axes_for(topology, model, settings.ensemble_parallelism, sequence)
@@ -163,7 +170,7 @@ def _splits(options: Options, settings: Settings, topology: Topology) -> Iterato
                 yield from (Split(mesh, rows, microbatches, each) for each in options.shardings)
 
 
-def _nothing_fits(options: Options, settings: Settings, topology: Topology) -> UsageError:
+def _nothing_fits(options: _SearchSpace, settings: Settings, topology: Topology) -> UsageError:
     generation, splits = topology.generation, list(_splits(options, settings, topology))
     assert generation is not None
     if not splits:
@@ -172,7 +179,9 @@ def _nothing_fits(options: Options, settings: Settings, topology: Topology) -> U
             f"and batch_size={settings.batch_size}. Use a multiple of {topology.devices} rows."
         )
     leanest = options.recomputations[-1]
-    least = min(options.footprint(s.mesh.splits_sequences, leanest).memory(s).total for s in splits)
+    least = min(
+        options.costs(s.mesh.splits_sequences, leanest).memory.peak(s).total for s in splits
+    )
     advice = "No larger slice of it would do: shorten the sequences, or use pipeline_stages."
     chips = 2 * topology.chips
     while chips <= generation.max_chips:
@@ -182,6 +191,6 @@ def _nothing_fits(options: Options, settings: Settings, topology: Topology) -> U
         chips *= 2
     return UsageError(
         f"The model does not fit tpu_topology={topology.name!r} however it is split: a device "
-        f"needs at least {gibibytes(least)}, and may use {USABLE_SHARE:.0%} of its "
+        f"needs at least {gibibytes(least)}, and may use {_USABLE_SHARE:.0%} of its "
         f"{gibibytes(generation.bytes_per_device)}. {advice}"
     )

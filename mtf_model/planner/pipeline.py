@@ -1,39 +1,22 @@
-"""Estimates each pipeline stage's memory and communication, and draws the 1F1B schedule."""
+"""A plan's figures for each pipeline stage, and a drawing of the 1F1B schedule."""
 
 import bisect
 import dataclasses
 import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_model.backends.xla.compiling import compile_pieces
 from mtf_model.backends.xla.placement import Placement
 from mtf_model.io.messages import aligned, gibibytes
-from mtf_model.models.program import Dimensions, TracedGraph, dimensions_of
-from mtf_model.models.saved_activations import is_offloaded
+from mtf_model.layers import mesh_internals
+from mtf_model.models.program import TracedGraph
 from mtf_model.models.stages import Piece, PipelinedStep, pieces_of
-from mtf_model.parallel.mesh import Mesh
-from mtf_model.parallel.pipeline import BACKWARD, FORWARD, Schedule, parameters_of
+from mtf_model.parallel.pipeline import BACKWARD, FORWARD, parameters_of
 from mtf_model.planner import compiler
+from mtf_model.planner.memory import Array, LayerRange, MemoryModel, Split, Stage
 
 _MAX_SLOTS_DRAWN = 28
-
-
-@dataclasses.dataclass(frozen=True)
-class _Slices:
-    """Computes the size of one device's slice of a tensor, on a stage's mesh."""
-
-    mesh: Mesh
-    fully_sharded: bool
-
-    def items(self, dimensions: Dimensions) -> int:
-        is_sharded = self.fully_sharded and "batch" not in dict(dimensions)
-        whole = math.prod(size for _, size in dimensions)
-        return whole // self.mesh.slices_of_variable(dimensions, is_sharded)
-
-    def bytes_of(self, tensors: Iterable[Any]) -> int:
-        return sum(self.items(dimensions_of(t)) * t.dtype.size for t in set(tensors))
 
 
 class StageEstimate(dict[str, Any]):
@@ -45,13 +28,16 @@ class StageEstimate(dict[str, Any]):
     __repr__ = __str__
 
 
-def stage_figures(traced: TracedGraph, fully_sharded: bool) -> dict[str, Any]:
+def stage_figures(
+    traced: TracedGraph, fully_sharded: bool, platform: str = "cpu"
+) -> dict[str, Any]:
     """Returns `stages`, `idle_share` and `schedule`, as docs/pipelines.md describes them."""
     step, staging = traced.program, traced.built.staging
     assert isinstance(step, PipelinedStep)
     assert staging is not None
     pieces, stages = pieces_of(traced.built, step.stages), []
-    slices = _Slices(step.network.mesh, fully_sharded)
+    rows = dict(next(iter(traced.signature.values())).dimensions)["batch"]
+    split = Split(step.network.mesh, rows, step.microbatches, fully_sharded)
     order = step.order
     for stage in range(order.stages):
         layers = {
@@ -59,15 +45,18 @@ def stage_figures(traced: TracedGraph, fully_sharded: bool) -> dict[str, Any]:
             for number, layer in enumerate(staging.layers)
             if bisect.bisect(step.boundaries, number) % order.stages == stage
         }
-        memory = _memory(traced, pieces, order, stage, slices)
+        part = _stage_of(traced, pieces, stage, split)
+        model = MemoryModel(traced, platform, part)
+        memory = model.peak(split)
         stages.append(
             {
                 "layers": [{"name": x.name, "type": x.kind, "index": n} for n, x in layers.items()],
                 "parameters": parameters_of([*layers.values()]),
                 "live_microbatches": order.most_held(stage),
-                "estimated_bytes_per_device": sum(memory.values()),
-                "estimated_memory": memory,
-                "bytes_to_other_stages": _bytes_sent(pieces, order, stage, slices),
+                "estimated_bytes_per_device": memory.total,
+                "estimated_memory": dataclasses.asdict(memory),
+                "bytes_between_passes": model.between_passes(split).total,
+                "bytes_to_other_stages": _bytes_sent(pieces, part, split),
             }
         )
     return {"stages": stages, "idle_share": order.idle_share, "schedule": order.timetable()}
@@ -78,8 +67,8 @@ def compile_stages(
 ) -> compiler.Compiled:
     """Adds each stage's `bytes_per_device` to its figures, and returns those of the whole.
 
-    A stage holds its variables, sums and saved activations between programs, and each program
-    needs its temporaries besides.
+    That is what the stage holds between its programs, plus the compiler's figure for the largest
+    program's temporaries.
     """
     assert isinstance(traced.program, PipelinedStep)
     compiled = compile_pieces(traced, pieces_of(traced.built, traced.program.stages), placements)
@@ -87,7 +76,7 @@ def compile_stages(
     for number, stage in enumerate(stages):
         own = [figures for piece, figures in programs if piece.stage % len(stages) == number]
         working = max((figures.temporary_bytes for figures in own), default=0)
-        stage["bytes_per_device"] = stage["estimated_bytes_per_device"] + working
+        stage["bytes_per_device"] = stage["bytes_between_passes"] + working
     return compiler.combined([f for _, f in programs], max(s["bytes_per_device"] for s in stages))
 
 
@@ -113,37 +102,33 @@ def _span_in_words(layers: Sequence[Mapping[str, Any]]) -> str:
     return f"{'-'.join(str(x['index']) for x in ends)}: {' to '.join(x['name'] for x in ends)}"
 
 
-def _memory(
-    traced: TracedGraph, pieces: list[Piece], order: Schedule, stage: int, slices: _Slices
-) -> dict[str, int]:
-    pieces = [piece for piece in pieces if piece.stage % order.stages == stage]
-    stored = {True: 0, False: 0}
-    for name in {name for piece in pieces for name in piece.variables}:
-        variable = traced.variables[name]
-        stored[variable.is_weight] += slices.items(variable.dimensions) * variable.dtype.itemsize
-    passes = [piece for piece in pieces if piece.phase in (FORWARD, BACKWARD)]
-    taken = {
-        span: slices.bytes_of(
-            t for p in passes if p.stage == span for t in p.takes.values() if not is_offloaded(t)
-        )
-        for span in range(stage, order.spans, order.stages)
-    }
-    return {
-        "weights": stored[True],
-        "optimizer": stored[False],
-        "gradients": slices.bytes_of(tensor for piece in passes for tensor in piece.adds.values()),
-        "activations": order.most_held(stage, taken),
-    }
+def _stage_of(traced: TracedGraph, pieces: Sequence[Piece], index: int, split: Split) -> Stage:
+    """Returns the variables and the operations of one stage."""
+    assert isinstance(traced.program, PipelinedStep)
+    assert traced.built.staging is not None
+    schedule, places, ranges = traced.program.order, traced.built.staging.places, {}
+    for number in range(index, schedule.spans, schedule.stages):
+        passes = ((number, FORWARD), (number, BACKWARD))
+        operations = [
+            op for op, loops in traced.operations if places.get((*loops, op)[0]) in passes
+        ]
+        read = mesh_internals.read_from_outside(operations)
+        ranges[number] = LayerRange(operations, [x for x in read if x.operation in places])
+    names = {name for piece in pieces if piece.stage in ranges for name in piece.variables}
+    variables = [traced.variables[name] for name in names]
+    return Stage(variables, ranges, split.batch_size // split.microbatches, index, schedule)
 
 
-def _bytes_sent(pieces: list[Piece], order: Schedule, stage: int, slices: _Slices) -> int:
+def _bytes_sent(pieces: Sequence[Piece], stage: Stage, split: Split) -> int:
     """Counts a step's activations, gradients and tied weights that go to other stages."""
-    sent = 0
-    for other in {*range(order.stages)} - {stage}:
-        wanted = {name for p in pieces if p.stage % order.stages == other for name in p.takes}
-        for piece in (piece for piece in pieces if piece.stage % order.stages == stage):
-            times = order.microbatches if piece.phase in (FORWARD, BACKWARD) else 1
-            sent += times * slices.bytes_of(t for name, t in piece.gives.items() if name in wanted)
-            # A tied weight comes back the size of the gradient that went.
-            sent += 2 * slices.bytes_of(t for name, t in piece.adds.items() if name in wanted)
+    sent, stages = 0, stage.schedule.stages
+    for other in {*range(stages)} - {stage.index}:
+        wanted = {name for p in pieces if p.stage % stages == other for name in p.takes}
+        for piece in (piece for piece in pieces if piece.stage in stage.ranges):
+            times = split.microbatches if piece.phase in (FORWARD, BACKWARD) else 1
+            for array in (Array.of(x) for name, x in piece.gives.items() if name in wanted):
+                sent += times * split.slice_bytes(array, stage.traced_rows)
+            # A tied weight's gradient goes to the stage that updates it, and the weight comes back.
+            for array in (Array.of(x) for name, x in piece.adds.items() if name in wanted):
+                sent += 2 * split.items_of_variable(array.dimensions) * array.item_bytes
     return sent
