@@ -20,7 +20,7 @@ from mtf_model.architectures.protocol import (
     refuse_unimplemented,
     register,
 )
-from mtf_model.architectures.special_tokens import Boundaries
+from mtf_model.architectures.special_tokens import SpecialTokens
 from mtf_model.errors import UsageError
 from mtf_model.io.json_files import FRACTION, TRUTH, Kind, whole_number_up_to
 from mtf_model.tokenizers import byte_level, tokenizer_settings
@@ -99,7 +99,7 @@ class BartArchitecture(Architecture):
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
     _: dataclasses.KW_ONLY
-    boundaries: Boundaries = dataclasses.field(default_factory=Boundaries)
+    special: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
     starts_with_padding: bool = False
 
     @classmethod
@@ -119,10 +119,10 @@ class BartArchitecture(Architecture):
         return found
 
     def with_vocabulary(self, vocabulary: Any) -> Self:
-        boundaries, size = Boundaries.of_vocabulary(vocabulary), len(vocabulary.our_ids)
+        special, size = SpecialTokens.of_vocabulary(vocabulary), len(vocabulary.our_ids)
         padding = vocabulary.our_ids[vocabulary.settings.ids("pad_token_id", size)].tolist()
-        is_padding = boundaries.start_token in padding
-        return dataclasses.replace(self, boundaries=boundaries, starts_with_padding=is_padding)
+        is_padding = special.start_token in padding
+        return dataclasses.replace(self, special=special, starts_with_padding=is_padding)
 
     def as_gin(self) -> str:
         heads = self.encoder_attention_heads
@@ -139,7 +139,7 @@ class BartArchitecture(Architecture):
             "Unitransformer.max_length": self.max_position_embeddings,
             "Layers.exact_gelu": self.activation_function == "gelu",
             "Layers.scale_embeddings": self.scale_embedding,
-            **self.boundaries.bindings("decoder/"),
+            **self.special.bindings("decoder/"),
         }
         if self.starts_with_padding:
             bindings["decoder/Layers.train_start_token"] = False
@@ -221,7 +221,7 @@ class BartArchitecture(Architecture):
             dropout=model.network.bindings.take_macro("dropout_rate"),
             attention_dropout=attention.dropout_rate,
             activation_dropout=feed_forward.dropout_rate,
-            boundaries=Boundaries.of_model(model),
+            special=SpecialTokens.of_model(model),
             **sizes,
         )
 
@@ -243,7 +243,7 @@ class BartArchitecture(Architecture):
         }
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
-        files = self.boundaries.export_files(model, self.as_config(), self.max_position_embeddings)
+        files = self.special.export_files(model, self.as_config(), self.max_position_embeddings)
         vocabulary = model.vocabulary
         special_tokens.match_tokenizer(files, vocabulary, vocabulary.tokens_around("inputs"))
         return files

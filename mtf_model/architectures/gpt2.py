@@ -16,13 +16,13 @@ from mtf_model.architectures.protocol import (
     refuse_unimplemented,
     register,
 )
-from mtf_model.architectures.special_tokens import Boundaries
+from mtf_model.architectures.special_tokens import SpecialTokens
 from mtf_model.io.json_files import FRACTION, WHOLE_NUMBER, Kind
 from mtf_model.tokenizers import byte_level, tokenizer_settings
 
-WORDS, OUR_WORDS = "wte.weight", "transformer/embedding"
+_WORDS, _OUR_WORDS = "wte.weight", "transformer/embedding"
 # Causal masks, which older exports save as if they were weights.
-UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
+_UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 _ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "silu": "swish"}
 _EXPORTED_ACTIVATIONS = {"gelu": "gelu_new", "relu": "relu", "swish": "silu"}
 _FIXED = {
@@ -56,7 +56,7 @@ class Gpt2Architecture(Architecture):
     layer_norm_epsilon: float = 1e-5
     resid_pdrop: float = 0.1
     attn_pdrop: float = 0.1
-    boundaries: Boundaries = dataclasses.field(default_factory=Boundaries)
+    special: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
@@ -65,10 +65,10 @@ class Gpt2Architecture(Architecture):
 
     @classmethod
     def _config_names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls) if field.name != "boundaries"]
+        return [field.name for field in dataclasses.fields(cls) if field.name != "special"]
 
     def with_vocabulary(self, vocabulary: Any) -> Self:
-        return dataclasses.replace(self, boundaries=Boundaries.of_vocabulary(vocabulary))
+        return dataclasses.replace(self, special=SpecialTokens.of_vocabulary(vocabulary))
 
     def as_gin(self) -> str:
         bindings = {
@@ -80,7 +80,7 @@ class Gpt2Architecture(Architecture):
             "dropout_rate": self.resid_pdrop,
             "Unitransformer.max_length": self.n_positions,
             "DenseReluDense.activation": _ACTIVATIONS[self.activation_function],
-            **self.boundaries.bindings(),
+            **self.special.bindings(),
         }
         if self.layer_norm_epsilon != Gpt2Architecture.layer_norm_epsilon:
             bindings["Layers.norm_epsilon"] = self.layer_norm_epsilon
@@ -90,7 +90,7 @@ class Gpt2Architecture(Architecture):
 
     def tensors(self) -> Iterator[Correspondence]:
         """GPT-2's `Conv1D` stores [in, out], as we do. Its `c_attn` holds q, k and v."""
-        yield Correspondence(WORDS, OUR_WORDS, vocabulary_axis=0)
+        yield Correspondence(_WORDS, _OUR_WORDS, vocabulary_axis=0)
         yield Correspondence("wpe.weight", "transformer/positional_embedding")
         norms = {"ln_f": "transformer"}
         for block in range(self.n_layer):
@@ -109,17 +109,17 @@ class Gpt2Architecture(Architecture):
             yield Correspondence(f"{theirs}.bias", f"{ours}/layer_norm/bias")
 
     def copies(self) -> Mapping[str, str]:
-        return {"lm_head.weight": WORDS}
+        return {"lm_head.weight": _WORDS}
 
     def normalize_tensors(self, tensors: Tensors) -> Tensors:
         return {
             name.removeprefix("transformer."): tensor
             for name, tensor in tensors.items()
-            if not UNUSED.search(name)
+            if not _UNUSED.search(name)
         }
 
     def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
-        return special_tokens.read_tokenizer(folder, tensors[WORDS].get_shape()[0], source)
+        return special_tokens.read_tokenizer(folder, tensors[_WORDS].get_shape()[0], source)
 
     @classmethod
     def from_model(cls, model: ExportedModel) -> Self:
@@ -138,7 +138,7 @@ class Gpt2Architecture(Architecture):
             layer_norm_epsilon=network.options[0].norm_epsilon or 1e-5,
             resid_pdrop=network.bindings.take_macro("dropout_rate"),
             attn_pdrop=attention.dropout_rate,
-            boundaries=Boundaries.of_model(model),
+            special=SpecialTokens.of_model(model),
         )
 
     def exported_name(self, tensor: str) -> str:
@@ -150,4 +150,4 @@ class Gpt2Architecture(Architecture):
         return {**kind, **fields, "embd_pdrop": self.resid_pdrop}
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
-        return self.boundaries.export_files(model, self.as_config(), self.n_positions)
+        return self.special.export_files(model, self.as_config(), self.n_positions)

@@ -18,7 +18,7 @@ from mtf_model.architectures.protocol import (
     refuse_unimplemented,
     register,
 )
-from mtf_model.architectures.special_tokens import Boundaries
+from mtf_model.architectures.special_tokens import SpecialTokens
 from mtf_model.config.gin_internals import Key
 from mtf_model.models.network import Network
 from mtf_model.tokenizers import byte_level
@@ -78,7 +78,7 @@ class LlamaArchitecture(Architecture):
     mlp_bias: bool = False
     sliding_window: int | None = None
     sliding_window_blocks: tuple[int, ...] = ()
-    boundaries: Boundaries = dataclasses.field(default_factory=Boundaries)
+    special: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
@@ -100,11 +100,11 @@ class LlamaArchitecture(Architecture):
         get the token, when they are tokenized.
         """
         starts, _ = vocabulary.tokens_around_a_text()
-        named = Boundaries.of_vocabulary(vocabulary)
+        named = SpecialTokens.of_vocabulary(vocabulary)
         start = starts[0] if starts else named.start_token
         is_always_read = bool(starts) and not omits_start_token(vocabulary)
         found = dataclasses.replace(named, start_token=start, attend_to_start=is_always_read)
-        return dataclasses.replace(self, boundaries=found)
+        return dataclasses.replace(self, special=found)
 
     def as_gin(self) -> str:
         is_grouped = self.num_key_value_heads != self.num_attention_heads
@@ -127,7 +127,7 @@ class LlamaArchitecture(Architecture):
             "Layers.qk_norm": self.has_qk_norm,
             "Layers.sliding_window": self.sliding_window,
             "Layers.sliding_window_blocks": self.sliding_window_blocks,
-            **self.boundaries.bindings(),
+            **self.special.bindings(),
         }
         return as_bindings(bindings, "llama2.7B.gin")
 
@@ -185,7 +185,7 @@ class LlamaArchitecture(Architecture):
         options, stack = model.network.options[0], model.transformer
         if options.positions != "rotary" or options.norm != "rms":
             raise NotThisFamilyError("it lacks rotary positions or Layers.norm = 'rms'")
-        boundaries = Boundaries.of_model(model)
+        special = SpecialTokens.of_model(model)
         attention, feed_forward = stack.layer_stack.layers[:2]
         found = cls(
             vocab_size=model.vocabulary.vocab_size - 1,
@@ -205,7 +205,7 @@ class LlamaArchitecture(Architecture):
             mlp_bias=feed_forward.use_bias,
             sliding_window=options.sliding_window,
             sliding_window_blocks=options.sliding_window_blocks,
-            boundaries=boundaries,
+            special=special,
         )
         # The export is checked against what its config.json would be read as, so an option that
         # this family cannot write shows up as a difference.
@@ -214,7 +214,7 @@ class LlamaArchitecture(Architecture):
         has_biases = found.attention_bias or found.mlp_bias
         if was_mistral and cls is LlamaArchitecture and not has_biases:
             raise NotThisFamilyError("it was imported as a Mistral")
-        return dataclasses.replace(written, boundaries=found.boundaries)
+        return dataclasses.replace(written, special=found.special)
 
     def tolerates(self, key: Key, network: Network) -> bool:
         # As many key heads as query heads can be written as that number or as 0.
@@ -235,9 +235,9 @@ class LlamaArchitecture(Architecture):
         }
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
-        boundaries = self.boundaries
-        files = boundaries.export_files(model, self.as_config(), self.max_position_embeddings)
-        starts = [boundaries.start_token] if boundaries.attend_to_start else []
+        special = self.special
+        files = special.export_files(model, self.as_config(), self.max_position_embeddings)
+        starts = [special.start_token] if special.attend_to_start else []
         if not starts and omits_start_token(model.vocabulary):
             starts, _ = model.vocabulary.tokens_around_a_text()
         special_tokens.match_tokenizer(files, model.vocabulary, (starts, []))

@@ -24,10 +24,25 @@ from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 # Tensors by name, as safetensors slices: `get_shape()` is free, and indexing reads the values.
 Tensors = Mapping[str, Any]
 _VOCAB_DIVISOR = 128
+# The fields of config.json that change what transformers computes for one of our families, in the
+# model or in the masks and caches that all its models share. We ignore unknown fields, as it does.
+_CHANGE_RESULTS = (
+    *("auto_map", "quantization_config", "pruned_heads", "per_layer_config", "is_decoder"),
+    *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "partial_rotary_factor"),
+    *("encoder_layerdrop", "decoder_layerdrop", "sliding_window", "layer_types"),
+    *("attention_chunk_size", "kv_sharing_modes", "use_bidirectional_attention"),
+    # BART's code had these when it ran mBART and Pegasus too.
+    *("normalize_before", "add_final_layer_norm", "add_bias_logits"),
+)
+_Family = TypeVar("_Family", bound=type["Architecture"])
+_ATTRIBUTES = ("name", "model_types", "network_type")
+
+# The key is the class's full name, so running a notebook's cell again replaces its family.
+_FAMILIES: dict[str, type["Architecture"]] = {}
 
 
 class InMemory:
-    """An array that stands in `Tensors`, as float32."""
+    """Gives a float32 array the interface of a safetensors slice."""
 
     def __init__(self, value: np.ndarray) -> None:
         self._value = value.astype(np.float32)
@@ -277,13 +292,6 @@ class Architecture(abc.ABC):
         return parts
 
 
-_Family = TypeVar("_Family", bound=type[Architecture])
-_ATTRIBUTES = ("name", "model_types", "network_type")
-
-# The key is the class's full name, so running a notebook's cell again replaces its family.
-_FAMILIES: dict[str, type[Architecture]] = {}
-
-
 def register(family: _Family) -> _Family:
     """Adds a family to the registry. It is a class decorator."""
     if not (inspect.isclass(family) and issubclass(family, Architecture)):
@@ -303,18 +311,6 @@ def families() -> list[type[Architecture]]:
 def family_of(config: Mapping[str, Any]) -> type[Architecture] | None:
     """Returns the last family that recognizes a config.json, so a subclass precedes its base."""
     return next((family for family in reversed(families()) if family.recognizes(config)), None)
-
-
-# The fields of config.json that change what transformers computes for one of our families, in the
-# model or in the masks and caches that all its models share. We ignore unknown fields, as it does.
-_CHANGE_RESULTS = (
-    *("auto_map", "quantization_config", "pruned_heads", "per_layer_config", "is_decoder"),
-    *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "partial_rotary_factor"),
-    *("encoder_layerdrop", "decoder_layerdrop", "sliding_window", "layer_types"),
-    *("attention_chunk_size", "kv_sharing_modes", "use_bidirectional_attention"),
-    # BART's code had these when it ran mBART and Pegasus too.
-    *("normalize_before", "add_final_layer_norm", "add_bias_logits"),
-)
 
 
 def refuse_unimplemented(

@@ -1,4 +1,4 @@
-"""A model's start and end tokens, between its tokenizer's files and its `Layers`."""
+"""Converts a model's special tokens between its Hugging Face files and its `Layers`."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -20,8 +20,8 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 
 
 @dataclasses.dataclass(frozen=True)
-class Boundaries:
-    """The `Layers` that say how a text starts and ends. The ids are ours."""
+class SpecialTokens:
+    """The `Layers` options that say how a text starts and ends, with ids in our numbering."""
 
     start_token: int = EOS_ID
     attend_to_start: bool = True
@@ -63,7 +63,7 @@ class Boundaries:
     def bindings(self, scope: str = "") -> dict[str, Any]:
         """Returns the bindings that differ from the presets'."""
         values = dataclasses.asdict(self).items()
-        return {f"{scope}Layers.{n}": v for n, v in values if v != getattr(Boundaries, n)}
+        return {f"{scope}Layers.{n}": v for n, v in values if v != getattr(SpecialTokens, n)}
 
     def export_files(
         self, model: ExportedModel, config: dict[str, Any], positions: int

@@ -1,4 +1,4 @@
-"""T5, T5 1.1, Flan-T5 and mT5, and those with another tokenizer: ByT5, CodeT5 and MADLAD-400."""
+"""T5, T5 1.1, Flan-T5, mT5 and umT5, and those with other tokenizers: ByT5, CodeT5, MADLAD-400."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from mtf_model.architectures.protocol import (
     refuse_unimplemented,
     register,
 )
-from mtf_model.architectures.special_tokens import Boundaries
+from mtf_model.architectures.special_tokens import SpecialTokens
 from mtf_model.compat.seqio_classes import is_seqios
 from mtf_model.config.gin_internals import Key
 from mtf_model.errors import UsageError
@@ -29,18 +29,18 @@ from mtf_model.tokenizers.plain import ByteVocabulary
 from mtf_model.tokenizers.tokenizer_settings import TokenizerSettings
 from mtf_model.tokenizers.vocabularies import is_sentencepiece
 
-EMBEDDING = "shared.weight"
+_EMBEDDING = "shared.weight"
 # Copies of the embedding, which some exports save.
-EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+_EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 # The first T5 exports carry this table, which no implementation reads.
-UNUSED = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
-OUTPUT_PROJECTION = "lm_head.weight"
+_UNUSED = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
+_OUTPUT_PROJECTION = "lm_head.weight"
 
 # Mesh TensorFlow's gelu is the tanh approximation, as "gated-gelu" is in transformers.
 _ACTIVATIONS = {"relu": "relu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "silu": "swish"}
 _MAX_DISTANCE = 128
 _SPECIAL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
-MULTILINGUAL_DEFAULTS = {
+_MULTILINGUAL_DEFAULTS = {
     **{"vocab_size": 250112, "d_ff": 1024, "num_heads": 6, "num_layers": 8},
     "feed_forward_proj": "gated-gelu",
 }
@@ -57,7 +57,7 @@ class T5Architecture(Architecture):
         class_name: The model's class in transformers.
         defaults: What transformers takes for the sizes that a config.json lacks.
         has_biases_in_each_block: Whether each block has its own table of position biases.
-        boundaries: Its special ids, if it has a `tokenizer.json`, whose ids are renumbered here.
+        special: Its special ids, if it has a `tokenizer.json`, whose ids are renumbered here.
         tied: Whether the logits come from the embedding, scaled as in T5 1.0.
         may_omit_projection: Whether a file without an output projection means the embedding.
     """
@@ -94,7 +94,7 @@ class T5Architecture(Architecture):
     dropout_rate: float
     epsilon: float
     may_omit_projection: bool = False
-    boundaries: Boundaries | None = None
+    special: SpecialTokens | None = None
 
     @classmethod
     def recognizes(cls, config: Mapping[str, Any]) -> bool:
@@ -106,7 +106,7 @@ class T5Architecture(Architecture):
         """Reads config.json. What it leaves out has the default of its class in transformers."""
         is_mt5 = config.get("model_type") == "mt5"
         refuse_unimplemented(config, {}, source)
-        defaults = MULTILINGUAL_DEFAULTS if is_mt5 else cls.defaults
+        defaults = _MULTILINGUAL_DEFAULTS if is_mt5 else cls.defaults
         given = {**defaults, **{key: value for key, value in config.items() if value is not None}}
 
         projection = given["feed_forward_proj"]
@@ -144,7 +144,7 @@ class T5Architecture(Architecture):
     def with_vocabulary(self, vocabulary: Any) -> Self:
         if not isinstance(vocabulary, ByteLevelVocabulary):
             return self
-        return dataclasses.replace(self, boundaries=Boundaries.of_vocabulary(vocabulary))
+        return dataclasses.replace(self, special=SpecialTokens.of_vocabulary(vocabulary))
 
     def as_gin(self) -> str:
         bindings = {
@@ -168,17 +168,17 @@ class T5Architecture(Architecture):
         }
         if self.decoder_layers != self.encoder_layers:
             bindings["decoder/make_layer_stack.num_layers"] = self.decoder_layers
-        if self.boundaries:
+        if self.special:
             bindings["Layers.mask_padded_vocabulary"] = True
-            bindings["decoder/Layers.start_token"] = self.boundaries.start_token
-            bindings |= self.boundaries.bindings("decoder/")
+            bindings["decoder/Layers.start_token"] = self.special.start_token
+            bindings |= self.special.bindings("decoder/")
         return as_bindings(bindings)
 
     def tensors(self) -> Iterator[Correspondence]:
-        yield Correspondence(EMBEDDING, "shared/embedding", vocabulary_axis=0)
+        yield Correspondence(_EMBEDDING, "shared/embedding", vocabulary_axis=0)
         if not self.tied:
             yield Correspondence(
-                OUTPUT_PROJECTION, "decoder/logits/kernel", True, vocabulary_axis=1
+                _OUTPUT_PROJECTION, "decoder/logits/kernel", True, vocabulary_axis=1
             )
         for stack, blocks, attentions in (
             ("encoder", self.encoder_layers, ["SelfAttention"]),
@@ -203,23 +203,23 @@ class T5Architecture(Architecture):
                         yield Correspondence(f"{theirs}.{layer}.{matrix}.weight", name, True)
 
     def copies(self) -> Mapping[str, str]:
-        names = (*EMBEDDING_COPIES, OUTPUT_PROJECTION) if self.tied else EMBEDDING_COPIES
-        return dict.fromkeys(names, EMBEDDING)
+        names = (*_EMBEDDING_COPIES, _OUTPUT_PROJECTION) if self.tied else _EMBEDDING_COPIES
+        return dict.fromkeys(names, _EMBEDDING)
 
     def normalize_tensors(self, tensors: Tensors) -> Tensors:
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in UNUSED}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in _UNUSED}
         # Saving keeps only one of a tied tensor's names, and it may be any of them.
         for alias in self.copies():
             if alias in tensors:
-                tensors.setdefault(EMBEDDING, tensors[alias])
+                tensors.setdefault(_EMBEDDING, tensors[alias])
         # transformers 5 can share the table without T5 1.0's scaling, which is untied here.
-        if self.may_omit_projection and EMBEDDING in tensors:
-            tensors.setdefault(OUTPUT_PROJECTION, tensors[EMBEDDING])
+        if self.may_omit_projection and _EMBEDDING in tensors:
+            tensors.setdefault(_OUTPUT_PROJECTION, tensors[_EMBEDDING])
         return tensors
 
     def read_vocabulary(self, folder: str, tensors: Tensors, source: str) -> Any:
         settings = TokenizerSettings.in_folder(folder, {"is_encoder_decoder": True, **_SPECIAL_IDS})
-        found = vocabularies.read_folder(folder, tensors[EMBEDDING].get_shape()[0], settings)
+        found = vocabularies.read_folder(folder, tensors[_EMBEDDING].get_shape()[0], settings)
         if found is None and not t5_tokenizers.has_t5s_ids(settings):
             raise UsageError(
                 f"{source} has another eos_token_id or decoder_start_token_id than T5's, and no "
@@ -243,7 +243,7 @@ class T5Architecture(Architecture):
             vocab_size=model.vocabulary.vocab_size - 1
             if is_json
             else model.shapes["shared/embedding"][0],
-            boundaries=Boundaries.of_model(model) if is_json else None,
+            special=SpecialTokens.of_model(model) if is_json else None,
             d_model=model.shapes["shared/embedding"][1],
             d_ff=feed_forward.hidden_size,
             d_kv=attention.key_value_size,
@@ -299,9 +299,9 @@ class T5Architecture(Architecture):
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
         vocabulary, config = model.vocabulary, self.as_config()
-        if self.boundaries:
+        if self.special:
             longest = max(model.lengths.inputs, model.lengths.targets + 1)
-            files = self.boundaries.export_files(model, config, longest)
+            files = self.special.export_files(model, config, longest)
             special_tokens.match_tokenizer(files, vocabulary, vocabulary.tokens_around("inputs"))
             return files
         generation = {**tokenizer_settings.generation_config_of(vocabulary), **_SPECIAL_IDS}
@@ -321,10 +321,12 @@ def _is_bytes(vocabulary: Any) -> bool:
 
 @register
 class Umt5Architecture(T5Architecture):
+    """An mT5 in which each block has its own relative position biases."""
+
     name = "umT5"
     model_types = ("umt5",)
     class_name = "UMT5ForConditionalGeneration"
-    defaults: ClassVar[Mapping[str, Any]] = MULTILINGUAL_DEFAULTS
+    defaults: ClassVar[Mapping[str, Any]] = _MULTILINGUAL_DEFAULTS
     has_biases_in_each_block = True
 
     @classmethod

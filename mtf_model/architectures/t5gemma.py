@@ -15,7 +15,7 @@ from mtf_model.architectures.protocol import (
     refuse_unimplemented,
     register,
 )
-from mtf_model.architectures.special_tokens import Boundaries
+from mtf_model.architectures.special_tokens import SpecialTokens
 from mtf_model.config.gin_internals import Key
 from mtf_model.errors import UsageError, is_number
 from mtf_model.io.json_files import FRACTION, OBJECT, TRUTH, Kind, check_fields
@@ -152,7 +152,7 @@ class T5GemmaArchitecture(Architecture):
     attention_dropout: float = 0.0
     tie_word_embeddings: bool = True
     special_ids: tuple[Any, Any] = (2, 1)
-    boundaries: Boundaries = dataclasses.field(default_factory=Boundaries)
+    special: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
@@ -172,7 +172,7 @@ class T5GemmaArchitecture(Architecture):
         return cls(encoder, decoder, special_ids=ids, **fields)
 
     def with_vocabulary(self, vocabulary: Any) -> Self:
-        return dataclasses.replace(self, boundaries=Boundaries.of_vocabulary(vocabulary))
+        return dataclasses.replace(self, special=SpecialTokens.of_vocabulary(vocabulary))
 
     def as_gin(self) -> str:
         bindings = {
@@ -182,7 +182,7 @@ class T5GemmaArchitecture(Architecture):
             "Unitransformer.max_length": self.decoder.max_position_embeddings,
             "Unitransformer.shared_embedding_and_softmax_weights": self.tie_word_embeddings,
             "decoder/Layers.logits_cap": self.decoder.final_logit_softcapping,
-            **self.boundaries.bindings("decoder/"),
+            **self.special.bindings("decoder/"),
         }
         for name in _STACKS:
             bindings |= {f"{name}/{k}": v for k, v in getattr(self, name).bindings(name).items()}
@@ -226,7 +226,7 @@ class T5GemmaArchitecture(Architecture):
             dropout_rate=model.network.bindings.take_macro("dropout_rate"),
             attention_dropout=model.transformer.encoder.layer_stack.layers[0].dropout_rate,
             tie_word_embeddings=_OUR_HEAD not in model.shapes,
-            boundaries=Boundaries.of_model(model),
+            special=SpecialTokens.of_model(model),
         )
 
     def tolerates(self, key: Key, network: Network) -> bool:
@@ -248,7 +248,7 @@ class T5GemmaArchitecture(Architecture):
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
         longest, vocabulary = self.decoder.max_position_embeddings, model.vocabulary
-        files = self.boundaries.export_files(model, self.as_config(), longest)
+        files = self.special.export_files(model, self.as_config(), longest)
         special_tokens.match_tokenizer(files, vocabulary, vocabulary.tokens_around("inputs"))
         config = files[tokenizer_settings.CONFIG]
         config["bos_token_id"] = config["decoder_start_token_id"]

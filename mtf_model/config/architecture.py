@@ -13,7 +13,7 @@ from mtf_model.config.gin_internals import Key
 from mtf_model.config.precedence import Request, SavedConfig, configure
 from mtf_model.layers.options import Layers
 
-# These name or size things, or set first values. None changes what given weights compute.
+# These name or size things, or set initial values. None changes what given weights compute.
 _IMMATERIAL = ("name", "vocab_divisor", "max_length", "scale", "mode", "distribution")
 _SAME_FUNCTION = {"fused_layer": "layer", "mixed_fused_layer": "layer"}
 

@@ -119,7 +119,7 @@ class Bindings:
         """Returns both sets in one, `higher` winning.
 
         In gin a scoped binding beats an unscoped one, and an operative config scopes nearly
-        everything. Here rank comes first, so `SelfAttention.dropout_rate` reaches both stacks.
+        everything. Here `higher` wins first, so `SelfAttention.dropout_rate` reaches both stacks.
         Lists of layers are the exception: the unscoped one is the language model's own.
         """
 

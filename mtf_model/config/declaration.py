@@ -97,7 +97,7 @@ def taking(
 ) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Parameters], None]]:
     """Gives a constructor the signature of a dataclass, for callers, gin and type checkers alike.
 
-    The constructor receives only the arguments that were passed. Those outrank gin, and defaults
+    The constructor receives only the arguments that were passed. Those override gin, and defaults
     do not.
     """
     signature = inspect.signature(vars(declared)["__init__"])

@@ -12,31 +12,34 @@ from mtf_model.config.precedence import Request, without_replaced_hardware
 from mtf_model.errors import UsageError, one_of
 
 
-class GlobalBindings:
+class _GlobalBindings:
     """Gin's global bindings as they stood when a model was made.
 
     Scripts also bind between the constructor and `train`, so the newest model goes on following
-    them. An older one does not: what is bound then is taken to be meant for its successor.
+    them. An older model does not, since later bindings are taken to be for the newer one.
     """
 
     _newest: object = None
 
     def __init__(self, follows_gin: bool = True) -> None:
-        """A model that we open for our own use, such as a draft, is nobody's successor."""
+        """`follows_gin` is False for a model that we open ourselves, such as a draft model."""
         self._token = object()
         if follows_gin:
-            GlobalBindings._newest = self._token
+            _GlobalBindings._newest = self._token
         self._seen = Bindings(*gin_internals.global_bindings())
 
     def bindings(self) -> Bindings:
-        if self._token is GlobalBindings._newest:
+        if self._token is _GlobalBindings._newest:
             values, imports = gin_internals.global_bindings()
             self._seen = Bindings({**self._seen.values, **values}, self._seen.imports | imports)
         return self._seen
 
 
 class Overrides:
-    """Gin files and bindings are read once, here, so that a mistake in them shows at once."""
+    """The user's arguments, gin files and gin bindings for one model.
+
+    The files and bindings are parsed in the constructor, so that a mistake in them shows at once.
+    """
 
     def __init__(
         self, passed: Mapping[str, Any], gin_files: Any, gin_bindings: Any, follows_gin: bool = True
@@ -47,12 +50,12 @@ class Overrides:
             for name, value in settings.without_aliases(passed).items()
             if name in settings.NAMES and (value is not None or name == "tpu")
         }
-        self._ambient = GlobalBindings(follows_gin)
+        self._global = _GlobalBindings(follows_gin)
         self._used_elsewhere: frozenset[Key] = frozenset()
         files = map(reading.read_file, _listed("gin_file", gin_files))
         self._files = functools.reduce(Bindings.overridden_by, files, Bindings())
         if gin_bindings is None:
-            bound = self._ambient.bindings().overridden_by(self._files)
+            bound = self._global.bindings().overridden_by(self._files)
             gin_bindings = bound.take(selectors.MTF_MODEL, "extra_gin_bindings")
         lines = "\n".join(_listed("extra_gin_bindings", gin_bindings))
         self._overrides = reading.read(lines, "the gin bindings", reading.Origin.OVERRIDE)
@@ -63,14 +66,14 @@ class Overrides:
         """Returns all that was given, with some arguments changed for this call.
 
         Args:
-            defaults: Bindings that were chosen for the user. They rank just below the gin files.
+            defaults: Bindings that were chosen for the user. The gin files override them.
             **changes: The arguments to change.
         """
         arguments = {**self.arguments, **changes}
-        ambient = self._ambient.bindings()
+        global_bindings = self._global.bindings()
         files = without_replaced_hardware(self._files, self.arguments)
         files = defaults.overridden_by(files) if defaults else files
-        return Request(arguments, self._overrides, files, ambient, self._used_elsewhere)
+        return Request(arguments, self._overrides, files, global_bindings, self._used_elsewhere)
 
     @property
     def gin_files(self) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""From settings and the devices at hand to a plan, checked whole before anything is allocated."""
+"""Turns settings and devices into a `Plan`, checked before anything is allocated."""
 
 import dataclasses
 import math
@@ -12,8 +12,8 @@ from mtf_model.parallel.mesh import SEQUENCE, STAGE, Axes, Mesh, axes_for, divis
 from mtf_model.parallel.precision import Precision
 from mtf_model.parallel.topology import Rates, Topology, generation_of, parse_topology, rates_of_gpu
 
-DEFAULT_TOPOLOGY = "v2-8"
-DEFAULT_MODEL_PARALLELISM = 8
+_DEFAULT_TOPOLOGY = "v2-8"
+_DEFAULT_MODEL_PARALLELISM = 8
 # With this many, stages are idle for less than a fifth of a step.
 _MICROBATCHES_A_STAGE = 4
 
@@ -53,7 +53,7 @@ class Plan:
         topology: The TPU slice that the mesh was worked out from, if it was.
         mesh: The devices of one stage, which is all of them without a pipeline.
         notices: What a user should hear about these choices before a run.
-        virtual_stages: The separate spans of layers that each stage's devices hold.
+        virtual_stages: The number of virtual stages that each stage's devices run.
         rates: Each device's published rates, if they are known.
     """
 
@@ -214,7 +214,7 @@ def _axes(
     elif tpu_devices:
         topology = Topology("local", None, tpu_devices, tpu_devices)
     elif settings.tpu and settings.mesh_shape is None:
-        topology = parse_topology(DEFAULT_TOPOLOGY)
+        topology = parse_topology(_DEFAULT_TOPOLOGY)
     else:
         return settings.mesh_shape or (), None
     if settings.mesh_shape is not None:
@@ -223,7 +223,7 @@ def _axes(
     model_parallelism = settings.model_parallelism
     if model_parallelism is None:
         is_split_otherwise = stages > 1 or settings.sequence_parallelism
-        usual = math.gcd(DEFAULT_MODEL_PARALLELISM, topology.devices)
+        usual = math.gcd(_DEFAULT_MODEL_PARALLELISM, topology.devices)
         model_parallelism = 1 if tpu_devices or is_split_otherwise else usual
     if topology.devices % stages:
         raise UsageError(

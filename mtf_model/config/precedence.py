@@ -1,4 +1,4 @@
-"""Ranks arguments, overrides, gin files, a directory's config and the defaults into one whole."""
+"""Merges arguments, gin bindings, gin files, a directory's config and defaults, by precedence."""
 
 import dataclasses
 import functools
@@ -10,19 +10,18 @@ import mesh_tensorflow as mtf
 
 from mtf_model import limits
 from mtf_model.config import gin_internals, reading, selectors
-from mtf_model.config import settings as plan_settings
 from mtf_model.config.bindings import MACRO, Bindings, UndefinedMacroError, name_of
 from mtf_model.config.declaration import Kept
 from mtf_model.config.gin_internals import Key
-from mtf_model.config.settings import Settings
+from mtf_model.config.settings import ALIASES, NAMES, Settings, check_settings, names_kept
 from mtf_model.errors import UsageError, one_of, suggestion
 from mtf_model.io.messages import say_once
 from mtf_model.layers import AdamW, mesh_internals
 
 # What a model directory remembers of its settings. Hardware, paths and the task are not among them.
-_OF_A_PRETRAINED_MODEL = plan_settings.names_kept(Kept.FOR_THE_MODEL)
-_OF_A_RUN = plan_settings.names_kept(Kept.FOR_THE_MODEL, Kept.FOR_THE_RUN)
-# A function for one of these that is not imported is no obstacle to predicting.
+_OF_A_PRETRAINED_MODEL = names_kept(Kept.FOR_THE_MODEL)
+_OF_A_RUN = names_kept(Kept.FOR_THE_MODEL, Kept.FOR_THE_RUN)
+# Inference never calls these, so it works even if their modules are not imported.
 _CALLED_ONLY_IN_TRAINING = ("learning_rate_schedule", "optimizer", "loss_fn")
 _OPTIMIZERS = {"adafactor": mtf.optimize.AdafactorOptimizer, "adamw": AdamW}
 _RUN_LENGTH = ("total_train_steps", "start_step")
@@ -37,12 +36,20 @@ _DTYPE_SETTINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What the user gave, highest rank first."""
+    """What the user gave, in order of precedence.
+
+    Attributes:
+        arguments: The constructor's arguments, or the command's flags.
+        overrides: The gin bindings that were given as text.
+        files: The bindings of the gin files.
+        global_bindings: What a script has bound through gin itself.
+        used_elsewhere: The overrides that the caller has acted on, so that none is called unused.
+    """
 
     arguments: Mapping[str, Any]
     overrides: Bindings
     files: Bindings
-    ambient: Bindings
+    global_bindings: Bindings
     used_elsewhere: frozenset[Key] = frozenset()
 
 
@@ -71,7 +78,7 @@ class Configuration:
         overrides: The bindings typed for this run, which are reported if they go unused.
         unevaluated: Each setting as it was written, references and all.
         remembered: The settings that only the directory gave.
-        given_bindings: The parameters that the user has bound, as against the directory.
+        given_bindings: The parameters that the user has bound, and not only the directory.
     """
 
     settings: Settings
@@ -91,7 +98,7 @@ class Configuration:
     def operative_config(self, model_type: str, batch_size: int, checkpoint_dtype: str) -> str:
         """Returns a gin file of every parameter in use, in names that t5 0.9.4 also reads."""
         values = {**self.bindings.values, **self.bindings.used()}
-        values = {key: value for key, value in values.items() if _is_kept_in_a_directory(key)}
+        values = {key: value for key, value in values.items() if _is_saved(key)}
         has_lengths = self.unevaluated.get("sequence_length") is not None
         remembered = {
             **{name: self.unevaluated.get(name) for name in _OF_A_RUN},
@@ -133,15 +140,17 @@ class Configuration:
 
 
 def configure(request: Request, saved: SavedConfig | None) -> Configuration:
-    """Ranks all that was given. See docs/configuration.md for the order and its reasons."""
-    ambient = request.ambient.where(lambda key: _applies_from_a_script(key, request.ambient))
-    layers = [ambient, request.files, request.overrides]
+    """Merges all that was given. docs/configuration.md has the precedence and its reasons."""
+    from_script = request.global_bindings.where(
+        lambda key: _applies_from_a_script(key, request.global_bindings)
+    )
+    layers = [from_script, request.files, request.overrides]
     if saved:
         # Bindings left in gin by a script must not change what saved weights mean.
         layers[:1] = [
-            ambient.where(selectors.is_architecture),
+            from_script.where(selectors.is_architecture),
             _read_saved(saved),
-            ambient.where(lambda key: not selectors.is_architecture(key)),
+            from_script.where(lambda key: not selectors.is_architecture(key)),
         ]
     bindings = functools.reduce(Bindings.overridden_by, layers, _defaults())
 
@@ -166,14 +175,14 @@ def configure(request: Request, saved: SavedConfig | None) -> Configuration:
 
     describes = any(selectors.gives_a_size(key) for layer in layers for key in layer.values)
     overrides = request.overrides.where(lambda key: key not in request.used_elsewhere)
-    users = (ambient, request.files, request.overrides)
+    users = (from_script, request.files, request.overrides)
     given_now = {name for layer in users for name in _settings_in(layer)}
     remembered = frozenset(written.keys() - given_now - request.arguments.keys())
     _apply_lora(written, values, remembered, bool(saved and "lora_rank" in _settings_in(layers[1])))
     remembered = remembered.intersection(written)
     if saved:
         _check_remembered({name: values[name] for name in remembered}, saved)
-    settings = plan_settings.check_settings(values)
+    settings = check_settings(values)
     bound = frozenset(key for layer in users for key in layer.values)
     return Configuration(settings, bindings, describes, overrides, written, remembered, bound)
 
@@ -216,17 +225,17 @@ def _apply_lora(
 
 def _check_remembered(values: dict[str, Any], saved: SavedConfig) -> None:
     try:
-        plan_settings.check_settings(values)
+        check_settings(values)
     except UsageError as error:
         raise UsageError(f"{saved.source} gives a setting that cannot be used: {error}") from None
 
 
 @functools.cache
 def _defaults() -> Bindings:
-    """Mesh TensorFlow's defaults, less the settings, for which the constructor has its own."""
+    """Returns Mesh TensorFlow's default bindings, without those of our own settings."""
     defaults = reading.read_file(reading.DEFAULTS)
     kept = defaults.where(lambda key: key[1] not in selectors.OF_SETTINGS)
-    return Bindings(kept.values, kept.imports)  # No mistake is to be looked for in that file.
+    return Bindings(kept.values, kept.imports)  # Errors should not blame the defaults' file.
 
 
 def _setting_of(key: Key) -> str | None:
@@ -235,8 +244,8 @@ def _setting_of(key: Key) -> str | None:
     if scope or selector not in selectors.OF_SETTINGS:
         return None
     name = _DTYPE_SETTINGS.get(parameter) if selector == selectors.VARIABLE_DTYPE else parameter
-    name = plan_settings.ALIASES.get(name or "", name)
-    return name if name in plan_settings.NAMES else None
+    name = ALIASES.get(name or "", name)
+    return name if name in NAMES else None
 
 
 def _settings_in(layer: Bindings) -> dict[str, Any]:
@@ -247,7 +256,7 @@ def _settings_in(layer: Bindings) -> dict[str, Any]:
     shape = found.get("mesh_shape")
     is_reference = isinstance(shape, gin.config.ConfigurableReference)
     if is_reference and found["mesh_shape"].configurable.selector == selectors.TPU_MESH_SHAPE:
-        del found["mesh_shape"]  # It says to use the topology, as a plan does unasked.
+        del found["mesh_shape"]  # It says to use the topology, which is a plan's default.
     return found
 
 
@@ -264,18 +273,18 @@ def _evaluate(bindings: Bindings, name: str, value: Any) -> Any:
         return None
 
 
-def _applies_from_a_script(key: Key, ambient: Bindings) -> bool:
+def _applies_from_a_script(key: Key, from_script: Bindings) -> bool:
     """Leaves out the global bindings that the original `MtfModel` never read.
 
     Scripts parse whole operative configs, with the batch size, TPU and paths of another run.
     """
     _, selector, parameter = key
     if selector == selectors.VARIABLE_DTYPE:
-        return not (parameter == "activation_dtype" and ambient.values[key] == "bfloat16")
+        return not (parameter == "activation_dtype" and from_script.values[key] == "bfloat16")
     return selector not in (selectors.RUN, selectors.TPU_MESH_SHAPE) or parameter == "model_type"
 
 
-def _is_kept_in_a_directory(key: Key) -> bool:
+def _is_saved(key: Key) -> bool:
     not_kept = (*selectors.OF_SETTINGS, selectors.DECODE, selectors.SAMPLE, selectors.MODEL_FN)
     return key[1] not in not_kept
 
@@ -288,12 +297,8 @@ def _read_saved(saved: SavedConfig) -> Bindings:
         if saved.pretrained:
             is_schedule = ".learning_rate_schedules." in selector
             is_run_length = is_schedule and parameter in (*_RUN_LENGTH, "offset")
-            return (
-                not is_run_length
-                and selector != selectors.TRAIN_DATASET
-                and _is_kept_in_a_directory(key)
-            )
-        return _is_kept_in_a_directory(key)
+            return not is_run_length and selector != selectors.TRAIN_DATASET and _is_saved(key)
+        return _is_saved(key)
 
     if not saved.with_data:
         return reading.read_model(saved.text, saved.source).where(applies)

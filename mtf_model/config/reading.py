@@ -40,10 +40,15 @@ _INSTALLED_PRESETS = _folder_of("mtf_model") / "presets"
 PRESETS = (
     _INSTALLED_PRESETS if _INSTALLED_PRESETS.is_dir() else _folder_of("mtf_model").parent / "gin"
 )
-T5_FILES = _folder_of("t5") / "models" / "gin"
-MESH_TENSORFLOW_FILES = _folder_of("mesh_tensorflow") / "transformer" / "gin"
-FOLDERS = (str(PRESETS), str(T5_FILES), str(MESH_TENSORFLOW_FILES))
-DEFAULTS = str(MESH_TENSORFLOW_FILES / "defaults.gin")
+_T5_FILES = _folder_of("t5") / "models" / "gin"
+_MESH_TENSORFLOW_FILES = _folder_of("mesh_tensorflow") / "transformer" / "gin"
+FOLDERS = (str(PRESETS), str(_T5_FILES), str(_MESH_TENSORFLOW_FILES))
+DEFAULTS = str(_MESH_TENSORFLOW_FILES / "defaults.gin")
+# An unknown name that is this similar to a known one is taken for a typo, and refused.
+_TYPO_SIMILARITY = 0.88
+_IGNORED: contextvars.ContextVar[Callable[[str, bool], bool]] = contextvars.ContextVar(
+    "ignored", default=lambda selector, is_known: False
+)
 
 
 def presets() -> list[str]:
@@ -69,7 +74,7 @@ def find(name: str, beside: str | None = None) -> str:
             if found != beside and storage.exists(found) and not storage.is_directory(found):
                 return found
 
-    known = presets() + [str(path.relative_to(T5_FILES)) for path in T5_FILES.rglob("*.gin")]
+    known = presets() + [str(path.relative_to(_T5_FILES)) for path in _T5_FILES.rglob("*.gin")]
     included = f", which {beside} includes," if beside else ""
     raise UsageError(
         f"The gin file {name!r}{included} is not a file, a preset or one of t5's."
@@ -77,7 +82,7 @@ def find(name: str, beside: str | None = None) -> str:
     )
 
 
-def find_for_a_directory(name: str, config: str, beside: str) -> str:
+def _find_for_a_directory(name: str, config: str, beside: str) -> str:
     """Returns the path of a file that a directory's `config` includes, directly or not.
 
     It must be one of the libraries' gin files, or lie in the directory.
@@ -100,13 +105,9 @@ def find_for_a_directory(name: str, config: str, beside: str) -> str:
     )
 
 
-_SLIP = 0.88
-_IGNORED: contextvars.ContextVar[Callable[[str, bool], bool]] = contextvars.ContextVar(
-    "ignored", default=lambda selector, is_known: False
-)
-
-
 class Origin(enum.Enum):
+    """Where gin text comes from. A directory's config may use only what `allowed` lists."""
+
     OVERRIDE = enum.auto()  # Typed for this run: nothing in it is skipped.
     FILE = enum.auto()
     DIRECTORY = enum.auto()
@@ -167,7 +168,7 @@ def read(text: str, source: str, origin: Origin) -> Bindings:
 
 
 def read_model(text: str, source: str) -> Bindings:
-    """Reads a directory's config for a call that reads no task, and so has no use for t5's part."""
+    """Reads a directory's config without t5's data bindings, for a call that reads no task."""
     with t5_repairs.not_on_demand():
         return _read_once(text, source, len(gin_internals.selectors()), False)
 
@@ -221,7 +222,7 @@ class _Reader:
 
     def _included(self, name: str, sources: tuple[str, ...]) -> str:
         if self._origin is Origin.DIRECTORY:
-            return find_for_a_directory(name, config=sources[0], beside=sources[-1])
+            return _find_for_a_directory(name, config=sources[0], beside=sources[-1])
         return find(name, beside=sources[-1])
 
     def _stand_in(self, name: str, matches: list[str], source: str) -> Unknown | None:
@@ -266,7 +267,9 @@ class _Reader:
         if not matches:
             problem = f"there is no configurable named {selector!r}."
             hint = _nearest_selector(selector)
-            matters = self._origin is Origin.FILE and bool(_nearest_selector(selector, _SLIP))
+            matters = self._origin is Origin.FILE and bool(
+                _nearest_selector(selector, _TYPO_SIMILARITY)
+            )
         elif len(matches) > 1:
             problem, hint = f"{selector!r} could be any of {matches}.", ""
             matters = all(map(selectors.is_about_the_model, matches))
@@ -276,9 +279,9 @@ class _Reader:
                 f"{selector} has no parameter {parameter!r}.",
                 suggestion(parameter, known),
             )
-            is_slip = bool(difflib.get_close_matches(parameter, known, cutoff=_SLIP))
+            is_typo = bool(difflib.get_close_matches(parameter, known, cutoff=_TYPO_SIMILARITY))
             # A retired option that was switched off changes nothing by being gone.
-            matters = (self._origin is Origin.FILE and is_slip) or (
+            matters = (self._origin is Origin.FILE and is_typo) or (
                 selectors.is_about_the_model(matches[0]) and value not in (None, False, "", [])
             )
         is_ignored = _IGNORED.get()(selector, bool(matches))

@@ -27,7 +27,7 @@ EVAL_DATASET = "t5.models.mesh_transformer.mesh_eval_dataset_fn"
 UNITRANSFORMER = f"{_TRANSFORMER}.Unitransformer"
 LAYERS = "mtf_model.layers.options.Layers"
 
-# These hold settings, which are ranked with the constructor's arguments.
+# These hold settings, which are merged with the constructor's arguments.
 OF_SETTINGS = (RUN, TPU_MESH_SHAPE, VARIABLE_DTYPE, MTF_MODEL)
 
 _NOT_THE_MODEL = tuple(
@@ -35,8 +35,8 @@ _NOT_THE_MODEL = tuple(
     for module in ("ops", "beam_search", "transformer.utils", "transformer.dataset")
 )
 _TRAINING = (".optimize.", ".learning_rate_schedules.")
-_KNOBS = ("dropout", "z_loss", "label_smoothing", "loss_", "recompute")
-# The other `Layers` change only first values, the objective, or how the same result is reached.
+_TRAINING_PARAMETERS = ("dropout", "z_loss", "label_smoothing", "loss_", "recompute")
+# The other `Layers` change only initial values, the objective, or how the same result is reached.
 _LAYERS_OF_THE_ARCHITECTURE = (
     *("norm", "positions", "rotary", "token_type", "start_token", "mask_padded", "scale_tied"),
     *("attention_bias", "sparse", "layer_scale", "qk_norm", "sliding_window", "attend_to_start"),
@@ -59,8 +59,10 @@ def is_architecture(key: Key) -> bool:
         return scope in _SIZES
     if selector == LAYERS:
         return parameter.startswith(_LAYERS_OF_THE_ARCHITECTURE)
-    is_knob = any(part in selector for part in _TRAINING) or any(k in parameter for k in _KNOBS)
-    return is_about_the_model(selector) and not is_knob
+    is_for_training = any(part in selector for part in _TRAINING) or any(
+        k in parameter for k in _TRAINING_PARAMETERS
+    )
+    return is_about_the_model(selector) and not is_for_training
 
 
 def gives_a_size(key: Key) -> bool:

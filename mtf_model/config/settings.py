@@ -1,7 +1,7 @@
 """Every setting of `MtfModel`, each declared once.
 
-To add one, add a field to `_Ranked` and read it from `Settings`. It is then an argument of the
-constructor, a gin binding, a flag if it has a group, and a row of docs/reference.md once
+To add one, add a field to `_Configurable` and read it from `Settings`. It is then an argument of
+the constructor, a gin binding, a flag if it has a group, and a row of docs/reference.md once
 `scripts/write_reference.py` has been run.
 """
 
@@ -25,8 +25,8 @@ _DEFAULT_LENGTHS = parse_lengths(None)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ranked:
-    """The settings that an argument, gin or a model directory may give, in that order of rank.
+class _Configurable:
+    """The settings that an argument, gin or a model directory may give. The first of them wins.
 
     Those before `KW_ONLY` are in the order of the original's arguments.
     """
@@ -431,8 +431,8 @@ class _Directory:
 
 
 @dataclasses.dataclass(frozen=True)
-class Arguments(_Ranked, _Directory):
-    """The signature of `MtfModel`: its directory, the ranked settings, and those below."""
+class Arguments(_Configurable, _Directory):
+    """The signature of `MtfModel`: its directory, the configurable settings, and those below."""
 
     extra_gin_bindings: str | Sequence[str] | None = setting(
         "Gin bindings, such as `dropout_rate=0`"
@@ -461,8 +461,8 @@ class Arguments(_Ranked, _Directory):
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings(_Ranked):
-    """The settings once they are ranked and checked.
+class Settings(_Configurable):
+    """The settings once they are merged and checked.
 
     Those repeated here have a narrower type once checked, or are None when nobody gave them, since
     their default depends on the hardware or the model.
@@ -483,7 +483,7 @@ class Settings(_Ranked):
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Arguments)}
-NAMES = frozenset(field.name for field in dataclasses.fields(_Ranked))
+NAMES = frozenset(field.name for field in dataclasses.fields(_Configurable))
 ALIASES = {
     name: alias for name, field in FIELDS.items() if (alias := declaration_of(field).alias_of)
 }

@@ -80,7 +80,7 @@ def _first_of(**applies: Any) -> str | None:
 
 
 def _own_part(layer: Any, is_self: bool) -> str | None:
-    """Returns what a layer has that our attention functions would not reproduce, if anything."""
+    """Names a feature of the layer that our attention functions do not implement, if it has one."""
     if type(layer).call not in _PLAIN_CALLS:
         return "call"
     supported = (None, "bias", "bias_shared") if is_self else (None,)

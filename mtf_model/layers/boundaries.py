@@ -79,7 +79,7 @@ def without_suppressed(options: Layers, logits: Any, context: Any) -> Any:
 
 
 def normalizers_before_suppressing(context: Any) -> Any:
-    """Returns what makes a step's logits log-probabilities, or None if no token was suppressed.
+    """Returns a step's log-sum-exp before tokens were suppressed, or None if none were.
 
     As in transformers, the other tokens keep the probabilities that the model gave them.
     """

@@ -3,9 +3,6 @@
 The forward pass is a loop over the chunks. `mtf.while_loop` has no gradient, so the loop is an
 operation of ours. Its backward pass is a second loop, which recomputes each chunk's activations and
 then backpropagates through them. Only one chunk's activations exist at any time.
-
-Cross-entropy needs only three numbers of each position's logits. A loop computes those, and its
-gradient is a second loop that projects each chunk again.
 """
 
 from collections.abc import Callable, Sequence
@@ -141,7 +138,10 @@ def _summed(total: Any, part: Any) -> Any:
 
 
 class ChunkedLogits(Marker):
-    """Marks logits that a loss need not read. They are computed only if something else does.
+    """Chunked cross-entropy: the whole logits are computed only if more than the loss reads them.
+
+    Cross-entropy needs only three numbers from each position's logits. A loop over chunks computes
+    those, and its gradient is a second loop that projects each chunk again.
 
     Attributes:
         log_sum: Each position's log-sum-exp, float32 [batch, length].

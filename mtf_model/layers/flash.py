@@ -123,7 +123,7 @@ class FlashAttention(FusedProducts):
 
 
 class FlashGradient(FusedProducts):
-    """From `dy` and a `FlashAttention`'s outputs and inputs, to its float inputs' gradients."""
+    """The backward pass. It reads `dy` and a `FlashAttention`'s outputs and inputs."""
 
     def __init__(self, attention: FlashAttention, dy: Any) -> None:
         floats = [x for x in attention.inputs if x.dtype.is_floating]

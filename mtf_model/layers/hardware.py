@@ -6,9 +6,14 @@ from mtf_model.io.messages import say_once
 from mtf_model.layers.options import Layers
 
 PALLAS, CUDNN = "Pallas", "cuDNN"
-# Both kernels take a bias only as a whole matrix of queries by keys. One that differs between heads
-# is kept to 8 MiB a head, and a mask that all heads share to 128 MiB a row.
-_MAX_OF_A_BIAS, _MAX_OF_A_MASK = 2048**2, 8192**2
+# Both kernels take a bias only as a whole matrix of queries by keys. So a bias for each head is
+# limited to 8 MiB a head, and a mask that all heads share to 128 MiB a row.
+_MAX_BIAS_SIZE, _MAX_MASK_SIZE = 2048**2, 8192**2
+# A fused kernel works on blocks of this length, so it gains nothing on a shorter one.
+_SHORTEST_FUSED = 128
+_MAX_DENSE_LOGITS = 1024**2
+# Rows of more tokens than this are `long_rows`, unless a user gave the lengths.
+LONGEST_DENSE_ROW = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +36,7 @@ class AttentionShape:
     has_priorities: bool
 
     def fused_kernel(self, platform: str | None) -> str | None:
-        """Returns the kernel that JAX has for it on "tpu" or "gpu". The limits are the kernels'."""
+        """Returns the fused kernel that supports this attention on a platform, if one does."""
         channels = self.channels
         if platform == "tpu" and self.dtype == "bfloat16":
             kernel, has_mask = PALLAS, self.has_priorities
@@ -42,24 +47,19 @@ class AttentionShape:
         else:
             return None
         # Only cuDNN can broadcast a mask over the heads.
-        most = _MAX_OF_A_BIAS if self.has_bias or kernel == PALLAS else _MAX_OF_A_MASK
+        most = _MAX_BIAS_SIZE if self.has_bias or kernel == PALLAS else _MAX_MASK_SIZE
         is_too_large = (self.has_bias or has_mask) and self.queries * self.keys > most
         return kernel if takes_channels and not is_too_large else None
 
 
-# A fused kernel works on blocks of this length, so it gains nothing on a shorter one.
-_SHORTEST_FUSED = 128
-_MAX_DENSE_LOGITS = 1024**2
-# Rows of more tokens than this are `long_rows`, unless a user gave the lengths.
-LONGEST_DENSE_ROW = 2048
-
-
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """It changes how results are computed, and never the results or the saved config.
+    """What a model runs on. This changes how results are computed, but not the saved config.
+
+    The results themselves stay the same.
 
     Attributes:
-        platform: "cpu", "gpu" or "tpu" on the xla runtime. The estimator one has no fused kernels.
+        platform: "cpu", "gpu" or "tpu" on the xla runtime. None on the estimator runtime.
         splits_sequences: Whether the xla runtime splits lengths over a `sequence` axis.
         recompute: The policy that `model_parallelism="auto"` chose, if it chose one.
         long_rows: Whether the rows are too long to hold whole matrices of attention's logits.

@@ -53,7 +53,7 @@ def warmup_constant(
 
 
 def _phases(step: Any, length: int, warmup_steps: int | None) -> tuple[Any, Any]:
-    """Returns the shares that are done of the warm-up, and of the rest of the run."""
+    """Returns the progress through the warm-up and through the rest of the run, from 0 to 1."""
     warmup, done = _warmup(length, warmup_steps), tf.cast(step + 1, tf.float32)
     progress = tf.clip_by_value((done - warmup) / max(1, length - warmup), 0.0, 1.0)
     return tf.minimum(done / warmup, 1.0), progress

@@ -1,8 +1,4 @@
-"""Reads, edits and hooks into Mesh TensorFlow's graphs, which offer no public way to do so.
-
-The graph is the same, names included. It is built in half the time, and that time grows linearly
-with the depth, not quadratically.
-"""
+"""Reads, edits and hooks into Mesh TensorFlow's graphs, which offer no public way to do so."""
 
 import bisect
 import contextlib
@@ -16,6 +12,39 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import variable_scope
 
 from mtf_model.compat.patching import replaced
+
+# The private attributes that decide what each class of operation computes.
+_CONVOLUTION = ("strides", "padding")
+_POOL = ("ksize", "pool_fn_string")
+_ATTRIBUTES = {
+    mtf.BinaryOpWithBroadcasting: ("tf_fn",),
+    mtf.ConcatOperation: ("axis",),
+    mtf.Constant: ("value",),
+    mtf.Conv2dOperation: _CONVOLUTION,
+    mtf.Conv2dTransposeOperation: _CONVOLUTION,
+    mtf.Conv2or3dBackpropFilterOperation: (*_CONVOLUTION, "is_transpose"),
+    mtf.Conv2or3dBackpropInputOperation: (*_CONVOLUTION, "is_transpose"),
+    mtf.Conv3dOperation: _CONVOLUTION,
+    mtf.Conv3dTransposeOperation: _CONVOLUTION,
+    mtf.GenericGradOperation: ("forward_op", "grad_ys"),
+    mtf.ImportOperation: ("tf_tensor",),
+    mtf.OneHotOperation: ("on_value", "off_value"),
+    mtf.PadOperation: ("axis", "paddings"),
+    mtf.PoolBackPropOperation: _POOL,
+    mtf.PoolOperation: _POOL,
+    mtf.ReduceOperation: ("reduction_fn_string",),
+    mtf.ScalarAddOperation: ("scalar",),
+    mtf.ScalarMultiplyOperation: ("scalar",),
+    mtf.ShiftOperation: ("axis", "offset", "wrap"),
+    mtf.SliceOperation: ("axis", "begin"),
+    mtf.SlicewiseOperation: ("tf_fn",),
+    mtf.SplitOperation: ("axis",),
+    mtf.StackOperation: ("axis",),
+    mtf.TopKOperation: ("reduced_dim",),
+    mtf.UnstackOperation: ("axis",),
+}
+_READERS: dict[type, list[Callable[[Any], Any]]] = {}
+_NO_SCOPE = contextlib.nullcontext()
 
 
 class Operation(mtf.Operation):  # type: ignore[misc]
@@ -196,40 +225,8 @@ def drop_variables(graph: Any, variables: Container[Any]) -> None:
         each[:] = [item for item in each if item not in variables]
 
 
-_CONVOLUTION = ("strides", "padding")
-_POOL = ("ksize", "pool_fn_string")
-_ATTRIBUTES = {
-    mtf.BinaryOpWithBroadcasting: ("tf_fn",),
-    mtf.ConcatOperation: ("axis",),
-    mtf.Constant: ("value",),
-    mtf.Conv2dOperation: _CONVOLUTION,
-    mtf.Conv2dTransposeOperation: _CONVOLUTION,
-    mtf.Conv2or3dBackpropFilterOperation: (*_CONVOLUTION, "is_transpose"),
-    mtf.Conv2or3dBackpropInputOperation: (*_CONVOLUTION, "is_transpose"),
-    mtf.Conv3dOperation: _CONVOLUTION,
-    mtf.Conv3dTransposeOperation: _CONVOLUTION,
-    mtf.GenericGradOperation: ("forward_op", "grad_ys"),
-    mtf.ImportOperation: ("tf_tensor",),
-    mtf.OneHotOperation: ("on_value", "off_value"),
-    mtf.PadOperation: ("axis", "paddings"),
-    mtf.PoolBackPropOperation: _POOL,
-    mtf.PoolOperation: _POOL,
-    mtf.ReduceOperation: ("reduction_fn_string",),
-    mtf.ScalarAddOperation: ("scalar",),
-    mtf.ScalarMultiplyOperation: ("scalar",),
-    mtf.ShiftOperation: ("axis", "offset", "wrap"),
-    mtf.SliceOperation: ("axis", "begin"),
-    mtf.SlicewiseOperation: ("tf_fn",),
-    mtf.SplitOperation: ("axis",),
-    mtf.StackOperation: ("axis",),
-    mtf.TopKOperation: ("reduced_dim",),
-    mtf.UnstackOperation: ("axis",),
-}
-_READERS: dict[type, list[Callable[[Any], Any]]] = {}
-
-
 def settings(operation: Any) -> tuple[Any, ...]:
-    """Returns the attributes that the table above lists for an operation. Lists become tuples."""
+    """Returns the attributes that `_ATTRIBUTES` lists for an operation. Lists become tuples."""
     kind = type(operation)
     if kind not in _READERS:
         names = next((_ATTRIBUTES[base] for base in kind.__mro__ if base in _ATTRIBUTES), ())
@@ -267,12 +264,13 @@ def while_loop_parts(loop: Any) -> tuple[Block, Block, Any]:
     )
 
 
-_NO_SCOPE = contextlib.nullcontext()
-
-
 @contextlib.contextmanager
 def building_quickly() -> Iterator[None]:
-    """Speeds up this thread's building in the default `tf.Graph`, which must be new."""
+    """Speeds up this thread's building in the default `tf.Graph`, which must be new.
+
+    The graph is the same, names included. It is built in half the time, and that time grows
+    linearly with the depth, not quadratically.
+    """
     scopes = variable_scope.get_variable_scope_store()
     _index_by_name(scopes)
     # Each operation computes its splittable dimensions twice, and only auto_mtf reads this default.

@@ -43,8 +43,8 @@ def check_scaling(setting: str, scaling: Any) -> None:
 def scaled(frequency: Any, pair: Any, pairs: int, base: float, scaling: Mapping[str, Any]) -> Any:
     """Returns the scaled frequencies. `pair` is each channel's pair, as a float below `pairs`.
 
-    Linear scaling slows every pair. The others leave alone those that turn many times within the
-    original length, and blend the ones in between.
+    Linear scaling lowers every frequency. The other types lower only the low frequencies, keep
+    those that complete many rotations within the original length, and interpolate in between.
     """
     slowed = frequency / scaling["factor"]
     if scaling["rope_type"] == "linear":
@@ -64,7 +64,7 @@ def scaled(frequency: Any, pair: Any, pairs: int, base: float, scaling: Mapping[
     return slowed * share + frequency * (1.0 - share)
 
 
-def amplitude(scaling: Mapping[str, Any]) -> float:
+def _attention_factor(scaling: Mapping[str, Any]) -> float:
     """Returns what queries and keys are multiplied by, which is 1 but for YaRN."""
     if scaling["rope_type"] != "yarn":
         return 1.0
@@ -97,7 +97,7 @@ def rotary(
     angle = mtf.to_float(position) * frequency
     sign = mtf.to_float(mtf.greater_equal(channel, half)) * 2.0 - 1.0
     wide = mtf.to_float(x)
-    if scaling and (factor := amplitude(scaling)) != 1:
+    if scaling and (factor := _attention_factor(scaling)) != 1:
         wide *= factor
     partner = mtf.shift(wide, half, channels, wrap=True)
     return mtf.cast(wide * mtf.cos(angle) + partner * (mtf.sin(angle) * sign), x.dtype)

@@ -28,10 +28,10 @@ def for_inference(spec: ModelSpec, directory: ModelDirectory, step: int) -> Mode
     # A user's `predict_fn` gets batches of exactly the configured lengths.
     if lengths_were_given(spec, record) or spec.settings.predict_fn:
         return spec
-    return with_whole_context(spec)
+    return _with_whole_context(spec)
 
 
-def with_whole_context(spec: ModelSpec) -> ModelSpec:
+def _with_whole_context(spec: ModelSpec) -> ModelSpec:
     """Returns the spec with lengths that cut nothing which the model can read."""
     context = spec.context_length
     lengths = Lengths(context, min(DEFAULT_LENGTH, context), max_targets=context)
@@ -46,7 +46,7 @@ def for_evaluation(spec: ModelSpec, longest: Lengths) -> ModelSpec:
     targets = max(own.targets, min(longest.targets, context))
     if spec.settings.predict_fn:  # Its batches are padded in full, so they get only what they need.
         return spec.with_lengths(Lengths(max(own.inputs, min(longest.inputs, context)), targets))
-    whole = with_whole_context(spec).plan.lengths
+    whole = _with_whole_context(spec).plan.lengths
     return spec.with_lengths(dataclasses.replace(whole, targets=targets))
 
 

@@ -1,4 +1,4 @@
-"""`ModelSpec`: a model's settings, plan, vocabulary and network, which is all but its weights."""
+"""`ModelSpec`: a model without its weights. It has the settings, plan, vocabulary and network."""
 
 import dataclasses
 import functools
@@ -92,7 +92,7 @@ class ModelSpec:
 
     @property
     def context_length(self) -> int:
-        """The most tokens that a stack reads at once. With no table, longer lengths raise it."""
+        """The most tokens that a stack reads at once. It is fixed if positions are learned."""
         longest = self.settings.sequence_length.longest
         context = self.max_positions or DEFAULT_CONTEXT_LENGTH
         return learned_positions(self.network) or max(context, longest)
@@ -200,7 +200,7 @@ def make_spec(
     """Checks everything that can be checked without building a graph.
 
     Args:
-        configuration: What the user gave, ranked with the config of `trained`.
+        configuration: What the user gave, merged with the config of `trained`.
         machine: The devices at hand.
         trained: The weights that will be loaded, if any.
         vocabulary: A vocabulary that the user gave.
@@ -209,7 +209,7 @@ def make_spec(
     """
     if not configuration.describes_a_model:
         raise UsageError(
-            f"{_lack_of_a_config(trained)}, and no gin file describes the model. Start from one, "
+            f"{_why_no_config(trained)}, and no gin file describes the model. Start from one, "
             f"such as --pretrained {T5_SMALL} (in Python, finetune), or give a preset as "
             "--gin_file (in Python, gin_file=). The presets are: "
             f"{', '.join(reading.presets())}."
@@ -293,7 +293,7 @@ def _with_sentinels(vocabulary: Any) -> Any:
     return vocabulary
 
 
-def _lack_of_a_config(trained: TrainedModel | None) -> str:
+def _why_no_config(trained: TrainedModel | None) -> str:
     if trained is None:
         return "There is no pretrained model to start from"
     if trained.config is None:
@@ -311,12 +311,14 @@ def _vocabularies(
         candidates[f"that of {trained.weights.origin}"] = trained.vocabularies
     if task is not None and (own := vocabularies_of(task)):
         candidates[f"that of the task {task.name!r}"] = own
-        _need(added, own, f"The task {task.name!r}", "Define the task with no vocabulary.")
+        _check_added_tokens(
+            added, own, f"The task {task.name!r}", "Define the task with no vocabulary."
+        )
     rows = trained.embedding_rows if trained else None
     opened = None if given is None else open_vocabulary(given, rows)
     if trained and (saved := trained.vocabularies or opened):
         advice = "Train or import into a new model_dir, with this model as the pretrained one."
-        _need(added, saved, trained.weights.origin, advice)
+        _check_added_tokens(added, saved, trained.weights.origin, advice)
     if opened:
         candidates[f"vocabulary={given!s}"] = with_tokens(opened, added)
 
@@ -340,7 +342,9 @@ def _vocabularies(
     return first
 
 
-def _need(added: Sequence[str] | None, fixed: Vocabularies, owner: str, advice: str) -> None:
+def _check_added_tokens(
+    added: Sequence[str] | None, fixed: Vocabularies, owner: str, advice: str
+) -> None:
     """Refuses `add_tokens` for a vocabulary that lacks some of them, and that cannot grow here."""
     if with_tokens(fixed, added) is not fixed:
         raise UsageError(

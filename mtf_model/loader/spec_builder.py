@@ -42,7 +42,7 @@ class _Size:
 
 
 class SpecBuilder:
-    """Ranks the settings afresh each time, since gin and the directory may change between calls."""
+    """Merges the settings for each call, since gin and the directory may change between calls."""
 
     def __init__(
         self, directory: ModelDirectory, given: Overrides, vocabulary: Any, search_mesh: MeshSearch
@@ -182,7 +182,7 @@ class SpecBuilder:
         if not _is_automatic(settings):
             spec = make_spec(configuration, machine, trained, vocabulary, task, plans_dpo)
             if _has_the_default_split(settings, spec.plan):
-                return _with_a_split_that_works(spec, with_changes)
+                return _with_dividing_model_axis(spec, with_changes)
             return spec
         return self._search_mesh(configuration, with_changes)
 
@@ -193,7 +193,7 @@ def _has_the_default_split(settings: Settings, plan: Plan) -> bool:
     return is_unasked and "model" in dict(plan.mesh.axes)
 
 
-def _with_a_split_that_works(spec: ModelSpec, with_changes: Callable[..., ModelSpec]) -> ModelSpec:
+def _with_dividing_model_axis(spec: ModelSpec, with_changes: Callable[..., ModelSpec]) -> ModelSpec:
     """Halves the default `model_parallelism` until it divides the model's dimensions."""
     ways = default = dict(spec.plan.mesh.axes)["model"]
     while ways > 1:

@@ -16,11 +16,13 @@ from mtf_model.models.weights import Part, Values, Weights, is_optimizer_state, 
 from mtf_model.tokenizers.added_tokens import former_ids, with_tokens
 from mtf_model.tokenizers.vocabularies import Vocabularies
 
+_IN_A_BLOCK = re.compile(r"(\w+)/block_(\d+)/(.+)")
+
 
 def with_added_tokens(
     model: TrainedModel, tokens: Sequence[str] | None, build: Callable[..., ModelSpec]
 ) -> TrainedModel:
-    """Returns the model with those of the tokens that it lacks.
+    """Returns the model with any of the tokens that it lacks added to its vocabulary.
 
     A new row is the mean of the old tokens' rows. Its logit is then the mean of theirs, so it takes
     little probability from what the model knew.
@@ -36,7 +38,7 @@ def with_added_tokens(
     old = before.vocabularies
     if (new := with_tokens(old, tokens)) is old:
         return model
-    model = dataclasses.replace(model, vocabularies=new, base=None)  # It is its base no longer.
+    model = dataclasses.replace(model, vocabularies=new, base=None)  # It now differs from its base.
     was, now = (trace_weights(spec.network).variables for spec in (before, build(model)))
     tables = {}
     for name, shape in model.weights.shapes.items():
@@ -59,7 +61,7 @@ def with_added_tokens(
 
 @dataclasses.dataclass(frozen=True)
 class _Table:
-    """A variable with a row for each token. `former` has each row's old place, or -1 for none."""
+    """A variable with a row for each token. `former` has each row's old index, or -1 for none."""
 
     axis: int
     former: np.ndarray
@@ -98,9 +100,6 @@ def _grown(weights: Weights, tables: dict[str, _Table]) -> Weights:
         yield from weights.parts([part for part in wanted if part.name not in tables])
 
     return dataclasses.replace(whole, read_parts=read_parts)
-
-
-_IN_A_BLOCK = re.compile(r"(\w+)/block_(\d+)/(.+)")
 
 
 def with_chosen_layers(model: TrainedModel | None, chosen: Sequence[int]) -> TrainedModel:

@@ -64,7 +64,7 @@ def open_teacher(source: PathLike, student: Network, vocabularies: Vocabularies)
 def losses_of(
     configuration: Configuration, teacher: Teacher | None, has_pairs: bool
 ) -> TransformerLosses:
-    """`has_pairs` says whether the data has chosen and rejected answers."""
+    """Returns the run's objective and frozen weights. `has_pairs` is true of preference data."""
     settings = configuration.settings
     lora = Lora.of(settings)
     freezes = lora or teacher or has_pairs or settings.loss_fn

@@ -26,21 +26,28 @@ from mtf_model.loader.spec_builder import MeshSearch, SpecBuilder
 from mtf_model.tokenizers.vocabularies import Vocabularies, files_named_by
 
 _Result = TypeVar("_Result")
+# The end of the name of each file that `eval` writes for a task.
+_RESULT = r"_(inputs|targets|\d+_(outputs|predictions|table\.csv|(metrics|mistakes)\.json))"
+_PRETRAINED_FILE = re.compile(r".*\.(json|safetensors|bin|model|spm|jinja)|merges\.txt")
+_SHARED_WITH_A_DRAFT = (Group.HARDWARE, Group.MESH, Group.INFERENCE)
 
 
 class ModelLoader:
+    """Opens a directory's checkpoints for inference, and keeps the last one loaded."""
+
     def __init__(self, directory: ModelDirectory, builder: SpecBuilder) -> None:
         self._directory, self._builder = directory, builder
         self._programs = ProgramCache(directory.path)
         self._last: tuple[object, LoadedModel] | None = None
 
     def one(self, checkpoint_step: Any, vocabulary: Any = None) -> LoadedModel:
+        """Loads the checkpoint that is nearest to a step. Process 0 chooses it for all hosts."""
         self._builder.join_hosts()
         step = hosts.broadcast("checkpoint", lambda: self._directory.nearest(checkpoint_step))
         return self.at(step, vocabulary)
 
     def for_each(self, checkpoint_steps: Any, work: Callable[[int], _Result]) -> list[_Result]:
-        """Calls `work` on each step as the chief finds it, since a trainer may be saving meanwhile.
+        """Calls `work` on each step as process 0 finds it, since a trainer may still be saving.
 
         If the trainer removes a step that is not yet read, "all" and None go on without it.
         """
@@ -68,6 +75,7 @@ class ModelLoader:
         self._programs.close()
 
     def at(self, step: int, vocabulary: Any = None, task: Any = None) -> LoadedModel:
+        """Loads a step, or returns the last model if neither its files nor the settings changed."""
         given = (self._builder.given.request(), type(vocabulary), vocabulary, task)
         key, last = (step, self._directory.contents(step), given), self._last
         if last and last[0] == key:
@@ -85,11 +93,9 @@ class ModelLoader:
         return hosts.broadcast("checkpoint", lambda: step not in self._directory.steps())
 
 
-_RESULT = r"_(inputs|targets|\d+_(outputs|predictions|table\.csv|(metrics|mistakes)\.json))"
-_OF_A_PRETRAINED_MODEL = re.compile(r".*\.(json|safetensors|bin|model|spm|jinja)|merges\.txt")
-
-
 class OutputGuard:
+    """Refuses an output that would overwrite the model's files or the user's."""
+
     def __init__(self, directory: ModelDirectory, given: Overrides, vocabulary: Any) -> None:
         self._directory, self._given, self._vocabulary = directory, given, vocabulary
 
@@ -118,7 +124,7 @@ class OutputGuard:
         """Yields the files of a Hugging Face or PEFT folder that is run where it is."""
         if isinstance(self._directory, PretrainedDirectory):
             names = storage.names_in(self._directory.path)
-            yield from map(self._directory.file, filter(_OF_A_PRETRAINED_MODEL.fullmatch, names))
+            yield from map(self._directory.file, filter(_PRETRAINED_FILE.fullmatch, names))
 
     def check_saving(self, vocabularies: Vocabularies, task: Any = None, split: str = "") -> None:
         """Refuses to train or import where the directory's files would replace the user's.
@@ -149,11 +155,8 @@ class OutputGuard:
         return next(filter(None, map(path_guards.link_in, paths)), None)
 
 
-_SHARED_WITH_A_DRAFT = (Group.HARDWARE, Group.MESH, Group.INFERENCE)
-
-
 class Workspace:
-    """The jobs, such as training and evaluation, start from this. Making one checks the settings.
+    """The state that all of an `MtfModel`'s methods share. Making it checks the settings.
 
     Attributes:
         directory: The model directory.

@@ -16,12 +16,13 @@ SCALE = "lora_scale"
 
 
 def only(weights: Weights, is_wanted: Callable[[str], object]) -> Weights:
+    """Returns the tensors whose names are wanted."""
     shapes = {name: shape for name, shape in weights.shapes.items() if is_wanted(name)}
     return dataclasses.replace(weights, shapes=shapes)
 
 
 def laid_over(top: Weights, *lower: Weights) -> Weights:
-    """Returns all the tensors. One that several of the `Weights` have comes from the first."""
+    """Returns the union of several `Weights`. For a name that repeats, the first one wins."""
     layers = (top, *lower)
     holders = {name: layer for layer in reversed(layers) for name in layer.shapes}
 
@@ -52,7 +53,7 @@ def base_of(weights: Weights) -> Weights:
 
 
 def merged(weights: Weights) -> Weights:
-    """Returns the plain model that computes the same. Each sum is made, in float32, when read."""
+    """Returns the weights with their adapters merged in, lazily and in float32."""
     if SCALE not in weights.shapes:
         return weights
     base, adapted = base_of(weights), set(adapted_in(weights))

@@ -13,21 +13,21 @@ from mtf_model.models.train_step import TrainStep
 def training_flops(traced: TracedGraph, recomputed: bool = True) -> int:
     """Counts the multiplications and additions in matrix products. Lookups cost nothing.
 
-    Without those that the backward pass has `recomputed`, they are the model FLOPs that MFU counts.
+    With `recomputed=False`, recomputation is left out. That gives the model FLOPs that MFU counts.
     """
     assert isinstance(traced.program, TrainStep)
-    microbatches, total, has_turned = traced.program.microbatches, 0, False
+    microbatches, total, is_backward = traced.program.microbatches, 0, False
 
     def repeats(loop: Any) -> int:
         return loop.repeats if isinstance(loop, mesh_internals.FixedLoop) else microbatches
 
     for operation, loops in traced.operations:
-        has_turned = has_turned or is_gradient(operation)
+        is_backward = is_backward or is_gradient(operation)
         flops = _flops(operation) * math.prod(map(repeats, loops))
-        if recomputed or not has_turned:
+        if recomputed or not is_backward:
             total += flops
         elif isinstance(operation, FlashGradient):
-            total += flops * 4 // 5  # One of its five products makes the logits again.
+            total += flops * 4 // 5  # One of its five products recomputes the logits.
         elif is_gradient(operation):
             total += flops
     return (microbatches if traced.built.staging else 1) * total

@@ -2,7 +2,7 @@
 
 There are three kinds. LoRA's base model keeps its variables' own names. A reference model is a copy
 of the weights that are trained, as they were when the run began. A teacher is another model. The
-layers know nothing of this: it is their calls of `mtf.get_variable` that are answered differently.
+layers need no change, since their calls of `mtf.get_variable` and `mtf.einsum` are intercepted.
 """
 
 import contextlib
@@ -15,8 +15,7 @@ import tensorflow.compat.v1 as tf
 
 from mtf_model.errors import UsageError
 from mtf_model.layers import mesh_internals
-from mtf_model.models import lora as lora_layer
-from mtf_model.models.lora import Lora
+from mtf_model.models.lora import A, B, Lora, is_matrix, is_of_an_adapter, is_target, short_name
 
 # These begin the names of a reference model's variables, and of a teacher's.
 REFERENCE, TEACHER = "reference/", "teacher/"
@@ -30,7 +29,7 @@ class FrozenVariable(mtf.Variable):  # type: ignore[misc]
 
 @dataclasses.dataclass(frozen=True)
 class Freezing:
-    """What a run freezes of the model that it trains, and the format of all its frozen matrices."""
+    """A run's LoRA settings, which freeze the base model, and the dtype of all frozen matrices."""
 
     lora: Lora | None = None
     dtype: str | None = None
@@ -91,7 +90,7 @@ class _Weights:
                 return self._frozen(mesh, scoped + suffix, shape, dtype, initializer)
             return get(mesh, name + suffix, shape, dtype, initializer=initializer)
 
-        # What no run trains, such as BART's bias on the logits, is not part of LoRA's base.
+        # A buffer that is never trained, such as BART's logits bias, is not part of LoRA's base.
         if not lora or not is_trainable or lora.trains_in_full(own):
             return trained("", shape, options.get("initializer"))
         # A reference model shares the base.
@@ -101,8 +100,8 @@ class _Weights:
         if lora.adapts(own, shape.dims):
             (inputs, outputs), rank = shape.dims, mtf.Dimension("lora_rank", lora.rank)
             first_a, first_b = lora.initializers(inputs.size)
-            a = trained(lora_layer.A, mtf.Shape([inputs, rank]), first_a)
-            b = trained(lora_layer.B, mtf.Shape([rank, outputs]), first_b)
+            a = trained(A, mtf.Shape([inputs, rank]), first_a)
+            b = trained(B, mtf.Shape([rank, outputs]), first_b)
             self._adapters[value] = (own, a, b)
         return value
 
@@ -126,10 +125,10 @@ class _Weights:
         for name, _, _ in self._adapters.values():
             if name not in self._multiplied:
                 raise _not_a_projection(name)
-        matrices = [n for n, shape in self._shapes.items() if lora_layer.is_matrix(n, shape.dims)]
+        matrices = [n for n, shape in self._shapes.items() if is_matrix(n, shape.dims)]
         for target in lora.targets:
-            if not any(lora_layer.is_target(target, name) for name in matrices):
-                known = ", ".join(dict.fromkeys(map(lora_layer.short_name, matrices)))
+            if not any(is_target(target, name) for name in matrices):
+                known = ", ".join(dict.fromkeys(map(short_name, matrices)))
                 raise UsageError(
                     f"lora_targets has {target!r}, which names none of the model's matrices. "
                     + (f"Choose among: {known}." if known else "It has none of two dimensions.")
@@ -149,12 +148,12 @@ class _Weights:
         read = dtype.activation_dtype
         # A weight is rounded to the activations' format when it is read, so that loses nothing.
         kept = read if read.size < dtype.slice_dtype.size else dtype.slice_dtype
-        if self._dtype == "int8" and lora_layer.is_matrix(name, shape.dims):
+        if self._dtype == "int8" and is_matrix(name, shape.dims):
             zeros = tf.zeros_initializer()
             whole = _variable(mesh, name + INT8, shape, tf.int8, read, zeros)
             scales = _variable(mesh, name + INT8_SCALE, shape[-1:], tf.float32, read, zeros)
             return whole * scales
-        if self._dtype == "bfloat16" and shape.ndims > 1 and not lora_layer.is_of_an_adapter(name):
+        if self._dtype == "bfloat16" and shape.ndims > 1 and not is_of_an_adapter(name):
             kept = tf.bfloat16
         return _variable(mesh, name, shape, kept, read, initializer)
 

@@ -27,7 +27,7 @@ class Lookup(NamedTuple):
 def lookup_in(operation: Any, mesh: Mesh, on_tpu: bool = False) -> Lookup | None:
     """Returns the lookup that an operation amounts to, if it is better lowered as one.
 
-    Off a TPU, that needs a table whose rows no mesh axis splits. On a TPU, XLA can partition the
+    On a CPU or a GPU, no mesh axis may split the table's rows. On a TPU, XLA can partition the
     gather itself. Gradients stay products there: by the compiler's figures a scatter is hardly
     faster, and it needs a float32 all-reduce of its own.
     """

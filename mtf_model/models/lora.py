@@ -52,7 +52,7 @@ class Lora:
         return is_chosen and is_matrix(name, shape) and not self.trains_in_full(name)
 
     def initializers(self, inputs: int) -> tuple[Any, Any]:
-        """Returns those of A and B, as in PEFT. B is zero, so an adapter starts with no effect."""
+        """Returns PEFT's initializers for A and B. B is zero, so a new adapter has no effect."""
         bound = inputs**-0.5
         return tf.random_uniform_initializer(-bound, bound), tf.zeros_initializer()
 

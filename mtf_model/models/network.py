@@ -24,7 +24,7 @@ Features = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A transformer's definition. Its methods need `bindings` to be active, as in `assemble`."""
+    """A transformer's definition. Building it needs `bindings` to be active, as in `assemble`."""
 
     bindings: Bindings
     model_type: str

@@ -49,7 +49,7 @@ Signature = Mapping[str, FeatureSpec]
 
 
 @dataclasses.dataclass(frozen=True)
-class Staging:
+class StageAssignment:
     """How the graph of one microbatch is divided among the stages of a pipeline.
 
     Attributes:
@@ -70,12 +70,12 @@ class Staging:
 class Built:
     """A program's results: `mtf.Tensor`s by name, and the `mtf.Operation`s that assign.
 
-    `assemble` fills in `signature`, which is that of the outputs as the program made them.
+    `assemble` fills in `signature` with the outputs' named dimensions, before it anonymizes them.
     """
 
     outputs: Mapping[str, Any]
     updates: Sequence[Any] = ()
-    staging: Staging | None = None
+    staging: StageAssignment | None = None
     signature: Signature = dataclasses.field(default_factory=dict)
 
 
@@ -120,7 +120,7 @@ def signature_of(batch: Mapping[str, Any]) -> Signature:
 
 
 def packed_signature(lengths: Mapping[str, int], rows: int, members: int | None) -> Signature:
-    """Returns the signature of packed training batches, for each of an ensemble's `members`."""
+    """Returns the signature of packed training batches. An ensemble's have `members` first."""
     leading = (*([("ensemble", members)] if members else []), ("batch", rows))
     names = sorted(
         (side + end, side) for side in lengths for end in ("", "_position", "_segmentation")

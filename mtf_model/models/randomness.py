@@ -40,17 +40,19 @@ def draw_of(operation: Any) -> tuple[Kernel, list[Any]]:
     function, options = mesh_internals.distribution(operation)
     (output,) = operation.outputs
     if function is tf.random.normal:
-        kind, placing = "normal", [options.get("mean", 0.0), options.get("stddev", 1.0)]
+        kind, offset_and_scale = "normal", [options.get("mean", 0.0), options.get("stddev", 1.0)]
     elif function is tf.random.uniform:
         low, high = options.get("minval", 0), options.get("maxval")
         kind = "integer" if output.dtype.is_integer else "uniform"
-        placing = [low, (1 if high is None else high) - low]
+        offset_and_scale = [low, (1 if high is None else high) - low]
     else:
         raise UsageError(
             f"The operation {operation.name} draws from a distribution that cannot be "
             "seeded. Build it from mtf.random_uniform or mtf.random_normal."
         )
-    return Kernel(_draw, kind, tuple(output.shape.to_integer_list), output.dtype.name), placing
+    return Kernel(
+        _draw, kind, tuple(output.shape.to_integer_list), output.dtype.name
+    ), offset_and_scale
 
 
 def key_all(graph: Any, step: Any, seed: Any) -> None:
@@ -63,10 +65,10 @@ def key_all(graph: Any, step: Any, seed: Any) -> None:
 
 
 def _lower(operation: Any, seed: Any, step: Any, iterations: Sequence[Any], lowering: Any) -> None:
-    (output,), (kernel, placing) = operation.outputs, draw_of(operation)
+    (output,), (kernel, offset_and_scale) = operation.outputs, draw_of(operation)
     name = tf.constant(name_key(operation.name), tf.uint32)
     counters = [lowering.tensors[iteration].tensor_list[0] for iteration in iterations]
-    values = kernel(*placing, name, seed, step, *counters)
+    values = kernel(*offset_and_scale, name, seed, step, *counters)
     lowering.set_tensor_lowering(
         output, lowering.mesh_impl(output).import_tf_tensor(output, values)
     )

@@ -7,11 +7,11 @@ import mesh_tensorflow as mtf
 from mtf_model.layers.compiler_hints import Marker, ToHost
 from mtf_model.layers.mesh_internals import FixedLoop, FusedProducts, is_matrix_product
 
-# An activation function's formula is no deeper than this.
-_DEEPEST_FORMULA = 8
+# An activation function, such as GELU, is a chain of at most this many operations.
+_MAX_ACTIVATION_DEPTH = 8
 
 
-def is_worth_keeping(operation: Any) -> bool:
+def is_saved_for_backward(operation: Any) -> bool:
     """Returns whether an operation's output is stored. Cheap elementwise results are not."""
     if isinstance(operation, mtf.AddOperation):
         first, second = operation.inputs
@@ -30,7 +30,7 @@ def _is_costly(operation: Any) -> bool:
     return isinstance(operation, kinds) or is_matrix_product(operation)
 
 
-def _is_a_function_of(tensor: Any, source: Any, depth: int = _DEEPEST_FORMULA) -> bool:
+def _is_a_function_of(tensor: Any, source: Any, depth: int = _MAX_ACTIVATION_DEPTH) -> bool:
     """Returns whether a few cheap operations make a tensor from one other alone."""
     operation = tensor.operation
     if tensor is source or not depth or not operation.inputs or _is_costly(operation):

@@ -15,10 +15,12 @@ from mtf_model.errors import UsageError
 from mtf_model.layers.learning_rate_schedules import warmup_constant, warmup_cosine, warmup_linear
 
 _SHAPES = {"cosine": warmup_cosine, "linear": warmup_linear, "constant": warmup_constant}
+# Equal settings get the same function, so that their programs are equal.
+_with_arguments = functools.cache(functools.partial)
 
 
 def rule_of(settings: Settings, optimizer: Callable[..., Any]) -> Any:
-    """Returns the `Schedule.rule` that the settings give, or else the optimizer's own."""
+    """Returns the `Schedule.rule` that the settings give, or else the optimizer's default."""
     given, warmup = settings.learning_rate_schedule, settings.warmup_steps
     own = getattr(getattr(optimizer, "func", optimizer), "default_schedule", None)
     if settings.schedule is None and warmup is None:
@@ -35,10 +37,6 @@ def rule_of(settings: Settings, optimizer: Callable[..., Any]) -> Any:
     return _with_arguments(
         shape, **{n: value for n, value in arguments.items() if value is not None}
     )
-
-
-# Equal settings get the same function, so that their programs are equal.
-_with_arguments = functools.cache(functools.partial)
 
 
 @dataclasses.dataclass(frozen=True)

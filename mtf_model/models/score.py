@@ -1,4 +1,4 @@
-"""The log-likelihood of each example's targets."""
+"""Programs that score targets, and what a built model tells of its positions and layers."""
 
 import dataclasses
 import functools
@@ -96,7 +96,7 @@ def _is_mesh_tensorflows(value: Any) -> bool:
 
 
 def may_add_recomputation(network: Network) -> bool:
-    """Returns whether a model has no policy of recomputation yet, and its stacks can take one."""
+    """Returns whether a model has no recomputation policy yet, and its stacks support one."""
     is_unset = all(o.recompute == "none" and o.recompute_group for o in network.options)
     stacks = (stack.layer_stack for stack in _stacks(network))
     return is_unset and all(map(transformer_internals.runs_layers_in_turn, stacks))

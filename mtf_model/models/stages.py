@@ -4,8 +4,8 @@ The model is built as it is without a pipeline, and marks where its layers begin
 gets its own part of the backward pass. Any tensor that a later stage reads from an earlier one,
 such as the encoder's output, is sent between them. A weight that several stages read is tied.
 
-A stage has up to four: the forward pass and the backward pass, which run for each microbatch; its
-share of the gradient norm; and the update of its variables.
+A stage has up to four programs, each a `Piece`. The forward pass and the backward pass run for each
+microbatch. The stage's share of the gradient norm and the update of its variables run once a step.
 """
 
 import bisect
@@ -27,11 +27,11 @@ from mtf_model.models.program import (
     FeatureSpec,
     Model,
     Signature,
-    Staging,
+    StageAssignment,
     TracedGraph,
     trace,
 )
-from mtf_model.models.saved_activations import is_worth_keeping
+from mtf_model.models.saved_activations import is_saved_for_backward
 from mtf_model.models.train_step import Losses, LossScale, TrainStep, squared_norm
 from mtf_model.parallel import pipeline
 from mtf_model.parallel.pipeline import BACKWARD, FORWARD, Schedule
@@ -43,7 +43,7 @@ NORM, UPDATE = "norm", "update"
 def trace_training(
     step: TrainStep, signature: Signature, plan: Plan, how: pipeline.Partition | None
 ) -> TracedGraph:
-    """Returns the outline of a step, cut into stages if there are several."""
+    """Traces a training step, and cuts it into stages if the plan has several."""
     stages, virtual = plan.stages, plan.virtual_stages
     if stages == 1:
         return trace(step, signature)
@@ -53,10 +53,10 @@ def trace_training(
             f"and there are {step.microbatches}. Give a multiple of {stages} as microbatches, with "
             "a batch_size to suit."
         )
-    survey = trace(_Survey(step.network, step.losses), signature).built.staging
-    assert survey is not None
+    listing = trace(_LayerListing(step.network, step.losses), signature).built.staging
+    assert listing is not None
     boundaries = pipeline.boundaries(
-        survey.layers, stages, "parameters" if how is None else how, virtual
+        listing.layers, stages, "parameters" if how is None else how, virtual
     )
     pipelined = PipelinedStep(**vars(step), boundaries=boundaries, virtual=virtual)
     return trace(pipelined, {**signature, MICROBATCH: FeatureSpec(())})
@@ -70,7 +70,7 @@ class Summed(Marker):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Survey:
+class _LayerListing:
     """A forward pass that is built only to list the model's layers and their weights."""
 
     network: Model
@@ -79,7 +79,7 @@ class _Survey:
     def build(self, features: Features) -> Built:
         joined = self.network.joined(features)
         sums = self.losses(self.network, joined, joined, 1, Cuts())
-        return Built(sums, staging=Staging(_layers(joined["targets"].graph)[0]))
+        return Built(sums, staging=StageAssignment(_layers(joined["targets"].graph)[0]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ class PipelinedStep(TrainStep):
     """A `TrainStep` cut into stages. `boundaries` has the first layer of each later stage.
 
     It takes the whole batch, and the feature `microbatch`, which is the index of the part to use.
-    The graph treats each of the `virtual` spans on one set of devices as a stage of its own.
+    Each set of devices runs `virtual` virtual stages, and the graph counts each one as a stage.
     """
 
     boundaries: tuple[int, ...] = ()
@@ -134,7 +134,7 @@ class PipelinedStep(TrainStep):
         for stage in sorted({owners[v.name] for v in variables if partial[v]}):
             squares.append(squared_norm(g for v, g in gradients.items() if owners[v.name] == stage))
             places[squares[-1].operation] = (stage, NORM)
-        staging = Staging(layers, places, owners, index if self.microbatches > 1 else None)
+        staging = StageAssignment(layers, places, owners, index if self.microbatches > 1 else None)
         return dataclasses.replace(
             self.update(gradients, mtf.add_n(squares), sums, scale), staging=staging
         )
@@ -150,7 +150,7 @@ class PipelinedStep(TrainStep):
 
 
 def _layers(graph: Any) -> tuple[list[pipeline.Layer], list[list[Any]]]:
-    """Returns a graph's layers, and each one's operations. The first has those before it too."""
+    """Returns a graph's layers, and each one's operations. Any earlier ones go to the first."""
     starts: list[Any] = []
     operations: list[list[Any]] = [[]]
     for operation in graph.operations:
@@ -223,8 +223,7 @@ class Piece:
 def pieces_of(built: Built, stages: int) -> list[Piece]:
     """Returns the pieces that have work to do, each after those whose tensors it takes.
 
-    It goes backwards from the updates, so that each piece is known to compute just what later ones
-    ask of it.
+    The search goes backwards from the updates, so each piece computes only what later pieces read.
     """
     staging = built.staging
     assert staging is not None
@@ -281,7 +280,7 @@ def _sources(
         seen.add(tensor)
         operation = tensor.operation
         made_in = places.get(operation, place)
-        is_kept = "batch" in tensor.shape.dimension_names and is_worth_keeping(operation)
+        is_kept = "batch" in tensor.shape.dimension_names and is_saved_for_backward(operation)
         is_redone = made_in == (place[0], FORWARD) and not is_kept
         if isinstance(operation, mtf.Variable):
             variables.append(operation.name)

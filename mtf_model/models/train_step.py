@@ -1,9 +1,4 @@
-"""One training step: the objective, its gradients, loss scaling and the optimizer's updates.
-
-The loss is multiplied by a scale before the backward pass, and the gradients are divided by it in
-float32 afterwards. If a gradient overflows, the step's update is skipped and the scale is halved.
-After 1,000 steps in a row without an overflow, the scale is doubled.
-"""
+"""One training step: the objective, its gradients, loss scaling and the optimizer's updates."""
 
 import dataclasses
 import math
@@ -27,9 +22,18 @@ from mtf_model.parallel.precision import Precision
 _FIRST_SCALE, _LARGEST_SCALE = 2.0**15, 2.0**24
 _GOOD_STEPS_TO_DOUBLE = 1000
 
+# Takes the network, a microbatch's features, the whole batch's, the number of microbatches, and a
+# pipeline's cuts. Returns the microbatch's share of the `objective`, and of the sums to log.
+Losses = Callable[[Any, Features, Features, int, Cuts | None], dict[str, Any]]
+
 
 class LossScale:
-    """The scale and its count of good steps, as variables that are saved with the optimizer's."""
+    """Dynamic loss scaling, for float16. Its variables are saved with the optimizer's state.
+
+    The loss is multiplied by a scale before the backward pass, and the gradients are divided by it
+    in float32 afterwards. If a gradient overflows, the step's update is skipped and the scale is
+    halved. After 1,000 steps in a row without an overflow, the scale is doubled.
+    """
 
     def __init__(self, mesh: Any) -> None:
         self._scale, self._good_steps = (
@@ -99,11 +103,6 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 def _select(xp: Any, if_true: Any, if_false: Any, condition: Any) -> Any:
     return xp.where(condition, if_true, if_false)
-
-
-# Takes the network, a microbatch's features, the whole batch's, the number of microbatches, and a
-# pipeline's cuts. Returns the microbatch's share of the `objective`, and of the sums to log.
-Losses = Callable[[Any, Features, Features, int, Cuts | None], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""Named tensors that are read lazily and in parts, and how they are matched to a model.
+"""A model's weights as named tensors that are read lazily and by shard, or else initialized.
 
-TensorFlow's random initializers scale and shift the output of Philox, a generator that can start
-anywhere in its sequence. So a host can draw its own rows, and get the values that they would have
-had in the whole.
+`Weights` stands for a checkpoint or any other source. `fitted` matches a source to a model's
+variables, and gives initial values to those that the source lacks.
 """
 
 import collections
@@ -20,11 +19,34 @@ from mtf_model.io.messages import counted, log
 from mtf_model.models import randomness
 from mtf_model.models.program import Variables, VariableSpec
 
-# The start and the stop in each dimension.
+# A rectangular slice of a tensor: the start and the stop in each dimension.
 Box = tuple[tuple[int, int], ...]
+
+# For each stateful random operation: the stateless one that gives the same numbers, and how far
+# four values advance Philox's counter.
+_STATELESS = {
+    "RandomStandardNormal": ("StatelessRandomNormalV2", 1),
+    "RandomUniform": ("StatelessRandomUniformV2", 1),
+    "TruncatedNormal": ("StatelessTruncatedNormalV2", 256),
+}
+_PHILOX = 1
+_ARITHMETIC = {"Add": np.add, "AddV2": np.add, "Mul": np.multiply}
+_VALUES_AT_ONCE = 2**22
+# These are called directly, since making a variable takes much longer than drawing a small one.
+_USUAL_INITIALIZERS = (
+    tf.ones_initializer,
+    tf.random_normal_initializer,
+    tf.truncated_normal_initializer,
+    tf.variance_scaling_initializer,
+)
+
+# Returns a range of a flattened variable's initial values.
+_Draw = Callable[[int, int], np.ndarray]
 
 
 class Part(NamedTuple):
+    """A slice of a named tensor, such as one device's shard."""
+
     name: str
     box: Box
 
@@ -43,7 +65,7 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 
 def overlap(first: Box, second: Box) -> Box | None:
-    """Returns what two boxes have in common, if they have anything."""
+    """Returns the intersection of two boxes, or None if it is empty."""
     common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
     return common if first == second or all(start < stop for start, stop in common) else None
 
@@ -52,27 +74,6 @@ def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     """Returns the index of a box in the whole tensor, or in an array that holds `within`."""
     origin = [start for start, _ in within] if within else [0] * len(box)
     return tuple(slice(a - first, b - first) for (a, b), first in zip(box, origin, strict=True))
-
-
-# For each stateful operation: its stateless twin, and how far four values advance the counter.
-_TWINS = {
-    "RandomStandardNormal": ("StatelessRandomNormalV2", 1),
-    "RandomUniform": ("StatelessRandomUniformV2", 1),
-    "TruncatedNormal": ("StatelessTruncatedNormalV2", 256),
-}
-_PHILOX = 1
-_ARITHMETIC = {"Add": np.add, "AddV2": np.add, "Mul": np.multiply}
-_VALUES_AT_ONCE = 2**22
-# These are called directly, since making a variable takes much longer than drawing a small one.
-_USUAL_INITIALIZERS = (
-    tf.ones_initializer,
-    tf.random_normal_initializer,
-    tf.truncated_normal_initializer,
-    tf.variance_scaling_initializer,
-)
-
-# Returns a variable's values from one flat place up to another.
-_Draw = Callable[[int, int], np.ndarray]
 
 
 def initial_value(variable: VariableSpec, seed: int) -> np.ndarray:
@@ -86,8 +87,12 @@ def initial_value(variable: VariableSpec, seed: int) -> np.ndarray:
         return np.asarray(session.run(value), variable.dtype)
 
 
-def initial_boxes(variable: VariableSpec, seed: int, boxes: Sequence[Box]) -> list[np.ndarray]:
-    """Returns boxes of `initial_value`. Only an unusual initializer has to make the whole."""
+def _initial_boxes(variable: VariableSpec, seed: int, boxes: Sequence[Box]) -> list[np.ndarray]:
+    """Returns slices of `initial_value`, where possible without making the whole tensor.
+
+    TensorFlow's random initializers scale and shift the output of Philox, a generator that can
+    start anywhere in its sequence. So a host can draw only its own rows, and get the same values.
+    """
     shape = variable.shape
     if list(boxes) == [whole_box(shape)]:
         return [initial_value(variable, seed)]
@@ -121,22 +126,22 @@ def _initial_tensor(variable: VariableSpec, seed: int) -> Any:
 
 
 def _as_draw(tensor: Any) -> _Draw | None:
-    """Returns how to make ranges of a tensor, if it is random numbers that scalars transform."""
+    """Returns a `_Draw` for a tensor of scaled and shifted random numbers, or else None."""
     operation = tensor.op
     if operation.type in _ARITHMETIC and operation.inputs[1].shape.rank == 0:
         inner, scalar = _as_draw(operation.inputs[0]), _scalar(operation.inputs[1])
         if inner is None or scalar is None:
             return None
         return lambda start, stop: _ARITHMETIC[operation.type](inner(start, stop), scalar)
-    if operation.type not in _TWINS or tensor.dtype != tf.float32:
+    if operation.type not in _STATELESS or tensor.dtype != tf.float32:
         return None
-    twin, stride = _TWINS[operation.type]
+    stateless, stride = _STATELESS[operation.type]
     seeds = [operation.get_attr(name) % 2**64 for name in ("seed", "seed2")]
 
     def draw(start: int, stop: int) -> np.ndarray:
         groups, extra = divmod(start, 4)
         with eagerly(), tf.device("/cpu:0"):
-            return getattr(tf.raw_ops, twin)(
+            return getattr(tf.raw_ops, stateless)(
                 shape=[extra + stop - start],
                 key=np.array(seeds[:1], np.uint64),
                 counter=np.array([groups * stride, seeds[1]], np.uint64),
@@ -167,9 +172,9 @@ class Weights:
         read: Returns one by name.
         identity: Equal for two `Weights` only if their values are.
         read_parts: Does what `parts` does, if that can be done without reading whole tensors.
-        share: For a state that is spread over several hosts, where `read` needs them all. Given
-            names, it returns copies of the parts that this host is to save, in groups of which
-            each is held by the same hosts. Together the hosts' shares have every value once.
+        share: Set for a state that is sharded over several hosts, where `read` is a collective.
+            Given names, it returns copies of the shards that this host must save, grouped by the
+            hosts that hold them. Each value is saved by exactly one host.
     """
 
     origin: str
@@ -180,7 +185,7 @@ class Weights:
     share: Callable[[Collection[str]], list[dict[Part, np.ndarray]]] | None = None
 
     def parts(self, wanted: Collection[Part]) -> Values:
-        """Yields each of some distinct parts with its value, in whichever order is cheapest."""
+        """Yields each wanted part with its value, in whichever order is cheapest."""
         if self.read_parts:
             yield from self.read_parts(wanted)
             return
@@ -214,7 +219,7 @@ def in_memory(origin: str, arrays: Mapping[str, np.ndarray]) -> Weights:
 
 
 def renamed(source: Weights, theirs: Mapping[str, str]) -> Weights:
-    """Returns some of the tensors under other names. `theirs` maps those to the source's."""
+    """Returns some of the tensors under new names. `theirs` maps each new name to the old one."""
 
     def read_parts(wanted: Collection[Part]) -> Values:
         ours = collections.defaultdict(list)
@@ -254,7 +259,7 @@ def fitted(
             for part, value in _padded(source, [part for part in wanted if part.name in saved]):
                 yield part, value.astype(variables[part.name].dtype, copy=False)
         for name, parts in by_name([part for part in wanted if part.name not in saved]).items():
-            values = initial_boxes(variables[name], seed, [part.box for part in parts])
+            values = _initial_boxes(variables[name], seed, [part.box for part in parts])
             yield from zip(parts, values, strict=True)
 
     shapes = {name: variable.shape for name, variable in variables.items()}

@@ -12,7 +12,7 @@ from mtf_model.parallel.mesh import Mesh
 DEFAULT_LENGTH = 512
 # The context length of a model whose positions are relative, and so have no limit.
 DEFAULT_CONTEXT_LENGTH = 4096
-BATCH_METHODS = (
+_BATCH_METHODS = (
     "sequences_per_batch",
     "tokens_per_batch",
     "sequences_per_replica",
@@ -56,7 +56,7 @@ class Lengths:
     def kept(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
         """Returns how many tokens are kept of inputs and targets of these sizes, or arrays of them.
 
-        In a shared context the prompt gives way, unless the targets alone would fill the context.
+        In a shared context the prompt is cut first, unless the targets alone would fill it.
         """
         import numpy as np  # The command imports this module even for `--help`.
 
@@ -89,7 +89,7 @@ def compute_batch_size(batch_size: Any, lengths: Lengths, mesh: Mesh) -> int:
     if isinstance(batch_size, numbers.Integral):
         method, value = "sequences_per_batch", whole_number("batch_size", batch_size)
     elif isinstance(batch_size, list | tuple) and len(batch_size) == 2:
-        method = one_of("batch_size's method", batch_size[0], BATCH_METHODS)
+        method = one_of("batch_size's method", batch_size[0], _BATCH_METHODS)
         value = whole_number(f"batch_size's {method}", batch_size[1])
     else:
         raise UsageError(

@@ -67,7 +67,7 @@ class Mesh:
         return [None if size % self.ways(name) else self.axis_of(name) for name, size in dimensions]
 
     def split_of_activation(self, dimensions: Axes) -> list[str | None]:
-        """The same in a train step, where a sequence axis splits keys as it does queries."""
+        """Works as `split_of_tensor` does, but a sequence axis splits keys as well as queries."""
         if self.splits_sequences and "length" not in dict(dimensions):
             dimensions = tuple(("length" if n == "memory_length" else n, x) for n, x in dimensions)
         return self.split_of_tensor(dimensions)

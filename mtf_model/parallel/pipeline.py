@@ -1,7 +1,7 @@
 """Divides a model's layers among a pipeline's stages, and orders their passes by the 1F1B schedule.
 
-With interleaving (Narayanan et al., 2021), the layers are cut into `virtual` times as many spans as
-there are stages, and span `n` runs on the devices of stage `n % stages`.
+With interleaving (Narayanan et al., 2021), the layers are cut into `virtual * stages` virtual
+stages. Virtual stage `n` runs on the devices of stage `n % stages`.
 """
 
 import collections
@@ -16,6 +16,9 @@ from mtf_model.errors import UsageError, whole_number
 
 Partition = str | tuple[int, ...]
 _BY_KIND = ("type:", "layer:")
+FORWARD, BACKWARD = "forward", "backward"
+# A backward pass takes about twice as long as a forward pass.
+_USUAL_TIMES = {FORWARD: 1, BACKWARD: 2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,11 +115,9 @@ def _balanced(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
     return best(0, stages)[1]
 
 
-FORWARD, BACKWARD = "forward", "backward"
-_USUAL_TIMES = {FORWARD: 1, BACKWARD: 2}
-
-
 class Pass(NamedTuple):
+    """One microbatch's forward or backward pass through the virtual stage `span`."""
+
     phase: str
     span: int
     microbatch: int
@@ -124,7 +125,7 @@ class Pass(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """With `virtual` above 1, `stages` must divide `microbatches`."""
+    """The 1F1B schedule. With `virtual` above 1, `stages` must divide `microbatches`."""
 
     stages: int
     microbatches: int
@@ -132,6 +133,7 @@ class Schedule:
 
     @property
     def spans(self) -> int:
+        """The number of virtual stages in the whole pipeline."""
         return self.stages * self.virtual
 
     @property
@@ -140,7 +142,7 @@ class Schedule:
         return (self.stages - 1) / (self.virtual * self.microbatches + self.stages - 1)
 
     def passes(self, stage: int) -> list[Pass]:
-        """Returns a stage's passes in order. Each span takes `stages` microbatches in its turn."""
+        """Returns a stage's passes in order. Its virtual stages take turns of `stages` passes."""
         spans, every = range(stage, self.spans, self.stages), range(self.microbatches)
         groups = [every[start : start + self.stages] for start in every[:: self.stages]]
         forward, backward = (
@@ -154,8 +156,11 @@ class Schedule:
             order += [each, *forward[ahead + number : ahead + number + 1]]
         return order
 
-    def most_held(self, stage: int, sizes: Mapping[int, int] | None = None) -> int:
-        """Returns the most forward passes that await their backward ones, or the sum of `sizes`."""
+    def max_in_flight(self, stage: int, sizes: Mapping[int, int] | None = None) -> int:
+        """Returns the most forward passes that await their backward passes at once on a stage.
+
+        With `sizes`, a pass counts as the size given for its virtual stage, and not as 1.
+        """
         held = most = 0
         for phase, span, _ in self.passes(stage):
             size = 1 if sizes is None else sizes[span]
@@ -179,7 +184,7 @@ class Schedule:
     def timetable(self) -> list[list[str]]:
         """Returns each stage's time slots, as "F0", "B0" or "" for idle. A pass takes one slot.
 
-        Each span after a stage's first adds a prime, as in "F0'".
+        Each virtual stage after a stage's first adds a prime, as in "F0'".
         """
         starts = self._starts({FORWARD: 1, BACKWARD: 1})
         rows = [[""] * (max(starts.values()) + 1) for _ in range(self.stages)]

@@ -13,18 +13,18 @@ from mtf_model import limits
 from mtf_model.errors import UsageError
 
 _TERA, _GIGA = 1e12, 1e9
-# A TPU makes a full-precision float32 product of six in bfloat16.
+# A full-precision float32 product takes six bfloat16 passes on a TPU.
 _PASSES_OF_FLOAT32 = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Rates:
-    """What one device does in a second.
+    """One device's published peak rates, per second.
 
     Attributes:
-        flops: Of matrix products in 16 bits.
-        memory_bytes: Read from or written to its own memory.
-        sent_bytes: Sent to its neighbours in a ring.
+        flops: The FLOPs of matrix products in 16 bits.
+        memory_bytes: Its memory bandwidth.
+        sent_bytes: The bytes that it can send to its neighbours in a ring.
     """
 
     flops: float

@@ -21,7 +21,7 @@ from mtf_model.layers import mesh_internals
 from mtf_model.layers.compiler_hints import Barrier, Marker, Resplit, ToDevice, ToHost
 from mtf_model.models.flops import is_gradient
 from mtf_model.models.program import Dimensions, TracedGraph, VariableSpec, dimensions_of
-from mtf_model.models.saved_activations import is_worth_keeping
+from mtf_model.models.saved_activations import is_saved_for_backward
 from mtf_model.parallel.mesh import Mesh
 from mtf_model.parallel.pipeline import Schedule
 from mtf_model.parallel.precision import BYTES
@@ -201,7 +201,7 @@ class MemoryModel:
     def _saved_bytes(self, live: Mapping[int, "_Activations"]) -> int:
         """Returns the most that the microbatches in flight have saved for their backward passes."""
         sizes = {number: each.saved for number, each in live.items()}
-        return self._stage.schedule.most_held(self._stage.index, sizes)
+        return self._stage.schedule.max_in_flight(self._stage.index, sizes)
 
     def _frozen_bytes(self, split: Split) -> int:
         return sum(
@@ -312,7 +312,7 @@ class _Liveness:
 
         Among the backward pass's additions, only the residual stream's gradient is stored.
         """
-        is_kept = is_worth_keeping(operation) or isinstance(operation, mtf.ConcatOperation)
+        is_kept = is_saved_for_backward(operation) or isinstance(operation, mtf.ConcatOperation)
         if not is_kept or not isinstance(operation, mtf.AddOperation) or self._on_cpu:
             return is_kept
         dimensions = frozenset(operation.outputs[0].shape.dims)

@@ -52,7 +52,7 @@ def stage_figures(
             {
                 "layers": [{"name": x.name, "type": x.kind, "index": n} for n, x in layers.items()],
                 "parameters": parameters_of([*layers.values()]),
-                "live_microbatches": order.most_held(stage),
+                "live_microbatches": order.max_in_flight(stage),
                 "estimated_bytes_per_device": memory.total,
                 "estimated_memory": dataclasses.asdict(memory),
                 "bytes_between_passes": model.between_passes(split).total,

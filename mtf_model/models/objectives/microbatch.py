@@ -181,7 +181,7 @@ Objective = Callable[[Microbatch], Any]
 
 @dataclasses.dataclass(frozen=True)
 class TransformerLosses:
-    """The `train.Losses` of a transformer that is trained with an objective."""
+    """The `train_step.Losses` of a transformer that is trained with an objective."""
 
     objective: Objective
     freezing: Freezing = dataclasses.field(default_factory=Freezing)

@@ -1,9 +1,6 @@
-"""The rule for flash attention and its gradient: fused kernels, and the `sequence` axis.
+"""The rule for flash attention and its gradient: fused kernels, and sequence parallelism.
 
-Both functions take and return what those of `layers/flash.py` do, with [batch, heads] as the
-leading dimensions. The segments and the priorities must be the same for all heads.
-
-Everywhere else in a model, each device of that axis has a slice of the length. Attention needs the
+Outside attention, each device on the `sequence` axis has a slice of the length. Attention needs the
 whole length, and treats each head apart. So an all-to-all gives each device the whole length of a
 few heads, and a second one takes the results back (Jacobs et al., 2023, DeepSpeed Ulysses). The
 devices get equal work even under a causal mask, and can use any kernel.
@@ -27,12 +24,16 @@ from mtf_model.layers.flash import FlashGradient, Tiling, toeplitz
 from mtf_model.layers.hardware import PALLAS
 from mtf_model.parallel.mesh import SEQUENCE, Mesh
 
-# float16 can hold this. A larger one would also round away the log-sum-exp of a query that sees no
-# key, and its weights in the backward pass could then overflow.
+# The bias of a masked logit. float16 can hold it. A larger one would also round away the
+# log-sum-exp of a query that sees no key, whose weights could then overflow in the backward pass.
 _HIDDEN = -(2.0**15)
 
 
 def forward(kernel: str, tiling: Tiling, *inputs: Any) -> Sequence[Any]:
+    """Runs a fused kernel, with the inputs and the results of the loop in `layers/flash.py`.
+
+    The leading dimensions are [batch, heads]. All heads must have the same segments and priorities.
+    """
     operands = _Operands(kernel, tiling, *inputs)
     if kernel == PALLAS:
         found = kernel_internals.pallas_forward(*operands.all, operands.segments, tiling.is_causal)
@@ -42,6 +43,7 @@ def forward(kernel: str, tiling: Tiling, *inputs: Any) -> Sequence[Any]:
 
 
 def backward(kernel: str, tiling: Tiling, dy: Any, y: Any, log_sum: Any, *inputs: Any) -> list[Any]:
+    """Returns the gradients of `forward`'s float inputs."""
     operands = _Operands(kernel, tiling, *inputs)
     given = (operands.padded(dy), operands.padded(y), operands.padded(log_sum), *operands.all)
     if kernel == PALLAS:

@@ -1,8 +1,8 @@
 """Reorders a function's nodes so that each transformer block is contiguous, and like the others.
 
-Work on the batch keeps the order in which it was built, and the rest is placed around it. What all
-blocks share goes first, a weight is cast just before its use, and its update follows its gradient.
-`repeats` can then find the equal blocks.
+Nodes that depend on the batch keep the order in which they were built, and the rest are placed
+around them. What all blocks share goes first, a weight is cast just before its use, and its update
+follows its gradient. `repeats` can then find the equal blocks.
 """
 
 import collections
@@ -19,8 +19,8 @@ from mtf_model.backends.xla.lowering.nodes import Call, Function, Node, Type, Va
 
 _Item = TypeVar("_Item")
 
-# A node's turn is its sort key: the index of the work on the batch that it follows, or one of
-# these.
+# A node's turn is its sort key. It is the index of the node that it follows among those that read
+# the batch, or else one of these.
 _FIRST, _WHEN_NEEDED = -2, -1
 # A node that the graph asks for this many times is taken to be shared by all blocks.
 _SHARED = 3

@@ -1,7 +1,8 @@
 """The rule for an einsum, which may be a broadcast product, a lookup or a matrix product.
 
-There XLA calls a library for products and sums, and cannot fuse elementwise work into them as it
-does on an accelerator. Adafactor's passes over each weight then take a sixth of a small step.
+`unrounded` and `sum_before_offset` save passes over memory on a CPU. There XLA calls a library for
+products and sums, and cannot fuse elementwise work into them as it does on an accelerator. Without
+these two, Adafactor's passes over each weight take a sixth of a small step.
 """
 
 import math
@@ -57,7 +58,7 @@ def _matrix_product(translation: Translation, inputs: list[Any], output: Type) -
     # Merging the batch with a length that is split would have XLA gather that length.
     settings = (not is_narrow, target.platform == "cpu" and not target.mesh.splits_sequences)
     if target.is_one_cpu and output.dtype == "bfloat16" and "batch" not in dict(output.dims):
-        # A weight's gradient is rounded in a separate node, so `cpu_savings.unrounded` can skip it.
+        # A weight's gradient is rounded in a separate node, so `unrounded` can skip it.
         wide = translation.add(dot, settings, inputs, [Type(output.dims, "float32")])
         return translation.add(primitives.cast, (), wide, [output])
     return _add(translation, dot, settings, narrow if all(narrow) else inputs, output)

@@ -140,7 +140,7 @@ def lower_inference(
     keeps_layouts: bool = False,
     fuses: bool = False,
 ) -> tuple[jax.export.Exported, Forms]:
-    """Returns `(weights, batch, step, seed) -> outputs`, and the form of each of the weights.
+    """Returns `(weights, batch, step, seed) -> outputs`, and the layout that each weight needs.
 
     Its blocks are never scanned: a decoding step is bound by reading the weights, which a scan
     would also copy, and all of a model's programs share one set of them on the devices. With

@@ -114,7 +114,7 @@ def _add_piece(
         node.input.extend(f"{names[x.op]}:{x.value_index}" for x in operation.inputs)
         node.input.extend(f"^{names[source]}" for source in operation.control_inputs)
         for name, attribute in operation.node_def.attr.items():
-            if name != "_class":  # It names nodes to share a device with.
+            if name != "_class":  # This attribute names colocated nodes.
                 node.attr[name].CopyFrom(attribute)
     attributes = (attribute for node in graph.node for attribute in node.attr.values())
     if any(attribute.HasField("func") or attribute.list.func for attribute in attributes):

@@ -33,7 +33,7 @@ _MAX_NARROW_OUTPUTS = 2**14
 
 
 class WeightProducts:
-    """The forms in which one program reads its weights, and the rule for its products with them."""
+    """The layouts in which a program reads its weights, and the rule for its products with them."""
 
     def __init__(self, variables: Variables, on_one_cpu: bool, quantize: str | None) -> None:
         self._variables, self._on_one_cpu, self._quantize = variables, on_one_cpu, quantize
