@@ -54,9 +54,7 @@ class AttentionShape:
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """What a model runs on. This changes how results are computed, but not the saved config.
-
-    The results themselves stay the same.
+    """What a model runs on. It changes the computation, but not the results or the saved config.
 
     Attributes:
         platform: "cpu", "gpu" or "tpu" on the xla runtime. None on the estimator runtime.

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from toy import long
+from toy import FIXTURES, long
 
 from mtf_model import MtfModel
 
@@ -40,14 +40,24 @@ def test_hub_models_match_transformers(imported, runtime):
     np.testing.assert_allclose(model.score(inputs, targets)[0], scores, rtol=0, atol=0.01)
 
 
-def test_the_originals_encoder_decoder(shared, runtime, tmp_path):
-    folder = shared / "reference" / "mtf-bitransformer"
+def assert_same_as_the_original(folder, step, runtime, tmp_path):
     model = MtfModel(folder / "model", runtime=runtime, vocabulary=folder / "spiece.model")
     for recorded, beam_size in (("greedy.txt", 1), ("beam4.txt", 4)):
         model.predict(folder / "inputs.txt", tmp_path / "out", beam_size=beam_size)
-        assert lines(tmp_path / "out-800") == lines(folder / recorded)
+        assert lines(tmp_path / f"out-{step}") == lines(folder / recorded)
     scores, _ = model.score(folder / "inputs.txt", folder / "targets.txt")
     np.testing.assert_allclose(scores, np.loadtxt(folder / "scores.txt"), rtol=0, atol=0.001)
+
+
+def test_a_tiny_model_that_the_original_trained(runtime, tmp_path):
+    """scripts/original_references.py had t5 0.9.4 write the fixture."""
+    folder = FIXTURES / "original"
+    assert lines(folder / "greedy.txt") != lines(folder / "beam4.txt")
+    assert_same_as_the_original(folder, 400, runtime, tmp_path)
+
+
+def test_the_originals_encoder_decoder(shared, runtime, tmp_path):
+    assert_same_as_the_original(shared / "reference" / "mtf-bitransformer", 800, runtime, tmp_path)
 
 
 def test_the_originals_language_model(shared, runtime, command):
