@@ -1,6 +1,6 @@
 """Checks that bart-large-cnn summarizes as in transformers, with no setting on either side.
 
-Usage: .venv-torch/bin/python scripts/check_summaries.py NEWS_FILE
+Usage: .venv-torch/bin/python scripts/checks/check_summaries.py NEWS_FILE
 
 NEWS_FILE is NTREX's English text, which has a sentence on each line and begins each article with
 its headline. The first five articles of 600 to 1,000 tokens go to `mtf-model predict`.
@@ -17,7 +17,7 @@ import transformers
 
 MODEL = "facebook/bart-large-cnn"
 ARTICLES, SHORTEST, LONGEST = 5, 600, 1000
-_COMMAND = [pathlib.Path(__file__).parents[1] / ".venv/bin/python", "-m", "mtf_model", "predict"]
+_COMMAND = [pathlib.Path(__file__).parents[2] / ".venv/bin/python", "-m", "mtf_model", "predict"]
 
 
 def articles_in(path: pathlib.Path, tokenizer: Any) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from mtf_model.config import settings
 from mtf_model.config.declaration import declaration_of, default_text_of
 
-REFERENCE = pathlib.Path(__file__).parents[1] / "docs" / "reference.md"
+REFERENCE = pathlib.Path(__file__).parents[2] / "docs" / "reference.md"
 
 
 def row(field: dataclasses.Field[Any]) -> str:

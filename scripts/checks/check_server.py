@@ -22,7 +22,7 @@ import psutil
 
 from mtf_model import MtfModel, register_task
 
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "benchmarks"))
+sys.path.append(str(pathlib.Path(__file__).parents[2] / "benchmarks"))
 from serving import post, server
 
 # Growth after the first fifth of the requests, in which every shape is compiled.

@@ -14,7 +14,7 @@ import numpy as np
 from mtf_model import MtfModel
 from mtf_model.io import hub
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-large-cnn")
 STEPS, LONGEST = 24, 64
 FOR_A_DECODER: dict[str, Any] = {
@@ -42,7 +42,7 @@ MAX_NATS_A_TOKEN = 1e-4
 def in_transformers(source: str, request: dict[str, Any]) -> dict[str, Any]:
     python = os.environ.get("TORCH_PYTHON", ROOT / ".venv-torch/bin/python")
     script = "encoder_decoder_references.py" if "inputs" in request else "decoder_references.py"
-    command = [python, ROOT / "scripts" / script, "run", source]
+    command = [python, ROOT / "scripts/fixtures" / script, "run", source]
     text = json.dumps({**request, "steps": STEPS})
     return json.loads(subprocess.check_output(command, input=text, text=True))
 

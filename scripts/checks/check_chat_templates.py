@@ -1,6 +1,6 @@
 """Checks every chat template that TRL ships against transformers' `apply_chat_template`.
 
-Usage: .venv/bin/python scripts/check_chat_templates.py [--python PYTHON] [NAME ...]
+Usage: .venv/bin/python scripts/checks/check_chat_templates.py [--python PYTHON] [NAME ...]
 
 PYTHON is an interpreter that has TRL. Each template gets a small tokenizer with its control tokens,
 and seeded conversations of each kind. A kind passes if every answer is learned after the prompt
@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "tests"))
 
 import chat_models  # noqa: E402

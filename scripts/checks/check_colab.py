@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 
-ROOT = pathlib.Path(__file__).resolve().parents[1]
+ROOT = pathlib.Path(__file__).resolve().parents[2]
 COMMON = """
     pip setuptools==80.10.2 ipykernel==6.17.1 ipython==7.34.0 jupyter_client==7.4.9 nbclient==0.10.4
     traitlets==5.7.1 numpy==2.1.3 scipy==1.16.3 pandas==2.2.3 matplotlib==3.10.0 pillow==11.3.0
