@@ -83,7 +83,7 @@ def check(image: str, settings: list[str], folder: pathlib.Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--image", choices=IMAGES, action="append", help="Default: each")
-    parser.add_argument("--set", action="append", default=[], help="A setting, such as STEPS=5")
+    parser.add_argument("--set", action="append", default=[], help="A setting, such as EPOCHS=1")
     flags = parser.parse_args()
     for image in flags.image or IMAGES:
         with tempfile.TemporaryDirectory() as folder:

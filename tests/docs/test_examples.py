@@ -3,7 +3,6 @@
 import ast
 import itertools
 import pathlib
-import runpy
 import shlex
 import shutil
 import subprocess
@@ -85,12 +84,9 @@ def run_blocks(request, tmp_path, monkeypatch):
 def test_the_examples_run(page, starting_files, run_blocks, tmp_path):
     files, tuned = starting_files
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
-    path = pathlib.Path(page)
-    if path.parent.name == "docs":  # The README and the guides must make all else themselves.
+    # The README and the guides must make all else themselves.
+    if pathlib.Path(page).parent.name == "docs":
         shutil.copytree(tuned, tmp_path / "runs/intents")
-        setup = toy.ROOT / "tests/docs/setup" / f"{path.stem.replace('-', '_')}.py"
-        if setup.exists():
-            runpy.run_path(str(setup))
     run_blocks(blocks_of(page))
 
 

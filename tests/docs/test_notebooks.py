@@ -1,5 +1,6 @@
 """Executes the notebooks in a kernel, with their settings made small."""
 
+import ast
 import tempfile
 
 import nbclient
@@ -28,12 +29,13 @@ def execute(name, folder, **settings):
 
 
 def test_fine_tuning(trained, data, tmp_path):
-    outputs = execute(
-        "finetune.ipynb", tmp_path, PRETRAINED=str(trained()), DATA=str(data / "test.csv"), STEPS=3
-    )
+    files = {"PRETRAINED": str(trained()), "DATA": str(data / "test.csv")}
+    outputs = execute("finetune.ipynb", tmp_path, **files, HELD_OUT=0.5, EPOCHS=1)
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert sum(output.get("text", "").count("(wanted ") for output in outputs) == 8
-    assert "'step': 403" in outputs[-1]["data"]["text/plain"]
+    assert sum(output.get("text", "").count('"prediction"') for output in outputs) == 8
+    metrics = ast.literal_eval(outputs[-1]["data"]["text/plain"])
+    assert metrics["step"] > 400  # The pretrained model's.
+    assert (tmp_path / f"answers.jsonl-{metrics['step']}").exists()
 
 
 def test_planning(tmp_path):
