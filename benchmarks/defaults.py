@@ -10,7 +10,7 @@ from entrants import NAME, Entrants, mtf_model
 from whole_commands import output_of
 
 _EXACT_MATCH, _EPOCHS = 85.0, 0.75
-# The recipe of scripts/check-banking77. Its rate is constant, so it may be stopped at any step.
+# The recipe of scripts/checks/check-banking77. Its constant rate lets it stop at any step.
 _RECIPE = (
     "--batch_size",
     32,

@@ -7,8 +7,7 @@ import pathlib
 import random
 import sys
 
-from mtf_model import MtfModel, register_task
-from mtf_model.io.hub import DownloadError
+from mtf_model import DownloadError, MtfModel, register_task
 
 ROOMS = ["kitchen", "bedroom", "garage", "office", "hall", "attic", "cellar", "porch", "nursery"]
 DEVICES = ["light", "fan", "heater", "radio", "alarm", "camera"]

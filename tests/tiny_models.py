@@ -73,5 +73,6 @@ def in_transformers(python, folder, kind, **changes):
     """Returns what transformers makes of any folder, for the texts recorded for a kind."""
     asked = ("texts", "prompts", "inputs", "targets", "steps")
     request = {k: v for k, v in expected_of(kind).items() if k in asked} | changes
-    command = [python, toy.ROOT / "scripts" / _SCRIPTS[folder_of(kind).parent.name], "run", folder]
+    script = toy.ROOT / "scripts/fixtures" / _SCRIPTS[folder_of(kind).parent.name]
+    command = [python, script, "run", folder]
     return json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))

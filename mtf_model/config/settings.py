@@ -2,7 +2,7 @@
 
 To add one, add a field to `_Configurable` and read it from `Settings`. It is then an argument of
 the constructor, a gin binding, a flag if it has a group, and a row of docs/reference.md once
-`scripts/write_reference.py` has been run.
+`scripts/maintenance/write_reference.py` has been run.
 """
 
 import dataclasses

@@ -1,6 +1,6 @@
 """Llama, Mistral, Qwen and a GPT-2 with its own end tokens, against what transformers recorded.
 
-scripts/decoder_references.py made the tiny models and their results.
+scripts/fixtures/decoder_references.py made the tiny models and their results.
 """
 
 import pathlib

@@ -1,6 +1,6 @@
 """T5's relatives, BART, Marian and T5Gemma, against what transformers recorded.
 
-scripts/encoder_decoder_references.py made the tiny models and their results.
+scripts/fixtures/encoder_decoder_references.py made the tiny models and their results.
 """
 
 import pathlib

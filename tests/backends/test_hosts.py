@@ -264,7 +264,7 @@ def test_hosts_that_diverge_recover_the_last_finite_step_together(data, tmp_path
 
 def test_two_hosts_lose_nothing_when_one_is_killed():
     require(buckets.can_be_built(), "The mock bucket needs g++")
-    script = toy.ROOT / "scripts" / "kill_and_resume.py"
+    script = toy.ROOT / "scripts/checks/kill_and_resume.py"
     with Process(sys.executable, script, "--hosts", 2, "--kills", 3, "--bucket") as process:
         status, output = process.finish()
     assert status == 0, output

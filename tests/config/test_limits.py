@@ -109,7 +109,7 @@ def test_inference_that_runs_out_of_memory_names_the_settings(untrained):
 
 
 def test_the_reference_states_each_limit():
-    text = (toy.ROOT / "docs/reference.md").read_text()
+    text = (toy.ROOT / "docs/safety.md").read_text()
     rows = text.partition("## Limits")[2].partition("\n## ")[0].split("\n|")[3:]
     in_code = [limit.most for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
     assert [int(row.split("|")[1].replace(",", "")) for row in rows] == in_code

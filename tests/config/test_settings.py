@@ -10,9 +10,9 @@ from mtf_model import MtfModel, UsageError
 
 
 def test_the_reference_has_the_declared_settings():
-    script = runpy.run_path(str(toy.ROOT / "scripts" / "write_reference.py"))
+    script = runpy.run_path(str(toy.ROOT / "scripts/maintenance/write_reference.py"))
     page = script["REFERENCE"].read_text()
-    assert page == script["rewritten"](page), "Run scripts/write_reference.py."
+    assert page == script["rewritten"](page), "Run scripts/maintenance/write_reference.py."
     for name in inspect.signature(MtfModel).parameters:
         assert f"| `{name}` |" in page
 

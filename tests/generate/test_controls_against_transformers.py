@@ -1,4 +1,4 @@
-"""Each control gives the tokens that scripts/control_references.py recorded from transformers."""
+"""Each control gives transformers' tokens, as scripts/fixtures/control_references.py has them."""
 
 import json
 import re

@@ -1,6 +1,6 @@
 """A model decodes as its generation_config.json asks, unless the call says otherwise.
 
-scripts/generation_references.py recorded what transformers writes with no keyword.
+scripts/fixtures/generation_references.py recorded what transformers writes with no keyword.
 """
 
 import json

@@ -50,7 +50,7 @@ def training(run, data, steps):
 
 def test_killing_a_trainer_changes_nothing():
     subprocess.run(
-        [sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills", "4"], check=True
+        [sys.executable, ROOT / "scripts/checks/kill_and_resume.py", "--kills", "4"], check=True
     )
 
 
