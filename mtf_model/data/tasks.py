@@ -1,4 +1,4 @@
-"""Finds the task or mixture that a user means, and reads its examples.
+"""Registers tasks, finds the task or mixture that a user names, and reads its examples.
 
 seqio and t5 take seconds to import, so they are imported only for a task that needs them.
 """
@@ -8,7 +8,7 @@ import itertools
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,9 @@ from mtf_model.compat.graph_mode import eagerly
 from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.config.bindings import Bindings
 from mtf_model.data.conversations import exchanges_in
-from mtf_model.data.file_task import FileTask
+from mtf_model.data.file_task import FileTask, check_name
+from mtf_model.data.files.read_options import ReadOptions
+from mtf_model.data.holdout import parse_holdout
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.data.mixture_spec import SUFFIXES, mixture_of, read_mixture
 from mtf_model.data.token_cache import examples_of
@@ -26,8 +28,13 @@ from mtf_model.errors import UsageError, suggestion
 from mtf_model.io.messages import log
 from mtf_model.io.storage import PathLike, cause_of
 from mtf_model.parallel.batch import Lengths
+from mtf_model.public import public
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
 from mtf_model.tokenizers.vocabularies import Vocabularies, files_named_by, open_vocabulary
+
+if TYPE_CHECKING:
+    from mtf_model.data.seqio_file_task import SeqioFileTask
+
 
 _MAX_NAMES_LISTED = 12
 
@@ -111,6 +118,63 @@ def tokens_in(record: Mapping[str, Any]) -> Tokens:
     return {
         side: np.asarray(record[side], np.int32) for side in ("inputs", "targets") if side in record
     }
+
+
+@public
+def register_task(
+    name: str,
+    train: Any = None,
+    validation: Any = None,
+    test: Any = None,
+    *,
+    columns: Any = None,
+    metrics: Any = None,
+    vocabulary: Any = None,
+    objective: str | None = None,
+    template: str | None = None,
+    target_template: str | None = None,
+    header: bool | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    validation_share: float | None = None,
+    validation_seed: int | None = None,
+) -> "SeqioFileTask":
+    """Makes a seqio task from data files or rows. A second call for a name replaces it.
+
+    Args:
+        name: What `MtfModel`'s methods and seqio mixtures call the task.
+        train: A path, a glob or a list of them, or a tuple of two parallel text files; or rows:
+            a list of pairs or dicts, a generator, a DataFrame or a Hugging Face dataset.
+        validation: The same, for the split that `eval` takes by default.
+        test: The same, for the split "test".
+        columns: The names or numbers of the inputs' and targets' columns, or the targets' alone.
+            By default they are found from the columns' names and contents.
+        metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions. The
+            default is "accuracy", and none for DPO.
+        vocabulary: As for `MtfModel`. By default the task takes the model's.
+        objective: To pre-train on plain text: "span_corruption", "ul2", "prefix_lm" or "lm". Or
+            "dpo", for rows with a `chosen` answer and a `rejected` one, as texts or messages.
+        template: Makes the inputs from columns, as in "question: {text}".
+        target_template: The same for the targets.
+        header: Whether a table's first row names its columns. By default that is detected.
+        delimiter: The character between a table's fields. By default it is detected.
+        encoding: The encoding of a text file. By default it is detected.
+        validation_share: The share of `train`'s rows to hold out, in place of `validation`.
+        validation_seed: Decides which rows those are. The default is 0, whatever a run's seed.
+    """
+    splits = {"train": train, "validation": validation, "test": test}
+    files = {split: given for split, given in splits.items() if given is not None}
+    if not files:
+        raise UsageError(f"The task {name!r} has no data. Give train=, validation= or test=.")
+    check_name(name)
+    from mtf_model.data.seqio_file_task import SeqioFileTask
+
+    vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
+    reading = ReadOptions(columns, template, target_template, header, delimiter, encoding)
+    holdout = parse_holdout(validation_share, validation_seed)
+    task = SeqioFileTask(name, files, reading, metrics, vocabularies, objective, holdout)
+    task.register()
+    return task
 
 
 def find_task(given: Any) -> Any:

@@ -1,0 +1,239 @@
+"""Decides which templates apply in a call, and applies them to tasks and to texts from Python.
+
+A model directory saves the templates that its training used, and every function here takes those as
+`saved`. The order of precedence is the same everywhere: the call's own template, then the task's,
+then the saved one. `template=False` turns all templates off, the chat template included.
+`files/saved_templates.py` matches a saved template to the columns of one table.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from mtf_model.data import splits
+from mtf_model.data.conversations import as_conversation, prompts_in
+from mtf_model.data.file_task import FileTask
+from mtf_model.data.files.headers import Expected
+from mtf_model.data.files.in_memory import is_a_table, read_in_memory
+from mtf_model.data.files.prompts import inputs_side, warn_if_applied_twice
+from mtf_model.data.files.read_options import ReadOptions
+from mtf_model.data.files.records import table_of
+from mtf_model.data.files.saved_templates import (
+    Saved,
+    Templates,
+    fit,
+    options_for,
+    options_for_inputs,
+    pick,
+    templates_of,
+    with_saved,
+)
+from mtf_model.data.files.sides import Side
+from mtf_model.data.files.table import Table
+from mtf_model.data.files.templates import Template
+from mtf_model.data.tasks import file_tasks_in, subtasks
+from mtf_model.errors import UsageError
+from mtf_model.io.messages import log, quoted, say_once
+from mtf_model.tokenizers.chat import Conversation, UserText, chat_template_of
+from mtf_model.tokenizers.vocabularies import Vocabularies
+
+Inputs = str | Mapping[str, Any] | Iterable[Any]
+
+
+def for_training(saved: Saved, provider: Any, split: str) -> tuple[Any, Saved]:
+    """Returns the task or mixture to train on, and the templates for its checkpoints to save.
+
+    Data that is given no template inherits the starting model's, if it has that template's columns.
+    """
+
+    def inherited(task: FileTask) -> ReadOptions:
+        reading = task.reading
+        if (reading.template, reading.target_template) != (None, None):
+            return reading
+        return with_saved(task.files[split], reading, saved, task.name, only_if_named=True)
+
+    was_given = any(task.reading.template is not None for task in file_tasks_in(provider))
+    provider = _with_options(provider, split, inherited)
+    tasks = [task for task in subtasks(provider) if split in task.splits]
+    sources = {task.name: _templates_to_save(task, split) for task in tasks}
+    if saved and not was_given and not _template_texts(sources):
+        log.warning(
+            f"The model was trained with the templates {quoted(_template_texts(saved))}, which do "
+            "not fit this data, so from here on it has none. Give --template to keep one."
+        )
+    return provider, sources
+
+
+def for_evaluation(
+    saved: Saved, provider: Any, split: str, asked: ReadOptions, is_verbatim: bool
+) -> Any:
+    """Returns a task or mixture whose files are read with the templates that apply to them.
+
+    Args:
+        asked: The call's own options, which override each task's.
+        is_verbatim: Whether pairs of texts bypass the chat template, as they do in `score`.
+    """
+    if asked.given() and not file_tasks_in(provider):
+        raise UsageError(f"A template applies to data, and {provider.name!r} is a seqio task.")
+
+    def resolved(task: FileTask) -> ReadOptions:
+        reading = dataclasses.replace(task.reading, **asked.given())
+        if is_verbatim and not task.is_chat:
+            reading = dataclasses.replace(reading, is_verbatim=True)
+        return with_saved(task.files[split], reading, saved, task.name)
+
+    return _with_options(provider, split, resolved)
+
+
+def for_generation(
+    saved: Saved, inputs: Inputs, template: Any, vocabularies: Vocabularies | None = None
+) -> list[Any]:
+    """Returns the prompt for each input of `generate`. Token ids stay as they are.
+
+    A list of messages becomes a `Conversation`. A text, or a dict's columns, first fills the
+    template, and then becomes a user's message if the model is a chat model. If the model's
+    `vocabularies` are given, each conversation also goes through `chat_prompt`.
+    """
+    return [
+        chat_prompt(saved, item, vocabularies, template)
+        if vocabularies and isinstance(item, Conversation)
+        else item
+        for item in as_user_texts(prompts_with(saved, inputs, template), template)
+    ]
+
+
+def is_one(inputs: Inputs) -> bool:
+    """Whether `inputs` is a single text, dict or conversation, and not a list of those."""
+    return isinstance(inputs, str | Mapping) or as_conversation(inputs) is not None
+
+
+def as_user_texts(items: Iterable[Any], template: Any) -> list[Any]:
+    """Marks each text as a user's message, for a chat model, unless templates are turned off."""
+    if template in (False, ""):
+        return list(items)
+    return [UserText(item) if isinstance(item, str) else item for item in items]
+
+
+def chat_prompt(
+    saved: Saved, conversation: Conversation, vocabularies: Vocabularies, template: Any
+) -> str | Conversation:
+    """Returns the prompt for a conversation.
+
+    If the model has no chat template, a conversation of one question fills the saved template.
+    """
+    if conversation.is_one_question and not chat_template_of(vocabularies.targets):
+        return str(prompts_with(saved, [str(conversation)], template)[0])
+    return _refusing_template(conversation, template)
+
+
+def prompts_with(saved: Saved, inputs: Inputs, template: Any) -> list[Any]:
+    """Returns a `Conversation` for each list of messages, and fills the template with the rest."""
+    reading = ReadOptions(template=template)
+    options = options_for_inputs({} if reading.template == "" else saved, reading.template)
+    if is_a_table(inputs):
+        table = read_in_memory(inputs, Expected())
+        if read := prompts_in(table, reading):
+            return [prompt for batch in table.batches for prompt in read(batch)]
+    else:
+        items = [inputs] if is_one(inputs) else list(inputs)
+        found = zip(items, map(as_conversation, items), strict=True)
+        inputs = [_refusing_template(chat, template) if chat else item for item, chat in found]
+    return _texts("inputs", inputs, options, lambda table, own: inputs_side(table, own, reading))
+
+
+def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: ReadOptions) -> tuple[Any, Any]:
+    """Returns the inputs and the targets of `score`, with their templates filled."""
+    options = options_for({} if reading.template == "" else saved, reading)
+    options = {name: Templates(own.target_template) for name, own in options.items()}
+    return (
+        None if inputs is None else prompts_with(saved, inputs, reading.template),
+        _texts("targets", targets, options, _targets_side),
+    )
+
+
+def _refusing_template(conversation: Conversation, template: Any) -> Conversation:
+    if template:
+        raise UsageError(
+            f"template={quoted(template)} cannot apply to messages, which go through the chat "
+            "template. Leave it out, or give a text."
+        )
+    return conversation
+
+
+def _with_options(provider: Any, split: str, reading_of: Callable[[FileTask], ReadOptions]) -> Any:
+    """Returns a task or mixture in which each file task is read as `reading_of` says."""
+    changed = {}
+    for task in file_tasks_in(provider):
+        if split in task.splits and not task.objective:
+            reading = reading_of(task)
+            is_changed = reading.is_verbatim != task.reading.is_verbatim
+            if is_changed or reading.templates != task.reading.templates:
+                changed[task.name] = task.with_reading(reading)
+    return splits.with_tasks(provider, changed)
+
+
+def _texts(
+    name: str, given: Any, options: Saved, side_of: Callable[[Table, Templates], Side]
+) -> list[Any]:
+    """Fills a template with each text, and with each dict's columns."""
+
+    def filled(table: Table) -> list[str]:
+        side = side_of(table, pick(options, table))
+        texts = [text for batch in table.batches for text in side.texts(table, batch)]
+        _announce(side.template, texts)
+        return texts
+
+    if is_a_table(given):
+        table = read_in_memory(given, Expected())
+        return filled(table) if table.first else []
+    items = [given] if isinstance(given, str | Mapping) else list(given)
+    places_by_keys: dict[Any, list[int]] = {}
+    for place, item in enumerate(items):
+        if isinstance(item, str | bytes | Mapping):
+            keys = frozenset(item) if isinstance(item, Mapping) else None
+            places_by_keys.setdefault(keys, []).append(place)
+    for keys, places in places_by_keys.items():
+        if keys is None:
+            texts = _filled_with_texts(pick(options, None), [items[place] for place in places])
+        else:
+            numbered = ((place + 1, items[place]) for place in places)
+            texts = filled(table_of(name, "dicts", numbered, Expected(), "item"))
+        for place, text in zip(places, texts, strict=True):
+            items[place] = text
+    return items
+
+
+def _filled_with_texts(chosen: Templates, texts: list[Any]) -> list[Any]:
+    if not chosen.template:
+        return texts
+    template = Template.parse(chosen.template)
+    if len(template.names) > 1:
+        raise UsageError(
+            f"The template {quoted(chosen.template)} takes several columns, and a text is one. "
+            f"Give dicts with the keys {quoted(template.names)}, or whole texts and template=False."
+        )
+    decoded = (text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts)
+    filled = template.fill([decoded])
+    _announce(template, filled)
+    return filled
+
+
+def _targets_side(table: Table, chosen: Templates) -> Side:
+    template = Template.parse(chosen.template or "{targets}")
+    return Side.of_template(table, fit(template, table, None, True), "target_template")
+
+
+def _announce(template: Template | None, texts: list[str]) -> None:
+    if template and template.texts != ("", ""):
+        say_once(f"Applying the template {quoted(str(template))}.")
+        warn_if_applied_twice(template, texts)
+
+
+def _templates_to_save(task: Any, split: str) -> Templates:
+    if not isinstance(task, FileTask):
+        return Templates(column="inputs")
+    return Templates() if task.layout else templates_of(task.files[split], task.reading)
+
+
+def _template_texts(saved: Saved) -> list[str]:
+    return [text for own in saved.values() for text in (own.template, own.target_template) if text]
