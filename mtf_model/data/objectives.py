@@ -10,7 +10,8 @@ import seqio
 import tensorflow as tf
 from t5.data import preprocessors
 
-from mtf_model.data.files.store import ExampleStore
+from mtf_model.data.token_store import TokenStore
+from mtf_model.data.tokenization import store_text
 from mtf_model.errors import UsageError
 from mtf_model.parallel.batch import Lengths
 from mtf_model.tokenizers.plain import for_seqio
@@ -115,7 +116,7 @@ _TO_GET_SENTINELS = (
 class ObjectiveTask(seqio.Task):  # type: ignore[misc]
     """A seqio task over plain text. `text_of` returns a split's lines, which it reads once."""
 
-    def __init__(self, text_of: Callable[[str], ExampleStore], *args: Any) -> None:
+    def __init__(self, text_of: Callable[[str], TokenStore], *args: Any) -> None:
         super().__init__(*args)
         self.text_of = text_of
 
@@ -130,7 +131,7 @@ def as_seqio_task(
             "'lm', and the others with 'bitransformer' or 'delimited_lm'."
         )
     steps = _steps_of(task.objective, vocabularies.targets, lengths)
-    store_of = functools.cache(lambda split: ExampleStore(task.examples(split)))
+    store_of = functools.cache(lambda split: store_text(task.examples(split)))
 
     def lines(split: str, shuffle_files: bool, seed: int | None = None) -> Any:
         store = store_of(split)
@@ -141,7 +142,7 @@ def as_seqio_task(
         )
 
         def records() -> Iterator[dict[str, str]]:
-            return ({"targets": store[index].targets[0]} for index in order)
+            return ({"targets": store.text(index)} for index in order)
 
         return tf.data.Dataset.from_generator(
             records, output_signature={"targets": tf.TensorSpec([], tf.string)}

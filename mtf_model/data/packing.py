@@ -1,12 +1,13 @@
-"""Fits examples to a model's lengths, counts what is cut, and packs them into rows.
+"""Truncates examples to a model's lengths, counts the truncations, and packs examples into rows.
 
-seqio's packer closes a row at the first example that does not fit, and a run cannot resume from
-the middle of its output. This one looks through a whole window of examples for room.
+seqio's packer closes a row at the first example that does not fit, and a run cannot resume from the
+middle of its output. This packer is first-fit: it searches all the rows of a window of examples.
 """
 
 import collections
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,30 +18,20 @@ from mtf_model.tokenizers.tokenizing import Tokens
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
 Row = Sequence[Tokens]
+_SIDES = ("inputs", "targets")
+# The packer counts its open rows once in this many examples, and searches this many beyond them.
 _ROWS_OF_SLACK = 32
 
 
-def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> list[list[int]]:
-    """Returns the numbers of each row's examples, given their sizes in the order of `lengths`."""
-    room = np.tile(_capacity(lengths), (len(sizes), 1))
-    rows: list[list[int]] = []
-    for number, size in enumerate(sizes):
-        needed = [*size, 1]
-        place = int((room[: len(rows) + 1] >= needed).all(axis=1).argmax())
-        room[place] -= needed
-        if place == len(rows):
-            rows.append([])
-        rows[place].append(number)
-    return rows
+def assign_rows(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[np.ndarray]:
+    """Returns the row of each example of each window: the first row that has room for the example.
 
-
-def rows_of(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[np.ndarray]:
-    """Returns the row that `first_fit` gives each example of each window.
-
-    The windows are packed side by side, so many take little longer than one.
+    Windows are independent, and the search is vectorized over them, so many take little longer than
+    one.
 
     Args:
-        windows: The sizes of each one's examples, [examples, features in the order of `lengths`].
+        windows: Each window's sizes, [examples, features in the order of `lengths`]. No size may
+            exceed its feature's length.
     """
     capacity, longest = _capacity(lengths), max(map(len, windows))
     dtype = np.min_scalar_type(max(capacity))
@@ -67,8 +58,16 @@ def rows_of(windows: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[n
     return [places[: len(sizes)] for places, sizes in zip(rows, windows, strict=True)]
 
 
+def first_fit(sizes: Sequence[Sequence[int]], lengths: Mapping[str, int]) -> list[list[int]]:
+    """Packs one window with `assign_rows`, and returns the indices of each row's examples."""
+    rows: dict[int, list[int]] = {}
+    for index, row in enumerate(assign_rows([np.asarray(sizes)], lengths)[0].tolist()):
+        rows.setdefault(row, []).append(index)
+    return list(rows.values())
+
+
 def _capacity(lengths: Mapping[str, int]) -> list[int]:
-    """Returns the most that a row can hold of each feature's tokens, and then of examples."""
+    """Returns a row's limit on each feature's tokens, and then its limit on examples."""
     # Mesh TensorFlow's `delimited_lm` numbers a row's examples from 1, below the targets' length.
     return [*lengths.values(), max(1, lengths["targets"] - 1)]
 
@@ -94,7 +93,7 @@ def packed_batch(rows: Sequence[Row], lengths: Mapping[str, int]) -> dict[str, n
 def padded_batch(
     examples: Sequence[Tokens], lengths: Mapping[str, int], rows: int
 ) -> dict[str, np.ndarray]:
-    """Returns one example to a row. Rows left over repeat the first, so they end no later."""
+    """Returns one example to a row. Spare rows repeat the first, so their decoding ends with it."""
     batch = {name: np.zeros((rows, length), np.int32) for name, length in lengths.items()}
     for place, example in enumerate([*examples, *[examples[0]] * (rows - len(examples))]):
         for name, ids in batch.items():
@@ -102,11 +101,8 @@ def padded_batch(
     return batch
 
 
-_SIDES = ("inputs", "targets")
-
-
 class FeatureConverter:
-    """Cuts sequences to their lengths, keeping their end-of-sequence tokens.
+    """Turns examples into a model type's features, truncated but with their end-of-sequence tokens.
 
     For `lm`, inputs are a prompt: they lose their end-of-sequence token, are cut from the front,
     and go before the targets as negative ids, which Mesh TensorFlow reads but does not score.
@@ -121,7 +117,7 @@ class FeatureConverter:
         self._longest: collections.Counter[str] = collections.Counter()
 
     def row_lengths(self, has_inputs: bool) -> dict[str, int]:
-        """Returns the length of each feature in a row of shaped examples."""
+        """Returns the length of each feature in a row of converted examples."""
         inputs, targets = self.lengths.inputs, self.lengths.targets
         if self.model_type == "lm":
             joined = min(inputs + targets, self.lengths.context or inputs + targets)
@@ -129,20 +125,17 @@ class FeatureConverter:
         return {"inputs": inputs, "targets": inputs if self.model_type == "aligned" else targets}
 
     def shape(self, example: Tokens) -> Tokens:
+        """Returns an example's features, and counts the example for the next `report_cuts`."""
         self._check_sides("inputs" in example)
-        whole = dict(example)
-        if self.model_type == "lm" and "inputs" in whole and _is_ended(whole["inputs"]):
-            whole["inputs"] = whole["inputs"][:-1]
-        sizes = [len(whole.get(side, ())) for side in _SIDES]
-        fits = sizes[0] <= self.lengths.inputs and sizes[1] <= self.lengths.targets
-        if not fits or (self.lengths.context and sum(sizes) >= self.lengths.context):
-            sizes = list(map(int, self.lengths.kept(*sizes)))
-        limits = dict(zip(_SIDES, sizes, strict=True))
-        if self.model_type == "aligned":
-            limits["targets"] = min(sizes)
-        cut = {side: self._cut(side, ids, limits[side]) for side, ids in whole.items()}
+        cut = dict(example)
+        if self.model_type == "lm" and "inputs" in cut and _is_ended(cut["inputs"]):
+            cut["inputs"] = cut["inputs"][:-1]
         self._examples += 1
-        self.examples_cut += any(len(cut[side]) < len(whole[side]) for side in whole)
+        sizes = [len(cut.get(side, ())) for side in _SIDES]
+        if not self._surely_fits(*sizes):
+            kept = dict(zip(_SIDES, map(int, self._kept(*sizes)), strict=True))
+            cut = {side: self._cut(side, ids, kept[side]) for side, ids in cut.items()}
+            self.examples_cut += sum(map(len, cut.values())) < sum(sizes)
 
         if len(cut) == 2 and self.model_type == "lm":
             return {"targets": np.concatenate([-cut["inputs"], cut["targets"]])}
@@ -163,12 +156,12 @@ class FeatureConverter:
         return np.stack([cut[0], cut[0] if self.model_type == "aligned" else cut[1]], axis=1)
 
     def note_cuts(self, sizes: np.ndarray) -> None:
-        """Takes examples into the next report, given their sizes as for `shaped_sizes`."""
+        """Counts examples for the next `report_cuts`, from sizes as `shaped_sizes` takes them."""
         whole, cut = self._sizes_before_and_after(sizes)
         is_cut = cut < whole
         self._examples += len(sizes)
         self.examples_cut += int(np.count_nonzero(is_cut[0] | is_cut[1]))
-        for side, lengths, chosen in zip(("inputs", "targets"), whole, is_cut, strict=True):
+        for side, lengths, chosen in zip(_SIDES, whole, is_cut, strict=True):
             if chosen.any():
                 self._longest[side] = max(self._longest[side], int(lengths[chosen].max()))
 
@@ -198,15 +191,26 @@ class FeatureConverter:
             )
 
     def _sizes_before_and_after(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns two arrays of [2, examples]: the sizes that are to be cut, and what is left."""
+        """Returns the sizes before and after truncation, each as [2, examples]."""
         whole = np.array(sizes.T, np.int32, order="C")
         self._check_sides(bool(whole[0].all()))
         if self.model_type == "lm":
             whole[0] = np.maximum(whole[0] - 1, 0)
-        cut = np.array(self.lengths.kept(*whole), np.int32)
-        if self.model_type == "aligned":
-            cut[1] = np.minimum(cut[1], cut[0])
-        return whole, cut
+        return whole, np.array(self._kept(*whole), np.int32)
+
+    def _kept(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """The rule of truncation: returns the tokens kept of these sizes, or of arrays of them."""
+        inputs, targets = self.lengths.kept(inputs, targets)
+        return inputs, np.minimum(inputs, targets) if self.model_type == "aligned" else targets
+
+    def _surely_fits(self, inputs: int, targets: int) -> bool:
+        """Whether `_kept` would keep all of an example. It spares most examples NumPy's calls."""
+        lengths = self.lengths
+        most_targets = (
+            min(inputs, lengths.targets) if self.model_type == "aligned" else lengths.targets
+        )
+        fills_context = lengths.context and inputs + targets >= lengths.context
+        return inputs <= lengths.inputs and targets <= most_targets and not fills_context
 
     def _cut(self, side: str, ids: np.ndarray, limit: int) -> np.ndarray:
         if len(ids) <= limit:

@@ -49,7 +49,7 @@ def open_source(
     for task, readable in tasks:
         parts[task.name] = opened(readable)
         if task is not readable:
-            parts[task.name].text_digest = readable.text_of(split).digest
+            parts[task.name].text_digest = readable.text_of(split).facts["digest"]
     sources = list(parts.values())
     if not is_mixture(provider):
         return parts[provider.name]  # type: ignore[no-any-return]

@@ -226,7 +226,7 @@ class Stream:
     def _side_by_side(self, windows: Sequence[_Window]) -> Iterator[_Rows]:
         sizes = [window.sizes for window in windows]
         alone = (np.arange(len(each)) for each in sizes)
-        places = packing.rows_of(sizes, windows[0].lengths) if self.pack else alone
+        places = packing.assign_rows(sizes, windows[0].lengths) if self.pack else alone
         for window, rows in zip(windows, places, strict=True):
             bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
             yield _Rows(window, np.argsort(rows, kind="stable"), bounds)

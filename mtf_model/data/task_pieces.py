@@ -190,7 +190,7 @@ class TaskPieces:
             np.random.default_rng(self.seed_at(epoch)).shuffle(order)
 
         def read(first: int) -> Any:
-            texts = [lines[line].targets[0] for line in order[first : first + unit].tolist()]
+            texts = [lines.text(line) for line in order[first : first + unit].tolist()]
             return tf.data.Dataset.from_tensor_slices({"targets": tf.constant(texts)})
 
         return (functools.partial(read, first) for first in range(skip * unit, len(order), unit))

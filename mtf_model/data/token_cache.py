@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
-from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices, real_paths
 from mtf_model.data.prefetch import Exchange, InputWorkers
-from mtf_model.data.token_store import TokenStore
+from mtf_model.data.token_store import ContentDigest, TokenStore
 from mtf_model.data.tokenization import blocks_of, tokenize
 from mtf_model.io import cache, json_files, storage
 from mtf_model.io.messages import log

@@ -15,10 +15,9 @@ from mtf_model.compat.process import cores
 from mtf_model.data.conversations import conversation_of
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
-from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.holdout import Notices
 from mtf_model.data.prefetch import Exchange, narrowed
-from mtf_model.data.token_store import TokenStore, write_tokens
+from mtf_model.data.token_store import ContentDigest, TokenStore, write_tokens
 from mtf_model.errors import UsageError
 from mtf_model.io.progress import Progress
 from mtf_model.tokenizers.batched import fingerprint
@@ -126,6 +125,21 @@ def tokenize(
         # A conversation has negative ids, so it needs the widest type.
         most = limits.VOCABULARY.most if is_chat else max(each.vocab_size for each in used)
         return write_tokens(encoded(), most, facts)
+
+
+def store_text(examples: Iterable[Example]) -> TokenStore:
+    """Returns a store of plain text, for `TokenStore.text`, with its `digest` as a fact."""
+    digest = ContentDigest()
+
+    def encoded() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for block in blocks_of(examples):
+            digest.add(block)
+            texts = [example.targets[0].encode() for example in block]
+            sizes = np.zeros((len(texts), 2), np.int64)
+            sizes[:, 1] = list(map(len, texts))
+            yield np.frombuffer(b"".join(texts), np.uint8), sizes
+
+    return write_tokens(encoded(), 2**8, lambda: {"digest": str(digest)})
 
 
 def blocks_of(examples: Iterable[Example], hosts: int = 1) -> Iterator[list[Example]]:

@@ -67,10 +67,25 @@ def test_a_position_saved_without_a_hash_of_the_text_is_still_taken_up():
         assert stream.continues(saved) == stream.has_examples_of(saved) == is_same
 
 
+def plain_first_fit(sizes, lengths):
+    """The definition, in which a row also holds fewer examples than its targets' length."""
+    rows = []
+    for index, size in enumerate(sizes):
+        for row in rows:
+            has_room = (sizes[row].sum(axis=0) + size <= list(lengths.values())).all()
+            if has_room and len(row) < lengths["targets"] - 1:
+                row.append(index)
+                break
+        else:
+            rows.append([index])
+    return rows
+
+
 @pytest.mark.parametrize(("least", "most"), [(1, 1), (1, 3), (2, 2), (2, 8), (7, 8)])
-def test_windows_side_by_side_are_packed_as_each_is_alone(least, most):
+def test_each_example_goes_in_the_first_row_with_room(least, most):
     numbers, lengths = np.random.default_rng(0), {"inputs": 16, "targets": 8}
     windows = [numbers.integers(least, most + 1, (count, 2)) for count in (300, 1, 77)]
-    for sizes, rows in zip(windows, packing.rows_of(windows, lengths), strict=True):
+    for sizes, rows in zip(windows, packing.assign_rows(windows, lengths), strict=True):
         found = [np.flatnonzero(rows == row).tolist() for row in range(int(rows.max()) + 1)]
+        assert found == plain_first_fit(sizes, lengths)
         assert found == packing.first_fit(sizes.tolist(), lengths)

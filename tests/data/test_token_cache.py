@@ -18,9 +18,9 @@ from streams import source_of, texts
 from mtf_model import UsageError, register_task
 from mtf_model.data import token_cache, tokenization
 from mtf_model.data.files.columns import Example
-from mtf_model.data.files.store import ContentDigest
 from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.token_lengths import token_lengths
+from mtf_model.data.token_store import ContentDigest
 from mtf_model.io import cache
 from mtf_model.parallel.batch import Lengths
 from mtf_model.tokenizers.tokenizing import Tokenizer
