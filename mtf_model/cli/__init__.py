@@ -18,7 +18,10 @@ _SECONDS_TO_EXIT_TOGETHER = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status. With no `argv`, the process is its alone."""
+    """Runs one command, and returns the exit status.
+
+    With no `argv`, the command owns the process, and tunes it for speed.
+    """
     status = _FAILURE
     try:
         status = _run_and_report(argv)

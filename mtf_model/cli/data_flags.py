@@ -17,6 +17,8 @@ DATA_HELP = (
     "A CSV, TSV, JSON, Parquet, Arrow, Excel, TMX or text file, a glob, or INPUTS,TARGETS for "
     "parallel files"
 )
+_DATA_FLAGS = (*NAMES, "metrics", "validation", "validation_share", "validation_seed", "objective")
+_VALIDATION_FLAGS = ("validate_every", "metrics", "patience", "best_metric")
 
 
 def add_reading(parser: Any, has_model: bool = True, has_targets: bool = True) -> None:
@@ -53,7 +55,7 @@ def reading_of(flags: Namespace) -> ReadOptions:
 
 
 def apply_saved_templates(flags: Namespace) -> None:
-    """Sets the flags to the templates and columns for --data, which may be those of training."""
+    """Fills in the template and column flags that were left out, from the model's training."""
     if flags.data:
         given = reading_of(flags)
         is_off = given.template == ""
@@ -65,12 +67,8 @@ def apply_saved_templates(flags: Namespace) -> None:
             setattr(flags, name, getattr(reading, name))
 
 
-_OF_DATA = (*NAMES, "metrics", "validation", "validation_share", "validation_seed", "objective")
-_OF_VALIDATION = ("validate_every", "metrics", "patience", "best_metric")
-
-
 def add_examples(parser: ArgumentParser) -> Any:
-    """Adds the section of flags that `eval` and `score` have too, and returns it."""
+    """Adds the data flags that `train`, `eval` and `score` share, and returns their group."""
     group = parser.add_argument_group("data")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--data", nargs="+", action="extend", metavar="FILE", help=DATA_HELP)
@@ -119,7 +117,7 @@ def add_metrics(parser: Any) -> None:
 
 
 def training_task(flags: Namespace) -> Any:
-    given = [name for name in _OF_VALIDATION if getattr(flags, name) not in (None, 0)]
+    given = [name for name in _VALIDATION_FLAGS if getattr(flags, name) not in (None, 0)]
     lacks_data = flags.data and not flags.validation and flags.validation_share is None
     if (
         given
@@ -133,10 +131,12 @@ def training_task(flags: Namespace) -> Any:
 def task_of(flags: Namespace, **files: Any) -> Any:
     """Returns the name of --task, the --mixture, or a task of the files, named after the first."""
     if flags.task:
-        refuse(flags, _OF_DATA, "applies to --data, and not to --task")
+        refuse(flags, _DATA_FLAGS, "applies to --data, and not to --task")
         return flags.task
     if flags.mixture is not None:
-        refuse(flags, _OF_DATA, "applies to --data, and a mixture's file sets it for each source")
+        refuse(
+            flags, _DATA_FLAGS, "applies to --data, and a mixture's file sets it for each source"
+        )
         from mtf_model.data.tasks import find_mixture
 
         for module in flags.module_import:  # It may register a task that the file names.

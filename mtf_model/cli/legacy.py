@@ -1,4 +1,4 @@
-"""`t5_mesh_transformer`: what its flags and gin's `utils.run` ask for, done by `MtfModel`."""
+"""Runs `t5_mesh_transformer`'s jobs with `MtfModel`, from its flags or from gin's `utils.run`."""
 
 import contextlib
 import importlib
@@ -36,9 +36,36 @@ _MODES = (
     *("train", "eval", "score_eval", "perplexity_eval", "infer"),
     *("score_from_strings", "score_from_dataset", "export", "export_infer", "export_score"),
 )
+_HARDWARE_FLAGS = (
+    "tpu",
+    "tpu_job_name",
+    "tpu_zone",
+    "gcp_project",
+    "tpu_topology",
+    "model_parallelism",
+)
 
 
-def run_gin_job(flags: Namespace, options: dict[str, Any]) -> None:
+def run(flags: Namespace) -> None:
+    for module in flags.module_import:
+        model_flags.import_module(module)
+    if flags.t5_tfds_data_dir:
+        t5.data.set_tfds_data_dir_override(flags.t5_tfds_data_dir)
+    t5.data.add_global_cache_dirs(flags.additional_task_cache_dirs)
+    for folder in flags.gin_location_prefix:
+        gin.add_config_file_search_path(folder)
+
+    names = (*_HARDWARE_FLAGS, "runtime", "precision", "vocabulary")
+    options = {name: value for name in names if (value := getattr(flags, name))}
+    if not flags.tpu:
+        options.setdefault("precision", "float32")  # t5's decoding files bind bfloat16 for a TPU.
+    with reading.ignoring(flags.additional_deprecated_gin_references, flags.skip_all_gin_unknowns):
+        options.update(gin_file=flags.gin_file, extra_gin_bindings=flags.gin_param)
+        (_model_api if flags.use_model_api else _run_gin_job)(flags, options)
+    _record_command(flags.model_dir)
+
+
+def _run_gin_job(flags: Namespace, options: dict[str, Any]) -> None:
     if stray := [name for name in ("mode", *API_FLAGS) if getattr(flags, name) is not None]:
         raise UsageError(f"--{stray[0]} needs --use_model_api. Add that, or bind utils.run in gin.")
     given = Overrides({}, flags.gin_file, flags.gin_param).request()
@@ -53,7 +80,7 @@ def run_gin_job(flags: Namespace, options: dict[str, Any]) -> None:
 
 
 class _Job:
-    """The bindings that say what to do, as against those that describe the model."""
+    """A job that gin's `utils.run` describes: its mode, its data and its files."""
 
     def __init__(self, bindings: Bindings) -> None:
         self._bindings = bindings
@@ -91,7 +118,7 @@ class _Job:
             )
             if mode == "perplexity_eval":
                 task = _without_metrics(task)
-            show(
+            _show(
                 make_model().eval(task, steps, folder, split, eval_with_score=mode == "score_eval")
             )
         elif mode == "infer":
@@ -137,7 +164,7 @@ class _Job:
                 "Nothing names the data. Add --gin_file=dataset.gin and "
                 "--gin_param=\"MIXTURE_NAME = 'my_task'\", or bind tsv_dataset_fn."
             )
-        return named_task(name)
+        return _named_task(name)
 
     def _needed(self, function: str, parameter: str) -> Any:
         value = self._bindings.take(f"{_UTILS}.{function}", parameter)
@@ -146,8 +173,8 @@ class _Job:
         return value
 
 
-def named_task(name: str) -> str:
-    """Registers t5's own tasks if they are wanted. That takes seconds, so it is not done always."""
+def _named_task(name: str) -> str:
+    """Returns a task's name, after registering t5's own tasks (which is slow) if it is unknown."""
     if name not in (*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()):
         importlib.import_module("t5.data.mixtures")
     return name
@@ -164,38 +191,9 @@ def _without_metrics(task: Any) -> Any:
     )
 
 
-def show(metrics: Any) -> None:
+def _show(metrics: Any) -> None:
     lines = map(in_brief, metrics if isinstance(metrics, list) else [metrics])
     output.once(output.write_lines, lines)
-
-
-_HARDWARE_FLAGS = (
-    "tpu",
-    "tpu_job_name",
-    "tpu_zone",
-    "gcp_project",
-    "tpu_topology",
-    "model_parallelism",
-)
-
-
-def run(flags: Namespace) -> None:
-    for module in flags.module_import:
-        model_flags.import_module(module)
-    if flags.t5_tfds_data_dir:
-        t5.data.set_tfds_data_dir_override(flags.t5_tfds_data_dir)
-    t5.data.add_global_cache_dirs(flags.additional_task_cache_dirs)
-    for folder in flags.gin_location_prefix:
-        gin.add_config_file_search_path(folder)
-
-    names = (*_HARDWARE_FLAGS, "runtime", "precision", "vocabulary")
-    options = {name: value for name in names if (value := getattr(flags, name))}
-    if not flags.tpu:
-        options.setdefault("precision", "float32")  # t5's decoding files bind bfloat16 for a TPU.
-    with reading.ignoring(flags.additional_deprecated_gin_references, flags.skip_all_gin_unknowns):
-        options.update(gin_file=flags.gin_file, extra_gin_bindings=flags.gin_param)
-        (_model_api if flags.use_model_api else run_gin_job)(flags, options)
-    _record_command(flags.model_dir)
 
 
 def _model_api(flags: Namespace, options: dict[str, Any]) -> None:
@@ -227,14 +225,14 @@ def _model_api(flags: Namespace, options: dict[str, Any]) -> None:
     model = MtfModel(flags.model_dir, **options)
     decoding = (flags.beam_size, flags.temperature, flags.keep_top_k)
     if flags.mode == "train":
-        model.train(named_task(flags.mixture_or_task), flags.train_steps)
+        model.train(_named_task(flags.mixture_or_task), flags.train_steps)
     elif flags.mode == "finetune":
         source = _needed(flags, "pretrained_model_dir")
-        model.finetune(named_task(flags.mixture_or_task), flags.train_steps, source, steps)
+        model.finetune(_named_task(flags.mixture_or_task), flags.train_steps, source, steps)
     elif flags.mode == "eval":
-        show(
+        _show(
             model.eval(
-                named_task(flags.mixture_or_task), steps, flags.eval_summary_dir, flags.eval_split
+                _named_task(flags.mixture_or_task), steps, flags.eval_summary_dir, flags.eval_split
             )
         )
     elif flags.mode == "predict":

@@ -20,14 +20,18 @@ from mtf_model.config import settings
 from mtf_model.config.declaration import Group, declaration_of, default_text_of
 from mtf_model.errors import UsageError
 
+PRETRAINED_HELP = "A name on the Hugging Face Hub, its folder, a PEFT folder, or a model directory"
+# The items of these settings may hold any separator, so each item is an argument of its own.
+_LIST_SETTINGS = ("add_tokens",)
 
-def batch_size(text: str) -> int | tuple[str, int]:
+
+def _batch_size(text: str) -> int | tuple[str, int]:
     method, _, number = text.rpartition("=")
     size = _integer(number, text, "32 or tokens_per_batch=65536")
     return (method.strip(), size) if method else size
 
 
-def sequence_length(text: str) -> int | dict[str, int]:
+def _sequence_length(text: str) -> int | dict[str, int]:
     examples = "512 or inputs=64,targets=16"
     if "=" not in text:
         return _integer(text, text, examples)
@@ -35,7 +39,7 @@ def sequence_length(text: str) -> int | dict[str, int]:
     return {name.strip(): _integer(number, text, examples) for name, _, number in pairs}
 
 
-def model_parallelism(text: str) -> Any:
+def _model_parallelism(text: str) -> Any:
     if text == "auto":
         return text
     try:
@@ -44,7 +48,7 @@ def model_parallelism(text: str) -> Any:
         raise _not_like(text, "2, auto or [('batch', None), ('model', [2, 1, 2])]") from None
 
 
-def checkpoint_step(text: str) -> int | str:
+def _checkpoint_step(text: str) -> int | str:
     if text in ("best", "auto"):
         return text
     return _integer(text, text, "1000, -1 for the latest, best or auto")
@@ -61,12 +65,10 @@ def _not_like(text: str, examples: str) -> argparse.ArgumentTypeError:
     return argparse.ArgumentTypeError(f"{text!r} must be like {examples}")
 
 
-# Their items may hold any separator, so each is a word of the command.
-LISTS = ("add_tokens",)
-SETTINGS: dict[str, Callable[[str], Any]] = {
-    "batch_size": batch_size,
-    "model_parallelism": model_parallelism,
-    "sequence_length": sequence_length,
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "batch_size": _batch_size,
+    "model_parallelism": _model_parallelism,
+    "sequence_length": _sequence_length,
 }
 
 
@@ -97,7 +99,7 @@ def add_flag(parser: Any, name: str) -> None:
         if field.default is not False:
             options["help"] = f"The opposite of --{name}"
             parser.add_argument(f"--no_{name}", dest=name, action="store_false", **options)
-    elif name in LISTS:
+    elif name in _LIST_SETTINGS:
         parser.add_argument(
             f"--{name}", action="extend", nargs="+", metavar=declared.metavar, **options
         )
@@ -105,7 +107,7 @@ def add_flag(parser: Any, name: str) -> None:
         parser.add_argument(f"--{name}", choices=declared.choices, **options)
     else:
         plain = next((kind for kind in (int, float) if kind in kinds), str)
-        read = SETTINGS.get(name, plain)
+        read = _PARSERS.get(name, plain)
         parser.add_argument(f"--{name}", type=read, metavar=declared.metavar or "N", **options)
 
 
@@ -120,9 +122,6 @@ def help_of(field: dataclasses.Field[Any]) -> str:
 def given_in(flags: argparse.Namespace) -> dict[str, Any]:
     """Returns the constructor's arguments that the flags give."""
     return {k: v for k, v in vars(flags).items() if k in settings.FIELDS and v is not None}
-
-
-PRETRAINED_HELP = "A name on the Hugging Face Hub, its folder, a PEFT folder, or a model directory"
 
 
 def add_directory(parser: ArgumentParser) -> None:
@@ -152,7 +151,7 @@ def add_directory_or_pretrained(parser: ArgumentParser) -> None:
 def add_checkpoint(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint_step",
-        type=checkpoint_step,
+        type=_checkpoint_step,
         default=DEFAULT_STEP,
         metavar="STEP",
         help="A step, -1 (the latest) or best. Default: the best after an early stop, or else -1",
@@ -185,7 +184,7 @@ def add_inference(parser: ArgumentParser) -> None:
 
 
 def open_model(flags: Namespace) -> Any:
-    """Returns the `MtfModel` of the flags. What they omit is left to gin and the directory."""
+    """Returns the `MtfModel` that the flags describe. Gin and the directory supply the rest."""
     for module in flags.module_import:
         import_module(module)
     given = given_in(flags)
@@ -208,7 +207,7 @@ def import_module(module: str) -> ModuleType:
 
 
 def refuse(flags: Namespace, names: Iterable[str], reason: str) -> None:
-    """Raises if any of the flags was given, since the others leave it nothing to do."""
+    """Raises a `UsageError` if any of these flags was given. `reason` says why it cannot apply."""
     for name in names:
         if getattr(flags, name, None) is not None:
             raise UsageError(f"--{name} {reason}. Leave it out, or change the other flags.")

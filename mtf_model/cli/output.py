@@ -68,7 +68,7 @@ def add_output_file(parser: ArgumentParser, note: str = "") -> None:
 
 
 def open_for_output(flags: Namespace, data: list[str], task: Any = None) -> Any:
-    """Returns the command's model, once its output is seen to be none of the files it reads."""
+    """Returns the command's model, after checking that its output is none of its input files."""
     if not flags.output_file:
         require_output()
         return open_model(flags)
@@ -90,7 +90,7 @@ def destination(flags: Namespace) -> Destination:
 
 
 def once(writer: Callable[..., None], *arguments: Any) -> None:
-    """Writes the results of a run, which may have several hosts, on its chief alone."""
+    """Calls a function that writes results, on process 0 alone if the run has several hosts."""
     from mtf_model.backends import hosts  # It loads JAX, which `--help` does without.
 
     hosts.broadcast("results", lambda: writer(*arguments))

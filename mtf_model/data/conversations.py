@@ -146,7 +146,7 @@ def read_conversations(
 
 
 def prompts_in(table: Table, reading: ReadOptions) -> Callable[[Batch], list[Conversation]] | None:
-    """Returns None, or for a table of conversations a function that gives a batch's prompts.
+    """Returns a function from a batch to its prompts, or None if a table has no conversations.
 
     A conversation that ends with the assistant's turn is given without that turn.
     """
@@ -168,7 +168,7 @@ def prompts_in(table: Table, reading: ReadOptions) -> Callable[[Batch], list[Con
 
 
 def as_conversation(given: Any) -> Conversation | None:
-    """Returns a caller's list of messages or dict with `messages` as one, and else None."""
+    """Returns the `Conversation` of a list of messages or of a dict with `messages`, or None."""
     if isinstance(given, Conversation):
         return given
     if isinstance(given, Mapping) and isinstance(given.get("messages"), list | tuple):
@@ -335,7 +335,10 @@ def _as_json(conversation: Conversation) -> str:
 def _summary(
     table: Table, layout: Layout, count: int, idle: list[str], unused: list[str]
 ) -> Notices:
-    """Says what was read, given the place of the first of the rows with nothing to learn."""
+    """Returns the lines to log. `idle` has an item for each row with nothing to learn.
+
+    The first item says where that row is.
+    """
     lack = 'message after the first has the role "assistant" and a weight above 0'
     if not count:
         raise UsageError(

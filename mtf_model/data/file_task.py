@@ -1,4 +1,4 @@
-"""A task made of data files, or of rows in Python."""
+"""A task made of data files, or of rows in Python. `register_task` in `tasks.py` makes one."""
 
 import contextlib
 import dataclasses
@@ -42,7 +42,8 @@ class FileTask:
         rejected: For DPO, a task of the same rows, whose targets are their rejected answers.
         layout: How its rows hold conversations or preferences, unless they are plain columns.
         is_chat: Whether its examples are messages, as JSON.
-        told: The notices that have been logged.
+        reading: The options with which its data is read.
+        logged: The notices that have been logged.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class FileTask:
         self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
         usual_metrics = () if has_pairs else "accuracy"
         self.metrics = parse_metrics(usual_metrics if metrics is None else metrics)
-        self.told: set[tuple[int, str]] = set()
+        self.logged: set[tuple[int, str]] = set()
         if holdout and holdout.validates and ("validation" in files or "train" not in files):
             raise UsageError(
                 f"validation_share={holdout.share} takes the validation rows of {name!r} from its "
@@ -71,19 +72,19 @@ class FileTask:
         copies: dict[int, Any] = {}  # Two splits may be given one generator.
         for split, data in files.items():
             if id(data) not in copies:
-                copies[id(data)] = _kept(data, f"The {split} rows of {name!r}")
+                copies[id(data)] = _rereadable(data, f"The {split} rows of {name!r}")
         self.files = {split: copies[id(data)] for split, data in files.items()}
         self.rejected: FileTask | None = None
         if not layout and not self.objective:
             layout = find_layout(next(iter(copies.values())), reading, has_pairs)
         self.layout, self.is_chat = layout, bool(layout and layout.has_messages)
         if has_pairs:
-            self.reading, of_the_rejected = _readings_of_pairs(reading, layout)
+            self.reading, rejected_options = _options_of_pairs(reading, layout)
             other = layout and layout.swapped()
             self.rejected = FileTask(
-                name, self.files, of_the_rejected, (), None, None, holdout, other
+                name, self.files, rejected_options, (), None, None, holdout, other
             )
-            self.rejected.told = self.told  # Both sides have the same to say of their rows.
+            self.rejected.logged = self.logged  # Both read the same rows.
         if holdout and holdout.validates:
             self.files["validation"] = self.files["train"]
         # Reading one example now reports a missing file or column where the task is defined.
@@ -153,7 +154,7 @@ class FileTask:
         )
 
     def examples(self, split: str) -> Iterator[Example]:
-        """Yields a split's examples, and then says how they were read."""
+        """Yields a split's examples, and then logs how they were read."""
         notices: Notices = []
         yield from self.read(split, notices)
         self.tell(notices)
@@ -161,9 +162,9 @@ class FileTask:
     def read(
         self, split: str, notices: Notices, left_out: Callable[[Example], None] | None = None
     ) -> Iterator[Example]:
-        """Yields a split's examples, and leaves in `notices` what there is to say about them.
+        """Yields a split's examples, and appends to `notices` the lines to log about them.
 
-        `left_out` is called with each row that the holdout puts on its other side.
+        `left_out` is called with each row that the holdout assigns to the other split.
         """
         examples = self._all(split, notices)
         is_held_out = self._is_held_out(split)
@@ -183,8 +184,8 @@ class FileTask:
     def tell(self, notices: Notices) -> None:
         """Logs the notices that are new, since one command may read a file several times."""
         for notice in notices:
-            if notice not in self.told:
-                self.told.add(notice)
+            if notice not in self.logged:
+                self.logged.add(notice)
                 log.log(*notice)
 
     def describe(self, split: str) -> str:
@@ -198,7 +199,7 @@ class FileTask:
         return sum(1 for _ in self.examples(split))
 
 
-def _readings_of_pairs(
+def _options_of_pairs(
     reading: ReadOptions, layout: Layout | None
 ) -> tuple[ReadOptions, ReadOptions]:
     """Returns how to read the prompts with their chosen answers, and with their rejected ones."""
@@ -218,7 +219,7 @@ def _readings_of_pairs(
     )
 
 
-def _kept(data: Any, name: str) -> Any:
+def _rereadable(data: Any, name: str) -> Any:
     """Returns data in a form that can be read in every epoch, which a generator is not."""
     kept = rereadable(data)
     if kept is not data and not any(True for _ in kept):
@@ -230,7 +231,7 @@ def _kept(data: Any, name: str) -> Any:
 
 
 def all_answers(text: Any, example: Any = None, is_target: bool = False) -> Any:
-    """Gives the metrics all of an example's right answers, if it has several."""
+    """The task's postprocessor. It gives the metrics all of an example's reference answers."""
     if is_target and len(example["answers"]) > 1:
         return [a.decode() if isinstance(a, bytes) else a for a in example["answers"]]
     return text

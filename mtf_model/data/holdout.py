@@ -1,4 +1,4 @@
-"""Sets rows aside for validation by a hash of their text, so that no list of them need be kept."""
+"""Holds rows out for validation by a hash of their text, so that no list of them need be kept."""
 
 import dataclasses
 import functools
@@ -56,10 +56,13 @@ class Holdout:
         left_out: Callable[[Example], None] | None = None,
         keys: Iterable[str] | None = None,
     ) -> Iterator[Example]:
-        """Yields the examples of one side, and then notes how many each side has.
+        """Yields the held-out examples or the training ones, and then notes the size of each part.
 
-        `left_out` is called with each example of the other side. `keys` is from the method of that
-        name.
+        Args:
+            held_out: Which of the two parts to yield.
+            source: What to call the data in a message.
+            left_out: Is called with each example of the other part.
+            keys: The result of the `keys` method.
         """
         if not self.share:
             yield from examples
@@ -96,7 +99,7 @@ class Holdout:
         return [not self.share or self._holds_out(key) for key in keys]
 
     def summary(self, held: int, total: int, source: str) -> str:
-        """Returns a sentence on the sizes of the two sides, or refuses a side with no rows."""
+        """Returns a sentence on the sizes of the two parts, or refuses a part with no rows."""
         if held in (0, total):
             raise UsageError(
                 f"validation_share={self.share} holds out {'all' if held else 'none'} of the "
@@ -151,7 +154,10 @@ class SavedHoldout:
         return self.name == other.name and not (self.paths or other.paths)
 
     def followed_by(self, given: Holdout | None, source: str) -> Holdout | None:
-        """Returns the holdout for later use of the same data, or refuses one with trained rows."""
+        """Returns the holdout for a later call on the same data, given the call's own.
+
+        A holdout that would validate on rows that the model was trained on is refused.
+        """
         if self.share is None:
             return given and dataclasses.replace(given, key=self.key)
         if given is None:
@@ -173,7 +179,7 @@ class SavedHoldout:
 
 
 def identify(name: str, data: Any) -> SavedHoldout:
-    """Returns an entry that only says which data a source has."""
+    """Returns an entry that identifies a source's data, with no share or seed yet."""
     paths = real_paths(data)
     if not paths:
         return SavedHoldout(name)

@@ -9,11 +9,11 @@ import numpy as np
 
 from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.prefetch import InputWorkers
-from mtf_model.data.source import Cursor, Examples, Landmarks, Source, StoredSource, interleaved
+from mtf_model.data.source import Cursor, Examples, IteratorState, Source, StoredSource, interleaved
 from mtf_model.errors import UsageError
 
 _CHOICES_PER_BLOCK = 4096
-# The landmark that holds how many examples each part has given. No task has this name.
+# The iterator state's key for the number of examples taken from each part. No task has this name.
 _TAKEN = "(taken)"
 
 
@@ -37,18 +37,18 @@ class _Mixture(Source):
 
 
 class _Interleaving(Cursor):
-    """Gives the next example of each chosen part, of which so many are `taken` already."""
+    """Takes each example from the part that `choices` names. `taken` counts those read before."""
 
     def __init__(
         self,
         parts: Sequence[Source],
         choices: Iterator[np.ndarray],
         taken: Sequence[int],
-        landmarks: Landmarks | None,
+        state: IteratorState | None,
         workers: InputWorkers,
     ) -> None:
         self._cursors = [
-            p.endless(int(n), landmarks, workers) for p, n in zip(parts, taken, strict=True)
+            p.endless(int(n), state, workers) for p, n in zip(parts, taken, strict=True)
         ]
         self._blocks, self._choices = choices, np.zeros(0, np.uint8)
         self._taken = [int(count) for count in taken]
@@ -64,13 +64,13 @@ class _Interleaving(Cursor):
                 self._taken[part] += examples
         return interleaved(runs, chosen)
 
-    def landmarks(self) -> Landmarks:
-        of_parts = {name: marks for c in self._cursors for name, marks in c.landmarks().items()}
+    def state(self) -> IteratorState:
+        of_parts = {name: numbers for c in self._cursors for name, numbers in c.state().items()}
         return {**of_parts, _TAKEN: list(self._taken)} if of_parts else {}
 
 
 class DrawnMixture(_Mixture):
-    """One endless epoch, each example from a part drawn by its rate. Sizes need not be known."""
+    """Draws each example's part at random, by rate, in one endless epoch. It needs no sizes."""
 
     def __init__(
         self, name: str, parts: Sequence[Source], rates: Sequence[float], seed: int
@@ -82,10 +82,10 @@ class DrawnMixture(_Mixture):
         self.text_digest = "".join(part.text_digest for part in parts)
 
     def cursor(
-        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+        self, epoch: int, skip: int, state: IteratorState | None, workers: InputWorkers
     ) -> Cursor:
         first, within = divmod(skip, _CHOICES_PER_BLOCK)
-        taken = (landmarks or {}).get(_TAKEN, ())
+        taken = (state or {}).get(_TAKEN, ())
         if len(taken) != len(self._parts):
             before = itertools.chain(
                 map(self._choices, range(first)), [self._choices(first)[:within]]
@@ -96,7 +96,7 @@ class DrawnMixture(_Mixture):
             taken = counts.tolist()
         later = map(self._choices, itertools.count(first + 1))
         choices = itertools.chain([self._choices(first)[within:]], later)
-        return _Interleaving(self._parts, choices, taken, landmarks, workers)
+        return _Interleaving(self._parts, choices, taken, state, workers)
 
     def _choices(self, block: int) -> np.ndarray:
         generator = np.random.default_rng([self._seed, block, len(self._parts)])
@@ -123,15 +123,13 @@ class DealtMixture(_Mixture, StoredSource):
         self.identity = f"{self.contents}/{[part.identity for part in parts]}/{shares}/{seed}"
 
     def cursor(
-        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+        self, epoch: int, skip: int, state: IteratorState | None, workers: InputWorkers
     ) -> Cursor:
         choices, taken = self._choices(epoch), self._taken_before(epoch)
         for first in range(0, skip, _CHOICES_PER_BLOCK):
             block = choices[first : min(first + _CHOICES_PER_BLOCK, skip)]
             taken += np.bincount(block, minlength=len(taken))
-        return _Interleaving(
-            self._parts, iter([choices[skip:]]), taken.tolist(), landmarks, workers
-        )
+        return _Interleaving(self._parts, iter([choices[skip:]]), taken.tolist(), state, workers)
 
     def _choices(self, epoch: int) -> np.ndarray:
         """Returns the part of each of an epoch's examples."""

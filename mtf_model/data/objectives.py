@@ -17,9 +17,17 @@ from mtf_model.parallel.batch import Lengths
 from mtf_model.tokenizers.plain import for_seqio
 from mtf_model.tokenizers.vocabularies import Vocabularies
 
+# The defaults of t5's `span_corruption`.
+_SPANS = {"noise_density": 0.15, "mean_noise_span_length": 3.0}
 
-class Denoiser(NamedTuple):
-    """`mode` is the text that begins its inputs."""
+
+_TO_GET_SENTINELS = (
+    "Make a vocabulary with `mtf-model vocabulary`, or give a seqio one with extra_ids."
+)
+
+
+class _Denoiser(NamedTuple):
+    """One of UL2's denoising objectives. `mode` is the text that begins its inputs."""
 
     mode: str
     mean_span: float
@@ -27,89 +35,14 @@ class Denoiser(NamedTuple):
 
 
 # Regular, sequential and extreme. t5 puts the last span at the end, so one span is a prefix LM.
-DENOISERS = (
-    Denoiser("[NLU]", 3, 0.15),
-    Denoiser("[NLU]", 8, 0.15),
-    Denoiser("[S2S]", math.inf, 0.25),
-    Denoiser("[NLG]", 3, 0.5),
-    Denoiser("[NLG]", 8, 0.5),
-    Denoiser("[NLG]", 64, 0.15),
-    Denoiser("[NLG]", 64, 0.5),
-)
-
-
-def ul2_steps(vocabulary: Any, lengths: Lengths, sentinels: int) -> list[Any]:
-    """Returns seqio preprocessors from tokenized lines to examples, which need no cutting."""
-    modes = [list(vocabulary.encode(denoiser.mode)) for denoiser in DENOISERS]
-    sizes = [
-        _tokens_for(denoiser, lengths.inputs - len(mode), lengths.targets, sentinels)
-        for denoiser, mode in zip(DENOISERS, modes, strict=True)
-    ]
-    if not all(sizes):
-        raise UsageError(
-            f"objective='ul2' has no room for text in sequence_length={lengths.as_dict()}, since "
-            f"each input begins with up to {max(map(len, modes))} tokens for its mode. Raise it."
-        )
-
-    def denoised(dataset: Any, output_features: Mapping[str, Any]) -> Any:
-        pieces = seqio.map_over_dataset(functools.partial(_pieces, sizes), num_seeds=1)(dataset)
-        denoise = functools.partial(_denoised, modes, output_features["targets"].vocabulary)
-        return seqio.map_over_dataset(denoise, num_seeds=2)(pieces.unbatch())
-
-    return [functools.partial(preprocessors.reduce_concat_tokens, batch_size=128), denoised]
-
-
-def _tokens_for(denoiser: Denoiser, inputs: int, targets: int, sentinels: int) -> int:
-    """Returns the most tokens of text whose example fits, as does that of any fewer, or else 0."""
-    tokens = np.arange(2, inputs + targets + 3, dtype=np.float32)
-    noise = np.clip(np.round(tokens * np.float32(denoiser.noise_density)), 1, tokens - 1)
-    spans = np.maximum(np.round(noise / denoiser.mean_span), 1)
-    # Each side has a sentinel for each span, and an end-of-sequence token.
-    fits = (tokens - noise + spans < inputs) & (noise + spans < targets) & (spans <= sentinels)
-    count = int(np.argmin(fits))
-    return count + 1 if count else 0
-
-
-def _pieces(sizes: Sequence[int], example: Mapping[str, Any], seed: Any) -> dict[str, Any]:
-    """Cuts tokens into pieces, each of the size that a denoiser drawn for it takes."""
-    tokens = example["targets"]
-    total = tf.size(tokens)
-    kinds = tf.random.stateless_uniform([total // min(sizes) + 1], seed, 0, len(sizes), tf.int32)
-    wanted = tf.gather(sizes, kinds)
-    starts = tf.cumsum(wanted, exclusive=True)
-    # A piece needs a token to read and a token to predict.
-    kinds, wanted, starts = (
-        tf.boolean_mask(x, starts < total - 1) for x in (kinds, wanted, starts)
-    )
-    places = tf.minimum(starts[:, tf.newaxis] + tf.range(max(sizes)), total - 1)
-    size = tf.minimum(wanted, total - starts)
-    return {"tokens": tf.gather(tokens, places), "size": size, "kind": kinds}
-
-
-def _denoised(
-    modes: Sequence[list[int]], vocabulary: Any, piece: Mapping[str, Any], seeds: Any
-) -> dict[str, Any]:
-    tokens = piece["tokens"][: piece["size"]]
-
-    def noise_and_mode(denoiser: Denoiser, mode: list[int]) -> tuple[Any, Any]:
-        noise = preprocessors.random_spans_noise_mask(
-            piece["size"], denoiser.noise_density, seeds, float(denoiser.mean_span)
-        )
-        return noise, tf.constant(mode, tokens.dtype)
-
-    cases = [
-        functools.partial(noise_and_mode, *pair) for pair in zip(DENOISERS, modes, strict=True)
-    ]
-    noise, mode = tf.switch_case(piece["kind"], cases)
-    inputs = preprocessors.noise_span_to_unique_sentinel(tokens, noise, vocabulary, ())
-    targets = preprocessors.nonnoise_span_to_unique_sentinel(tokens, noise, vocabulary, ())
-    return {"inputs": tf.concat([mode, inputs], 0), "targets": targets}
-
-
-# The defaults of t5's `span_corruption`.
-_SPANS = {"noise_density": 0.15, "mean_noise_span_length": 3.0}
-_TO_GET_SENTINELS = (
-    "Make a vocabulary with `mtf-model vocabulary`, or give a seqio one with extra_ids."
+_DENOISERS = (
+    _Denoiser("[NLU]", 3, 0.15),
+    _Denoiser("[NLU]", 8, 0.15),
+    _Denoiser("[S2S]", math.inf, 0.25),
+    _Denoiser("[NLG]", 3, 0.5),
+    _Denoiser("[NLG]", 8, 0.5),
+    _Denoiser("[NLG]", 64, 0.15),
+    _Denoiser("[NLG]", 64, 0.5),
 )
 
 
@@ -168,7 +101,7 @@ def _steps_of(objective: str, vocabulary: Any, lengths: Lengths) -> list[Any]:
         sentinels = _sentinels(vocabulary, lengths.targets)
         if not sentinels:
             raise UsageError(f"objective='ul2' marks spans with extra ids. {_TO_GET_SENTINELS}")
-        return ul2_steps(vocabulary, lengths, sentinels)
+        return _ul2_steps(vocabulary, lengths, sentinels)
     if objective == "prefix_lm":
         return [preprocessors.prefix_lm]
     return [functools.partial(preprocessors.reduce_concat_tokens, batch_size=128), _split_to_fit]
@@ -214,3 +147,71 @@ def _sentinels(vocabulary: Any, most: int) -> int:
         return int(getattr(vocabulary, "extra_ids", 0))
     last_ids = range(max(0, vocabulary.vocab_size - most), vocabulary.vocab_size)
     return sum("<extra_id_" in vocabulary.tokenizer.id_to_piece(n) for n in last_ids)
+
+
+def _ul2_steps(vocabulary: Any, lengths: Lengths, sentinels: int) -> list[Any]:
+    """Returns seqio preprocessors from tokenized lines to examples, which need no cutting."""
+    modes = [list(vocabulary.encode(denoiser.mode)) for denoiser in _DENOISERS]
+    sizes = [
+        _tokens_for(denoiser, lengths.inputs - len(mode), lengths.targets, sentinels)
+        for denoiser, mode in zip(_DENOISERS, modes, strict=True)
+    ]
+    if not all(sizes):
+        raise UsageError(
+            f"objective='ul2' has no room for text in sequence_length={lengths.as_dict()}, since "
+            f"each input begins with up to {max(map(len, modes))} tokens for its mode. Raise it."
+        )
+
+    def denoised(dataset: Any, output_features: Mapping[str, Any]) -> Any:
+        chunks = seqio.map_over_dataset(functools.partial(_chunks, sizes), num_seeds=1)(dataset)
+        denoise = functools.partial(_denoised, modes, output_features["targets"].vocabulary)
+        return seqio.map_over_dataset(denoise, num_seeds=2)(chunks.unbatch())
+
+    return [functools.partial(preprocessors.reduce_concat_tokens, batch_size=128), denoised]
+
+
+def _tokens_for(denoiser: _Denoiser, inputs: int, targets: int, sentinels: int) -> int:
+    """Returns the longest chunk of text for which all chunks up to it fit the lengths, or 0."""
+    tokens = np.arange(2, inputs + targets + 3, dtype=np.float32)
+    noise = np.clip(np.round(tokens * np.float32(denoiser.noise_density)), 1, tokens - 1)
+    spans = np.maximum(np.round(noise / denoiser.mean_span), 1)
+    # Each side has a sentinel for each span, and an end-of-sequence token.
+    fits = (tokens - noise + spans < inputs) & (noise + spans < targets) & (spans <= sentinels)
+    count = int(np.argmin(fits))
+    return count + 1 if count else 0
+
+
+def _chunks(sizes: Sequence[int], example: Mapping[str, Any], seed: Any) -> dict[str, Any]:
+    """Cuts tokens into chunks, each of the size that a denoiser drawn for it takes."""
+    tokens = example["targets"]
+    total = tf.size(tokens)
+    kinds = tf.random.stateless_uniform([total // min(sizes) + 1], seed, 0, len(sizes), tf.int32)
+    wanted = tf.gather(sizes, kinds)
+    starts = tf.cumsum(wanted, exclusive=True)
+    # A chunk needs a token to read and a token to predict.
+    kinds, wanted, starts = (
+        tf.boolean_mask(x, starts < total - 1) for x in (kinds, wanted, starts)
+    )
+    places = tf.minimum(starts[:, tf.newaxis] + tf.range(max(sizes)), total - 1)
+    size = tf.minimum(wanted, total - starts)
+    return {"tokens": tf.gather(tokens, places), "size": size, "kind": kinds}
+
+
+def _denoised(
+    modes: Sequence[list[int]], vocabulary: Any, chunk: Mapping[str, Any], seeds: Any
+) -> dict[str, Any]:
+    tokens = chunk["tokens"][: chunk["size"]]
+
+    def noise_and_mode(denoiser: _Denoiser, mode: list[int]) -> tuple[Any, Any]:
+        noise = preprocessors.random_spans_noise_mask(
+            chunk["size"], denoiser.noise_density, seeds, float(denoiser.mean_span)
+        )
+        return noise, tf.constant(mode, tokens.dtype)
+
+    cases = [
+        functools.partial(noise_and_mode, *pair) for pair in zip(_DENOISERS, modes, strict=True)
+    ]
+    noise, mode = tf.switch_case(chunk["kind"], cases)
+    inputs = preprocessors.noise_span_to_unique_sentinel(tokens, noise, vocabulary, ())
+    targets = preprocessors.nonnoise_span_to_unique_sentinel(tokens, noise, vocabulary, ())
+    return {"inputs": tf.concat([mode, inputs], 0), "targets": targets}

@@ -227,5 +227,30 @@ class FeatureConverter:
         return np.append(ids[: limit - 1], ids[-1]) if keeps_its_end else ids[:limit]
 
 
+class PairConverter(FeatureConverter):
+    """Converts DPO's examples: a prompt, a chosen answer as `targets`, and a `rejected` one.
+
+    The rejected answer is truncated and packed as the targets are.
+    """
+
+    def row_lengths(self, has_inputs: bool) -> dict[str, int]:
+        lengths = super().row_lengths(has_inputs)
+        return {**lengths, "rejected": lengths["targets"]}
+
+    def shape(self, example: Tokens) -> Tokens:
+        inputs = example["inputs"]
+        if self.model_type == "lm" and self.lengths.context:
+            # The prompt gives way to the longer answer, so that both answers follow the same one.
+            longer = max(len(example["targets"]), len(example["rejected"]))
+            inputs = inputs[-1 - int(self.lengths.kept(len(inputs) - 1, longer)[0]) :]
+        cut_before = self.examples_cut
+        chosen, rejected = (
+            FeatureConverter.shape(self, {"inputs": inputs, "targets": example[side]})
+            for side in ("targets", "rejected")
+        )
+        self.examples_cut = min(self.examples_cut, cut_before + 1)
+        return {**chosen, "rejected": rejected["targets"]}
+
+
 def _is_ended(ids: np.ndarray) -> bool:
     return len(ids) > 0 and bool(ids[-1] == EOS_ID)

@@ -1,4 +1,4 @@
-"""The threads and hosts that prepare one run's input, and the arrays that those hosts exchange."""
+"""The background threads that prefetch a run's input, and the all-gathers between its hosts."""
 
 import collections
 import concurrent.futures
@@ -31,7 +31,7 @@ class InputWorkers:
         self._is_closed = threading.Event()
         self._threads: list[concurrent.futures.ThreadPoolExecutor] = []
 
-    def each(self, topic: str, value: _Item) -> list[_Item]:
+    def all_gather(self, topic: str, value: _Item) -> list[_Item]:
         """All-gathers a small value. Only the thread that started the run may call this."""
         return self._group.all_gather_results(topic, lambda: value)
 
@@ -45,7 +45,7 @@ class InputWorkers:
         self._threads.append(concurrent.futures.ThreadPoolExecutor(1, "input"))
         return self._threads[-1]
 
-    def ahead(self, items: Iterator[_Item], count: int) -> Iterator[_Item]:
+    def prefetch(self, items: Iterator[_Item], count: int) -> Iterator[_Item]:
         """Yields an endless iterator's items, while a thread prefetches up to `count` of them."""
         thread = self.thread()
         coming = collections.deque(thread.submit(next, items) for _ in range(count))
@@ -67,7 +67,7 @@ class InputWorkers:
             thread.shutdown(cancel_futures=True)
 
 
-class Exchange:
+class ArrayGroup:
     """A process group whose messages are lists of arrays, in NumPy's file format."""
 
     def __init__(self, workers: InputWorkers, name: str) -> None:

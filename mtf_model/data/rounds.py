@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtf_model.data.prefetch import Exchange, InputWorkers, narrowed
-from mtf_model.data.source import Cursor, Examples, Landmarks, joined
+from mtf_model.data.prefetch import ArrayGroup, InputWorkers, narrowed
+from mtf_model.data.source import Cursor, Examples, IteratorState, joined
 from mtf_model.data.task_pieces import Piece, TaskPieces
 from mtf_model.errors import UsageError
 from mtf_model.tokenizers.tokenizing import Tokens
@@ -95,14 +95,14 @@ class _Round:
 
 
 class RoundsCursor(Cursor):
-    """Gives a task's examples for ever, from the start or from the `marks` of its landmarks."""
+    """Reads a task's examples without end, from the start or from its `saved` iterator state."""
 
     def __init__(
-        self, task: TaskPieces, marks: Sequence[int] | None, workers: InputWorkers
+        self, task: TaskPieces, saved: Sequence[int] | None, workers: InputWorkers
     ) -> None:
         self._task, self._workers = task, workers
-        self._place, self._given = _checked(task, marks) if marks else (_Place(*task.measure()), 0)
-        self._exchange, self._thread = Exchange(workers, task.name), workers.thread()
+        self._place, self._given = _checked(task, saved) if saved else (_Place(*task.measure()), 0)
+        self._group, self._thread = ArrayGroup(workers, task.name), workers.thread()
         self._round: _Round | None = None
         self._coming: concurrent.futures.Future[_Round] | None = None
         self._readers: dict[int, Iterator[Any]] = {}
@@ -131,7 +131,7 @@ class RoundsCursor(Cursor):
                 )
         return joined(runs)
 
-    def landmarks(self) -> Landmarks:
+    def state(self) -> IteratorState:
         return {self._task.name: [*self._place, self._given]}
 
     def _made(self, place: _Place) -> _Round:
@@ -141,9 +141,9 @@ class RoundsCursor(Cursor):
         # The first piece moves from host to host, since a small task has no other.
         first = place.epoch * place.groups + place.group
         makers = [(first + number) % self._workers.count for number in range(each * len(shards))]
-        with self._exchange.reporting_failure():
+        with self._group.reporting_failure():
             own = map(_arrays_of, self._own_pieces(place, shards, makers))
-            gathered = self._exchange.all_gather(itertools.chain.from_iterable(own))
+            gathered = self._group.all_gather(itertools.chain.from_iterable(own))
         received = [_pieces_in(arrays) for arrays in gathered]
         pieces = [next(received[maker]) for maker in makers]
 
@@ -187,13 +187,13 @@ class RoundsCursor(Cursor):
                     yield self._task.make(units, where, fill, self._workers)
 
 
-def _checked(task: TaskPieces, marks: Sequence[int]) -> tuple[_Place, int]:
-    if len(marks) == len(_Place._fields) + 1:
-        place = _Place(*marks[:-1])
+def _checked(task: TaskPieces, saved: Sequence[int]) -> tuple[_Place, int]:
+    if len(saved) == len(_Place._fields) + 1:
+        place = _Place(*saved[:-1])
         if place.unit and place.group < place.groups <= 2**20 and 0 < place.units <= _MAX_UNITS:
-            return place, marks[-1]
+            return place, saved[-1]
     raise UsageError(
-        f"The checkpoint's place in the task {task.name!r}, {list(marks)}, is damaged. Restore its "
+        f"The checkpoint's place in the task {task.name!r}, {list(saved)}, is damaged. Restore its "
         ".json file, or remove `data` from that to start the data afresh."
     )
 

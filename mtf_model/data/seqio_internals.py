@@ -1,7 +1,8 @@
 """Runs a copy of a seqio task repeatably and in pieces, which needs seqio's private names.
 
-Their global generators belong to the user, whose other threads may be drawing from them. So the
-calling thread gets generators of its own, which give the numbers that the global ones would.
+A task's code may draw from `random` and `numpy.random`. Those global generators belong to the user,
+whose other threads may be drawing from them. So the calling thread gets seeded generators of its
+own, which give the numbers that the global ones would.
 """
 
 import contextlib

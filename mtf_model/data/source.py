@@ -1,6 +1,7 @@
-"""What training asks of a task's or a mixture's examples, and cursors over runs of them.
+"""The interface of a source of training examples, and the cursors that read one.
 
-Every host plans a batch from the sizes, and then reads only the examples of its own rows.
+Every host packs a batch from the examples' sizes alone, and then reads only the tokens of its own
+rows. `sources.py` opens files and seqio tasks as sources, and `mixing.py` interleaves sources.
 """
 
 import dataclasses
@@ -13,18 +14,18 @@ from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.prefetch import InputWorkers
 from mtf_model.tokenizers.tokenizing import Tokens
 
-# For each task that needs them, the numbers from which it finds a place without reading up to it.
-Landmarks = Mapping[str, Sequence[int]]
+# For each seqio task, by name, the numbers that let it resume without replaying its examples.
+IteratorState = Mapping[str, Sequence[int]]
 
 _EXAMPLES_AT_A_TIME = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Consecutive examples.
+    """Consecutive examples of a source, whose tokens are read on demand.
 
     Attributes:
-        read: Returns one by its place in the run.
+        read: Returns the example at an index below `count`.
         sizes: As `FeatureConverter.shaped_sizes` takes them, or None if only the tokens can tell.
     """
 
@@ -38,7 +39,7 @@ def listed(examples: Sequence[Tokens]) -> Examples:
 
 
 def interleaved(runs: Mapping[int, Examples], choices: np.ndarray) -> Examples:
-    """Returns the run whose every example is the next of the run that `choices` names for it."""
+    """Merges several `Examples`. `choices` has, for each result, the key of the run it is from."""
     places = np.empty(len(choices), np.int64)
     sizes = np.empty((len(choices), 2), np.int64)
     for number, run in runs.items():
@@ -62,14 +63,14 @@ def joined(runs: Sequence[Examples]) -> Examples:
 
 
 class Cursor:
-    """A place in a source's examples."""
+    """An iterator over a source's examples, which can say how to resume it."""
 
     def take(self, count: int) -> Examples:
-        """Returns the next examples, which are fewer only at the end."""
+        """Returns the next `count` examples, or fewer at the end of the epoch."""
         raise NotImplementedError
 
-    def landmarks(self) -> Landmarks:
-        """Returns what a new cursor needs, besides the count of examples, to start here at once."""
+    def state(self) -> IteratorState:
+        """Returns what a new cursor needs, besides the count of examples, to resume here."""
         return {}
 
     def __iter__(self) -> Iterator[Tokens]:
@@ -86,7 +87,7 @@ class IteratorCursor(Cursor):
 
 
 class EndlessCursor(Cursor):
-    """Goes through one cursor after another."""
+    """Chains cursors, such as those of successive epochs."""
 
     def __init__(self, cursors: Iterator[Cursor]) -> None:
         self._cursors, self._current = cursors, next(cursors)
@@ -98,22 +99,21 @@ class EndlessCursor(Cursor):
             runs.append(self._current.take(count))
         return joined(runs)
 
-    def landmarks(self) -> Landmarks:
-        return self._current.landmarks()
+    def state(self) -> IteratorState:
+        return self._current.state()
 
 
 class Source:
     """Examples, epoch by epoch, in an order that the seed alone decides.
 
-    A subclass defines `epoch` or `cursor`, and has the other from that.
+    A subclass defines `epoch` or `cursor`, and the other is derived from it.
 
     Attributes:
         name: For messages.
         identity: Equal for sources that give the same examples in the same order.
         contents: The start of `identity`, which does not depend on the order.
-        text_digest: Tells apart the texts of pre-training tasks that share an `identity`. Older
-            checkpoints do not have it.
-        size: The examples in an epoch, if the source keeps epochs apart.
+        text_digest: A hash of a pre-training task's text, which its `identity` does not cover.
+        size: The number of examples in an epoch, or None for a source with one endless epoch.
         has_inputs: Whether any example is known to have inputs.
     """
 
@@ -129,21 +129,19 @@ class Source:
         return iter(self.cursor(number, skip, None if skip else {}, InputWorkers()))
 
     def cursor(
-        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+        self, epoch: int, skip: int, state: IteratorState | None, workers: InputWorkers
     ) -> Cursor:
-        """Returns the place after the first `skip` examples of an epoch.
+        """Returns a cursor that starts after the first `skip` examples of an epoch.
 
         Args:
-            epoch: As for the method of that name.
-            skip: The same.
-            landmarks: What a cursor gave at that place, or {} at the start. With None, a seqio task
-                is read in one pipeline from its start, as release 0.1.0 read it.
-            crew: Shares the work.
+            state: What `Cursor.state` gave at that position, or {} at the start of a run. With
+                None, a seqio task is read as one `tf.data` pipeline, and replayed up to `skip`.
+            workers: The threads and hosts that share the preprocessing.
         """
         return IteratorCursor(self.epoch(epoch, skip))
 
     def survey(self, converter: FeatureConverter) -> bool:
-        """Warns of what is cut or unknown, and returns whether it has looked at every example."""
+        """Warns of truncation and unknown characters, and returns whether it saw every example."""
         raise NotImplementedError
 
     def count(self) -> int:
@@ -152,14 +150,12 @@ class Source:
         return self.size
 
     def endless(
-        self, skip: int, landmarks: Landmarks | None = None, workers: InputWorkers | None = None
+        self, skip: int, state: IteratorState | None = None, workers: InputWorkers | None = None
     ) -> Cursor:
-        """Returns the place after the first `skip` examples of one epoch after another."""
+        """Returns a cursor over all epochs, which starts after the first `skip` examples."""
         first, within = divmod(skip, self.size) if self.size else (0, skip)
         return EndlessCursor(
-            self.cursor(
-                number, within if number == first else 0, landmarks, workers or InputWorkers()
-            )
+            self.cursor(number, within if number == first else 0, state, workers or InputWorkers())
             for number in itertools.count(first)
         )
 

@@ -11,17 +11,24 @@ from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixing import DealtMixture, DrawnMixture, table_of_shares
 from mtf_model.data.mixture import TaskMixture
 from mtf_model.data.packing import FeatureConverter
-from mtf_model.data.pairs import PairSource, has_pairs
 from mtf_model.data.prefetch import InputWorkers
-from mtf_model.data.source import Cursor, Examples, IteratorCursor, Landmarks, Source, StoredSource
-from mtf_model.data.tasks import TaskReader, is_mixture, tokens_in
+from mtf_model.data.source import (
+    Cursor,
+    Examples,
+    IteratorCursor,
+    IteratorState,
+    Source,
+    StoredSource,
+)
+from mtf_model.data.tasks import TaskReader, has_pairs, is_mixture, tokens_in
 from mtf_model.data.token_cache import fitted_tokens_of
 from mtf_model.data.token_store import TokenStore
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import counted, log
+from mtf_model.tokenizers.tokenizing import Tokens
 
 # Only the start of a seqio task is surveyed, since it may be endless.
-_SURVEYED = 2048
+_MAX_SURVEYED = 2048
 
 
 def open_source(
@@ -32,19 +39,19 @@ def open_source(
     shuffle: bool,
     workers: InputWorkers | None = None,
 ) -> Source:
-    """Opens a split. The hosts of a `workers` share the tokenizing of its files."""
+    """Opens a split. The hosts of `workers` share the work of tokenizing its files."""
 
     def opened(task: Any) -> Source:
         if not isinstance(task, FileTask):
-            return _Task(task, split, reader, seed, shuffle)
+            return _SeqioSource(task, split, reader, seed, shuffle)
         store = fitted_tokens_of(
             task, split, reader.tokenizer.vocabularies, reader.lengths, workers
         )
-        return _Files(task.describe(split), store, seed if shuffle else None)
+        return _FileSource(task.describe(split), store, seed if shuffle else None)
 
     tasks = reader.tasks(provider, split)
     if has_pairs(provider):
-        return PairSource(opened(provider), opened(provider.rejected))
+        return _PairSource(opened(provider), opened(provider.rejected))
     parts: dict[str, Any] = {}
     for task, readable in tasks:
         parts[task.name] = opened(readable)
@@ -64,7 +71,7 @@ def open_source(
     return mixture
 
 
-class _Files(StoredSource):
+class _FileSource(StoredSource):
     """Each epoch is a fresh permutation of the whole file, however the file was sorted."""
 
     def __init__(self, name: str, store: TokenStore, seed: int | None) -> None:
@@ -75,7 +82,7 @@ class _Files(StoredSource):
         self.has_inputs = "inputs" in self._store[0]
 
     def cursor(
-        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+        self, epoch: int, skip: int, state: IteratorState | None, workers: InputWorkers
     ) -> Cursor:
         order = np.arange(self.size, dtype=np.uint32)
         if self._seed is not None:
@@ -106,7 +113,7 @@ class _StoreCursor(Cursor):
         return Examples(len(taken), lambda place: store[int(taken[place])], self._sizes[taken])
 
 
-class _Task(Source):
+class _SeqioSource(Source):
     """A seqio task, as one endless epoch."""
 
     def __init__(self, task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> None:
@@ -121,13 +128,13 @@ class _Task(Source):
         )
 
     def cursor(
-        self, epoch: int, skip: int, landmarks: Landmarks | None, workers: InputWorkers
+        self, epoch: int, skip: int, state: IteratorState | None, workers: InputWorkers
     ) -> Cursor:
         from mtf_model.data.rounds import RoundsCursor
 
-        marks = (landmarks or {}).get(self._task.name)
-        if landmarks is not None and (marks or not skip) and self._in_pieces:
-            return RoundsCursor(self._in_pieces, marks, workers)
+        numbers = (state or {}).get(self._task.name)
+        if state is not None and (numbers or not skip) and self._in_pieces:
+            return RoundsCursor(self._in_pieces, numbers, workers)
         if skip:
             log.info(
                 f"Replaying {counted(skip, 'example')} of {self.name}, to find the run's place."
@@ -143,13 +150,13 @@ class _Task(Source):
 
     def survey(self, converter: FeatureConverter) -> bool:
         tokenizer, seen = self._reader.tokenizer, 0
-        for record in itertools.islice(self._once(), _SURVEYED):
+        for record in itertools.islice(self._once(), _MAX_SURVEYED):
             tokenizer.note_pretokenized(record)
             converter.shape(tokens_in(record))
             seen += 1
-        converter.report_cuts(self.name if seen < _SURVEYED else f"the start of {self.name}")
+        converter.report_cuts(self.name if seen < _MAX_SURVEYED else f"the start of {self.name}")
         tokenizer.report_unknown_characters(self.name)
-        return seen < _SURVEYED
+        return seen < _MAX_SURVEYED
 
     def count(self) -> int:
         if self._count is None:
@@ -165,3 +172,25 @@ class _Task(Source):
                 f"The split {self._split!r} of {self.name} is empty. Check its source."
             )
         return itertools.chain([first], records)
+
+
+class _PairSource(Source):
+    """DPO's examples. The chosen and the rejected source have one size and seed, so one order."""
+
+    def __init__(self, chosen: Source, rejected: Source) -> None:
+        self._sides = (chosen, rejected)
+        self.name, self.size, self.has_inputs = chosen.name, chosen.size, True
+        self.contents = f"{chosen.contents}+{rejected.contents}"
+        self.identity = self.contents + chosen.identity.removeprefix(chosen.contents)
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Tokens]:
+        pairs = zip(*(side.epoch(number, skip) for side in self._sides), strict=True)
+        return ({**chosen, "rejected": rejected["targets"]} for chosen, rejected in pairs)
+
+    def survey(self, converter: FeatureConverter) -> bool:
+        if converter.model_type not in ("bitransformer", "lm"):
+            raise UsageError(
+                f"objective='dpo' does not suit model_type={converter.model_type!r}. Use a "
+                "'bitransformer' or an 'lm'."
+            )
+        return all([side.survey(converter) for side in self._sides])  # noqa: C419  Both must run.

@@ -96,7 +96,7 @@ def _earlier(
     is_resumed: bool,
     is_alone: bool,
 ) -> SavedHoldout | None:
-    """Returns the entry that binds a source's training, if one does."""
+    """Returns the saved holdout that this source's training must follow, if there is one."""
     entry = find_saved(saved, identity)
     if not is_resumed:
         # A new run trains on all that it is given, and only its validation must be unseen.

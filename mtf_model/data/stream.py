@@ -1,4 +1,4 @@
-"""Training batches, and the place in the data that a run can resume from."""
+"""Training batches, and the position in the data from which a run can resume."""
 
 import dataclasses
 import functools
@@ -12,13 +12,13 @@ import numpy as np
 from mtf_model.data import packing
 from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.prefetch import InputWorkers
-from mtf_model.data.source import Examples, Landmarks, Source, StoredSource, listed
+from mtf_model.data.source import Examples, IteratorState, Source, StoredSource, listed
 from mtf_model.io.progress import waiting
 
 # Examples are packed this many at a time. Changing it changes every saved position.
 WINDOW = 1024
-# So many windows are packed side by side: to count a run's steps, and to train. Those of a seqio
-# task have to be preprocessed first, and a batch waits for them all.
+# The most windows that are packed in one call: to count a run's steps, to train on files, and to
+# train on a seqio task. A task's windows have to be preprocessed first, and a batch waits for all.
 _WINDOWS_AT_ONCE, _WINDOWS_AHEAD, _WINDOWS_AHEAD_IN_A_TASK = 512, 64, 4
 _BATCHES_AHEAD = 2
 _SIDES = ("inputs", "targets")
@@ -26,16 +26,21 @@ _SIDES = ("inputs", "targets")
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """After `rows` rows of the window that starts at example `index` of an epoch.
+    """A position in the data. A checkpoint saves these fields under these names.
 
-    `examples` counts all that have been trained on. `landmarks` lead a seqio task to the window.
+    Attributes:
+        epoch: The epoch of the current packing window.
+        index: The index in that epoch of the window's first example.
+        rows: The window's rows that have been trained on.
+        examples: The number of examples that the run has trained on.
+        landmarks: The iterator state of any seqio tasks, at the start of the window.
     """
 
     epoch: int = 0
     index: int = 0
     rows: int = 0
     examples: int = 0
-    landmarks: Landmarks | None = None
+    landmarks: IteratorState | None = None
 
     def as_record(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -46,7 +51,10 @@ _START = Position()
 
 @dataclasses.dataclass(frozen=True)
 class TrainingBatch:
-    """A batch. If other hosts fill some of its rows, `all_tokens` counts theirs too."""
+    """A batch's features, and the position after it.
+
+    If other hosts fill some of the rows, `all_tokens` counts the tokens of all hosts.
+    """
 
     features: Mapping[str, np.ndarray]
     after: Position
@@ -69,10 +77,11 @@ class TrainingBatch:
 
 @dataclasses.dataclass(frozen=True)
 class _Window:
-    """A run of examples, with no tokens read unless their sizes could not be known otherwise.
+    """Examples that are packed together. Tokens are read early only if their sizes are unknown.
 
     Attributes:
-        sizes: What is left of each once it is shaped, [examples, features of `lengths`].
+        is_shaped: Whether the examples have been through the feature converter already.
+        sizes: Each example's sizes after conversion, [examples, features of `lengths`].
     """
 
     start: Position
@@ -118,8 +127,8 @@ class Stream:
     """A source's examples as batches of `shape`: [rows], or [ensemble members, rows].
 
     Attributes:
-        crew: Prepares the batches ahead of their steps. Without one, each is made when asked for.
-        own_rows: Which rows this host's devices hold, as truth values of `shape`. The others are
+        workers: Prefetch the batches. Without them, each batch is made when it is asked for.
+        own_rows: Which rows this host's devices hold, as booleans of `shape`. The others are
             left as zeros. None means all.
     """
 
@@ -139,7 +148,10 @@ class Stream:
         return f"{identity}|{self.source.text_digest}" if self.source.text_digest else identity
 
     def continues(self, saved: str) -> bool:
-        """Whether a position in the stream with a saved `identity` means the same in this one."""
+        """Whether a position saved under an `identity` is valid in this stream.
+
+        A checkpoint of format 1 has an identity with no text digest, and it is still resumed.
+        """
         return saved in (self.identity, self.identity.removesuffix(f"|{self.source.text_digest}"))
 
     def has_examples_of(self, saved: str) -> bool:
@@ -150,19 +162,19 @@ class Stream:
 
     def batches(self, start: Position) -> Iterator[TrainingBatch]:
         batches = self._batches(start)
-        return self.workers.ahead(batches, _BATCHES_AHEAD) if self.workers else batches
+        return self.workers.prefetch(batches, _BATCHES_AHEAD) if self.workers else batches
 
     def steps_in(self, epochs: float, start: Position = _START, before: int = 0) -> int:
-        """Returns the number of batches from `start` that complete so many epochs, by packing them.
+        """Returns the number of batches from `start` to the end of `epochs` epochs, by packing.
 
-        The first `before` of the examples that `start` counts do not count toward them.
+        `before` is the part of `start.examples` that earlier runs trained on, which does not count.
         """
         wanted = math.ceil(before + epochs * self.source.count()) - start.examples
         if wanted <= 0:
             return 0
         if not self.pack:
             return math.ceil(wanted / math.prod(self.shape))
-        count, at_once = 0, self._growing()
+        count, at_once = 0, self._group_sizes()
         if isinstance(self.source, StoredSource):
             enough = wanted // min(WINDOW, self.source.size) + 2
             at_once = itertools.repeat(min(enough, _WINDOWS_AT_ONCE))
@@ -175,7 +187,7 @@ class Stream:
         return math.ceil(count / math.prod(self.shape))
 
     def _batches(self, start: Position) -> Iterator[TrainingBatch]:
-        packed, examples = self._packed(start, self._growing()), start.examples
+        packed, examples = self._packed(start, self._group_sizes()), start.examples
         left = next(packed)
         while True:
             spans: list[_Rows] = []
@@ -211,7 +223,7 @@ class Stream:
         return {name: ids.reshape(*self.shape, -1) for name, ids in features.items()}
 
     def _packed(self, start: Position, at_once: Iterator[int]) -> Iterator[_Rows]:
-        """Yields the rows of each window from `start`, having packed so many windows at once."""
+        """Yields each window's rows from `start`, packing windows in groups of sizes `at_once`."""
         windows, done = self._windows(start), start.rows
         for most in at_once:
             group = [next(windows)]
@@ -219,11 +231,11 @@ class Stream:
             while len(group) < most and not group[-1].is_shaped:
                 group.append(next(windows))
             for _, alike in itertools.groupby(group, lambda window: window.lengths):
-                for rows in self._side_by_side(list(alike)):
+                for rows in self._packed_together(list(alike)):
                     yield rows.split(done)[1]
                     done = 0
 
-    def _side_by_side(self, windows: Sequence[_Window]) -> Iterator[_Rows]:
+    def _packed_together(self, windows: Sequence[_Window]) -> Iterator[_Rows]:
         sizes = [window.sizes for window in windows]
         alone = (np.arange(len(each)) for each in sizes)
         places = packing.assign_rows(sizes, windows[0].lengths) if self.pack else alone
@@ -232,13 +244,14 @@ class Stream:
             yield _Rows(window, np.argsort(rows, kind="stable"), bounds)
 
     def _windows(self, start: Position) -> Iterator[_Window]:
-        # A run that is under way with no landmarks has none to give.
-        landmarks = start.landmarks or (None if start.index or start.rows else {})
+        # A saved position with no iterator state is in a task that was read as one pipeline, as
+        # every seqio task was in format 1. The run must go on in that order.
+        state = start.landmarks or (None if start.index or start.rows else {})
         index = start.index
         for epoch in itertools.count(start.epoch):
-            cursor = self.source.cursor(epoch, index, landmarks, self.workers or InputWorkers())
+            cursor = self.source.cursor(epoch, index, state, self.workers or InputWorkers())
             while True:
-                at = Position(epoch, index, landmarks=cursor.landmarks() or None)
+                at = Position(epoch, index, landmarks=cursor.state() or None)
                 if not (examples := cursor.take(WINDOW)).count:
                     break
                 yield self._window(at, examples)
@@ -255,7 +268,7 @@ class Stream:
         sizes = np.array([[len(example[name]) for name in lengths] for example in shaped])
         return _Window(start, listed(shaped), True, lengths, sizes)
 
-    def _growing(self) -> Iterator[int]:
-        """Yields numbers of windows to pack at once. The first batch waits for one alone."""
+    def _group_sizes(self) -> Iterator[int]:
+        """Yields how many windows to pack at once. It starts at 1, for a quick first batch."""
         most = _WINDOWS_AHEAD if isinstance(self.source, StoredSource) else _WINDOWS_AHEAD_IN_A_TASK
         return itertools.accumulate(itertools.repeat(1), lambda n, _: min(2 * n, most))

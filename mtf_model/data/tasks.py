@@ -20,8 +20,7 @@ from mtf_model.data.conversations import exchanges_in
 from mtf_model.data.file_task import FileTask, check_name
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.holdout import parse_holdout
-from mtf_model.data.mixture import TaskMixture
-from mtf_model.data.mixture_spec import SUFFIXES, mixture_of, read_mixture
+from mtf_model.data.mixture import SUFFIXES, TaskMixture, mixture_of, read_mixture
 from mtf_model.data.token_cache import examples_of
 from mtf_model.data.tokenization import encode_row
 from mtf_model.errors import UsageError, suggestion
@@ -63,7 +62,7 @@ class TaskReader:
     def records(
         self, task: Any, split: str, seed: int, shuffle: bool, epochs: int | None = 1
     ) -> Iterator[dict[str, Any]]:
-        """Yields a task's records as seqio gives them, but uncut. A file's come once, in order."""
+        """Yields a task's records in seqio's form, untruncated. A file's come once, in order."""
         if isinstance(task, FileTask):
             yield from self._file_records(task, split)
             return
@@ -244,6 +243,17 @@ def subtasks(provider: Any) -> list[Any]:
 
 def file_tasks_in(provider: Any) -> list[FileTask]:
     return [task for task in subtasks(provider) if isinstance(task, FileTask)]
+
+
+def has_pairs(provider: Any) -> bool:
+    """Whether a task has DPO's preference pairs. A mixture that has any is refused."""
+    found = [task for task in subtasks(provider) if isinstance(task, FileTask) and task.rejected]
+    if found and is_mixture(provider):
+        raise UsageError(
+            f"{found[0].name!r} has objective='dpo', and cannot be in a mixture. Give all the "
+            "files of preferences to one task."
+        )
+    return bool(found)
 
 
 def _tasks_with_split(provider: Any, split: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Finds a file task's tokens from earlier in the process or from an earlier run, or makes them."""
+"""Finds a file task's tokens in this process or in the disk cache, or else tokenizes the task."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import list_files, paths_in
 from mtf_model.data.holdout import Notices, real_paths
-from mtf_model.data.prefetch import Exchange, InputWorkers
+from mtf_model.data.prefetch import ArrayGroup, InputWorkers
 from mtf_model.data.token_store import ContentDigest, TokenStore
 from mtf_model.data.tokenization import blocks_of, tokenize
 from mtf_model.io import cache, json_files, storage
@@ -27,7 +27,7 @@ from mtf_model.tokenizers.batched import fingerprint
 from mtf_model.tokenizers.chat import chat_template_of
 from mtf_model.tokenizers.vocabularies import Vocabularies
 
-_KEPT = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
+_CACHE = cache.FileCache("tokens", most_bytes=16 * 2**30, most_files=200)
 _MAX_SECONDS_UNUSED = 7 * 24 * 3600
 # A new release of one of these may read a file in another way.
 _READERS = ("chardet", "openpyxl", "pyarrow")
@@ -37,8 +37,8 @@ _BLOCK_BYTES = 2**20
 _MAX_HOSTS_SHARING = 32
 
 
-class _Used(NamedTuple):
-    """The last store of a split, and what it was made for."""
+class _OpenStore(NamedTuple):
+    """The store that a split last used, and the data and vocabularies that it was made for."""
 
     data_key: str
     vocabularies: Vocabularies
@@ -52,7 +52,7 @@ class _Used(NamedTuple):
 
 
 # For each task, by the split and the `max_tokens` of its conversations.
-_in_use: weakref.WeakKeyDictionary[FileTask, dict[tuple[str, int | None], _Used]]
+_in_use: weakref.WeakKeyDictionary[FileTask, dict[tuple[str, int | None], _OpenStore]]
 _in_use = weakref.WeakKeyDictionary()
 
 
@@ -63,9 +63,9 @@ def tokens_of(
     workers: InputWorkers | None = None,
     max_tokens: int | None = None,
 ) -> TokenStore:
-    """Returns a split's tokens, as its data is now, and says how that was read.
+    """Returns a split's tokens, for its data as it is now, and logs how the data was read.
 
-    Every host of a `workers` must call it. They share the work if all of them lack the same tokens.
+    Every host of `workers` must call it. They share the work if all of them lack the same tokens.
     Conversations lose their oldest turns to fit `max_tokens`, and nothing else is cut.
     """
     with waiting(f"Looking for saved tokens of {task.describe(split)}"):
@@ -75,21 +75,21 @@ def tokens_of(
         if used and used.is_for(data_key, vocabularies):
             store: TokenStore | None = used.store
         else:
-            file = _KEPT.open(key) if key else None
+            file = _CACHE.open(key) if key else None
             store = TokenStore(file) if file else None
-    exchange = _exchange_for(key if store is None else None, workers or InputWorkers())
+    group = _group_for(key if store is None else None, workers or InputWorkers())
     if store is None:
-        store = _tokenized(task, split, vocabularies, exchange, max_tokens)
+        store = _tokenized(task, split, vocabularies, group, max_tokens)
         # Data that changed while it was read must not be kept under its old key.
         if _data_key(task, split, store.facts) != data_key:
             data_key = ""
-        elif key and (reason := _KEPT.keep(key, store.file)):
+        elif key and (reason := _CACHE.keep(key, store.file)):
             log.info(
                 f"The tokens of {task.describe(split)} are not kept for the next run, since "
                 f"{reason}. MTF_MODEL_CACHE names the cache's folder, or is 'off'."
             )
     _remove_orphans(key, task.files[split])
-    _in_use[task][split, max_tokens] = _Used(data_key, vocabularies, store)
+    _in_use[task][split, max_tokens] = _OpenStore(data_key, vocabularies, store)
     task.tell([(level, text) for level, text in store.facts["notices"]])
     return store
 
@@ -131,9 +131,9 @@ def _remove_orphans(key: str | None, data: Any) -> None:
     An entry is as private as its data, so it goes once a local file is deleted or changes size.
     Rows from Python and remote files cannot be watched, so any entry also goes if it is not used.
     """
-    if (root := cache.folder()) is None or not (root / _KEPT.name).is_dir():
+    if (root := cache.folder()) is None or not (root / _CACHE.name).is_dir():
         return
-    entries, notes = root / _KEPT.name, root / f"{_KEPT.name}-sources"
+    entries, notes = root / _CACHE.name, root / f"{_CACHE.name}-sources"
     with contextlib.suppress(OSError):  # The cache may be read-only, or in use by another run.
         notes.mkdir(mode=0o700, exist_ok=True)
         if key:
@@ -154,32 +154,30 @@ def _is_orphan(entry: pathlib.Path, note: pathlib.Path) -> bool:
         return True
 
 
-def _exchange_for(lacking: str | None, workers: InputWorkers) -> Exchange | None:
-    """Returns a way to share the work, if every host is `lacking` the store of one key."""
+def _group_for(missing: str | None, workers: InputWorkers) -> ArrayGroup | None:
+    """Returns a group in which to share the tokenizing, if all hosts miss the same cache key."""
     if not 1 < workers.count <= _MAX_HOSTS_SHARING:
         return None
-    keys = set(workers.each("tokenizing", lacking))
-    return Exchange(workers, "tokens") if lacking and keys == {lacking} else None
+    keys = set(workers.all_gather("tokenizing", missing))
+    return ArrayGroup(workers, "tokens") if missing and keys == {missing} else None
 
 
 def _tokenized(
     task: FileTask,
     split: str,
     vocabularies: Vocabularies,
-    exchange: Exchange | None,
+    group: ArrayGroup | None,
     max_tokens: int | None,
 ) -> TokenStore:
-    with exchange.reporting_failure() if exchange else contextlib.nullcontext():
-        store = tokenize(
-            task, split, vocabularies, _expected_rows(task, split), exchange, max_tokens
-        )
-    if exchange:
-        exchange.all_gather([])  # A host that failed after the last block says so here.
+    with group.reporting_failure() if group else contextlib.nullcontext():
+        store = tokenize(task, split, vocabularies, _expected_rows(task, split), group, max_tokens)
+    if group:
+        group.all_gather([])  # A host that failed after the last block says so here.
     return store
 
 
 def _key(data_key: str, vocabularies: Vocabularies, max_tokens: int | None = None) -> str | None:
-    """Returns the name of a store in the cache, or None if the vocabulary cannot be told apart."""
+    """Returns a store's key in the cache, or None if a vocabulary has no fingerprint."""
     prints = [fingerprint(vocabularies.inputs), fingerprint(vocabularies.targets)]
     chat = [repr(chat_template_of(vocabularies.targets)), repr(vocabularies.model), max_tokens]
     return _hashed(data_key, prints, chat) if all(prints) else None

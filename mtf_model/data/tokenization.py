@@ -16,7 +16,7 @@ from mtf_model.data.conversations import conversation_of
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import Example
 from mtf_model.data.holdout import Notices
-from mtf_model.data.prefetch import Exchange, narrowed
+from mtf_model.data.prefetch import ArrayGroup, narrowed
 from mtf_model.data.token_store import ContentDigest, TokenStore, write_tokens
 from mtf_model.errors import UsageError
 from mtf_model.io.progress import Progress
@@ -62,10 +62,10 @@ def tokenize(
     split: str,
     vocabularies: Vocabularies,
     expected_rows: int | None,
-    exchange: Exchange | None = None,
+    group: ArrayGroup | None = None,
     max_tokens: int | None = None,
 ) -> TokenStore:
-    """Returns a new store. With an `exchange`, each host tokenizes its share of every block.
+    """Returns a new store. With a `group`, each host tokenizes its share of every block.
 
     Its facts are the examples' `digest`, the numbers of `rows` and of those `shortened` to fit
     `max_tokens`, the `notices` of reading them, the `warnings` of the vocabulary, and any examples
@@ -83,7 +83,7 @@ def tokenize(
         threads, encode = 1, functools.partial(_encode_rows, task, name, vocabularies, max_tokens)
 
     rows = 0
-    host, hosts = (exchange.index, exchange.count) if exchange else (0, 1)
+    host, hosts = (group.index, group.count) if group else (0, 1)
 
     def submitted() -> Iterator[tuple[str, concurrent.futures.Future[_Encoded] | None]]:
         nonlocal rows
@@ -101,12 +101,12 @@ def tokenize(
         while pending:
             read_so_far, future = pending.popleft()
             own = [future.result()] if future else []
-            for ids, sizes, lost in _of_all(exchange, name, read_so_far, own) if exchange else own:
+            for ids, sizes, lost in _all_shares(group, name, read_so_far, own) if group else own:
                 coverage.add(lost)
                 yield ids, sizes
             pending.extend(itertools.islice(futures, 1))
-        if exchange:
-            _of_all(exchange, name, "the end", [])
+        if group:
+            _all_shares(group, name, "the end", [])
 
     def facts() -> dict[str, Any]:
         return {
@@ -143,7 +143,7 @@ def store_text(examples: Iterable[Example]) -> TokenStore:
 
 
 def blocks_of(examples: Iterable[Example], hosts: int = 1) -> Iterator[list[Example]]:
-    """Yields the examples in lists of about the same size in memory, for each of so many hosts."""
+    """Yields the examples in blocks of about equal memory, large enough for `hosts` to share."""
     rest = iter(examples)
     block: list[Example] = []
     characters = 0
@@ -157,13 +157,15 @@ def blocks_of(examples: Iterable[Example], hosts: int = 1) -> Iterator[list[Exam
         yield block
 
 
-def _of_all(exchange: Exchange, name: str, read_so_far: str, own: list[_Encoded]) -> list[_Encoded]:
+def _all_shares(
+    group: ArrayGroup, name: str, read_so_far: str, own: list[_Encoded]
+) -> list[_Encoded]:
     """Returns every host's share of a block, given this host's, if it has one."""
     message = [np.array(read_so_far)]
     for ids, sizes, lost in own:
         message += [narrowed(ids), sizes, np.array(json.dumps(vars(lost)))]
     shares = []
-    for theirs, *share in exchange.all_gather(message):
+    for theirs, *share in group.all_gather(message):
         if theirs != read_so_far:
             raise UsageError(
                 f"The hosts read different rows from {name}, so it changed while they were "

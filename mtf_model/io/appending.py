@@ -15,10 +15,14 @@ from mtf_model.io import storage
 
 # An object store cannot append, so the whole file is uploaded. A large one is uploaded less often.
 _SECONDS_BETWEEN_UPLOADS, _MAX_SHARE_OF_TIME = 30.0, 0.05
+# Each flush uploads a rolling file whole, so past this size the next file is begun.
+_MAX_BYTES = 2**17
+# Cloud Storage takes one write a second to an object.
+_SECONDS_BETWEEN_WRITES = 1.5
 
 
 class GrowingFile:
-    """A local file has each text as soon as it is appended, and a remote one soon after.
+    """An appendable file. A local one is flushed at each append, and a remote one soon after.
 
     Attributes:
         file: The open file, or the local copy of a remote one.
@@ -76,14 +80,11 @@ class GrowingFile:
             self.file.close()
 
 
-# No write repeats more than this much of what has been written.
-_MAX_BYTES = 2**17
-# Cloud Storage takes one write a second to an object.
-_SECONDS_BETWEEN_WRITES = 1.5
-
-
 class RollingFile:
-    """`path_of` names each file by its number, from 1, and each begins with `header`."""
+    """A log in a series of small files, for an object store, which cannot append.
+
+    `path_of` names each file by its number, from 1. Each file begins with `header`.
+    """
 
     def __init__(self, path_of: Callable[[int], str], header: bytes = b"") -> None:
         self._path_of, self._header = path_of, header

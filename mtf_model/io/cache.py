@@ -85,7 +85,7 @@ class FileCache:
             return file.read()
 
     def write(self, key: str, content: bytes) -> str | None:
-        """Does what `keep` does, for content that is in memory."""
+        """Caches bytes under a key, as `keep` caches a file."""
         return self.keep(key, io.BytesIO(content))
 
     def open(self, key: str) -> IO[bytes] | None:

@@ -10,7 +10,7 @@ from mtf_model.io import storage
 
 
 class Kind(NamedTuple):
-    """What a field may hold, in words and as a test."""
+    """A JSON field's type: a description for error messages, and a predicate."""
 
     description: str
     accepts: Callable[[Any], bool]

@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Sequence
 
+_MAX_CHARACTERS = 100
+
 
 class _StandardError(logging.Handler):
     """Writes above any progress bar, to whatever `sys.stderr` is at the time."""
@@ -36,9 +38,6 @@ def is_watched() -> bool:
 def counted(count: int, noun: str) -> str:
     """Returns "1 example" or "1,200 examples"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-_MAX_CHARACTERS = 100
 
 
 def quoted(value: object) -> str:

@@ -105,7 +105,7 @@ def _standard_input() -> Hashable:
 
 
 def _identity(file: str | int) -> Hashable:
-    """Returns what is equal for two names of one file, or None if writing it would lose nothing."""
+    """Returns a key that all names of one file share, or None unless it is an existing file."""
     if isinstance(file, str) and not storage.is_local(file):
         return os.path.normpath(file)
     try:

@@ -20,7 +20,7 @@ _COUNT = "{desc} {n} {elapsed}{postfix}"
 
 @contextlib.contextmanager
 def waiting(activity: str) -> Iterator[None]:
-    """Says what a person is waiting for, if the wait turns out to be long enough to notice."""
+    """Logs what the user is waiting for, if the block takes long enough to notice."""
     timer = threading.Timer(_SECONDS_UNSEEN, log.info, [f"{activity}."])
     timer.daemon = True
     timer.start()

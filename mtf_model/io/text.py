@@ -1,4 +1,4 @@
-"""Files as people save them: any usual encoding or line ending, perhaps gzipped or a pipe."""
+"""Reads and writes text files. Reading takes any usual encoding or line ending, gzip and pipes."""
 
 import codecs
 import contextlib
@@ -16,9 +16,19 @@ from mtf_model.io import storage
 from mtf_model.io.messages import log, quoted
 from mtf_model.io.storage import temporary_copy
 
-_CHUNK = 2**20
+_CHUNK_BYTES = 2**20
 # An unnamed pipe can be read only once, so its copy is kept for as long as the process runs.
 _copies_of_pipes: dict[Hashable, IO[bytes]] = {}
+MAX_RECORD_CHARACTERS = 2**20
+_BLOCK_CHARACTERS = 2**16
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook of the old .xls kind",
+    b"PAR1": "a Parquet file",
+}
+_SAMPLE_LINES = 1000
+_LINE_BYTES = 2**22
 
 
 class ByteFile:
@@ -53,13 +63,13 @@ class ByteFile:
             if file.seekable() and not self._is_gzipped:
                 yield file
             else:
-                with temporary_copy(chunks_of(file), self.path) as copy:
+                with temporary_copy(_chunks_of(file), self.path) as copy:
                     copy.seek(0)
                     yield copy
 
 
-def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(_CHUNK), b"")
+def _chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_CHUNK_BYTES), b"")
 
 
 def no_such_file(path: str) -> UsageError:
@@ -90,21 +100,11 @@ def _opener(path: str) -> Callable[[], IO[bytes]]:
 
 def _copy_of(pipe: IO[bytes], name: str, identity: Hashable) -> IO[bytes]:
     """Returns a temporary file of a pipe's bytes, which is the same file for the same identity."""
-    copy = _copies_of_pipes.get(identity) or temporary_copy(chunks_of(pipe), name, named=True)
+    copy = _copies_of_pipes.get(identity) or temporary_copy(_chunks_of(pipe), name, named=True)
     return copy if identity is None else _copies_of_pipes.setdefault(identity, copy)
 
 
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook of the old .xls kind",
-    b"PAR1": "a Parquet file",
-}
-_SAMPLE_LINES = 1000
-_LINE_BYTES = 2**22
-
-
-def encoding_of(file: ByteFile) -> tuple[str, str | None]:
+def _encoding_of(file: ByteFile) -> tuple[str, str | None]:
     """Returns the encoding, and a warning if that is only the likeliest of several."""
     kind = next((kind for start, kind in _NOT_TEXT.items() if file.start.startswith(start)), None)
     if kind is None and (b"\0" in file.start or file.start.startswith(_WIDE_MARKS)):
@@ -117,7 +117,7 @@ def encoding_of(file: ByteFile) -> tuple[str, str | None]:
         raise UsageError(f"{file.path} is {kind}, not text. Save it as CSV, TSV or JSON Lines.")
     with file.open() as stream:
         try:
-            for _ in codecs.iterdecode(chunks_of(stream), "utf-8"):
+            for _ in codecs.iterdecode(_chunks_of(stream), "utf-8"):
                 pass  # The only byte that is not UTF-8 may be the file's last.
             return "utf-8", None
         except UnicodeDecodeError:
@@ -182,10 +182,6 @@ def _is_utf8(line: bytes) -> bool:
     return line.decode(errors="ignore").encode() == line
 
 
-MAX_RECORD_CHARACTERS = 2**20
-_BLOCK = 2**16
-
-
 class TextFile:
     """A text file that can be read any number of times. The path "-" is standard input.
 
@@ -196,7 +192,7 @@ class TextFile:
     def __init__(self, file: storage.PathLike | ByteFile, encoding: str | None = None) -> None:
         self._file = file if isinstance(file, ByteFile) else ByteFile(file)
         self.path = self._file.path
-        self.encoding, self.doubt = (encoding, None) if encoding else encoding_of(self._file)
+        self.encoding, self.doubt = (encoding, None) if encoding else _encoding_of(self._file)
 
     def lines(self) -> Iterator[str]:
         """Yields each line with "\\n" as its ending, whatever ending it had."""
@@ -206,7 +202,7 @@ class TextFile:
         """Yields the text of `lines`, many whole lines at a time."""
         with self.open() as file:
             number = 1
-            while block := file.read(_BLOCK):
+            while block := file.read(_BLOCK_CHARACTERS):
                 number += block.count("\n")
                 room = MAX_RECORD_CHARACTERS - (len(block) - block.rfind("\n") - 1)
                 rest = file.readline(room)

@@ -22,7 +22,7 @@ from mtf_model.tokenizers.vocabularies import (
 
 
 def with_tokens(both: Vocabularies, tokens: Sequence[str] | None) -> Vocabularies:
-    """Returns vocabularies that have the tokens, which are the same ones if they lacked none."""
+    """Returns vocabularies with the tokens added, or the same ones if they had every token."""
     if not tokens:
         return both
     inputs, targets = (_grown(each, tokens) for each in (both.inputs, both.targets))

@@ -31,9 +31,10 @@ def decode_all(vocabulary: Any, rows: list[list[int]]) -> list[str]:
 
 
 def fingerprint(vocabulary: Any) -> str | None:
-    """Returns a text that is equal only for vocabularies that give all text the same ids.
+    """Returns a string that is equal only for vocabularies that give all text the same ids.
 
-    A class of the user's may do anything, so it has none, and nor is it called from two threads.
+    A user's own vocabulary class has no fingerprint. So its tokens are not cached, and only one
+    thread calls it.
     """
     if _is_sentencepiece(vocabulary):
         library, definition = "sentencepiece", vocabulary.sp_model

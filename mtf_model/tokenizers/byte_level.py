@@ -99,7 +99,7 @@ class ByteLevelVocabulary:
         return [], [self.eos_id]
 
     def encode(self, text: str) -> list[int]:
-        """Returns a text's ids. A start token that opens it is left out, lest it be read twice."""
+        """Returns a text's ids, without a leading start token, which the model adds itself."""
         return self._our_ids(self._tokenizer.encode(text, add_special_tokens=False))
 
     def encode_verbatim(self, text: str) -> list[int]:
@@ -212,7 +212,7 @@ def read_byte_level(
 def from_definition(
     read: Callable[[], str], path: str, rows: int | None, settings: TokenizerSettings
 ) -> ByteLevelVocabulary:
-    """Returns the tokenizer that `read` defines, with the tokens and the end in `settings`."""
+    """Opens the `tokenizer.json` text that `read` returns, with the tokens of `settings`."""
     with _blaming(path):
         definition = tokenizer_json.as_transformers_builds_it(read(), settings)
         definition = tokenizer_json.with_added_tokens(definition, settings.added_tokens)

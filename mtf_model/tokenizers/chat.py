@@ -85,7 +85,7 @@ class Conversation:
         return type(self)(messages, self.tools, self.variables)
 
     def only_read(self) -> Self:
-        """Returns the conversation with a weight of 0 on each of the assistant's messages."""
+        """Returns a copy in which no message carries a loss: each answer has a weight of 0."""
         return self.with_messages(
             [{**m, "weight": 0} if m["role"] == "assistant" else m for m in self.messages]
         )
@@ -96,7 +96,7 @@ class Conversation:
 
     @property
     def answers(self) -> list[int]:
-        """The places of the messages to learn. An opening message answers nothing."""
+        """The indices of the assistant's messages that carry a loss. Index 0 never does."""
         return [
             place
             for place, message in enumerate(self.messages)

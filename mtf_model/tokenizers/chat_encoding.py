@@ -45,7 +45,7 @@ _PROBE = Conversation.of_texts("question", "answer" + _MARK)
 
 @dataclasses.dataclass
 class _Sequence:
-    """A training sequence in the making: its text, and its ids, which are negative if only read."""
+    """A training sequence being built: its text, and its ids, negative where they have no loss."""
 
     text: str
     ids: list[int]
@@ -163,7 +163,7 @@ class ChatEncoder:
         return self._as_inputs([-token for token in ids[:start]]), ids[start:]
 
     def _as_inputs(self, prompt: list[int]) -> list[int]:
-        """An example's inputs end with `EOS_ID`, which shaping takes off for a language model."""
+        """Appends `EOS_ID`, which the feature converter removes again for a language model."""
         return prompt if prompt and self._has_encoder else [*prompt, EOS_ID]
 
     # From messages to text.
@@ -331,7 +331,7 @@ def chat_encoder(vocabularies: Vocabularies) -> ChatEncoder | None:
 
 @functools.lru_cache(maxsize=8)
 def _encoder(vocabulary: ByteLevelVocabulary, model: ModelTraits, *_: Any) -> ChatEncoder:
-    """The further arguments tell apart vocabularies that are equal in their tokens alone."""
+    """Caches encoders. The extra arguments distinguish vocabularies that have the same tokens."""
     template = chat_template_of(vocabulary)
     assert template
     return ChatEncoder(vocabulary, template, model)

@@ -1,4 +1,4 @@
-"""An account of the text that a vocabulary cannot read or write."""
+"""Counts the text that a vocabulary cannot encode or decode exactly, and words the warnings."""
 
 import collections
 import dataclasses

@@ -47,7 +47,7 @@ class _Same:
 
 
 def spelling_of(vocabulary: Any, needed_by: str) -> Spelling:
-    """`needed_by` is the option to name if the vocabulary's tokens cannot be spelled."""
+    """Returns a vocabulary's token bytes. If it has none, the error names `needed_by`."""
     try:
         return _spelling_of(_Same(id(vocabulary), vocabulary))
     except ValueError as error:

@@ -96,7 +96,7 @@ def with_added_tokens(definition: str, added: Mapping[int, Mapping[str, Any]]) -
 
 
 def within(definition: str, rows: int) -> str:
-    """Drops the tokens that a model has no row for, if all are special, as bart-large-cnn's is."""
+    """Drops tokens past the embedding table's rows if all are special, as in bart-large-cnn."""
     tokenizer, size = parsed(definition)
     special = {n for n, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     if size <= rows or not special.issuperset(range(rows, size)):
@@ -125,7 +125,7 @@ def with_tokens_around_texts(definition: str, before: Iterable[int], after: Iter
 
 
 def end_of(definition: str, settings: TokenizerSettings) -> int | None:
-    """Returns the tokenizer's own end token if decoding stops at it, or else another that does."""
+    """Returns the tokenizer's EOS token if generation stops at it, or else another stop token."""
     tokenizer, size = parsed(definition)
     own = tokenizer.token_to_id(settings.eos_token) if settings.eos_token else None
     stops = settings.ids("eos_token_id", size)

@@ -1,4 +1,4 @@
-"""The files beside a tokenizer, with its special tokens, chat templates and ways to decode."""
+"""A tokenizer's Hugging Face configs: special tokens, chat templates and generation settings."""
 
 import dataclasses
 import json
@@ -73,7 +73,7 @@ _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "specia
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerSettings:
-    """Those files, each as its name and its text. Of config.json, only a few fields are kept."""
+    """The config files, each as its name and its text. Of config.json, few fields are kept."""
 
     files: tuple[tuple[str, str], ...] = ()
 

@@ -1,4 +1,4 @@
-"""Text to ids and back, with an account of what a vocabulary cannot read or write."""
+"""Encodes text and conversations as token ids, and counts what a vocabulary loses of them."""
 
 import array
 import collections
@@ -27,11 +27,11 @@ _TARGETS_KEPT = 256
 
 
 class Tokenizer:
-    """Gives a model's ids for texts and conversations.
+    """Encodes and decodes texts and conversations for one model.
 
     Attributes:
         chat: The encoder of conversations, if the model has a chat template.
-        coverage: What was lost since the last report.
+        coverage: The counts of unknown characters and altered targets since the last report.
     """
 
     def __init__(self, vocabularies: Vocabularies) -> None:

@@ -53,7 +53,7 @@ class _StoreInMemory:
 
 
 def on_threads(count, work):
-    """Calls `work` with the crew of each of so many hosts, and returns its results or errors."""
+    """Calls `work` with the workers of each of so many hosts, and returns its results or errors."""
     store = _StoreInMemory()
     with contextlib.ExitStack() as stack:
         all_workers = [InputWorkers(ProcessGroup(host, count, store)) for host in range(count)]

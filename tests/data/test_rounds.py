@@ -173,12 +173,13 @@ def test_a_mixture_resumes_without_preprocessing_what_it_has_passed(tmp_path, no
     assert not any("Replaying" in line for line in notices)
 
 
-def test_a_run_of_the_last_release_goes_on_in_its_order(tmp_path):
+@pytest.mark.parametrize("start", [Position(index=32, examples=32), Position(rows=2, examples=8)])
+def test_a_format_1_position_resumes_in_seqios_order(start, tmp_path):
     task = Numbers(tmp_path, [30, 30]).task
     theirs = task.get_dataset(None, "train", shuffle=True, seed=3, num_epochs=None)
-    expected = [e["targets"][0] for e in theirs.skip(32).take(48).as_numpy_iterator()]
+    expected = [e["targets"][0] for e in theirs.skip(start.examples).take(48).as_numpy_iterator()]
     stream = stream_of(task)
-    (one,) = first(1, stream, Position(index=32, examples=32))
+    (one,) = first(1, stream, start)
     assert one.after.landmarks is None
     (two,) = first(1, stream, one.after)
     assert [n for b in (one, two) for n in b.features["targets"].ravel() if n > 1] == expected

@@ -1,19 +1,37 @@
-"""Chooses the columns that hold the inputs and the targets."""
+"""Chooses the columns that hold the inputs and the targets.
+
+A few well-known layouts, such as SQuAD's and Alpaca's, make their inputs from several columns.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mtf_model.data.files import layouts
-from mtf_model.data.files.columns import HEADER_WORDS, Role, normalized, role_of, states_its_role
+from mtf_model.data.files.columns import (
+    CONTEXT_COLUMNS,
+    HEADER_WORDS,
+    Role,
+    normalized,
+    role_of,
+    states_its_role,
+)
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Column, Table
+from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import quoted
 
+# The wording that T5 was trained on for SQuAD.
+_QUESTION = Template.parse("question: {question} context: {context}")
+_ANSWERS = ("answers.text", "answers", "answer")
+# Alpaca's name comes first, and then Dolly's.
+_RESPONSES = ("output", "response")
 
-class Choice(NamedTuple):
+
+class ColumnChoice(NamedTuple):
+    """The columns or templates that make a table's inputs, if it has any, and its targets."""
+
     inputs: Side | None
     targets: Side
 
@@ -22,18 +40,18 @@ class Choice(NamedTuple):
         return [self.inputs, self.targets] if self.inputs else [self.targets]
 
 
-def choose(table: Table, reading: ReadOptions) -> Choice:
+def choose(table: Table, reading: ReadOptions) -> ColumnChoice:
     """Follows the settings, then the columns' names, then their contents, and then their order."""
     template, target = reading.templates
     inputs = Side.of_template(table, template, "template") if template else None
     targets = Side.of_template(table, target, "target_template") if target else None
     named = [table.column(name) for name in reading.columns or ()]
-    if not inputs and not named and (known := layouts.inputs_of(table)):
+    if not inputs and not named and (known := known_inputs(table)):
         uses_its_columns = targets and not set(targets.columns).isdisjoint(known.columns)
-        inputs = known if not uses_its_columns and (targets or layouts.targets_of(table)) else None
+        inputs = known if not uses_its_columns and (targets or _known_targets(table)) else None
     if not inputs and not targets:
         *before, last = (Side((column,)) for column in named or default_columns(table))
-        return Choice(before[0] if before else None, last)
+        return ColumnChoice(before[0] if before else None, last)
 
     if len(named) == 1:
         # One column is for the side that has no template, or else it is the targets alone.
@@ -49,12 +67,14 @@ def choose(table: Table, reading: ReadOptions) -> Choice:
             )
     if not inputs and targets:
         found = given[0] if named else _left_for_inputs(table, targets)
-        return Choice(found and Side((found,)), targets)
+        return ColumnChoice(found and Side((found,)), targets)
     assert inputs
-    return Choice(inputs, targets or Side((given[1] or _left_for_targets(table, inputs),)))
+    return ColumnChoice(inputs, targets or Side((given[1] or _left_for_targets(table, inputs),)))
 
 
-def choose_like(table: Table, reading: ReadOptions, earlier: Table, chosen: Choice) -> Choice:
+def choose_like(
+    table: Table, reading: ReadOptions, earlier: Table, chosen: ColumnChoice
+) -> ColumnChoice:
     """Chooses the columns that `chosen` has in an earlier file, wherever they are in this one."""
     wanted = [column for side in chosen.sides for column in side.columns]
     if table.has_names and earlier.has_names:
@@ -70,7 +90,7 @@ def choose_like(table: Table, reading: ReadOptions, earlier: Table, chosen: Choi
         sides = [
             Side(tuple(itertools.islice(rest, len(s.columns))), s.template) for s in chosen.sides
         ]
-        return Choice(sides[0] if chosen.inputs else None, sides[-1])
+        return ColumnChoice(sides[0] if chosen.inputs else None, sides[-1])
 
     own = choose(table, reading)
     if own.inputs and chosen.inputs and not reading.columns:
@@ -150,7 +170,7 @@ def _in_order(table: Table, first: Column, second: Column) -> list[Column]:
 
 def _left_for_targets(table: Table, inputs: Side) -> Column:
     left = _left_by(table, inputs)
-    if (known := layouts.targets_of(table)) and known in left:
+    if (known := _known_targets(table)) and known in left:
         return known
     named = [column for column in left if normalized(column.name) == "targets"]
     found = named or [column for column in left if role_of(column.name) is Role.TARGETS] or left
@@ -221,3 +241,24 @@ def _ask(table: Table, reason: str, example: str = "a,b") -> UsageError:
         f"{table.name} has the columns {quoted(table.all_names())}, {reason}.{start} Say which to "
         f"use with --columns {example} (in Python, columns={example!r})."
     )
+
+
+def known_inputs(table: Table) -> Side | None:
+    """Returns the inputs of a table with SQuAD's, Alpaca's or Dolly's columns, and else None."""
+    if not table.has_names or table.find("inputs"):
+        return None
+    if table.has_all(_QUESTION.names):
+        return Side.of_template(table, _QUESTION, "template")
+    instruction, context = table.find("instruction"), _first_of(table, CONTEXT_COLUMNS)
+    return Side((instruction, context)) if instruction and context else None
+
+
+def _known_targets(table: Table) -> Column | None:
+    """Returns the targets' column of a table that `known_inputs` knows, if it has one."""
+    if not (inputs := known_inputs(table)):
+        return None
+    return _first_of(table, _ANSWERS if inputs.template else _RESPONSES)
+
+
+def _first_of(table: Table, names: Iterable[str]) -> Column | None:
+    return next(filter(None, map(table.find, names)), None)

@@ -7,6 +7,18 @@ from typing import Any, NamedTuple
 
 from mtf_model.errors import UsageError
 
+# One column is the targets alone, and two are inputs and targets. A number counts from 1.
+Columns = tuple[str, ...]
+# The column that follows an instruction: Alpaca's name for it, and then Dolly's.
+CONTEXT_COLUMNS = ("input", "context")
+
+
+class Example(NamedTuple):
+    """One row of a file. Any of its `targets` is right, and the first is trained on."""
+
+    inputs: str | None
+    targets: tuple[str, ...]
+
 
 class Role(enum.Enum):
     INPUTS = enum.auto()
@@ -42,13 +54,13 @@ _SAYS_TARGETS = _words("target targets tgt output outputs label labels")
 _KNOWN = HEADER_WORDS | _OTHER_INPUT_WORDS | _ID_WORDS | _NEUTRAL_WORDS
 
 
-def words_in(name: str) -> list[str]:
+def _words_in(name: str) -> list[str]:
     return normalized(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).split()
 
 
 def role_of(name: str) -> Role | None:
     """Returns what a name such as `label`, `target_text` or `qId` suggests, if anything."""
-    words = words_in(name)
+    words = _words_in(name)
     if not words:
         return None
     first, last = words[0], words[-1]
@@ -65,23 +77,12 @@ def role_of(name: str) -> Role | None:
 
 def states_its_role(name: str) -> bool:
     """Whether a name says outright that it holds inputs or targets, as `title` does not."""
-    return not (_SAYS_INPUTS | _SAYS_TARGETS).isdisjoint(words_in(name)[:1])
+    return not (_SAYS_INPUTS | _SAYS_TARGETS).isdisjoint(_words_in(name)[:1])
 
 
 def is_usual(name: str) -> bool:
     """Whether a field reads as a column's name, as `Input Text` does and `the answer` does not."""
-    return _KNOWN.issuperset(words_in(name)) or (" " not in name and role_of(name) is not None)
-
-
-# One column is the targets alone, and two are inputs and targets. A number counts from 1.
-Columns = tuple[str, ...]
-
-
-class Example(NamedTuple):
-    """One row of a file. Any of its `targets` is right, and the first is trained on."""
-
-    inputs: str | None
-    targets: tuple[str, ...]
+    return _KNOWN.issuperset(_words_in(name)) or (" " not in name and role_of(name) is not None)
 
 
 def parse_columns(columns: Any) -> Columns | None:

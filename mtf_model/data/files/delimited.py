@@ -2,25 +2,32 @@
 
 import collections
 import csv
+import importlib.util
 import itertools
 import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mtf_model.data.files import long_csv
-from mtf_model.data.files.grids import SAMPLE_ROWS, grid_of
-from mtf_model.data.files.headers import MAX_TITLE_ROWS, Expected, width_of
+from mtf_model.data.files.headers import MAX_TITLE_ROWS, SAMPLE_ROWS, Expected, grid_of, width_of
 from mtf_model.data.files.table import BATCH_ROWS, Batch, Notices, Table
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import quoted
-from mtf_model.io.text import TextFile, too_long
+from mtf_model.io.text import MAX_RECORD_CHARACTERS, TextFile, too_long
 
-EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
-ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+_ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
 _DELIMITERS = "\t,;|"
 _SNIFFED_CHARACTERS = 2**13
 _BARE_QUOTE = re.compile(r'(?:^|\t)[^"\t\n][^\t\n"]*"', re.MULTILINE)
+_FORMS = {"\t": "TSV", ",": "CSV", _ONE_COLUMN: "one column"}
+
+# Our fields may be longer than `csv` allows, and `csv.field_size_limit` belongs to the user. It is
+# a setting of the `_csv` module, so we load a second instance, which has its own `Error` class too.
+_SPEC: Any = importlib.util.find_spec("_csv")
+_CSV: Any = importlib.util.module_from_spec(_SPEC)
+_SPEC.loader.exec_module(_CSV)
+_CSV.field_size_limit(MAX_RECORD_CHARACTERS)
 
 
 class Fit(NamedTuple):
@@ -37,17 +44,17 @@ def first_lines(file: TextFile) -> list[str]:
 
 def first_rows(file: TextFile, delimiter: str) -> list[tuple[int, list[str]]] | None:
     """Returns the numbered rows at a file's start, or None if they cannot be split."""
-    fields = reader(first_lines(file), delimiter, delimiter != "\t", strict=False)
+    fields = _reader(first_lines(file), delimiter, delimiter != "\t", strict=False)
     try:
         rows = [(n, [field.strip('"') for field in row]) for n, row in enumerate(fields)]
-    except long_csv.Error:
+    except _CSV.Error:
         return None
     return [(n, row) for n, row in rows if width_of(row)]
 
 
-def reader(lines: Iterable[str], delimiter: str, has_quotes: bool, strict: bool = True) -> Any:
+def _reader(lines: Iterable[str], delimiter: str, has_quotes: bool, strict: bool = True) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
-    return long_csv.reader(
+    return _CSV.reader(
         lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
     )
 
@@ -64,12 +71,12 @@ def find_delimiter(file: TextFile, expected: Expected, usual: str, notices: Noti
     sentences for delimiters.
     """
     lines = first_lines(file)
-    if lines and (hint := EXCEL_HINT.fullmatch(lines[0])):
+    if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
         return hint[1]
     fits = fits_of(lines, expected)
     best = max(fits.values())
     if not best.has_header and _has_one_name(lines, usual, expected):
-        return ONE_COLUMN
+        return _ONE_COLUMN
     tied = [delimiter for delimiter, fit in fits.items() if fit == best]
     if not any(best) or (usual in tied and (best.has_header or usual == "\t")):
         return usual
@@ -96,7 +103,7 @@ def is_punctuation(delimiter: str, text: str) -> bool:
     return delimiter != "\t" and not re.search(elsewhere, text)
 
 
-def quotes_are_syntax(file: TextFile, delimiter: str, notices: Notices) -> bool:
+def _quotes_are_syntax(file: TextFile, delimiter: str, notices: Notices) -> bool:
     """Whether a file quotes fields as a spreadsheet does, or has quotes only as text.
 
     In a TSV file they are syntax if all of them are well formed, and some field could not do
@@ -114,7 +121,7 @@ def quotes_are_syntax(file: TextFile, delimiter: str, notices: Notices) -> bool:
             if "\n" in whole or "\t" in whole:
                 needed = True
                 spans_rows = spans_rows or any("\n" in text and "\t" in text for text in texts)
-    except long_csv.Error as error:
+    except _CSV.Error as error:
         return "field limit" in str(error)  # Reading it will then say where.
     if spans_rows:
         tabs = operator.methodcaller("count", "\t")
@@ -129,14 +136,14 @@ def quotes_are_syntax(file: TextFile, delimiter: str, notices: Notices) -> bool:
 
 
 def _joined_rows(file: TextFile) -> Iterator[list[str]]:
-    texts = map("".join, reader(file.lines(), "\t", True))
+    texts = map("".join, _reader(file.lines(), "\t", True))
     return iter(lambda: list(itertools.islice(texts, BATCH_ROWS)), [])
 
 
 def _fit(lines: Sequence[str], delimiter: str, has_quotes: bool, expected: Expected) -> Fit:
     try:
-        rows = list(filter(width_of, reader(lines, delimiter, has_quotes, strict=False)))
-    except long_csv.Error:
+        rows = list(filter(width_of, _reader(lines, delimiter, has_quotes, strict=False)))
+    except _CSV.Error:
         return Fit(False, False, 0.0)
     agreed = collections.Counter(len(row) for row in rows if len(row) > 1).most_common(1)
     share = agreed[0][1] / len(rows) if agreed else 0.0
@@ -145,8 +152,8 @@ def _fit(lines: Sequence[str], delimiter: str, has_quotes: bool, expected: Expec
     if share <= 0.5 and not has_header:
         return Fit(False, False, 0.0)
     try:
-        collections.deque(reader(lines, delimiter, has_quotes), 0)
-    except long_csv.Error as error:  # The sample may end within quotes.
+        collections.deque(_reader(lines, delimiter, has_quotes), 0)
+    except _CSV.Error as error:  # The sample may end within quotes.
         return Fit(has_header, "end of data" in str(error), share)
     return Fit(has_header, True, share)
 
@@ -167,15 +174,12 @@ def _sniffed(text: str, delimiters: list[str], usual: str) -> str:
     return found if found in delimiters else delimiters[0]
 
 
-_FORMS = {"\t": "TSV", ",": "CSV", ONE_COLUMN: "one column"}
-
-
 def read_table(file: TextFile, expected: Expected, delimiter: str | None, usual: str) -> Table:
     """Opens a delimited file. With no `delimiter`, `usual` is the one that its name suggests."""
     notices = Notices()
     delimiter = delimiter or find_delimiter(file, expected, usual, notices)
-    as_if = usual if delimiter == ONE_COLUMN else delimiter
-    has_quotes = quotes_are_syntax(file, as_if, notices)
+    as_if = usual if delimiter == _ONE_COLUMN else delimiter
+    has_quotes = _quotes_are_syntax(file, as_if, notices)
     form = _FORMS.get(delimiter, f"CSV split at {delimiter!r}")
     form = "TSV with quoted fields" if form == "TSV" and has_quotes else form
     form += f" in {file.encoding}"
@@ -187,13 +191,13 @@ def read_table(file: TextFile, expected: Expected, delimiter: str | None, usual:
 
 
 def _batches(file: TextFile, delimiter: str, has_quotes: bool, notices: Notices) -> Iterator[Batch]:
-    parser = reader(file.lines(), delimiter, has_quotes)
+    parser = _reader(file.lines(), delimiter, has_quotes)
     while True:
         line = parser.line_num + 1
         rows: list[list[str]] = []
         try:
             rows.extend(itertools.islice(parser, BATCH_ROWS))
-        except long_csv.Error as error:
+        except _CSV.Error as error:
             line = _lines_of(rows, line)[-1]
             if "field limit" in str(error):
                 raise too_long(file.path, line) from None
@@ -203,7 +207,7 @@ def _batches(file: TextFile, delimiter: str, has_quotes: bool, notices: Notices)
             ) from None
         if not rows:
             return
-        if line == 1 and EXCEL_HINT.fullmatch(delimiter.join(rows[0])):
+        if line == 1 and _EXCEL_HINT.fullmatch(delimiter.join(rows[0])):
             rows[0] = []
         if parser.line_num - line + 1 == len(rows):
             yield Batch(range(line, line + len(rows)), rows)

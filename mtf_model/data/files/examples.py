@@ -7,11 +7,17 @@ import operator
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from mtf_model.data.files.column_choice import Choice, choose, choose_like
+from mtf_model.data.files.column_choice import ColumnChoice, choose, choose_like
 from mtf_model.data.files.columns import Example
-from mtf_model.data.files.formats import PlainText, open_table, parts_of
+from mtf_model.data.files.formats import (
+    Files,
+    PlainText,
+    list_files,
+    open_table,
+    parts_of,
+    paths_in,
+)
 from mtf_model.data.files.in_memory import is_in_memory, name_of, rereadable
-from mtf_model.data.files.paths import Files, list_files, paths_in
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Notice, Table, rows_or_errors
 from mtf_model.errors import UsageError
@@ -103,8 +109,11 @@ def summary(table: Table, rows: str, uses: str, first: str) -> list[Notice]:
 
 
 def _open(
-    part: Any, reading: ReadOptions, first: tuple[Table, Choice] | None, damaged: _Damaged = None
-) -> tuple[Table, Choice]:
+    part: Any,
+    reading: ReadOptions,
+    first: tuple[Table, ColumnChoice] | None,
+    damaged: _Damaged = None,
+) -> tuple[Table, ColumnChoice]:
     likely = [first[0].names] if first and len(first[0].names) > 1 else []
     table = open_table(part, reading, likely, None if damaged is None else damaged.__setitem__)
     if table.first is None:
@@ -113,7 +122,7 @@ def _open(
 
 
 def _examples(
-    table: Table, choice: Choice, say: Any, is_named: bool, damaged: _Damaged
+    table: Table, choice: ColumnChoice, say: Any, is_named: bool, damaged: _Damaged
 ) -> Generator[Any, None, int]:
     count, empty, first, first_empty = 0, 0, None, ""
 
@@ -152,7 +161,7 @@ def _examples(
     return count
 
 
-def _report(table: Table, choice: Choice, rows: str, first: Any, say: Any) -> None:
+def _report(table: Table, choice: ColumnChoice, rows: str, first: Any, say: Any) -> None:
     if choice.inputs:
         uses = f"Inputs are from {choice.inputs} and targets from {choice.targets}"
         shown = f"{quoted(first.inputs)} -> {quoted(first.targets[0])}"

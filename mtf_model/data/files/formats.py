@@ -1,4 +1,4 @@
-"""Tells a file's format from its first bytes and its name, and opens it as a table."""
+"""Finds the files that paths and globs name, detects each one's format, and opens it as a table."""
 
 import dataclasses
 import itertools
@@ -7,18 +7,19 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mtf_model.data.files import arrow, delimited, workbooks
-from mtf_model.data.files.delimited import read_table
+from mtf_model.data.files import delimited, structured
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.in_memory import is_in_memory, read_in_memory
 from mtf_model.data.files.json_records import read_json
-from mtf_model.data.files.paths import Parallel, list_files
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Grid, Table, in_batches
-from mtf_model.data.files.translation_memories import read_tmx
 from mtf_model.errors import UsageError
+from mtf_model.io import storage
 from mtf_model.io.messages import quoted
-from mtf_model.io.text import ByteFile, TextFile
+from mtf_model.io.text import ByteFile, TextFile, no_such_file
+
+# A path or a glob; or a tuple of two, parallel files of inputs and of targets; or a list of these.
+Files = storage.PathLike | Sequence["Files"]
 
 DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 JSON_LINES = (".jsonl", ".ndjson")
@@ -29,6 +30,49 @@ _JSON_START = re.compile(r'\ufeff?\s*(\{\s*("|$)|\[\s*([\[{"]|$))')
 _XML_START = re.compile(r"\ufeff?\s*<(\?xml\s|tmx[\s>]|xliff[\s>])")
 _POINTER = re.compile(rb"version https://git-lfs\.\S+\s+oid |/annex/objects/\S+\s*$")
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parallel:
+    """Two text files with one example across each pair of lines."""
+
+    inputs: str
+    targets: str
+
+
+def list_files(files: Any) -> list[str | Parallel]:
+    """Expands globs, and refuses a path that names no file. Data in memory has none."""
+    return [] if is_in_memory(files) else _expanded(files)
+
+
+def paths_in(files: Any) -> list[str]:
+    """Returns the path of every file that `read_examples` would open."""
+    sources = list_files(files)
+    return [p for s in sources for p in ((s,) if isinstance(s, str) else (s.inputs, s.targets))]
+
+
+def _expanded(files: Any) -> list[str | Parallel]:
+    if isinstance(files, tuple) and len(files) == 2:
+        inputs, targets = map(_expanded, files)
+        if len(inputs) != len(targets):
+            raise UsageError(f"The parallel files {files} must match as many files on each side.")
+        return [Parallel(str(a), str(b)) for a, b in zip(inputs, targets, strict=True)]
+    if isinstance(files, list | tuple):
+        return [path for item in files for path in _expanded(item)]
+    if not isinstance(files, str | os.PathLike):
+        raise UsageError(
+            f"{files!r} is not a file. Give a path, a glob or a list of them; or data in memory, "
+            "such as a list of pairs or of dicts."
+        )
+    path = storage.as_path(files)
+    if path == "-" or storage.exists(path):
+        return [path]
+    if matches := storage.glob(path):
+        return list(matches)
+    sides = path.split(",")
+    if len(sides) == 2 and any(map(storage.glob, sides)):
+        return _expanded(tuple(sides))
+    raise no_such_file(path)
 
 
 class PlainText(Table):
@@ -79,8 +123,10 @@ def open_table(
     elif not isinstance(part, str | ByteFile):
         table = read_in_memory(part, expected)
     elif is_binary(file := part if isinstance(part, ByteFile) else open_file(part)):
-        is_workbook = file.start.startswith(workbooks.ZIP)
-        table = workbooks.read_workbook(file, expected) if is_workbook else arrow.read_arrow(file)
+        is_workbook = file.start.startswith(structured.ZIP_SIGNATURE)
+        table = (
+            structured.read_workbook(file, expected) if is_workbook else structured.read_arrow(file)
+        )
     else:
         text = TextFile(file, reading.encoding)
         table = _read_text(text, reading, expected)
@@ -113,7 +159,10 @@ def open_file(path: str) -> ByteFile:
 
 
 def is_binary(file: ByteFile) -> bool:
-    return file.start.startswith((workbooks.ZIP, *arrow.STARTS)) and b"\0" in file.start
+    return (
+        file.start.startswith((structured.ZIP_SIGNATURE, *structured.ARROW_SIGNATURES))
+        and b"\0" in file.start
+    )
 
 
 def _asks_for_a_table(reading: ReadOptions) -> bool:
@@ -142,7 +191,7 @@ def _read_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Tabl
     with file.open() as stream:
         start = stream.read(2**14)
     if suffix == ".tmx" or (_XML_START.match(start) and re.search(r"<tmx[\s>]", start)):
-        return read_tmx(file, expected)
+        return structured.read_tmx(file, expected)
     if suffix in _XML_SUFFIXES or (_XML_START.match(start) and suffix != ".txt"):
         raise UsageError(
             f"{file.path} is XML, of which only TMX can be read. Convert it to TMX, CSV or JSON "
@@ -155,7 +204,7 @@ def _read_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Tabl
     has_tabs = sum("\t" in line.strip() for line in lines) > len(lines) / 2
     if is_delimited or has_tabs or _asks_for_a_table(reading) or _has_a_header(lines, expected):
         usual = DELIMITED.get(suffix, "\t" if has_tabs else ",")
-        return read_table(file, expected, reading.delimiter, usual)
+        return delimited.read_table(file, expected, reading.delimiter, usual)
     return read_plain_text(file, expected)
 
 

@@ -1,4 +1,4 @@
-"""Reads lists, generators, DataFrames and Hugging Face datasets, and imports no library for it."""
+"""Reads lists, generators, DataFrames and Hugging Face datasets, without their libraries."""
 
 import itertools
 import os
@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mtf_model.data.files.arrow import ArrowTable, named_classes
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.records import table_of
+from mtf_model.data.files.structured import ArrowTable, named_classes
 from mtf_model.data.files.table import BATCH_ROWS, Batch, Grid, Table, in_batches
 from mtf_model.errors import UsageError
 from mtf_model.io.storage import temporary_copy

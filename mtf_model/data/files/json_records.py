@@ -8,17 +8,16 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from mtf_model.data.files import layouts
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.records import table_of
 from mtf_model.data.files.table import Number, Table
 from mtf_model.errors import UsageError
 from mtf_model.io.text import MAX_RECORD_CHARACTERS, TextFile, too_long
 
-Numbered = Iterator[tuple[int, Any]]
+_Numbered = Iterator[tuple[int, Any]]
 
 _CHUNK = 2**16
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
@@ -61,8 +60,8 @@ def read_json(file: TextFile, expected: Expected, is_lines: bool) -> Table:
         records, unit = itertools.chain(start, values), "line"
     first = list(itertools.islice(records, 1))
     records = itertools.chain(first, records)
-    if first and layouts.is_squad_article(first[0][1]):
-        records, unit = enumerate(layouts.squad_questions(records, file.path), 1), "question"
+    if first and _is_squad_article(first[0][1]):
+        records, unit = enumerate(_squad_questions(records, file.path), 1), "question"
         form += ", in SQuAD's layout"
     return table_of(file.path, form, records, expected, unit, ["encoding"])
 
@@ -99,7 +98,7 @@ def _keys_in_large_document(file: TextFile) -> list[str]:
         return [key for key in scanner.keys_of_object() if scanner.skip_value()]
 
 
-def _records_under(file: TextFile, keys: list[str], expected: Expected) -> tuple[str, Numbered]:
+def _records_under(file: TextFile, keys: list[str], expected: Expected) -> tuple[str, _Numbered]:
     """Returns one of the keys and its records. Dotted column names choose among several keys."""
     names = expected.names or next(iter(expected.likely), ())
     named = [key for key in keys if names and all(name.startswith(f"{key}.") for name in names)]
@@ -113,7 +112,7 @@ def _records_under(file: TextFile, keys: list[str], expected: Expected) -> tuple
     return key, ((number, {key: record}) for number, record in records) if named else records
 
 
-def _items_of_document(file: TextFile, key: str | None) -> Numbered:
+def _items_of_document(file: TextFile, key: str | None) -> _Numbered:
     """Yields the numbered items of the list under a key, or of a document that is one list."""
     with file.open() as stream:
         scanner = _Scanner(stream, file.path)
@@ -128,7 +127,7 @@ def _items_of_document(file: TextFile, key: str | None) -> Numbered:
 
 def _top_level_values(
     file: TextFile, on_damage: Callable[[int, UsageError], None] | None
-) -> Numbered:
+) -> _Numbered:
     """Yields each top-level value, or each item of a top-level array, with its first line."""
     with file.open() as stream:
         scanner = _Scanner(stream, file.path)
@@ -188,7 +187,7 @@ class _Scanner:
                 self._move_to(end)
                 return value
 
-    def items_of_array(self) -> Numbered:
+    def items_of_array(self) -> _Numbered:
         """Yields each item of the array that comes next, with its first line."""
         for _ in self._until("]", "array"):
             yield self.line, self.value()
@@ -219,7 +218,7 @@ class _Scanner:
                 return
         self._at = end
 
-    def whole_lines(self) -> Numbered:
+    def whole_lines(self) -> _Numbered:
         """Decodes all of the buffer's next lines in one call, if each of them is a record."""
         has_tried, self._has_tried_lines = self._has_tried_lines, True
         if has_tried or not self._buffer.startswith("\n", self._at):
@@ -262,3 +261,39 @@ class _Scanner:
         if more := self._stream.read(max(_CHUNK, len(pending))):
             self._buffer, self._at, self._has_tried_lines = pending + more, 0, False
         return bool(more)
+
+
+def _is_squad_article(record: Any) -> bool:
+    paragraphs = record.get("paragraphs") if isinstance(record, dict) else None
+    first = paragraphs[0] if isinstance(paragraphs, list) and paragraphs else None
+    return isinstance(first, dict) and "qas" in first
+
+
+def _squad_questions(articles: Iterable[tuple[int, Any]], path: str) -> Iterator[dict[str, Any]]:
+    """Yields a row for each question of SQuAD's own files, as Hugging Face's copy has them."""
+    for number, (_, article) in enumerate(articles, 1):
+        try:
+            rows = [
+                {
+                    **_without(article, "paragraphs"),
+                    **_without(paragraph, "qas"),
+                    "context": paragraph["context"],
+                    **question,
+                    "answers": {
+                        key: [answer.get(key) for answer in question.get("answers", ())]
+                        for key in ("text", "answer_start")
+                    },
+                }
+                for paragraph in article["paragraphs"]
+                for question in paragraph["qas"]
+            ]
+        except (LookupError, TypeError, AttributeError):
+            raise UsageError(
+                f"{path}, article {number}: it lacks SQuAD's layout, in which 'paragraphs', 'qas' "
+                "and 'answers' are lists of objects, and a paragraph has a 'context'. Mend it."
+            ) from None
+        yield from rows
+
+
+def _without(record: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name != key}

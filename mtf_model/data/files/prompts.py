@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mtf_model.data.conversations import prompts_in
-from mtf_model.data.files import delimited, formats, layouts
-from mtf_model.data.files.column_choice import inputs_column
+from mtf_model.data.files import delimited, formats
+from mtf_model.data.files.column_choice import inputs_column, known_inputs
 from mtf_model.data.files.examples import summary
 from mtf_model.data.files.headers import find_header
 from mtf_model.data.files.read_options import ReadOptions
@@ -34,7 +34,7 @@ _LEFT_OUT = object()
 
 
 class PromptFile:
-    """A file of inputs, opened as a model's training data was. `saved` says how that was."""
+    """A file of inputs, read in the way that `saved` says the training data was read."""
 
     def __init__(self, path: str, reading: ReadOptions, saved: Saved) -> None:
         self._reading, self._damaged = reading, dict[int, UsageError]()
@@ -92,7 +92,7 @@ def inputs_side(table: Table, chosen: Templates, reading: ReadOptions) -> Side:
     """Returns how to make a table's inputs. Of two `columns`, as for training, it is the first."""
     column = next(iter([table.column(name) for name in reading.columns or ()]), None)
     if not chosen.template:
-        known = None if column else layouts.inputs_of(table)
+        known = None if column else known_inputs(table)
         # A model that was trained on one column of such a table goes on getting only that one.
         if known and not chosen.column:
             return known

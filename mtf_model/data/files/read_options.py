@@ -1,4 +1,4 @@
-"""What a user can say about how data is read."""
+"""The options that say how to read a user's data: columns, templates and format."""
 
 import codecs
 import dataclasses

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from mtf_model.data.files.columns import CONTEXT_COLUMNS
 from mtf_model.data.files.headers import Expected, find_header
-from mtf_model.data.files.layouts import MATERIAL
 from mtf_model.data.files.table import Batch, Grid, Notices, Records, Table, in_batches
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import quoted
@@ -51,7 +51,7 @@ def _keys_of(records: Sequence[Mapping[Any, Any]]) -> list[str]:
     """Returns the first record's keys, and after them any that half of the records have."""
     counts = collections.Counter(itertools.chain.from_iterable(records))
     # Most of Alpaca's instructions have no input, and some copies leave that key out of those.
-    wanted = {*records[0], *(MATERIAL if "instruction" in counts else ())}
+    wanted = {*records[0], *(CONTEXT_COLUMNS if "instruction" in counts else ())}
     return [str(key) for key, n in counts.items() if key in wanted or 2 * n >= len(records)]
 
 

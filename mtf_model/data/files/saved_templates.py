@@ -1,4 +1,4 @@
-"""Chooses among the templates that a model was trained with, and fits them to new data."""
+"""Chooses among the templates that a model was trained with, and fits them to a table's columns."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _MIN_SHARE_ALIKE, _MANY_ROWS = 0.9, 5
 
 
 class Templates(NamedTuple):
-    """How one source's text was made.
+    """The templates and columns with which one training source was read..
 
     Attributes:
         column: With no `template`, the inputs' column, which tells the source from its mixture's.
@@ -90,7 +90,7 @@ def delimiter_of_training(file: TextFile, saved: Saved) -> str | None:
 
 
 def with_saved_columns(source: Any, reading: ReadOptions, saved: Saved) -> ReadOptions:
-    """Returns settings that take the columns which training took, from data that has them."""
+    """Returns read options that select the columns of training, if the data has those columns."""
     own = [each for each in saved.values() if each.columns]
     if not own or reading.columns or (reading.template, reading.target_template) != (None, None):
         return reading
@@ -151,7 +151,7 @@ def options_for_inputs(saved: Saved, template: str | None) -> dict[str, Template
 
 def pick(options: Saved, table: Table | None) -> Templates:
     """Returns the only option, or the one whose columns a table has. None stands for bare texts."""
-    if found := _agreed(options) or (table and fitting(options, table)):
+    if found := _agreed(options) or (table and _fitting(options, table)):
         return found
     what = f"The columns of {table.name} do" if table else "A text alone does"
     raise UsageError(
@@ -161,8 +161,8 @@ def pick(options: Saved, table: Table | None) -> Templates:
     )
 
 
-def fitting(options: Saved, table: Table) -> Templates | None:
-    """Returns the option that uses the most of a table's columns, unless that leaves a doubt."""
+def _fitting(options: Saved, table: Table) -> Templates | None:
+    """Returns the templates that use the most of a table's columns, or None if that is a tie."""
     if isinstance(table, PlainText):
         return None
     used = {
@@ -183,7 +183,7 @@ def with_saved(
     name: str | None = None,
     only_if_named: bool = False,
 ) -> ReadOptions:
-    """Returns settings that state both templates, so that applying `saved` again changes nothing.
+    """Returns read options with both templates resolved. Resolving them again changes nothing.
 
     A one-column template takes whichever column holds its side. With `only_if_named`, a template
     applies only to data that has its very columns.
@@ -194,7 +194,7 @@ def with_saved(
     if all(option[:2] == as_given for option in options.values()):
         return _stating(bare, *as_given)
     table = _first_table(source, bare, options)
-    chosen = (fitting(options, table) or Templates()) if only_if_named else pick(options, table)
+    chosen = (_fitting(options, table) or Templates()) if only_if_named else pick(options, table)
     named = [table.column(column) for column in reading.columns or ()]
     inputs, targets = named if len(named) == 2 else (None, None)
 

@@ -1,4 +1,4 @@
-"""What every format is read into: named columns, whose rows come in batches."""
+"""The table that every format is read into: named columns, whose rows come in batches."""
 
 import abc
 import functools
@@ -39,7 +39,7 @@ class Column(NamedTuple):
 
 
 class Notices:
-    """What the user should know of how one file was read."""
+    """The lines to log about how one file was read, such as warnings of skipped rows."""
 
     def __init__(self) -> None:
         self._by_kind: dict[str, list[Notice]] = {}
@@ -61,7 +61,7 @@ class Notices:
 
 
 class Table(abc.ABC):
-    """Rows that can be gone through once.
+    """A source's rows, which can be iterated once.
 
     Attributes:
         name: What messages call the source.
