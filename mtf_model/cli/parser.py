@@ -1,42 +1,76 @@
-"""The list of commands."""
+"""The list of commands, and the parser of the command line."""
 
 import argparse
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mtf_model import __version__
-from mtf_model.cli.commands import (
-    data,
-    evaluate,
-    export,
-    importing,
-    plan,
-    predict,
-    report,
-    score,
-    serve,
-    train,
-    vocabulary,
-)
+from mtf_model.cli.commands import conversion, data, evaluation, predict, serve, training
 from mtf_model.errors import likeliest
 
+
+class _Command(NamedTuple):
+    summary: str
+    add_flags: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], None]
+
+
 _COMMANDS = {
-    "train": train,
-    "eval": evaluate,
-    "predict": predict,
-    "score": score,
-    "serve": serve,
-    "import": importing,
-    "export": export,
-    "plan": plan,
-    "report": report,
-    "vocabulary": vocabulary,
-    "data": data,
+    "train": _Command(
+        "Train or fine-tune a model. Run again, it resumes and stops at the same step.",
+        training.add_train_flags,
+        training.run_train,
+    ),
+    "eval": _Command(
+        "Print the loss and metrics on a file or a task.",
+        evaluation.add_eval_flags,
+        evaluation.run_eval,
+    ),
+    "predict": _Command(
+        "Write an output for each line of a text file, or for each row of a table.",
+        predict.add_flags,
+        predict.run,
+    ),
+    "score": _Command(
+        "Print the log-likelihood of each example's targets, in nats.",
+        evaluation.add_score_flags,
+        evaluation.run_score,
+    ),
+    "serve": _Command("Serve the model over HTTP, with OpenAI's API.", serve.add_flags, serve.run),
+    "import": _Command(
+        "Make a model directory from a pretrained model.",
+        conversion.add_import_flags,
+        conversion.run_import,
+    ),
+    "export": _Command(
+        "Write a model as a TensorFlow SavedModel, a Hugging Face or PEFT folder, or StableHLO.",
+        conversion.add_export_flags,
+        conversion.run_export,
+    ),
+    "plan": _Command(
+        "Show what a training run would use, without running it.",
+        training.add_plan_flags,
+        training.run_plan,
+    ),
+    "report": _Command(
+        "Show a run's curves, its evaluations and its mistakes.",
+        evaluation.add_report_flags,
+        evaluation.run_report,
+    ),
+    "vocabulary": _Command(
+        "Train a SentencePiece vocabulary.", data.add_vocabulary_flags, data.run_vocabulary
+    ),
+    "data": _Command(
+        "Print a file's examples as JSON Lines, or the text that a --pretrained model would learn.",
+        data.add_data_flags,
+        data.run_data,
+    ),
 }
 
 
-class _Command(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
     """Parses one command's flags, and names the flag that an unknown one was probably meant as."""
 
     def parse_known_args(  # type: ignore[override]
@@ -62,11 +96,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(
-        title="commands", metavar="COMMAND", required=True, parser_class=_Command
+        title="commands", metavar="COMMAND", required=True, parser_class=_CommandParser
     )
-    for name, module in _COMMANDS.items():
-        summary = module.__doc__
+    for name, (summary, add_flags, run) in _COMMANDS.items():
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=module.run)
-        module.add_flags(command)
+        command.set_defaults(run=run)
+        add_flags(command)
     return parser

@@ -1,4 +1,4 @@
-"""Print a file's examples as JSON Lines, or the text that a --pretrained model would learn."""
+"""The commands that need no model directory: `data` and `vocabulary`."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -15,7 +15,7 @@ from mtf_model.io import json_files
 from mtf_model.io.messages import log
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def add_data_flags(parser: ArgumentParser) -> None:
     parser.add_argument("data", nargs="*", metavar="FILE", help=data_flags.DATA_HELP)
     parser.add_argument("--mixture", metavar="FILE", help="A JSON or TOML file of sources to mix")
     data_flags.add_reading(parser)
@@ -34,7 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.set_defaults(task=None, split=None, module_import=[])
 
 
-def run(flags: Namespace) -> None:
+def run_data(flags: Namespace) -> None:
     output.require_output()
     if bool(flags.data) == bool(flags.mixture):
         raise UsageError("Give data files or --mixture, and not both.")
@@ -108,3 +108,19 @@ def _fields(conversation: Any, name: str) -> dict[str, Any]:
         return {name: conversation}
     names = {"messages": name, "tools": "tools", "variables": "chat_template_kwargs"}
     return {names[field]: value for field, value in conversation.items() if value}
+
+
+def add_vocabulary_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", nargs="+", required=True, metavar="FILE", help=data_flags.DATA_HELP)
+    data_flags.add_reading(parser, has_model=False)
+    add("--output_file", required=True, metavar="FILE", help="Such as spiece.model")
+    add("--vocab_size", type=int, default=32000, metavar="N", help="Default: 32000")
+    add("--extra_ids", type=int, default=100, metavar="N", help="For span corruption. Default: 100")
+
+
+def run_vocabulary(flags: Namespace) -> None:
+    from mtf_model.data.vocabulary_training import train_vocabulary
+
+    reading = data_flags.reading_of(flags)
+    train_vocabulary(flags.data, reading, flags.vocab_size, flags.extra_ids, flags.output_file)

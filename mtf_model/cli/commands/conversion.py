@@ -1,15 +1,28 @@
-"""Write a model as a TensorFlow SavedModel, a Hugging Face or PEFT folder, or StableHLO."""
+"""The `import` and `export` commands."""
 
 from argparse import ArgumentParser, Namespace
 
 from mtf_model.cli import decoding_flags, model_flags, output
-from mtf_model.cli.model_flags import open_model, refuse
+from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model, refuse
 from mtf_model.config.declaration import Group
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
 from mtf_model.generate.sampling_params import ExportParams
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def add_import_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=PRETRAINED_HELP)
+    model_flags.add_directory(parser)
+    model_flags.add_checkpoint(parser)
+    for name in ("checkpoint_dtype", "add_tokens", "lora_rank"):
+        model_flags.add_flag(parser, name)
+    model_flags.add_model(parser)
+
+
+def run_import(flags: Namespace) -> None:
+    open_model(flags).import_pretrained(flags.source, flags.checkpoint_step)
+
+
+def add_export_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory(parser)
     add = parser.add_argument
     add("--format", choices=EXPORT_FORMATS, default="saved_model", help="Default: saved_model")
@@ -27,7 +40,7 @@ def add_flags(parser: ArgumentParser) -> None:
     model_flags.add_model(parser, Group.MESH, Group.COMPILING)
 
 
-def run(flags: Namespace) -> None:
+def run_export(flags: Namespace) -> None:
     if flags.format != "stablehlo":
         refuse(flags, model_flags.names_in(Group.MESH), "applies only to --format stablehlo")
     if flags.program != "train":
