@@ -14,7 +14,7 @@ _version_of = functools.cache(importlib.metadata.version)
 
 def encode_all(vocabulary: Any, texts: list[str]) -> list[list[int]]:
     """Returns what `vocabulary.encode` gives for each text."""
-    if _is_sentencepiece(vocabulary):
+    if _is_stock_sentencepiece(vocabulary):
         return list(vocabulary.tokenizer.encode(texts, num_threads=1))
     if type(vocabulary) is ByteLevelVocabulary:
         return vocabulary.encode_all(texts)
@@ -23,7 +23,7 @@ def encode_all(vocabulary: Any, texts: list[str]) -> list[list[int]]:
 
 def decode_all(vocabulary: Any, rows: list[list[int]]) -> list[str]:
     """Returns what `vocabulary.decode` gives for each row that `encode_all` made."""
-    if _is_sentencepiece(vocabulary) and any(rows):
+    if _is_stock_sentencepiece(vocabulary) and any(rows):
         return list(vocabulary.tokenizer.decode(rows, num_threads=1))
     if type(vocabulary) is ByteLevelVocabulary:
         return vocabulary.decode_all(rows)
@@ -36,7 +36,7 @@ def fingerprint(vocabulary: Any) -> str | None:
     A user's own vocabulary class has no fingerprint. So its tokens are not cached, and only one
     thread calls it.
     """
-    if _is_sentencepiece(vocabulary):
+    if _is_stock_sentencepiece(vocabulary):
         library, definition = "sentencepiece", vocabulary.sp_model
     elif type(vocabulary) is ByteLevelVocabulary:
         around = (
@@ -50,6 +50,6 @@ def fingerprint(vocabulary: Any) -> str | None:
     return f"{_version_of(library)}/{hashlib.sha256(definition).hexdigest()}"
 
 
-def _is_sentencepiece(vocabulary: Any) -> bool:
+def _is_stock_sentencepiece(vocabulary: Any) -> bool:
     """Whether it is one of the two known classes. A subclass may encode in its own way."""
     return type(vocabulary) in (SentencePieceVocabulary, seqio_class("SentencePieceVocabulary"))

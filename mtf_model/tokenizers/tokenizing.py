@@ -12,7 +12,7 @@ import numpy as np
 from mtf_model.compat.seqio_classes import is_seqios
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import log
-from mtf_model.tokenizers import batched
+from mtf_model.tokenizers.batched import decode_all, encode_all
 from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 from mtf_model.tokenizers.chat import Conversation, UserText, plain_turn, transcript
 from mtf_model.tokenizers.chat_encoding import chat_encoder, recent_turns, several_turns_error
@@ -155,7 +155,7 @@ class Tokenizer:
             texts = list(map(str.strip, texts))
         counts = collections.Counter(texts)
         distinct = list(counts)
-        rows = batched.encode_all(vocabulary, _as_read(vocabulary, distinct))
+        rows = encode_all(vocabulary, _as_read(vocabulary, distinct))
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         ends = np.cumsum(lengths)
         ids = _joined(rows)
@@ -167,7 +167,7 @@ class Tokenizer:
         if side == "targets":
             self.coverage.targets += len(texts)
             whole = {t: row for t, row in zip(distinct, rows, strict=True) if t not in lossy}
-            decoded = batched.decode_all(vocabulary, list(whole.values()))
+            decoded = decode_all(vocabulary, list(whole.values()))
             for text, written in zip(whole, decoded, strict=True):
                 if written != text:
                     self.coverage.note_altered(text, str(written), counts[text])

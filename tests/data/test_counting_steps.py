@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import toy
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from streams import stream_of
 from mtf_model.data import stream as streaming
 from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.stream import Position
+from mtf_model.parallel.batch import Lengths
 
 SIZES = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 6)), min_size=1, max_size=40)
 TYPES = st.sampled_from(["bitransformer", "lm", "delimited_lm", "aligned"])
@@ -55,3 +57,13 @@ def test_the_survey_counts_the_cuts_that_shaping_makes(model_type, tmp_path, not
     converter.report_cuts(str(tmp_path / "a.csv"))
     surveyed, shaped = notices
     assert surveyed == shaped
+
+
+@pytest.mark.parametrize("context", [None, 7])
+@pytest.mark.parametrize("model_type", ["bitransformer", "lm", "aligned"])
+def test_sizes_alone_tell_how_long_each_converted_example_is(model_type, context):
+    converter = FeatureConverter(model_type, Lengths(6, 5, context))
+    sizes = np.array(list(itertools.product(range(1, 9), range(1, 9))))
+    for (inputs, targets), expected in zip(sizes, converter.shaped_sizes(sizes), strict=True):
+        example = {"inputs": np.arange(inputs, 0, -1), "targets": np.arange(targets, 0, -1)}
+        assert list(map(len, converter.shape(example).values())) == expected.tolist()
