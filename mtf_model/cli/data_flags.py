@@ -60,11 +60,11 @@ def apply_saved_templates(flags: Namespace) -> None:
         given = reading_of(flags)
         is_off = given.template == ""
         history = History() if is_off else read_history(flags.model_dir, flags.checkpoint_step)
-        reading = with_saved_columns(flags.data, given, history.sources)
-        reading = with_saved(flags.data, reading, history.templates)
-        flags.template = False if reading.is_verbatim else reading.template
+        options = with_saved_columns(flags.data, given, history.sources)
+        options = with_saved(flags.data, options, history.templates)
+        flags.template = False if options.is_verbatim else options.template
         for name in ("target_template", "columns", "delimiter"):
-            setattr(flags, name, getattr(reading, name))
+            setattr(flags, name, getattr(options, name))
 
 
 def add_examples(parser: ArgumentParser) -> Any:
@@ -143,7 +143,7 @@ def task_of(flags: Namespace, **files: Any) -> Any:
             import_module(module)
         return find_mixture(flags.mixture)
     refuse(flags, ("split",), "applies to --task, and not to --data")
-    reading, is_for_training = reading_of(flags), "train" in files
+    options, is_for_training = reading_of(flags), "train" in files
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
     if holdout and holdout.validates:
         refuse(flags, ("validation",), "cannot go with --validation_share")
@@ -156,7 +156,7 @@ def task_of(flags: Namespace, **files: Any) -> Any:
 
     objective = getattr(flags, "objective", None)
     metrics = getattr(flags, "metrics", None) or None
-    return FileTask(name, splits, reading, metrics, None, objective, holdout)
+    return FileTask(name, splits, options, metrics, None, objective, holdout)
 
 
 def _name_of(path: str, is_for_training: bool) -> str:

@@ -58,17 +58,17 @@ class Layout:
         return [name for name in (self.prompt, self.answer, self.other_answer) if name]
 
 
-def find_layout(source: Any, reading: ReadOptions, has_pairs: bool = False) -> Layout | None:
+def find_layout(source: Any, options: ReadOptions, has_pairs: bool = False) -> Layout | None:
     """Returns how some data holds conversations or preferences, or None for plain columns."""
-    if reading.template or reading.target_template:
+    if options.template or options.target_template:
         return None
     # A damaged row is reported by whoever goes on to read the rows.
-    table = open_table(parts_of(source)[0], reading, on_damage=lambda line, error: None)
+    table = open_table(parts_of(source)[0], options, on_damage=lambda line, error: None)
     if has_pairs:
-        return _layout_of_preferences(table, reading)
-    layout = _layout_of_conversations(table, reading)
+        return _layout_of_preferences(table, options)
+    layout = _layout_of_conversations(table, options)
     # Some sets of preferences also have the chosen conversation whole, to be learned as it is.
-    if not layout and not reading.columns and _has_both_answers(table):
+    if not layout and not options.columns and _has_both_answers(table):
         raise UsageError(
             f"{table.name} holds preferences. Give --objective dpo to learn from both answers (in "
             "Python, objective='dpo'), or name the columns to learn from with --columns."
@@ -80,23 +80,23 @@ def _has_both_answers(table: Table) -> bool:
     return table.has_all(["chosen", "rejected"])
 
 
-def holds_preferences(source: Any, reading: ReadOptions) -> bool:
+def holds_preferences(source: Any, options: ReadOptions) -> bool:
     """Whether data has a chosen and a rejected answer, and no setting asks for other columns."""
-    if reading.columns or reading.target_template:
+    if options.columns or options.target_template:
         return False
-    return _has_both_answers(open_table(parts_of(source)[0], reading))
+    return _has_both_answers(open_table(parts_of(source)[0], options))
 
 
-def _layout_of_conversations(table: Table, reading: ReadOptions) -> Layout | None:
+def _layout_of_conversations(table: Table, options: ReadOptions) -> Layout | None:
     usual = [*([name] for name in _MESSAGES), ["prompt", "completion"]]
-    for names in [list(reading.columns)] if reading.columns else usual:
+    for names in [list(options.columns)] if options.columns else usual:
         if table.has_all(names) and any(_has_messages(table, name) for name in names):
             return Layout(names[0], names[1] if len(names) == 2 else None)
     return None
 
 
-def _layout_of_preferences(table: Table, reading: ReadOptions) -> Layout | None:
-    *given, chosen = reading.columns or ["chosen"]
+def _layout_of_preferences(table: Table, options: ReadOptions) -> Layout | None:
+    *given, chosen = options.columns or ["chosen"]
     if not table.has_all([*given, chosen, "rejected"]):
         return None
     prompt = next(iter(given or filter(table.find, _PROMPTS)), None)
@@ -107,7 +107,7 @@ def _layout_of_preferences(table: Table, reading: ReadOptions) -> Layout | None:
     sides = (table.objects(table.first, table.column(name))[0] for name in (chosen, "rejected"))
     starts_alike = bool(_shared_prompt(*map(str, sides)))
     # With other columns, the prompt is more likely to be in one of those, under its own name.
-    is_implicit = starts_alike and (len(table.columns) == 2 or bool(reading.columns))
+    is_implicit = starts_alike and (len(table.columns) == 2 or bool(options.columns))
     return Layout(None, chosen, "rejected", has_messages=False) if is_implicit else None
 
 
@@ -122,16 +122,16 @@ def _has_messages(table: Table, name: str) -> bool:
 
 
 def read_conversations(
-    source: Any, reading: ReadOptions, layout: Layout, notices: Notices
+    source: Any, options: ReadOptions, layout: Layout, notices: Notices
 ) -> Generator[Example, None, None]:
     """Yields an example for each row that has an answer to learn."""
     for part in parts_of(source):
-        table = open_table(part, reading)
+        table = open_table(part, options)
         if table.first is None:
             raise UsageError(f"{table.name} holds no examples. Give it at least one row.")
         own = layout
         if not table.has_all(layout.names) and not layout.other_answer:
-            own = _layout_of_conversations(table, reading) or layout
+            own = _layout_of_conversations(table, options) or layout
         count, idle, unused = 0, list[str](), dict[str, None]()
         for batch in table.batches:
             for index, row in enumerate(_rows(table, batch, own, unused)):
@@ -145,14 +145,14 @@ def read_conversations(
         notices.extend([*_summary(table, own, count, idle, list(unused)), *table.notices])
 
 
-def prompts_in(table: Table, reading: ReadOptions) -> Callable[[Batch], list[Conversation]] | None:
+def prompts_in(table: Table, options: ReadOptions) -> Callable[[Batch], list[Conversation]] | None:
     """Returns a function from a batch to its prompts, or None if a table has no conversations.
 
     A conversation that ends with the assistant's turn is given without that turn.
     """
-    names = reading.columns[:1] if reading.columns else filter(table.find, _PROMPTS)
+    names = options.columns[:1] if options.columns else filter(table.find, _PROMPTS)
     name = next((each for each in names if _has_messages(table, each)), None)
-    if reading.template or not name:
+    if options.template or not name:
         return None
 
     def prompts(batch: Batch) -> list[Conversation]:

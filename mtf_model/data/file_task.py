@@ -127,7 +127,7 @@ class FileTask:
     def postprocess_fn(self, text: Any, **context: Any) -> Any:
         return all_answers(text, **context)
 
-    def with_reading(self, reading: ReadOptions) -> "FileTask":
+    def with_options(self, reading: ReadOptions) -> "FileTask":
         """Returns a task of the same name and data that reads it in another way."""
         return self._changed(self._given_files, reading, self.holdout)
 

@@ -79,19 +79,19 @@ class Holdout:
                 left_out(example)
         notices.append((logging.INFO, self.summary(held, total, source)))
 
-    def keys(self, data: Any, reading: ReadOptions) -> Iterator[str] | None:
+    def keys(self, data: Any, options: ReadOptions) -> Iterator[str] | None:
         """Reads the key of each row, or returns None if the examples' own text is their key."""
-        table, side = _hashed_side(data, reading)
+        table, side = _hashed_side(data, options)
         key = self._key_for(table, side)
         if key == (side.template or _columns_alone(side)):
             return None
         first = str(Template.of_column(key.names[0]))
-        keyed = dataclasses.replace(reading, columns=None, template=str(key), target_template=first)
+        keyed = dataclasses.replace(options, columns=None, template=str(key), target_template=first)
         return map(_text_of, read_examples(data, keyed, []))
 
-    def key_of(self, data: Any, reading: ReadOptions) -> str:
+    def key_of(self, data: Any, options: ReadOptions) -> str:
         """Returns the template that makes the keys of some data, for a directory to remember."""
-        return str(self._key_for(*_hashed_side(data, reading)))
+        return str(self._key_for(*_hashed_side(data, options)))
 
     def held_in(self, table: Table, batch: Batch, inputs: Side) -> list[bool]:
         """Returns whether each row of a batch is held out, in a table that need have no targets."""
@@ -248,10 +248,10 @@ def _text_of(example: Example) -> str:
     return example.targets[0] if example.inputs is None else example.inputs
 
 
-def _hashed_side(data: Any, reading: ReadOptions) -> tuple[Table, Side]:
+def _hashed_side(data: Any, options: ReadOptions) -> tuple[Table, Side]:
     """Returns the data's first table, and its inputs, or its targets if it has no inputs."""
-    table = open_table(parts_of(data)[0], reading)
-    return table, choose(table, reading).sides[0]
+    table = open_table(parts_of(data)[0], options)
+    return table, choose(table, options).sides[0]
 
 
 def _columns_alone(side: Side) -> Template:

@@ -170,9 +170,9 @@ def _file_task(name: Any, settings: Mapping[str, Any], folder: str | None) -> Fi
         raise UsageError(f"objective={objective!r} has only a loss. Leave out 'metrics'.")
     if not isinstance(metrics, str | list | tuple | None) and not callable(metrics):
         raise UsageError(f"metrics={metrics!r} must be names, such as ['bleu', 'rouge'].")
-    reading = ReadOptions(**{key: settings.get(key) for key in NAMES})
+    options = ReadOptions(**{key: settings.get(key) for key in NAMES})
     holdout = parse_holdout(settings.get("validation_share"), settings.get("validation_seed"))
-    return FileTask(name, files, reading, metrics, None, objective, holdout)
+    return FileTask(name, files, options, metrics, None, objective, holdout)
 
 
 def _located(given: Any, folder: str) -> Any:

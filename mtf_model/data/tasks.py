@@ -169,9 +169,9 @@ def register_task(
     from mtf_model.data.seqio_file_task import SeqioFileTask
 
     vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
-    reading = ReadOptions(columns, template, target_template, header, delimiter, encoding)
+    options = ReadOptions(columns, template, target_template, header, delimiter, encoding)
     holdout = parse_holdout(validation_share, validation_seed)
-    task = SeqioFileTask(name, files, reading, metrics, vocabularies, objective, holdout)
+    task = SeqioFileTask(name, files, options, metrics, vocabularies, objective, holdout)
     task.register()
     return task
 

@@ -47,10 +47,10 @@ def for_training(saved: Saved, provider: Any, split: str) -> tuple[Any, Saved]:
     """
 
     def inherited(task: FileTask) -> ReadOptions:
-        reading = task.reading
-        if (reading.template, reading.target_template) != (None, None):
-            return reading
-        return with_saved(task.files[split], reading, saved, task.name, only_if_named=True)
+        options = task.reading
+        if (options.template, options.target_template) != (None, None):
+            return options
+        return with_saved(task.files[split], options, saved, task.name, only_if_named=True)
 
     was_given = any(task.reading.template is not None for task in file_tasks_in(provider))
     provider = _with_options(provider, split, inherited)
@@ -77,10 +77,10 @@ def for_evaluation(
         raise UsageError(f"A template applies to data, and {provider.name!r} is a seqio task.")
 
     def resolved(task: FileTask) -> ReadOptions:
-        reading = dataclasses.replace(task.reading, **asked.given())
+        options = dataclasses.replace(task.reading, **asked.given())
         if is_verbatim and not task.is_chat:
-            reading = dataclasses.replace(reading, is_verbatim=True)
-        return with_saved(task.files[split], reading, saved, task.name)
+            options = dataclasses.replace(options, is_verbatim=True)
+        return with_saved(task.files[split], options, saved, task.name)
 
     return _with_options(provider, split, resolved)
 
@@ -128,26 +128,26 @@ def chat_prompt(
 
 def prompts_with(saved: Saved, inputs: Inputs, template: Any) -> list[Any]:
     """Returns a `Conversation` for each list of messages, and fills the template with the rest."""
-    reading = ReadOptions(template=template)
-    options = options_for_inputs({} if reading.template == "" else saved, reading.template)
+    options = ReadOptions(template=template)
+    candidates = options_for_inputs({} if options.template == "" else saved, options.template)
     if is_a_table(inputs):
         table = read_in_memory(inputs, Expected())
-        if read := prompts_in(table, reading):
+        if read := prompts_in(table, options):
             return [prompt for batch in table.batches for prompt in read(batch)]
     else:
         items = [inputs] if is_one(inputs) else list(inputs)
         found = zip(items, map(as_conversation, items), strict=True)
         inputs = [_refusing_template(chat, template) if chat else item for item, chat in found]
-    return _texts("inputs", inputs, options, lambda table, own: inputs_side(table, own, reading))
+    return _texts("inputs", inputs, candidates, lambda table, own: inputs_side(table, own, options))
 
 
-def pairs_with(saved: Saved, inputs: Any, targets: Any, reading: ReadOptions) -> tuple[Any, Any]:
+def pairs_with(saved: Saved, inputs: Any, targets: Any, options: ReadOptions) -> tuple[Any, Any]:
     """Returns the inputs and the targets of `score`, with their templates filled."""
-    options = options_for({} if reading.template == "" else saved, reading)
-    options = {name: Templates(own.target_template) for name, own in options.items()}
+    candidates = options_for({} if options.template == "" else saved, options)
+    candidates = {name: Templates(own.target_template) for name, own in candidates.items()}
     return (
-        None if inputs is None else prompts_with(saved, inputs, reading.template),
-        _texts("targets", targets, options, _targets_side),
+        None if inputs is None else prompts_with(saved, inputs, options.template),
+        _texts("targets", targets, candidates, _targets_side),
     )
 
 
@@ -160,25 +160,25 @@ def _refusing_template(conversation: Conversation, template: Any) -> Conversatio
     return conversation
 
 
-def _with_options(provider: Any, split: str, reading_of: Callable[[FileTask], ReadOptions]) -> Any:
-    """Returns a task or mixture in which each file task is read as `reading_of` says."""
+def _with_options(provider: Any, split: str, options_of: Callable[[FileTask], ReadOptions]) -> Any:
+    """Returns a task or mixture in which each file task is read as `options_of` says."""
     changed = {}
     for task in file_tasks_in(provider):
         if split in task.splits and not task.objective:
-            reading = reading_of(task)
-            is_changed = reading.is_verbatim != task.reading.is_verbatim
-            if is_changed or reading.templates != task.reading.templates:
-                changed[task.name] = task.with_reading(reading)
+            options = options_of(task)
+            is_changed = options.is_verbatim != task.reading.is_verbatim
+            if is_changed or options.templates != task.reading.templates:
+                changed[task.name] = task.with_options(options)
     return splits.with_tasks(provider, changed)
 
 
 def _texts(
-    name: str, given: Any, options: Saved, side_of: Callable[[Table, Templates], Side]
+    name: str, given: Any, candidates: Saved, side_of: Callable[[Table, Templates], Side]
 ) -> list[Any]:
     """Fills a template with each text, and with each dict's columns."""
 
     def filled(table: Table) -> list[str]:
-        side = side_of(table, pick(options, table))
+        side = side_of(table, pick(candidates, table))
         texts = [text for batch in table.batches for text in side.texts(table, batch)]
         _announce(side.template, texts)
         return texts
@@ -194,7 +194,7 @@ def _texts(
             places_by_keys.setdefault(keys, []).append(place)
     for keys, places in places_by_keys.items():
         if keys is None:
-            texts = _filled_with_texts(pick(options, None), [items[place] for place in places])
+            texts = _filled_with_texts(pick(candidates, None), [items[place] for place in places])
         else:
             numbered = ((place + 1, items[place]) for place in places)
             texts = filled(table_of(name, "dicts", numbered, Expected(), "item"))

@@ -193,8 +193,8 @@ def _data_key(task: FileTask, split: str, facts: Mapping[str, Any] | None = None
         content = (facts["digest"], facts["notices"]) if facts else _read_through(task, split)
     # Another split's columns are chosen to match those of the training data.
     first = None if split == "train" else next(task.read(split, []))
-    reading = [task.reading.given(), repr(task.holdout), split, task.describe(split)]
-    return _hashed(content, first, reading, repr(task.layout), _versions())
+    options = [task.reading.given(), repr(task.holdout), split, task.describe(split)]
+    return _hashed(content, first, options, repr(task.layout), _versions())
 
 
 def _hashed(*parts: Any) -> str:

@@ -22,7 +22,7 @@ _MAX_SENTENCES = 2_000_000
 
 
 def train_vocabulary(
-    files: Files, reading: ReadOptions, size: int, extra_ids: int, path: str
+    files: Files, options: ReadOptions, size: int, extra_ids: int, path: str
 ) -> None:
     """Writes a model of at most `size` pieces, and then `extra_ids` more for span corruption."""
     limits.VOCABULARY.whole_number("vocab_size", size)
@@ -32,7 +32,7 @@ def train_vocabulary(
     check_writable(path)
 
     def sentences(notices: list[Notice] | None) -> Iterator[str]:
-        for example in read_examples(files, reading, notices):
+        for example in read_examples(files, options, notices):
             yield from filter(None, (example.inputs, *example.targets))
 
     # The trainer would swallow a reading error, so the files are read through once first.

@@ -58,17 +58,17 @@ def run_data(flags: Namespace) -> None:
 
 def _print_files(flags: Namespace) -> None:
     """Prints pairs or conversations, which needs none of the libraries that are slow to load."""
-    reading, notices = data_flags.reading_of(flags), Notices()
+    options, notices = data_flags.reading_of(flags), Notices()
     holdout = parse_holdout(flags.validation_share, flags.validation_seed)
-    layout = find_layout(flags.data, reading)
+    layout = find_layout(flags.data, options)
     examples: Generator[Example, None, None] = (
-        read_conversations(flags.data, reading, layout, notices)
+        read_conversations(flags.data, options, layout, notices)
         if layout
-        else read_examples(flags.data, reading)
+        else read_examples(flags.data, options)
     )
     shown: Iterator[Example] = examples
     if holdout:
-        keys = None if layout else holdout.keys(flags.data, reading)
+        keys = None if layout else holdout.keys(flags.data, options)
         shown = holdout.split(examples, True, describe(flags.data), notices, keys=keys)
     try:
         output.write_lines(json_files.one_line(_row(each, bool(layout))) for each in shown)
@@ -122,5 +122,5 @@ def add_vocabulary_flags(parser: ArgumentParser) -> None:
 def run_vocabulary(flags: Namespace) -> None:
     from mtf_model.data.vocabulary_training import train_vocabulary
 
-    reading = data_flags.reading_of(flags)
-    train_vocabulary(flags.data, reading, flags.vocab_size, flags.extra_ids, flags.output_file)
+    options = data_flags.reading_of(flags)
+    train_vocabulary(flags.data, options, flags.vocab_size, flags.extra_ids, flags.output_file)

@@ -87,11 +87,11 @@ def run_score(flags: Namespace) -> None:
 
     data_flags.apply_saved_templates(flags)
     task, rows = None, None
-    reading = data_flags.reading_of(flags)
+    options = data_flags.reading_of(flags)
     is_whole_file = flags.data and flags.validation_share is None and flags.validation_seed is None
-    if is_whole_file and not find_layout(flags.data, reading):
+    if is_whole_file and not find_layout(flags.data, options):
         refuse(flags, ("split",), "applies to --task, and not to --data")
-        rows = Rows(map(_as_row, examples_or_errors(flags.data, reading)), MAX_WINDOW)
+        rows = Rows(map(_as_row, examples_or_errors(flags.data, options)), MAX_WINDOW)
     else:
         task = data_flags.task_of(flags, validation=flags.data)
     workspace = output.open_for_output(flags, paths_in(flags.data or []), task)._workspace

@@ -40,12 +40,12 @@ class ColumnChoice(NamedTuple):
         return [self.inputs, self.targets] if self.inputs else [self.targets]
 
 
-def choose(table: Table, reading: ReadOptions) -> ColumnChoice:
+def choose(table: Table, options: ReadOptions) -> ColumnChoice:
     """Follows the settings, then the columns' names, then their contents, and then their order."""
-    template, target = reading.templates
+    template, target = options.templates
     inputs = Side.of_template(table, template, "template") if template else None
     targets = Side.of_template(table, target, "target_template") if target else None
-    named = [table.column(name) for name in reading.columns or ()]
+    named = [table.column(name) for name in options.columns or ()]
     if not inputs and not named and (known := known_inputs(table)):
         uses_its_columns = targets and not set(targets.columns).isdisjoint(known.columns)
         inputs = known if not uses_its_columns and (targets or _known_targets(table)) else None
@@ -62,7 +62,7 @@ def choose(table: Table, reading: ReadOptions) -> ColumnChoice:
     for side, column, setting in zip((inputs, targets), given, ("", "target_"), strict=True):
         if side and column and column not in side.columns:
             raise UsageError(
-                f"columns={reading.columns} names {column.name!r}, which {setting}template does "
+                f"columns={options.columns} names {column.name!r}, which {setting}template does "
                 "not use. Leave that column out, or put it in the template."
             )
     if not inputs and targets:
@@ -73,7 +73,7 @@ def choose(table: Table, reading: ReadOptions) -> ColumnChoice:
 
 
 def choose_like(
-    table: Table, reading: ReadOptions, earlier: Table, chosen: ColumnChoice
+    table: Table, options: ReadOptions, earlier: Table, chosen: ColumnChoice
 ) -> ColumnChoice:
     """Chooses the columns that `chosen` has in an earlier file, wherever they are in this one."""
     wanted = [column for side in chosen.sides for column in side.columns]
@@ -83,7 +83,7 @@ def choose_like(
         # Of the parts of a file that was split, only the first has the header.
         found = [column._replace(name=str(column.place + 1)) for column in wanted]
     else:
-        return choose(table, reading)
+        return choose(table, options)
     is_whole = len(chosen.sides) == 2 or len(table.columns) == len(earlier.columns)
     if all(found) and is_whole:
         rest = filter(None, found)
@@ -92,8 +92,8 @@ def choose_like(
         ]
         return ColumnChoice(sides[0] if chosen.inputs else None, sides[-1])
 
-    own = choose(table, reading)
-    if own.inputs and chosen.inputs and not reading.columns:
+    own = choose(table, options)
+    if own.inputs and chosen.inputs and not options.columns:
         crossed = zip(own.sides, chosen.sides[::-1], strict=True)
         if any(_names(ours) & _names(theirs) for ours, theirs in crossed):
             raise UsageError(

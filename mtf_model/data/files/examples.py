@@ -48,7 +48,7 @@ def describe(source: Any) -> str:
 
 
 def read_examples(
-    source: Any, reading: ReadOptions, notices: list[Notice] | None = None, like: Any = None
+    source: Any, options: ReadOptions, notices: list[Notice] | None = None, like: Any = None
 ) -> Generator[Example, None, None]:
     """Yields the examples in order. All of them have inputs, or none do.
 
@@ -56,27 +56,27 @@ def read_examples(
 
     Args:
         source: Files, or data in memory.
-        reading: The user's settings.
+        options: The user's options.
         notices: A list that gets the lines in place of the log, as arguments for `log.log`.
         like: Another source, such as the training split, whose columns these are matched to.
     """
-    return _read(source, reading, notices, like, None)
+    return _read(source, options, notices, like, None)
 
 
-def examples_or_errors(source: Any, reading: ReadOptions) -> Iterator[Example | UsageError]:
+def examples_or_errors(source: Any, options: ReadOptions) -> Iterator[Example | UsageError]:
     """As `read_examples`, but a row that cannot be read gives its error, and the rest go on."""
-    return _read(source, reading, None, None, {})
+    return _read(source, options, None, None, {})
 
 
 def _read(
-    source: Any, reading: ReadOptions, notices: list[Notice] | None, like: Any, damaged: _Damaged
+    source: Any, options: ReadOptions, notices: list[Notice] | None, like: Any, damaged: _Damaged
 ) -> Generator[Any, None, None]:
     say = notices.append if notices is not None else lambda notice: log.log(*notice)
-    first = None if like is None else _open(parts_of(like)[0], reading, None)
+    first = None if like is None else _open(parts_of(like)[0], options, None)
     has_inputs, plain, parts = None, [], parts_of(source)
     unnamed_files = unnamed_rows = 0
     for number, part in enumerate(parts):
-        table, choice = _open(part, reading, first, damaged)
+        table, choice = _open(part, options, first, damaged)
         first = first or (table, choice)
         if has_inputs not in (None, bool(choice.inputs)):
             raise UsageError(
@@ -110,15 +110,15 @@ def summary(table: Table, rows: str, uses: str, first: str) -> list[Notice]:
 
 def _open(
     part: Any,
-    reading: ReadOptions,
+    options: ReadOptions,
     first: tuple[Table, ColumnChoice] | None,
     damaged: _Damaged = None,
 ) -> tuple[Table, ColumnChoice]:
     likely = [first[0].names] if first and len(first[0].names) > 1 else []
-    table = open_table(part, reading, likely, None if damaged is None else damaged.__setitem__)
+    table = open_table(part, options, likely, None if damaged is None else damaged.__setitem__)
     if table.first is None:
         raise UsageError(f"{table.name} holds no examples. Give it at least one row.")
-    return table, choose_like(table, reading, *first) if first else choose(table, reading)
+    return table, choose_like(table, options, *first) if first else choose(table, options)
 
 
 def _examples(

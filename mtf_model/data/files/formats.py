@@ -93,13 +93,13 @@ def suffix_of(path: str) -> str:
     return os.path.splitext(path.lower().removesuffix(".gz"))[1]
 
 
-def expected_by(reading: ReadOptions, likely: Sequence[Sequence[str]] = ()) -> Expected:
+def expected_by(options: ReadOptions, likely: Sequence[Sequence[str]] = ()) -> Expected:
     """Returns what the settings say of a header. `likely` are other sets of names it may have."""
-    in_templates = [name for template in reading.templates if template for name in template.names]
+    in_templates = [name for template in options.templates if template for name in template.names]
     sets = [[name for name in names if not name.isdecimal()] for names in [in_templates, *likely]]
-    is_by_number = all(name.isdecimal() for name in reading.columns or ())
-    names = () if is_by_number else reading.columns or ()
-    return Expected(reading.header, names, tuple(map(tuple, filter(None, sets))))
+    is_by_number = all(name.isdecimal() for name in options.columns or ())
+    names = () if is_by_number else options.columns or ()
+    return Expected(options.header, names, tuple(map(tuple, filter(None, sets))))
 
 
 def parts_of(source: Any) -> list[Any]:
@@ -112,14 +112,14 @@ def parts_of(source: Any) -> list[Any]:
 
 def open_table(
     part: Any,
-    reading: ReadOptions,
+    options: ReadOptions,
     likely: Sequence[Sequence[str]] = (),
     on_damage: Callable[[int, UsageError], None] | None = None,
 ) -> Table:
     """Opens one of `parts_of` a source. `likely` and `on_damage` are as in `Expected`."""
-    expected = dataclasses.replace(expected_by(reading, likely), on_damage=on_damage)
+    expected = dataclasses.replace(expected_by(options, likely), on_damage=on_damage)
     if isinstance(part, Parallel):
-        table = _read_parallel(part, reading)
+        table = _read_parallel(part, options)
     elif not isinstance(part, str | ByteFile):
         table = read_in_memory(part, expected)
     elif is_binary(file := part if isinstance(part, ByteFile) else open_file(part)):
@@ -128,12 +128,12 @@ def open_table(
             structured.read_workbook(file, expected) if is_workbook else structured.read_arrow(file)
         )
     else:
-        text = TextFile(file, reading.encoding)
-        table = _read_text(text, reading, expected)
+        text = TextFile(file, options.encoding)
+        table = _read_text(text, options, expected)
         if text.doubt:
             table.notices.add(text.doubt)
     for setting in ("header", "delimiter", "encoding"):
-        value = getattr(reading, setting)
+        value = getattr(options, setting)
         is_so_anyway = value is False and isinstance(table, PlainText)
         if value is not None and setting not in table.settings and not is_so_anyway:
             table.notices.add(f"{setting}={value!r} does not apply to {table.name}: {table.form}.")
@@ -165,11 +165,11 @@ def is_binary(file: ByteFile) -> bool:
     )
 
 
-def _asks_for_a_table(reading: ReadOptions) -> bool:
+def _asks_for_a_table(options: ReadOptions) -> bool:
     """Whether the settings make sense only for a file with columns."""
-    has_several = any(template and len(template.names) > 1 for template in reading.templates)
-    has_columns = reading.columns not in (None, ("1",))
-    return bool(has_columns or has_several or reading.delimiter or reading.header)
+    has_several = any(template and len(template.names) > 1 for template in options.templates)
+    has_columns = options.columns not in (None, ("1",))
+    return bool(has_columns or has_several or options.delimiter or options.header)
 
 
 def read_plain_text(file: TextFile, expected: Expected, is_verbatim: bool = False) -> Table:
@@ -186,7 +186,7 @@ def read_plain_text(file: TextFile, expected: Expected, is_verbatim: bool = Fals
     return table
 
 
-def _read_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Table:
+def _read_text(file: TextFile, options: ReadOptions, expected: Expected) -> Table:
     suffix = suffix_of(file.path)
     with file.open() as stream:
         start = stream.read(2**14)
@@ -197,14 +197,14 @@ def _read_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Tabl
             f"{file.path} is XML, of which only TMX can be read. Convert it to TMX, CSV or JSON "
             "Lines. To read its markup as plain text, give it the suffix .txt."
         )
-    is_delimited = suffix in DELIMITED or (reading.delimiter and suffix not in TABLE_SUFFIXES)
+    is_delimited = suffix in DELIMITED or (options.delimiter and suffix not in TABLE_SUFFIXES)
     if suffix in (".json", *JSON_LINES) or (not is_delimited and _JSON_START.match(start)):
         return read_json(file, expected, suffix in JSON_LINES)
     lines = [line for line in start.removeprefix("\ufeff").split("\n") if line.strip()]
     has_tabs = sum("\t" in line.strip() for line in lines) > len(lines) / 2
-    if is_delimited or has_tabs or _asks_for_a_table(reading) or _has_a_header(lines, expected):
+    if is_delimited or has_tabs or _asks_for_a_table(options) or _has_a_header(lines, expected):
         usual = DELIMITED.get(suffix, "\t" if has_tabs else ",")
-        return delimited.read_table(file, expected, reading.delimiter, usual)
+        return delimited.read_table(file, expected, options.delimiter, usual)
     return read_plain_text(file, expected)
 
 
@@ -227,12 +227,12 @@ def _lines(file: TextFile, is_verbatim: bool) -> Iterator[Batch]:
             yield Batch(list(itertools.compress(numbers, has_text)), kept)
 
 
-def _read_parallel(files: Parallel, reading: ReadOptions) -> Table:
-    if reading.columns:
+def _read_parallel(files: Parallel, options: ReadOptions) -> Table:
+    if options.columns:
         raise UsageError(
-            f"columns={reading.columns} does not apply to parallel files. Leave it out."
+            f"columns={options.columns} does not apply to parallel files. Leave it out."
         )
-    sides = [TextFile(open_file(path), reading.encoding) for path in (files.inputs, files.targets)]
+    sides = [TextFile(open_file(path), options.encoding) for path in (files.inputs, files.targets)]
     form = f"parallel text in {' and '.join(dict.fromkeys(side.encoding for side in sides))}"
     name, pairs = f"{files.inputs},{files.targets}", in_batches(_pairs_of_lines(*sides))
     table = Grid(name, form, ["inputs", "targets"], pairs, settings=["encoding"])

@@ -36,10 +36,10 @@ _LEFT_OUT = object()
 class PromptFile:
     """A file of inputs, read in the way that `saved` says the training data was read."""
 
-    def __init__(self, path: str, reading: ReadOptions, saved: Saved) -> None:
-        self._reading, self._damaged = reading, dict[int, UsageError]()
-        self._options = options_for_inputs(saved, reading.template)
-        self.table = _open(path, reading, self._options, self._damaged.__setitem__)
+    def __init__(self, path: str, options: ReadOptions, saved: Saved) -> None:
+        self._options, self._damaged = options, dict[int, UsageError]()
+        self._candidates = options_for_inputs(saved, options.template)
+        self.table = _open(path, options, self._candidates, self._damaged.__setitem__)
         self.is_table = not isinstance(self.table, formats.PlainText)
 
     def rows(self, holdout: Holdout | None) -> Iterator[tuple[Any, Mapping[str, Any], int]]:
@@ -52,8 +52,8 @@ class PromptFile:
         if table.first is None:
             log.warning(f"{table.name} holds no inputs.")
             return
-        chats = prompts_in(table, self._reading)
-        side = None if chats else inputs_side(table, pick(self._options, table), self._reading)
+        chats = prompts_in(table, self._options)
+        side = None if chats else inputs_side(table, pick(self._candidates, table), self._options)
         template = side and side.template
         if chats and holdout and holdout.share:
             raise UsageError(
@@ -80,7 +80,7 @@ class PromptFile:
         uses = f"Inputs are from {side if self.is_table or template else 'each line'}"
         if not side:
             uses = "Inputs are the conversations, less any last answer"
-        elif not template and not self._reading.columns and len(table.columns) > 1:
+        elif not template and not self._options.columns and len(table.columns) > 1:
             uses += " (--columns chooses another)"
         for notice in summary(table, counted(total, "row"), uses, quoted(str(first or ""))):
             log.log(*notice)
@@ -88,9 +88,9 @@ class PromptFile:
             log.info(holdout.summary(kept, total, table.name))
 
 
-def inputs_side(table: Table, chosen: Templates, reading: ReadOptions) -> Side:
+def inputs_side(table: Table, chosen: Templates, options: ReadOptions) -> Side:
     """Returns how to make a table's inputs. Of two `columns`, as for training, it is the first."""
-    column = next(iter([table.column(name) for name in reading.columns or ()]), None)
+    column = next(iter([table.column(name) for name in options.columns or ()]), None)
     if not chosen.template:
         known = None if column else known_inputs(table)
         # A model that was trained on one column of such a table goes on getting only that one.
@@ -102,12 +102,12 @@ def inputs_side(table: Table, chosen: Templates, reading: ReadOptions) -> Side:
             column = table.find(chosen.column)
         return Side((column or inputs_column(table),))
     template = Template.parse(chosen.template)
-    if column or chosen.template != reading.template:
+    if column or chosen.template != options.template:
         template = fit(template, table, column)
     side = Side.of_template(table, template, "template")
     if column and column not in side.columns:
         raise UsageError(
-            f"columns={reading.columns} names {column.name!r}, which the template "
+            f"columns={options.columns} names {column.name!r}, which the template "
             f"{quoted(chosen.template)} does not use. Leave it out, or give --no_template."
         )
     return side
@@ -128,27 +128,27 @@ def warn_if_applied_twice(template: Template, texts: Sequence[str]) -> bool:
 
 
 def _open(
-    path: str, reading: ReadOptions, options: Saved, on_damage: Callable[[int, UsageError], None]
+    path: str, options: ReadOptions, candidates: Saved, on_damage: Callable[[int, UsageError], None]
 ) -> Table:
     """Opens a file as a table if its name, its bytes or the settings say that it is one."""
-    file, likely = formats.open_file(path), [option.names for option in options.values()]
-    bare = dataclasses.replace(reading, template=None)
+    file, likely = formats.open_file(path), [candidate.names for candidate in candidates.values()]
+    bare = dataclasses.replace(options, template=None)
     needs_several = all(len(names) > 1 for names in likely)
     suffix = formats.suffix_of(path)
-    is_asked_for = needs_several or reading.columns or reading.delimiter or reading.header
+    is_asked_for = needs_several or options.columns or options.delimiter or options.header
     is_table = is_asked_for or suffix in formats.TABLE_SUFFIXES or formats.is_binary(file)
     may_be_lines = suffix in formats.DELIMITED or not is_table
-    if may_be_lines and not reading.delimiter and not formats.is_binary(file):
-        text = TextFile(file, reading.encoding)
-        if delimiter := delimiter_of_training(text, options):
+    if may_be_lines and not options.delimiter and not formats.is_binary(file):
+        text = TextFile(file, options.encoding)
+        if delimiter := delimiter_of_training(text, candidates):
             bare, is_table = dataclasses.replace(bare, delimiter=delimiter), True
-        elif is_table and not is_asked_for and reading.header is None:
+        elif is_table and not is_asked_for and options.header is None:
             is_table = _is_more_than_lines(text, formats.DELIMITED[suffix], likely)
     if is_table:
         table = formats.open_table(file, bare, likely, on_damage)
         if not isinstance(table, formats.PlainText):
             return table
-    text = TextFile(file, reading.encoding)
+    text = TextFile(file, options.encoding)
     table = formats.read_plain_text(text, formats.expected_by(bare, likely), is_verbatim=True)
     if text.doubt:
         table.notices.add(text.doubt)

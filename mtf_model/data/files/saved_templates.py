@@ -55,19 +55,19 @@ class Templates(NamedTuple):
 Saved = Mapping[str, Templates]  # By the name of the task, or of each source in a mixture.
 
 
-def templates_of(source: Any, reading: ReadOptions) -> Templates:
+def templates_of(source: Any, options: ReadOptions) -> Templates:
     """Returns what to save for a source that is trained on."""
-    table = _first_table(source, reading)
-    inputs = None if reading.template else choose(table, reading).inputs
+    table = _first_table(source, options)
+    inputs = None if options.template else choose(table, options).inputs
     column = inputs.columns[0].name if inputs and len(inputs.columns) == 1 else None
     is_bare = table.delimiter and not table.has_names and len(table.names) > 1
-    used = [table.column(name) for name in reading.columns or ()]
-    if is_bare and not used and not any(reading.templates):
+    used = [table.column(name) for name in options.columns or ()]
+    if is_bare and not used and not any(options.templates):
         used = default_columns(table)
     are_usable = all(each.name.strip() and "," not in each.name for each in used)
     return Templates(
-        template=reading.template or None,
-        target_template=reading.target_template or None,
+        template=options.template or None,
+        target_template=options.target_template or None,
         column=column,
         width=str(len(table.names)) if is_bare else None,
         delimiter=table.delimiter if is_bare else None,
@@ -89,20 +89,20 @@ def delimiter_of_training(file: TextFile, saved: Saved) -> str | None:
     return None
 
 
-def with_saved_columns(source: Any, reading: ReadOptions, saved: Saved) -> ReadOptions:
+def with_saved_columns(source: Any, options: ReadOptions, saved: Saved) -> ReadOptions:
     """Returns read options that select the columns of training, if the data has those columns."""
     own = [each for each in saved.values() if each.columns]
-    if not own or reading.columns or (reading.template, reading.target_template) != (None, None):
-        return reading
-    part, split = parts_of(source)[0], reading
+    if not own or options.columns or (options.template, options.target_template) != (None, None):
+        return options
+    part, split = parts_of(source)[0], options
     if not isinstance(part, str):
-        return reading
-    if not reading.delimiter and suffix_of(part) not in set(TABLE_SUFFIXES) - set(DELIMITED):
+        return options
+    if not options.delimiter and suffix_of(part) not in set(TABLE_SUFFIXES) - set(DELIMITED):
         file = open_file(part)
         found = not is_binary(file) and delimiter_of_training(
-            TextFile(file, reading.encoding), saved
+            TextFile(file, options.encoding), saved
         )
-        split = dataclasses.replace(reading, delimiter=found or None)
+        split = dataclasses.replace(options, delimiter=found or None)
     table = _first_table(source, split)
     width = None if table.has_names else str(len(table.names))
     alike = {
@@ -110,17 +110,17 @@ def with_saved_columns(source: Any, reading: ReadOptions, saved: Saved) -> ReadO
         for each in own
         if each.width == width and table.has_all(names := tuple(str(each.columns).split(",")))
     }
-    return dataclasses.replace(split, columns=alike.pop()) if len(alike) == 1 else reading
+    return dataclasses.replace(split, columns=alike.pop()) if len(alike) == 1 else options
 
 
 def options_for(
-    saved: Saved, reading: ReadOptions, name: str | None = None
+    saved: Saved, options: ReadOptions, name: str | None = None
 ) -> dict[str, Templates]:
-    """Returns the templates that may apply, with those of `reading` in place of the saved ones.
+    """Returns the templates that may apply, with those of `options` in place of the saved ones.
 
-    `reading.template` may name a source, and so may `name`, which is that of the data's own task.
+    `options.template` may name a source, and so may `name`, which is that of the data's own task.
     """
-    given, target = reading.template, reading.target_template
+    given, target = options.template, options.target_template
     if given and saved and "{" not in given:
         if given not in saved:
             raise UsageError(
@@ -145,40 +145,42 @@ def options_for(
 
 def options_for_inputs(saved: Saved, template: str | None) -> dict[str, Templates]:
     """As `options_for`, where there are only inputs. A source that had none is left out."""
-    options = options_for(saved, ReadOptions(template=template, target_template=""))
-    return {key: option for key, option in options.items() if option.names} or {"": Templates()}
+    candidates = options_for(saved, ReadOptions(template=template, target_template=""))
+    return {key: candidate for key, candidate in candidates.items() if candidate.names} or {
+        "": Templates()
+    }
 
 
-def pick(options: Saved, table: Table | None) -> Templates:
-    """Returns the only option, or the one whose columns a table has. None stands for bare texts."""
-    if found := _agreed(options) or (table and _fitting(options, table)):
+def pick(candidates: Saved, table: Table | None) -> Templates:
+    """Returns the only candidate, or the one whose columns a table has. Bare texts have none."""
+    if found := _agreed(candidates) or (table and _fitting(candidates, table)):
         return found
     what = f"The columns of {table.name} do" if table else "A text alone does"
     raise UsageError(
-        f"{what} not say which of the model's templates applies. It has {_listed(options)}. Choose "
-        f"one by name, as in --template {next(iter(options))} (in Python, template=), or turn them "
-        "off with --no_template (template=False)."
+        f"{what} not say which of the model's templates applies. It has {_listed(candidates)}. "
+        f"Choose one by name, as in --template {next(iter(candidates))} (in Python, template=), or "
+        "turn them off with --no_template (template=False)."
     )
 
 
-def _fitting(options: Saved, table: Table) -> Templates | None:
+def _fitting(candidates: Saved, table: Table) -> Templates | None:
     """Returns the templates that use the most of a table's columns, or None if that is a tie."""
     if isinstance(table, PlainText):
         return None
     used = {
-        key: set(option.names)
-        for key, option in options.items()
-        if option.names
-        and table.has_all(option.names)
-        and not (table.has_names and all(map(str.isdecimal, option.names)))
+        key: set(candidate.names)
+        for key, candidate in candidates.items()
+        if candidate.names
+        and table.has_all(candidate.names)
+        and not (table.has_names and all(map(str.isdecimal, candidate.names)))
     }
     widest = [key for key, names in used.items() if not any(names < n for n in used.values())]
-    return _agreed({key: options[key] for key in widest})
+    return _agreed({key: candidates[key] for key in widest})
 
 
 def with_saved(
     source: Any,
-    reading: ReadOptions,
+    options: ReadOptions,
     saved: Saved,
     name: str | None = None,
     only_if_named: bool = False,
@@ -188,23 +190,25 @@ def with_saved(
     A one-column template takes whichever column holds its side. With `only_if_named`, a template
     applies only to data that has its very columns.
     """
-    options = options_for(saved, reading, name)
-    bare = dataclasses.replace(reading, template="", target_template="")
-    as_given = (reading.template or None, reading.target_template or None)
-    if all(option[:2] == as_given for option in options.values()):
+    candidates = options_for(saved, options, name)
+    bare = dataclasses.replace(options, template="", target_template="")
+    as_given = (options.template or None, options.target_template or None)
+    if all(candidate[:2] == as_given for candidate in candidates.values()):
         return _stating(bare, *as_given)
-    table = _first_table(source, bare, options)
-    chosen = (_fitting(options, table) or Templates()) if only_if_named else pick(options, table)
-    named = [table.column(column) for column in reading.columns or ()]
+    table = _first_table(source, bare, candidates)
+    chosen = (
+        (_fitting(candidates, table) or Templates()) if only_if_named else pick(candidates, table)
+    )
+    named = [table.column(column) for column in options.columns or ()]
     inputs, targets = named if len(named) == 2 else (None, None)
 
     template, target_template = chosen[:2]
-    if template and template != reading.template:
+    if template and template != options.template:
         fitted = fit(Template.parse(template), table, inputs)
         is_targets_alone = len(table.names) == 1 and not table.nested
         is_named_alone = len(named) == 1 and list(map(table.find, fitted.names)) == named
         template = None if is_targets_alone or is_named_alone else str(fitted)
-    if target_template and target_template != reading.target_template:
+    if target_template and target_template != options.target_template:
         target_template = str(fit(Template.parse(target_template), table, targets, True))
     return _stating(bare, template, target_template)
 
@@ -233,23 +237,23 @@ def fit(
 
 
 def _stating(
-    reading: ReadOptions, template: str | None, target_template: str | None
+    options: ReadOptions, template: str | None, target_template: str | None
 ) -> ReadOptions:
     return dataclasses.replace(
-        reading, template=template or "", target_template=target_template or ""
+        options, template=template or "", target_template=target_template or ""
     )
 
 
-def _first_table(source: Any, reading: ReadOptions, options: Saved | None = None) -> Table:
-    likely = [option.names for option in (options or {}).values()]
+def _first_table(source: Any, options: ReadOptions, candidates: Saved | None = None) -> Table:
+    likely = [candidate.names for candidate in (candidates or {}).values()]
     # A damaged row is reported by whoever goes on to read the rows.
-    return open_table(parts_of(source)[0], reading, likely, lambda line, error: None)
+    return open_table(parts_of(source)[0], options, likely, lambda line, error: None)
 
 
-def _agreed(options: Saved) -> Templates | None:
-    """Returns any of the options if all make the same text."""
-    is_one = len({option[:2] for option in options.values()}) == 1
-    return next(iter(options.values())) if is_one else None
+def _agreed(candidates: Saved) -> Templates | None:
+    """Returns any of the candidates if all make the same text."""
+    is_one = len({candidate[:2] for candidate in candidates.values()}) == 1
+    return next(iter(candidates.values())) if is_one else None
 
 
 def _listed(saved: Saved) -> str:
