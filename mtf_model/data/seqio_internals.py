@@ -96,6 +96,20 @@ def source_of(task: Any, split: str, is_cached: bool) -> Any:
     return task._get_cached_source(split) if is_cached else task.source
 
 
+def custom_sample_fn(mixture: Any) -> Any:
+    """Returns a mixture's `sample_fn`, or None if it is TensorFlow's sampling by rate.
+
+    seqio flattens nested mixtures, so only the outermost one's function counts.
+    """
+    function = mixture._sample_fn
+    # In training no dataset ends, so `stop_on_empty_dataset` makes no difference.
+    is_wrapper = isinstance(function, functools.partial) and not function.args
+    if is_wrapper and function.keywords.keys() <= {"stop_on_empty_dataset"}:
+        function = function.func
+    by_rate = (tf.data.Dataset.sample_from_datasets, tf.data.experimental.sample_from_datasets)
+    return None if function in by_rate else function
+
+
 def steps_of(dataset: Any, sources: Sequence[Any]) -> Iterator[str]:
     """Yields the class name of each transformation between the sources and a dataset."""
     if any(dataset is source for source in sources):

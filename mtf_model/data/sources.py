@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mtf_model.compat.seqio_classes import is_seqios
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.mixing import DealtMixture, DrawnMixture, table_of_shares
 from mtf_model.data.mixture import TaskMixture
@@ -49,6 +50,8 @@ def open_source(
         )
         return _FileSource(task.describe(split), store, seed if shuffle else None)
 
+    if is_seqios(provider, "Mixture"):
+        _refuse_sample_fn(provider)
     tasks = reader.tasks(provider, split)
     if has_pairs(provider):
         return _PairSource(opened(provider), opened(provider.rejected))
@@ -69,6 +72,18 @@ def open_source(
     mixture = (DealtMixture if are_stored else DrawnMixture)(provider.name, sources, rates, seed)
     log.info(table_of_shares(mixture.name, parts, rates))
     return mixture
+
+
+def _refuse_sample_fn(mixture: Any) -> None:
+    from mtf_model.data.seqio_internals import custom_sample_fn
+
+    if function := custom_sample_fn(mixture):
+        name = getattr(function, "__name__", function)
+        raise UsageError(
+            f"The mixture {mixture.name!r} has sample_fn={name}, "
+            "and training draws each example's task by the rates alone. Leave sample_fn out, or "
+            "interleave the data in the dataset_fn of one seqio task."
+        )
 
 
 class _FileSource(StoredSource):

@@ -185,6 +185,17 @@ def test_a_format_1_position_resumes_in_seqios_order(start, tmp_path):
     assert [n for b in (one, two) for n in b.features["targets"].ravel() if n > 1] == expected
 
 
+def test_a_mixtures_own_sample_fn_is_refused_and_tensorflows_is_not(tmp_path):
+    def in_turns(datasets, rates, seed):
+        return tf.data.Dataset.choose_from_datasets(datasets, tf.data.Dataset.range(1).repeat())
+
+    tasks = [(Numbers(tmp_path, [40]).task, 1)]
+    with pytest.raises(UsageError, match=r"'mix' has sample_fn=in_turns, .* Leave sample_fn out"):
+        stream_of(seqio.Mixture("mix", tasks, sample_fn=in_turns))
+    spelt_out = seqio.Mixture("mix", tasks, sample_fn=tf.data.Dataset.sample_from_datasets)
+    assert_same(first(1, stream_of(spelt_out)), first(1, stream_of(seqio.Mixture("mix", tasks))))
+
+
 def test_a_preprocessor_of_the_whole_dataset_keeps_its_meaning(tmp_path, notices):
     task = Numbers(tmp_path, [40], [lambda dataset: dataset.skip(30)]).task
     theirs = task.get_dataset(None, "train", shuffle=True, seed=3, num_epochs=None).take(30)
