@@ -12,7 +12,7 @@ from mtf_model.compat.process import tune_process
 from mtf_model.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
-    from mtf_model.data.file_task import register_task
+    from mtf_model.data.tasks import register_task
     from mtf_model.generate.outputs import Hypothesis
     from mtf_model.io.hub import DownloadError
     from mtf_model.model import MtfModel
@@ -38,7 +38,7 @@ _HOME_OF = {
     "Hypothesis": "mtf_model.generate.outputs",
     "MtfModel": "mtf_model.model",
     "TrainResult": "mtf_model.train.result",
-    "register_task": "mtf_model.data.file_task",
+    "register_task": "mtf_model.data.tasks",
 }
 
 compat.install()

@@ -21,6 +21,7 @@ from mtf_model.convert import importing
 from mtf_model.convert.export import ExportRequest, export
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.holdout import parse_holdout
+from mtf_model.data.templating import Inputs, is_one
 from mtf_model.errors import UsageError, check_flag, either
 from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.evaluate.report import report
@@ -320,7 +321,7 @@ class MtfModel:
     @overload
     def generate(
         self,
-        inputs: templating.Inputs,
+        inputs: Inputs,
         *,
         checkpoint_step: int | str = ...,
         vocabulary: Any = ...,
@@ -331,7 +332,7 @@ class MtfModel:
     @in_the_signature(GenerateParams)
     def generate(
         self,
-        inputs: templating.Inputs,
+        inputs: Inputs,
         *,
         checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
@@ -364,7 +365,7 @@ class MtfModel:
             self.model_dir, inputs, template, model.step, model.spec.vocabularies
         )
         results = generation.generate(model, texts, processor)
-        return results[0] if templating.is_one(inputs) else results
+        return results[0] if is_one(inputs) else results
 
     @overload
     def encode(self, inputs: _OneInput, **options: Unpack[_InputKeywords]) -> np.ndarray: ...
@@ -374,12 +375,12 @@ class MtfModel:
     ) -> list[np.ndarray]: ...
     @overload
     def encode(
-        self, inputs: templating.Inputs, **options: Unpack[_InputKeywords]
+        self, inputs: Inputs, **options: Unpack[_InputKeywords]
     ) -> np.ndarray | list[np.ndarray]: ...
     @public
     def encode(
         self,
-        inputs: templating.Inputs,
+        inputs: Inputs,
         *,
         checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
@@ -397,7 +398,7 @@ class MtfModel:
             ),
         )
         states = hidden_states(model, prompts)
-        return states[0] if templating.is_one(inputs) else states
+        return states[0] if is_one(inputs) else states
 
     @public
     @in_the_signature(PredictParams)

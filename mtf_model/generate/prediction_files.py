@@ -48,7 +48,7 @@ class Inputs:
 
     def prompt_for(self, model: "LoadedModel", given: str | Conversation) -> Any:
         """Returns a row's inputs as `generate` would hand them to the model."""
-        from mtf_model.generate import templating
+        from mtf_model.data import templating
 
         if isinstance(given, str):
             return templating.as_user_texts([given], self.template)[0]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from mtf_model import limits
+from mtf_model.data import templating
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.errors import UsageError
-from mtf_model.generate import templating
 from mtf_model.generate.outputs import Output, RequestOutput
 from mtf_model.generate.request import Request
 from mtf_model.generate.request_processor import RequestProcessor, request_processor_for
