@@ -59,7 +59,7 @@ class _Configurable:
         metavar="N",
     )
     batch_size: int | tuple[str, int] = setting(
-        "Rows in a global batch, or a [method and a value](#batch-sizes)",
+        "Rows in a global batch, or a [method and a value](lengths.md#batch-sizes)",
         default=("sequences_per_batch", 1),
         default_text="From a new run's file, or else a row for each replica and microbatch",
         group=Group.MODEL,
@@ -70,13 +70,13 @@ class _Configurable:
         "Tokens in a row: one number, or one each for `inputs` and `targets`",
         check=lambda _, value: parse_lengths(value),
         default_text="In training, from a new run's file, or else 512. In inference, the "
-        "[context length](configuration.md#context-length)",
+        "[context length](lengths.md#context-length)",
         group=Group.MODEL,
         metavar="N|inputs=N,targets=N",
         kept=Kept.FOR_THE_MODEL,
     )
     model_type: str = setting(
-        "The [kind of model](#model-types)",
+        "The [kind of model](models.md#model-types)",
         default="bitransformer",
         choices=MODEL_TYPES,
         default_text='The pretrained model\'s, or `"bitransformer"`',
@@ -193,7 +193,7 @@ class _Configurable:
         group=Group.TRAINING,
     )
     quantize: str | None = setting(
-        "Multiplies in [8-bit integers](#int8), which is quicker and less exact",
+        "Multiplies in [8-bit integers](hardware.md#int8), which is quicker and less exact",
         choices=QUANTIZED_FORMATS,
         group=Group.INFERENCE,
     )
@@ -217,29 +217,29 @@ class _Configurable:
         metavar="HOW",
     )
     virtual_stages: int | None = setting(
-        "[Interleaves](pipelines.md#interleaving) this many spans of layers in each stage",
+        "[Interleaves](pipelines.md#interleaving) this many chunks of layers in each stage",
         check=limits.STAGES.whole_number,
         default_text="1",
         group=Group.HARDWARE,
     )
     sequence_parallelism: int | None = setting(
-        "[Sequence parallelism](hardware.md#long-sequences): the devices that share a row's length",
+        "[Sequence parallelism](parallelism.md): the devices that share a row's length",
         check=limits.DEVICES.whole_number,
         default_text="1",
         group=Group.MESH,
     )
     ensemble_parallelism: int | None = setting(
-        "The size of the [mesh's](hardware.md#meshes) `ensemble` axis",
+        "The size of the [mesh's](parallelism.md) `ensemble` axis",
         check=limits.MEMBERS.whole_number,
     )
     fully_sharded: bool = setting(
-        "[FSDP](hardware.md#meshes): splits the weights and optimizer state among the replicas",
+        "[FSDP](parallelism.md): splits the weights and optimizer state among the replicas",
         default=False,
         check=check_flag,
         group=Group.MESH,
     )
     coordinator: str | None = setting(
-        "The first of [several hosts](hardware.md#several-hosts). A TPU pod or Slurm needs none",
+        "The first of [several hosts](hosts.md). A TPU pod or Slurm needs none",
         group=Group.HARDWARE,
         metavar="HOST:PORT",
     )
@@ -443,7 +443,7 @@ class Arguments(_Configurable, _Directory):
         "A gin file, or a [preset](configuration.md) such as `t5.1.1.small`. There may be several"
     )
     vocabulary: Any = setting(
-        "The [vocabulary](data.md#vocabularies): a SentencePiece model, a Hub name or `bytes`",
+        "The [vocabulary](models.md#vocabularies): a SentencePiece model, a Hub name or `bytes`",
         default_text="The model's or the task's",
         group=Group.MODEL,
         metavar="FILE",

@@ -252,7 +252,7 @@ class CompiledModel:
     def __init__(self, model: LoadedModel, runtime: Runtime) -> None:
         assert isinstance(runtime, XlaRuntime)
         self._spec, self._network = model.spec, model.spec.network
-        self.executor, self.max_batches = runtime.resident(), runtime.batches_at_once
+        self.executor, self.max_batches = runtime.executor(), runtime.batches_at_once
         self.lock = threading.RLock()
         self.prefills = BucketCache(self._compile_prefill)
         self.steps = functools.lru_cache(_MAX_BEAM_SIZES)(self._cache_of_steps)

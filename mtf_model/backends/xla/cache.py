@@ -70,12 +70,14 @@ def compiled(
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Like `jax.jit` for a function of positional arrays, but caches its executables on disk."""
+    """Like `jax.jit` for positional arrays or None, but caches its executables on disk."""
     jitted = jax.jit(function, keep_unused=True, **options)
     executables: dict[Hashable, Callable[..., Any]] = {}
 
     def call(*arrays: Any) -> Any:
-        key = tuple((x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays)
+        key = tuple(
+            None if x is None else (x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays
+        )
         if key not in executables:
             executables[key] = compiled(jitted.lower(*arrays)) if _caches_executables() else jitted
         return executables[key](*arrays)

@@ -10,9 +10,9 @@ import numpy as np
 
 from mtf_model.backends.interface import CompiledProgram, Training, TrainState
 from mtf_model.backends.xla import compiling
+from mtf_model.backends.xla.executor import Executor
 from mtf_model.backends.xla.pipeline import Pipeline
 from mtf_model.backends.xla.placement import Placement, devices_for, stage_placements
-from mtf_model.backends.xla.resident import Resident
 from mtf_model.backends.xla.weight_forms import Form, Forms, load_forms
 from mtf_model.backends.xla.whole_step import WholeStep
 from mtf_model.compat.process import cores, keeping_freed_memory
@@ -65,9 +65,9 @@ class XlaRuntime:
         )
         return _CompiledProgram(compiled, forms, self._loaded)
 
-    def resident(self) -> Resident:
+    def executor(self) -> Executor:
         """Returns a model runner, for programs whose state stays on the devices between calls."""
-        return Resident(self._placement, self._settings.quantize, self._loaded.get)
+        return Executor(self._placement, self._settings.quantize, self._loaded.get)
 
 
 class _LoadedWeights:

@@ -30,7 +30,7 @@ Run = Callable[[State, Batch], State]
 _Load = Callable[[Weights, Forms, Mapping[str, Any]], Mapping[str, jax.Array]]
 
 
-class Resident:
+class Executor:
     """Compiles such programs, and makes and copies their state, whose first dimension is rows."""
 
     def __init__(self, placement: Placement, quantize: str | None, load: _Load) -> None:
