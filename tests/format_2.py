@@ -1,6 +1,6 @@
 """The task of `fixtures/format-2`, and the program that made that directory on two hosts.
 
-Its checkpoint is in slices, and in the second epoch of a task that is read in rounds. The expected
+Its checkpoint is in slices, and in the second epoch of a task that is read in blocks. The expected
 losses are those of the same run, uninterrupted.
 """
 

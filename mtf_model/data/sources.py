@@ -145,11 +145,11 @@ class _SeqioSource(Source):
     def cursor(
         self, epoch: int, skip: int, state: IteratorState | None, workers: InputWorkers
     ) -> Cursor:
-        from mtf_model.data.rounds import RoundsCursor
+        from mtf_model.data.shuffle_blocks import BlockCursor
 
         numbers = (state or {}).get(self._task.name)
         if state is not None and (numbers or not skip) and self._in_pieces:
-            return RoundsCursor(self._in_pieces, numbers, workers)
+            return BlockCursor(self._in_pieces, numbers, workers)
         if skip:
             log.info(
                 f"Replaying {counted(skip, 'example')} of {self.name}, to find the run's place."

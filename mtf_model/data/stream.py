@@ -33,7 +33,8 @@ class Position:
         index: The index in that epoch of the window's first example.
         rows: The window's rows that have been trained on.
         examples: The number of examples that the run has trained on.
-        landmarks: The iterator state of any seqio tasks, at the start of the window.
+        landmarks: The iterator state of any seqio tasks, at the start of the window. Checkpoints
+            store it under this name.
     """
 
     epoch: int = 0

@@ -76,6 +76,8 @@ def source_digest(task: Any, split: str, reader: TaskReader) -> str:
 
 
 class TaskPieces:
+    """Reads one split of a seqio task in units, and preprocesses those into pieces."""
+
     def __init__(self, task: Any, split: str, reader: TaskReader, seed: int, shuffle: bool) -> None:
         self._task, self._split, self._reader = seedable_and_untrimmed(task), split, reader
         self.name, self.seed = task.name, seed

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
+from mtf_model.loader.batching import on_the_ladder
+
 SECONDS_TO_COMPILE = 1.0
 _MAX_COMPILED = 24
 _SHORTEST = 16
@@ -35,9 +37,7 @@ class StepShape(NamedTuple):
 
 def padded(length: int, most: int | None = None) -> int:
     """Rounds a length up to one of 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640..."""
-    octave = 1 << max(0, (length - 1).bit_length() - 1)
-    step = max(_SHORTEST, octave // (2 if length <= 256 else 4))
-    length = max(step, length + -length % step)
+    length = on_the_ladder(length, 2 if length <= 256 else 4, _SHORTEST)
     return length if most is None else min(length, most)
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -94,17 +95,25 @@ def _in_few_shapes(needed: Sequence[int], rows: int) -> Iterator[int]:
         yield from [used] * batches
 
 
-def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
-    """Returns the next doubling of `shortest`, or the limit if that is not much more.
+def on_the_ladder(length: float, rungs: int, least_step: int) -> int:
+    """Rounds a length up, on a ladder that has so many `rungs` from each power of two to the next.
 
-    Padding costs a long row more, so its length rises by quarters of a doubling: 640, 768, 896.
+    Every compiled length is on this ladder. With 4 rungs, it goes 64, 80, 96, 112, 128, 160 and so
+    on. More rungs waste less on padding, and fewer leave fewer shapes to compile.
+    """
+    power_below = 1 << max(0, (math.ceil(length) - 1).bit_length() - 1)
+    step = max(least_step, power_below // rungs)
+    return max(1, math.ceil(length / step)) * step
+
+
+def rounded_up(length: int, limit: int, shortest: int = _SHORTEST_ROW) -> int:
+    """Returns a length that suits many calls: a power of two, or the limit if that is near.
+
+    Padding costs a long row more, so such a row takes the finer rungs: 640, 768, 896.
     """
     if length > _LONG_ROW:
-        step = 2 ** ((length - 1).bit_length() - 3)
-        return min(limit, length + -length % step)
-    rounded = shortest
-    while rounded < length:
-        rounded *= 2
+        return min(limit, on_the_ladder(length, 4, shortest))
+    rounded = on_the_ladder(length, 1, shortest)
     return limit if limit <= 1.5 * rounded else rounded
 
 

@@ -136,8 +136,7 @@ def _cost(lengths: np.ndarray) -> float:
 
 def _rounded_up(length: float) -> int:
     """Rounds up to 8, 16, ..., 64, and from there by quarters of a doubling: 80, 96, 112, 128."""
-    rung = max(8, 2 ** (math.ceil(length).bit_length() - 3))
-    return math.ceil(length / rung) * rung
+    return batching.on_the_ladder(length, 4, 8)
 
 
 def _packed(sizes: np.ndarray, lengths: RowLengths) -> list[list[int]]:

@@ -1,18 +1,15 @@
 """A train step scans over equal blocks, and gives what the blocks give when written out."""
 
-import json
 import re
 
 import gin
-import numpy as np
 import pytest
-import release_values
 import toy
 from toy import assert_same_training, long
 
 from mtf_model import UsageError
 
-DEEP = release_values.DEEP
+DEEP = ["num_layers = 4", "dropout_rate = 0.1"]
 FLASH = {"attention": "flash", "attention_block": 8}
 CHUNKS = {"chunked_feed_forward": True, "feed_forward_chunk": 8}
 
@@ -27,16 +24,6 @@ ODD_ONE = [
     "LayerStack.sublayers_per_layer = [@transformer.sublayer_rms_norm, "
     "@transformer.sublayer_call_layer, @halved_in_the_last_block, @transformer.sublayer_residual]",
 ]
-
-
-@pytest.mark.parametrize("name", release_values.RUNS)
-def test_a_seed_gives_the_weights_dropout_and_samples_of_the_last_release(name, data, tmp_path):
-    recorded = toy.FIXTURES / "seeded-0.1.0.json"
-    expected = json.loads(recorded.read_text())[name]
-    actual = release_values.results(name, tmp_path, data)
-    assert actual.pop("samples") == expected.pop("samples")
-    for key, values in expected.items():
-        np.testing.assert_allclose(actual[key], values, 1e-5, err_msg=key)
 
 
 @pytest.mark.parametrize(

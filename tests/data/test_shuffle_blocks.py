@@ -14,7 +14,7 @@ from streams import on_threads
 
 from mtf_model import UsageError, register_task
 from mtf_model.config.bindings import Bindings
-from mtf_model.data import rounds, task_pieces
+from mtf_model.data import shuffle_blocks, task_pieces
 from mtf_model.data import stream as streaming
 from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.sources import open_source
@@ -33,7 +33,7 @@ FEATURES = dict.fromkeys(
 
 @pytest.fixture(autouse=True)
 def _small_units(monkeypatch):
-    monkeypatch.setattr(rounds, "PIECES", 4)
+    monkeypatch.setattr(shuffle_blocks, "PIECES", 4)
     monkeypatch.setattr(task_pieces, "_UNIT_RECORDS", 8)
     monkeypatch.setattr(task_pieces, "_LEAST_UNITS_IN_A_SHARD", 2)
     monkeypatch.setattr(streaming, "WINDOW", 16)

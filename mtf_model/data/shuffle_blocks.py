@@ -1,8 +1,8 @@
-"""Reads a seqio task in rounds, whose pieces the hosts share out, preprocess and exchange.
+"""Reads a seqio task in shuffle blocks, whose pieces the hosts preprocess and all-gather.
 
 An epoch goes through the source's shards in a shuffled order, up to `PIECES` of them at a time. A
-round takes the next records of those shards, as `PIECES` pieces, and shuffles their examples
-together. Nothing here depends on the number of hosts but who makes which piece.
+block takes the next records of those shards, as `PIECES` pieces, and shuffles their examples
+together. The number of hosts decides only which host makes which piece.
 """
 
 import concurrent.futures
@@ -22,24 +22,24 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 
 # Changing any of these changes every saved place.
 PIECES = 8
-# Pieces start small, for a quick first batch, and double up to either limit. A round is larger
+# Pieces start small, for a quick first batch, and double up to either limit. A block is larger
 # only if the task's shuffle buffer is.
 _MAX_UNITS, _ENOUGH_TOKENS = 64, 2**21
 
 _MAX_EMPTY_EPOCHS = 8
-# A short run may never need another round, so none is begun until it has taken so many examples.
+# A short run may never need another block, so none is begun until it has taken so many examples.
 _EXAMPLES_OF_A_SHORT_RUN = 4096
 
 
 class _Place(NamedTuple):
-    """Where a round starts.
+    """Where a block starts.
 
     Attributes:
         shards: The number that the source is read in.
         unit: The records in a unit.
         group: Counts the groups of `PIECES` shards in the epoch.
         done: The units of each of its shards that have been read.
-        units: The units in each piece of this round.
+        units: The units in each piece of this block.
     """
 
     shards: int
@@ -54,8 +54,8 @@ class _Place(NamedTuple):
         return math.ceil(self.shards / PIECES)
 
 
-class _Round:
-    """The shuffled examples of a round's pieces."""
+class _Block:
+    """The shuffled examples of a block's pieces."""
 
     def __init__(self, pieces: Sequence[Piece], seed: int | None, following: _Place) -> None:
         self.following = following
@@ -69,7 +69,7 @@ class _Round:
             generator = np.random.default_rng(seed)
             for repeat in np.array_split(self._order, pieces[0].repeats):
                 generator.shuffle(repeat)
-        # Sizes tell what shaping will leave only of inputs that have their end-of-sequence token.
+        # Sizes tell what truncation leaves only if each input ends in its end-of-sequence token.
         self._is_regular = not self._has_inputs or bool(
             self._sizes[:, 0].all()
             and (self._ids[self._starts + self._sizes[:, 0] - 1] == EOS_ID).all()
@@ -94,7 +94,7 @@ class _Round:
         )
 
 
-class RoundsCursor(Cursor):
+class BlockCursor(Cursor):
     """Reads a task's examples without end, from the start or from its `saved` iterator state."""
 
     def __init__(
@@ -103,8 +103,8 @@ class RoundsCursor(Cursor):
         self._task, self._workers = task, workers
         self._place, self._given = _checked(task, saved) if saved else (_Place(*task.measure()), 0)
         self._group, self._thread = ArrayGroup(workers, task.name), workers.thread()
-        self._round: _Round | None = None
-        self._coming: concurrent.futures.Future[_Round] | None = None
+        self._block: _Block | None = None
+        self._coming: concurrent.futures.Future[_Block] | None = None
         self._readers: dict[int, Iterator[Any]] = {}
         self._taken = 0
 
@@ -112,18 +112,18 @@ class RoundsCursor(Cursor):
         runs = []
         last_fruitful_epoch = self._place.epoch
         while count:
-            if self._round is None:
+            if self._block is None:
                 coming, self._coming = self._coming, None
-                self._round = coming.result() if coming else self._made(self._place)
-            if (run := self._round.examples(self._given, count)).count:
+                self._block = coming.result() if coming else self._made(self._place)
+            if (run := self._block.examples(self._given, count)).count:
                 runs.append(run)
                 last_fruitful_epoch = self._place.epoch
             self._given, count = self._given + run.count, count - run.count
             self._taken += run.count
             if self._coming is None and self._taken > _EXAMPLES_OF_A_SHORT_RUN:
-                self._coming = self._thread.submit(self._made, self._round.following)
+                self._coming = self._thread.submit(self._made, self._block.following)
             if count:
-                self._place, self._round, self._given = self._round.following, None, 0
+                self._place, self._block, self._given = self._block.following, None, 0
             if self._place.epoch > last_fruitful_epoch + _MAX_EMPTY_EPOCHS:
                 raise UsageError(
                     f"The task {self._task.name!r} gives no more examples. Its source must give "
@@ -134,8 +134,8 @@ class RoundsCursor(Cursor):
     def state(self) -> IteratorState:
         return {self._task.name: [*self._place, self._given]}
 
-    def _made(self, place: _Place) -> _Round:
-        """Makes this host's pieces of a round, and gets the others'."""
+    def _made(self, place: _Place) -> _Block:
+        """Makes this host's pieces of a block, and gets the others'."""
         shards = self._shards_at(place)
         each = PIECES // len(shards)
         # The first piece moves from host to host, since a small task has no other.
@@ -157,7 +157,7 @@ class RoundsCursor(Cursor):
             following = place._replace(epoch=epoch, group=group, done=0, units=units)
             self._readers = {}
         seed = self._task.seed_at(place.epoch, place.group, place.done)
-        return _Round(pieces, seed if self._task.shuffle else None, following)
+        return _Block(pieces, seed if self._task.shuffle else None, following)
 
     def _units_at(self, place: _Place, pieces: int) -> int:
         return max(place.units, self._task.least_units(place.unit, pieces))
