@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from mtf_model.errors import UsageError
-from mtf_model.generate.request import LogitsProcessor
+from mtf_model.generate.request import LogitBiases, LogitsProcessor
 from mtf_model.generate.sampling_params import PATTERNS, SamplingParams
 from mtf_model.io.messages import quoted
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 from mtf_model.tokenizers.token_bytes import Spelling, spelling_of
+from mtf_model.tokenizers.token_ids import our_ids
 from mtf_model.tokenizers.tokenizing import Tokenizer, tokens_around
 from mtf_model.tokenizers.vocabularies import EOS_ID, is_sentencepiece
 
@@ -168,12 +169,31 @@ class _ForcedTokenProcessor:
         return self.rest
 
 
+@dataclasses.dataclass(frozen=True)
+class _StoppedPatternProcessor:
+    """Follows a pattern, and ends where `rules` meet a stop string, even before it is complete."""
+
+    pattern: LogitsProcessor
+    rules: _RulesProcessor
+
+    def allowed(self) -> np.ndarray | None:
+        return self.pattern.allowed()
+
+    def after(self, token: int) -> "_StoppedPatternProcessor":
+        return _StoppedPatternProcessor(self.pattern.after(token), self.rules.after(token))
+
+    @property
+    def is_finished(self) -> bool:
+        return self.rules.is_finished
+
+
 class LogitsProcessors:
     """Builds the logits processor for each prompt of a call, and decodes the outputs' text.
 
     Attributes:
         options: The call's options that change something.
         stops: The strings that end an output, if there are any.
+        biases: What `logit_bias` and the two additive penalties add to the logits, if anything.
         opening: The ids that come before any text, such as BART's `<s>`.
         prefix: The ids that each output begins with.
         new_tokens: The most tokens to write after the prefix.
@@ -203,6 +223,7 @@ class LogitsProcessors:
         self._rules = self._make_rules() if has_rules else None
         self.prefix = self._rules.prefix if self._rules else ()
         self.stops = self._rules.stops if self._rules else None
+        self.biases = self._make_biases()
         fewest, self.new_tokens = self._new_tokens(params.limit)
         self.needed = len(self.prefix) + fewest
 
@@ -211,7 +232,8 @@ class LogitsProcessors:
         if not self._rules:
             return self._pattern
         read = prompt.tolist() if self._continues_prompts else []
-        return _RulesProcessor(self._rules, (*self._start, *read))
+        rules = _RulesProcessor(self._rules, (*self._start, *read))
+        return _StoppedPatternProcessor(self._pattern, rules) if self._pattern else rules
 
     def text(self, ids: Sequence[int], joins: bool = False) -> Any:
         """Returns an output's text. A choice is as it was given, whatever its tokens lose.
@@ -293,6 +315,14 @@ class LogitsProcessors:
             bad_word_lengths=frozenset(map(len, bad_words)),
             stops=self._stops(options["stop"]) if "stop" in options else None,
         )
+
+    def _make_biases(self) -> LogitBiases | None:
+        given = self.options.get("logit_bias", {})
+        penalties = [self.options.get(f"{kind}_penalty", 0.0) for kind in ("frequency", "presence")]
+        if not given and not any(penalties):
+            return None
+        ids = our_ids(self._vocabulary, "logit_bias", list(given)).tolist()
+        return LogitBiases(dict(zip(ids, given.values(), strict=True)), *penalties)
 
     def _stops(self, texts: tuple[str, ...]) -> StopStrings:
         marks: dict[int, str] = {}

@@ -1,6 +1,7 @@
 """A request to the engine, and the interface of the logits processor that it may carry."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -31,6 +32,26 @@ class LogitsProcessor(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
+class LogitBiases:
+    """What OpenAI's three options add to the logits. The penalties count only an output's tokens.
+
+    Attributes:
+        by_id: A constant to add, for some of our ids.
+        frequency_penalty: Is subtracted for each time that a token has been written.
+        presence_penalty: Is subtracted once, if a token has been written.
+    """
+
+    by_id: Mapping[int, float]
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+
+    def add_to(self, logits: np.ndarray, written: Sequence[int]) -> None:
+        logits[list(self.by_id)] += list(self.by_id.values())
+        ids, counts = np.unique(np.array(written, np.intp), return_counts=True)
+        logits[ids] -= self.frequency_penalty * counts + self.presence_penalty
+
+
+@dataclasses.dataclass(frozen=True)
 class Request:
     """One input to decode. Requests in the same batch may differ in every field.
 
@@ -48,3 +69,4 @@ class Request:
     logits_processor: LogitsProcessor | None = None
     log_probs: int | None = None
     streams: bool = False
+    biases: LogitBiases | None = None

@@ -38,6 +38,7 @@ class Sampler:
         self._rows, self._has_beams = rows, has_beams
         self._scores = np.full(rows, -np.inf)
         self._marks: np.ndarray | None = None
+        self._biases: np.ndarray | None = None
         self._penalties = np.ones(rows, np.float32)
         self._renormalized = np.zeros((*rows, 1), bool)
         self._sampled: dict[tuple[int, int], tuple[float, float, int, float, float]] = {}
@@ -57,6 +58,11 @@ class Sampler:
                 self._is_all_sampled = False
             if request.logits_processor is not None or params.rules.repetition_penalty != 1:
                 self._mark_all(slot, group)
+            if request.biases:
+                if self._biases is None:
+                    self._biases = np.zeros((*rows, compiled.vocab), np.float32)
+                for row, seq in enumerate(group.rows):
+                    request.biases.add_to(self._biases[slot, row], seq.ids)
 
     def _mark_all(self, slot: int, group: SequenceGroup) -> None:
         self._penalties[slot] = group.request.params.rules.repetition_penalty
@@ -106,6 +112,8 @@ class Sampler:
             # As in transformers, beam search edits log-probabilities, and the others edit logits.
             before, shifts = normalizers[..., 0] if has_beams else zeros, zeros[..., None]
             edited = kernels.edited(logits, before, self._marks, self._penalties)
+        if self._biases is not None:
+            edited = kernels.biased(edited, self._biases)
         if self._renormalized.any():
             shifts = np.where(self._renormalized, kernels.normalizers(edited)[..., None], shifts)
         slots, count = self._rows

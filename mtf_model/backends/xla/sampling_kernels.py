@@ -50,6 +50,10 @@ class SamplingKernels:
         """Subtracts `shifts`, then applies `marks`, int8 [batch, beam, vocab]."""
         return _jitted(_edited, (), logits.sharding)(logits, shifts, marks, penalties)
 
+    def biased(self, logits: Any, biases: np.ndarray) -> Any:
+        """Adds `biases`, float32 [batch, beam, vocab]."""
+        return _jitted(jnp.add, (), logits.sharding)(logits, biases)
+
     def sampled(
         self,
         logits: Any,
