@@ -140,6 +140,9 @@ class SequenceGroup:
         one candidate for each row, and draft tokens are accepted for as long as they match.
         """
         draft_tokens, self.drafts = [seq.ids[-1] for seq in self.drafts], []
+        if not self.length and (first := self.request.first_token) is not None:
+            later = candidates[1:] if self.width == 1 else ()
+            candidates, tops = [(0, first, 0.0, 0.0), *later], [[(first, 0.0)], *tops[1:]]
         try:
             if self.width > 1:
                 self._add_a_token(candidates, tops)

@@ -237,7 +237,9 @@ def _check(
             f"min_new_tokens={fewest} needs {fewest} tokens, and {shown('max_new_tokens')}. "
             "Raise that."
         )
-    clashing = [name for name in (*PATTERNS, *NOT_WITH_A_PATTERN) if options.get(name)]
+    # A stop bars no token. It may end a regex's or a schema's match early, as in OpenAI's API.
+    allowed = () if options.get("choices") else ("stop",)
+    clashing = [n for n in (*PATTERNS, *NOT_WITH_A_PATTERN) if options.get(n) and n not in allowed]
     if len(clashing) > 1 and clashing[0] in PATTERNS:
         raise UsageError(
             f"{clashing[0]} says what the whole output is, so {clashing[1]} cannot apply too. "

@@ -61,6 +61,8 @@ class Request:
         draw_key: With the seed, this decides the random draws.
         log_probs: None, or how many of the likeliest tokens to report beside each chosen one.
         streams: Whether to report tokens as they come, which beam search cannot.
+        first_token: A token that the output begins with whatever the logits say, such as a
+            language's. It adds 0 to the score.
     """
 
     inputs: np.ndarray
@@ -70,3 +72,4 @@ class Request:
     log_probs: int | None = None
     streams: bool = False
     biases: LogitBiases | None = None
+    first_token: int | None = None

@@ -26,7 +26,8 @@ from mtf_model.tokenizers.token_bytes import Spelling, spelling_of
 from mtf_model.tokenizers.vocabularies import is_sentencepiece
 
 _NEED_THE_ENGINE = [
-    name for name in (*PATTERNS, *NOT_WITH_A_PATTERN) if name not in ExportParams.__annotations__
+    *(n for n in (*PATTERNS, *NOT_WITH_A_PATTERN) if n not in ExportParams.__annotations__),
+    *("frequency_penalty", "presence_penalty", "logit_bias"),
 ]
 
 
@@ -72,6 +73,7 @@ class RequestProcessor:
             logits_processor=logits_processors.for_prompt(prompt),
             log_probs=0 if needs_scores and self.logprobs is None else self.logprobs,
             streams=self.streams,
+            biases=logits_processors.biases,
         )
         others = (dataclasses.replace(first, draw_key=(place, n)) for n in range(1, self.samples))
         return [first, *others]

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import re
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar
@@ -93,6 +94,21 @@ def _penalty(name: str, value: Any) -> float:
             "1.0 changes nothing, and 1.2 is usual."
         )
     return float(value)
+
+
+def _within(most: int, name: str, value: Any) -> float:
+    if not is_number(value) or abs(value) > most:
+        raise UsageError(f"{name}={quoted(value)} must be a number from {-most} to {most}.")
+    return float(value)
+
+
+def _logit_bias(name: str, value: Any) -> dict[int, float]:
+    """Takes an id as a number or as its digits, since the keys of a JSON object are texts."""
+    if not isinstance(value, Mapping) or not all(re.fullmatch(r"\d{1,9}", str(n)) for n in value):
+        raise UsageError(
+            f"{name}={quoted(value)} must map the tokenizer's ids to numbers, such as {{13: -100}}."
+        )
+    return {int(token): _within(100, f"{name}[{token}]", bias) for token, bias in value.items()}
 
 
 def _text(name: str, value: Any, limit: limits.Limit = limits.PATTERN) -> str:
@@ -187,6 +203,24 @@ class EvalParams(ExportParams, total=False):
     ]
     json_schema: Annotated[
         str | Mapping[str, Any] | None, Option("Write JSON that fits this schema", _schema, "FILE")
+    ]
+    frequency_penalty: Annotated[
+        float | None,
+        Option(
+            "Lower a token's logit by X for each time that it was written",
+            functools.partial(_within, 2),
+            "X",
+        ),
+    ]
+    presence_penalty: Annotated[
+        float | None,
+        Option(
+            "Lower a token's logit by X once it was written", functools.partial(_within, 2), "X"
+        ),
+    ]
+    logit_bias: Annotated[
+        Mapping[int, float] | None,
+        Option("Add a number to the logit of each of these ids", _logit_bias, None),
     ]
     draft: Annotated[
         Any, Option("A smaller model, for speculative decoding", lambda _, model: model, "DIR")

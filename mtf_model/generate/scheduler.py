@@ -226,12 +226,16 @@ class RunningBatch:
         """Plans a prefill. A batch that will stay full prefills ahead, many inputs at a time."""
         count = quota if quota == self._runner.max_slots else quota - len(self)
         inputs = [group.request.inputs for group in itertools.islice(waiting, _MAX_LOOKAHEAD)]
+        # The samples of one prompt have the same array, and share a row.
+        runs = [list(run) for _, run in itertools.groupby(inputs[:count], id)]
+        lengths = (len(next(run)) for _, run in itertools.groupby(inputs, id))
         try:
-            prefilled = self._runner.prefill(inputs[:count], map(len, inputs))
+            prefilled = self._runner.prefill([run[0] for run in runs], lengths)
         except Exception:
             self._prefilled.append((waiting.popleft(), ({}, 0)))  # It fails with the batch.
             raise
-        self._prefilled.extend((waiting.popleft(), each) for each in prefilled)
+        for run, each in zip(runs, prefilled, strict=False):
+            self._prefilled.extend((waiting.popleft(), each) for _ in run)
 
     def execute(self) -> None:
         self._runner.execute()

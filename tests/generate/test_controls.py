@@ -44,6 +44,29 @@ def test_several_samples_begin_with_the_usual_one(model):
     assert all(len(samples) == 4 and len(set(samples)) > 1 for samples in several)
 
 
+def test_openais_penalties_and_biases_follow_their_formula(model):
+    fox = model.generate("fox", logprobs=0).tokens[0].id
+    bias = {1: -100, fox: 1.5}
+    options = {"frequency_penalty": 1.5, "presence_penalty": 2, "logit_bias": bias}
+    tokens = model.generate("red red red", logprobs=20, **options).tokens
+    ids = [token.id for token in tokens]
+    for place, token in enumerate(tokens):
+        counts = {each.id: ids[:place].count(each.id) for each in token.top}
+        logits = {
+            t.id: t.logprob + bias.get(t.id, 0) - 1.5 * counts[t.id] - 2 * bool(counts[t.id])
+            for t in token.top
+        }
+        assert token.id == max(logits, key=logits.get)
+    unpenalized = model.generate("red red red", logprobs=0, logit_bias=bias).tokens
+    assert ids != [token.id for token in unpenalized]
+    beams = model.generate("red", logit_bias={fox: 100}, beam_size=2, min_new_tokens=2)
+    assert beams.startswith("fuchs fuchs")
+
+
+def test_a_stop_may_end_a_match_early(model):
+    assert model.generate("red", regex="hund katze rot", stop="katze") == "hund katze"
+
+
 def test_sampling_holds_at_the_ends_of_its_ranges(model):
     for options in ({"temperature": 1e-300}, {"temperature": 9.0, "top_p": 1e-300}):
         assert model.generate(toy.INPUTS[:3], **options) == toy.TARGETS[:3]
@@ -142,6 +165,9 @@ def test_the_commands_take_controls(trained, data, command, tmp_path):
         ({"repetition_penalty": 0}, "repetition_penalty=0 must be a number above 0"),
         ({"repetition_penalty": 1e30}, "must be from 0.01 to 100"),
         ({"stop": ["a", ""]}, "stop has '', and needs a text"),
+        ({"logit_bias": {"rot": 1}}, "must map the tokenizer's ids to numbers"),
+        ({"logit_bias": {10**6: 1}}, "logit_bias has the id 1000000"),
+        ({"presence_penalty": 3}, "presence_penalty=3 must be a number from -2 to 2"),
         ({"stop": 3}, "stop=3 must be a list of texts"),
         ({"stop": list(map(str, range(65)))}, "stop comes to 65"),
         ({"prefix": "\ud800"}, "half of a surrogate pair"),

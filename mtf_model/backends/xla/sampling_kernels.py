@@ -52,7 +52,7 @@ class SamplingKernels:
 
     def biased(self, logits: Any, biases: np.ndarray) -> Any:
         """Adds `biases`, float32 [batch, beam, vocab]."""
-        return _jitted(jnp.add, (), logits.sharding)(logits, biases)
+        return _jitted(_biased, (), logits.sharding)(logits, biases)
 
     def sampled(
         self,
@@ -100,6 +100,10 @@ def _edited(logits: Any, shifts: Any, marks: Any, penalties: Any) -> Any:
     logits = logits - shifts[..., None]
     penalized = sampling.penalized(JaxArrays, logits, penalties[..., None])
     return jnp.where(marks == BARRED, -jnp.inf, jnp.where(marks == SEEN, penalized, logits))
+
+
+def _biased(logits: Any, biases: Any) -> Any:
+    return logits + biases
 
 
 def _sampled(
