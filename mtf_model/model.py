@@ -25,7 +25,7 @@ from mtf_model.data.templating import Inputs, is_one
 from mtf_model.errors import UsageError, check_flag, either
 from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.evaluate.report import report
-from mtf_model.evaluate.score_request import ScoreRequest, score_checkpoints
+from mtf_model.evaluate.score_request import ScoreOptions, ScoreRequest, score_checkpoints
 from mtf_model.generate import generation, prediction_files, templating
 from mtf_model.generate.encode import hidden_states
 from mtf_model.generate.outputs import Hypothesis, HypothesisWithTokens
@@ -465,6 +465,7 @@ class MtfModel:
         *,
         template: Any = ...,
         target_template: Any = ...,
+        add_special_tokens: bool = ...,
     ) -> _Scores: ...
     @overload
     def score(
@@ -479,7 +480,24 @@ class MtfModel:
         *,
         template: Any = ...,
         target_template: Any = ...,
+        add_special_tokens: bool = ...,
     ) -> list[_Scores]: ...
+    @overload
+    def score(
+        self,
+        inputs: Any = ...,
+        targets: Any = ...,
+        mixture_or_task_name: Any = ...,
+        mixture_or_task_split: str | None = ...,
+        scores_file: PathLike | None = ...,
+        checkpoint_steps: Any = ...,
+        vocabulary: Any = ...,
+        *,
+        template: Any = ...,
+        target_template: Any = ...,
+        logprobs: int,
+        add_special_tokens: bool = ...,
+    ) -> Any: ...
     @public
     def score(
         self,
@@ -493,7 +511,9 @@ class MtfModel:
         *,
         template: Any = None,
         target_template: Any = None,
-    ) -> _Scores | list[_Scores]:
+        logprobs: int | None = None,
+        add_special_tokens: bool = True,
+    ) -> Any:
         """Computes the log-likelihood of each target, in nats.
 
         Args:
@@ -507,15 +527,18 @@ class MtfModel:
             vocabulary: For a directory that does not keep its own.
             template: As for `generate`. False turns off the model's target template too.
             target_template: The same for the targets.
+            logprobs: Also gives each token's log-probability, with this many alternatives.
+            add_special_tokens: With False, a target has no start or end token. A language model
+                then reads a text's first token and does not score it.
 
         Returns:
-            The scores and the targets' texts, as two lists. For several checkpoints, a list of
-            such pairs.
+            The scores and the targets' texts, as two lists. With `logprobs`, a third list has each
+            target's `Token`s. For several checkpoints, a list of such tuples.
         """
         reading = ReadOptions(template=template, target_template=target_template)
-        request = ScoreRequest(
-            inputs, targets, mixture_or_task_name, mixture_or_task_split, scores_file, reading
-        )
+        task, split = mixture_or_task_name, mixture_or_task_split
+        options = ScoreOptions(logprobs, add_special_tokens)
+        request = ScoreRequest(inputs, targets, task, split, scores_file, reading, options)
         return score_checkpoints(self._workspace, checkpoint_steps, vocabulary, request)
 
     @public

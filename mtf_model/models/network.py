@@ -20,6 +20,8 @@ from mtf_model.parallel.mesh import Mesh
 from mtf_model.parallel.precision import Precision
 
 Features = Mapping[str, Any]
+# The optional feature that a language model reads, in place of a start token and its targets.
+DECODER_INPUTS = "decoder_inputs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Network:
         """Returns the features as the model reads them. A language model gets one sequence."""
         if self.continues_prompts and "inputs" in features:
             features = dict(transformer_internals.join_inputs_and_targets(features))
-        if self.scores_first_tokens:
+        if self.scores_first_tokens or DECODER_INPUTS in features:
             return features
         targets, segments = features["targets"], features.get("targets_segmentation")
         return {**features, "targets": boundaries.with_first_tokens_as_prompts(targets, segments)}
@@ -128,7 +130,9 @@ class Network:
                 "position": features.get("inputs_position"),
             }
         else:
-            inputs = transformer.autoregressive_inputs(targets, sequence_id=segments)
+            inputs = features.get(DECODER_INPUTS) or transformer.autoregressive_inputs(
+                targets, sequence_id=segments
+            )
             placement = {"sequence_id": segments, "position": features.get("targets_position")}
         logits, objective = model.call_simple(
             inputs=inputs,

@@ -27,12 +27,14 @@ class Score:
     """The program that returns `scores`, in nats for each row.
 
     With `as_decoded`, the model's forced first token is certain, as it is in decoding. With
-    `per_token`, the program returns each token's `nats` instead, and whether the token `counts`.
+    `per_token`, the program returns each token's `nats` instead, whether the token `counts`, and
+    the `top` likeliest tokens in its place.
     """
 
     network: Network
     as_decoded: bool = False
     per_token: bool = False
+    top: int = 0
 
     def build(self, features: Features) -> Built:
         features = self.network.joined(features)
@@ -43,7 +45,7 @@ class Score:
             logits = boundaries.as_decoded(self.network.options[-1], logits, position)
         nats, counts = self.network.cross_entropy(logits, targets)
         if self.per_token:
-            return Built({"nats": nats, "counts": counts})
+            return Built({"nats": nats, "counts": counts, **_likeliest(logits, self.top)})
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
 
 
@@ -51,17 +53,28 @@ class Score:
 class PackedScore:
     """The program that returns the `nats` of each token, and its example's number as `segments`.
 
-    A token that is not scored, such as a prompt's, has the segment 0, as padding does.
+    A token that is not scored, such as a prompt's, has the segment 0, as padding does. `top`
+    is as for `Score`.
     """
 
     network: Network
+    top: int = 0
 
     def build(self, features: Features) -> Built:
         features = self.network.joined(features)
         logits, _ = self.network.forward(self.network.build(), features, "score")
         nats, counts = self.network.cross_entropy(logits, features["targets"])
         segments = features["targets_segmentation"] * mtf.to_int32(counts)
-        return Built({"nats": nats, "segments": segments})
+        return Built({"nats": nats, "segments": segments, **_likeliest(logits, self.top)})
+
+
+def _likeliest(logits: Any, count: int) -> dict[str, Any]:
+    """Returns `top_ids` and `top_log_probs`, [batch, length, count], or nothing for 0."""
+    if not count:
+        return {}
+    logits, vocab = mtf.to_float(logits), logits.shape.dims[-1]
+    values, ids = mtf.top_k(logits, vocab, mtf.Dimension("top", count))
+    return {"top_ids": ids, "top_log_probs": values - mtf.reduce_logsumexp(logits, vocab)}
 
 
 def keeps_examples_apart(network: Network) -> bool:

@@ -1,6 +1,7 @@
 """The log-likelihood of given targets."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,13 +16,15 @@ from mtf_model.io.text import read_lines
 from mtf_model.layers.hardware import LONGEST_DENSE_ROW
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
-from mtf_model.loader.loaded_model import Job, LoadedModel
+from mtf_model.loader.loaded_model import Job, LoadedModel, Outputs
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.decoding.decode import UserPrediction
-from mtf_model.models.network import Network
+from mtf_model.models.network import DECODER_INPUTS, Network
 from mtf_model.models.score import PackedScore, Score, keeps_examples_apart, learned_positions
 from mtf_model.parallel.batch import Lengths
 from mtf_model.score.packing import packed_groups
+from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
+from mtf_model.tokenizers.chat import Conversation
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens, checked_text
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
@@ -45,52 +48,112 @@ def pair_up(inputs: Texts | None, targets: Texts) -> list[tuple[str | None, str]
     return [(left[place * len(left) // len(right)], target) for place, target in enumerate(right)]
 
 
+@dataclasses.dataclass(frozen=True)
+class TokenScores:
+    """The scored tokens of an example.
+
+    Attributes:
+        top: For each token, the likeliest ids in its place and their log-probabilities, best first.
+    """
+
+    ids: list[int]
+    log_probs: list[float]
+    top: list[list[tuple[int, float]]]
+
+
 class Scorer:
     """Scores any number of batches with one model, and warns once of what they all lost.
 
-    Each method returns the score of each example, and the number of tokens that the score covers.
+    `texts` and `tokens` return the score of each example, and the number of tokens that it covers.
+    Without `add_special_tokens`, a target text gets no token before or after it, and a language
+    model reads no start token. An example's first token is then only read, as in transformers.
     """
 
-    def __init__(self, model: LoadedModel, shows_progress: bool = True) -> None:
+    def __init__(
+        self, model: LoadedModel, shows_progress: bool = True, add_special_tokens: bool = True
+    ) -> None:
+        spec = model.spec
+        if not add_special_tokens and spec.settings.predict_fn:
+            raise UsageError(
+                "predict_fn scores whole examples in its own way, so add_special_tokens=False "
+                "cannot apply. Leave out one or the other."
+            )
         self._model, self._shows_progress = model, shows_progress
-        self._tokenizer, self._converter = (
-            Tokenizer(model.spec.vocabularies),
-            converter_for(model.spec),
-        )
+        self._tokenizer, self._converter = Tokenizer(spec.vocabularies), converter_for(spec)
+        self._adds_special_tokens, is_lm = add_special_tokens, spec.network.model_type == "lm"
+        # As in the original, a plain language model's text is scored with no end-of-sequence token.
+        self._ends_targets = add_special_tokens and not is_lm
+        self._reads_start = add_special_tokens or not is_lm
 
     def encode(self, inputs: str | None, targets: str) -> Tokens:
-        # As in the original, a plain language model's text is scored with no end-of-sequence token.
-        return self._tokenizer.encode(inputs, targets, self._model.spec.network.model_type != "lm")
+        tokenizer, vocabulary = self._tokenizer, self._model.spec.vocabularies.targets
+        if not self._adds_special_tokens and isinstance(tokenizer.as_read(inputs), Conversation):
+            raise UsageError(
+                "add_special_tokens=False cannot apply to messages, whose chat template writes "
+                "the special tokens. Leave it out, or give texts."
+            )
+        tokens = tokenizer.encode(inputs, targets, self._ends_targets)
+        if self._reads_start or not isinstance(vocabulary, ByteLevelVocabulary):
+            return tokens
+        # The tokenizer would add a start token, or drop one that the text spells.
+        prompt, ids = (vocabulary.encode_verbatim(text or "") for text in (inputs, targets))
+        return {"targets": np.array([*(-n for n in prompt), *ids], np.int32)}
 
     def texts(self, pairs: Sequence[tuple[str | None, str]]) -> tuple[list[float], list[int]]:
         return self.tokens([self.encode(*pair) for pair in pairs])
 
     def tokens(self, examples: Sequence[Tokens]) -> tuple[list[float], list[int]]:
+        if not self._reads_start:
+            log_probs = self.token_log_probs(examples)
+            return list(map(math.fsum, log_probs)), list(map(len, log_probs))
         shaped = [self._converter.shape(example) for example in examples]
         return log_likelihoods(self._model, shaped, True, shows_progress=self._shows_progress)
 
     def token_log_probs(self, examples: Sequence[Tokens]) -> list[list[float]]:
         """Returns the log-probability of each token that `tokens` scores, for each example."""
-        if self._model.spec.settings.predict_fn:
+        return [each.log_probs for each in self.token_scores(examples)]
+
+    def token_scores(self, examples: Sequence[Tokens], top: int = 0) -> list[TokenScores]:
+        """Returns the tokens that `tokens` scores, each with the `top` likeliest in its place."""
+        spec = self._model.spec
+        if spec.settings.predict_fn:
             raise UsageError(
                 "predict_fn gives one score for a whole text, and none for its tokens. Leave out "
                 "predict_fn."
             )
         shaped = [self._converter.shape(example) for example in examples]
-        rows, owners, lengths = _rows(self._model.spec, shaped)
-        of_rows: dict[int, np.ndarray] = {}
-        with explaining_memory(self._model.spec.plan):
-            for places, found in _batches(self._model, rows, lengths, per_token=True):
+        rows, owners, lengths = _rows(spec, shaped, self._reads_start)
+        top = min(top, spec.vocabularies.targets.vocab_size - 1)
+        of_rows: dict[int, Outputs] = {}
+        with explaining_memory(spec.plan), Progress("Scoring", len(rows), "example") as progress:
+            for places, found in _batches(self._model, rows, lengths, per_token=True, top=top):
                 of_rows.update(zip(places, found, strict=True))
-        log_probs: list[list[float]] = [[] for _ in examples]
+                if self._shows_progress:
+                    progress.update(len(of_rows))
+        results = [TokenScores([], [], []) for _ in examples]
         for place, owner in enumerate(owners):
-            log_probs[owner] += of_rows[place].tolist()
-        return log_probs
+            _extend(results[owner], rows[place]["targets"], of_rows[place])
+        return results
 
     def report(self) -> None:
         """Warns of unknown characters and of cuts, in all that was scored since the last report."""
         self._tokenizer.report_unknown_characters("the text to score")
         self._converter.report_cuts("the text to score")
+
+
+def _extend(scores: TokenScores, targets: np.ndarray, found: Outputs) -> None:
+    """Adds a row's scored tokens, which are the last of its positive `targets`."""
+    ids, log_probs = targets[targets > 0].tolist(), (-found["nats"]).tolist()
+    ids = ids[len(ids) - len(log_probs) :]
+    top: list[list[tuple[int, float]]] = [[] for _ in ids]
+    if "top_ids" in found:
+        rows = zip(found["top_ids"].tolist(), found["top_log_probs"].tolist(), strict=True)
+        top = [list(zip(*row, strict=True)) for row in rows]
+        # Clients compare the two with ==, to tell whether a token is the likeliest.
+        log_probs = [dict(row).get(n, own) for n, own, row in zip(ids, log_probs, top, strict=True)]
+    scores.ids.extend(ids)
+    scores.log_probs.extend(log_probs)
+    scores.top.extend(top)
 
 
 def converter_for(spec: ModelSpec) -> FeatureConverter:
@@ -126,7 +189,7 @@ def log_likelihoods(
 
 
 def _rows(
-    spec: ModelSpec, examples: Sequence[Tokens]
+    spec: ModelSpec, examples: Sequence[Tokens], reads_start: bool = True
 ) -> tuple[Sequence[Tokens], Sequence[int], Mapping[str, int]]:
     """Returns the examples or their windows, the example that each is of, and a row's lengths."""
     # A prompt, which shaping has made negative, lengthens a language model's rows.
@@ -135,9 +198,15 @@ def _rows(
     if not _scores_in_windows(spec):
         return examples, range(len(examples)), lengths
     size = min(lengths["targets"], spec.plan.lengths.context or _UNLIMITED)
-    windows = [list(_windows(example["targets"], size)) for example in examples]
-    rows = [{"targets": ids} for each in windows for ids in each]
-    return rows, [place for place, each in enumerate(windows) for _ in each], {"targets": size}
+    rows, owners = [], []
+    for place, example in enumerate(examples):
+        # With no start token before it, a window has room for one more id: its last is not read.
+        for ids in _windows(example["targets"], size + (not reads_start)):
+            unshifted = {"targets": ids[1:], DECODER_INPUTS: np.abs(ids[:-1])}
+            rows.append({"targets": ids} if reads_start else unshifted)
+            owners.append(place)
+    sides = ["targets"] if reads_start else ["targets", DECODER_INPUTS]
+    return rows, owners, dict.fromkeys(sides, size)
 
 
 def _scores_in_windows(spec: ModelSpec) -> bool:
@@ -175,10 +244,11 @@ def _batches(
     use_predict_fn: bool = False,
     as_decoded: bool = False,
     per_token: bool = False,
+    top: int = 0,
 ) -> Iterator[tuple[Sequence[int], Any]]:
     """Yields the places and the scores of examples that all fit in rows of these lengths.
 
-    With `per_token`, an example's score is an array of its tokens' log-probabilities.
+    With `per_token`, an example's score is the program's outputs at its scored tokens.
     """
     spec, network = model.spec, model.spec.network
     predict_fn, options = spec.settings.predict_fn, network.options[-1]
@@ -186,7 +256,7 @@ def _batches(
     program = (
         UserPrediction(network, predict_fn, "scores")
         if predict_fn and use_predict_fn
-        else Score(network, as_decoded, per_token)
+        else Score(network, as_decoded, per_token, top)
     )
     packs = predict_fn is None and not as_decoded and keeps_examples_apart(network)
     positions = learned_positions(network)
@@ -194,12 +264,12 @@ def _batches(
     packed = [place for place, shares in enumerate(is_packed) if shares]
     alone = [place for place, shares in enumerate(is_packed) if not shares]
     yield from _one_to_a_row(model, examples, lengths, alone, program)
-    yield from _packed(model, examples, lengths, packed, per_token)
+    yield from _packed(model, examples, lengths, packed, per_token, top)
 
 
 def _can_share_a_row(network: Network, example: Tokens, positions: int | None) -> bool:
     """Returns whether packing an example with others leaves its score unchanged."""
-    sizes = [len(ids) for ids in example.values()]
+    sizes = [len(ids) for side, ids in example.items() if side != DECODER_INPUTS]
     # Alone, one with more tokens than there are positions is refused. Packed, it would lack them.
     if positions and (sum(sizes) if network.continues_prompts else max(sizes)) > positions:
         return False
@@ -226,12 +296,14 @@ def _one_to_a_row(
     groups = batching.groups(model.spec, examples, lengths, places)
     jobs = (Job(program, group.features(), number) for number, group in enumerate(groups))
     for group, outputs in zip(groups, model.run_all(jobs), strict=True):
-        found = outputs.get("scores")
+        found: Any = outputs.get("scores")
         if found is None:
-            rows = zip(outputs["nats"], outputs["counts"], strict=True)
-            yield group.places, [-nats[counts > 0] for nats, counts in rows][: len(group.places)]
-        else:
-            yield group.places, found[: len(group.places)]
+            found = [_at(outputs, n, counts > 0) for n, counts in enumerate(outputs["counts"])]
+        yield group.places, found[: len(group.places)]
+
+
+def _at(outputs: Outputs, row: int, is_scored: np.ndarray) -> Outputs:
+    return {name: values[row][is_scored] for name, values in outputs.items()}
 
 
 def _packed(
@@ -240,14 +312,15 @@ def _packed(
     lengths: Mapping[str, int],
     places: list[int],
     per_token: bool,
+    top: int,
 ) -> Iterator[tuple[Sequence[int], Any]]:
     """Yields the places of each row's examples, and their scores."""
     if not places:
         return
     spec = model.spec
-    usual = frugal = PackedScore(spec.network)
+    usual = frugal = PackedScore(spec.network, top)
     if spec.plan.lengths.max_targets:  # A user who gives the lengths chooses the `Layers` too.
-        frugal = PackedScore(spec.with_hardware(long_rows=True, chunked_logits=True).network)
+        frugal = PackedScore(spec.with_hardware(long_rows=True, chunked_logits=True).network, top)
     groups = packed_groups(spec, examples, lengths, places)
     jobs = (
         Job(frugal if max(group.lengths.values()) > LONGEST_DENSE_ROW else usual, group.features())
@@ -255,9 +328,9 @@ def _packed(
     )
     for group, outputs in zip(groups, model.run_all(jobs), strict=True):
         rows = zip(group.places, outputs["segments"], outputs["nats"], strict=False)
-        for row, segments, nats in rows:
+        for number, (row, segments, nats) in enumerate(rows):
             if per_token:
-                yield row, [-nats[segments == number + 1] for number in range(len(row))]
+                yield row, [_at(outputs, number, segments == n + 1) for n in range(len(row))]
             else:
                 yield row, -np.bincount(segments, nats, len(row) + 1)[1:]
 

@@ -76,6 +76,18 @@ def _figure(value: Any) -> str:
 def add_score_flags(parser: ArgumentParser) -> None:
     model_flags.add_directory_or_pretrained(parser)
     output.add_output_file(parser)
+    parser.add_argument(
+        "--logprobs",
+        type=int,
+        metavar="N",
+        help="Write JSON lines, with each token's log-probability and N alternatives",
+    )
+    parser.add_argument(
+        "--no_special_tokens",
+        dest="add_special_tokens",
+        action="store_false",
+        help="Score each target with no start or end token",
+    )
     data_flags.add_examples(parser)
     model_flags.add_inference(parser)
 
@@ -87,6 +99,7 @@ def run_score(flags: Namespace) -> None:
 
     data_flags.apply_saved_templates(flags)
     task, rows = None, None
+    scoring = score_request.ScoreOptions(flags.logprobs, flags.add_special_tokens)
     options = data_flags.reading_of(flags)
     is_whole_file = flags.data and flags.validation_share is None and flags.validation_seed is None
     if is_whole_file and not find_layout(flags.data, options):
@@ -98,9 +111,11 @@ def run_score(flags: Namespace) -> None:
     with quiet_loggers():
         step, destination = flags.checkpoint_step, output.destination(flags)
         if rows:
-            score_request.write_scores(workspace.loader.one(step), rows, destination)
+            score_request.write_scores(workspace.loader.one(step), rows, scoring, destination)
         else:
-            score_request.write_scores_of_task(workspace, step, task, flags.split, destination)
+            score_request.write_scores_of_task(
+                workspace, step, task, flags.split, scoring, destination
+            )
 
 
 def _as_row(found: Example | UsageError) -> Row:
