@@ -75,6 +75,10 @@ class ProgramCache:
 
     def kept(self, spec: ModelSpec, key: Hashable, make: Callable[[Runtime], _Kept]) -> _Kept:
         """Returns `make(runtime)`, which is cached for as long as the key stays the same."""
+        # Another thread may hold the lock for as long as it takes to compile a program.
+        kept, current = self._kept, self._runtime
+        if kept and current and (kept[0], current[0]) == (key, _hardware_of(spec)):
+            return cast(_Kept, kept[1])
         with self._lock:
             runtime = self._runtime_for(spec)
             if self._kept is None or self._kept[0] != key:
@@ -90,19 +94,23 @@ class ProgramCache:
             self._runtime = None
 
     def _runtime_for(self, spec: ModelSpec) -> Runtime:
-        plan, settings = spec.plan, spec.settings
-        hardware = (
-            plan.runtime,
-            plan.whole_mesh,
-            settings.tpu,
-            settings.mesh_devices,
-            settings.fully_sharded,
-            settings.quantize,
-        )
+        hardware = _hardware_of(spec)
         if self._runtime is None or self._runtime[0] != hardware:
             self.close()
-            self._runtime = (hardware, runtime_for(plan, settings, self._model_dir))
+            self._runtime = (hardware, runtime_for(spec.plan, spec.settings, self._model_dir))
         return self._runtime[1]
+
+
+def _hardware_of(spec: ModelSpec) -> Hashable:
+    plan, settings = spec.plan, spec.settings
+    return (
+        plan.runtime,
+        plan.whole_mesh,
+        settings.tpu,
+        settings.mesh_devices,
+        settings.fully_sharded,
+        settings.quantize,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
