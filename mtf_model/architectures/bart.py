@@ -1,4 +1,4 @@
-"""BART, DistilBART and the models that are saved as one. Marian is a subclass."""
+"""BART, DistilBART and the models that are saved as one. Several families are subclasses."""
 
 import dataclasses
 import re
@@ -36,6 +36,10 @@ _ACTIVATIONS = {
     "swish": "swish",
     "silu": "swish",
 }
+_RATES = (
+    *("dropout", "attention_dropout", "activation_dropout"),
+    *(f"{stack}_layerdrop" for stack in _STACKS),
+)
 _SIZES = {
     "vocab_size": limits.VOCABULARY,
     "d_model": limits.WIDTH,
@@ -54,9 +58,12 @@ class BartArchitecture(Architecture):
     Attributes:
         class_name: The model's class in transformers.
         preset: The gin file that has its layers.
+        defaults: What transformers takes for the fields that a config.json lacks, if not BART's.
         special_ids: What transformers takes for the ids that a config.json lacks.
         fixed: The values that each field may have, if it is implemented only in part.
         unused: The tensors that some files hold, and that nothing reads.
+        has_logits_bias: Whether it has `final_logits_bias`.
+        is_pre_norm: Whether the norms come before the layers, with one more after the last.
         starts_with_padding: Whether the decoder's first token is the padding, whose embedding
             transformers does not train.
     """
@@ -67,12 +74,13 @@ class BartArchitecture(Architecture):
     vocabulary_files: ClassVar[tuple[str, ...]] = (*byte_level.FILES, *tokenizer_settings.PATTERNS)
     config_fields: ClassVar[Mapping[str, Kind]] = {
         **{name: whole_number_up_to(limit.most, 1) for name, limit in _SIZES.items()},
-        **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), FRACTION),
+        **dict.fromkeys(_RATES, FRACTION),
         "scale_embedding": TRUTH,
     }
 
     class_name: ClassVar[str] = "BartForConditionalGeneration"
     preset: ClassVar[str] = "bart.base.gin"
+    defaults: ClassVar[Mapping[str, Any]] = {}
     special_ids: ClassVar[Mapping[str, int]] = {
         "pad_token_id": 1,
         "eos_token_id": 2,
@@ -83,6 +91,8 @@ class BartArchitecture(Architecture):
         "activation_function": tuple(_ACTIVATIONS),
     }
     unused: ClassVar[str] = r"(en|de)coder\.version"
+    has_logits_bias: ClassVar[bool] = True
+    is_pre_norm: ClassVar[bool] = False
 
     vocab_size: int = 50265
     d_model: int = 1024
@@ -98,6 +108,8 @@ class BartArchitecture(Architecture):
     dropout: float = 0.1
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
+    encoder_layerdrop: float = 0.0
+    decoder_layerdrop: float = 0.0
     _: dataclasses.KW_ONLY
     special: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
     starts_with_padding: bool = False
@@ -108,8 +120,10 @@ class BartArchitecture(Architecture):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        refuse_unimplemented(config, cls.fixed, source)
-        found = cls(**{name: config[name] for name in cls._config_names() if name in config})
+        implied = ("normalize_before", "add_final_layer_norm") if cls.is_pre_norm else ()
+        refuse_unimplemented(config, cls.fixed, source, implied)
+        given = {**cls.defaults, **config}
+        found = cls(**{name: given[name] for name in cls._config_names() if name in given})
         for name in (f"{stack}_attention_heads" for stack in _STACKS):
             if found.d_model % getattr(found, name):
                 raise UsageError(
@@ -143,6 +157,9 @@ class BartArchitecture(Architecture):
         }
         if self.starts_with_padding:
             bindings["decoder/Layers.train_start_token"] = False
+        for stack in _STACKS:
+            if rate := getattr(self, f"{stack}_layerdrop"):
+                bindings[f"{stack}/Layers.layer_drop"] = rate
         if self.decoder_layers != self.encoder_layers:
             bindings["decoder/make_layer_stack.num_layers"] = self.decoder_layers
         if self.decoder_ffn_dim != self.encoder_ffn_dim:
@@ -154,9 +171,12 @@ class BartArchitecture(Architecture):
 
     def tensors(self) -> Iterator[Correspondence]:
         yield Correspondence(WORDS, "shared/embedding", vocabulary_axis=0)
-        yield Correspondence(_BIAS, "decoder/logits_bias", vocabulary_axis=0)
+        if self.has_logits_bias:
+            yield Correspondence(_BIAS, "decoder/logits_bias", vocabulary_axis=0)
         for stack in _STACKS:
             yield from self.positions_of(stack)
+            if self.is_pre_norm:
+                yield from layer_norm(f"{stack}.layer_norm", stack)
             attentions = {"self_attn": "SelfAttention", "encoder_attn": "EncDecAttention"}
             if stack == "encoder":
                 del attentions["encoder_attn"]
@@ -165,9 +185,9 @@ class BartArchitecture(Architecture):
                 theirs, ours = f"{stack}.layers.{block}", f"{stack}/block_{block:03}/layer_00"
                 for number, (module, layer) in enumerate(attentions.items()):
                     yield from _attention(f"{theirs}.{module}", f"{ours}{number}/{layer}", heads)
-                    yield from _norm(f"{theirs}.{module}_layer_norm", f"{ours}{number}")
+                    yield from layer_norm(f"{theirs}.{module}_layer_norm", f"{ours}{number}")
                 last = f"{ours}{len(attentions)}"
-                yield from _norm(f"{theirs}.final_layer_norm", last)
+                yield from layer_norm(f"{theirs}.final_layer_norm", last)
                 for module, matrix in (("fc1", "wi"), ("fc2", "wo")):
                     dense = f"{last}/DenseReluDense/{matrix}"
                     yield Correspondence(f"{theirs}.{module}.weight", f"{dense}/kernel", True)
@@ -176,7 +196,7 @@ class BartArchitecture(Architecture):
     def positions_of(self, stack: str) -> Iterator[Correspondence]:
         """Yields the tensors that a stack applies to its embeddings, before its first block."""
         yield Correspondence(f"{stack}.embed_positions.weight", f"{stack}/positional_embedding")
-        yield from _norm(f"{stack}.layernorm_embedding", f"{stack}/embedding_norm")
+        yield from layer_norm(f"{stack}.layernorm_embedding", f"{stack}/embedding_norm")
 
     def copies(self) -> Mapping[str, str]:
         return dict.fromkeys(_COPIES, WORDS)
@@ -189,7 +209,7 @@ class BartArchitecture(Architecture):
             kept.setdefault(WORDS, kept[alias])
         if _BIAS in kept:
             kept[_BIAS] = InMemory(kept[_BIAS][:].ravel())
-        elif WORDS in kept:
+        elif WORDS in kept and self.has_logits_bias:
             kept[_BIAS] = InMemory(np.zeros(kept[WORDS].get_shape()[:1]))
         return kept
 
@@ -202,10 +222,13 @@ class BartArchitecture(Architecture):
     @classmethod
     def from_model(cls, model: ExportedModel) -> Self:
         options, encoder = model.network.options[-1], model.transformer.encoder
-        if not options.logits_bias:
+        is_pre_norm = "encoder/layer_norm/scale" in model.shapes
+        is_like_bart = options.attention_bias and is_pre_norm == cls.is_pre_norm
+        if not is_like_bart or options.logits_bias != cls.has_logits_bias:
             raise NotThisFamilyError("its layers or embeddings are of other kinds")
         sizes: dict[str, Any] = {}
-        for stack, per_block in zip(_STACKS, (2, 3), strict=True):
+        for stack, per_block, own in zip(_STACKS, (2, 3), model.network.options, strict=True):
+            sizes[f"{stack}_layerdrop"] = own.layer_drop
             layers = getattr(model.transformer, stack).layer_stack.layers
             sizes[f"{stack}_layers"] = len(layers) // per_block
             sizes[f"{stack}_ffn_dim"] = layers[-1].hidden_size
@@ -232,7 +255,7 @@ class BartArchitecture(Architecture):
         self, read: Callable[[str], np.ndarray], vocabulary: Any
     ) -> dict[str, np.ndarray]:
         tensors = super().to_tensors(read, vocabulary)
-        return {**tensors, _BIAS: tensors[_BIAS][None]}
+        return {name: value[None] if name == _BIAS else value for name, value in tensors.items()}
 
     def as_config(self) -> dict[str, Any]:
         return {
@@ -256,6 +279,7 @@ def _attention(theirs: str, ours: str, heads: tuple[int, ...]) -> Iterator[Corre
         yield Correspondence(f"{theirs}.{module}_proj.bias", f"{ours}/{matrix}_bias", heads=split)
 
 
-def _norm(theirs: str, scope: str) -> Iterator[Correspondence]:
+def layer_norm(theirs: str, scope: str) -> Iterator[Correspondence]:
+    """Yields the two tensors of a `torch.nn.LayerNorm`."""
     yield Correspondence(f"{theirs}.weight", f"{scope}/layer_norm/scale")
     yield Correspondence(f"{theirs}.bias", f"{scope}/layer_norm/bias")

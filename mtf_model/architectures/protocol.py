@@ -29,8 +29,8 @@ _VOCAB_DIVISOR = 128
 _CHANGE_RESULTS = (
     *("auto_map", "quantization_config", "pruned_heads", "per_layer_config", "is_decoder"),
     *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "partial_rotary_factor"),
-    *("encoder_layerdrop", "decoder_layerdrop", "sliding_window", "layer_types"),
-    *("attention_chunk_size", "kv_sharing_modes", "use_bidirectional_attention"),
+    *("sliding_window", "layer_types", "attention_chunk_size", "kv_sharing_modes"),
+    "use_bidirectional_attention",
     # BART's code had these when it ran mBART and Pegasus too.
     *("normalize_before", "add_final_layer_norm", "add_bias_logits"),
 )

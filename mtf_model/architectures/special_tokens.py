@@ -8,7 +8,7 @@ from mtf_model.architectures.protocol import ExportedModel, NotThisFamilyError
 from mtf_model.errors import UsageError
 from mtf_model.io import path_guards
 from mtf_model.layers.options import Layers
-from mtf_model.tokenizers import byte_level, tokenizer_json
+from mtf_model.tokenizers import byte_level, tokenizer_json, vocabularies
 from mtf_model.tokenizers.byte_level import TOKENIZER_FILE, ByteLevelVocabulary
 from mtf_model.tokenizers.tokenizer_settings import (
     CONFIG,
@@ -130,16 +130,17 @@ def match_tokenizer(
 
 
 def read_tokenizer(folder: str, rows: int, source: str, **implied: Any) -> ByteLevelVocabulary:
-    """Opens a folder's `tokenizer.json`. `implied` has the defaults of its config.json's ids."""
+    """Opens a folder's tokenizer. `implied` has the defaults of its config.json's ids."""
+    settings = TokenizerSettings.in_folder(folder, implied)
+    if own := vocabularies.read_by_class(folder, rows, settings):
+        return own
     if not byte_level.is_in(folder):
         raise UsageError(
             f"{source} has no {TOKENIZER_FILE}, which says how its word table is ordered. Load the "
             "model's tokenizer in transformers, and call its save_pretrained with this folder."
         )
     path = path_guards.to_read(folder, TOKENIZER_FILE)
-    vocabulary = byte_level.read_byte_level(
-        path, rows, TokenizerSettings.in_folder(folder, implied)
-    )
+    vocabulary = byte_level.read_byte_level(path, rows, settings)
     if len(starts := vocabulary.tokens_around_a_text()[0]) > 1:
         raise UsageError(
             f"The post_processor of {path} starts each text with {len(starts)} tokens, and only "

@@ -11,9 +11,10 @@ from mtf_model.errors import UsageError, check_flag, is_number, one_of, positive
 from mtf_model.layers.positions import check_scaling
 
 RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
+_SINUSOIDS = ("sinusoidal", "fairseq_sinusoidal")
 _CHOICES = {
     "norm": ("layer", "fused_layer", "mixed_fused_layer", "rms", "scale"),
-    "positions": ("learned", "none", "relative", "rotary", "sinusoidal"),
+    "positions": ("learned", "none", "relative", "rotary", *_SINUSOIDS),
     "attention": ("dense", "chunked", "flash", "auto"),
     "sparse_attention": ("none", "all", "interspersed"),
     "loss": ("mesh", "masked_mean"),
@@ -108,6 +109,7 @@ class Layers:
     logits_bias: bool = False
     chunked_logits: bool = False
     logits_chunk: int = 256
+    layer_drop: float = 0.0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -174,7 +176,7 @@ class Layers:
     @property
     def has_own_positions(self) -> bool:
         """Whether a stack has a table of absolute positions that is not Mesh TensorFlow's."""
-        return self.positions == "sinusoidal" or not self.shared_positions
+        return self.positions in _SINUSOIDS or not self.shared_positions
 
     @property
     def recomputes(self) -> bool:
@@ -219,7 +221,7 @@ def _check(name: str, value: Any) -> None:
         least, limit = _LISTS[name]
         for place, number in enumerate(value):
             limit.whole_number(f"{setting}[{place}]", number, least)
-    elif name != "drop_path":
+    elif name not in ("drop_path", "layer_drop"):
         check_flag(setting, value)
     elif not is_number(value) or not 0 <= value < 1:
         raise UsageError(f"{setting}={value!r} must be a probability, from 0 and below 1.")

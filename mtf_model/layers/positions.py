@@ -103,21 +103,30 @@ def rotary(
     return mtf.cast(wide * mtf.cos(angle) + partner * (mtf.sin(angle) * sign), x.dtype)
 
 
-def position_table(stack: Any, context: Any, is_sinusoidal: bool, offset: int) -> Any:
+def position_table(stack: Any, context: Any, kind: str | None, offset: int) -> Any:
     """Returns a stack's own table of absolute positions, [max_length, d_model].
 
     A learned one has `offset` more rows at its start, which nothing reads. A sinusoidal one has its
-    sines first and then its cosines, at the frequencies of Vaswani et al.
+    sines first and then its cosines, at the frequencies of Vaswani et al. fairseq spaces those so
+    that the last is exactly 1 / 10,000, and counts positions from 2.
     """
     mesh, positions, channels = context.mesh, stack.max_length_dim, stack.model_dim
-    if not is_sinusoidal:
+    if kind == "learned":
         rows = mtf.Dimension(positions.name, positions.size + offset)
         table = mtf.layers.embedding_weights(
             mesh, rows, channels, context.variable_dtype, "positional_embedding", stack.ensemble_dim
         )
         return mtf.slice(table, offset, positions.size, rows.name)
     half, channel = (channels.size + 1) // 2, mtf.range(mesh, channels, tf.int32)
-    frequency = mtf.exp(mtf.to_float(mtf.mod(channel, half)) * (-2 * math.log(1e4) / channels.size))
-    angle = mtf.einsum([mtf.range(mesh, positions, tf.float32), frequency], [positions, channels])
+    position, steps = mtf.range(mesh, positions, tf.float32), channels.size / 2
+    if kind == "fairseq_sinusoidal":
+        if channels.size % 2 or half < 2:
+            raise UsageError(
+                f"Layers.positions={kind!r} needs an even d_model of 4 or more, and it is "
+                f"{channels.size}. Change one or the other."
+            )
+        position, steps = position + 2.0, half - 1
+    frequency = mtf.exp(mtf.to_float(mtf.mod(channel, half)) * (-math.log(1e4) / steps))
+    angle = mtf.einsum([position, frequency], [positions, channels])
     table = mtf.where(mtf.less(channel, half), mtf.sin(angle), mtf.cos(angle), angle.shape)
     return mtf.cast(table, context.activation_dtype)

@@ -88,7 +88,7 @@ class _Stack:
         stack, options = self._stack, self._options
         if options.positions:
             longest = gin.get_bindings(transformer.Unitransformer)["max_length"]
-            has_table = options.positions in ("learned", "sinusoidal")
+            has_table = options.positions == "learned" or options.has_own_positions
             transformer_internals.set_positions(stack, has_table, longest)
             if options.has_own_positions:
                 # A Bitransformer makes one table for stacks whose dimensions are equal.
@@ -147,7 +147,7 @@ class _Stack:
             context.shared_params = {**context.shared_params, "embedding": embedding}
             if options.has_own_positions:
                 context.shared_params["positional_embedding"] = position_table(
-                    stack, context, options.positions == "sinusoidal", options.position_offset
+                    stack, context, options.positions, options.position_offset
                 )
             result = call(context, *ids)
         if context.losses:
@@ -207,6 +207,9 @@ class _Stack:
                 "drop_path" if options.drop_path else "layer_scale", joins, "sublayer_residual"
             )
             per_layer.insert(joins[0], self._finish_branch)
+        if options.layer_drop:
+            self._need_whole_blocks("layer_drop")
+            per_layer.append(self._drop_block)
         if options.recomputes or self._cuts:
             if not transformer_internals.runs_layers_in_turn(layer_stack):
                 raise UsageError(
@@ -223,6 +226,21 @@ class _Stack:
                 f"Layers.{option}={getattr(self._options, option)!r} needs {what}, and the stack "
                 f"{self._stack.name!r} has none. Leave it out, or scope it to the other stack."
             )
+
+    def _need_whole_blocks(self, option: str) -> None:
+        """Mesh TensorFlow's `recompute_grads` passes no gradient from a layer to an earlier one."""
+        is_plain = transformer_internals.runs_layers_in_turn(self._stack.layer_stack)
+        self._need(option, [True] * is_plain, "a plain LayerStack without recompute_grads")
+
+    def _block_input(self, context: Any) -> Any:
+        # `layer_outputs` ends with the current layer's input.
+        return context.layer_outputs[-1 - context.layer_index % self._per_block]
+
+    def _drop_block(self, x: Any, _: Any, context: Any) -> Any:
+        """The sublayer that applies LayerDrop, at the end of a block."""
+        if (context.layer_index + 1) % self._per_block:
+            return x
+        return branches.layer_drop(x, self._block_input(context), context, self._options.layer_drop)
 
     def _finish_branch(self, x: Any, _: Any, context: Any) -> Any:
         """The sublayer that applies LayerScale and drop path, just before the residual add."""

@@ -18,12 +18,12 @@ import tensorflow as tf
 from mtf_model.compat.seqio_classes import counts_as
 from mtf_model.errors import UsageError
 from mtf_model.io import storage
-from mtf_model.tokenizers import tokenizer_json
+from mtf_model.tokenizers import fairseq, tokenizer_json
 from mtf_model.tokenizers.plain import SENTINEL, SPACE, up_to_the_end
 from mtf_model.tokenizers.tokenizer_json import END_OF_TEXT
 from mtf_model.tokenizers.tokenizer_settings import TokenizerSettings
 
-TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_FILE = tokenizer_json.TOKENIZER_FILE
 FILES = (TOKENIZER_FILE, *tokenizer_json.OLDER_FILES)
 
 
@@ -78,6 +78,9 @@ class ByteLevelVocabulary:
         self.unk_id = None if unknown in (None, usual, self.end) else int(self.our_ids[unknown])
         self._starts, self._ends = self.tokens_around_a_text()
         self._has_encoder = self.settings.has_encoder
+        self._target_starts, marks = self._starts, fairseq.marks_of(self.settings)
+        if self._starts and marks and marks.target:
+            self._target_starts = self.encode_verbatim(marks.token(marks.target))
 
     def token(self, our_id: int) -> str:
         return str(self._tokenizer.id_to_token(int(self.original_ids[our_id - 1])))
@@ -94,9 +97,9 @@ class ByteLevelVocabulary:
 
         An encoder-decoder's are those that its tokenizer adds, but targets always have an end.
         """
-        if self._has_encoder and (self._ends or side == "inputs"):
-            return self._starts, self._ends if side == "inputs" else [self.eos_id]
-        return [], [self.eos_id]
+        if self._has_encoder and side == "inputs":
+            return self._starts, self._ends
+        return self._target_starts if self._has_encoder and self._ends else [], [self.eos_id]
 
     def encode(self, text: str) -> list[int]:
         """Returns a text's ids, without a leading start token, which the model adds itself."""

@@ -10,6 +10,7 @@ from mtf_model import limits
 from mtf_model.io import path_guards, storage
 from mtf_model.tokenizers.tokenizer_settings import CONFIG, TOKENIZER_CONFIG, TokenizerSettings
 
+TOKENIZER_FILE = "tokenizer.json"
 OLDER_FILES = ("vocab.json", "merges.txt")
 END_OF_TEXT = "<|endoftext|>"
 

@@ -15,7 +15,14 @@ from mtf_model.compat.seqio_classes import is_seqios, seqio_class
 from mtf_model.errors import UsageError
 from mtf_model.io import hub, path_guards, storage
 from mtf_model.io.text import no_such_file
-from mtf_model.tokenizers import byte_level, marian, t5_tokenizers, tokenizer_settings
+from mtf_model.tokenizers import (
+    byte_level,
+    fairseq,
+    marian,
+    pegasus,
+    t5_tokenizers,
+    tokenizer_settings,
+)
 from mtf_model.tokenizers.plain import SENTINEL, ByteVocabulary, SentencePieceVocabulary
 from mtf_model.tokenizers.tokenizer_settings import GENERATION, TOKENIZER_CONFIG, TokenizerSettings
 
@@ -24,7 +31,10 @@ SENTENCEPIECE_FILE = "spiece.model"
 T5_EXTRA_IDS = 100
 _BYT5_EXTRA_IDS = 125
 # The files of every kind of tokenizer that `read_folder` opens.
-FILES = (SENTENCEPIECE_FILE, *byte_level.FILES, *marian.FILES, *tokenizer_settings.PATTERNS)
+FILES = (
+    *(SENTENCEPIECE_FILE, fairseq.MODEL_FILE),
+    *(*byte_level.FILES, *marian.FILES, *tokenizer_settings.PATTERNS),
+)
 # Mesh TensorFlow rounds the rows of an embedding table up to a multiple of this, by default.
 _VOCAB_DIVISOR = 128
 
@@ -171,6 +181,8 @@ def read_folder(
     own_rows = rows if is_the_models else None
     if marian.is_in(folder):
         return Vocabularies(*marian.read_sides(folder, own_rows, settings))
+    if own := read_by_class(folder, own_rows, settings):
+        return own
     kept = settings.only(GENERATION) if is_the_models else TokenizerSettings()
     if settings.tokenizer_class == "ByT5Tokenizer":
         return _bytes(folder, rows, settings).with_settings(kept)
@@ -199,6 +211,17 @@ def read_folder(
     proto = sentencepiece_model_pb2.ModelProto.FromString(whole.sp_model)
     read = functools.partial(t5_tokenizers.as_definition, whole, proto)
     return byte_level.from_definition(read, pieces, own_rows, settings)
+
+
+def read_by_class(
+    folder: str, rows: int | None, settings: TokenizerSettings
+) -> byte_level.ByteLevelVocabulary | None:
+    """Returns a folder's vocabulary if its class in transformers decides more than its files do."""
+    for kind in (fairseq, pegasus):
+        if kind.is_in(folder, settings):
+            read = functools.partial(kind.read_definition, folder, settings)
+            return byte_level.from_definition(read, folder, rows, settings)
+    return None
 
 
 def _as_sentencepiece(

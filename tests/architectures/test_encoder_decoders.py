@@ -1,4 +1,4 @@
-"""T5's relatives, BART, Marian and T5Gemma, against what transformers recorded.
+"""T5's relatives, BART's and T5Gemma, against what transformers recorded.
 
 scripts/fixtures/encoder_decoder_references.py made the tiny models and their results.
 """
@@ -27,7 +27,8 @@ from tiny_models import (
 from mtf_model import MtfModel, UsageError
 
 T5S = ("t5", "t5_added", "byt5", "umt5", "pile_t5", "codet5", "madlad")
-KINDS = (*T5S, "bart", "marian", "t5gemma")
+PRE_NORM_BARTS = ("m2m100", "nllb", "mbart", "mbart50", "pegasus")
+KINDS = (*T5S, "bart", "marian", *PRE_NORM_BARTS, "t5gemma")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def imported(tmp_path_factory):
     ("kind", "options"),
     cases(
         KINDS,
-        [("pile_t5", {}), ("bart", {}), ("marian", {}), ("t5gemma", {})],
+        [(kind, {}) for kind in ("pile_t5", "bart", "marian", "m2m100", "mbart", "t5gemma")],
         [{}, SPLIT, ESTIMATOR],
     ),
     ids=named,
@@ -56,7 +57,7 @@ def test_scores_and_greedy_tokens_are_transformers(kind, options, imported):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["umt5", "bart", "marian", "t5gemma"])
+@pytest.mark.parametrize("kind", ["umt5", "bart", "marian", "nllb", "mbart", "t5gemma"])
 def test_beams_have_the_scores_of_their_texts(kind, imported):
     inputs = expected_of(kind)["inputs"]
     model = MtfModel(imported(kind), sequence_length={"inputs": 32, "targets": 4})
@@ -71,7 +72,9 @@ def test_beams_have_the_scores_of_their_texts(kind, imported):
     ("kind", "options"),
     cases(KINDS, [("bart", {})], [{}, SPLIT])
     + cases(
-        ("bart", "t5gemma"), [], [ESTIMATOR, SAVING, {"microbatches": 2}, {"pipeline_stages": 2}]
+        ("bart", "nllb", "t5gemma"),
+        [],
+        [ESTIMATOR, SAVING, {"microbatches": 2}, {"pipeline_stages": 2}],
     )
     + cases(("umt5", "bart"), [], [FLASH]),
     ids=named,
@@ -133,6 +136,8 @@ def test_an_export_is_read_as_the_original_was(kind, imported, torch_python, tmp
     [
         *(("bart.base", "bart"), ("bart.base", "madlad"), ("marian.base", "marian")),
         *(("t5gemma.small", "t5gemma"), ("byt5.small", "byt5"), ("umt5.small", "umt5")),
+        *(("m2m100.418M", "m2m100"), ("nllb.600M", "nllb"), ("pegasus.large", "pegasus")),
+        *(("mbart.large", "mbart"), ("mbart50.large", "mbart50")),
     ],
 )
 def test_a_preset_exports_what_it_computes(preset, kind, torch_python, tmp_path):
@@ -152,7 +157,8 @@ def test_a_preset_exports_what_it_computes(preset, kind, torch_python, tmp_path)
     [
         ("t5", {"auto_map": {"AutoModel": "theirs.Model"}}, "has auto_map=.*not implemented"),
         ("umt5", {"model_type": "t5"}, "has no place for 2 tensors"),
-        ("bart", {"encoder_layerdrop": 0.1}, "has encoder_layerdrop=0.1, which is not implemented"),
+        ("bart", {"normalize_before": True}, "has normalize_before=True, which is not implemented"),
+        ("nllb", {"pad_token_id": 0}, "has pad_token_id=0, and only 1"),
         ("bart", {"activation_function": "mish"}, "has activation_function='mish'"),
         ("bart", {"encoder_attention_heads": 3}, "encoder_attention_heads=3, which must divide"),
         ("bart", {"decoder_layers": 10**6}, "decoder_layers is 1000000"),

@@ -16,7 +16,10 @@ from mtf_model import MtfModel, UsageError, register_task
 RECORDED = tiny_models.read(toy.FIXTURES / "generation.json")
 PROMPTS, CASES = RECORDED["prompts"], {(c["kind"], c["way"]): c for c in RECORDED["cases"]}
 KINDS = list(dict.fromkeys(kind for kind, _ in CASES))
-FAMILIES = ("t5", "umt5", "t5gemma", "bart", "marian", "gpt2", "llama", "mistral", "qwen2", "qwen3")
+FAMILIES = (
+    *("t5", "umt5", "t5gemma", "bart", "marian", "nllb"),
+    *("gpt2", "llama", "mistral", "qwen2", "qwen3"),
+)
 
 
 def cases(in_ci):
