@@ -119,7 +119,7 @@ def test_an_sgd_step_on_packed_rows_is_transformers(kind, options, tmp_path):
     task = register_task("texts", train=tmp_path / "train.txt").name
     settings = {**toy.SGD, "learning_rate_schedule": expected["rate"], "batch_size": 2, **options}
     settings["extra_gin_bindings"] = "dropout_rate = 0.0"
-    model = MtfModel(tmp_path / "run", sequence_length=20, **settings)
+    model = MtfModel(tmp_path / "run", sequence_length=22, **settings)
     model.finetune(task, 1, FOLDERS / kind)
     folder = MtfModel(tmp_path / "run").export(tmp_path / "out", format="huggingface")
     toy.assert_close(

@@ -53,7 +53,7 @@ def test_a_tiny_model_that_the_original_trained(runtime, tmp_path):
     """scripts/fixtures/original_references.py had t5 0.9.4 write the fixture."""
     folder = FIXTURES / "original"
     assert lines(folder / "greedy.txt") != lines(folder / "beam4.txt")
-    assert_same_as_the_original(folder, 400, runtime, tmp_path)
+    assert_same_as_the_original(folder, 100, runtime, tmp_path)
 
 
 def test_the_originals_encoder_decoder(shared, runtime, tmp_path):

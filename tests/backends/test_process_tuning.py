@@ -17,7 +17,7 @@ import mtf_model
 {setup}
 import libtpu, tensorflow
 from mtf_model.compat.process import without_collecting
-from mtf_model.compat.heap import keeping_freed_memory
+from mtf_model.compat.process import keeping_freed_memory
 
 class Statistics(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int) for name in "a b c mapped_blocks e f g h i j".split()]

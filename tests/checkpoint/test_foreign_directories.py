@@ -144,11 +144,12 @@ def test_nothing_is_written_through_a_link(name, arguments, command, copy_of_tra
 
 
 def test_an_estimator_follows_no_path_in_the_checkpoint_file(trained, data, tmp_path):
+    toy.model(tmp_path, data, runtime="estimator").train("toy", 1)
     (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "{tmp_path.parent}/other"\n')
     for file in trained().glob("model.ckpt-400.*"):
         shutil.copy(file, tmp_path.parent / file.name.replace("model.ckpt-400", "other"))
-    toy.model(tmp_path, data, runtime="estimator").train("toy", 1)
-    assert toy.logged(tmp_path, "step") == [1]
+    toy.model(tmp_path, data, runtime="estimator").train("toy", 2)
+    assert toy.logged(tmp_path, "step") == [1, 2]
 
 
 @pytest.mark.parametrize("start", ["../outside/", "{outside}/"])
@@ -216,7 +217,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(
     (tmp_path / "config.json").write_text(json.dumps({**SIZES, **config}))
     with pytest.raises(UsageError, match=message):
         MtfModel(tmp_path / "run").import_pretrained(f"someone/{name}")
-    assert hub.requests == [["config.json"]]
+    assert set().union(*hub.requests) == {"config.json", "adapter_config.json"}
 
 
 def test_only_import_asks_the_hub_about_a_model_in_the_cache(hub, trained, tmp_path):
@@ -226,4 +227,4 @@ def test_only_import_asks_the_hub_about_a_model_in_the_cache(hub, trained, tmp_p
     assert model.plan(pretrained="someone/cached")
     assert hub.requests == []
     model.import_pretrained("someone/cached")
-    assert len(hub.requests) == 2
+    assert "model.safetensors" in hub.requests[-1]

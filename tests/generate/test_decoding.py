@@ -95,7 +95,7 @@ def restricted(probabilities, temperature, top_k=6, top_p=1.0, min_p=0.0):
     [
         {"temperature": 1.0},
         {"temperature": 1.7, "top_k": 4, "top_p": 0.8},
-        {"temperature": 1.7, "top_p": 0.95, "min_p": 0.3},
+        {"temperature": 1.7, "top_p": 0.95, "min_p": 0.1},
     ],
     ids=["plain", "restricted", "min_p"],
 )

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import errno
 import json
+import os
 import random
 import shutil
 import signal
@@ -152,8 +154,13 @@ def test_a_closed_terminal_saves_the_step(undisturbed, data, tmp_path):
 
 def test_a_last_save_that_fails_once_is_tried_again(undisturbed, data, tmp_path, monkeypatch):
     faults = Faults()
-    faults.arm("a save", 0, OSError("Stale file handle"))
-    monkeypatch.setattr(ModelDirectory, "commit", faults.before("a save", ModelDirectory.commit))
+    faults.arm("a save", 0, OSError(errno.ESTALE, "Stale file handle"))
+    replace, failing = os.replace, faults.before("a save", os.replace)
+    monkeypatch.setattr(
+        os,
+        "replace",
+        lambda old, new: (failing if str(new).endswith(".index") else replace)(old, new),
+    )
     toy.steady_model(tmp_path, data).train("toy", 3)
     assert faults.point is None
     toy.assert_close(toy.tensors(tmp_path), toy.tensors(undisturbed, 3), 0)

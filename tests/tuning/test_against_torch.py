@@ -268,5 +268,5 @@ def test_distillation_follows_its_formula_and_resumes(
     assert_same_weights(model, 1, bases, root / "distil.safetensors")
     assert_resumes_exactly(model, pairs, bases["t5"])
     assert not list(tmp_path.glob("frozen*"))
-    with pytest.raises(UsageError, match=r"was trained with teacher=.* Give it again"):
+    with pytest.raises(UsageError, match=r"was trained with teacher=.* Give that model again"):
         MtfModel(tmp_path).train(pairs, 3)
