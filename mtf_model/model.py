@@ -27,7 +27,7 @@ from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.evaluate.report import report
 from mtf_model.evaluate.score_request import ScoreOptions, ScoreRequest, score_checkpoints
 from mtf_model.generate import generation, prediction_files, templating
-from mtf_model.generate.encode import hidden_states
+from mtf_model.generate.encode import embeddings, hidden_states
 from mtf_model.generate.outputs import Hypothesis, HypothesisWithTokens
 from mtf_model.generate.request_processor import request_processor_for
 from mtf_model.generate.sampling_params import (
@@ -368,6 +368,15 @@ class MtfModel:
         return results[0] if is_one(inputs) else results
 
     @overload
+    def encode(
+        self,
+        inputs: Inputs,
+        *,
+        pooling: str,
+        normalize: bool = ...,
+        **options: Unpack[_InputKeywords],
+    ) -> np.ndarray: ...
+    @overload
     def encode(self, inputs: _OneInput, **options: Unpack[_InputKeywords]) -> np.ndarray: ...
     @overload
     def encode(
@@ -385,11 +394,21 @@ class MtfModel:
         checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
         template: str | bool | None = None,
+        pooling: str | None = None,
+        normalize: bool = False,
     ) -> np.ndarray | list[np.ndarray]:
         """Returns the encoder's last hidden states for each input, as float32 [tokens, d_model].
 
-        The arguments are as for `generate`. The last token is the end-of-sequence token.
+        The last token is the end-of-sequence token.
+
+        Args:
+            inputs: As for `generate`, as are `checkpoint_step`, `vocabulary` and `template`.
+            pooling: Makes one vector of each input's states: their "mean" or "max", or the "first"
+                or "last". Several inputs then give one array, [inputs, d_model].
+            normalize: Whether to scale each pooled vector to the length 1.
         """
+        if normalize and pooling is None:
+            raise UsageError("normalize applies to pooled vectors. Add pooling='mean'.")
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
         prompts = generation.encode_prompts(
             model,
@@ -397,7 +416,11 @@ class MtfModel:
                 self.model_dir, inputs, template, model.step, model.spec.vocabularies
             ),
         )
-        states = hidden_states(model, prompts)
+        states = (
+            hidden_states(model, prompts)
+            if pooling is None
+            else embeddings(model, prompts, pooling, normalize)
+        )
         return states[0] if is_one(inputs) else states
 
     @public

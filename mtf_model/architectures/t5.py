@@ -58,6 +58,7 @@ class T5Architecture(Architecture):
         defaults: What transformers takes for the sizes that a config.json lacks.
         has_biases_in_each_block: Whether each block has its own table of position biases.
         special: Its special ids, if it has a `tokenizer.json`, whose ids are renumbered here.
+        decoder_layers: 0 for an encoder alone, which transformers calls a `T5EncoderModel`.
         tied: Whether the logits come from the embedding, scaled as in T5 1.0.
         may_omit_projection: Whether a file without an output projection means the embedding.
     """
@@ -124,6 +125,8 @@ class T5Architecture(Architecture):
                 )
         # transformers 5 writes tie_word_embeddings=true always, and says it here instead.
         tied = given.get("scale_decoder_outputs", given.get("tie_word_embeddings", True))
+        is_an_encoder = "EncoderModel" in str(given.get("architectures"))
+        decoder_layers = given.get("num_decoder_layers", given["num_layers"])
         return cls(
             vocab_size=given["vocab_size"],
             d_model=given.get("d_model", 512),
@@ -131,11 +134,11 @@ class T5Architecture(Architecture):
             d_kv=given.get("d_kv", 64),
             num_heads=given["num_heads"],
             encoder_layers=given["num_layers"],
-            decoder_layers=given.get("num_decoder_layers", given["num_layers"]),
+            decoder_layers=0 if is_an_encoder else decoder_layers,
             buckets=given.get("relative_attention_num_buckets", 32),
             activation=_ACTIVATIONS[activation],
             gated=projection.startswith("gated-"),
-            tied=bool(tied) and not is_mt5,
+            tied=is_an_encoder or (bool(tied) and not is_mt5),
             dropout_rate=given.get("dropout_rate", 0.1),
             epsilon=given.get("layer_norm_epsilon", 1e-6),
             may_omit_projection=bool(config.get("tie_word_embeddings")),
@@ -168,6 +171,8 @@ class T5Architecture(Architecture):
         }
         if self.decoder_layers != self.encoder_layers:
             bindings["decoder/make_layer_stack.num_layers"] = self.decoder_layers
+        if not self.decoder_layers:
+            bindings["decoder/LayerStack.sublayers_final"] = []
         if self.special:
             bindings["Layers.mask_padded_vocabulary"] = True
             bindings["decoder/Layers.start_token"] = self.special.start_token
@@ -184,6 +189,8 @@ class T5Architecture(Architecture):
             ("encoder", self.encoder_layers, ["SelfAttention"]),
             ("decoder", self.decoder_layers, ["SelfAttention", "EncDecAttention"]),
         ):
+            if not blocks:
+                continue
             yield Correspondence(f"{stack}.final_layer_norm.weight", f"{stack}/rms_norm/scale")
             for block in range(blocks if self.has_biases_in_each_block else 1):
                 yield Correspondence(
@@ -278,8 +285,9 @@ class T5Architecture(Architecture):
                 "as format='saved_model'."
             )
         projection = f"gated-{activation}" if self.gated else activation
+        encoder_class = self.class_name.replace("ForConditionalGeneration", "EncoderModel")
         return {
-            "architectures": [self.class_name],
+            "architectures": [self.class_name if self.decoder_layers else encoder_class],
             "model_type": self.model_types[0],
             "is_encoder_decoder": True,
             **{
@@ -287,7 +295,7 @@ class T5Architecture(Architecture):
                 for name in ("vocab_size", "d_model", "d_ff", "d_kv", "num_heads")
             },
             "num_layers": self.encoder_layers,
-            "num_decoder_layers": self.decoder_layers,
+            "num_decoder_layers": self.decoder_layers or self.encoder_layers,
             "relative_attention_num_buckets": self.buckets,
             "relative_attention_max_distance": _MAX_DISTANCE,
             "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,

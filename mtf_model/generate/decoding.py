@@ -52,6 +52,7 @@ def choose_decoding(
         samples_unasked: Whether the model's `do_sample` applies. It does not in an evaluation.
         **given: Options of `GenerateParams`. One that is None is left out.
     """
+    spec.network.check_has_decoder("generate text")
     given = checked(given)
     sources = {"the server's flags": checked(defaults or {}), "gin": _bound_in_gin(spec)}
     merged = _MergedOptions(spec, given, sources, samples_unasked)

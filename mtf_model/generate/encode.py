@@ -1,13 +1,13 @@
-"""From inputs to the encoder's hidden states."""
+"""From inputs to the encoder's hidden states, or to one embedding for each input."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
 import numpy as np
 
-from mtf_model.errors import UsageError
+from mtf_model.errors import UsageError, check_flag, one_of
 from mtf_model.layers import transformer_internals
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
@@ -15,6 +15,14 @@ from mtf_model.loader.loaded_model import Job, LoadedModel
 from mtf_model.models.network import Features, Network
 from mtf_model.models.program import Built
 from mtf_model.tokenizers.tokenizing import Tokens
+
+# Each makes one vector of an input's states, [tokens, d_model].
+POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "mean": lambda states: states.mean(axis=-2),
+    "max": lambda states: states.max(axis=-2),
+    "first": lambda states: states[..., 0, :],
+    "last": lambda states: states[..., -1, :],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,18 +52,37 @@ class Encode:
 
 def hidden_states(model: LoadedModel, examples: Sequence[Tokens]) -> list[np.ndarray]:
     """Returns [tokens, d_model] for each tokenized example."""
+    states = {place: each.copy() for place, each in _states(model, examples)}
+    return [states[place] for place in range(len(examples))]
+
+
+def embeddings(
+    model: LoadedModel, examples: Sequence[Tokens], pooling: str = "mean", normalize: bool = False
+) -> np.ndarray:
+    """Returns [examples, d_model]. With `normalize`, each vector has the length 1."""
+    pool = POOLINGS[one_of("pooling", pooling, POOLINGS)]
+    check_flag("normalize", normalize)
+    pooled = {place: np.array(pool(each)) for place, each in _states(model, examples)}
+    if not pooled:
+        return np.zeros((0, 0), np.float32)
+    vectors = np.stack([pooled[place] for place in range(len(examples))])
+    if normalize:
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return vectors
+
+
+def _states(model: LoadedModel, examples: Sequence[Tokens]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each example's place and its states, as a view of its batch's, in any order."""
     network = model.spec.network
     if network.continues_prompts:
         raise UsageError(
             f"encode needs an encoder, and model_type={network.model_type!r} has only a decoder. "
             "Use a 'bitransformer' or 'aligned' model."
         )
-    states = {}
     lengths = {"inputs": model.spec.plan.lengths.inputs}
     groups = batching.groups(model.spec, examples, lengths)
     jobs = (Job(Encode(network), group.features()) for group in groups)
     with explaining_memory(model.spec.plan):
         for group, outputs in zip(groups, model.run_all(jobs), strict=True):
             for place, row in zip(group.places, outputs["hidden"], strict=False):
-                states[place] = row[..., : len(examples[place]["inputs"]), :].copy()
-    return [states[place] for place in range(len(examples))]
+                yield place, row[..., : len(examples[place]["inputs"]), :]

@@ -11,6 +11,7 @@ from mesh_tensorflow.transformer import transformer
 from mesh_tensorflow.transformer import utils as mtf_utils
 
 from mtf_model.config.bindings import Bindings
+from mtf_model.errors import UsageError
 from mtf_model.layers import boundaries, loss, stacks, transformer_internals
 from mtf_model.layers.chunks import ChunkedLogits
 from mtf_model.layers.compiler_hints import Cuts
@@ -22,6 +23,7 @@ from mtf_model.parallel.precision import Precision
 Features = Mapping[str, Any]
 # The optional feature that a language model reads, in place of a start token and its targets.
 DECODER_INPUTS = "decoder_inputs"
+_DECODER_BLOCKS = ("decoder", f"{transformer.__name__}.make_layer_stack", "num_layers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,18 @@ class Network:
     def continues_prompts(self) -> bool:
         """Whether inputs and targets form one sequence."""
         return self.model_type in ("lm", "delimited_lm")
+
+    @property
+    def has_decoder(self) -> bool:
+        """False for an encoder alone, which is a bitransformer whose decoder has no blocks."""
+        return self.bindings.values.get(_DECODER_BLOCKS) != 0
+
+    def check_has_decoder(self, work: str) -> None:
+        if not self.has_decoder:
+            raise UsageError(
+                f"This model is an encoder with no decoder, so it cannot {work}. Call encode, or "
+                "use the encoder-decoder that it was taken from."
+            )
 
     @property
     def scores_first_tokens(self) -> bool:

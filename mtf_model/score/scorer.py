@@ -192,6 +192,7 @@ def _rows(
     spec: ModelSpec, examples: Sequence[Tokens], reads_start: bool = True
 ) -> tuple[Sequence[Tokens], Sequence[int], Mapping[str, int]]:
     """Returns the examples or their windows, the example that each is of, and a row's lengths."""
+    spec.network.check_has_decoder("score targets")
     # A prompt, which shaping has made negative, lengthens a language model's rows.
     has_inputs = any("inputs" in each or (each["targets"] < 0).any() for each in examples)
     lengths = _converter_of_a_row(spec).row_lengths(has_inputs)

@@ -112,7 +112,9 @@ class TokenizerSettings:
 
     @property
     def has_encoder(self) -> bool:
-        return self.fields_of(CONFIG).get("is_encoder_decoder") is True
+        config = self.fields_of(CONFIG)
+        is_t5 = config.get("model_type") in ("t5", "mt5", "umt5")  # It may have no decoder.
+        return is_t5 or config.get("is_encoder_decoder") is True
 
     @property
     def tokenizer_class(self) -> Any:
