@@ -152,7 +152,6 @@ class TrainStep:
         )
 
     def build(self, features: Features) -> Built:
-        self.network.check_has_decoder("be trained")
         whole = self.network.joined(features)
         targets = whole["targets"]
         graph, scale = targets.graph, LossScale.of(targets.mesh, self.network.precision)

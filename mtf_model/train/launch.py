@@ -66,6 +66,7 @@ def train(
     if start.model and needs_lengths:
         start = dataclasses.replace(start, model=start.model.without_lengths())
     spec = builder.build(start.model, task=provider)
+    spec.network.check_has_decoder("be trained")
     workspace.guard.check_saving(spec.vocabularies, provider, split)
     workspace.loader.close()
     record = {LENGTHS_GIVEN: _lengths_are_given(start, spec)}
