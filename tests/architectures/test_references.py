@@ -40,10 +40,10 @@ def test_hub_models_match_transformers(imported, runtime):
     np.testing.assert_allclose(model.score(inputs, targets)[0], scores, rtol=0, atol=0.01)
 
 
-def assert_same_as_the_original(folder, step, runtime, tmp_path):
+def assert_same_as_the_original(folder, step, runtime, tmp_path, **options):
     model = MtfModel(folder / "model", runtime=runtime, vocabulary=folder / "spiece.model")
     for recorded, beam_size in (("greedy.txt", 1), ("beam4.txt", 4)):
-        model.predict(folder / "inputs.txt", tmp_path / "out", beam_size=beam_size)
+        model.predict(folder / "inputs.txt", tmp_path / "out", beam_size=beam_size, **options)
         assert lines(tmp_path / f"out-{step}") == lines(folder / recorded)
     scores, _ = model.score(folder / "inputs.txt", folder / "targets.txt")
     np.testing.assert_allclose(scores, np.loadtxt(folder / "scores.txt"), rtol=0, atol=0.001)
@@ -53,7 +53,8 @@ def test_a_tiny_model_that_the_original_trained(runtime, tmp_path):
     """scripts/fixtures/original_references.py had t5 0.9.4 write the fixture."""
     folder = FIXTURES / "original"
     assert lines(folder / "greedy.txt") != lines(folder / "beam4.txt")
-    assert_same_as_the_original(folder, 100, runtime, tmp_path)
+    # The original cuts an output that does not end at the length of the inputs.
+    assert_same_as_the_original(folder, 100, runtime, tmp_path, max_new_tokens=32)
 
 
 def test_the_originals_encoder_decoder(shared, runtime, tmp_path):
