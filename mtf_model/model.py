@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 import gin
@@ -574,6 +574,7 @@ class MtfModel:
         port: int = ServerOptions.port,
         api_key: str | None = None,
         served_model_name: str | None = None,
+        allowed_origins: Sequence[str] | None = None,
         slots: int | None = None,
         max_queue: int = ServerOptions.max_queue,
         max_request_bytes: int = ServerOptions.max_request_bytes,
@@ -589,6 +590,7 @@ class MtfModel:
             port: The port to listen on. 0 takes any that is free.
             api_key: A key that requests must send. The default is in MTF_MODEL_API_KEY.
             served_model_name: Answer only requests for this model name.
+            allowed_origins: The origins whose web pages may call the server (CORS). "*" is any.
             slots: The most requests that are decoded at once.
             max_queue: The most sequences that may be running or waiting. More get status 429.
             max_request_bytes: The largest body of a request. A larger one gets status 413.
@@ -603,6 +605,7 @@ class MtfModel:
             port=port,
             api_key=os.environ.get(KEY_VARIABLE) if api_key is None else api_key,
             served_model_name=served_model_name,
+            allowed_origins=allowed_origins,
             slots=slots,
             max_queue=max_queue,
             max_request_bytes=max_request_bytes,

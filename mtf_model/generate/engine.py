@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -84,8 +84,12 @@ class Engine:
     def waiting(self) -> int:
         return len(self._unfinished) - self.running
 
-    def add_request(self, request: Request) -> int:
-        """Queues a request and returns its id, or refuses the request."""
+    def add_request(self, request: Request, owner: Hashable | None = None) -> int:
+        """Queues a request and returns its id, or refuses the request.
+
+        Owners, such as a server's clients, get fair shares of the slots. Requests with no owner
+        run in the order in which they came.
+        """
         self._check(request)
         compiled, limit = self._compiled, request.params.limit
         prompt = request.inputs if compiled.continues_prompts else request.inputs[:0]
@@ -97,7 +101,7 @@ class Engine:
         self._unfinished[group.request_id] = group
         group.begin()
         if group.sequences:
-            self._scheduler.add(group)
+            self._scheduler.add(group, owner)
         else:
             self._finished_without_a_step.append(group)
         return group.request_id

@@ -4,12 +4,13 @@ import collections
 import concurrent.futures
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
 from mtf_model.generate.beam_search import SequenceGroup
 from mtf_model.generate.buckets import StepShape
+from mtf_model.generate.fair_queue import FairQueue
 from mtf_model.generate.model_runner import ModelRunner, Prefilled, compiled_model_of
 from mtf_model.generate.sampler import Sampler
 from mtf_model.loader import batching
@@ -48,8 +49,10 @@ class Scheduler:
         self._model, self._slots, self._new_speculative_batch = model, slots, new_speculative_batch
         self._compiled = compiled_model_of(model)
         self._max_batches = 1 if new_speculative_batch else self._compiled.max_batches
+        self._saves_memory = slots is None and not batching.is_batch_size_given(model.spec)
         # By beam size.
         self._waiting: dict[int, collections.deque[SequenceGroup]] = {}
+        self._held_back: dict[int, FairQueue] = {}
         # By beam size and number.
         self._batches: dict[tuple[int, int], RunningBatch] = {}
         self._futures: dict[tuple[int, int], concurrent.futures.Future[None]] = {}
@@ -65,8 +68,11 @@ class Scheduler:
         batches = list(self._batches.values())
         return sum(bool(group.sequences) for batch in batches for group in batch.running)
 
-    def add(self, group: SequenceGroup) -> None:
-        self._waiting.setdefault(group.width, collections.deque()).append(group)
+    def add(self, group: SequenceGroup, owner: Hashable | None = None) -> None:
+        if owner is None:
+            self._waiting.setdefault(group.width, collections.deque()).append(group)
+        else:
+            self._held_back.setdefault(group.width, FairQueue()).add(group, owner)
 
     def abort(self, group: SequenceGroup) -> None:
         """Ends a sequence group. If it is running, its batch frees its slot at the next step."""
@@ -78,6 +84,7 @@ class Scheduler:
         """Works until some batch has taken a step. Returns the groups that have new output."""
         updated: list[SequenceGroup] = []
         scheduled = []
+        self._admit()
         for key, quota in self._quotas().items():
             if key not in self._futures:
                 try:
@@ -96,6 +103,17 @@ class Scheduler:
             for key in [key for key, future in self._futures.items() if future in done]:
                 updated += self._process_outputs(key, self._futures.pop(key))
         return updated
+
+    def _admit(self) -> None:
+        """Lets the groups that have owners wait for the slots that are, or will be, free."""
+        for width, queue in self._held_back.items():
+            max_slots, count = self.capacity(width)
+            first = batching.few_rows(self._model.spec.plan) if self._saves_memory else max_slots
+            batches = (self._batches.get((width, number)) for number in range(count))
+            slots = sum(batch.room if batch else min(first, max_slots) for batch in batches)
+            for group in queue.admit(slots):
+                self.add(group)
+        self._held_back = {width: queue for width, queue in self._held_back.items() if queue}
 
     def _quotas(self) -> dict[tuple[int, int], int]:
         """Returns how many requests each running batch that has work should run."""
@@ -128,10 +146,9 @@ class Scheduler:
 
     def _new_batch(self, width: int) -> "RunningBatch":
         model, (max_slots, _) = self._model, self.capacity(width)
-        saves_memory = self._slots is None and not batching.is_batch_size_given(model.spec)
         if self._new_speculative_batch:
-            return self._new_speculative_batch(max_slots, saves_memory)
-        return RunningBatch(ModelRunner(model, max_slots, width, width > 1), saves_memory)
+            return self._new_speculative_batch(max_slots, self._saves_memory)
+        return RunningBatch(ModelRunner(model, max_slots, width, width > 1), self._saves_memory)
 
     def _execute(self, key: tuple[int, int]) -> None:
         sharing = self._compiled.executor.side_by_side(min(len(self._batches), self._max_batches))
@@ -199,12 +216,17 @@ class RunningBatch:
         """The groups that are running, and those that are prefilled and wait for a slot."""
         return [*self._running.values(), *(group for group, _ in self._prefilled)]
 
+    @property
+    def room(self) -> int:
+        """The most groups like its own that the batch can run."""
+        return self._within_memory(self._runner.max_slots)
+
     def schedule(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
         """Admits waiting groups until `quota` are running, and plans a step for them all."""
         self._drop_finished()
         while waiting and len(self) < self._within_memory(quota):
             self._schedule_prefill(waiting, quota)
-        free = max(0, self._within_memory(self._runner.max_slots) - len(self._running))
+        free = max(0, self.room - len(self._running))
         entering = list(itertools.islice(self._prefilled, free))
         self._sampler = None
         if not (groups := [*self._running.values(), *(group for group, _ in entering)]):

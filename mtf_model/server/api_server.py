@@ -17,14 +17,13 @@ from mtf_model.generate import engine
 from mtf_model.io.messages import log
 from mtf_model.loader.loaded_model import LoadedModel
 from mtf_model.loader.workspace import Workspace
-from mtf_model.server.async_engine import AsyncEngine
-from mtf_model.server.input_processor import InputProcessor
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
 
 try:
-    import uvicorn
-
     from mtf_model.server.app import create_app
+    from mtf_model.server.async_engine import AsyncEngine
+    from mtf_model.server.connections import HttpServer
+    from mtf_model.server.input_processor import InputProcessor
 except ModuleNotFoundError as error:
     raise UsageError(f"serve needs {error.name}. Install mtf_model[serve].") from None
 
@@ -56,27 +55,20 @@ class Server:
             raise UsageError(f"This model cannot be served, since {reason}. Use predict.")
         draft = workspace.draft(options.defaults.get("draft"))
         inputs = InputProcessor(model, {**options.defaults, "draft": draft})
-        inputs.default.params.announce()
-        decoder = engine.Engine(model, options.slots, draft)
-        decoder.warm_up(inputs.default.params.beam_size)
+        decoder, outputs = engine.Engine(model, options.slots, draft), ""
+        if inputs.default:
+            inputs.default.params.announce()
+            decoder.warm_up(inputs.default.params.beam_size)
+            outputs = f" and outputs of up to {inputs.max_new_tokens:,}"
 
         name = options.served_model_name or os.path.basename(os.path.abspath(path))
         self._greeting = (
             f"Serving {name!r} at {self.url}, for prompts of up to "
-            f"{model.spec.plan.lengths.inputs:,} tokens and outputs of up to "
-            f"{inputs.max_new_tokens:,}."
+            f"{model.spec.plan.lengths.inputs:,} tokens{outputs}."
         )
         self._engine = AsyncEngine(decoder, on_failure=self._begin_to_drain)
-        # uvicorn's type for the timeout is int, and it passes any number to asyncio.
-        drain: Any = options.drain_seconds
-        config = uvicorn.Config(
-            create_app(inputs, self._engine, name, options),
-            lifespan="off",
-            ws="none",
-            log_config=None,  # uvicorn's own would close every log handler in the process.
-            timeout_graceful_shutdown=drain,
-        )
-        self._http = uvicorn.Server(config)
+        app = create_app(inputs, self._engine, name, options)
+        self._http = HttpServer(app, options.drain_seconds)
 
     def run(self, background: bool) -> Self:
         """Starts serving, and waits until the server stops unless it is in the `background`."""

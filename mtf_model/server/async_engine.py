@@ -1,32 +1,39 @@
 """Drives the engine on a thread of its own, and passes its outputs to the event loop."""
 
 import asyncio
-import collections
+import concurrent.futures
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from mtf_model.errors import UsageError
 from mtf_model.generate.engine import Engine
 from mtf_model.generate.outputs import RequestOutput
-from mtf_model.server.input_processor import ProcessedRequest, ScoringJob
+from mtf_model.server.input_processor import ProcessedRequest
 
 
 class OutputCollector:
-    """Holds an HTTP request's outputs for the event loop. A slow reader gets only the newest."""
+    """Holds an HTTP request's outputs for the event loop. A slow reader gets only the newest.
+
+    Attributes:
+        sequences: Its share of the queue: its unfinished sequences, or else its jobs yet to run.
+    """
 
     def __init__(self, processed: ProcessedRequest) -> None:
         self.processed = processed
         self.loop = asyncio.get_running_loop()
-        self._unfinished = processed.parts
+        beams = sum(request.params.beam_size for request in processed.requests)
+        self.sequences = beams or len(processed.jobs)
+        self._unread = len(processed.requests)
         self._updates: dict[int, RequestOutput] = {}
         self._error: Exception | None = None
         self._has_updates = asyncio.Event()
 
     @property
     def is_done(self) -> bool:
-        return not self._unfinished
+        return not self._unread and not self.sequences
 
     @property
     def has_failed(self) -> bool:
@@ -35,29 +42,38 @@ class OutputCollector:
     def post(self, place: int, update: RequestOutput) -> None:
         self._updates[place] = update
         self._error = self._error or update.error
+        self.sequences -= update.is_final * self.processed.requests[place].params.beam_size
         self._has_updates.set()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
         self._has_updates.set()
 
-    async def updates(self) -> dict[int, RequestOutput]:
-        """Waits for new outputs, and returns them by their places in the HTTP request."""
-        await self._has_updates.wait()
+    def raise_any_failure(self) -> None:
         if self._error:
             raise self._error
-        self._has_updates.clear()
-        updates, self._updates = self._updates, {}
-        self._unfinished -= sum(update.is_final for update in updates.values())
-        return updates
+
+    async def wait(self) -> None:
+        """Returns once there is an output to take."""
+        while not self._updates and not self._error:
+            self._has_updates.clear()
+            await self._has_updates.wait()
+        self.raise_any_failure()
+
+    def take(self) -> Iterator[tuple[int, RequestOutput]]:
+        """Yields new outputs with their places in the HTTP request, the longest unread first."""
+        for place in list(self._updates):
+            update = self._updates.pop(place)
+            self._unread -= update.is_final
+            yield place, update
 
 
 class AsyncEngine:
     """Takes requests from the event loop, and steps the engine for as long as any is unfinished.
 
-    It also runs one scoring job between each two steps, since only one thread at a time may build a
-    graph. A fault in the engine may have spoiled what all sequences share. So a fault fails every
-    request and calls `on_failure`, and no more requests are taken.
+    Scoring and embedding are jobs for another thread, so that no step waits for them or for their
+    compiles. A fault in the engine may have spoiled what all sequences share. So a fault fails
+    every request and calls `on_failure`, and no more requests are taken.
     """
 
     def __init__(self, engine: Engine, on_failure: Callable[[], None]) -> None:
@@ -67,9 +83,18 @@ class AsyncEngine:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[int, tuple[OutputCollector, int]] = {}
         self._request_ids: dict[OutputCollector, list[int]] = {}
-        self._jobs: collections.deque[tuple[OutputCollector, ScoringJob]] = collections.deque()
+        self._worker = concurrent.futures.ThreadPoolExecutor(1, "jobs")
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+
+    async def run_jobs(self, collector: OutputCollector) -> list[Any]:
+        """Returns the joined results of a request's jobs. Requests take turns, a job at a time."""
+        results, processed = list[Any](), collector.processed
+        for job in processed.jobs:
+            collector.raise_any_failure()
+            results += await collector.loop.run_in_executor(self._worker, job)
+            collector.sequences -= not processed.requests
+        return results
 
     def submit(self, collector: OutputCollector) -> None:
         self._calls.put(lambda: self._submit(collector))
@@ -81,10 +106,11 @@ class AsyncEngine:
     def close(self) -> None:
         self._calls.put(None)
         self._thread.join()
+        self._worker.shutdown(cancel_futures=True)
 
     def _run(self) -> None:
         while True:
-            has_work = (self._owners or self._jobs) and not self.failure and self._calls.empty()
+            has_work = self._owners and not self.failure and self._calls.empty()
             call = self._step if has_work else self._calls.get()
             if call is None:
                 return
@@ -100,35 +126,24 @@ class AsyncEngine:
         request_ids = self._request_ids[collector] = []
         if self.failure:
             raise self.failure
-        self._jobs.extend((collector, job) for job in collector.processed.jobs)
         try:
             for place, request in enumerate(collector.processed.requests):
-                request_ids.append(self.engine.add_request(request))
+                request_ids.append(self.engine.add_request(request, collector))
                 self._owners[request_ids[-1]] = (collector, place)
         except UsageError as error:
             _tell(collector, collector.fail, error)
 
     def _release(self, collector: OutputCollector) -> None:
-        self._jobs = collections.deque(pair for pair in self._jobs if pair[0] is not collector)
-        for request_id in self._request_ids.pop(collector):
+        for request_id in self._request_ids.pop(collector, ()):
             if self._owners.pop(request_id, None) and not self.failure:
                 self.engine.abort_request(request_id)
 
     def _step(self) -> None:
-        if self._jobs:
-            self._score(*self._jobs.popleft())
         for update in self.engine.step():
             collector, place = self._owners[update.request_id]
             if update.is_final or update.error:
                 del self._owners[update.request_id]
             _tell(collector, collector.post, place, update)
-
-    def _score(self, collector: OutputCollector, job: ScoringJob) -> None:
-        try:
-            for place, update in job().items():
-                _tell(collector, collector.post, place, update)
-        except UsageError as error:
-            _tell(collector, collector.fail, error)
 
 
 def _tell(collector: OutputCollector, method: Callable[..., None], *arguments: object) -> None:

@@ -1,7 +1,8 @@
 """The settings of a server, and its fixed limits."""
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_model import limits
@@ -10,7 +11,10 @@ from mtf_model.limits import Limit
 
 KEY_VARIABLE = "MTF_MODEL_API_KEY"
 SEQUENCES = Limit(2**8, "sequences in a request")
+TEXTS = Limit(2**11, "texts to embed or rank in a request")
 BEAMS = Limit(2**4, "beams in a request")
+# A client that sends or reads nothing for this long, in the middle of a request, is dropped.
+STALL_SECONDS = 30.0
 _PORTS = Limit(2**16 - 1, "for a port")
 _BYTES = Limit(2**28, "bytes in a request")
 _QUEUE = Limit(2**20, "sequences in the queue")
@@ -25,6 +29,7 @@ class ServerOptions:
     port: int = 8000
     api_key: str | None = dataclasses.field(default=None, repr=False)
     served_model_name: str | None = None
+    allowed_origins: Sequence[str] | None = None
     slots: int | None = None
     max_queue: int = 1024
     max_request_bytes: int = 2**20
@@ -38,8 +43,18 @@ class ServerOptions:
         _SECONDS.check("drain_seconds", positive_number("drain_seconds", self.drain_seconds))
         if self.slots is not None:
             limits.ROWS.check("slots", whole_number("slots", self.slots))
+        origins = self.allowed_origins or ()
+        if not isinstance(origins, list | tuple) or not all(map(_is_an_origin, origins)):
+            raise UsageError(
+                f"allowed_origins={origins!r} must be a list of origins, with no path, such as "
+                "['https://example.com', 'http://localhost:3000'], or ['*'] for any."
+            )
         for name in ("host", "api_key", "served_model_name"):
             if not isinstance(value := getattr(self, name), str if name == "host" else str | None):
                 raise UsageError(f"{name} must be a text, and not a {type(value).__name__}.")
             if value == "":
                 raise UsageError(f"{name} is empty. Give it a value, or leave it out.")
+
+
+def _is_an_origin(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s*]+", value))

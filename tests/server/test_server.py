@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import http.client
 import json
 import logging
 import re
@@ -15,11 +16,13 @@ import numpy as np
 import openai
 import pytest
 import toy
-from processes import Process, wait_until
+from processes import PATIENCE, Process, wait_until
 from serving import Client, answer_on, served
 
 from mtf_model import MtfModel, UsageError, register_task
 from mtf_model.generate.engine import Engine
+from mtf_model.server import handler, responses
+from mtf_model.server import options as server_options
 
 COMPLETE, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/v1/score"
 
@@ -100,10 +103,33 @@ def test_logprobs_and_scores(client, model):
 
 def test_a_model_with_no_chat_template_takes_one_message(client):
     chat, question = client.api.chat.completions, {"role": "user", "content": "red cat"}
-    message = chat.create(model="any", messages=[question]).choices[0].message
-    assert (message.role, message.content) == ("assistant", "rot katze")
+    in_parts = {"role": "user", "content": [{"type": "text", "text": "red cat"}]}
+    for asked in (question, in_parts):
+        message = chat.create(model="any", messages=[asked]).choices[0].message
+        assert (message.role, message.content) == ("assistant", "rot katze")
     with pytest.raises(openai.BadRequestError, match="template='x' is not one of this model's"):
         chat.create(model="any", messages=[question], extra_body={"template": "x"})
+
+
+def test_embeddings_are_what_encode_gives(client, model):
+    texts, create = toy.INPUTS[:3], client.api.embeddings.create
+    reply = create(model="any", input=texts)  # The client asks for base64.
+    expected = model.encode(texts, pooling="mean", normalize=True)
+    np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=1e-5)
+    assert reply.usage.prompt_tokens == sum(len(text.split()) + 1 for text in texts)
+    own = {"pooling": "first", "normalize": False}
+    (first,) = create(model="any", input=texts[0], encoding_format="float", extra_body=own).data
+    np.testing.assert_allclose(first.embedding, model.encode(texts[0])[0], atol=1e-4)
+    with pytest.raises(openai.BadRequestError, match="dimensions=3 cannot apply") as refused:
+        create(model="any", input="red", dimensions=3)
+    assert refused.value.param == "dimensions"
+
+
+def test_the_client_is_told_of_characters_that_the_vocabulary_lacks(client):
+    assert "warnings" not in client.send(COMPLETE, {"prompt": "red"})[1]
+    (warning,) = client.send(COMPLETE, {"prompt": "red 猫"})[1]["warnings"]
+    assert "'猫' (1)" in warning
+    assert next(complete(client, "red 猫", stream=True)).warnings == [warning]
 
 
 def test_what_clients_send_by_default_is_accepted(client):
@@ -120,20 +146,15 @@ def test_what_clients_send_by_default_is_accepted(client):
         (COMPLETE, b'{"prompt": "\\ud800"}', 400, "must be a JSON object"),
         (COMPLETE, b'{"prompt": "red", "temperature": NaN}', 400, "temperature=nan"),
         (COMPLETE, {}, 400, "prompt: Field required"),
-        (COMPLETE, {"prompt": [1, 2]}, 400, "prompt=[1, 2]"),
+        (COMPLETE, {"prompt": [3, 200]}, 400, "prompt has the id 200"),
         (COMPLETE, {"prompt": []}, 400, "prompt is an empty list"),
         (COMPLETE, {"prompt": "red " * 12}, 400, "has 13 tokens, and the limit is 12"),
         (COMPLETE, {"prompt": "red", "max_tokens": 11}, 400, "higher --max_new_tokens"),
         (COMPLETE, {"prompt": "red", "min_new_tokens": 11}, 400, "higher --max_new_tokens"),
-        (
-            COMPLETE,
-            {"prompt": "red", "max_tokens": 0},
-            400,
-            "max_tokens=0: Input should be greater",
-        ),
+        (COMPLETE, {"prompt": "red", "max_tokens": -1}, 400, "max_tokens=-1: Input should be"),
         (COMPLETE, {"prompt": "red", "max_tokens": 2, "max_new_tokens": 3}, 400, "two names"),
         (COMPLETE, {"prompt": "red", "max_token": 2}, 400, "Did you mean 'max_tokens'"),
-        (COMPLETE, {"prompt": "red", "presence_penalty": 1}, 400, "Try repetition_penalty"),
+        (COMPLETE, {"prompt": "red", "presence_penalty": 3}, 400, "from -2 to 2"),
         (COMPLETE, {"prompt": "red", "beam_size": 17}, 400, "limit of 16 beams"),
         (COMPLETE, {"prompt": "red", "beam_size": "2"}, 400, "beam_size='2'"),
         (COMPLETE, {"prompt": ["red"] * 3, "n": 100}, 400, "limit of 256 sequences"),
@@ -178,6 +199,55 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(client, monkeypatch
     assert client.metric("requests_total", path=COMPLETE, status="429") == 1
 
 
+def test_a_stalled_client_costs_only_itself(client, monkeypatch):
+    """It asks for the whole queue and reads nothing, and so the server's buffers fill."""
+    monkeypatch.setattr(server_options, "STALL_SECONDS", 0.3)
+    padded = responses.as_events
+    monkeypatch.setattr(handler, "as_events", lambda chunks: padded(chunks) + ":" * 2**25 + "\n\n")
+    served_before = client.metric("requests_total", path=COMPLETE, status="200")
+    with monkeypatch.context() as patient:
+        patient.setattr(server_options, "STALL_SECONDS", PATIENCE)
+        stalled = client.begin(COMPLETE, {"prompt": ["red"] * 40, "stream": True})
+        stalled.sock.recv(1, socket.MSG_PEEK)
+        wait_until(lambda: client.send(COMPLETE, {"prompt": ["red"] * 40})[0] == 200)
+    stalled.close()
+    wait_until(
+        lambda: client.metric("requests_total", path=COMPLETE, status="200") == served_before + 2
+    )
+    dropped = client.begin(COMPLETE, {"prompt": "red cat dog", "stream": True})
+    wait_until(
+        lambda: client.metric("requests_total", path=COMPLETE, status="200") == served_before + 3
+    )
+    with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+        answer_on(dropped)
+
+    with socket.create_connection(("127.0.0.1", client.port)) as silent:
+        silent.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        assert silent.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_requests_that_outlast_a_drain_get_errors_in_json(model, monkeypatch):
+    step, is_stuck = Engine.step, threading.Event()
+
+    def until_one_streams(engine):
+        updates = [] if is_stuck.wait(0.01) else step(engine)
+        if updates:
+            is_stuck.set()
+        return updates
+
+    server = model.serve(port=0, background=True, drain_seconds=0.1)
+    monkeypatch.setattr(Engine, "step", until_one_streams)
+    client = Client(server.port)
+    stream = client.begin(COMPLETE, {"prompt": "red cat dog", "stream": True}).getresponse()
+    whole = client.begin(COMPLETE, {"prompt": "red"})
+    wait_until(lambda: client.metric("waiting_sequences") == 1)
+    server.stop()
+    status, reply = answer_on(whole)
+    assert (status, reply["error"]["code"]) == (503, "service_unavailable")
+    first, last = (json.loads(event[6:]) for event in stream.read().decode().split("\n\n")[:-1])
+    assert (first["choices"][0]["text"], last) == ("rot", reply)
+
+
 def test_a_fault_in_the_engine_stops_the_server(model, monkeypatch):
     server = model.serve(port=0, background=True)
     monkeypatch.setattr(Engine, "step", lambda _: 1 / 0)
@@ -193,7 +263,7 @@ def test_a_notebook_serves_in_the_background_and_keeps_its_logs(model, tmp_path)
     async def cell():
         return model.serve(port=0, background=True, api_key="secret", max_new_tokens=2)
 
-    handler = logging.FileHandler(tmp_path / "log.txt", "w")
+    own = logging.FileHandler(tmp_path / "log.txt", "w")
     with asyncio.run(cell()) as server, concurrent.futures.ThreadPoolExecutor(1) as pool:
         assert server.url == f"http://127.0.0.1:{server.port}/v1"
         assert Client(server.port).send("/v1/models")[0] == 401
@@ -202,8 +272,8 @@ def test_a_notebook_serves_in_the_background_and_keeps_its_logs(model, tmp_path)
         assert [choice.text for choice in reply.result().choices] == expected
     with pytest.raises(ConnectionRefusedError):
         Client(server.port).send("/health")
-    handler.emit(logging.makeLogRecord({"msg": "Mine"}))
-    handler.close()
+    own.emit(logging.makeLogRecord({"msg": "Mine"}))
+    own.close()
     assert (tmp_path / "log.txt").read_text() == "Mine\n"
 
 

@@ -13,6 +13,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "port": (int, "PORT", "0 takes any that is free"),
     "api_key": (str, "KEY", f"Require this key. {KEY_VARIABLE} keeps it out of the process list"),
     "served_model_name": (str, "NAME", "Answer only requests for this model name"),
+    "allowed_origins": (str, "URL", "Let web pages of these origins call the server. * is any"),
     "slots": (int, "N", "The sequences that are decoded at once"),
     "max_queue": (int, "N", "The most sequences running or waiting. More get 429"),
     "max_request_bytes": (int, "N", "The largest body. A larger gets 413"),
@@ -28,7 +29,12 @@ def add_flags(parser: ArgumentParser) -> None:
             kind, metavar, text = _FLAGS[field.name]
             text += "" if field.default is None else f". Default: {field.default}"
             group.add_argument(
-                f"--{field.name}", type=kind, default=field.default, metavar=metavar, help=text
+                f"--{field.name}",
+                type=kind,
+                nargs="+" if field.name == "allowed_origins" else None,
+                default=field.default,
+                metavar=metavar,
+                help=text,
             )
     decoding_flags.add_decoding(parser, EvalParams)
     model_flags.add_inference(parser)
