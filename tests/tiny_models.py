@@ -49,6 +49,7 @@ def cases(kinds, in_ci, settings):
         (kind, options) if (kind, options) in in_ci else toy.long(kind, options)
         for kind in kinds
         for options in settings
+        if (kind, options) != ("gemma2", FLASH)  # Its cap on attention's logits needs them all.
     ]
 
 

@@ -17,6 +17,7 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    layer_norm,
     refuse_unimplemented,
     register,
 )
@@ -277,9 +278,3 @@ def _attention(theirs: str, ours: str, heads: tuple[int, ...]) -> Iterator[Corre
         yield Correspondence(f"{theirs}.{module}_proj.weight", f"{ours}/{matrix}", transposed=True)
         split = () if matrix == "o" else heads
         yield Correspondence(f"{theirs}.{module}_proj.bias", f"{ours}/{matrix}_bias", heads=split)
-
-
-def layer_norm(theirs: str, scope: str) -> Iterator[Correspondence]:
-    """Yields the two tensors of a `torch.nn.LayerNorm`."""
-    yield Correspondence(f"{theirs}.weight", f"{scope}/layer_norm/scale")
-    yield Correspondence(f"{theirs}.bias", f"{scope}/layer_norm/bias")

@@ -13,6 +13,7 @@ from mtf_model.architectures.protocol import (
     NotThisFamilyError,
     Tensors,
     as_bindings,
+    layer_norm,
     refuse_unimplemented,
     register,
 )
@@ -105,8 +106,7 @@ class Gpt2Architecture(Architecture):
                 yield Correspondence(f"{theirs}.mlp.c_fc.{kind}", f"{dense}/wi/{leaf}")
                 yield Correspondence(f"{theirs}.mlp.c_proj.{kind}", f"{dense}/wo/{leaf}")
         for theirs, ours in norms.items():
-            yield Correspondence(f"{theirs}.weight", f"{ours}/layer_norm/scale")
-            yield Correspondence(f"{theirs}.bias", f"{ours}/layer_norm/bias")
+            yield from layer_norm(theirs, ours)
 
     def copies(self) -> Mapping[str, str]:
         return {"lm_head.weight": _WORDS}

@@ -22,7 +22,6 @@ from mtf_model.architectures.special_tokens import SpecialTokens
 from mtf_model.config.gin_internals import Key
 from mtf_model.models.network import Network
 from mtf_model.tokenizers import byte_level
-from mtf_model.tokenizers.chat_encoding import omits_start_token
 from mtf_model.tokenizers.tokenizer_settings import CONFIG, PATTERNS
 
 _WORDS, _HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -94,17 +93,7 @@ class LlamaArchitecture(Architecture):
         return cls(**fields, rope_theta=base, rope_scaling=scaling)
 
     def with_vocabulary(self, vocabulary: Any) -> Self:
-        """The model has a start token if its tokenizer puts one before each text.
-
-        It reads that token unasked, unless its chat template writes none. Then only plain texts
-        get the token, when they are tokenized.
-        """
-        starts, _ = vocabulary.tokens_around_a_text()
-        named = SpecialTokens.of_vocabulary(vocabulary)
-        start = starts[0] if starts else named.start_token
-        is_always_read = bool(starts) and not omits_start_token(vocabulary)
-        found = dataclasses.replace(named, start_token=start, attend_to_start=is_always_read)
-        return dataclasses.replace(self, special=found)
+        return dataclasses.replace(self, special=SpecialTokens.of_rotary_decoder(vocabulary))
 
     def as_gin(self) -> str:
         is_grouped = self.num_key_value_heads != self.num_attention_heads
@@ -235,10 +224,5 @@ class LlamaArchitecture(Architecture):
         }
 
     def export_files(self, model: ExportedModel) -> dict[str, Any]:
-        special = self.special
-        files = special.export_files(model, self.as_config(), self.max_position_embeddings)
-        starts = [special.start_token] if special.attend_to_start else []
-        if not starts and omits_start_token(model.vocabulary):
-            starts, _ = model.vocabulary.tokens_around_a_text()
-        special_tokens.match_tokenizer(files, model.vocabulary, (starts, []))
-        return files
+        longest = self.max_position_embeddings
+        return self.special.export_rotary_decoder(model, self.as_config(), longest)

@@ -12,7 +12,7 @@ from mtf_model.architectures.protocol import (
     register,
 )
 from mtf_model.tokenizers import byte_level, fairseq
-from mtf_model.tokenizers.tokenizer_settings import TOKENIZER_CONFIG
+from mtf_model.tokenizers.tokenizer_settings import CONFIG, TOKENIZER_CONFIG, TokenizerSettings
 
 # transformers counts positions from the id after the padding's, and `Layers` counts them from 2.
 _PADDING = 1
@@ -57,7 +57,10 @@ class M2M100Architecture(BartArchitecture):
         vocabulary, config = model.vocabulary, files[TOKENIZER_CONFIG]
         if config.get("tokenizer_class", fairseq.M2M100) != fairseq.M2M100:
             return files
-        if not (own := fairseq.as_m2m100_files(vocabulary.definition, vocabulary.settings)):
+        written = TokenizerSettings(
+            tuple((n, json.dumps(files[n])) for n in (CONFIG, TOKENIZER_CONFIG))
+        )
+        if not (own := fairseq.as_m2m100_files(vocabulary.definition, written)):
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
             return files
         added = json.loads(files.pop(byte_level.TOKENIZER_FILE))["added_tokens"]

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -81,6 +81,8 @@ class Correspondence:
         vocabulary_axis: The variable's axis that has a place for each token, if it has one. A
             `tokenizer.json` is renumbered here, and that axis is reordered to match.
         heads: For a vector that the variable holds by head, the sizes of its heads' dimensions.
+        interleaved: For a fused tensor, how many times its variables take turns, as GPT-NeoX's
+            queries, keys and values do once for each head.
     """
 
     theirs: str
@@ -88,6 +90,7 @@ class Correspondence:
     transposed: bool = False
     vocabulary_axis: int | None = None
     heads: tuple[int, ...] = ()
+    interleaved: int = 1
 
     def tokens_axis(self, vocabulary: Any) -> int | None:
         """Returns the variable's axis that is in another order than the tensor's, if one is."""
@@ -124,6 +127,24 @@ class Correspondence:
             rows = stored((*box[:axis], (int(run[0]), int(run[-1]) + 1), *box[axis + 1 :]))
             np.moveaxis(value, axis, 0)[ours[run]] = np.moveaxis(rows, axis, 0)
         return value
+
+
+def layer_norm(theirs: str, scope: str) -> Iterator[Correspondence]:
+    """Yields the two tensors of a `torch.nn.LayerNorm`."""
+    yield Correspondence(f"{theirs}.weight", f"{scope}/layer_norm/scale")
+    yield Correspondence(f"{theirs}.bias", f"{scope}/layer_norm/bias")
+
+
+def fuse(parts: Sequence[Correspondence], values: Sequence[np.ndarray]) -> np.ndarray:
+    """Joins the values of a tensor's variables along their last axis, in the tensor's order."""
+    turns = [value.reshape(*value.shape[:-1], parts[0].interleaved, -1) for value in values]
+    return np.concatenate(turns, -1).reshape(*values[0].shape[:-1], -1)
+
+
+def unfuse(parts: Sequence[Correspondence], whole: np.ndarray) -> list[np.ndarray]:
+    """Splits the last axis of a tensor among its variables. Undoes `fuse`."""
+    turns = whole.reshape(*whole.shape[:-1], parts[0].interleaved, len(parts), -1)
+    return [turns[..., place, :].reshape(*whole.shape[:-1], -1) for place in range(len(parts))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,6 +232,10 @@ class Architecture(abc.ABC):
         """Renames a file's tensors as `tensors()` has them, and drops those that nothing reads."""
         return tensors
 
+    def normalize_adapter(self, tensors: Tensors) -> Tensors:
+        """Renames a PEFT adapter's tensors to follow `peft_name`, and drops any that are unread."""
+        return tensors
+
     def copies(self) -> Mapping[str, str]:
         """Maps each tensor that a file may hold twice to the one that it must equal."""
         return {}
@@ -224,14 +249,20 @@ class Architecture(abc.ABC):
                 *leading, last = shape[::-1] if part.transposed else shape
                 width = last // len(parts)
                 shapes[part.ours] = part.our_shape((*leading, width), vocabulary, source)
-                places[part.ours] = (part, place * width, (*leading, width))
+                places[part.ours] = (parts, place, (*leading, last))
+                if last % (len(parts) * part.interleaved):
+                    raise UsageError(
+                        f"{source}'s {part.theirs} has the shape {shape}, which does not split "
+                        "as its config says. Check that its files belong together."
+                    )
 
         def read_box(name: str, box: Box) -> np.ndarray:
-            part, first, flat_shape = places[name]
-            if not part.heads:
+            parts, place, fused_shape = places[name]
+            part, first = parts[place], place * fused_shape[-1] // len(parts)
+            if not part.heads and part.interleaved == 1:
                 return part.read(tensors[part.theirs], box, first, vocabulary)
-            flat = part.read(tensors[part.theirs], whole_box(flat_shape), first, vocabulary)
-            return flat.reshape(shapes[name])[index_of(box)]
+            whole = part.read(tensors[part.theirs], whole_box(fused_shape), 0, vocabulary)
+            return unfuse(parts, whole)[place].reshape(shapes[name])[index_of(box)]
 
         return Weights(
             source,
@@ -263,6 +294,10 @@ class Architecture(abc.ABC):
         """Returns what transformers calls a tensor of `tensors()`. Undoes `normalize_tensors`."""
         return tensor
 
+    def peft_name(self, tensor: str) -> str:
+        """Returns a tensor's name in a loaded model, which transformers may save under another."""
+        return self.exported_name(tensor)
+
     def tolerates(self, key: Key, network: Network) -> bool:
         """Returns whether a binding may differ from `as_gin()`'s and still compute the same."""
         return False
@@ -280,7 +315,7 @@ class Architecture(abc.ABC):
 
         tensors = {}
         for name, parts in self._parts().items():
-            whole = np.concatenate(list(map(as_theirs, parts)), -1)
+            whole = fuse(parts, list(map(as_theirs, parts)))
             whole = whole.T if parts[0].transposed else whole
             tensors[self.exported_name(name)] = np.ascontiguousarray(whole)
         return tensors

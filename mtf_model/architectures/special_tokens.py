@@ -10,6 +10,7 @@ from mtf_model.io import path_guards
 from mtf_model.layers.options import Layers
 from mtf_model.tokenizers import byte_level, tokenizer_json, vocabularies
 from mtf_model.tokenizers.byte_level import TOKENIZER_FILE, ByteLevelVocabulary
+from mtf_model.tokenizers.chat_encoding import omits_start_token
 from mtf_model.tokenizers.tokenizer_settings import (
     CONFIG,
     GENERATION,
@@ -48,6 +49,18 @@ class SpecialTokens:
             forced_first_token=forced[0] if forced and has_encoder else None,
             suppressed_tokens=tuple(n for n in ours(settings.suppressed_ids) if n != EOS_ID),
         )
+
+    @classmethod
+    def of_rotary_decoder(cls, vocabulary: ByteLevelVocabulary) -> Self:
+        """Such a model has a start token if its tokenizer puts one before each text.
+
+        It reads that token unasked, unless its chat template writes none. Then only plain texts
+        get the token, when they are tokenized.
+        """
+        (starts, _), named = vocabulary.tokens_around_a_text(), cls.of_vocabulary(vocabulary)
+        start = starts[0] if starts else named.start_token
+        is_always_read = bool(starts) and not omits_start_token(vocabulary)
+        return dataclasses.replace(named, start_token=start, attend_to_start=is_always_read)
 
     @classmethod
     def of_model(cls, model: ExportedModel) -> Self:
@@ -104,6 +117,17 @@ class SpecialTokens:
             GENERATION: generation,
             CONFIG: {**config, **unset, **given, **ids},
         }
+
+    def export_rotary_decoder(
+        self, model: ExportedModel, config: dict[str, Any], positions: int
+    ) -> dict[str, Any]:
+        """Returns `export_files`, with a tokenizer that `of_rotary_decoder` would read as these."""
+        files = self.export_files(model, config, positions)
+        starts = [self.start_token] if self.attend_to_start else []
+        if not starts and omits_start_token(model.vocabulary):
+            starts, _ = model.vocabulary.tokens_around_a_text()
+        match_tokenizer(files, model.vocabulary, (starts, []))
+        return files
 
 
 def match_tokenizer(

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from mtf_model.architectures.protocol import Architecture, Correspondence, InMemory, Tensors
+from mtf_model.architectures.protocol import Architecture, Correspondence, InMemory, Tensors, unfuse
 from mtf_model.checkpoint import huggingface
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import selectors
@@ -110,8 +110,8 @@ def open_peft(folder: str, name: str, refresh: bool = False) -> TrainedModel:
     architecture = huggingface.read_architecture(base_folder, base_name)
     if folder != name:  # It is on the Hub, and only its base says which files a tokenizer has.
         folder = hub.download(name, [CONFIG, WEIGHTS, *architecture.vocabulary_files])
-    found, saved = _read_tensors(folder, name, config)
-    modules = {architecture.exported_name(n): p for n, p in modules_of(architecture).items()}
+    found, saved = _read_tensors(architecture, folder, name, config)
+    modules = {architecture.peft_name(n): p for n, p in modules_of(architecture).items()}
     projections = {
         module: (adapter, parts)
         for module, adapter in found.items()
@@ -130,11 +130,11 @@ def open_peft(folder: str, name: str, refresh: bool = False) -> TrainedModel:
     kept = kinds.pop() if len(kinds) == 1 and not saved and not table_adapters else None
     arrays, matrices = {}, []
     for module, (adapter, parts) in projections.items():
-        if len(adapter.b) % len(parts):
+        if len(adapter.b) % (len(parts) * parts[0].interleaved):
             raise _mismatch(name, module)
-        for part, b in zip(parts, np.split(adapter.b, len(parts)), strict=True):
+        for part, b in zip(parts, unfuse(parts, adapter.b.T), strict=True):
             arrays[part.ours + lora.A] = adapter.a.T
-            arrays[part.ours + lora.B] = b.T if kept else b.T * adapter.kind.scale
+            arrays[part.ours + lora.B] = b if kept else b * adapter.kind.scale
             matrices.append(part.ours)
     unmerged = adapters.laid_over(in_memory(name, arrays), base.weights)
     unmerged = adapters.with_scale(unmerged, kept.scale if kept else 1.0)
@@ -161,7 +161,7 @@ def _with_whole_modules(
     own, which unties it. It loads any other tensor into the base's, and so into all tied to that.
     """
     copies, own_modules = architecture.copies(), config.get("modules_to_save") or ()
-    normalized = {architecture.exported_name(n): n for n in (*copies, *copies.values())}
+    normalized = {architecture.peft_name(n): n for n in (*copies, *copies.values())}
     tensors = dict(architecture.normalize_tensors({**base, **saved}))
     shared = architecture.normalize_tensors(base)
     tables = {original: shared[original] for original in copies.values() if original in shared}
@@ -180,7 +180,7 @@ def _with_adapted_tables(
     architecture: Architecture, tensors: Tensors, found: Mapping[str, _Adapter], name: str
 ) -> dict[str, Any]:
     """Merges the adapters of embeddings and of the output projection into their tensors."""
-    normalized, merged = {architecture.exported_name(n): n for n in tensors}, dict(tensors)
+    normalized, merged = {architecture.peft_name(n): n for n in tensors}, dict(tensors)
     for module, adapter in found.items():
         key, update = normalized.get(f"{module}.weight"), adapter.update()
         if key is None or list(update.shape) != tensors[key].get_shape():
@@ -303,7 +303,7 @@ def _find_base(config: Mapping[str, Any], name: str, refresh: bool) -> tuple[str
 
 
 def _read_tensors(
-    folder: str, name: str, config: Mapping[str, Any]
+    architecture: Architecture, folder: str, name: str, config: Mapping[str, Any]
 ) -> tuple[dict[str, _Adapter], dict[str, Any]]:
     """Returns each module's adapter, and the slices of the tensors that were saved whole."""
     halves: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
@@ -311,7 +311,8 @@ def _read_tensors(
     try:
         file = safetensors.safe_open(path_guards.to_read(folder, WEIGHTS), framework="numpy")
         keys = itertools.filterfalse(_UNREAD.fullmatch, file.keys())
-        tensors = {key.removeprefix(PREFIX): file.get_slice(key) for key in keys}
+        saved = {key.removeprefix(PREFIX): file.get_slice(key) for key in keys}
+        tensors = dict(architecture.normalize_adapter(saved))
         for match in filter(None, list(map(_HALF.fullmatch, tensors))):
             value = np.asarray(tensors.pop(match.string)[:], np.float32)
             halves[match["module"]][match["half"]] = value

@@ -41,7 +41,7 @@ _LAYERS_OF_THE_ARCHITECTURE = (
     *("norm", "positions", "rotary", "token_type", "start_token", "mask_padded", "scale_tied"),
     *("attention_bias", "sparse", "layer_scale", "qk_norm", "sliding_window", "attend_to_start"),
     *("embedding_norm", "branch_norm", "position_offset", "shared_positions", "scale_embeddings"),
-    *("logits_", "attention_cap", "query_divisor", "exact_gelu"),
+    *("logits_", "attention_cap", "query_divisor", "exact_gelu", "parallel_residual"),
 )
 _SIZES = ("d_model", "d_ff", "d_kv", "num_heads", "num_layers", "hidden_size", "layers")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from mtf_model.architectures.protocol import Architecture
+from mtf_model.architectures.protocol import Architecture, fuse
 from mtf_model.checkpoint import peft
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.convert.huggingface import architecture_of, tokenizer_and_generation_files
@@ -40,10 +40,11 @@ def export_peft(
     in_full, adapted = set(map(_module_of, tensors)), set(adapters.adapted_in(unmerged))
     ranks, is_conv1d = {}, False
     for theirs, parts in peft.modules_of(architecture).items():
-        module, ours = _module_of(architecture.exported_name(theirs)), [p.ours for p in parts]
+        module, ours = _module_of(architecture.peft_name(theirs)), [p.ours for p in parts]
         if module in in_full or adapted.isdisjoint(ours):
             continue
         a, b = _fused(unmerged, ours)
+        b = fuse(parts, np.split(b.T, len(parts), -1)).T
         if parts[0].tokens_axis(vocabulary) is not None:
             b = b[vocabulary.our_ids]
         tensors.update({f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b})
@@ -92,11 +93,16 @@ def _whole_modules(
     saved_as = {architecture.canonical_name(name): name for name in weights.shapes}
     every = architecture.to_tensors(lambda name: weights.read(saved_as[name]), vocabulary)
     theirs = (c.theirs for c in architecture.tensors() if lora.trains_in_full(saved_as[c.ours]))
-    modules = {_module_of(architecture.exported_name(name)) for name in theirs}
+    modules = {_module_of(architecture.peft_name(name)) for name in theirs}
+    renamed = {
+        architecture.exported_name(n): architecture.peft_name(n)
+        for n in peft.modules_of(architecture)
+    }
+    every = {renamed.get(name, name): value for name, value in every.items()}
     tensors = {name: value for name, value in every.items() if _module_of(name) in modules}
     # PEFT copies a module that it is to save, which unties it from the others that share its table.
     for names in architecture.copies().items():
-        copy, original = map(architecture.exported_name, names)
+        copy, original = map(architecture.peft_name, names)
         if original in tensors:
             tensors[copy] = tensors[original]
     return tensors

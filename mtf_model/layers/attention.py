@@ -106,8 +106,10 @@ class _Adapted:
 
     def make_params(self: Any, context: Any) -> Any:
         is_rotary = self.is_self and self.options.positions == "rotary"
-        plain = super().make_params(context)  # type: ignore[misc]
-        return _Projections(plain, context, self.options, is_rotary)
+        plain, options = super().make_params(context), self.options  # type: ignore[misc]
+        if self.window and (base := options.rotary_window_base):
+            options = dataclasses.replace(options, rotary_base=base, rotary_scaling=None)
+        return _Projections(plain, context, options, is_rotary)
 
     @property
     def attention_fn(self: Any) -> Any:
@@ -252,8 +254,10 @@ class _Projections:
         return x + self._variable(f"{name}_bias", dims, tf.zeros_initializer()) * scale
 
     def _normalized(self, x: Any, name: str) -> Any:
-        channels = self._plain.key_dim
-        scale = self._variable(f"{name}_norm/scale", [channels], tf.ones_initializer())
+        channels, has_offset = self._plain.key_dim, self._options.qk_norm_unit_offset
+        initializer = tf.zeros_initializer() if has_offset else tf.ones_initializer()
+        scale = self._variable(f"{name}_norm/scale", [channels], initializer)
+        scale = mtf.to_float(scale) + 1.0 if has_offset else scale
         return rms_norm(x, channels, scale, self._options.norm_epsilon or _QK_NORM_EPSILON)
 
     def _variable(self, name: str, dims: list[Any], initializer: Any) -> Any:
@@ -268,4 +272,5 @@ class _Projections:
         if "memory_length" in x.shape.dimension_names:
             position = mtf.layers.rename_length_to_memory_length(position)
         options = self._options
-        return rotary(x, position, self._plain.key_dim, options.rotary_base, options.rotary_scaling)
+        how = (options.rotary_base, options.rotary_scaling, options.rotary_fraction)
+        return rotary(x, position, self._plain.key_dim, *how)

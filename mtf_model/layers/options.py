@@ -22,7 +22,7 @@ _CHOICES = {
 }
 _POSITIVE = (
     *("norm_epsilon", "rotary_base", "init_stddev", "layer_scale"),
-    *("attention_cap", "logits_cap", "query_divisor"),
+    *("attention_cap", "logits_cap", "query_divisor", "rotary_window_base"),
 )
 _RANGES = {
     "attention_block": (1, limits.LENGTH),
@@ -110,6 +110,10 @@ class Layers:
     chunked_logits: bool = False
     logits_chunk: int = 256
     layer_drop: float = 0.0
+    parallel_residual: bool = False
+    rotary_fraction: float = 1.0
+    rotary_window_base: float | None = None
+    qk_norm_unit_offset: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -131,6 +135,10 @@ class Layers:
             ("position_offset", not self.shared_positions, "shared_positions=False"),
             ("rotary_base", self.positions == "rotary", "positions='rotary'"),
             ("rotary_scaling", self.positions == "rotary", "positions='rotary'"),
+            ("rotary_fraction", self.positions == "rotary", "positions='rotary'"),
+            ("rotary_window_base", self.positions == "rotary", "positions='rotary'"),
+            ("rotary_window_base", self.sliding_window, "sliding_window"),
+            ("qk_norm_unit_offset", self.qk_norm, "qk_norm=True"),
             ("attention_bias_on_output", self.attention_bias, "attention_bias=True"),
             ("sliding_window_blocks", self.sliding_window, "sliding_window"),
             ("token_type_separator", self.token_types, "token_types"),
@@ -215,6 +223,9 @@ def _check(name: str, value: Any) -> None:
         limit.whole_number(setting, value, least)
     elif name == "rotary_scaling":
         check_scaling(setting, value)
+    elif name == "rotary_fraction":
+        if not is_number(value) or not 0 < value <= 1:
+            raise UsageError(f"{setting}={value!r} must be a number above 0, and at most 1.")
     elif name in _LISTS:
         if not isinstance(value, list | tuple):
             raise UsageError(f"{setting}={value!r} must be a list of numbers, such as [7, 9].")

@@ -77,16 +77,20 @@ def rotary(
     channels: Any,
     base: float = 10000.0,
     scaling: Mapping[str, Any] | None = None,
+    fraction: float = 1.0,
 ) -> Any:
     """Rotates pair i of the `channels` of `x` by `position * base ** (-2 * i / size)` radians.
 
-    `scaling` changes those frequencies, as `Layers.rotary_scaling` does.
+    `scaling` changes those frequencies, as `Layers.rotary_scaling` does. With a `fraction` below
+    1, only that share of the channels is rotated, from the first, and `size` is their number.
     """
-    half, is_odd = divmod(channels.size, 2)
-    if is_odd:
+    size = int(channels.size * fraction)
+    half, is_odd = divmod(size, 2)
+    if is_odd or not half:
+        share = f", of which a fraction of {fraction} is {size}" if fraction < 1 else ""
         raise UsageError(
-            f"Rotary positions turn channels in pairs, and {channels.name} is {channels.size}. "
-            "Make it even."
+            f"Rotary positions turn channels in pairs, and {channels.name} is {channels.size}"
+            f"{share}. Make it even."
         )
     channel = mtf.range(x.mesh, channels, tf.int32)
     pair = mtf.to_float(mtf.mod(channel, half))
@@ -100,7 +104,13 @@ def rotary(
     if scaling and (factor := _attention_factor(scaling)) != 1:
         wide *= factor
     partner = mtf.shift(wide, half, channels, wrap=True)
-    return mtf.cast(wide * mtf.cos(angle) + partner * (mtf.sin(angle) * sign), x.dtype)
+    if size < channels.size:
+        later = mtf.shift(wide, -half, channels, wrap=True)
+        partner = mtf.where(mtf.less(channel, half), later, partner, x.shape)
+    turned = mtf.cast(wide * mtf.cos(angle) + partner * (mtf.sin(angle) * sign), x.dtype)
+    if size < channels.size:
+        return mtf.where(mtf.less(channel, size), turned, x, turned.shape)
+    return turned
 
 
 def position_table(stack: Any, context: Any, kind: str | None, offset: int) -> Any:

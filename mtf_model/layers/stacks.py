@@ -207,6 +207,9 @@ class _Stack:
                 "drop_path" if options.drop_path else "layer_scale", joins, "sublayer_residual"
             )
             per_layer.insert(joins[0], self._finish_branch)
+        if options.parallel_residual:
+            self._need_whole_blocks("parallel_residual")
+            per_layer.insert(0, lambda x, _, context: self._block_input(context))
         if options.layer_drop:
             self._need_whole_blocks("layer_drop")
             per_layer.append(self._drop_block)

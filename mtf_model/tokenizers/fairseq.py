@@ -146,7 +146,12 @@ def as_m2m100_files(definition: str, settings: TokenizerSettings) -> dict[str, A
     """Returns the files that M2M100's class reads, or None if they cannot hold the tokenizer."""
     marks, fields = marks_of(settings), json.loads(definition)
     ids, merges = fields["model"]["vocab"], fields["model"].get("merges")
-    if marks is None or merges is None:
+    # The class knows only its built-in languages.
+    if (
+        marks is None
+        or merges is None
+        or {marks.source, marks.target} - {None, *marks.built_in.split()}
+    ):
         return None
     added = {token["id"]: token["content"] for token in fields["added_tokens"]}
     languages = enumerate(map(marks.token, marks.built_in.split()), len(ids))

@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen and a GPT-2 with its own end tokens, against what transformers recorded.
+"""The decoder-only families, each with two end tokens, against what transformers recorded.
 
 scripts/fixtures/decoder_references.py made the tiny models and their results.
 """
@@ -22,13 +22,14 @@ from tiny_models import (
     in_transformers,
     named,
     read,
+    tensors_in,
 )
 
 from mtf_model import MtfModel, UsageError, register_task
 
 FOLDERS = toy.FIXTURES / "decoders"
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
-FAMILIES = (*LLAMAS, "gpt2")
+FAMILIES = (*LLAMAS, "gpt2", "gpt_neox", "gemma2", "gemma3")
 LENGTHS = {"inputs": 16, "targets": 10}
 
 
@@ -41,9 +42,11 @@ def imported(tmp_path_factory):
     ("kind", "options"),
     cases(
         FAMILIES,
-        [("llama", SPLIT), ("mistral", {}), ("qwen2", {}), ("qwen3", SPLIT), ("gpt2", {})],
+        [("llama", SPLIT), ("mistral", {}), ("qwen2", {}), ("qwen3", SPLIT)]
+        + [(kind, {}) for kind in ("gpt2", "gpt_neox", "gemma2", "gemma3")],
         [{}, SPLIT, ESTIMATOR, {**ESTIMATOR, **SPLIT}, FLASH],
-    ),
+    )
+    + cases(["gemma3_vision"], [], [{}]),
     ids=named,
 )
 def test_scores_and_greedy_text_are_transformers(kind, options, imported, tmp_path):
@@ -144,11 +147,11 @@ def test_export_gives_back_each_tensor_and_file(kind, imported, tmp_path):
     assert original.items() <= generation.items()
     config = read(ours / "config.json")
     assert sorted(generation["eos_token_id"]) == sorted(config["eos_token_id"]) == ends
-    assert config["model_type"] == kind
+    assert config["model_type"] == read(theirs / "config.json")["model_type"]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [*FAMILIES, "gemma3_vision"])
 def test_transformers_reads_an_export_as_it_did_the_original(
     kind, imported, torch_python, tmp_path
 ):
@@ -160,12 +163,13 @@ def test_transformers_reads_an_export_as_it_did_the_original(
 
 
 @pytest.mark.long
-def test_a_preset_exports_a_tokenizer_that_adds_its_start_token(torch_python, tmp_path):
+@pytest.mark.parametrize("preset", ["llama.tiny", "gemma2.2B", "gemma3.4B", "pythia.70M"])
+def test_a_preset_exports_a_tokenizer_that_adds_its_start_token(preset, torch_python, tmp_path):
     expected = expected_of("qwen3")
     (tmp_path / "train.txt").write_text("\n".join(expected["training"]))
-    model = MtfModel(
-        tmp_path / "run", gin_file="llama.tiny", vocabulary=FOLDERS / "qwen3", sequence_length=32
-    )
+    sizes = ["d_model = 64", "d_ff = 8", "d_kv = 8", "num_heads = 8", "num_layers = 2"]
+    options = {"gin_file": preset, "extra_gin_bindings": [] if "tiny" in preset else sizes}
+    model = MtfModel(tmp_path / "run", vocabulary=FOLDERS / "qwen3", sequence_length=32, **options)
     model.train(register_task("texts", train=tmp_path / "train.txt").name, 5)
     found = in_transformers(torch_python, model.export(format="huggingface"), "qwen3")
     np.testing.assert_allclose(model.score(targets=expected["texts"])[0], found["scores"], 0, 1e-4)
@@ -180,6 +184,33 @@ def test_rope_is_read_as_transformers_4_saved_it(imported, tmp_path):
     MtfModel(tmp_path / "run").import_pretrained(folder)
     configs = [each / "operative_config.gin" for each in (tmp_path / "run", imported("llama"))]
     assert configs[0].read_text() == configs[1].read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "older"),
+    [
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 50}),
+        (
+            "gemma3",
+            {
+                **{"rope_theta": 200, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+                **{"rope_local_base_freq": 20.0, "sliding_window_pattern": 2, "layer_types": None},
+            },
+        ),
+    ],
+)
+def test_the_fields_of_published_configs_mean_the_same(kind, older, imported, tmp_path):
+    MtfModel(tmp_path / "run").import_pretrained(
+        changed(kind, tmp_path, **older, rope_parameters=None)
+    )
+    configs = [each / "operative_config.gin" for each in (tmp_path / "run", imported(kind))]
+    assert configs[0].read_text() == configs[1].read_text()
+
+
+def test_a_gemma_3_with_a_vision_tower_is_exported_as_its_language_model(tmp_path):
+    model = MtfModel.from_pretrained(FOLDERS / "gemma3_vision")
+    ours = model.export(tmp_path / "out", format="huggingface")
+    toy.assert_close(tensors_in(ours), tensors_in(FOLDERS / "gemma3"), 0)
 
 
 @pytest.mark.quick
@@ -199,6 +230,12 @@ def test_rope_is_read_as_transformers_4_saved_it(imported, tmp_path):
         ("mistral", {"is_causal": False}, "has is_causal=False"),
         ("qwen2", {"layer_types": ["linear_attention", "full_attention"]}, "has layer_types"),
         ("qwen3", {"tie_word_embeddings": True}, "their values differ"),
+        ("gpt_neox", {"num_attention_heads": 3}, "heads=3, which must divide hidden_size=16"),
+        ("gpt_neox", {"rope_parameters": None, "rotary_pct": 0.4}, "an even number of a head's 8"),
+        ("gpt_neox", {"hidden_act": "mish"}, "has hidden_act='mish'"),
+        ("gemma2", {"attention_bias": True}, "has attention_bias=True"),
+        ("gemma3", {"use_bidirectional_attention": True}, "has use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": {"full_attention": 3}}, "damaged: full_attention is 3"),
     ],
 )
 def test_a_config_that_is_not_implemented_is_refused(kind, fields, message, tmp_path):
@@ -211,6 +248,9 @@ def test_a_config_that_is_not_implemented_is_refused(kind, fields, message, tmp_
     [
         ({"sparse_attention": "all"}, "sparse_attention='all' cannot apply with attend_to_start"),
         ({"sliding_window_blocks": [2]}, "needs a block 2, counted from 0"),
+        ({"rotary_fraction": 0}, "rotary_fraction=0 must be a number above 0, and at most 1"),
+        ({"rotary_fraction": 0.4}, "d_kv is 8, of which a fraction of 0.4 is 3"),
+        ({"parallel_residual": True}, r"Qwen2.*, it has Layers\.parallel_residual = True"),
         ({"end_tokens": [33]}, "must be below the vocabulary's size, 33"),
         ({"rotary_scaling": {"rope_type": "longrope"}}, "rope_type='longrope' is unknown"),
         ({"scale_tied_logits": True}, r"for Qwen2, it has Layers\.scale_tied_logits = True"),

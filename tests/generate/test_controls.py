@@ -111,7 +111,8 @@ def test_a_draft_changes_no_output(model, untrained):
     [
         "bart",
         *map(toy.long, ("byt5", "codet5", "madlad", "marian", "t5_added", "t5gemma", "umt5")),
-        *map(toy.long, ("gpt2", "llama", "mistral", "qwen2", "qwen3")),
+        *map(toy.long, ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3", "gpt_neox")),
+        *map(toy.long, ("nllb", "mbart50", "pegasus")),
     ],
 )
 def test_patterns_allow_for_a_models_own_start_and_end_tokens(kind, tmp_path):

@@ -18,7 +18,7 @@ PROMPTS, CASES = RECORDED["prompts"], {(c["kind"], c["way"]): c for c in RECORDE
 KINDS = list(dict.fromkeys(kind for kind, _ in CASES))
 FAMILIES = (
     *("t5", "umt5", "t5gemma", "bart", "marian", "nllb"),
-    *("gpt2", "llama", "mistral", "qwen2", "qwen3"),
+    *("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3", "gpt_neox"),
 )
 
 

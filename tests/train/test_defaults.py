@@ -98,7 +98,8 @@ def test_lengths_that_are_given_later_apply_to_inference_too(data, tmp_path):
 
 
 FAMILIES = ["t5", "umt5", "byt5", "bart", "marian", "t5gemma"]
-FAMILIES += ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+FAMILIES += ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gpt_neox"]
+FAMILIES += ["m2m100", "nllb", "mbart", "mbart50", "pegasus"]
 PAIRS = [{"prompt": "the fox", "chosen": "jumps over", "rejected": "a lazy dog"}] * 4
 # What multiplies the size of the weights, by whether a run has adapters and whether it is DPO.
 FACTORS = {(True, False): 0.01, (True, True): 0.003, (False, False): 0.001, (False, True): 0.0001}

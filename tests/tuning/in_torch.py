@@ -30,7 +30,8 @@ def logits_and_labels(model, tokenizer, text, answer):
         if model.config.model_type == "t5gemma":  # Its tokenizer ends nothing.
             labels = torch.tensor([[*words, tokenizer.eos_token_id]])
         return model(input_ids=ids, labels=labels).logits[0], labels[0]
-    ids = words if "qwen" in model.config.model_type else [model.config.bos_token_id, *words]
+    has_no_start = model.config.model_type in ("qwen2", "qwen3", "gpt_neox")
+    ids = words if has_no_start else [model.config.get_text_config().bos_token_id, *words]
     return model(input_ids=torch.tensor([ids])).logits[0, :-1], torch.tensor(ids[1:])
 
 

@@ -28,8 +28,10 @@ ONE_BATCH = {
 }
 DECODERS = toy.FIXTURES / "decoders"
 OTHER_FAMILIES = {
-    "qwen3": DECODERS,
-    **dict.fromkeys(("bart", "t5gemma"), toy.FIXTURES / "encoder_decoders"),
+    **dict.fromkeys(("qwen3", "gemma2", "gemma3", "gemma3_vision", "gpt_neox"), DECODERS),
+    **dict.fromkeys(
+        ("bart", "t5gemma", "nllb", "mbart50", "pegasus"), toy.FIXTURES / "encoder_decoders"
+    ),
 }
 # The base, and the options of PEFT's LoraConfig.
 THEIRS = {
@@ -63,6 +65,7 @@ THEIRS |= {
         {"r": 2, "target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     ),
     "gpt2, tables": ("gpt2", {"r": 2, "target_modules": ["wte", "wpe", "lm_head"]}),
+    "gpt_neox, head": ("gpt_neox", {"r": 2, "target_modules": ["dense", "lm_head"]}),
     "t5, tables": ("t5", {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}),
     "t5, saved head": ("t5", {"r": 2, "target_modules": ["q"], "modules_to_save": ["lm_head"]}),
     "bart, tables": ("bart", {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}),
@@ -78,6 +81,7 @@ OURS = {
     "llama": {"lora_rank": 2, "lora_alpha": 3, "lora_also_train": "logits"},
     "mistral": {"lora_rank": 2, "lora_targets": "q,logits"},
     **{name: {"lora_rank": 2, "lora_also_train": "norm"} for name in OTHER_FAMILIES},
+    "gpt_neox": {"lora_rank": 2, "lora_targets": "q,v,wo", "lora_also_train": "logits"},
 }
 SPLITS = [
     {"mesh_shape": "batch:2,model:2", "microbatches": 2},
@@ -190,6 +194,23 @@ def test_an_adapter_opens_with_its_bases_config_beside_it(theirs, root, bases, t
     shutil.copy(f"{bases['llama']}/config.json", folder)
     model = MtfModel.from_pretrained(folder)
     np.testing.assert_allclose(scores_of(model, "llama"), theirs["llama"], 0, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "now", "formerly"),
+    [
+        ("gpt_neox, head", "lm_head.", "embed_out."),
+        toy.long("gemma3_vision", "model.language_model.", "language_model.model."),
+    ],
+)
+def test_an_adapter_from_transformers_4_imports(name, now, formerly, theirs, root, tmp_path):
+    path = shutil.copytree(root / f"peft-{name}", tmp_path / "old") / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    older = {key.replace(now, formerly): value for key, value in tensors.items()}
+    assert older.keys() != tensors.keys()
+    safetensors.numpy.save_file(older, path)
+    model = MtfModel.from_pretrained(path.parent)
+    np.testing.assert_allclose(scores_of(model, THEIRS[name][0]), theirs[name], 0, 1e-4)
 
 
 @pytest.mark.parametrize("variant", ["kasa_config", "monteclora_config"])
