@@ -26,7 +26,7 @@ from mtf_model.errors import UsageError, check_flag, either
 from mtf_model.evaluate.eval_request import EvalRequest, evaluate_checkpoints
 from mtf_model.evaluate.report import report
 from mtf_model.evaluate.score_request import ScoreOptions, ScoreRequest, score_checkpoints
-from mtf_model.generate import generation, prediction_files, templating
+from mtf_model.generate import checkpoint_templates, generation, prediction_files
 from mtf_model.generate.encode import embeddings, hidden_states
 from mtf_model.generate.outputs import Hypothesis, HypothesisWithTokens
 from mtf_model.generate.request_processor import request_processor_for
@@ -47,6 +47,7 @@ from mtf_model.planner.mesh_search import search_mesh
 from mtf_model.public import public
 from mtf_model.score import scorer
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
+from mtf_model.tokenizers.language_codes import LanguagePair
 from mtf_model.train import launch
 from mtf_model.train.result import TrainResult
 from mtf_model.train.run import RunLength
@@ -69,6 +70,8 @@ class _InputKeywords(TypedDict, total=False):
     checkpoint_step: int | str
     vocabulary: Any
     template: str | bool | None
+    source_language: str | None
+    target_language: str | None
 
 
 class _TextKeywords(_InputKeywords, EvalParams, total=False):
@@ -326,6 +329,8 @@ class MtfModel:
         checkpoint_step: int | str = ...,
         vocabulary: Any = ...,
         template: str | bool | None = ...,
+        source_language: str | None = ...,
+        target_language: str | None = ...,
         **params: Unpack[GenerateParams],
     ) -> Any: ...
     @public
@@ -337,6 +342,8 @@ class MtfModel:
         checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
         template: str | bool | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         **params: Unpack[GenerateParams],
     ) -> Any:
         """Returns an output for each input, in order. The model stays loaded for the next call.
@@ -350,6 +357,9 @@ class MtfModel:
             vocabulary: For a directory that does not keep its own.
             template: Makes the model's input from each text or dict. The default is the one that
                 it was trained with. A name chooses among a mixture's, and False turns it off.
+            source_language: For a translator, the inputs' language: a code such as "en", or a
+                column such as "{from}". The default is the one that it was trained with.
+            target_language: The same for the outputs.
             **params: How to decode, such as `beam_size`, `temperature`, `max_new_tokens`, `stop`,
                 `regex` or `stream`. docs/generation.md describes them. One that is left out comes
                 from gin, then from the model's generation_config.json. With none, it is greedy.
@@ -360,9 +370,10 @@ class MtfModel:
         """
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
         params["draft"] = self._workspace.draft(params.get("draft"))
-        processor = request_processor_for(model, **params)
-        texts = templating.prompts(
-            self.model_dir, inputs, template, model.step, model.spec.vocabularies
+        reading = ReadOptions.of_prompts(template, source_language, target_language)
+        processor = request_processor_for(model, template=reading.template, **params)
+        texts = checkpoint_templates.prompts(
+            self.model_dir, inputs, reading, model.step, model.spec.vocabularies
         )
         results = generation.generate(model, texts, processor)
         return results[0] if is_one(inputs) else results
@@ -394,6 +405,8 @@ class MtfModel:
         checkpoint_step: int | str = DEFAULT_STEP,
         vocabulary: Any = None,
         template: str | bool | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         pooling: str | None = None,
         normalize: bool = False,
     ) -> np.ndarray | list[np.ndarray]:
@@ -403,6 +416,7 @@ class MtfModel:
 
         Args:
             inputs: As for `generate`, as are `checkpoint_step`, `vocabulary` and `template`.
+            source_language: As for `generate`, and so is `target_language`.
             pooling: Makes one vector of each input's states: their "mean" or "max", or the "first"
                 or "last". Several inputs then give one array, [inputs, d_model].
             normalize: Whether to scale each pooled vector to the length 1.
@@ -410,12 +424,11 @@ class MtfModel:
         if normalize and pooling is None:
             raise UsageError("normalize applies to pooled vectors. Add pooling='mean'.")
         model = self._workspace.loader.one(checkpoint_step, vocabulary)
-        prompts = generation.encode_prompts(
-            model,
-            templating.prompts(
-                self.model_dir, inputs, template, model.step, model.spec.vocabularies
-            ),
+        reading = ReadOptions.of_prompts(template, source_language, target_language)
+        texts = checkpoint_templates.prompts(
+            self.model_dir, inputs, reading, model.step, model.spec.vocabularies
         )
+        prompts = generation.encode_prompts(model, texts)
         states = (
             hidden_states(model, prompts)
             if pooling is None
@@ -438,6 +451,8 @@ class MtfModel:
         sentencepiece_model_path: PathLike | None = None,
         columns: Any = None,
         template: Any = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
@@ -463,7 +478,9 @@ class MtfModel:
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )
         options = _with_positional(params, beam_size, temperature, keep_top_k)
-        reading = ReadOptions(columns, template, None, header, delimiter, encoding)
+        reading = ReadOptions(
+            columns, template, None, header, delimiter, encoding, source_language, target_language
+        )
         return prediction_files.predict(
             self._workspace,
             input_file,
@@ -488,6 +505,8 @@ class MtfModel:
         *,
         template: Any = ...,
         target_template: Any = ...,
+        source_language: str | None = ...,
+        target_language: str | None = ...,
         add_special_tokens: bool = ...,
     ) -> _Scores: ...
     @overload
@@ -503,6 +522,8 @@ class MtfModel:
         *,
         template: Any = ...,
         target_template: Any = ...,
+        source_language: str | None = ...,
+        target_language: str | None = ...,
         add_special_tokens: bool = ...,
     ) -> list[_Scores]: ...
     @overload
@@ -518,6 +539,8 @@ class MtfModel:
         *,
         template: Any = ...,
         target_template: Any = ...,
+        source_language: str | None = ...,
+        target_language: str | None = ...,
         logprobs: int,
         add_special_tokens: bool = ...,
     ) -> Any: ...
@@ -534,6 +557,8 @@ class MtfModel:
         *,
         template: Any = None,
         target_template: Any = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         logprobs: int | None = None,
         add_special_tokens: bool = True,
     ) -> Any:
@@ -550,6 +575,8 @@ class MtfModel:
             vocabulary: For a directory that does not keep its own.
             template: As for `generate`. False turns off the model's target template too.
             target_template: The same for the targets.
+            source_language: As for `generate`.
+            target_language: The same.
             logprobs: Also gives each token's log-probability, with this many alternatives.
             add_special_tokens: With False, a target has no start or end token. A language model
                 then reads a text's first token and does not score it.
@@ -558,7 +585,12 @@ class MtfModel:
             The scores and the targets' texts, as two lists. With `logprobs`, a third list has each
             target's `Token`s. For several checkpoints, a list of such tuples.
         """
-        reading = ReadOptions(template=template, target_template=target_template)
+        reading = ReadOptions(
+            template=template,
+            target_template=target_template,
+            source_language=source_language,
+            target_language=target_language,
+        )
         task, split = mixture_or_task_name, mixture_or_task_split
         options = ScoreOptions(logprobs, add_special_tokens)
         request = ScoreRequest(inputs, targets, task, split, scores_file, reading, options)
@@ -662,6 +694,8 @@ class MtfModel:
         program: str | None = None,
         steps: int | None = None,
         template: Any = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         sentencepiece_model_path: PathLike | None = None,
         **params: Any,
     ) -> str:
@@ -683,11 +717,16 @@ class MtfModel:
             program: For "stablehlo": "decode", which is the default, "score" or "train".
             steps: For a train program, the step at which its schedule ends.
             template: As for `generate`. A "saved_model" applies it to the texts that it is given.
+            source_language: As for `generate`. The export translates between these by default.
+            target_language: The same.
             sentencepiece_model_path: The older name of `vocabulary`.
             **params: The search, sampling, lengths and penalties, as for `generate`.
         """
         options = _with_positional(params, beam_size, temperature, keep_top_k)
-        request = ExportRequest(format, options, eval_with_score, program, steps, template)
+        languages = LanguagePair.checked(source_language, target_language)
+        request = ExportRequest(
+            format, options, eval_with_score, program, steps, template, languages
+        )
         vocabulary = either(
             vocabulary=vocabulary, sentencepiece_model_path=sentencepiece_model_path
         )

@@ -18,7 +18,7 @@ from mtf_model.limits import MAX_SEED
 _ANY_TEXT = Kind("text or null", lambda value: value is None or isinstance(value, str))
 _HISTORY = {
     **dict.fromkeys(("is_trained", "is_chat_tuned", "is_verbatim"), TRUTH),
-    **dict.fromkeys(("has_prompts", "has_untrained_tokens"), TRUTH),
+    **dict.fromkeys(("has_prompts", "has_untrained_tokens", "has_sentence_inputs"), TRUTH),
     "sources": OBJECT,
     "holdouts": list_of(OBJECT),
 }
@@ -43,6 +43,7 @@ class History:
         is_chat_tuned: Whether any run had conversations.
         has_prompts: Whether the last run's examples had inputs, as against plain text.
         is_verbatim: Whether a run since the last conversations had pairs with `template=False`.
+        has_sentence_inputs: Whether the last run taught translation, mostly of single sentences.
     """
 
     is_trained: bool = False
@@ -52,11 +53,12 @@ class History:
     is_chat_tuned: bool = False
     has_prompts: bool = False
     is_verbatim: bool = False
+    has_sentence_inputs: bool = False
 
     @property
     def templates(self) -> Saved:
-        """The sources if any of them has a template, and otherwise none."""
-        has_one = any(own.template or own.target_template for own in self.sources.values())
+        """The sources if any of them has a template or a language, and otherwise none."""
+        has_one = any(any(own[:2]) or any(own.languages) for own in self.sources.values())
         return self.sources if has_one else {}
 
     def as_record(self) -> dict[str, Any]:

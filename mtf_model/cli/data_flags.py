@@ -12,6 +12,7 @@ from mtf_model.data.files.examples import list_files
 from mtf_model.data.files.read_options import NAMES, ReadOptions
 from mtf_model.data.files.saved_templates import with_saved, with_saved_columns
 from mtf_model.data.holdout import parse_holdout
+from mtf_model.tokenizers.language_codes import SETTINGS
 
 DATA_HELP = (
     "A CSV, TSV, JSON, Parquet, Arrow, Excel, TMX or text file, a glob, or INPUTS,TARGETS for "
@@ -39,11 +40,23 @@ def add_reading(parser: Any, has_model: bool = True, has_targets: bool = True) -
         _add_switch(template, "--no_template", "template", False, "Turn off the model's templates")
     if has_targets:
         add("--target_template", metavar="TEXT", help="Makes targets from columns")
+    if has_model:
+        add_languages(parser)
     header = parser.add_mutually_exclusive_group().add_argument
     _add_switch(header, "--header", "header", True, "The first row names the columns")
     _add_switch(header, "--no_header", "header", False, "The first row is an example")
     add("--delimiter", metavar="CHARACTER", help="Such as ';' or tab. Default: detected")
     add("--encoding", metavar="NAME", help="Such as cp1252 or shift_jis. Default: detected")
+
+
+def add_languages(parser: Any) -> None:
+    for side, whose in (("source", "inputs'"), ("target", "outputs'")):
+        parser.add_argument(
+            f"--{side}_language",
+            metavar="CODE",
+            help=f"A translator's {whose} language, such as de, or a column: '{{lang}}'. "
+            "Default: the model's",
+        )
 
 
 def _add_switch(add: Any, flag: str, setting: str, value: Any, help_text: str) -> None:
@@ -63,7 +76,7 @@ def apply_saved_templates(flags: Namespace) -> None:
         options = with_saved_columns(flags.data, given, history.sources)
         options = with_saved(flags.data, options, history.templates)
         flags.template = False if options.is_verbatim else options.template
-        for name in ("target_template", "columns", "delimiter"):
+        for name in ("target_template", "columns", "delimiter", *SETTINGS):
             setattr(flags, name, getattr(options, name))
 
 

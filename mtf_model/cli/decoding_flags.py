@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from mtf_model.cli.model_flags import import_module
+from mtf_model.errors import UsageError
 from mtf_model.generate import sampling_params
 from mtf_model.generate.sampling_params import OPTIONS, TYPES
 from mtf_model.io import storage, text
@@ -21,11 +23,16 @@ _OTHER_WAYS_TO_STOP = {
 }
 
 
-def add_decoding(parser: ArgumentParser, params: type) -> None:
-    """Adds a flag for each option in one of the classes of `sampling_params`."""
+def add_decoding(parser: ArgumentParser, params: type, has_splits: bool = False) -> None:
+    """Adds a flag for each option in one of the classes of `sampling_params`.
+
+    In a command that `has_splits`, `--split` names a part of the data, and is not `--split_inputs`.
+    """
     group = parser.add_argument_group("decoding (by default as the model asks, or else greedy)")
     for name in filter(_FLAGS.__contains__, sampling_params.names(params)):
         flags = (f"--{name}", *_OLDER_NAMES.get(name, []))
+        if name == "split_inputs" and not has_splits:
+            flags += ("--split",)
         group.add_argument(*flags, default=None, help=OPTIONS[name].help, **_form_of(name))
     for flag, (value, meaning) in _OTHER_WAYS_TO_STOP.items():
         group.add_argument(
@@ -46,11 +53,22 @@ def _form_of(name: str) -> dict[str, Any]:
 def given_in(flags: Namespace) -> dict[str, Any]:
     """Returns the keywords for the flags that were given, with the contents of their files."""
     values = {name: getattr(flags, name, None) for name in _FLAGS}
+    readers: dict[str, Any] = {**_READERS, "mbr_utility": _function_named}
     return {
-        name: _READERS[name](value) if name in _READERS else value
+        name: readers[name](value) if name in readers else value
         for name, value in values.items()
         if value is not None
     }
+
+
+def _function_named(name: str) -> Any:
+    module, _, function = name.rpartition(":")
+    if not module or not (found := getattr(import_module(module), function, None)):
+        raise UsageError(
+            f"--mbr_utility {name} names no function. Give a module or a .py file, a colon and a "
+            "function in it, as in my_metrics.py:agreement."
+        )
+    return found
 
 
 def files_in(flags: Namespace) -> list[str]:

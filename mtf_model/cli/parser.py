@@ -76,7 +76,7 @@ class _CommandParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
-        known = re.findall(r"--(\w+)", self.format_usage())
+        known = re.findall(r"(?m)(?:^  |, )--(\w+)", self.format_help())
         for argument in itertools.takewhile("--".__ne__, args or ()):
             flag = re.fullmatch(r"--([\w-]+)(=.*)?", argument, re.DOTALL)
             if flag and flag[1] not in (*known, "help"):

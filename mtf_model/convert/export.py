@@ -6,6 +6,7 @@ from typing import Any
 
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
 from mtf_model.convert.programs import specs_by_length
+from mtf_model.data.files.language_columns import RowLanguages, with_defaults
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.saved_templates import Templates, options_for
 from mtf_model.errors import UsageError, one_of
@@ -15,6 +16,8 @@ from mtf_model.io.messages import log, quoted
 from mtf_model.loader.context_length import for_inference
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.loader.workspace import Workspace
+from mtf_model.tokenizers.language_codes import NO_LANGUAGES, LanguagePair, column_in
+from mtf_model.tokenizers.languages import marks_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,7 @@ class ExportRequest:
     program: str | None
     steps: int | None
     template: str | None = None
+    languages: LanguagePair = NO_LANGUAGES
 
     def __post_init__(self) -> None:
         decodes = any(self.params.values())
@@ -88,8 +92,11 @@ def export(
         as_trained = builder.for_one_program(trained, vocabulary)
     else:
         as_trained = builder.for_estimator(trained, vocabulary, True)
+    languages = _languages(as_trained, request)
+    if any(languages):
+        as_trained = as_trained.with_languages(languages)
     spec = as_trained if name == "train" else for_inference(as_trained, directory, step)
-    templates = _templates(spec, request)
+    templates = _with_prefix(_templates(spec, request), spec, request)
     if request.format == "huggingface":
         from mtf_model.convert.huggingface import export_huggingface
 
@@ -120,6 +127,31 @@ def export(
     return export_saved_model(
         specs, trained, path, params, request.with_score, None if takes_ids else templates
     )
+
+
+def _languages(spec: ModelSpec, request: ExportRequest) -> LanguagePair:
+    """Returns the one pair that the export translates. Bare weights may leave that open."""
+    saved = [] if request.template in (False, "") else spec.history.templates.values()
+    pairs = {own.languages for own in saved}
+    has_several = len(pairs) > 1 or any(column_in(code) for pair in pairs for code in pair)
+    decodes_or_scores = request.format not in ("huggingface", "peft") and request.program != "train"
+    if has_several and not any(request.languages) and not decodes_or_scores:
+        return NO_LANGUAGES
+    languages = with_defaults(request.languages, pairs)
+    RowLanguages.of(None, languages)  # It refuses a column.
+    return languages
+
+
+def _with_prefix(templates: Templates, spec: ModelSpec, request: ExportRequest) -> Templates:
+    """Puts T5's task prefix in the template of an export that takes text, or else names it."""
+    languages = spec.vocabularies.model.languages
+    prefix = marks_for(spec.vocabularies, languages).prefix if any(languages) else ""
+    template = templates.template or "{inputs}"
+    if not prefix or template.startswith(prefix):
+        return templates
+    if request.format != "saved_model":
+        log.warning(f"Put the task prefix {prefix!r} before each text that you give this export.")
+    return templates._replace(template=prefix.replace("{", "{{").replace("}", "}}") + template)
 
 
 def _templates(spec: ModelSpec, request: ExportRequest) -> Templates:

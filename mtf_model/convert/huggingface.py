@@ -24,7 +24,9 @@ from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.network import Network
 from mtf_model.models.score import learned_positions, trace_weights
 from mtf_model.models.weights import Weights, fitted
-from mtf_model.tokenizers.tokenizer_settings import GENERATION
+from mtf_model.tokenizers import fairseq
+from mtf_model.tokenizers.languages import marks_for
+from mtf_model.tokenizers.tokenizer_settings import GENERATION, TOKENIZER_CONFIG, settings_of
 from mtf_model.tokenizers.vocabularies import tokens_of
 
 
@@ -78,6 +80,11 @@ def _files(
     spec: ModelSpec, architecture: Architecture, model: ExportedModel
 ) -> dict[str, str | bytes]:
     files = architecture.export_files(model)
+    if any(languages := spec.vocabularies.model.languages) and fairseq.marks_of(
+        settings_of(model.vocabulary)
+    ):
+        source, target = marks_for(spec.vocabularies, languages).languages
+        files[TOKENIZER_CONFIG] |= {"src_lang": source, "tgt_lang": target}
     files[GENERATION] = _generation_config(spec, files.get(GENERATION, {}))
     return {n: json.dumps(c, indent=2) if isinstance(c, dict) else c for n, c in files.items()}
 

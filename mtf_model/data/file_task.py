@@ -18,15 +18,14 @@ from mtf_model.data.files.examples import (
     rereadable,
 )
 from mtf_model.data.files.read_options import ReadOptions
-from mtf_model.data.holdout import Holdout, Notices, parse_holdout
+from mtf_model.data.holdout import Holdout, Notices
 from mtf_model.data.metrics import Metric, parse_metrics
 from mtf_model.errors import UsageError, one_of
 from mtf_model.io.messages import log
-from mtf_model.public import public
-from mtf_model.tokenizers.vocabularies import Vocabularies, open_vocabulary
+from mtf_model.tokenizers.vocabularies import Vocabularies
 
 if TYPE_CHECKING:
-    from mtf_model.data.seqio_file_task import SeqioFileTask
+    pass
 
 
 class FileTask:
@@ -77,6 +76,11 @@ class FileTask:
         self.rejected: FileTask | None = None
         if not layout and not self.objective:
             layout = find_layout(next(iter(copies.values())), reading, has_pairs)
+        if layout and any(reading.languages):
+            raise UsageError(
+                f"source_language and target_language apply to pairs of texts, and {name!r} holds "
+                "conversations or preferences. Leave them out."
+            )
         self.layout, self.is_chat = layout, bool(layout and layout.has_messages)
         if has_pairs:
             self.reading, rejected_options = _options_of_pairs(reading, layout)
@@ -242,60 +246,3 @@ def check_name(name: Any) -> None:
         raise UsageError(
             f"name={name!r} is not a name that seqio accepts. Use letters, digits, '_' and '.'."
         )
-
-
-@public
-def register_task(
-    name: str,
-    train: Any = None,
-    validation: Any = None,
-    test: Any = None,
-    *,
-    columns: Any = None,
-    metrics: Any = None,
-    vocabulary: Any = None,
-    objective: str | None = None,
-    template: str | None = None,
-    target_template: str | None = None,
-    header: bool | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    validation_share: float | None = None,
-    validation_seed: int | None = None,
-) -> "SeqioFileTask":
-    """Makes a seqio task from data files or rows. A second call for a name replaces it.
-
-    Args:
-        name: What `MtfModel`'s methods and seqio mixtures call the task.
-        train: A path, a glob or a list of them, or a tuple of two parallel text files; or rows:
-            a list of pairs or dicts, a generator, a DataFrame or a Hugging Face dataset.
-        validation: The same, for the split that `eval` takes by default.
-        test: The same, for the split "test".
-        columns: The names or numbers of the inputs' and targets' columns, or the targets' alone.
-            By default they are found from the columns' names and contents.
-        metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions. The
-            default is "accuracy", and none for DPO.
-        vocabulary: As for `MtfModel`. By default the task takes the model's.
-        objective: To pre-train on plain text: "span_corruption", "ul2", "prefix_lm" or "lm". Or
-            "dpo", for rows with a `chosen` answer and a `rejected` one, as texts or messages.
-        template: Makes the inputs from columns, as in "question: {text}".
-        target_template: The same for the targets.
-        header: Whether a table's first row names its columns. By default that is detected.
-        delimiter: The character between a table's fields. By default it is detected.
-        encoding: The encoding of a text file. By default it is detected.
-        validation_share: The share of `train`'s rows to hold out, in place of `validation`.
-        validation_seed: Decides which rows those are. The default is 0, whatever a run's seed.
-    """
-    splits = {"train": train, "validation": validation, "test": test}
-    files = {split: given for split, given in splits.items() if given is not None}
-    if not files:
-        raise UsageError(f"The task {name!r} has no data. Give train=, validation= or test=.")
-    check_name(name)
-    from mtf_model.data.seqio_file_task import SeqioFileTask
-
-    vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
-    reading = ReadOptions(columns, template, target_template, header, delimiter, encoding)
-    holdout = parse_holdout(validation_share, validation_seed)
-    task = SeqioFileTask(name, files, reading, metrics, vocabularies, objective, holdout)
-    task.register()
-    return task

@@ -90,7 +90,7 @@ class TaskReader:
             for tokens, text in zip(examples, texts, strict=False):
                 record = {
                     **tokens,
-                    "inputs_pretokenized": text.inputs or "",
+                    "inputs_pretokenized": "" if text.inputs is None else text.inputs,
                     "targets_pretokenized": text.targets[0],
                     "answers": text.targets,
                 }
@@ -132,6 +132,8 @@ def register_task(
     objective: str | None = None,
     template: str | None = None,
     target_template: str | None = None,
+    source_language: str | None = None,
+    target_language: str | None = None,
     header: bool | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
@@ -155,6 +157,9 @@ def register_task(
             "dpo", for rows with a `chosen` answer and a `rejected` one, as texts or messages.
         template: Makes the inputs from columns, as in "question: {text}".
         target_template: The same for the targets.
+        source_language: For a translator, the inputs' language: a code such as "en", or a column
+            that holds each row's, such as "{from}".
+        target_language: The same for the targets.
         header: Whether a table's first row names its columns. By default that is detected.
         delimiter: The character between a table's fields. By default it is detected.
         encoding: The encoding of a text file. By default it is detected.
@@ -169,7 +174,10 @@ def register_task(
     from mtf_model.data.seqio_file_task import SeqioFileTask
 
     vocabularies = None if vocabulary is None else open_vocabulary(vocabulary)
-    options = ReadOptions(columns, template, target_template, header, delimiter, encoding)
+    languages = (source_language, target_language)
+    options = ReadOptions(
+        columns, template, target_template, header, delimiter, encoding, *languages
+    )
     holdout = parse_holdout(validation_share, validation_seed)
     task = SeqioFileTask(name, files, options, metrics, vocabularies, objective, holdout)
     task.register()

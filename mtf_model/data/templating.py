@@ -2,10 +2,12 @@
 
 A model directory saves the templates that its training used, and every function here takes those as
 `saved`. The order of precedence is the same everywhere: the call's own template, then the task's,
-then the saved one. `template=False` turns all templates off, the chat template included.
+then the saved one. `template=False` turns all templates off, the chat template included. The
+languages of a translation are saved with the templates, and follow the same order.
 `files/saved_templates.py` matches a saved template to the columns of one table.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,6 +17,7 @@ from mtf_model.data.conversations import as_conversation, prompts_in
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.in_memory import is_a_table, read_in_memory
+from mtf_model.data.files.language_columns import RowLanguages
 from mtf_model.data.files.prompts import inputs_side, warn_if_applied_twice
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.records import table_of
@@ -27,6 +30,7 @@ from mtf_model.data.files.saved_templates import (
     pick,
     templates_of,
     with_saved,
+    with_saved_languages,
 )
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Table
@@ -35,6 +39,7 @@ from mtf_model.data.tasks import file_tasks_in, subtasks
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import log, quoted, say_once
 from mtf_model.tokenizers.chat import Conversation, UserText, chat_template_of
+from mtf_model.tokenizers.language_codes import NO_LANGUAGES, LanguagePair, SourceText, in_languages
 from mtf_model.tokenizers.vocabularies import Vocabularies
 
 Inputs = str | Mapping[str, Any] | Iterable[Any]
@@ -48,6 +53,10 @@ def for_training(saved: Saved, provider: Any, split: str) -> tuple[Any, Saved]:
 
     def inherited(task: FileTask) -> ReadOptions:
         options = task.reading
+        if "inputs" in task.sides and not task.layout:
+            # Where the model has several languages to choose among, new data inherits none.
+            with contextlib.suppress(UsageError):
+                options = with_saved_languages(options, saved, task.name)
         if (options.template, options.target_template) != (None, None):
             return options
         return with_saved(task.files[split], options, saved, task.name, only_if_named=True)
@@ -56,7 +65,7 @@ def for_training(saved: Saved, provider: Any, split: str) -> tuple[Any, Saved]:
     provider = _with_options(provider, split, inherited)
     tasks = [task for task in subtasks(provider) if split in task.splits]
     sources = {task.name: _templates_to_save(task, split) for task in tasks}
-    if saved and not was_given and not _template_texts(sources):
+    if _template_texts(saved) and not was_given and not _template_texts(sources):
         log.warning(
             f"The model was trained with the templates {quoted(_template_texts(saved))}, which do "
             "not fit this data, so from here on it has none. Give --template to keep one."
@@ -86,7 +95,11 @@ def for_evaluation(
 
 
 def for_generation(
-    saved: Saved, inputs: Inputs, template: Any, vocabularies: Vocabularies | None = None
+    saved: Saved,
+    inputs: Inputs,
+    template: Any,
+    vocabularies: Vocabularies | None = None,
+    languages: LanguagePair = NO_LANGUAGES,
 ) -> list[Any]:
     """Returns the prompt for each input of `generate`. Token ids stay as they are.
 
@@ -95,10 +108,10 @@ def for_generation(
     `vocabularies` are given, each conversation also goes through `chat_prompt`.
     """
     return [
-        chat_prompt(saved, item, vocabularies, template)
+        chat_prompt(saved, item, vocabularies, template, languages)
         if vocabularies and isinstance(item, Conversation)
         else item
-        for item in as_user_texts(prompts_with(saved, inputs, template), template)
+        for item in as_user_texts(prompts_with(saved, inputs, template, languages), template)
     ]
 
 
@@ -111,24 +124,35 @@ def as_user_texts(items: Iterable[Any], template: Any) -> list[Any]:
     """Marks each text as a user's message, for a chat model, unless templates are turned off."""
     if template in (False, ""):
         return list(items)
-    return [UserText(item) if isinstance(item, str) else item for item in items]
+    return [
+        UserText(item) if isinstance(item, str) and not isinstance(item, SourceText) else item
+        for item in items
+    ]
 
 
 def chat_prompt(
-    saved: Saved, conversation: Conversation, vocabularies: Vocabularies, template: Any
+    saved: Saved,
+    conversation: Conversation,
+    vocabularies: Vocabularies,
+    template: Any,
+    languages: LanguagePair = NO_LANGUAGES,
 ) -> str | Conversation:
     """Returns the prompt for a conversation.
 
     If the model has no chat template, a conversation of one question fills the saved template.
     """
     if conversation.is_one_question and not chat_template_of(vocabularies.targets):
-        return str(prompts_with(saved, [str(conversation)], template)[0])
+        filled: str = prompts_with(saved, [str(conversation)], template, languages)[0]
+        return filled
+    in_languages(conversation, languages)  # It refuses any.
     return _refusing_template(conversation, template)
 
 
-def prompts_with(saved: Saved, inputs: Inputs, template: Any) -> list[Any]:
+def prompts_with(
+    saved: Saved, inputs: Inputs, template: Any, languages: LanguagePair = NO_LANGUAGES
+) -> list[Any]:
     """Returns a `Conversation` for each list of messages, and fills the template with the rest."""
-    options = ReadOptions(template=template)
+    options = with_saved_languages(ReadOptions.of_prompts(template, *languages), saved)
     candidates = options_for_inputs({} if options.template == "" else saved, options.template)
     if is_a_table(inputs):
         table = read_in_memory(inputs, Expected())
@@ -138,7 +162,13 @@ def prompts_with(saved: Saved, inputs: Inputs, template: Any) -> list[Any]:
         items = [inputs] if is_one(inputs) else list(inputs)
         found = zip(items, map(as_conversation, items), strict=True)
         inputs = [_refusing_template(chat, template) if chat else item for item, chat in found]
-    return _texts("inputs", inputs, candidates, lambda table, own: inputs_side(table, own, options))
+    return _texts(
+        "inputs",
+        inputs,
+        candidates,
+        lambda table, own: inputs_side(table, own, options),
+        options.languages,
+    )
 
 
 def pairs_with(saved: Saved, inputs: Any, targets: Any, options: ReadOptions) -> tuple[Any, Any]:
@@ -146,7 +176,9 @@ def pairs_with(saved: Saved, inputs: Any, targets: Any, options: ReadOptions) ->
     candidates = options_for({} if options.template == "" else saved, options)
     candidates = {name: Templates(own.target_template) for name, own in candidates.items()}
     return (
-        None if inputs is None else prompts_with(saved, inputs, options.template),
+        None
+        if inputs is None
+        else prompts_with(saved, inputs, options.template, options.languages),
         _texts("targets", targets, candidates, _targets_side),
     )
 
@@ -167,19 +199,27 @@ def _with_options(provider: Any, split: str, options_of: Callable[[FileTask], Re
         if split in task.splits and not task.objective:
             options = options_of(task)
             is_changed = options.is_verbatim != task.reading.is_verbatim
+            is_changed |= options.languages != task.reading.languages
             if is_changed or options.templates != task.reading.templates:
                 changed[task.name] = task.with_options(options)
     return splits.with_tasks(provider, changed)
 
 
 def _texts(
-    name: str, given: Any, candidates: Saved, side_of: Callable[[Table, Templates], Side]
+    name: str,
+    given: Any,
+    candidates: Saved,
+    side_of: Callable[[Table, Templates], Side],
+    languages: LanguagePair = NO_LANGUAGES,
 ) -> list[Any]:
     """Fills a template with each text, and with each dict's columns."""
 
     def filled(table: Table) -> list[str]:
         side = side_of(table, pick(candidates, table))
-        texts = [text for batch in table.batches for text in side.texts(table, batch)]
+        marked = RowLanguages.of(table, languages).marked
+        texts = [
+            t for batch in table.batches for t in marked(side.texts(table, batch), table, batch)
+        ]
         _announce(side.template, texts)
         return texts
 
@@ -195,6 +235,8 @@ def _texts(
     for keys, places in places_by_keys.items():
         if keys is None:
             texts = _filled_with_texts(pick(candidates, None), [items[place] for place in places])
+            RowLanguages.of(None, languages)  # It refuses a column.
+            texts = [in_languages(text, languages) for text in texts]
         else:
             numbered = ((place + 1, items[place]) for place in places)
             texts = filled(table_of(name, "dicts", numbered, Expected(), "item"))

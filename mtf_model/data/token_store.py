@@ -18,6 +18,7 @@ import numpy as np
 
 from mtf_model.data.files.columns import Example
 from mtf_model.io.storage import temporary_copy
+from mtf_model.tokenizers.language_codes import SourceText
 from mtf_model.tokenizers.tokenizing import Tokens
 
 _NUMBER = struct.Struct("<I")
@@ -126,12 +127,16 @@ class ContentDigest:
         self._hash = hashlib.sha256()
 
     def add(self, examples: Iterable[Example]) -> bytes:
-        """Hashes more examples, and returns the bytes hashed: `json.dumps` of each example."""
+        """Hashes more examples, and returns the bytes hashed: `json.dumps` of each example.
+
+        An example's languages, if it has any, come after that.
+        """
         # Written out, since a call of `json.dumps` for each row takes several times as long.
         records = "".join(
             [
                 f"[{'null' if inputs is None else quoted(inputs)}, "
                 f"[{quoted(targets[0]) if len(targets) == 1 else ', '.join(map(quoted, targets))}]]"
+                f"{list(inputs.languages) if type(inputs) is SourceText else ''}"
                 for inputs, targets in examples
             ]
         ).encode()

@@ -23,7 +23,8 @@ from mtf_model.io.progress import Progress
 from mtf_model.tokenizers.batched import fingerprint
 from mtf_model.tokenizers.chat import UserText
 from mtf_model.tokenizers.coverage import Coverage
-from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
+from mtf_model.tokenizers.language_codes import LanguagePair, SourceText, languages_of
+from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens, gathered
 from mtf_model.tokenizers.vocabularies import Vocabularies
 
 # A block ends at about this many characters, and is gathered this many rows at a time. A thread
@@ -48,7 +49,7 @@ class _FewExamples:
         self._room = _MAX_HELD_OUT_CHARACTERS
 
     def add(self, example: Example) -> None:
-        if self._room < 0:
+        if self._room < 0 or isinstance(example.inputs, SourceText):  # JSON would lose languages.
             return
         self._room -= len(example.inputs or "") + sum(map(len, example.targets))
         self._room -= _CHARACTERS_OF_A_ROW
@@ -192,7 +193,7 @@ def encode_row(
     Conversations lose their oldest turns to fit `max_tokens`: in their inputs, or else as a whole.
     """
     if not task.is_chat:
-        is_users = row.inputs is not None and not task.reading.is_verbatim
+        is_users = type(row.inputs) is str and not task.reading.is_verbatim
         return [tokenizer.encode(UserText(row.inputs) if is_users else row.inputs, row.targets[0])]
     if row.inputs is None:
         return tokenizer.encode_conversation(conversation_of(row), max_tokens)
@@ -217,15 +218,31 @@ def _encode_rows(
 
 
 def _encode(vocabularies: Vocabularies, rows: list[Example]) -> _Encoded:
-    tokenizer = Tokenizer(vocabularies)
+    tokenizer, places = Tokenizer(vocabularies), collections.defaultdict(list)
+    if not isinstance(rows[0].inputs, SourceText):
+        return *_encode_alike(tokenizer, rows, LanguagePair()), tokenizer.coverage
+    for place, row in enumerate(rows):
+        places[languages_of(row.inputs)].append(place)
+    groups = (
+        _encode_alike(tokenizer, [rows[n] for n in own], pair) for pair, own in places.items()
+    )
+    ids, sizes = map(np.concatenate, zip(*groups, strict=True))
+    order = np.argsort(np.concatenate(list(places.values())))
+    return gathered(ids, sizes.sum(1), order)[0], sizes[order], tokenizer.coverage
+
+
+def _encode_alike(
+    tokenizer: Tokenizer, rows: list[Example], languages: LanguagePair
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids and sizes of rows that have the same languages."""
     inputs = [row.inputs for row in rows if row.inputs is not None]
     targets = [row.targets[0] for row in rows]
     sizes = np.zeros((len(targets), 2), np.int64)
     input_ids = np.zeros(0, np.int32)
     if inputs:
-        input_ids, sizes[:, 0] = tokenizer.encode_all("inputs", inputs)
-    target_ids, sizes[:, 1] = tokenizer.encode_all("targets", targets, not inputs)
+        input_ids, sizes[:, 0] = tokenizer.encode_all("inputs", inputs, False, languages)
+    target_ids, sizes[:, 1] = tokenizer.encode_all("targets", targets, not inputs, languages)
     is_input = np.repeat(np.tile([True, False], len(targets)), sizes.ravel())
     ids = np.empty(len(is_input), np.int32)
     ids[is_input], ids[~is_input] = input_ids, target_ids
-    return ids, sizes, tokenizer.coverage
+    return ids, sizes

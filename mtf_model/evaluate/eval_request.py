@@ -17,7 +17,7 @@ from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
 from mtf_model.evaluate import evaluation
 from mtf_model.evaluate.evaluation import TaskResult
-from mtf_model.generate import templating
+from mtf_model.generate import checkpoint_templates
 from mtf_model.io import json_files, path_guards, spreadsheets, storage
 from mtf_model.io.messages import log, say_once
 from mtf_model.io.tensorboard import Summaries
@@ -67,7 +67,7 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
         # Steps of different runs may have other templates, and other held-out rows.
         if history != (history := read_history(directory, step)):
             provider, examples = (
-                templating.for_task(directory, task, request.split, step=step),
+                checkpoint_templates.for_task(directory, task, request.split, step=step),
                 None,
             )
         model = workspace.loader.at(step, task=provider)

@@ -26,6 +26,7 @@ from mtf_model.loader.spec import ModelSpec
 from mtf_model.parallel.batch import Lengths
 from mtf_model.score import scorer
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
+from mtf_model.tokenizers.vocabularies import EOS_ID
 
 PREFERENCE_ACCURACY = "preference_accuracy"
 # The members of `seqio.metrics.ModelOutputType`.
@@ -170,6 +171,8 @@ def evaluate(
     is_decoded = examples.needs_outputs and not with_score
     is_scored = _seqio_metrics_need_scored_outputs(examples.task)
     options.update(samples_unasked=False, return_scores=is_scored)
+    if isinstance(examples.task, FileTask):
+        options["template"] = examples.task.reading.template
     processor = request_processor_for(model, **options) if is_decoded else None
     converter = scorer.converter_for(spec)
     shaped = [converter.shape(example) for example in tokens]
@@ -178,9 +181,10 @@ def evaluate(
     if processor:
         shape = spec.converter().shape
         prompts = [shape({"inputs": example["inputs"]}) for example in tokens]
-        decoded = [best for best, *_ in generation.outputs_of(model, prompts, processor)]
+        found = generation.outputs_of(model, prompts, examples.inputs, processor)
+        decoded = [best for best, *_ in found]
     scores, counts = scorer.log_likelihoods(model, shaped, use_predict_fn=with_score)
-    outputs = [processor.logits_processors.text(each.ids) for each in decoded] if processor else []
+    outputs = list(map(processor.text, decoded)) if processor else []
     given: list[Any] = [*scores] if with_score else [*outputs]
     result = measured(spec, examples, given, decoded, scores, counts, with_score)
     if spec.has_pairs:
@@ -254,8 +258,10 @@ def _seqio_metric_values(
     """
     given: dict[str, Any] = {_SCORES: np.array(scores)}
     if outputs and _seqio_metrics_need_outputs(task):
-        longest = max(len(output.ids) for output in outputs)
-        ids = np.array([[*o.ids, *[0] * (longest - len(o.ids))] for o in outputs], np.int32)
+        # A document has an end token after each sentence, and a metric would stop at the first.
+        rows = [[*(n for n in o.ids[:-1] if n != EOS_ID), *o.ids[-1:]] for o in outputs]
+        longest = max(map(len, rows))
+        ids = np.array([[*row, *[0] * (longest - len(row))] for row in rows], np.int32)
         given[_IDS] = ids
         given[_IDS_AND_SCORES] = (ids, {"scores": np.array([output.score for output in outputs])})
     values = {}

@@ -15,7 +15,7 @@ from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.tasks import find_task, tokens_in
 from mtf_model.errors import UsageError, check_flag
 from mtf_model.evaluate import evaluation
-from mtf_model.generate import resumable, templating
+from mtf_model.generate import checkpoint_templates, resumable
 from mtf_model.generate.outputs import Token
 from mtf_model.generate.resumable import MAX_WINDOW, Destination, OutputFile, Row, Rows
 from mtf_model.generate.sampling_params import checked
@@ -90,11 +90,13 @@ def score_checkpoints(
         text.check_writable(f"{prefix}.scores")
 
     def score(step: int) -> Any:
-        provider = task and templating.for_task(
+        provider = task and checkpoint_templates.for_task(
             directory, task, split, request.reading, step, is_verbatim=True
         )
         if provider is None:
-            texts = templating.for_scoring(directory, inputs, targets, request.reading, step)
+            texts = checkpoint_templates.for_scoring(
+                directory, inputs, targets, request.reading, step
+            )
             rows = [Row(pair, pair[1]) for pair in pair_up(*texts)]
         model = workspace.loader.at(step, vocabulary, provider)
         stem = f"{prefix}-{model.step}" if prefix and not is_one_step(steps) else prefix
@@ -125,7 +127,7 @@ def write_scores_of_task(
     split = split or "validation"
 
     def score(step: int) -> None:
-        provider = templating.for_task(
+        provider = checkpoint_templates.for_task(
             workspace.directory.path, find_task(task), split, step=step, is_verbatim=True
         )
         model = workspace.loader.at(step, task=provider)

@@ -114,7 +114,9 @@ class SequenceGroup:
 
     def last_token(self, seq: SequenceData) -> int:
         """Returns the token that the next step reads. Id 0 comes before all others."""
-        return seq.ids[-1] if seq.ids else int(self.prompt[-1]) if len(self.prompt) else 0
+        if seq.ids:
+            return seq.ids[-1]
+        return int(self.prompt[-1]) if len(self.prompt) else self.request.start_token or 0
 
     def draw(self, seq: SequenceData) -> float:
         """Returns the uniform draw for the token after a sequence."""

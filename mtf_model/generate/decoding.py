@@ -15,7 +15,13 @@ from mtf_model.backends import hosts
 from mtf_model.config import selectors
 from mtf_model.errors import UsageError
 from mtf_model.generate import generation_config
-from mtf_model.generate.sampling_params import NOT_WITH_A_PATTERN, PATTERNS, SamplingParams, checked
+from mtf_model.generate.sampling_params import (
+    NOT_WITH_A_PATTERN,
+    NOT_WITH_SENTENCES,
+    PATTERNS,
+    SamplingParams,
+    checked,
+)
 from mtf_model.io.messages import quoted
 from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.decoding.beam import Ranking
@@ -23,6 +29,8 @@ from mtf_model.models.decoding.output_rules import OutputRules
 from mtf_model.tokenizers.tokenizer_settings import GENERATION
 
 _ALPHA = 0.6
+# MBR needs samples that are all plausible. This cuts the tail, much as epsilon sampling does.
+_MBR_SAMPLING = {"min_p": 0.1}
 # Past these, sampling is greedy or uniform already, and float32 would overflow or lose its masks.
 _EPSILON, _MAX_TEMPERATURE = 1e-12, 1e6
 _NAMES_IN_GIN = {
@@ -31,7 +39,9 @@ _NAMES_IN_GIN = {
     "top_k": "sampling_keep_top_k",
     "alpha": "alpha",
 }
-_OF_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
+_FILTERS = ("top_k", "top_p", "min_p")
+_OF_MBR = ("mbr", "mbr_utility")
+_OF_SAMPLING = ("mbr", "do_sample", "temperature", *_FILTERS)
 _OF_BEAMS = ("alpha", "length_penalty", "early_stopping")
 _OF_A_LOOP = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
 # Unlike a call's max_new_tokens, the last two give way to an output that needs more room.
@@ -108,6 +118,8 @@ class _MergedOptions:
         self._take(GENERATION, own)
         if _samples(self.options) or (samples_unasked and sampling.get("do_sample")):
             self._take(GENERATION, sampling)
+        if "mbr" in self.options and self.options.keys().isdisjoint(_FILTERS):
+            self._take("MBR's defaults", _MBR_SAMPLING)
         if "beam_size" not in given and self.beam_size > 1:
             self.options["beam_size"] = max(self.beam_size, given.get("n_best", 1))
 
@@ -126,7 +138,9 @@ class _MergedOptions:
     def summary(self, limit: int) -> str:
         options, samples = self.options, _samples(self.options)
         way = "by beam search" if self.beam_size > 1 else "by sampling" if samples else "greedily"
-        unused = {"draft", "bad_words_ids", *(() if self.beam_size > 1 else _OF_BEAMS)}
+        if "mbr" in options:
+            way = f"by MBR among {options['mbr']} samples"
+        unused = {"draft", *_OF_MBR, "bad_words_ids", *(() if self.beam_size > 1 else _OF_BEAMS)}
         parts = [f"Decoding {way}"]
         for source, names in self._taken.items():
             if shown := [f"{n}={quoted(options[n])}" for n in names if n not in unused]:
@@ -141,7 +155,7 @@ def _samples(options: Mapping[str, Any]) -> bool:
     if "temperature" in options:
         return bool(options["temperature"])
     filters = options.get("top_k") or options.get("top_p", 1) < 1 or options.get("min_p")
-    return bool(options.get("do_sample") or filters)
+    return bool(options.get("do_sample") or "mbr" in options or filters)
 
 
 def _overruled_by(options: Mapping[str, Any]) -> set[str]:
@@ -150,7 +164,13 @@ def _overruled_by(options: Mapping[str, Any]) -> set[str]:
     if _samples(options) or options.get("stream") or "draft" in options:
         names.add("beam_size")
     if options.get("beam_size", 1) > 1 or options.get("temperature") == 0:
-        names.update(_OF_SAMPLING)
+        names.update(_OF_SAMPLING, _OF_MBR)
+    if options.get("num_return_sequences", 1) > 1:
+        names.update(_OF_MBR)
+    if not options.keys().isdisjoint(NOT_WITH_SENTENCES):
+        names.add("split_inputs")
+    if options.get("split_inputs") == "sentences":
+        names.update(NOT_WITH_SENTENCES)
     if "alpha" in options:  # The two searches mean different things by early_stopping.
         names.update(_OF_BEAMS)
     if "length_penalty" in options:
@@ -214,6 +234,20 @@ def _check(
     if beams > 1 and _samples(options):
         raise UsageError(
             f"beam_size={beams} searches and {shown(*_OF_SAMPLING)} samples. Give one of them."
+        )
+    if "mbr" in options and not _samples(options):
+        raise UsageError(f"{shown('mbr')} needs samples that differ. Give a temperature above 0.")
+    if "mbr" in options and options.get("num_return_sequences", 1) > 1:
+        raise UsageError(
+            f"{shown('mbr')} chooses one output, and {shown('num_return_sequences')} asks for "
+            "several. Give one of them."
+        )
+    if "mbr_utility" in options and "mbr" not in options:
+        raise UsageError("mbr_utility applies only with mbr. Give a number of samples, such as 16.")
+    if options.get("split_inputs") == "sentences" and options.keys() & set(NOT_WITH_SENTENCES):
+        raise UsageError(
+            f"{next(name for name in NOT_WITH_SENTENCES if name in options)} applies to a whole "
+            "output, and split_inputs='sentences' decodes each sentence alone. Give one of them."
         )
     if "alpha" in options and "length_penalty" in options:
         raise UsageError(

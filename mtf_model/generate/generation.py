@@ -3,14 +3,15 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mtf_model.compat.quiet import quiet_loggers
 from mtf_model.errors import UsageError
 from mtf_model.generate import engine, in_graph
+from mtf_model.generate.answers import Answer
 from mtf_model.generate.engine import Engine
-from mtf_model.generate.outputs import Output
+from mtf_model.generate.outputs import Output, RequestOutput
 from mtf_model.generate.request import Request
 from mtf_model.generate.request_processor import IncrementalDetokenizer, RequestProcessor
 from mtf_model.io.progress import Progress
@@ -45,6 +46,14 @@ class _Encoder:
         shaped = self._converter.shape(whole)
         return self._tighter.shape(whole) if len(whole["inputs"]) > self._longest else shaped
 
+    def answers(
+        self, processor: RequestProcessor, prompt: Any, place: int, whole: Tokens | None = None
+    ) -> list[Answer]:
+        """Returns a prompt's answers, with their requests. `whole` has its ids, if known."""
+        document = processor.document(prompt if whole else checked_text("inputs", prompt))
+        sentences = [whole] if whole and not document.gaps else map(self.encode, document.sentences)
+        return processor.answers(document, [each["inputs"] for each in sentences], place)
+
     def report(self) -> None:
         self._tokenizer.report_unknown_characters("the inputs")
         self._converter.report_cuts("the inputs")
@@ -60,18 +69,19 @@ def encode_prompts(model: LoadedModel, prompts: Iterable[Any], new_tokens: int =
 
 def generate(model: LoadedModel, prompts: Sequence[Any], processor: RequestProcessor) -> list[Any]:
     """Returns the result for each prompt, in order. The first failure is raised."""
-    examples = encode_prompts(model, prompts, processor.params.limit)
+    encoder = _Encoder(model, processor.params.limit)
+    answers = [encoder.answers(processor, prompt, place) for place, prompt in enumerate(prompts)]
+    encoder.report()
     joins = list(map(processor.joins, prompts))
     if not processor.streams:
-        return list(map(processor.result, outputs_of(model, examples, processor), joins))
+        return list(map(processor.result, _in_order(model, answers, processor), joins))
     if processor.is_scored or processor.is_a_list:
         raise UsageError(
             "stream gives the pieces of one text, so logprobs, return_scores, n_best and "
             "num_return_sequences cannot apply. Leave them out, or leave out stream."
         )
     processor.params.announce()
-    requests = (processor.requests(each["inputs"], place)[0] for place, each in enumerate(examples))
-    return [_stream(model, r, processor, j) for r, j in zip(requests, joins, strict=True)]
+    return [_stream(model, a, processor, j) for (a,), j in zip(answers, joins, strict=True)]
 
 
 def generate_as_finished(
@@ -85,14 +95,15 @@ def generate_as_finished(
     encoder, joins = _Encoder(model, processor.params.limit), dict[int, bool]()
     refused: dict[int, Any] = {}
 
-    def encoded(window: Mapping[int, Any]) -> dict[int, Tokens]:
-        examples = {}
+    def encoded(window: Mapping[int, Any]) -> dict[int, list[Answer]]:
+        answers = {}
         for place, prompt in window.items():
             try:
-                examples[place], joins[place] = encoder.encode(prompt), processor.joins(prompt)
+                answers[place] = encoder.answers(processor, prompt, place)
+                joins[place] = processor.joins(prompt)
             except UsageError as error:
                 refused[place] = error
-        return examples
+        return answers
 
     for finished in itertools.chain(_as_finished(model, map(encoded, windows), processor), [{}]):
         results = {place: refused.pop(place) for place in list(refused)}
@@ -107,86 +118,92 @@ def generate_as_finished(
 
 
 def outputs_of(
-    model: LoadedModel, examples: Sequence[Tokens], processor: RequestProcessor
+    model: LoadedModel,
+    examples: Sequence[Tokens],
+    texts: Sequence[Any],
+    processor: RequestProcessor,
 ) -> list[list[Output]]:
-    """Returns the ids and scores of each tokenized example's outputs."""
+    """Returns each tokenized example's outputs. Its text is read only if it has to be split."""
+    encoder = _Encoder(model, processor.params.limit)
+    pairs = enumerate(zip(texts, examples, strict=True))
+    answers = [encoder.answers(processor, text, place, whole) for place, (text, whole) in pairs]
+    return _in_order(model, answers, processor)
+
+
+def _in_order(
+    model: LoadedModel, answers: Sequence[list[Answer]], processor: RequestProcessor
+) -> list[list[Output]]:
     outputs: dict[int, list[Output]] = {}
-    with Progress("SamplingParams", len(examples), "example") as progress:
-        for finished in _as_finished(
-            model, [dict(enumerate(examples))], processor, progress.update
-        ):
+    with Progress("Decoding", len(answers), "example") as progress:
+        for finished in _as_finished(model, [dict(enumerate(answers))], processor):
             for place, found in finished.items():
                 if isinstance(found, UsageError):
-                    raise UsageError(f"Input {place + 1}: {found}") if len(examples) > 1 else found
+                    raise UsageError(f"Input {place + 1}: {found}") if len(answers) > 1 else found
                 outputs[place] = found
             progress.update(len(outputs))
-    return [outputs[place] for place in range(len(examples))]
+    return [outputs[place] for place in range(len(answers))]
 
 
 def _as_finished(
-    model: LoadedModel,
-    windows: Iterable[Mapping[int, Tokens]],
-    processor: RequestProcessor,
-    report: Callable[[int], None] = lambda _: None,
+    model: LoadedModel, windows: Iterable[Mapping[int, list[Answer]]], processor: RequestProcessor
 ) -> Iterator[_Finished]:
-    """Decodes in the engine or else in the graph, which `report`s its progress within a window."""
+    """Decodes the requests of all the answers together, in the engine or else in the graph."""
     processor.params.announce()
-    if engine.why_no_engine(model):
-        batches: Iterable[_Finished] = (
-            {**in_graph.outputs(model, window, processor.params, processor.is_scored, report)}
-            for window in windows
-        )
-    else:
-        batches = _from_the_engine(model, windows, processor)
-    finishes = collections.Counter[str | None]()
-    for finished in batches:
-        for found in finished.values():
-            if isinstance(found, list):
-                finishes.update(output.finish for output in found[: processor.samples])
+    unfinished: dict[int, list[Answer]] = {}
+    begun = collections.defaultdict[int, dict[int, list[Output]]](dict)
+
+    def requests_of(window: Mapping[int, list[Answer]]) -> dict[tuple[int, int, int], Request]:
+        unfinished.update(window)
+        return {
+            (place, sample, number): request
+            for place, answers in window.items()
+            for sample, answer in enumerate(answers)
+            for number, request in enumerate(answer.requests)
+        }
+
+    def gathered(place: int, sample: int, number: int, found: Any) -> _Finished:
+        if isinstance(found, UsageError):
+            return {place: found}
+        if whole := unfinished[place][sample].add(number, RequestOutput(number, found, True)):
+            begun[place][sample] = whole.outputs
+        if len(begun[place]) < processor.samples:
+            return {}
+        samples = [outputs for _, outputs in sorted(begun[place].items())]
+        finishes.update(outputs[0].finish for outputs in samples)
+        return {place: [*itertools.chain(*samples)]}
+
+    requests, finishes = map(requests_of, windows), collections.Counter[str | None]()
+    batches: Iterable[Mapping[tuple[int, int, int], Any]] = (
+        in_graph.as_finished(model, requests, processor.params, processor.is_scored)
+        if engine.why_no_engine(model)
+        else engine.as_finished(model, requests, processor.draft)
+    )
+    for done in batches:
+        finished: _Finished = {}
+        for (place, sample, number), found in done.items():
+            if place in unfinished and place not in finished:  # Another request may have failed.
+                finished |= gathered(place, sample, number, found)
+        for place in finished:
+            del unfinished[place]
+            begun.pop(place, None)
         yield finished
     processor.report_cuts(finishes["length"], finishes.total())
 
 
-def _from_the_engine(
-    model: LoadedModel, windows: Iterable[Mapping[int, Tokens]], processor: RequestProcessor
-) -> Iterator[_Finished]:
-    """Makes a request for each sample of each example, and gathers an example's samples again."""
-    requests = (
-        {
-            (place, sample): request
-            for place, example in window.items()
-            for sample, request in enumerate(processor.requests(example["inputs"], place))
-        }
-        for window in windows
-    )
-    begun = collections.defaultdict[int, dict[int, Any]](dict)
-    for done in engine.as_finished(model, requests, processor.draft):
-        finished: _Finished = {}
-        for (place, sample), found in done.items():
-            begun[place][sample] = found
-            if len(begun[place]) == processor.samples:
-                samples = [each for _, each in sorted(begun.pop(place).items())]
-                error = next((each for each in samples if isinstance(each, UsageError)), None)
-                finished[place] = error or [*itertools.chain(*samples)]
-        yield finished
-
-
 def _stream(
-    model: LoadedModel, request: Request, processor: RequestProcessor, joins: bool
+    model: LoadedModel, answer: Answer, processor: RequestProcessor, joins: bool
 ) -> Iterator[str]:
-    """Yields one output's text in pieces. Its own engine steps only as the pieces are read."""
-    streaming, detokenizer = (
-        Engine(model, draft=processor.draft),
-        IncrementalDetokenizer(processor, joins),
-    )
-    streaming.add_request(request)
+    """Yields one answer's text in pieces. Its own engine steps only as the pieces are read."""
+    streaming = Engine(model, draft=processor.draft)
+    detokenizer = IncrementalDetokenizer(processor, joins)
+    numbers = {streaming.add_request(request): n for n, request in enumerate(answer.requests)}
     while not streaming.is_idle:
         with quiet_loggers():
             updates = streaming.step()
-        for update in updates:
+        for update in filter(None, (answer.add(numbers[u.request_id], u) for u in updates)):
             if update.error:
                 raise update.error
             (output,) = update.outputs
             if piece := detokenizer.add(output, update.is_final):
                 yield piece
-            processor.report_cuts(int(output.finish == "length"), 1)
+            processor.report_cuts(int(update.is_final and output.finish == "length"), 1)

@@ -1,12 +1,15 @@
 """Decodes with a loop inside the graph, for the models that the engine cannot drive."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from mtf_model.generate import generation_config
 from mtf_model.generate.outputs import Output
+from mtf_model.generate.request import Request
 from mtf_model.generate.sampling_params import SamplingParams
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
@@ -16,8 +19,12 @@ from mtf_model.models.decoding.beam import BeamSearch
 from mtf_model.models.decoding.decode import Decode, UserPrediction
 from mtf_model.models.decoding.sampling import GraphSampler
 from mtf_model.score import scorer
+from mtf_model.tokenizers.languages import Marks
 from mtf_model.tokenizers.tokenizing import Tokens, before_the_end
 from mtf_model.tokenizers.vocabularies import EOS_ID
+
+_Key = TypeVar("_Key")
+_DrawKey = tuple[int, ...]
 
 
 def program_for(spec: ModelSpec, params: SamplingParams) -> BeamSearch | Decode | UserPrediction:
@@ -34,21 +41,42 @@ def program_for(spec: ModelSpec, params: SamplingParams) -> BeamSearch | Decode 
     return Decode(spec.network, params.limit, sampler if params.temperature else None, params.rules)
 
 
-def outputs(
-    model: LoadedModel,
-    by_place: Mapping[int, Tokens],
+def as_finished(
+    any_model: LoadedModel,
+    windows: Iterable[Mapping[_Key, Request]],
     params: SamplingParams,
     is_scored: bool,
-    report: Callable[[int], None],
-) -> dict[int, list[Output]]:
-    """Returns each example's best outputs. Without beams, their scores take a second pass.
+) -> Iterator[dict[_Key, list[Output]]]:
+    """Yields the best outputs of each batch's requests, under the requests' keys.
 
-    An example's place keys its random draws. `report` is told how many examples are done.
+    Without beams, scores take a second pass, over a whole window.
     """
-    places, examples = list(by_place), list(by_place.values())
-    found = _decoded(model, examples, places, params, report)
-    if params.beam_size > 1 or not is_scored:
-        return dict(zip(places, found, strict=True))
+    for model, window in (part for each in windows for part in _by_language(any_model, each)):
+        keys, draw_keys = list(window), [request.draw_key for request in window.values()]
+        examples = [{"inputs": request.inputs} for request in window.values()]
+        batches: Iterable[dict[int, list[Output]]] = _decoded(model, examples, draw_keys, params)
+        if is_scored and params.beam_size == 1:
+            found = {place: outputs for batch in batches for place, outputs in batch.items()}
+            scored = _scored(model, [examples[place] for place in found], list(found.values()))
+            batches = [dict(zip(found, scored, strict=True))]
+        for batch in batches:
+            yield {keys[place]: outputs for place, outputs in batch.items()}
+
+
+def _by_language(
+    model: LoadedModel, window: Mapping[_Key, Request]
+) -> Iterator[tuple[LoadedModel, dict[_Key, Request]]]:
+    """A graph has its target language's token within it, so each language has a model."""
+    groups = collections.defaultdict[Marks, dict[_Key, Request]](dict)
+    for key, each in window.items():
+        groups[Marks(first_token=each.first_token, start_token=each.start_token)][key] = each
+    for marks, requests in groups.items():
+        yield dataclasses.replace(model, spec=model.spec.with_decoder_tokens(marks)), requests
+
+
+def _scored(
+    model: LoadedModel, examples: Sequence[Tokens], found: Sequence[list[Output]]
+) -> list[list[Output]]:
     converter, end_tokens = model.spec.converter(), model.spec.network.options[-1].end_tokens
     chosen = [_as_chosen(only, end_tokens) for (only,) in found]
     pairs = [
@@ -56,8 +84,7 @@ def outputs(
         for example, output in zip(examples, chosen, strict=True)
     ]
     scores, _ = scorer.log_likelihoods(model, pairs, as_decoded=True)
-    scored = [[dataclasses.replace(only, score=s)] for only, s in zip(chosen, scores, strict=True)]
-    return dict(zip(places, scored, strict=True))
+    return [[dataclasses.replace(only, score=s)] for only, s in zip(chosen, scores, strict=True)]
 
 
 def _as_chosen(output: Output, end_tokens: Sequence[int]) -> Output:
@@ -71,34 +98,33 @@ def _as_chosen(output: Output, end_tokens: Sequence[int]) -> Output:
 def _decoded(
     model: LoadedModel,
     examples: Sequence[Tokens],
-    keys: Sequence[int],
+    keys: Sequence[_DrawKey],
     params: SamplingParams,
-    report: Callable[[int], None],
-) -> list[list[Output]]:
-    """Decodes the examples in batches of like lengths, and returns their outputs in order."""
-    spec, results = model.spec, dict[int, list[Output]]()
+) -> Iterator[dict[int, list[Output]]]:
+    """Decodes the examples in batches of like lengths, and yields each batch's outputs by place."""
+    spec = model.spec
     lengths = {"inputs": spec.plan.lengths.inputs}
     groups = batching.groups(spec, examples, lengths, beams=params.beam_size)
     jobs = (_job(spec, params, keys, group, number) for number, group in enumerate(groups))
     with explaining_memory(spec.plan, params.beam_size):
         for group, arrays in zip(groups, model.run_all(jobs), strict=True):
+            results = {}
             for row, place in enumerate(group.places):
                 of_the_row = {name: value[row] for name, value in arrays.items()}
                 results[place] = _best(spec, params, of_the_row, len(examples[place]["inputs"]))
-            report(len(results))
-    return [results[place] for place in range(len(examples))]
+            yield results
 
 
 def _job(
     spec: ModelSpec,
     params: SamplingParams,
-    keys: Sequence[int],
+    keys: Sequence[_DrawKey],
     group: batching.PaddedBatch,
     number: int,
 ) -> Job:
     program = program_for(spec, params)
     if isinstance(program, UserPrediction):
-        return Job(program, group.features(), keys[0] + number, params.seed)
+        return Job(program, group.features(), keys[0][0] + number, params.seed)
     draws = group.lengths["inputs"] if spec.network.model_type == "aligned" else params.limit
     return Job(program, {**group.features(), **_sampling_features(group, keys, params, draws)})
 
@@ -123,14 +149,14 @@ def _best(
 
 
 def _sampling_features(
-    group: batching.PaddedBatch, keys: Sequence[int], params: SamplingParams, steps: int
+    group: batching.PaddedBatch, keys: Sequence[_DrawKey], params: SamplingParams, steps: int
 ) -> dict[str, np.ndarray]:
-    """Returns what a `GraphSampler` reads. An example's draws depend on its place and the seed."""
+    """Returns what a `GraphSampler` reads. An example's draws depend on its key and the seed."""
     if not params.temperature:
         return {}
     places = [*group.places, *[group.places[0]] * (group.rows - len(group.places))]
     draws = [
-        np.random.default_rng([params.seed, keys[n]]).random(steps, np.float32) for n in places
+        np.random.default_rng([params.seed, *keys[n]]).random(steps, np.float32) for n in places
     ]
     return {
         "draws": np.stack(draws),

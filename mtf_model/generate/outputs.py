@@ -17,6 +17,7 @@ class Output:
         log_probs: Each token's log-probability before any logits processor or temperature.
         top: For each token, the likeliest ids in its place, with their log-probabilities.
         finish: Why it ended: at an end token, at the length limit, or at a stop string.
+        text: The whole text, if it has been put together from the outputs of several requests.
     """
 
     ids: list[int]
@@ -24,6 +25,7 @@ class Output:
     log_probs: list[float] | None = None
     top: list[list[tuple[int, float]]] | None = None
     finish: FinishReason | None = None
+    text: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

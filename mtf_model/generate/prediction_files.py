@@ -140,7 +140,7 @@ def write_answers(
     """
     from mtf_model.generate import generation
 
-    processor = _processor_for(workspace, model, options)
+    processor = _processor_for(workspace, model, inputs, options)
     is_detailed = processor.is_a_list or processor.is_scored
     blank: Any = [] if processor.is_a_list else None if is_detailed else ""
 
@@ -161,11 +161,13 @@ def write_answers(
 
     params, lines = processor.params, _Lines(is_detailed, keeps_line_breaks)
     job = {**params.options, "template": False if inputs.template == "" else None}
+    if utility := job.get("mbr_utility"):  # Its `repr` differs in each process.
+        job["mbr_utility"] = getattr(utility, "__qualname__", type(utility).__qualname__)
     if params.temperature:
         job["seed"] = options.get("seed", model.spec.settings.seed)
     header, text_of = _table_format(_suffix(name), inputs, is_detailed) or ("", lines.text_of)
     outputs = [OutputFile(destination, text_of, header)]
-    failures = resumable.run(model, inputs.rows, work, outputs, "SamplingParams", job, params.seed)
+    failures = resumable.run(model, inputs.rows, work, outputs, "Decoding", job, params.seed)
     if lines.escaped:
         log.warning(
             f"The line breaks in {counted(lines.escaped, 'output')} are written as \\n, so that "
@@ -183,7 +185,7 @@ def stream_answers(
     prompts = [row.inputs for row in inputs.rows]
     for error in (prompt for prompt in prompts if isinstance(prompt, UsageError)):
         raise error
-    processor = _processor_for(workspace, model, options)
+    processor = _processor_for(workspace, model, inputs, options)
     # A blank row keeps its place, which decides a sample's draws, and its stream is never read.
     streams = generation.generate(
         model, [inputs.prompt_for(model, p or "") for p in prompts], processor
@@ -194,13 +196,12 @@ def stream_answers(
 
 
 def _processor_for(
-    workspace: "Workspace", model: "LoadedModel", options: Mapping[str, Any]
+    workspace: "Workspace", model: "LoadedModel", inputs: Inputs, options: Mapping[str, Any]
 ) -> "RequestProcessor":
     from mtf_model.generate.request_processor import request_processor_for
 
-    return request_processor_for(
-        model, **{**options, "draft": workspace.draft(options.get("draft"))}
-    )
+    draft = workspace.draft(options.get("draft"))
+    return request_processor_for(model, template=inputs.template, **{**options, "draft": draft})
 
 
 @dataclasses.dataclass

@@ -63,6 +63,7 @@ class Request:
         streams: Whether to report tokens as they come, which beam search cannot.
         first_token: A token that the output begins with whatever the logits say, such as a
             language's. It adds 0 to the score.
+        start_token: The token that the decoder starts from, if not the model's own.
     """
 
     inputs: np.ndarray
@@ -73,3 +74,4 @@ class Request:
     streams: bool = False
     biases: LogitBiases | None = None
     first_token: int | None = None
+    start_token: int | None = None

@@ -9,12 +9,15 @@ import numpy as np
 
 from mtf_model.errors import UsageError
 from mtf_model.generate import engine
+from mtf_model.generate.answers import Answer
 from mtf_model.generate.decoding import choose_decoding
+from mtf_model.generate.documents import Document, SentenceSplitter
 from mtf_model.generate.logits_processors import LogitsProcessors
 from mtf_model.generate.outputs import Hypothesis, HypothesisWithTokens, Output, Token
 from mtf_model.generate.request import Request
 from mtf_model.generate.sampling_params import (
     NOT_WITH_A_PATTERN,
+    NOT_WITH_SENTENCES,
     PATTERNS,
     ExportParams,
     SamplingParams,
@@ -22,8 +25,11 @@ from mtf_model.generate.sampling_params import (
 )
 from mtf_model.io.messages import counted, log
 from mtf_model.loader.loaded_model import LoadedModel
+from mtf_model.loader.spec import ModelSpec
+from mtf_model.tokenizers.language_codes import iso_code, languages_of
+from mtf_model.tokenizers.languages import Marks, translates
 from mtf_model.tokenizers.token_bytes import Spelling, spelling_of
-from mtf_model.tokenizers.vocabularies import is_sentencepiece
+from mtf_model.tokenizers.vocabularies import Vocabularies, is_sentencepiece
 
 _NEED_THE_ENGINE = [
     *(n for n in (*PATTERNS, *NOT_WITH_A_PATTERN) if n not in ExportParams.__annotations__),
@@ -36,12 +42,14 @@ class RequestProcessor:
     """Makes the engine's requests for a prompt, and a user's results from their outputs.
 
     Attributes:
-        samples: The requests for each prompt.
+        samples: The answers to each prompt.
         is_a_list: Whether each prompt gets a list of results, and not just one.
         is_scored: Whether a result is a `Hypothesis`, and not just its text.
         logprobs: If a result has its tokens, the number of alternatives to each.
         spelling: The tokens' bytes, if a result has its tokens.
         continues_texts: Whether the model's outputs go on from its prompts' texts.
+        splitter: Cuts prompts into sentences, if any may be cut.
+        is_trained: Whether a run here has trained the model, which may have taught it languages.
     """
 
     params: SamplingParams
@@ -54,33 +62,99 @@ class RequestProcessor:
     streams: bool = False
     draft: LoadedModel | None = None
     continues_texts: bool = False
+    splitter: SentenceSplitter | None = None
+    is_trained: bool = False
 
     def joins(self, prompt: Any) -> bool:
         """Returns whether a prompt and its output make one text. A chat's answer stands alone."""
         prompt = self.logits_processors.tokenizer.as_read(prompt)
         return self.continues_texts and isinstance(prompt, str | bytes) and bool(prompt)
 
+    def document(self, prompt: Any) -> Document:
+        """Returns a prompt as its sentences, or else whole."""
+        is_asked = "split_inputs" in self.params.options
+        if not self.splitter or not (is_asked or translates(self._vocabularies, prompt)):
+            return Document([prompt])
+        if isinstance(prompt, str):
+            source = self._marks(prompt).languages.source
+            return self.splitter.split(prompt, (source and iso_code(source)) or "en")
+        if is_asked:
+            raise UsageError(
+                "split_inputs='sentences' cuts texts, and an input is messages, bytes or token "
+                "ids. Give a text, or leave it out."
+            )
+        return Document([prompt])
+
+    def answers(self, document: Document, ids: Sequence[np.ndarray], place: int) -> list[Answer]:
+        """Returns each of a prompt's answers, with its requests. `ids` has each sentence's.
+
+        A sample depends on its number, and not on how many there are, or on whether MBR draws them.
+        """
+        options, answers = self.params.options, []
+        marks = self._marks(document.sentences[0])
+        firsts = [self._request(sentence, marks) for sentence in ids]
+        for answer in range(self.samples):
+            requests = [
+                dataclasses.replace(first, draw_key=(place, answer + sample, sentence))
+                for sentence, first in enumerate(firsts)
+                for sample in range(options.get("mbr", 1))
+            ]
+            answers.append(Answer(requests, document, self.text, options.get("mbr_utility")))
+        return answers
+
     def requests(self, prompt: np.ndarray, place: int) -> list[Request]:
-        """Returns a request for each sample. The first sample is the same whatever their number."""
+        """Returns a request for each sample of a prompt that is neither split nor marked."""
+        return [each.requests[0] for each in self.answers(Document([None]), [prompt], place)]
+
+    def _marks(self, prompt: Any) -> Marks:
+        marks = self.logits_processors.tokenizer.marks(languages_of(prompt))
+        if marks.obstacle and not self.is_trained:
+            raise UsageError(marks.obstacle)
+        return marks
+
+    def _request(self, prompt: np.ndarray, marks: Marks) -> Request:
         needs_scores = self.is_scored and self.params.beam_size == 1
-        params, logits_processors = self.params, self.logits_processors
+        params = self.params
         if (limit := params.rules.limit_after(len(prompt), params.limit)) != params.limit:
             params = dataclasses.replace(params, limit=limit)
-        first = Request(
+        return Request(
             inputs=prompt,
             params=params,
-            draw_key=(place,),
-            logits_processor=logits_processors.for_prompt(prompt),
+            logits_processor=self.logits_processors.for_prompt(prompt),
             log_probs=0 if needs_scores and self.logprobs is None else self.logprobs,
             streams=self.streams,
-            biases=logits_processors.biases,
+            biases=self.logits_processors.biases,
+            first_token=marks.first_token,
+            start_token=marks.start_token,
         )
-        others = (dataclasses.replace(first, draw_key=(place, n)) for n in range(1, self.samples))
-        return [first, *others]
+
+    @property
+    def _vocabularies(self) -> Vocabularies:
+        return self.logits_processors.tokenizer.vocabularies
+
+    def text(self, output: Output, joins: bool = False) -> Any:
+        """Returns an output's text. `joins` is as for `LogitsProcessors.text`."""
+        return self.text_of_ids(output.ids, joins) if output.text is None else output.text
+
+    def text_of_ids(self, ids: Sequence[int], joins: bool = False) -> Any:
+        """Returns the ids' text, with the `unknown_mark` or else nothing for each unknown token."""
+        vocabulary, decode = self._vocabularies.targets, self.logits_processors.text
+        unknown, size = getattr(vocabulary, "unk_id", None), vocabulary.vocab_size
+        # An embedding table is padded, so a model can write ids that the vocabulary lacks.
+        places = [n for n, token in enumerate(ids) if token == unknown or token >= size]
+        if not places or unknown is None:
+            return decode(ids, joins)
+        known = np.delete(ids, places).tolist()
+        text = decode(known, joins)
+        if mark := self.params.options.get("unknown_mark"):
+            for before, place in reversed(list(enumerate(places))):
+                end = len(decode(known[: place - before], joins))
+                text = text[:end] + mark + text[end:]
+        return text
 
     def result(self, outputs: Sequence[Output], joins: bool = False) -> Any:
         """Returns what a user gets for one prompt, from the outputs of all its requests."""
-        results = [self.logits_processors.text(output.ids, joins) for output in outputs]
+        results = [self.text(output, joins) for output in outputs]
         if self.is_scored:
             results = list(map(self._hypothesis, outputs, results))
         return results if self.is_a_list else results[0]
@@ -123,11 +197,13 @@ def request_processor_for(
     model: LoadedModel,
     defaults: Mapping[str, Any] | None = None,
     samples_unasked: bool = True,
+    template: Any = None,
     **given: Any,
 ) -> RequestProcessor:
     """Checks the keywords of `MtfModel.generate`, against each other and against the model.
 
-    The arguments are as for `choose_decoding`. A `draft` among them is a `LoadedModel`.
+    The arguments are as for `choose_decoding`. A `draft` among them is a `LoadedModel`. `template`
+    is the call's own, with which its prompts were made.
     """
     spec, given = model.spec, checked(given)
     params = choose_decoding(spec, defaults, samples_unasked, **given)
@@ -136,6 +212,7 @@ def request_processor_for(
     uses = {
         **{name: given.get(name) for name in _NEED_THE_ENGINE},
         "num_return_sequences": samples > 1,
+        "mbr": "mbr" in params.options,
         "logprobs": logprobs is not None,
         "draft": "draft" in given,
         "stream": streams,
@@ -165,7 +242,22 @@ def request_processor_for(
         streams=streams,
         draft=given.get("draft"),
         continues_texts=spec.network.model_type == "lm" and not writes_answers,
+        splitter=_splitter(spec, params.options, template),
+        is_trained=spec.history.is_trained,
     )
+
+
+def _splitter(
+    spec: ModelSpec, options: Mapping[str, Any], template: Any
+) -> SentenceSplitter | None:
+    """Unasked, nothing is split for a model that was last trained on longer inputs."""
+    history, asked = spec.history, options.get("split_inputs")
+    reads_sentences = history.has_sentence_inputs or not history.is_trained
+    is_usual = reads_sentences and options.keys().isdisjoint(NOT_WITH_SENTENCES)
+    if asked == "none" or not (asked or is_usual):
+        return None
+    templates = [template, *(own.template for own in history.sources.values())]
+    return SentenceSplitter(text for text in templates if text and "{" in text)
 
 
 class IncrementalDetokenizer:
@@ -177,7 +269,7 @@ class IncrementalDetokenizer:
 
     def __init__(self, processor: RequestProcessor, joins: bool, cuts_stops: bool = False) -> None:
         self._logits_processors = logits_processors = processor.logits_processors
-        self._text = functools.partial(logits_processors.text, joins=joins)
+        self._text = functools.partial(processor.text_of_ids, joins=joins)
         self._stops = logits_processors.stops if cuts_stops else None
         self._prefix_length = (
             len(self._text(logits_processors.prefix)) if logits_processors.prefix else 0
@@ -185,6 +277,9 @@ class IncrementalDetokenizer:
         self._given = 0
 
     def add(self, output: Output, is_final: bool) -> str:
+        if output.text is not None:
+            piece, self._given = output.text[self._given :], len(output.text)
+            return piece
         # A choice is given back as the user wrote it, which its first tokens need not spell.
         if "choices" in self._logits_processors.options and not is_final:
             return ""

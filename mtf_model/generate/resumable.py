@@ -30,6 +30,7 @@ from mtf_model.io.appending import GrowingFile
 from mtf_model.io.messages import counted, log
 from mtf_model.io.progress import Progress
 from mtf_model.io.storage import temporary_copy
+from mtf_model.tokenizers.language_codes import languages_of
 
 if TYPE_CHECKING:  # It loads TensorFlow, and a command reads its file before that.
     from mtf_model.loader.loaded_model import LoadedModel
@@ -91,6 +92,9 @@ class Rows:
         for row in rows:
             spelt = json.dumps(row.inputs, default=_as_plain_data)
             self._hash.update(spelt.encode())
+            first = row.inputs[0] if isinstance(row.inputs, tuple) else row.inputs  # Of a pair.
+            if any(languages := languages_of(first)):
+                self._hash.update(json.dumps(languages).encode())
             self.count, characters = self.count + 1, characters + len(spelt)
             window.append(row)
             if len(window) == size or characters >= size * _CHARACTERS_OF_A_ROW:

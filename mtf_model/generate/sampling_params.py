@@ -1,7 +1,7 @@
 """Every option of decoding, declared once with its type, check and help.
 
 The keywords of `generate`, `predict`, `eval`, `serve` and `export`, the flags of their commands and
-the server's fields all derive from these declarations. `defaults.py` chooses the values that a call
+the server's fields all derive from these declarations. `decoding.py` chooses the values that a call
 leaves out, and returns them all as `SamplingParams`.
 """
 
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar
 
 from mtf_model import limits
-from mtf_model.errors import UsageError, check_flag, is_number, positive_number
+from mtf_model.errors import UsageError, check_flag, is_number, one_of, positive_number
 from mtf_model.io.messages import quoted, say_once
 
 if TYPE_CHECKING:  # They load TensorFlow, which `--help` does without.
@@ -147,6 +147,15 @@ def _schema(name: str, value: Any) -> str:
     return str(text)
 
 
+def _utility(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise UsageError(
+            f"{name}={quoted(value)} must be a function that takes hypotheses and references. "
+            "Leave it out for chrF."
+        )
+    return value
+
+
 class ExportParams(TypedDict, total=False):
     """The options that a decoding loop inside a graph can follow. `export` takes these."""
 
@@ -222,6 +231,28 @@ class EvalParams(ExportParams, total=False):
         Mapping[int, float] | None,
         Option("Add a number to the logit of each of these ids", _logit_bias, None),
     ]
+    split_inputs: Annotated[
+        Literal["sentences", "none"] | None,
+        Option(
+            "Decode each sentence alone, and put the text back together. Default: if translating",
+            functools.partial(one_of, known=("sentences", "none")),
+            "sentences|none",
+        ),
+    ]
+    mbr: Annotated[
+        int | None,
+        Option(
+            "Of N samples, give the one that agrees most with the others",
+            functools.partial(limits.SAMPLES.whole_number, minimum=2),
+        ),
+    ]
+    mbr_utility: Annotated[
+        Callable[[list[str], list[str]], Sequence[float]] | None,
+        Option("Measures that agreement, in place of chrF", _utility, "MODULE:FUNCTION"),
+    ]
+    unknown_mark: Annotated[
+        str | None, Option("Write this for an unknown token, in place of nothing", _text, "TEXT")
+    ]
     draft: Annotated[
         Any, Option("A smaller model, for speculative decoding", lambda _, model: model, "DIR")
     ]
@@ -263,6 +294,8 @@ DETAILS = ("n_best", "num_return_sequences", "logprobs")
 PATTERNS = ("choices", "regex", "json_schema")
 # These could leave no way to complete a pattern.
 NOT_WITH_A_PATTERN = ("min_new_tokens", "no_repeat_ngram_size", "stop", "bad_words", "prefix")
+# These speak of a whole output, and so cannot apply to each of its sentences.
+NOT_WITH_SENTENCES = (*PATTERNS, "stop", "prefix")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -249,7 +249,10 @@ class RunningBatch:
         count = quota if quota == self._runner.max_slots else quota - len(self)
         inputs = [group.request.inputs for group in itertools.islice(waiting, _MAX_LOOKAHEAD)]
         # The samples of one prompt have the same array, and share a row.
-        runs = [list(run) for _, run in itertools.groupby(inputs[:count], id)]
+        # Only those that are too many for one batch are shared out, and prefilled in each.
+        runs = [list(run) for _, run in itertools.groupby(inputs, id)]
+        starts = itertools.accumulate(map(len, runs), initial=0)
+        runs = [run[:quota] for run, start in zip(runs, starts, strict=False) if start < count]
         lengths = (len(next(run)) for _, run in itertools.groupby(inputs, id))
         try:
             prefilled = self._runner.prefill([run[0] for run in runs], lengths)

@@ -14,6 +14,7 @@ from mtf_model.checkpoint.history import History
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config import reading, selectors
 from mtf_model.config.architecture import check_sizes
+from mtf_model.config.bindings import Bindings
 from mtf_model.config.plan import Machine, Plan, make_plan
 from mtf_model.config.precedence import Configuration
 from mtf_model.config.settings import Settings
@@ -33,6 +34,8 @@ from mtf_model.models.stages import trace_training
 from mtf_model.models.train_step import TrainStep
 from mtf_model.parallel.batch import DEFAULT_CONTEXT_LENGTH, Lengths
 from mtf_model.tokenizers.added_tokens import with_tokens
+from mtf_model.tokenizers.language_codes import LanguagePair, column_in
+from mtf_model.tokenizers.languages import Marks, marks_for, marks_of_the_target
 from mtf_model.tokenizers.plain import ByteVocabulary, SentencePieceVocabulary
 from mtf_model.tokenizers.tokenizing import Tokenizer
 from mtf_model.tokenizers.vocabularies import (
@@ -109,6 +112,18 @@ class ModelSpec:
         return dataclasses.replace(
             self, network=dataclasses.replace(self.network, hardware=hardware)
         )
+
+    def with_decoder_tokens(self, marks: Marks) -> "ModelSpec":
+        """Returns the spec whose graphs have the start token or first token of a language."""
+        network, vocabularies = _writing_in(marks, self.network, self.vocabularies)
+        return dataclasses.replace(self, network=network, vocabularies=vocabularies)
+
+    def with_languages(self, languages: LanguagePair) -> "ModelSpec":
+        """Returns the spec whose graphs, and whose texts that name no languages, have these."""
+        spec = self.with_decoder_tokens(marks_for(self.vocabularies, languages))
+        traits = dataclasses.replace(spec.vocabularies.model, languages=languages)
+        vocabularies = dataclasses.replace(spec.vocabularies, model=traits)
+        return dataclasses.replace(spec, vocabularies=vocabularies)
 
     def converter(self) -> FeatureConverter:
         return FeatureConverter(self.network.model_type, self.plan.lengths)
@@ -252,6 +267,8 @@ def make_spec(
         is_chat_tuned=has_chats or history.is_chat_tuned,
         is_verbatim=history.is_verbatim and not has_chats,
     )
+    if task is not None:
+        network, vocabularies = _writing_in(_marks_of(task, vocabularies), network, vocabularies)
     configuration = dataclasses.replace(configuration, bindings=network.bindings)
     pairs = plans_dpo or (task is not None and has_pairs(task))
     lengths = _lengths_within_positions(configuration, network)
@@ -261,6 +278,34 @@ def make_spec(
         plan = make_plan(settings, machine)
     spec = ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs, history=history)
     return spec.with_lengths(lengths)
+
+
+def _marks_of(task: Any, vocabularies: Vocabularies) -> Marks:
+    """Refuses any unknown language, and returns the marks of the target's if there is just one."""
+    pairs = {each.reading.languages for each in file_tasks_in(task)}
+    for pair in pairs:
+        if any(pair) and not any(map(column_in, pair)):
+            marks_for(vocabularies, pair)
+    target, *others = {pair.target for pair in pairs} or [None]
+    is_one = target and not others and not column_in(target)
+    return marks_of_the_target(vocabularies, target) if target and is_one else Marks()
+
+
+def _writing_in(
+    marks: Marks, network: Network, vocabularies: Vocabularies
+) -> tuple[Network, Vocabularies]:
+    """Returns a model whose decoder starts from a language's token, or is forced to write it."""
+    traits = vocabularies.model
+    start, first = marks.start_token or traits.start_token, marks.first_token or traits.first_token
+    if (start, first) == (traits.start_token, traits.first_token):
+        return network, vocabularies
+    tokens = {"start_token": start, "forced_first_token": first}
+    bound = Bindings({("decoder", selectors.LAYERS, name): n for name, n in tokens.items()})
+    traits = dataclasses.replace(traits, start_token=start, first_token=first)
+    return (
+        dataclasses.replace(network, bindings=network.bindings.overridden_by(bound)),
+        dataclasses.replace(vocabularies, model=traits),
+    )
 
 
 def _lengths_within_positions(configuration: Configuration, network: Network) -> Lengths:

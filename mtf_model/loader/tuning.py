@@ -128,6 +128,9 @@ def for_chats(
     options, is_lm = network.options[-1], network.model_type == "lm"
     stops = tuple(options.end_tokens)
     traits = ModelTraits(is_lm, options.attend_to_start, stops, is_chat_tuned, is_verbatim)
+    traits = dataclasses.replace(
+        traits, start_token=options.start_token, first_token=options.forced_first_token
+    )
     vocabularies = dataclasses.replace(vocabularies, model=traits)
     chat = chat_encoder(vocabularies) if is_chat_tuned else None
     if not chat or chat.end_of_turn in (None, EOS_ID, *traits.end_tokens):

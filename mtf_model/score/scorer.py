@@ -25,6 +25,8 @@ from mtf_model.parallel.batch import Lengths
 from mtf_model.score.packing import packed_groups
 from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 from mtf_model.tokenizers.chat import Conversation
+from mtf_model.tokenizers.language_codes import languages_of
+from mtf_model.tokenizers.languages import Marks
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens, checked_text
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
@@ -84,8 +86,12 @@ class Scorer:
         # As in the original, a plain language model's text is scored with no end-of-sequence token.
         self._ends_targets = add_special_tokens and not is_lm
         self._reads_start = add_special_tokens or not is_lm
+        self._has_encoded = False
 
     def encode(self, inputs: str | None, targets: str) -> Tokens:
+        if inputs is not None and not self._has_encoded:
+            self._start_from_the_language_of(inputs)
+        self._has_encoded = True
         tokenizer, vocabulary = self._tokenizer, self._model.spec.vocabularies.targets
         if not self._adds_special_tokens and isinstance(tokenizer.as_read(inputs), Conversation):
             raise UsageError(
@@ -98,6 +104,13 @@ class Scorer:
         # The tokenizer would add a start token, or drop one that the text spells.
         prompt, ids = (vocabulary.encode_verbatim(text or "") for text in (inputs, targets))
         return {"targets": np.array([*(-n for n in prompt), *ids], np.int32)}
+
+    def _start_from_the_language_of(self, inputs: str) -> None:
+        """mBART's decoder starts from the target language's token, which is part of its graph."""
+        if start := self._tokenizer.marks(languages_of(inputs)).start_token:
+            spec = self._model.spec.with_decoder_tokens(Marks(start_token=start))
+            self._model = dataclasses.replace(self._model, spec=spec)
+            self._tokenizer = Tokenizer(spec.vocabularies)
 
     def texts(self, pairs: Sequence[tuple[str | None, str]]) -> tuple[list[float], list[int]]:
         return self.tokens([self.encode(*pair) for pair in pairs])

@@ -11,6 +11,7 @@ import numpy as np
 from mtf_model.errors import UsageError
 from mtf_model.tokenizers import byte_level, tokenizer_json
 from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
+from mtf_model.tokenizers.languages import is_language_token
 from mtf_model.tokenizers.plain import SENTINEL, SPACE
 from mtf_model.tokenizers.tokenizer_settings import TOKENIZER_CONFIG, TokenizerSettings, settings_of
 from mtf_model.tokenizers.vocabularies import (
@@ -87,6 +88,9 @@ def _with_added_tokens(vocabulary: ByteLevelVocabulary, tokens: Sequence[str]) -
     if not lacking:
         return vocabulary
     added = {n: {"content": token, "normalized": False} for n, token in enumerate(lacking, size)}
+    for token in added.values():
+        if is_language_token(vocabulary.settings, str(token["content"])):
+            token["special"] = True  # It is no part of an output's text.
     definition = tokenizer_json.with_added_tokens(vocabulary.definition, added)
     files, config = dict(vocabulary.settings.files), vocabulary.settings.fields_of(TOKENIZER_CONFIG)
     if "added_tokens_decoder" in config:

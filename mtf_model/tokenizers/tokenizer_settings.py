@@ -23,6 +23,8 @@ from mtf_model.io.text import read_text
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+# The field of config.json that has T5's task prefixes.
+TASKS = "task_specific_params"
 _SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 _JSON_FILES = (CONFIG, GENERATION, TOKENIZER_CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS)
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -56,7 +58,7 @@ _SUPPRESSED = {
         lambda words: _LIST.accepts(words) and all(map(_IDS.accepts, words)),
     ).or_null(),
 }
-_ABOUT_THE_MODEL = ("model_type", "is_encoder_decoder", "tokenizer_class")
+_ABOUT_THE_MODEL = ("model_type", "is_encoder_decoder", "tokenizer_class", TASKS)
 _NAMED_TOKENS = tuple(f"{n}_token" for n in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _NAMED_TEMPLATES = Kind(
     "a template, or a list of names and templates",
@@ -98,8 +100,12 @@ class TokenizerSettings:
         """Returns the object in one of the JSON files, which is empty if the file is absent."""
         return dict(json.loads(dict(self.files).get(name, "{}")))
 
-    def only(self, name: str) -> Self:
-        return type(self)(tuple(file for file in self.files if file[0] == name))
+    def about_decoding(self) -> Self:
+        """Returns the generation config and any task prefixes, which suit any kind of tokenizer."""
+        files = [file for file in self.files if file[0] == GENERATION]
+        if tasks := self.fields_of(CONFIG).get(TASKS):
+            files.append((CONFIG, json.dumps({TASKS: tasks}, indent=2)))
+        return type(self)(tuple(files))
 
     def without_search(self) -> Self:
         """Returns the files for a model that borrows only the tokenizer, and not how to decode."""

@@ -17,6 +17,8 @@ from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 from mtf_model.tokenizers.chat import Conversation, UserText, plain_turn, transcript
 from mtf_model.tokenizers.chat_encoding import chat_encoder, recent_turns, several_turns_error
 from mtf_model.tokenizers.coverage import Coverage
+from mtf_model.tokenizers.language_codes import NO_LANGUAGES, LanguagePair, languages_of
+from mtf_model.tokenizers.languages import Marks, marks_for
 from mtf_model.tokenizers.plain import with_sentinels_apart
 from mtf_model.tokenizers.vocabularies import EOS_ID, Vocabularies, is_sentencepiece
 
@@ -39,6 +41,7 @@ class Tokenizer:
         self.chat = chat_encoder(vocabularies)
         self.coverage = Coverage()
         self._is_unknown: dict[tuple[str, str], bool] = {}
+        self._marks = functools.cache(functools.partial(marks_for, vocabularies))
         # Labels come again and again.
         self._written = functools.lru_cache(_TARGETS_KEPT)(
             lambda ids: vocabularies.targets.decode(list(ids))
@@ -48,6 +51,27 @@ class Tokenizer:
     def is_chat_model(self) -> bool:
         """Whether a bare question, or a pair's inputs, go through the chat template."""
         return bool(self.chat and self.chat.is_chat_model)
+
+    def marks(self, languages: LanguagePair) -> Marks:
+        """Returns the marks of a text's languages, or of the model's own if it names none."""
+        if any(languages) and self.is_chat_model:
+            raise UsageError(
+                "source_language and target_language do not apply to a chat model. Ask for the "
+                "translation in a --template."
+            )
+        return self._marks(languages if any(languages) else self.vocabularies.model.languages)
+
+    def _around(self, side: str, marks: Marks) -> tuple[list[int], list[int]]:
+        if side == "targets" and marks.start_token not in (
+            None,
+            self.vocabularies.model.start_token,
+        ):
+            raise UsageError(
+                f"This mBART's decoder starts from its target language, so it learns and scores "
+                f"one at a time, and target_language={marks.languages.target!r} is not that one. "
+                "Give one code for all the rows."
+            )
+        return getattr(marks, side) or tokens_around(self.vocabularies, side)
 
     def as_read(self, prompt: Any) -> Any:
         """Returns a `UserText` as a conversation if this is a chat model, and all else as it is."""
@@ -69,11 +93,12 @@ class Tokenizer:
                 return {"inputs": np.array(self.chat.prompt(inputs), np.int32)}
             answer = {"role": "assistant", "content": targets}
             return self.encode_answer(inputs.with_messages([*inputs.only_read().messages, answer]))
-        tokens = {}
+        tokens, marks = {}, Marks() if inputs is None else self.marks(languages_of(inputs))
+        inputs = _prefixed(marks.prefix, inputs) if marks.prefix else inputs
         for side, text, ends in (("inputs", inputs, True), ("targets", targets, end_targets)):
             if text is not None:
                 ids = self._ids(side, text)
-                ids = _enclosed(ids, *tokens_around(self.vocabularies, side)) if ends else ids
+                ids = _enclosed(ids, *self._around(side, marks)) if ends else ids
                 opening = self._start_ids if side == "targets" and inputs is None else []
                 tokens[side] = np.array([*opening, *ids], np.int32)
         return tokens
@@ -143,14 +168,21 @@ class Tokenizer:
             )
 
     def encode_all(
-        self, side: str, texts: list[str], is_first_side: bool = False
+        self,
+        side: str,
+        texts: list[str],
+        is_first_side: bool = False,
+        languages: LanguagePair = NO_LANGUAGES,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns what `encode` gives for each of the texts, end to end, and each one's length.
 
-        `is_first_side` says that these targets have no inputs.
+        `is_first_side` says that these targets have no inputs. All have the same `languages`.
         """
         vocabulary = getattr(self.vocabularies, side)
+        marks = Marks() if is_first_side else self.marks(languages)
         _check_kind(vocabulary, side, texts[0])
+        if side == "inputs" and marks.prefix:
+            texts = [_prefixed(marks.prefix, text) for text in texts]
         if _ignores_outer_space(vocabulary):
             texts = list(map(str.strip, texts))
         counts = collections.Counter(texts)
@@ -172,7 +204,7 @@ class Tokenizer:
                 if written != text:
                     self.coverage.note_altered(text, str(written), counts[text])
 
-        before, after = tokens_around(self.vocabularies, side)
+        before, after = self._around(side, marks)
         around = (self._start_ids + before if is_first_side else before, after)
         if around == ([], [EOS_ID]):
             ids, lengths = np.insert(ids, ends, EOS_ID), lengths + 1
@@ -182,7 +214,7 @@ class Tokenizer:
         if len(distinct) == len(texts):
             return ids, lengths
         place_of = dict(zip(distinct, itertools.count()))
-        return _gathered(ids, lengths, np.fromiter(map(place_of.get, texts), np.int64, len(texts)))
+        return gathered(ids, lengths, np.fromiter(map(place_of.get, texts), np.int64, len(texts)))
 
     def note_pretokenized(self, record: Mapping[str, Any]) -> None:
         """Takes the text that seqio kept of a record into the next report."""
@@ -230,8 +262,16 @@ def tokens_around(vocabularies: Vocabularies, side: str) -> tuple[list[int], lis
     vocabulary = getattr(vocabularies, side)
     if side == "inputs" and (chat := chat_encoder(vocabularies)) and chat.start_ids:
         return chat.start_ids, [EOS_ID]
+    if any(languages := vocabularies.model.languages) and (
+        around := getattr(marks_for(vocabularies, languages), side)
+    ):
+        return around[0], around[1]
     is_json = isinstance(vocabulary, ByteLevelVocabulary)
     return vocabulary.tokens_around(side) if is_json else ([], [EOS_ID])
+
+
+def _prefixed(prefix: str, text: Any) -> str:
+    return str(text) if text.startswith(prefix) else prefix + text
 
 
 def _enclosed(ids: list[int], before: list[int], after: list[int]) -> list[int]:
@@ -254,7 +294,7 @@ def _joined(rows: list[list[int]]) -> np.ndarray:
     return np.asarray(ids).astype(np.int32)
 
 
-def _gathered(
+def gathered(
     ids: np.ndarray, lengths: np.ndarray, places: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the sequences at the places, in the same form: end to end, with their lengths."""

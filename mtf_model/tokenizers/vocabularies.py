@@ -23,8 +23,9 @@ from mtf_model.tokenizers import (
     t5_tokenizers,
     tokenizer_settings,
 )
+from mtf_model.tokenizers.language_codes import NO_LANGUAGES, LanguagePair
 from mtf_model.tokenizers.plain import SENTINEL, ByteVocabulary, SentencePieceVocabulary
-from mtf_model.tokenizers.tokenizer_settings import GENERATION, TOKENIZER_CONFIG, TokenizerSettings
+from mtf_model.tokenizers.tokenizer_settings import TOKENIZER_CONFIG, TokenizerSettings
 
 EOS_ID = 1
 SENTENCEPIECE_FILE = "spiece.model"
@@ -49,6 +50,9 @@ class ModelTraits:
         end_tokens: The tokens at which its decoding stops, besides `EOS_ID`.
         is_chat_tuned: Whether a run here has trained it, or is about to, on conversations.
         is_verbatim: Whether it was last trained on pairs with its chat template turned off.
+        start_token: The token that its decoder starts from.
+        first_token: The token that its outputs are forced to begin with, if any.
+        languages: Those of a text that names none, as in an export.
     """
 
     is_lm: bool = False
@@ -56,6 +60,9 @@ class ModelTraits:
     end_tokens: tuple[int, ...] = ()
     is_chat_tuned: bool = False
     is_verbatim: bool = False
+    start_token: int = 0
+    first_token: int | None = None
+    languages: LanguagePair = NO_LANGUAGES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +190,7 @@ def read_folder(
         return Vocabularies(*marian.read_sides(folder, own_rows, settings))
     if own := read_by_class(folder, own_rows, settings):
         return own
-    kept = settings.only(GENERATION) if is_the_models else TokenizerSettings()
+    kept = settings.about_decoding() if is_the_models else TokenizerSettings()
     if settings.tokenizer_class == "ByT5Tokenizer":
         return _bytes(folder, rows, settings).with_settings(kept)
 

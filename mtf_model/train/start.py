@@ -101,7 +101,9 @@ class Start:
             selected = _selected(self.model.weights, variables, bindings)
             return fitted(variables, selected, seed, partial=True)
         state, config = fitted(variables, self.model.weights, seed), self.model.config
-        for _, difference in differences(bindings, bindings_of(config)) if config else ():
+        for (*_, name), difference in differences(bindings, bindings_of(config)) if config else ():
+            if name == "start_token" and self.is_import:  # In mBART, it is the target's language.
+                continue
             raise UsageError(
                 f"The model does not match {state.origin}: it has {difference}. Leave that out to "
                 "resume, or start a new model_dir with this one as the pretrained model."

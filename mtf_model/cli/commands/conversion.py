@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import decoding_flags, model_flags, output
+from mtf_model.cli import data_flags, decoding_flags, model_flags, output
 from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model, refuse
 from mtf_model.config.declaration import Group
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
@@ -35,6 +35,7 @@ def add_export_flags(parser: ArgumentParser) -> None:
     template(
         "--no_template", dest="template", action="store_const", const=False, help="Take whole texts"
     )
+    data_flags.add_languages(parser)
     decoding_flags.add_decoding(parser, ExportParams)
     model_flags.add_checkpoint(parser)
     model_flags.add_model(parser, Group.MESH, Group.COMPILING)
@@ -45,9 +46,8 @@ def run_export(flags: Namespace) -> None:
         refuse(flags, model_flags.names_in(Group.MESH), "applies only to --format stablehlo")
     if flags.program != "train":
         refuse(flags, model_flags.names_in(Group.COMPILING), "applies only to --program train")
-    options = {
-        n: getattr(flags, n) for n in ("eval_with_score", "format", "program", "steps", "template")
-    }
+    names = ("eval_with_score", "format", "program", "steps", "template")
+    options = {n: getattr(flags, n) for n in (*names, "source_language", "target_language")}
     options.update(decoding_flags.given_in(flags))
     path = open_model(flags).export(flags.export_dir, flags.checkpoint_step, **options)
     output.write_lines([path])

@@ -24,7 +24,7 @@ def add_eval_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object")
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
     parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")
-    decoding_flags.add_decoding(parser, EvalParams)
+    decoding_flags.add_decoding(parser, EvalParams, has_splits=True)
     data = data_flags.add_examples(parser)
     data_flags.add_metrics(data)
     data.add_argument("--objective", choices=["dpo"], help="Compare chosen and rejected answers")

@@ -15,6 +15,7 @@ from mtf_model.data.files.columns import (
     role_of,
     states_its_role,
 )
+from mtf_model.data.files.language_columns import column_of_language
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Column, Table
@@ -46,6 +47,9 @@ def choose(table: Table, options: ReadOptions) -> ColumnChoice:
     inputs = Side.of_template(table, template, "template") if template else None
     targets = Side.of_template(table, target, "target_template") if target else None
     named = [table.column(name) for name in options.columns or ()]
+    by_language = [column_of_language(table, code) for code in options.languages]
+    if not (named or inputs or targets) and all(by_language) and len(set(by_language)) == 2:
+        named = list(filter(None, by_language))
     if not inputs and not named and (known := known_inputs(table)):
         uses_its_columns = targets and not set(targets.columns).isdisjoint(known.columns)
         inputs = known if not uses_its_columns and (targets or _known_targets(table)) else None

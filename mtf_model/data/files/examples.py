@@ -18,6 +18,7 @@ from mtf_model.data.files.formats import (
     paths_in,
 )
 from mtf_model.data.files.in_memory import is_in_memory, name_of, rereadable
+from mtf_model.data.files.language_columns import RowLanguages
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Notice, Table, rows_or_errors
 from mtf_model.errors import UsageError
@@ -85,7 +86,13 @@ def _read(
             )
         has_inputs = bool(choice.inputs)
         is_named = len(parts) <= _MAX_FILES_NAMED or number == 0
-        count = yield from _examples(table, choice, say, is_named, damaged)
+        if any(options.languages) and not has_inputs:
+            raise UsageError(
+                f"source_language and target_language apply to pairs, and {table.name} has only "
+                "targets. Give two columns, or two parallel files as INPUTS,TARGETS."
+            )
+        languages = RowLanguages.of(table, options.languages)
+        count = yield from _examples(table, choice, languages, say, is_named, damaged)
         if not is_named:
             unnamed_files, unnamed_rows = unnamed_files + 1, unnamed_rows + count
         plain.append((table.name, count) if isinstance(table, PlainText) else None)
@@ -122,13 +129,19 @@ def _open(
 
 
 def _examples(
-    table: Table, choice: ColumnChoice, say: Any, is_named: bool, damaged: _Damaged
+    table: Table,
+    choice: ColumnChoice,
+    languages: RowLanguages,
+    say: Any,
+    is_named: bool,
+    damaged: _Damaged,
 ) -> Generator[Any, None, int]:
     count, empty, first, first_empty = 0, 0, None, ""
 
     def convert(batch: Batch) -> list[Example]:
         nonlocal empty, first, first_empty
         inputs: Any = choice.inputs.texts(table, batch) if choice.inputs else ()
+        inputs = languages.marked(inputs, table, batch)
         answers = choice.targets.answers(table, batch)
         pairs = zip(inputs or itertools.repeat(None), answers, strict=False)
         examples = list(map(_make_example, pairs))

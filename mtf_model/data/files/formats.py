@@ -11,6 +11,7 @@ from mtf_model.data.files import delimited, structured
 from mtf_model.data.files.headers import Expected
 from mtf_model.data.files.in_memory import is_in_memory, read_in_memory
 from mtf_model.data.files.json_records import read_json
+from mtf_model.data.files.language_columns import set_aside
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Grid, Table, in_batches
 from mtf_model.errors import UsageError
@@ -99,7 +100,8 @@ def expected_by(options: ReadOptions, likely: Sequence[Sequence[str]] = ()) -> E
     sets = [[name for name in names if not name.isdecimal()] for names in [in_templates, *likely]]
     is_by_number = all(name.isdecimal() for name in options.columns or ())
     names = () if is_by_number else options.columns or ()
-    return Expected(options.header, names, tuple(map(tuple, filter(None, sets))))
+    languages = tuple(filter(None, options.languages))
+    return Expected(options.header, names, tuple(map(tuple, filter(None, sets))), None, languages)
 
 
 def parts_of(source: Any) -> list[Any]:
@@ -132,6 +134,7 @@ def open_table(
         table = _read_text(text, options, expected)
         if text.doubt:
             table.notices.add(text.doubt)
+    set_aside(table, options.languages)
     for setting in ("header", "delimiter", "encoding"):
         value = getattr(options, setting)
         is_so_anyway = value is False and isinstance(table, PlainText)

@@ -31,12 +31,14 @@ class Expected:
         likely: Sets of names, any of which marks a header: a template's, or an earlier file's.
         on_damage: Takes the line and the error of a row that cannot be read, for a caller that goes
             on without it. An empty row then stands in its place. By default the error is raised.
+        languages: The codes of the languages, which name a TMX file's columns.
     """
 
     header: bool | None = None
     names: tuple[str, ...] = ()
     likely: tuple[tuple[str, ...], ...] = ()
     on_damage: Callable[[int, UsageError], None] | None = None
+    languages: tuple[str, ...] = ()
 
     def is_named_by(self, fields: Sequence[str]) -> bool:
         """Whether a row has the very names that are expected."""

@@ -11,6 +11,7 @@ from mtf_model.data.files import delimited, formats
 from mtf_model.data.files.column_choice import inputs_column, known_inputs
 from mtf_model.data.files.examples import summary
 from mtf_model.data.files.headers import find_header
+from mtf_model.data.files.language_columns import RowLanguages, column_of_language, set_aside
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.saved_templates import (
     Saved,
@@ -19,6 +20,7 @@ from mtf_model.data.files.saved_templates import (
     fit,
     options_for_inputs,
     pick,
+    with_saved_languages,
 )
 from mtf_model.data.files.sides import Side
 from mtf_model.data.files.table import Batch, Notices, Table, rows_or_errors
@@ -37,6 +39,7 @@ class PromptFile:
     """A file of inputs, read in the way that `saved` says the training data was read."""
 
     def __init__(self, path: str, options: ReadOptions, saved: Saved) -> None:
+        options = with_saved_languages(options, saved)
         self._options, self._damaged = options, dict[int, UsageError]()
         self._candidates = options_for_inputs(saved, options.template)
         self.table = _open(path, options, self._candidates, self._damaged.__setitem__)
@@ -54,7 +57,10 @@ class PromptFile:
             return
         chats = prompts_in(table, self._options)
         side = None if chats else inputs_side(table, pick(self._candidates, table), self._options)
-        template = side and side.template
+        template, languages = (
+            side and side.template,
+            RowLanguages.of(table, self._options.languages),
+        )
         if chats and holdout and holdout.share:
             raise UsageError(
                 f"validation_share={holdout.share} cannot choose among the conversations of "
@@ -63,8 +69,8 @@ class PromptFile:
 
         def convert(batch: Batch) -> list[Any]:
             if not side:
-                return chats(batch) if chats else []
-            prompts = side.prompts(table, batch)
+                return list(languages.marked(chats(batch), table, batch)) if chats else []
+            prompts = languages.marked(side.prompts(table, batch), table, batch)
             is_kept = holdout.held_in(table, batch, side) if holdout else [True] * len(prompts)
             return [p if kept else _LEFT_OUT for p, kept in zip(prompts, is_kept, strict=True)]
 
@@ -91,7 +97,9 @@ class PromptFile:
 def inputs_side(table: Table, chosen: Templates, options: ReadOptions) -> Side:
     """Returns how to make a table's inputs. Of two `columns`, as for training, it is the first."""
     column = next(iter([table.column(name) for name in options.columns or ()]), None)
+    set_aside(table, options.languages)
     if not chosen.template:
+        column = column or column_of_language(table, options.source_language)
         known = None if column else known_inputs(table)
         # A model that was trained on one column of such a table goes on getting only that one.
         if known and not chosen.column:

@@ -7,6 +7,7 @@ from typing import Any
 from mtf_model.data.files.columns import Columns, parse_columns
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError, check_flag
+from mtf_model.tokenizers.language_codes import LanguagePair, check_language
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
@@ -23,6 +24,8 @@ class ReadOptions:
         header: Whether a table's first row holds the columns' names.
         delimiter: The character between a table's fields.
         encoding: The name of a text file's encoding.
+        source_language: The code of the inputs' language, or a column of codes, as in "{from}".
+        target_language: The same for the targets.
         is_verbatim: Whether the user gave `template=False`, which turns off a chat template too.
             An empty `template` says only that no template of columns applies.
     """
@@ -33,6 +36,8 @@ class ReadOptions:
     header: bool | None = None
     delimiter: str | None = None
     encoding: str | None = None
+    source_language: str | None = None
+    target_language: str | None = None
     is_verbatim: bool | None = None
 
     def __post_init__(self) -> None:
@@ -50,6 +55,21 @@ class ReadOptions:
             if self.target_template
             else None,
         )
+
+    @property
+    def languages(self) -> LanguagePair:
+        return LanguagePair(self.source_language, self.target_language)
+
+    @classmethod
+    def of_prompts(cls, template: Any, source_language: Any, target_language: Any) -> "ReadOptions":
+        """Returns the options of a call that takes its inputs from Python, and has no targets."""
+        return cls(
+            template=template, source_language=source_language, target_language=target_language
+        )
+
+    def with_languages(self, languages: LanguagePair) -> "ReadOptions":
+        source, target = languages
+        return dataclasses.replace(self, source_language=source, target_language=target)
 
     def given(self) -> dict[str, Any]:
         """Returns the settings that are not None, as keywords for `ReadOptions`."""
@@ -94,6 +114,8 @@ _CHECKS: dict[str, Any] = {
     "columns": lambda _, value: parse_columns(value),
     "template": _template,
     "target_template": _template,
+    "source_language": check_language,
+    "target_language": check_language,
     "header": check_flag,
     "is_verbatim": check_flag,
     "delimiter": _delimiter,

@@ -17,24 +17,27 @@ from mtf_model.data.files.formats import (
     suffix_of,
 )
 from mtf_model.data.files.headers import width_of
+from mtf_model.data.files.language_columns import with_defaults
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Column, Table
 from mtf_model.data.files.templates import Template
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.io.messages import quoted
 from mtf_model.io.text import TextFile
+from mtf_model.tokenizers.language_codes import LanguagePair
 
 _MIN_SHARE_ALIKE, _MANY_ROWS = 0.9, 5
 
 
 class Templates(NamedTuple):
-    """The templates and columns with which one training source was read..
+    """The templates and columns with which one training source was read.
 
     Attributes:
         column: With no `template`, the inputs' column, which tells the source from its mixture's.
         width: If the source was a delimited file with no header, its number of columns, as text.
         delimiter: The character at which such a file was split.
         columns: The user's `columns` as "a,b", or the two that were chosen in such a file.
+        source_language: As in `ReadOptions`, and so is `target_language`.
     """
 
     template: str | None = None
@@ -43,6 +46,12 @@ class Templates(NamedTuple):
     width: str | None = None
     delimiter: str | None = None
     columns: str | None = None
+    source_language: str | None = None
+    target_language: str | None = None
+
+    @property
+    def languages(self) -> LanguagePair:
+        return LanguagePair(self.source_language, self.target_language)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -72,7 +81,23 @@ def templates_of(source: Any, options: ReadOptions) -> Templates:
         width=str(len(table.names)) if is_bare else None,
         delimiter=table.delimiter if is_bare else None,
         columns=",".join(each.name for each in used) if used and are_usable else None,
+        source_language=options.source_language,
+        target_language=options.target_language,
     )
+
+
+def with_saved_languages(
+    options: ReadOptions, saved: Saved, name: str | None = None
+) -> ReadOptions:
+    """Returns read options with the languages of training, unless templates are turned off.
+
+    The options' template may name a source, and so may `name`.
+    """
+    if options.template == "":
+        return options
+    named = saved.get(options.template or "") or saved.get(name or "")
+    pairs = (own.languages for own in ([named] if named else saved.values()))
+    return options.with_languages(with_defaults(options.languages, pairs))
 
 
 def delimiter_of_training(file: TextFile, saved: Saved) -> str | None:
@@ -188,9 +213,10 @@ def with_saved(
     """Returns read options with both templates resolved. Resolving them again changes nothing.
 
     A one-column template takes whichever column holds its side. With `only_if_named`, a template
-    applies only to data that has its very columns.
+    applies only to data that has its very columns, and the languages are left as they are.
     """
     candidates = options_for(saved, options, name)
+    options = options if only_if_named else with_saved_languages(options, saved, name)
     bare = dataclasses.replace(options, template="", target_template="")
     as_given = (options.template or None, options.target_template or None)
     if all(candidate[:2] == as_given for candidate in candidates.values()):

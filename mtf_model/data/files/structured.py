@@ -19,6 +19,7 @@ from mtf_model.data.files.headers import MAX_TITLE_ROWS, Expected, grid_of, widt
 from mtf_model.data.files.table import BATCH_ROWS, Batch, Grid, Notices, Table, in_batches
 from mtf_model.errors import UsageError
 from mtf_model.io.text import ByteFile, TextFile
+from mtf_model.tokenizers.language_codes import name_for
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 ARROW_SIGNATURES = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
@@ -195,6 +196,8 @@ def read_tmx(file: TextFile, expected: Expected) -> Table:
     languages = list(dict.fromkeys(itertools.chain.from_iterable(sample)))
     asked = set(map(normalized, expected.names or next(iter(expected.likely), ())))
     wanted = [language for language in languages if normalized(language) in asked]
+    if not asked:
+        wanted = list(filter(None, (name_for(code, languages) for code in expected.languages)))
     wanted = languages if len(languages) == 2 and not wanted else wanted
     notices = Notices()
 

@@ -94,6 +94,7 @@ class Table(abc.ABC):
         self.notices = notices or Notices()
         self.has_names = not isinstance(names, int)
         self.names = [str(n + 1) for n in range(names)] if isinstance(names, int) else list(names)
+        self._aside: list[Column] = []
         rest = (batch for batch in batches if batch.numbers)
         self.first = next(rest, None)
         self.batches = itertools.chain([self.first] if self.first else [], rest)
@@ -147,9 +148,14 @@ class Table(abc.ABC):
             if keys
         ]
 
+    def set_aside(self, columns: Sequence[Column]) -> None:
+        """Takes some of `columns` out of every guess. `find` still finds them."""
+        self._aside += [column for column in self.columns if column in columns]
+        self.columns = [column for column in self.columns if column not in columns]
+
     def find(self, name: str) -> Column | None:
         """Returns the column of a name, in any letter case, or of a dotted name or a number."""
-        found = _named(name, self.columns)
+        found = _named(name, self.columns + self._aside)
         if not found and name.isdecimal() and len(name) < 10 and 0 < int(name) <= len(self.names):
             return Column(self.names[int(name) - 1], int(name) - 1)
         if not found and "." in name:

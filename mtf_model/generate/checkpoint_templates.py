@@ -1,4 +1,4 @@
-"""Reads a checkpoint's saved templates, for `data/templating.py` to apply to a call's inputs."""
+"""Reads a checkpoint's templates and languages, for `data/templating.py` to apply to a call."""
 
 import os
 from typing import Any
@@ -7,9 +7,7 @@ from mtf_model.checkpoint.history import read_history
 from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.data import splits, templating
 from mtf_model.data.files.read_options import ReadOptions
-from mtf_model.data.files.saved_templates import (
-    Saved,
-)
+from mtf_model.data.files.saved_templates import Saved
 from mtf_model.io.text import read_lines
 from mtf_model.tokenizers.vocabularies import Vocabularies
 
@@ -20,13 +18,15 @@ _NOTHING_SAID = ReadOptions()
 def prompts(
     directory: str,
     inputs: templating.Inputs,
-    template: Any,
+    reading: ReadOptions,
     step: Step = DEFAULT_STEP,
     vocabularies: Vocabularies | None = None,
 ) -> list[Any]:
     """Returns the prompt for each input of `generate`, under the templates saved with a step."""
-    saved = _saved(directory, ReadOptions(template=template), step)
-    return templating.for_generation(saved, inputs, template, vocabularies)
+    saved = _saved(directory, reading, step)
+    return templating.for_generation(
+        saved, inputs, reading.template, vocabularies, reading.languages
+    )
 
 
 def for_scoring(
