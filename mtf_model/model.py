@@ -612,6 +612,8 @@ class MtfModel:
         max_request_bytes: int = ServerOptions.max_request_bytes,
         drain_seconds: float = ServerOptions.drain_seconds,
         background: bool = False,
+        source_language: str | None = None,
+        target_language: str | None = None,
         **params: Unpack[EvalParams],
     ) -> "Server":
         """Serves the model over HTTP with OpenAI's API, until Ctrl-C or SIGTERM.
@@ -629,6 +631,8 @@ class MtfModel:
             drain_seconds: How long the requests in progress may take once the server is stopped.
             background: Whether to return as soon as the model is compiled, and serve until the
                 result's `stop` is called or the process ends.
+            source_language: As for `generate`, where a request does not say.
+            target_language: The same.
             **params: How to decode, as for `generate`, where a request does not say.
         """
         check_flag("background", background)
@@ -642,6 +646,7 @@ class MtfModel:
             max_queue=max_queue,
             max_request_bytes=max_request_bytes,
             drain_seconds=drain_seconds,
+            languages=LanguagePair.checked(source_language, target_language),
             defaults=checked(params),
         )
         from mtf_model.server.api_server import Server  # It needs the `serve` extra.

@@ -102,10 +102,6 @@ class RequestProcessor:
             answers.append(Answer(requests, document, self.text, options.get("mbr_utility")))
         return answers
 
-    def requests(self, prompt: np.ndarray, place: int) -> list[Request]:
-        """Returns a request for each sample of a prompt that is neither split nor marked."""
-        return [each.requests[0] for each in self.answers(Document([None]), [prompt], place)]
-
     def _marks(self, prompt: Any) -> Marks:
         marks = self.logits_processors.tokenizer.marks(languages_of(prompt))
         if marks.obstacle and not self.is_trained:

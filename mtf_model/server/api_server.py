@@ -54,7 +54,7 @@ class Server:
         if reason := _why_not_served(model):
             raise UsageError(f"This model cannot be served, since {reason}. Use predict.")
         draft = workspace.draft(options.defaults.get("draft"))
-        inputs = InputProcessor(model, {**options.defaults, "draft": draft})
+        inputs = InputProcessor(model, {**options.defaults, "draft": draft}, options.languages)
         decoder, outputs = engine.Engine(model, options.slots, draft), ""
         if inputs.default:
             inputs.default.params.announce()

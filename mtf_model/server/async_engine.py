@@ -26,7 +26,13 @@ class OutputCollector:
         self.loop = asyncio.get_running_loop()
         beams = sum(request.params.beam_size for request in processed.requests)
         self.sequences = beams or len(processed.jobs)
-        self._unread = len(processed.requests)
+        self._unread = len(processed.answers)
+        # For each request, the place of its answer and its own place within that.
+        self._places = [
+            (place, number)
+            for place, answer in enumerate(processed.answers)
+            for number in range(len(answer.requests))
+        ]
         self._updates: dict[int, RequestOutput] = {}
         self._error: Exception | None = None
         self._has_updates = asyncio.Event()
@@ -39,11 +45,20 @@ class OutputCollector:
     def has_failed(self) -> bool:
         return self._error is not None
 
-    def post(self, place: int, update: RequestOutput) -> None:
-        self._updates[place] = update
-        self._error = self._error or update.error
-        self.sequences -= update.is_final * self.processed.requests[place].params.beam_size
-        self._has_updates.set()
+    def post(self, request: int, update: RequestOutput) -> None:
+        """Takes an output of one of the requests, which counts once its answer has grown."""
+        place, number = self._places[request]
+        answer = self.processed.answers[place]
+        self.sequences -= update.is_final * answer.requests[number].params.beam_size
+        try:
+            grown = answer.add(number, update)
+        except Exception as error:  # MBR's utility may be the user's code.
+            self.fail(error)
+            return
+        if grown:
+            self._updates[place] = grown
+            self._error = self._error or grown.error
+            self._has_updates.set()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
@@ -93,7 +108,7 @@ class AsyncEngine:
         for job in processed.jobs:
             collector.raise_any_failure()
             results += await collector.loop.run_in_executor(self._worker, job)
-            collector.sequences -= not processed.requests
+            collector.sequences -= not processed.answers
         return results
 
     def submit(self, collector: OutputCollector) -> None:

@@ -11,7 +11,9 @@ import numpy as np
 from mtf_model import limits
 from mtf_model.data import templating
 from mtf_model.data.files.read_options import ReadOptions
+from mtf_model.data.files.saved_templates import with_saved_languages
 from mtf_model.errors import UsageError
+from mtf_model.generate.answers import Answer
 from mtf_model.generate.encode import embeddings
 from mtf_model.generate.request import Request
 from mtf_model.generate.request_processor import RequestProcessor, request_processor_for
@@ -27,10 +29,12 @@ from mtf_model.server.protocol import (
     GenerationBody,
     RerankBody,
     ScoreBody,
+    Templated,
 )
 from mtf_model.server.tool_calls import Tools, call_format
 from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 from mtf_model.tokenizers.chat import Conversation, chat_template_of
+from mtf_model.tokenizers.language_codes import NO_LANGUAGES, LanguagePair, column_in, in_languages
 from mtf_model.tokenizers.token_ids import our_ids
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
 
@@ -52,13 +56,13 @@ class Echo:
 
 @dataclasses.dataclass(frozen=True)
 class ProcessedRequest:
-    """An HTTP request's work: first any `jobs`, and then any `requests` for the engine.
+    """An HTTP request's work: first any `jobs`, and then any `answers` for the engine.
 
     Attributes:
         prompt_tokens: Each prompt counts once, however often it is sampled.
         warnings: What the vocabulary lost of the texts.
-        decoding: What made the `requests`, if there are any.
-        joins: For each request, whether its output continues the text of its prompt.
+        decoding: What made the `answers`, if there are any.
+        joins: For each answer, whether its output continues the text of its prompt.
         echoes: One for each prompt, if they are asked for. The jobs then score their tokens.
         tools: What an answer may call.
     """
@@ -66,11 +70,15 @@ class ProcessedRequest:
     prompt_tokens: int
     warnings: Sequence[str]
     decoding: RequestProcessor | None = None
-    requests: Sequence[Request] = ()
+    answers: Sequence[Answer] = ()
     joins: Sequence[bool] = ()
     jobs: Sequence[Job] = ()
     echoes: Sequence[Echo] = ()
     tools: Tools | None = None
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for answer in self.answers for request in answer.requests]
 
     @property
     def processor(self) -> RequestProcessor:
@@ -87,13 +95,25 @@ class InputProcessor:
         max_new_tokens: The most tokens that a request may ask for.
     """
 
-    def __init__(self, model: LoadedModel, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        defaults: Mapping[str, Any],
+        languages: LanguagePair = NO_LANGUAGES,
+    ) -> None:
         spec, lengths = model.spec, model.spec.plan.lengths
         self._model, self._defaults, self._lengths = model, defaults, lengths
         self._templates, self._vocabularies = spec.history.templates, spec.vocabularies
         self._is_lm, self._decoder = spec.network.model_type == "lm", spec.network.options[-1]
         # Each request gets a seed of its own, or else every client would get the same sample.
         self._seeds = random.Random(defaults.get("seed", spec.settings.seed))
+        self._default_languages = languages
+        if languages.target and not any(map(column_in, languages)):
+            Tokenizer(spec.vocabularies).marks(
+                with_saved_languages(
+                    ReadOptions().with_languages(languages), self._templates
+                ).languages
+            )
         self.max_model_len = lengths.context or lengths.inputs
         self.default: RequestProcessor | None = None
         self.max_new_tokens = 0
@@ -108,7 +128,7 @@ class InputProcessor:
     def completion(self, body: CompletionBody) -> ProcessedRequest:
         prompts = body.prompts
         options.SEQUENCES.check_total("prompt", len(prompts))
-        prompts = self._filled(prompts, body.template)
+        prompts = self._filled(prompts, body)
         processed = self._generation("prompt", prompts, body, body.keywords())
         return self._with_echoes(processed, prompts) if body.echo else processed
 
@@ -116,7 +136,7 @@ class InputProcessor:
         self._check_template(body.template)
         conversation, given = self._conversation(body), body.keywords()
         prompt = templating.chat_prompt(
-            self._templates, conversation, self._vocabularies, body.template
+            self._templates, conversation, self._vocabularies, body.template, self._languages(body)
         )
         tools, opening = self._tools(body, conversation), []
         if tools and tools.is_required:
@@ -143,7 +163,9 @@ class InputProcessor:
         if not targets:
             raise UsageError("targets is an empty list. Give a text, or several.")
         self._check_template(body.template)
-        reading = ReadOptions(template="" if body.template is False else body.template)
+        reading = ReadOptions.of_prompts(
+            "" if body.template is False else body.template, *self._languages(body)
+        )
         pairs = pair_up(*templating.pairs_with(self._templates, inputs, targets, reading))
         scorer = Scorer(self._model, shows_progress=False)
         examples, prompt_tokens = [scorer.encode(*pair) for pair in pairs], 0
@@ -162,7 +184,7 @@ class InputProcessor:
             raise FieldError("model", message, "model_not_supported")
         options.TEXTS.check_total("input", len(body.inputs))
         tokenizer = Tokenizer(self._vocabularies)
-        texts = self._filled(body.inputs, body.template)
+        texts = self._filled(body.inputs, body)
         rows = [self._prompt_ids("input", each, tokenizer) for each in texts]
 
         def embed(examples: list[Tokens]) -> list[np.ndarray]:
@@ -209,24 +231,30 @@ class InputProcessor:
     ) -> ProcessedRequest:
         """`field` is where the prompts were given, and `opening` has ids to add to each."""
         processor, tokenizer = self._request_processor(body, given), Tokenizer(self._vocabularies)
-        options.SEQUENCES.check_total(
-            "prompts times n times beam_size",
-            len(prompts) * processor.samples * processor.params.beam_size,
-        )
+        mbr = processor.params.options.get("mbr")
+        width, factor = (mbr, "mbr") if mbr else (processor.params.beam_size, "beam_size")
+        width *= processor.samples
+        options.SEQUENCES.check_total(f"prompts times n times {factor}", len(prompts) * width)
+        documents = list(map(processor.document, prompts))
+        sentences = sum(len(document.sentences) for document in documents)
+        options.SPLIT_SEQUENCES.check_total(f"sentences times n times {factor}", sentences * width)
         # With ignore_eos an output is as long as it can be, which the context may decide.
         needed = 0 if body.ignore_eos else processor.logits_processors.needed
         needed = max(needed, 1) if processor.params.limit else 0
-        rows = [self._prompt_ids(field, each, tokenizer, needed, opening) for each in prompts]
-        requests = [r for place, ids in enumerate(rows) for r in processor.requests(ids, place)]
+        answers, tokens = list[Answer](), 0
+        for place, (prompt, document) in enumerate(zip(prompts, documents, strict=True)):
+            rows = [
+                self._prompt_ids(field, each, tokenizer, needed, opening)
+                for each in document.sentences
+            ]
+            answers += processor.answers(document, rows, place)
+            tokens += len(prompt) if isinstance(prompt, list) else sum(map(len, rows))
         joins = [
             processor.continues_texts if isinstance(each, list) else processor.joins(each)
             for each in prompts
             for _ in range(processor.samples)
         ]
-        tokens = sum(
-            len(p if isinstance(p, list) else r) for p, r in zip(prompts, rows, strict=True)
-        )
-        return ProcessedRequest(tokens, _warnings(tokenizer), processor, requests, joins)
+        return ProcessedRequest(tokens, _warnings(tokenizer), processor, answers, joins)
 
     def _request_processor(
         self, body: GenerationBody, keywords: Mapping[str, Any]
@@ -255,13 +283,24 @@ class InputProcessor:
         has_json = isinstance(vocabulary, ByteLevelVocabulary)
         starts = vocabulary.tokens_around_a_text()[0] if has_json and self._reads_a_start else []
         echoes = []
-        for prompt, request in zip(prompts, processed.requests[:: processor.samples], strict=True):
+        if (
+            processor.logprobs is not None
+            and "split_inputs" in processor.params.options
+            and processor.splitter
+        ):
+            raise UsageError(
+                "echo cannot apply with logprobs and split_inputs, since the model never reads "
+                "the whole prompt. Leave out one of them."
+            )
+        for prompt, answer in zip(prompts, processed.answers[:: processor.samples], strict=True):
             if isinstance(prompt, list):
                 ids = our_ids(vocabulary, "prompt", prompt)
                 decode = vocabulary.decode_verbatim if has_json else vocabulary.decode
                 echoes.append(Echo(decode(ids.tolist()), ids))
             else:
-                echoes.append(Echo(str(prompt), np.array([*starts, *request.inputs], np.int32)))
+                echoes.append(
+                    Echo(str(prompt), np.array([*starts, *answer.requests[0].inputs], np.int32))
+                )
         if processor.logprobs is None:
             return dataclasses.replace(processed, echoes=echoes)
         if not self._is_lm:
@@ -323,16 +362,22 @@ class InputProcessor:
         form = call_format(self._vocabularies, conversation.variables)
         return Tools(form, functions, body.requires_a_call, body.allows_several_calls)
 
-    def _filled(self, prompts: Sequence[Any], template: Any) -> list[Any]:
+    def _languages(self, body: Templated) -> LanguagePair:
+        source, target = LanguagePair.checked(body.source_language, body.target_language)
+        usual = self._default_languages
+        return LanguagePair(source or usual.source, target or usual.target)
+
+    def _filled(self, prompts: Sequence[Any], body: Templated) -> list[Any]:
         """Fills the template with each text or object. Token ids stay as they are."""
+        template, languages = body.template, self._languages(body)
         self._check_template(template)
         if isinstance(prompts[0], list):
             if template:
                 raise UsageError(
                     "template cannot apply to token ids. Leave it out, or give a text."
                 )
-            return list(prompts)
-        return templating.prompts_with(self._templates, prompts, template)
+            return [in_languages(ids, languages) for ids in prompts]  # It refuses any.
+        return templating.prompts_with(self._templates, prompts, template, languages)
 
     def _check_template(self, template: Any) -> None:
         if template and template not in self._templates:

@@ -8,9 +8,11 @@ from typing import Any
 from mtf_model import limits
 from mtf_model.errors import UsageError, positive_number, whole_number
 from mtf_model.limits import Limit
+from mtf_model.tokenizers.language_codes import NO_LANGUAGES, LanguagePair
 
 KEY_VARIABLE = "MTF_MODEL_API_KEY"
 SEQUENCES = Limit(2**8, "sequences in a request")
+SPLIT_SEQUENCES = Limit(2**12, "sequences in a request, counting those of each sentence")
 TEXTS = Limit(2**11, "texts to embed or rank in a request")
 BEAMS = Limit(2**4, "beams in a request")
 # A client that sends or reads nothing for this long, in the middle of a request, is dropped.
@@ -34,6 +36,7 @@ class ServerOptions:
     max_queue: int = 1024
     max_request_bytes: int = 2**20
     drain_seconds: float = 30.0
+    languages: LanguagePair = NO_LANGUAGES
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:

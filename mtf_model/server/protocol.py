@@ -13,8 +13,8 @@ from mtf_model.generate.sampling_params import EvalParams, names
 from mtf_model.io.messages import quoted
 from mtf_model.server.errors import FieldError
 
-# A request gives these keywords of `generate` under their own names. A draft is the server's.
-_OWN_KEYWORDS = [name for name in names(EvalParams) if name != "draft"]
+# A request gives these keywords of `generate` under their own names. Only a server has the rest.
+_OWN_KEYWORDS = [name for name in names(EvalParams) if name not in ("draft", "mbr_utility")]
 # These label a request, or are hints that could change only its speed or its price.
 _HARMLESS = (
     *("user", "metadata", "safety_identifier", "service_tier", "prediction"),
@@ -84,16 +84,18 @@ def _unknown(field: str, known: Any) -> FieldError:
     return FieldError(field[:100], message + suggestion(field[:100], known), "unknown_parameter")
 
 
-class _Templated(Body):
+class Templated(Body):
     template: str | Literal[False] | None = None
+    source_language: str | None = None
+    target_language: str | None = None
 
 
-class ScoreBody(_Templated):
+class ScoreBody(Templated):
     inputs: str | list[str] | None = None
     targets: str | list[str]
 
 
-class EmbeddingBody(_Templated):
+class EmbeddingBody(Templated):
     """`pooling` and `normalize` are as for `encode`. OpenAI's own vectors have the length 1."""
 
     input: str | list[str] | list[int] | list[list[int]]
@@ -158,7 +160,7 @@ class _Format(_Strict):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class GenerationBody(_Templated, extra="allow"):
+class GenerationBody(Templated, extra="allow"):
     """What completions and chats have in common. `ignore_eos` and `min_tokens` are vLLM's."""
 
     max_tokens: pydantic.NonNegativeInt | None = None

@@ -66,7 +66,7 @@ class ResponseBuilder:
 
 @dataclasses.dataclass
 class _ChoiceState:
-    """How much of one output has been sent. `place` is that of its request to the engine."""
+    """How much of one output has been sent. `place` is that of its answer."""
 
     place: int
     detokenizer: IncrementalDetokenizer

@@ -2,8 +2,10 @@
 
 import random
 
+import openai
 import pytest
 import toy
+from serving import served
 from tiny_models import folder_of
 
 from mtf_model import MtfModel, UsageError, register_task
@@ -119,3 +121,23 @@ def test_unknown_tokens_are_marked_only_if_asked(trained):
     model, unknown = MtfModel(trained()), {"logit_bias": {2: 100}, "max_new_tokens": 3}
     assert model.generate("red", prefix="rot", **unknown) == "rot"
     assert model.generate("red", prefix="rot", unknown_mark="?", **unknown) == "rot???"
+
+
+def test_the_server_translates_documents_as_generate_does():
+    model = MtfModel.from_pretrained(folder_of("nllb"), sequence_length=32)
+    with served(model, target_language="fr", slots=1, **SHORT) as client:
+
+        def complete(stream=False, **fields):
+            create = client.api.completions.create
+            reply = create(model="any", prompt=DOCUMENT, stream=stream, extra_body=fields)
+            return "".join(each.choices[0].text for each in (reply if stream else [reply]))
+
+        expected = model.generate(DOCUMENT, target_language="fr", **SHORT)
+        assert expected.count("\n") == DOCUMENT.count("\n")
+        assert complete() == complete(stream=True) == expected
+        fields = {"source_language": "zh", "target_language": "en", "mbr": 3, "seed": 1}
+        assert complete(**fields) == model.generate(DOCUMENT, **fields, **SHORT) != expected
+        with pytest.raises(openai.BadRequestError, match="The nearest are deu_Latn"):
+            complete(target_language="deu_Latin")
+        with pytest.raises(openai.BadRequestError, match="prompts times n times mbr"):
+            complete(mbr=1000)

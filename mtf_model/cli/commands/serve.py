@@ -4,7 +4,7 @@ import dataclasses
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from mtf_model.cli import decoding_flags, model_flags
+from mtf_model.cli import data_flags, decoding_flags, model_flags
 from mtf_model.generate.sampling_params import EvalParams
 from mtf_model.server.options import KEY_VARIABLE, ServerOptions
 
@@ -36,6 +36,7 @@ def add_flags(parser: ArgumentParser) -> None:
                 metavar=metavar,
                 help=text,
             )
+    data_flags.add_languages(parser)
     decoding_flags.add_decoding(parser, EvalParams)
     model_flags.add_inference(parser)
 
@@ -43,6 +44,8 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     model_flags.open_model(flags).serve(
         checkpoint_step=flags.checkpoint_step,
+        source_language=flags.source_language,
+        target_language=flags.target_language,
         **{name: getattr(flags, name) for name in _FLAGS},
         **decoding_flags.given_in(flags),
     )
