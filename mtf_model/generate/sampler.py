@@ -149,7 +149,9 @@ class Sampler:
         options[places] = list(self._sampled.values())
         draws, temperatures, top_k, top_p, min_p = np.moveaxis(options, -1, 0).astype(np.float32)
         top_k = top_k.astype(np.int32)
-        samples = self._kernels.sampled(logits, draws, temperatures, top_k, top_p, min_p)
+        is_used = np.zeros(self._rows, bool)
+        is_used[places] = True
+        samples = self._kernels.sampled(logits, draws, temperatures, top_k, top_p, min_p, is_used)
         if self._is_all_sampled:
             return samples[..., None]
         ids = self._kernels.likeliest(logits, 1)[1].copy()

@@ -1,13 +1,18 @@
 """MBR's choice, against a formula applied to the same samples."""
 
+import functools
 import random
 import statistics
+import types
 
+import jax
+import numpy as np
 import pytest
 import sacrebleu
 import toy
 
 from mtf_model import MtfModel, UsageError
+from mtf_model.backends.xla.sampling_kernels import SamplingKernels
 from mtf_model.generate.mbr import best_sample
 from mtf_model.generate.model_runner import ModelRunner
 
@@ -100,3 +105,33 @@ def test_the_command_takes_a_function_from_a_file(model, trained, tmp_path, comm
 def test_refusals(options, message, model):
     with pytest.raises(UsageError, match=message):
         model.generate("red cat dog", **options)
+
+
+@pytest.mark.parametrize(
+    "filters", [(10, 1.0, 0.0), (20, 0.7, 0.05), (0, 1.0, 0.1)], ids=["top_k", "all", "min_p"]
+)
+def test_sampling_from_a_short_list_draws_what_the_whole_vocabulary_would(filters):
+    draw, rows = np.random.default_rng(0), (64, 1)
+    logits = 5 * draw.normal(size=(*rows, 128 * 192)).astype(np.float32)
+    logits[0] = 0.0  # These rows have more tokens to choose among than any short list.
+    logits[1, 0, ::300] = 40.0
+    logits[2, 0, 3:] = -np.inf
+    draws, (top_k, top_p, min_p) = draw.random(rows, np.float32), filters
+
+    expected = []
+    for (row,), (uniform,) in zip(logits.astype(float), draws, strict=True):
+        weights = np.exp((row - row.max()) / 0.9)
+        weights[weights < np.sort(weights)[-top_k]] = 0
+        falling = np.sort(weights)[::-1]
+        if top_p < 1:
+            weights[weights < falling[np.argmax(falling.cumsum() >= top_p * falling.sum())]] = 0
+        weights[weights < min_p] = 0
+        expected.append([np.searchsorted(weights.cumsum(), uniform * weights.sum())])
+
+    device = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    kernels = SamplingKernels(types.SimpleNamespace(everywhere=device, is_one_cpu=True))
+    options = map(
+        functools.partial(np.full, rows),
+        (np.float32(0.9), np.int32(top_k), np.float32(top_p), np.float32(min_p), True),
+    )
+    assert kernels.sampled(jax.numpy.asarray(logits), draws, *options).tolist() == expected

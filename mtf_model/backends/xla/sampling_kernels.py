@@ -21,6 +21,8 @@ from mtf_model.models.decoding import sampling
 # How `SamplingKernels.edited` treats a token. One that is marked 0 is left alone.
 SEEN, BARRED = 1, 2
 _FEWEST_CANDIDATES = 64
+# On a CPU, finding this many of the largest logits is far quicker than a softmax of them all.
+_SHORT_LISTS = (12, 24)
 
 
 class SamplingKernels:
@@ -62,8 +64,37 @@ class SamplingKernels:
         top_k: np.ndarray,
         top_p: np.ndarray,
         min_p: np.ndarray,
+        is_used: np.ndarray,
     ) -> np.ndarray:
-        """Returns an id for each draw. A `top_k` of 0 keeps all tokens."""
+        """Returns an id for each draw that `is_used`. A `top_k` of 0 keeps all tokens."""
+        options, longest = (draws, temperatures, top_k, top_p, min_p), _SHORT_LISTS[-1]
+        # top_p is a share of what top_k has left, so with no top_k it needs every token.
+        is_narrow = np.where(top_k > 0, top_k < longest, (min_p > 0) & (top_p == 1))
+        if not (self._on_one_cpu and logits.shape[-1] > longest and is_narrow[is_used].all()):
+            return self._sampled_among_all(logits, *options)
+        most = np.where(top_k > 0, top_k, longest - 1)[is_used].max()
+        count = next(count for count in _SHORT_LISTS if count > most)
+        # In one program, XLA would sort each row's candidates in place of finding the largest.
+        short_list = self._run(_likeliest, (count, True), logits)
+        ids, is_whole = map(
+            np.array, self._run(_sampled_among_likeliest, (), *short_list, *options)
+        )
+        if len(rest := np.argwhere(is_used & ~is_whole)) > is_used.sum() // 4:
+            return self._sampled_among_all(logits, *options)
+        for slot, row in rest:
+            one = (np.asarray(each)[slot, row][None, None] for each in (logits, *options))
+            ids[slot, row] = self._sampled_among_all(*one).item()
+        return ids
+
+    def _sampled_among_all(
+        self,
+        logits: Any,
+        draws: np.ndarray,
+        temperatures: np.ndarray,
+        top_k: np.ndarray,
+        top_p: np.ndarray,
+        min_p: np.ndarray,
+    ) -> np.ndarray:
         size = logits.shape[-1]
         top_k = np.where(top_k < size, top_k, 0)
         candidates = _FEWEST_CANDIDATES if top_k.any() else 0
@@ -122,3 +153,21 @@ def _sampled(
         kth_largest = jnp.where(top_k > 0, kth_largest, 0.0)
     top_p, min_p = (None if each is None else each[..., None] for each in (top_p, min_p))
     return sampling.sample(JaxArrays, weights, draws, kth_largest, top_p, min_p)
+
+
+def _sampled_among_likeliest(
+    values: Any, ids: Any, draws: Any, temperatures: Any, top_k: Any, top_p: Any, min_p: Any
+) -> Any:
+    """Samples as `_sampled` does, from what `_likeliest` has returned.
+
+    Returns the ids, and whether each row's filters rule out all its other tokens.
+    """
+    weights = jnp.exp((values - values[..., :1]) / temperatures[..., None])
+    top_k, top_p, min_p = top_k[..., None], top_p[..., None], min_p[..., None]
+    kth_largest = jnp.where(top_k > 0, _picked(weights, jnp.maximum(top_k - 1, 0)), 0.0)
+    last = weights[..., -1:]
+    is_whole = (last == 0) | (last < jnp.where(top_k > 0, kth_largest, min_p))
+    # A draw counts through the tokens in the order of their ids.
+    ids, weights = jax.lax.sort_key_val(ids, weights)
+    places = sampling.sample(JaxArrays, weights, draws, kth_largest, top_p, min_p)
+    return _picked(ids, places[..., None])[..., 0], is_whole[..., 0]
