@@ -37,6 +37,9 @@ def write_data(folder):
     for name, rows in (("train", ROWS[:54]), ("dev", ROWS[54:63]), ("test", ROWS[63:])):
         with open(folder / f"{name}.csv", "w", newline="") as file:
             csv.writer(file).writerows([("text", "category"), *rows])
+    for name, rows in (("train", ROWS[:69]), ("test", ROWS[69:])):
+        for code, lines in zip(("en", "de"), zip(*rows, strict=True), strict=True):
+            (folder / f"{name}.{code}").write_text("".join(f"{line}\n" for line in lines))
     texts = [text for text, _ in ROWS]
     for name in ("questions.txt", "prompts.txt"):
         (folder / name).write_text("".join(f"{text}\n" for text in texts[-2:]))
