@@ -12,6 +12,7 @@ import large_data
 import scoring_work
 import serving
 import starting
+import translation
 import tuning
 import whole_commands
 from entrants import Entrants
@@ -40,6 +41,8 @@ _COMMANDS = (
     chats.chat_dpo,
     whole_commands.translate,
     whole_commands.greedy,
+    translation.paragraphs,
+    translation.mbr,
     serving.serving,
 )
 _DATA_FILES = (

@@ -5,6 +5,7 @@ import pathlib
 import sys
 
 import ctranslate2
+import numpy as np
 import sentencepiece
 import workloads
 
@@ -55,5 +56,27 @@ def translate(folder: str, precision: str, beams: str, source: str, output: str)
     pathlib.Path(output).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
+def mbr(folder: str, precision: str, source: str, output: str) -> None:
+    """Samples each line's candidates in one search, and chooses among them with fastchrf."""
+    import fastchrf
+
+    workers = 1 if ctranslate2.get_cuda_device_count() else workloads.cores()
+    translator = Translator(folder, precision, workers)
+    pieces, texts = translator.pieces, pathlib.Path(source).read_text(encoding="utf-8").splitlines()
+    results = translator.model.translate_batch(
+        [[*pieces.encode(text, out_type=str), "</s>"] for text in texts],
+        beam_size=1,
+        num_hypotheses=workloads.MBR_SAMPLES,
+        sampling_topk=workloads.MBR_TOP_K,
+        max_batch_size=workloads.MBR_BATCH,
+        max_decoding_length=workloads.TRANSLATION_LIMIT,
+    )
+    samples = [pieces.decode(result.hypotheses) for result in results]
+    # A sample's agreement with itself is the same for all, and so changes no choice.
+    best = np.sum(fastchrf.pairwise_chrf(samples, samples), -1).argmax(-1)
+    lines = (f"{own[place]}\n" for own, place in zip(samples, best, strict=True))
+    pathlib.Path(output).write_text("".join(lines), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    {"decode": decode, "short": short, "translate": translate}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (decode, short, translate, mbr)}[sys.argv[1]](*sys.argv[2:])

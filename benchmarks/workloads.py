@@ -36,6 +36,8 @@ FINETUNING_ROWS, FINETUNING_LENGTHS, FINETUNING_EXAMPLES = 4, "inputs=128,target
 # The rate falls to 0 along half a cosine.
 FINETUNING_STEPS, FINETUNING_RATE = 150, 0.01
 TRANSLATION_PREFIX, TRANSLATION_LIMIT, BEAMS, ALPHA = "translate English to German: ", 256, 4, 0.6
+# CTranslate2 has no min_p, so both sides sample from the likeliest few. It takes MBR_BATCH lines.
+MBR_SAMPLES, MBR_TOP_K, MBR_BATCH = 16, 10, 8
 # With this, every row takes all 32 greedy steps.
 NEVER_END = "Unitransformer.sample_autoregressive.never_end = True"
 

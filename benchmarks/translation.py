@@ -1,0 +1,105 @@
+"""The parts of the benchmark that translate NTREX as paragraphs, and by minimum Bayes risk."""
+
+import itertools
+import pathlib
+
+import sacrebleu
+import workloads
+from contenders import show
+from entrants import Command, Entrants, mtf_model
+from whole_commands import output_of, timed
+
+_LINES_IN_A_PARAGRAPH, _INDENT, _MAX_BLEU_LOST = 5, "    ", 0.5
+# MBR does the work of many translations, so it gets every fourth line.
+_MBR_STRIDE = 4
+
+
+def paragraphs(entrants: Entrants, data: pathlib.Path) -> None:
+    """Translates NTREX line by line, and as a document of indented paragraphs with blank lines.
+
+    Both are scored by paragraph. They take turns, after a run of each has cached its programs.
+    """
+    english, german = _ntrex(data)
+    document = [line for text in _joined(english) for line in (_INDENT + text, "")]
+    by_line = _Files(entrants, "lines", english)
+    by_paragraph = _Files(entrants, "document", document)
+    commands = (by_paragraph.ours(), by_line.ours("--split", "none"))
+    _, *turns = ([timed(command) for command in commands] for _ in range(4))
+    show("Translating NTREX as paragraphs, int8: line by line", *zip(*turns, strict=True))
+
+    written = by_paragraph.outputs()
+    if list(map(_layout_of, written)) != list(map(_layout_of, document)):
+        raise SystemExit("A paragraph, a blank line or an indent is out of place.")
+    ours, theirs = (
+        sacrebleu.corpus_bleu(texts, [_joined(german)]).score
+        for texts in (written[::2], _joined(by_line.outputs()))
+    )
+    print(f"| BLEU of those translations | {ours:.2f} | {theirs:.2f} | |", flush=True)
+    if ours < theirs - _MAX_BLEU_LOST:
+        raise SystemExit(f"More than {_MAX_BLEU_LOST} BLEU was lost.")
+
+
+def mbr(entrants: Entrants, data: pathlib.Path) -> None:
+    """Times whole commands in int8, ours with their programs cached, and gives each one's chrF."""
+    english, german = (lines[::_MBR_STRIDE] for lines in _ntrex(data))
+    files = _Files(entrants, "mbr", english)
+    prefixed = _Files(entrants, "prefixed", [workloads.TRANSLATION_PREFIX + t for t in english])
+    samples = workloads.MBR_SAMPLES
+
+    def measured(command: Command, written: _Files) -> tuple[float, float]:
+        return timed(command), sacrebleu.corpus_chrf(written.outputs(), [german]).score
+
+    def ours(*options: object) -> tuple[float, float]:
+        output_of(command := files.ours("--split", "none", *options))
+        return measured(command, files)
+
+    seconds, chrf = ours("--mbr", samples, "--top_k", workloads.MBR_TOP_K)
+    theirs = entrants.ctranslate2("mbr", "int8", prefixed.source, prefixed.output)
+    their_seconds, their_chrf = measured(theirs, prefixed)
+    work = f"MBR among {samples} samples of the top {workloads.MBR_TOP_K}, {len(english)} lines"
+    show(f"{work}, int8: CTranslate2 and fastchrf", [seconds], [their_seconds])
+    print(f"| chrF of those translations | {chrf:.2f} | {their_chrf:.2f} | |", flush=True)
+    for way, options in {
+        "by MBR with its default sampling": ("--mbr", samples),
+        f"with beam {workloads.BEAMS}": ("--beam_size", workloads.BEAMS, "--early_stopping"),
+        "greedily": (),
+    }.items():
+        print("| The same lines {} | {:.3g} s, chrF {:.2f} | | |".format(way, *ours(*options)))
+
+
+class _Files:
+    """A file of English lines, and the file for their translations."""
+
+    def __init__(self, entrants: Entrants, name: str, lines: list[str]) -> None:
+        self.source, self.output = (entrants.folder / f"{name}.{code}" for code in ("en", "de"))
+        self.source.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        self._model = entrants.model
+
+    def ours(self, *options: object) -> Command:
+        flags = {
+            "model_dir": self._model,
+            "input_file": self.source,
+            "output_file": self.output,
+            "target_language": "de",
+            "quantize": "int8",
+            "max_new_tokens": workloads.TRANSLATION_LIMIT,
+        }
+        return mtf_model("predict", *(f"--{k}={value}" for k, value in flags.items()), *options)
+
+    def outputs(self) -> list[str]:
+        return self.output.read_text(encoding="utf-8").splitlines()
+
+
+def _ntrex(data: pathlib.Path) -> list[list[str]]:
+    paths = (data / f"ntrex/newstest2019.{code}.txt" for code in ("en", "de"))
+    return [path.read_text(encoding="utf-8").splitlines() for path in paths]
+
+
+def _joined(lines: list[str]) -> list[str]:
+    starts = range(0, len(lines), _LINES_IN_A_PARAGRAPH)
+    return [" ".join(lines[start : start + _LINES_IN_A_PARAGRAPH]).strip() for start in starts]
+
+
+def _layout_of(line: str) -> tuple[str, bool]:
+    """Returns a line's indent, and whether it has any text."""
+    return "".join(itertools.takewhile(str.isspace, line)), bool(line.strip())
