@@ -132,6 +132,8 @@ def _from_sentencepiece(folder: str, settings: TokenizerSettings, marks: Languag
             listed = dict.fromkeys(token["content"] for token in settings.all_special_tokens)
             last = [text for text in listed if text not in (*_FIRST, _MASK)]
         last += [_MASK] if last else []
+    if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
+        pieces += last  # mBART-50's class renumbers a list of pieces that has no languages.
     scored = [(text, scores.get(text, 0.0)) for text in pieces]
     tokenizer = conversion.as_tokenizer(proto, scored, pieces.index(_UNKNOWN))
     tokenizer.add_special_tokens([*_FIRST, *last])
