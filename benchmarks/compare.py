@@ -13,6 +13,7 @@ import scoring_work
 import serving
 import starting
 import translation
+import trimming
 import tuning
 import whole_commands
 from entrants import Entrants
@@ -34,6 +35,7 @@ _COMMANDS = (
     large_data.ten_million_rows,
     whole_commands.finetune,
     defaults.defaults,
+    trimming.trimming,
     tuning.lora,
     tuning.distillation,
     tuning.dpo,

@@ -205,10 +205,21 @@ class MtfModel:
     @public
     @sparing_the_tpu()
     def import_pretrained(
-        self, source: PathLike, checkpoint_step: int | str = DEFAULT_STEP
+        self,
+        source: PathLike,
+        checkpoint_step: int | str = DEFAULT_STEP,
+        *,
+        trim_vocabulary: Any = None,
     ) -> None:
-        """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0."""
-        arguments = (self._workspace, source, checkpoint_step)
+        """Saves a Hugging Face model, or another directory's weights, in `model_dir` at step 0.
+
+        Args:
+            source: As for `from_pretrained`.
+            checkpoint_step: Which of a directory's checkpoints, as for `generate`.
+            trim_vocabulary: A data file, a task that `register_task` returned, or a list of those.
+                The model keeps their tokens, its special ones, and enough to spell any other text.
+        """
+        arguments = (self._workspace, source, checkpoint_step, trim_vocabulary)
         hosts.broadcast("import", lambda: importing.import_pretrained(*arguments))
 
     @overload

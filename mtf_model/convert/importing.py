@@ -1,6 +1,9 @@
 """Writes a model from another format or directory into a model directory of its own."""
 
+from typing import Any
+
 from mtf_model.checkpoint.pretrained import open_pretrained, origin_name
+from mtf_model.convert.trimming import corpus_of, with_trimmed_vocabulary
 from mtf_model.errors import UsageError
 from mtf_model.io.messages import log
 from mtf_model.io.storage import PathLike
@@ -15,7 +18,9 @@ from mtf_model.models.score import trace_weights
 from mtf_model.models.weights import fitted, is_optimizer_state
 
 
-def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: int | str) -> None:
+def import_pretrained(
+    workspace: Workspace, source: PathLike, checkpoint_step: int | str, trim_vocabulary: Any
+) -> None:
     """Saves the model at step 0, after checking that its graph and its tensors match."""
     directory = workspace.directory
     directory.check_writable()
@@ -24,9 +29,12 @@ def import_pretrained(workspace: Workspace, source: PathLike, checkpoint_step: i
             f"model_dir={directory.path!r} holds a model already, which importing {source} would "
             "replace. Choose a new model_dir."
         )
+    corpus = None if trim_vocabulary is None else corpus_of(trim_vocabulary)
     model, origin = open_pretrained(source, checkpoint_step, refresh=True), origin_name(source)
     builder = workspace.builder
     model = with_added_tokens(model, builder.settings().add_tokens, builder.for_weights_alone)
+    if corpus:
+        model = with_trimmed_vocabulary(model, corpus, builder.for_weights_alone)
     spec = builder.for_weights_alone(model)
     workspace.guard.check_saving(spec.vocabularies)
     variables = trace_weights(spec.network).variables

@@ -1,4 +1,4 @@
-"""Changes a pretrained model before a run: adds tokens, or keeps only some of its blocks."""
+"""Changes a pretrained model before a run: changes its tokens, or keeps only some blocks."""
 
 import collections
 import dataclasses
@@ -38,6 +38,31 @@ def with_added_tokens(
     old = before.vocabularies
     if (new := with_tokens(old, tokens)) is old:
         return model
+    added = int((former_ids(old.targets, new.targets) < 0).sum())
+    log.info(f"The vocabulary gains {counted(added, 'token')}.")
+    model = with_vocabularies(
+        model, before, new, lambda side: former_ids(getattr(old, side), getattr(new, side)), build
+    )
+    history = dataclasses.replace(model.history, has_untrained_tokens=True)
+    return dataclasses.replace(model, history=history).with_untrained_tokens()
+
+
+def with_vocabularies(
+    model: TrainedModel,
+    before: ModelSpec,
+    new: Vocabularies,
+    former_ids_of: Callable[[str], np.ndarray],
+    build: Callable[..., ModelSpec],
+) -> TrainedModel:
+    """Returns the model with other vocabularies, and every tensor's `vocab` dimension to match.
+
+    Args:
+        model: The pretrained model.
+        before: Its spec.
+        new: The other vocabularies.
+        former_ids_of: Gives the old id, or -1, of each new id of "inputs" or of "targets".
+        build: Takes a model, and returns its spec.
+    """
     model = dataclasses.replace(model, vocabularies=new, base=None)  # It now differs from its base.
     was, now = (trace_weights(spec.network).variables for spec in (before, build(model)))
     tables = {}
@@ -47,16 +72,11 @@ def with_added_tokens(
             axis = list(dict(was[name].dimensions)).index("vocab")
             is_aligned = before.network.model_type == "aligned" and name.endswith("/embedding")
             side = "inputs" if is_aligned or name.startswith("encoder/") else "targets"
-            tables[name] = _Table.of(old, new, side, axis, now[name].shape[axis])
-    added = int((former_ids(old.targets, new.targets) < 0).sum())
-    log.info(f"The vocabulary gains {counted(added, 'token')}.")
-    weights, unmerged = (
-        _grown(model.weights, tables),
-        model.unmerged and _grown(model.unmerged, tables),
+            tables[name] = _Table.of(former_ids_of(side), axis, now[name].shape[axis])
+    unmerged = model.unmerged and _with_tables(model.unmerged, tables)
+    return dataclasses.replace(
+        model, weights=_with_tables(model.weights, tables), unmerged=unmerged
     )
-    history = dataclasses.replace(model.history, has_untrained_tokens=True)
-    model = dataclasses.replace(model, weights=weights, unmerged=unmerged, history=history)
-    return model.with_untrained_tokens()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,22 +87,21 @@ class _Table:
     former: np.ndarray
 
     @classmethod
-    def of(cls, old: Vocabularies, new: Vocabularies, side: str, axis: int, rows: int) -> "_Table":
-        former = former_ids(getattr(old, side), getattr(new, side))
+    def of(cls, former: np.ndarray, axis: int, rows: int) -> "_Table":
         return cls(axis, np.pad(former, (0, rows - len(former)), constant_values=-1))
 
     def shape(self, old: tuple[int, ...]) -> tuple[int, ...]:
         return (*old[: self.axis], len(self.former), *old[self.axis + 1 :])
 
-    def grown(self, value: np.ndarray) -> np.ndarray:
+    def renumbered(self, value: np.ndarray) -> np.ndarray:
         rows, is_new = np.moveaxis(value, self.axis, 0)[self.former], self.former < 0
         # Id 0 is padding, and no token.
         rows[is_new] = rows[self.former > 0].mean(0, np.float64)
         return np.ascontiguousarray(np.moveaxis(rows, 0, self.axis))
 
 
-def _grown(weights: Weights, tables: dict[str, _Table]) -> Weights:
-    """Returns the weights with those tables grown, and without the optimizer's state for them."""
+def _with_tables(weights: Weights, tables: dict[str, _Table]) -> Weights:
+    """Returns the weights with those tables renumbered, and without their optimizer's state."""
     shapes = {
         name: tables[name].shape(shape) if name in tables else shape
         for name, shape in weights.shapes.items()
@@ -91,7 +110,7 @@ def _grown(weights: Weights, tables: dict[str, _Table]) -> Weights:
 
     def read(name: str) -> np.ndarray:
         value = weights.read(name)
-        return tables[name].grown(value) if name in tables else value
+        return tables[name].renumbered(value) if name in tables else value
 
     whole = Weights(weights.origin, shapes, read)
 

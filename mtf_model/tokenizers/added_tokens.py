@@ -17,7 +17,7 @@ from mtf_model.tokenizers.tokenizer_settings import TOKENIZER_CONFIG, TokenizerS
 from mtf_model.tokenizers.vocabularies import (
     Vocabularies,
     is_sentencepiece,
-    sentencepiece,
+    with_pieces,
     without_extra_ids,
 )
 
@@ -75,10 +75,7 @@ def _with_pieces(vocabulary: Any, tokens: Sequence[str]) -> Any:
         place -= 1
     for token in reversed(lacking):
         model.pieces.insert(place, kind(piece=token, score=0.0, type=kind.USER_DEFINED))
-    last = vocabulary.tokenizer.id_to_piece(vocabulary.vocab_size - 1)
-    reverse = vocabulary.extra_ids < 2 or last.endswith("<extra_id_0>")
-    grown = sentencepiece(model.SerializeToString(), vocabulary.extra_ids, reverse)
-    return grown.with_settings(settings_of(vocabulary))
+    return with_pieces(vocabulary, model).with_settings(settings_of(vocabulary))
 
 
 def _with_added_tokens(vocabulary: ByteLevelVocabulary, tokens: Sequence[str]) -> Any:

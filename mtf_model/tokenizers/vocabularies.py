@@ -297,6 +297,13 @@ def without_extra_ids(vocabulary: Any) -> Any:
     return model
 
 
+def with_pieces(vocabulary: Any, model: Any) -> Any:
+    """Returns the vocabulary of a `ModelProto`, with the extra ids of another vocabulary."""
+    last = vocabulary.tokenizer.id_to_piece(vocabulary.vocab_size - 1)
+    reverse = vocabulary.extra_ids < 2 or last.endswith("<extra_id_0>")
+    return sentencepiece(model.SerializeToString(), vocabulary.extra_ids, reverse)
+
+
 def is_sentencepiece(vocabulary: Any) -> bool:
     return isinstance(vocabulary, SentencePieceVocabulary) or is_seqios(
         vocabulary, "SentencePieceVocabulary"

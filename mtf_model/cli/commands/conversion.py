@@ -6,6 +6,7 @@ from mtf_model.cli import data_flags, decoding_flags, model_flags, output
 from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model, refuse
 from mtf_model.config.declaration import Group
 from mtf_model.convert import EXPORT_FORMATS, PROGRAMS
+from mtf_model.data.files.read_options import NAMES as READ_OPTIONS
 from mtf_model.generate.sampling_params import ExportParams
 
 
@@ -15,11 +16,27 @@ def add_import_flags(parser: ArgumentParser) -> None:
     model_flags.add_checkpoint(parser)
     for name in ("checkpoint_dtype", "add_tokens", "lora_rank"):
         model_flags.add_flag(parser, name)
+    trimming = parser.add_argument_group("trimming the vocabulary")
+    trimming.add_argument(
+        "--trim_vocabulary",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="Keep only the tokens that these data files need. They are read as --data is",
+    )
+    data_flags.add_reading(trimming)
     model_flags.add_model(parser)
 
 
 def run_import(flags: Namespace) -> None:
-    open_model(flags).import_pretrained(flags.source, flags.checkpoint_step)
+    corpus = None
+    if flags.trim_vocabulary:
+        from mtf_model.convert.trimming import file_of  # It loads TensorFlow.
+
+        corpus = [file_of(path, data_flags.reading_of(flags)) for path in flags.trim_vocabulary]
+    else:
+        refuse(flags, READ_OPTIONS, "applies only with --trim_vocabulary")
+    open_model(flags).import_pretrained(flags.source, flags.checkpoint_step, trim_vocabulary=corpus)
 
 
 def add_export_flags(parser: ArgumentParser) -> None:
