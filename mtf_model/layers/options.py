@@ -12,6 +12,7 @@ from mtf_model.layers.positions import check_scaling
 
 RECOMPUTATIONS = ("none", "minimal", "minimal_offloaded", "minimal_flash", "full")
 _SINUSOIDS = ("sinusoidal", "fairseq_sinusoidal")
+_WITHOUT_A_START = ("learned", "rotary", "none")
 _CHOICES = {
     "norm": ("layer", "fused_layer", "mixed_fused_layer", "rms", "scale"),
     "positions": ("learned", "none", "relative", "rotary", *_SINUSOIDS),
@@ -169,11 +170,11 @@ class Layers:
                 f"Layers.{other} cannot apply with chunked_logits=True, which keeps no logits and "
                 "works in float32. Leave out one or the other."
             )
-        if not self.attend_to_start and (is_sparse or self.positions not in ("rotary", "none")):
+        if not self.attend_to_start and (is_sparse or self.positions not in _WITHOUT_A_START):
             name = "sparse_attention" if is_sparse else "positions"
             raise UsageError(
                 f"Layers.{name}={getattr(self, name)!r} cannot apply with attend_to_start=False, "
-                "which needs positions='rotary' or 'none' and no sparse attention. Change one."
+                "which needs learned, rotary or no positions, and no sparse attention. Change one."
             )
 
     def window_of(self, block: int) -> int | None:

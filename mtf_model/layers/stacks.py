@@ -145,10 +145,12 @@ class _Stack:
             )
             embedding = Embedding(words, options, is_tied, *ids[1:])
             context.shared_params = {**context.shared_params, "embedding": embedding}
-            if options.has_own_positions:
-                context.shared_params["positional_embedding"] = position_table(
-                    stack, context, options.positions, options.position_offset
-                )
+            is_late = options.positions == "learned" and not options.attend_to_start
+            if options.has_own_positions or is_late:
+                table = position_table(stack, context, options.positions, options.position_offset)
+                if is_late:  # The token after the hidden start takes the table's first row.
+                    table = mtf.shift(table, 1, stack.max_length_dim, wrap=False)
+                context.shared_params["positional_embedding"] = table
             result = call(context, *ids)
         if context.losses:
             context.losses[:] = map(mtf.to_float, context.losses)

@@ -118,6 +118,14 @@ class ModelSpec:
         network, vocabularies = _writing_in(marks, self.network, self.vocabularies)
         return dataclasses.replace(self, network=network, vocabularies=vocabularies)
 
+    def without_start_token(self) -> "ModelSpec":
+        """Returns the spec of a language model that reads a prompt's own ids, and none before."""
+        hidden = Bindings({("", selectors.LAYERS, "attend_to_start"): False})
+        bindings = self.network.bindings.overridden_by(hidden)
+        return dataclasses.replace(
+            self, network=dataclasses.replace(self.network, bindings=bindings)
+        )
+
     def with_languages(self, languages: LanguagePair) -> "ModelSpec":
         """Returns the spec whose graphs, and whose texts that name no languages, have these."""
         spec = self.with_decoder_tokens(marks_for(self.vocabularies, languages))

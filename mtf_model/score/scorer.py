@@ -1,5 +1,6 @@
 """The log-likelihood of given targets."""
 
+import collections
 import dataclasses
 import math
 import os
@@ -21,7 +22,10 @@ from mtf_model.loader.spec import ModelSpec
 from mtf_model.models.decoding.decode import UserPrediction
 from mtf_model.models.network import DECODER_INPUTS, Network
 from mtf_model.models.score import PackedScore, Score, keeps_examples_apart, learned_positions
+from mtf_model.models.shared_prompts import longest_shared_row
 from mtf_model.parallel.batch import Lengths
+from mtf_model.score import continuations
+from mtf_model.score.continuations import Likelihood
 from mtf_model.score.packing import packed_groups
 from mtf_model.tokenizers.byte_level import ByteLevelVocabulary
 from mtf_model.tokenizers.chat import Conversation
@@ -128,13 +132,15 @@ class Scorer:
 
     def token_scores(self, examples: Sequence[Tokens], top: int = 0) -> list[TokenScores]:
         """Returns the tokens that `tokens` scores, each with the `top` likeliest in its place."""
+        return self._token_scores([self._converter.shape(example) for example in examples], top)
+
+    def _token_scores(self, shaped: Sequence[Tokens], top: int) -> list[TokenScores]:
         spec = self._model.spec
         if spec.settings.predict_fn:
             raise UsageError(
                 "predict_fn gives one score for a whole text, and none for its tokens. Leave out "
                 "predict_fn."
             )
-        shaped = [self._converter.shape(example) for example in examples]
         rows, owners, lengths = _rows(spec, shaped, self._reads_start)
         top = min(top, spec.vocabularies.targets.vocab_size - 1)
         of_rows: dict[int, Outputs] = {}
@@ -143,10 +149,36 @@ class Scorer:
                 of_rows.update(zip(places, found, strict=True))
                 if self._shows_progress:
                     progress.update(len(of_rows))
-        results = [TokenScores([], [], []) for _ in examples]
+        results = [TokenScores([], [], []) for _ in shaped]
         for place, owner in enumerate(owners):
             _extend(results[owner], rows[place]["targets"], of_rows[place])
         return results
+
+    def likelihoods(self, examples: Sequence[Tokens]) -> list[Likelihood]:
+        """As `tokens`, but a prompt that several examples share is read only once."""
+        spec, network = self._model.spec, self._model.spec.network
+        longest = 0 if spec.settings.predict_fn else longest_shared_row(network)
+        shaped = [self._converter.shape(example) for example in examples]
+        rows, owners, _ = _rows(spec, shaped, self._reads_start)
+        windows, positions = collections.Counter(owners), learned_positions(network)
+        shared = {
+            owner: row
+            for owner, row in zip(owners, rows, strict=True)
+            if windows[owner] == 1
+            and max(map(len, row.values())) <= longest
+            and _can_share_a_row(network, row, positions)
+        }
+        others, results = [n for n in range(len(examples)) if n not in shared], {}
+        with explaining_memory(spec.plan), Progress("Scoring", len(shared), "example") as progress:
+            for place, found in continuations.likelihoods(self._model, shared, longest):
+                results[place] = found
+                if self._shows_progress:
+                    progress.update(len(results))
+        alone = self._token_scores([shaped[n] for n in others], top=1) if others else []
+        for place, each in zip(others, alone, strict=True):
+            is_greedy = each.ids == [best for ((best, _),) in each.top]
+            results[place] = Likelihood(math.fsum(each.log_probs), len(each.ids), is_greedy)
+        return [results.get(place, Likelihood(0.0, 0, True)) for place in range(len(examples))]
 
     def report(self) -> None:
         """Warns of unknown characters and of cuts, in all that was scored since the last report."""
@@ -212,6 +244,9 @@ def _rows(
     if not _scores_in_windows(spec):
         return examples, range(len(examples)), lengths
     size = min(lengths["targets"], spec.plan.lengths.context or _UNLIMITED)
+    has_table = learned_positions(spec.network) is not None
+    # A table of positions leaves room for a hidden start, which then changes no score.
+    reads_start = reads_start or (not spec.network.scores_first_tokens and has_table)
     rows, owners = [], []
     for place, example in enumerate(examples):
         # With no start token before it, a window has room for one more id: its last is not read.
