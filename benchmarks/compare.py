@@ -8,6 +8,7 @@ import tempfile
 import calls
 import chats
 import defaults
+import harness
 import large_data
 import scoring_work
 import serving
@@ -31,6 +32,7 @@ _CALLS = (
 _COMMANDS = (
     starting.first_step,
     scoring_work.scoring,
+    harness.multiple_choice,
     large_data.million_rows,
     large_data.ten_million_rows,
     whole_commands.finetune,

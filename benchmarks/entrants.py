@@ -69,5 +69,10 @@ def mtf_model(*arguments: Any) -> Command:
     return [sys.executable, "-P", "-m", "mtf_model", *map(str, arguments)]
 
 
+def harness(*arguments: Any) -> Command:
+    """Runs lm-evaluation-harness where it has transformers."""
+    return [_python("harness"), "-P", "-m", "lm_eval", *map(str, arguments)]
+
+
 def _python(peer: str) -> pathlib.Path:
     return _HERE.parent / f".venv-{peer}/bin/python"

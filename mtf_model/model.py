@@ -233,6 +233,8 @@ class MtfModel:
         compute_sequence_length: bool = ...,
         *,
         limit: int | None = ...,
+        choice_columns: Any = ...,
+        baseline: Any = ...,
         **params: Unpack[EvalParams],
     ) -> dict[str, Any]: ...
     @overload
@@ -246,6 +248,8 @@ class MtfModel:
         compute_sequence_length: bool = ...,
         *,
         limit: int | None = ...,
+        choice_columns: Any = ...,
+        baseline: Any = ...,
         **params: Unpack[EvalParams],
     ) -> list[dict[str, Any]]: ...
     @public
@@ -260,6 +264,8 @@ class MtfModel:
         compute_sequence_length: bool = True,
         *,
         limit: int | None = None,
+        choice_columns: Any = None,
+        baseline: Any = None,
         **params: Unpack[EvalParams],
     ) -> dict[str, Any] | list[dict[str, Any]]:
         """Computes the loss and a task's metrics, and writes them with the predictions.
@@ -273,6 +279,10 @@ class MtfModel:
             eval_with_score: Whether the metrics get log-likelihoods in place of predictions.
             compute_sequence_length: Whether to raise the lengths so that no example is cut.
             limit: The most examples of each task to evaluate. They are evenly spaced in the split.
+            choice_columns: A column that holds a list of choices, or several columns of one each.
+                The prediction is then the likeliest choice, and nothing is decoded.
+            baseline: Another step, folder, Hub name or `MtfModel`, to compare with by a paired
+                bootstrap test.
             **params: How to decode, as for `generate`. A model samples only if these ask it to.
 
         Returns:
@@ -281,9 +291,8 @@ class MtfModel:
         """
         options = checked(params)
         draft = options.pop("draft", None)
-        request = EvalRequest(
-            split, summary_dir, eval_with_score, compute_sequence_length, limit, options, draft
-        )
+        usual = (split, summary_dir, eval_with_score, compute_sequence_length, limit)
+        request = EvalRequest(*usual, options, draft, choice_columns, baseline)
         return evaluate_checkpoints(
             self._workspace, mixture_or_task_name, checkpoint_steps, request
         )

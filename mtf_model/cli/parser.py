@@ -28,6 +28,11 @@ _COMMANDS = {
         evaluation.add_eval_flags,
         evaluation.run_eval,
     ),
+    "harness": _Command(
+        "Run lm-evaluation-harness, with its own flags, on a model that is loaded here.",
+        evaluation.add_harness_flags,
+        evaluation.run_harness,
+    ),
     "predict": _Command(
         "Write an output for each line of a text file, or for each row of a table.",
         predict.add_flags,
@@ -76,6 +81,8 @@ class _CommandParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
+        if self.get_default("forwarded") is not None:
+            return argparse.Namespace(run=self.get_default("run"), forwarded=list(args or ())), []
         known = re.findall(r"(?m)(?:^  |, )--(\w+)", self.format_help())
         for argument in itertools.takewhile("--".__ne__, args or ()):
             flag = re.fullmatch(r"--([\w-]+)(=.*)?", argument, re.DOTALL)

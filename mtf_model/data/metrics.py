@@ -26,6 +26,7 @@ Answers = Sequence[Sequence[str]]  # The right answers of each example.
 PER_CLASS = "_per_class"
 # t5 gives two empty texts an F1 of 0, so this word, which no text has, stands for an empty one.
 _NO_ANSWER = "\0"
+OF_SACREBLEU = ("bleu", "chrf")
 _OF_QUESTIONS = ("squad", "trivia_qa")
 _OF_NUMBERS = ("pearson_corrcoef", "spearman_corrcoef")
 _OF_CLASSES = ("precision", "recall", "f1")
@@ -92,6 +93,9 @@ class NamedMetric:
             return {name: _percent([prediction not in known for prediction in predictions])}
         if name in _OF_CLASSES:
             return _of_classes(name, closest, predictions)
+        if name in OF_SACREBLEU:
+            metric = sacrebleu_metric(name, answers)
+            return {name: metric.corpus_score(predictions, references(answers)).score}
         if name in _OF_WORDS:
             return _OF_WORDS[name](answers, predictions)
         if name in _OF_QUESTIONS:
@@ -135,25 +139,21 @@ def _is_latin(texts: Sequence[str]) -> bool:
     return not regex.search(_NON_LATIN_LETTER, "".join(texts))
 
 
-def _references(answers: Answers) -> list[list[str]]:
+def references(answers: Answers) -> list[list[str]]:
     """Returns all first answers, all second ones and so on. SacreBLEU skips a None."""
     return [list(nth) for nth in itertools.zip_longest(*answers)]
 
 
-def _chrf(answers: Answers, predictions: Sequence[str]) -> dict[str, float]:
+def sacrebleu_metric(name: str, answers: Answers) -> Any:
+    """Returns SacreBLEU's object for one of `OF_SACREBLEU`, with a tokenizer for these answers."""
     import sacrebleu
 
-    return {"chrf": sacrebleu.corpus_chrf(predictions, _references(answers)).score}
-
-
-def _bleu(answers: Answers, predictions: Sequence[str]) -> dict[str, float]:
-    import sacrebleu
-
+    if name == "chrf":
+        return sacrebleu.CHRF()
     tokenizer = _bleu_tokenizer("".join(right[0] for right in answers))
     if tokenizer != "intl":
         say_once(f"The targets have no spaces between words, so BLEU has tokenize={tokenizer!r}.")
-    bleu = sacrebleu.corpus_bleu(predictions, _references(answers), tokenize=tokenizer)
-    return {"bleu": bleu.score}
+    return sacrebleu.BLEU(tokenize=tokenizer)
 
 
 def _bleu_tokenizer(text: str) -> str:
@@ -207,8 +207,6 @@ def _of_questions(name: str, answers: Answers, predictions: Sequence[str]) -> Ma
 
 
 _OF_WORDS: dict[str, Metric] = {
-    "bleu": _bleu,
-    "chrf": _chrf,
     "rouge": _rouge,
     "edit_distance": _edit_distance,
 }

@@ -12,16 +12,19 @@ from typing import Any, NamedTuple
 from mtf_model.backends import hosts
 from mtf_model.checkpoint.directory import is_one_step
 from mtf_model.checkpoint.history import read_history
+from mtf_model.checkpoint.steps import DEFAULT_STEP
 from mtf_model.data.metrics import answers_in, as_compared, closest_answer
 from mtf_model.data.tasks import find_task, is_mixture
 from mtf_model.errors import UsageError, whole_number
-from mtf_model.evaluate import evaluation
-from mtf_model.evaluate.evaluation import TaskResult
+from mtf_model.evaluate import choices, evaluation
+from mtf_model.evaluate.evaluation import TaskExamples, TaskResult
+from mtf_model.evaluate.significance import with_significance
 from mtf_model.generate import checkpoint_templates
 from mtf_model.io import json_files, path_guards, spreadsheets, storage
 from mtf_model.io.messages import log, say_once
 from mtf_model.io.tensorboard import Summaries
 from mtf_model.io.text import one_line, write_text
+from mtf_model.loader.loaded_model import LoadedModel
 from mtf_model.loader.workspace import Workspace
 
 _WORST = 50
@@ -49,10 +52,14 @@ class EvalRequest:
     limit: int | None
     options: Mapping[str, Any]
     draft: Any
+    choice_columns: Any = None
+    baseline: Any = None
 
     def __post_init__(self) -> None:
         if self.limit is not None:
             whole_number("limit", self.limit)
+        if self.choice_columns is not None and self.with_score:
+            raise UsageError("eval_with_score cannot apply with choice_columns. Leave it out.")
 
 
 def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: EvalRequest) -> Any:
@@ -61,24 +68,25 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
     folder, obstacle = hosts.broadcast("results", lambda: _results_folder(workspace, task, request))
     options = {**request.options, "draft": workspace.draft(request.draft)}
     history, provider, examples = None, None, None
+    baselines: Sequence[TaskResult | None] = ()
 
     def evaluate(step: int) -> dict[str, Any]:
-        nonlocal history, provider, examples
+        nonlocal history, provider, examples, baselines
         # Steps of different runs may have other templates, and other held-out rows.
         if history != (history := read_history(directory, step)):
             provider, examples = (
                 checkpoint_templates.for_task(directory, task, request.split, step=step),
                 None,
             )
-        model = workspace.loader.at(step, task=provider)
         if examples is None:
-            examples = evaluation.read_split(model.spec, provider, request.split)
-            if request.limit:
-                examples = [each.sample(request.limit) for each in examples]
-            _check_that_options_apply(options, examples, request.with_score)
-        if request.raises_lengths:
-            model = evaluation.with_room_for(model, examples)
-        results = [evaluation.evaluate(model, e, request.with_score, **options) for e in examples]
+            examples = _read(workspace.loader.at(step, task=provider), provider, request, options)
+            baselines = [None] * len(examples)
+            if request.baseline is not None:
+                baselines = _of_the_baseline(workspace, provider, request, options, examples)
+        model = workspace.loader.at(step, task=provider)
+        found = _evaluated(model, examples, request, options)
+        with model.spec.network.bindings.active():  # For the task's `postprocess_fn`.
+            results = list(map(with_significance, found, baselines))
         if folder is None:
             say_once("The examples' results are not saved. To save them, give a summary_dir.")
         elif obstacle:
@@ -97,14 +105,64 @@ def evaluate_checkpoints(workspace: Workspace, task: Any, steps: Any, request: E
     return all_metrics[0] if is_one_step(steps) else all_metrics
 
 
-def _check_that_options_apply(
-    options: Mapping[str, Any], examples: list[evaluation.TaskExamples], with_score: bool
-) -> None:
+def _read(
+    model: LoadedModel, provider: Any, request: EvalRequest, options: Mapping[str, Any]
+) -> list[TaskExamples]:
+    """Returns the examples of each task, once it is known that the options apply to them."""
+    examples = evaluation.read_split(model.spec, provider, request.split)
+    if is_ranked := request.choice_columns is not None:
+        columns = choices.parse_choice_columns(request.choice_columns)
+        examples = [choices.with_choices(each, request.split, columns) for each in examples]
     given = [name for name, value in options.items() if value is not None]
-    if given and (with_score or not any(each.needs_outputs for each in examples)):
+    if given and (is_ranked or request.with_score or not any(e.needs_outputs for e in examples)):
         raise UsageError(
             f"{given[0]} cannot apply, since {examples[0].name} is only scored. Leave it out."
         )
+    return [each.sample(request.limit) for each in examples] if request.limit else examples
+
+
+def _evaluated(
+    model: LoadedModel,
+    examples: Sequence[TaskExamples],
+    request: EvalRequest,
+    options: Mapping[str, Any],
+) -> list[TaskResult]:
+    if request.raises_lengths:
+        model = evaluation.with_room_for(model, examples)
+    if request.choice_columns is not None:
+        return [choices.rank(model, each) for each in examples]
+    return [evaluation.evaluate(model, each, request.with_score, **options) for each in examples]
+
+
+def _of_the_baseline(
+    workspace: Workspace,
+    provider: Any,
+    request: EvalRequest,
+    options: Mapping[str, Any],
+    ours: Sequence[TaskExamples],
+) -> list[TaskResult]:
+    """Evaluates another step or another model, on the same inputs and with the same options."""
+    given, step = request.baseline, DEFAULT_STEP
+    with contextlib.ExitStack() as stack:
+        if given == "best" or (isinstance(given, int) and not isinstance(given, bool)):
+            other, step = workspace, given
+        elif isinstance(given, str | os.PathLike):
+            other = stack.enter_context(contextlib.closing(workspace.beside(given)))
+        elif not isinstance(other := getattr(given, "_workspace", None), Workspace):  # type: ignore[assignment]
+            raise UsageError(
+                f"baseline={given!r} must be a step, 'best', a folder, a Hub name or an MtfModel."
+            )
+        found = hosts.broadcast("checkpoint", lambda: other.directory.nearest(step))
+        log.info(f"The baseline is {other.directory.path}, at step {found}.")
+        model = other.loader.at(found, task=provider)
+        examples = _read(model, provider, request, options)
+        if [each.targets for each in examples] != [each.targets for each in ours]:
+            raise UsageError(
+                f"baseline={given!r} makes other examples of {ours[0].name}, so the two cannot be "
+                "paired. Evaluate each on its own."
+            )
+        # A draft changes no output, and fits only one vocabulary.
+        return _evaluated(model, examples, request, {**options, "draft": None})
 
 
 def _results_folder(

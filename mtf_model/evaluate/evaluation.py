@@ -100,6 +100,7 @@ class TaskResult:
         predictions: The outputs after the task's `postprocess_fn`.
         scores: The log-likelihood of each target.
         counts: The tokens in each target.
+        by_example: Each example's own figure, for a metric that the predictions do not show.
     """
 
     examples: TaskExamples
@@ -109,6 +110,7 @@ class TaskResult:
     scores: list[float]
     counts: list[int]
     is_decoded: bool
+    by_example: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
 
 
 def read_split(spec: ModelSpec, provider: Any, split: str) -> list[TaskExamples]:

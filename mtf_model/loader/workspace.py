@@ -29,7 +29,7 @@ _Result = TypeVar("_Result")
 # The end of the name of each file that `eval` writes for a task.
 _RESULT = r"_(inputs|targets|\d+_(outputs|predictions|table\.csv|(metrics|mistakes)\.json))"
 _PRETRAINED_FILE = re.compile(r".*\.(json|safetensors|bin|model|spm|jinja)|merges\.txt")
-_SHARED_WITH_A_DRAFT = (Group.HARDWARE, Group.MESH, Group.INFERENCE)
+_SHARED_WITH_OTHER_MODELS = (Group.HARDWARE, Group.MESH, Group.INFERENCE)
 
 
 class ModelLoader:
@@ -197,14 +197,18 @@ class Workspace:
             raise UsageError(f"draft={given!r} must be a folder, a Hub name or an MtfModel.")
         path = storage.as_path(given)
         if not self._draft or self._draft[0] != path:
-            hardware = {
-                name: value
-                for name, value in self.builder.given.arguments.items()
-                if declaration_of(settings.FIELDS[name]).group in _SHARED_WITH_A_DRAFT
-            }
-            arguments = {**hardware, "model_dir": directory_of(given)}
-            self._draft = (path, Workspace(arguments, self._search_mesh, follows_gin=False))
+            self._draft = (path, self.beside(given))
         return self._draft[1].loader.one(DEFAULT_STEP)
+
+    def beside(self, source: storage.PathLike) -> "Workspace":
+        """Opens another model's folder or Hub name, to run on this model's hardware."""
+        hardware = {
+            name: value
+            for name, value in self.builder.given.arguments.items()
+            if declaration_of(settings.FIELDS[name]).group in _SHARED_WITH_OTHER_MODELS
+        }
+        arguments = {**hardware, "model_dir": directory_of(source)}
+        return Workspace(arguments, self._search_mesh, follows_gin=False)
 
     def close(self) -> None:
         self.loader.close()

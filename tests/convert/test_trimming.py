@@ -33,7 +33,7 @@ model = kind.from_pretrained(folder)
 for text, answer in pairs:
     labels = tokenizer(answer).input_ids
     ids = tokenizer(text).input_ids if is_t5 else [model.config.bos_token_id, *labels]
-    loss = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels if is_t5 else ids])).loss
+    loss = model(torch.tensor([ids]), labels=torch.tensor([labels if is_t5 else ids])).loss
     scores.append(-loss.item() * len(labels))
 print(json.dumps(scores))
 """

@@ -1,4 +1,4 @@
-"""The commands that measure a model: `eval`, `score` and `report`."""
+"""The commands that measure a model: `eval`, `harness`, `score` and `report`."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -24,9 +24,20 @@ def add_eval_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object")
     parser.add_argument("--summary_dir", metavar="DIR", help="Default: DIR/<split>_eval")
     parser.add_argument("--limit", type=int, metavar="N", help="Only N examples, evenly spaced")
+    parser.add_argument(
+        "--baseline",
+        type=lambda text: int(text) if text.removeprefix("-").isdecimal() else text,
+        metavar="STEP|DIR",
+        help="Compare with another step, folder or Hub name, by a paired bootstrap test",
+    )
     decoding_flags.add_decoding(parser, EvalParams, has_splits=True)
     data = data_flags.add_examples(parser)
     data_flags.add_metrics(data)
+    data.add_argument(
+        "--choice_columns",
+        metavar="A,B",
+        help="Predict the likeliest choice. One column holds a list, or several hold one each",
+    )
     data.add_argument("--objective", choices=["dpo"], help="Compare chosen and rejected answers")
     model_flags.add_inference(parser)
 
@@ -42,6 +53,8 @@ def run_eval(flags: Namespace) -> None:
         flags.split or "validation",
         compute_sequence_length=flags.sequence_length is None,
         limit=flags.limit,
+        choice_columns=flags.choice_columns,
+        baseline=flags.baseline,
         **decoding_flags.given_in(flags),
     )
     lines = [json_files.dumps(metrics)] if flags.json else _tables(metrics)
@@ -71,6 +84,17 @@ def _printable(label: str) -> str:
 
 def _figure(value: Any) -> str:
     return f"{value:.4f}" if isinstance(value, float) else _printable(str(value))
+
+
+def add_harness_flags(parser: ArgumentParser) -> None:
+    """The flags are the harness's own, and so its parser gets them all, `--help` included."""
+    parser.set_defaults(forwarded=[])
+
+
+def run_harness(flags: Namespace) -> None:
+    from mtf_model import harness
+
+    harness.run_command(flags.forwarded)
 
 
 def add_score_flags(parser: ArgumentParser) -> None:
