@@ -26,7 +26,8 @@ def load(folder):
 def logits_and_labels(model, tokenizer, text, answer):
     words = tokenizer(answer, add_special_tokens=False).input_ids
     if model.config.is_encoder_decoder:
-        ids, labels = (tokenizer(each, return_tensors="pt").input_ids for each in (text, answer))
+        encoded = tokenizer(text, text_target=answer, return_tensors="pt")
+        ids, labels = encoded.input_ids, encoded.labels
         if model.config.model_type == "t5gemma":  # Its tokenizer ends nothing.
             labels = torch.tensor([[*words, tokenizer.eos_token_id]])
         return model(input_ids=ids, labels=labels).logits[0], labels[0]
