@@ -15,7 +15,9 @@ from entrants import Entrants, mtf_model
 from whole_commands import output_of, timed
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS, HELD_OUT_ROWS, EPOCHS = 192, 64, 2
+ROWS, EPOCHS = 192, 2
+# Every tenth of the other sentences, so that no few articles decide the loss.
+_HELD_OUT = slice(ROWS + 10, None, 10)
 _RATES = {"sft": 0.002, "dpo": 0.0002}
 _BETA = 0.1
 
@@ -24,7 +26,7 @@ def chat_lora(entrants: Entrants, data: pathlib.Path) -> None:
     """Learns to translate NTREX's sentences in a conversation."""
     rows = [{"messages": question + answer} for question, answer, _ in _exchanges(data)]
     models = _both_trained(entrants, "sft", rows[:ROWS], "LoRA on conversations", "SFTTrainer")
-    held_out = _written(entrants, "held-out", rows[-HELD_OUT_ROWS:])
+    held_out = _written(entrants, "held-out", rows[_HELD_OUT])
     commands = (mtf_model("eval", "--pretrained", m, "--data", held_out, "--json") for m in models)
     _check("Held-out loss after it", *(json.loads(output_of(each))["loss"] for each in commands))
 
@@ -36,7 +38,7 @@ def chat_dpo(entrants: Entrants, data: pathlib.Path) -> None:
     models = _both_trained(entrants, "dpo", rows[:ROWS], "DPO on messages", "DPOTrainer")
     sides = [
         {"messages": question + answer}
-        for question, *answers in exchanges[-HELD_OUT_ROWS:]
+        for question, *answers in exchanges[_HELD_OUT]
         for answer in answers
     ]
     held_out = _written(entrants, "held-out", sides)
