@@ -628,6 +628,7 @@ class MtfModel:
         served_model_name: str | None = None,
         allowed_origins: Sequence[str] | None = None,
         slots: int | None = None,
+        prefix_cache_bytes: int = ServerOptions.prefix_cache_bytes,
         max_queue: int = ServerOptions.max_queue,
         max_request_bytes: int = ServerOptions.max_request_bytes,
         drain_seconds: float = ServerOptions.drain_seconds,
@@ -646,6 +647,7 @@ class MtfModel:
             served_model_name: Answer only requests for this model name.
             allowed_origins: The origins whose web pages may call the server (CORS). "*" is any.
             slots: The most requests that are decoded at once.
+            prefix_cache_bytes: The most memory for the KV caches of earlier prompts.
             max_queue: The most sequences that may be running or waiting. More get status 429.
             max_request_bytes: The largest body of a request. A larger one gets status 413.
             drain_seconds: How long the requests in progress may take once the server is stopped.
@@ -663,6 +665,7 @@ class MtfModel:
             served_model_name=served_model_name,
             allowed_origins=allowed_origins,
             slots=slots,
+            prefix_cache_bytes=prefix_cache_bytes,
             max_queue=max_queue,
             max_request_bytes=max_request_bytes,
             drain_seconds=drain_seconds,

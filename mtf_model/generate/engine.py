@@ -1,10 +1,10 @@
 """The engine decodes with continuous batching: a finished request leaves its slot to the next."""
 
+import concurrent.futures
 import dataclasses
-import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,18 +13,20 @@ from mtf_model.config import selectors
 from mtf_model.errors import UsageError
 from mtf_model.generate import speculative
 from mtf_model.generate.beam_search import SequenceGroup
-from mtf_model.generate.buckets import PrefillShape, StepShape
+from mtf_model.generate.buckets import Background, PrefillShape, StepShape
+from mtf_model.generate.chunked_prefill import PrefixCache
 from mtf_model.generate.decoding import choose_decoding
 from mtf_model.generate.model_runner import ModelRunner, compiled_model_of
+from mtf_model.generate.online_batch import OnlineBatch
 from mtf_model.generate.outputs import Output, RequestOutput
 from mtf_model.generate.request import Request, RequestError
 from mtf_model.generate.sampling_params import MAX_LOG_PROBS
-from mtf_model.generate.scheduler import Scheduler
+from mtf_model.generate.scheduler import RunningBatch, Scheduler
 from mtf_model.loader import batching
 from mtf_model.loader.loaded_model import LoadedModel
 from mtf_model.models.decoding.beam import check_beams
 
-__all__ = ["Engine", "Output", "as_finished", "why_no_engine"]
+__all__ = ["Engine", "OnlineEngine", "Output", "as_finished", "why_no_engine"]
 
 # With fewer requests waiting, slots might stand empty before the next window is read.
 _FEW_WAITING = 256
@@ -65,8 +67,8 @@ class Engine:
             raise UsageError(f"draft cannot apply, since for that model {reason}. Leave it out.")
         self._model, self._compiled = model, compiled_model_of(model)
         self._draft = draft = draft and speculative.checked(model, draft)
-        new_batch = functools.partial(speculative.running_batch, model, draft) if draft else None
-        self._scheduler = Scheduler(model, slots, new_batch)
+        self._background: Background | None = None
+        self._scheduler = Scheduler(model, slots, self._new_batch, has_one_batch=bool(draft))
         self._request_ids = itertools.count()
         self._unfinished: dict[int, SequenceGroup] = {}
         self._finished_without_a_step: list[SequenceGroup] = []
@@ -121,18 +123,15 @@ class Engine:
                 del self._unfinished[update.request_id]
         return updates
 
-    def warm_up(self, beam_size: int) -> None:
-        """Compiles what requests of usual lengths need, with this beam size and with none."""
-        for width in sorted({1, beam_size}):
-            max_slots, _ = self._scheduler.capacity(width)
-            for requests in _warm_up_requests(self._model, width, max_slots):
-                for request in requests:
-                    self.add_request(request)
-                while not self.is_idle:
-                    for update in self.step():
-                        if update.error:
-                            raise update.error
-            _compile_long_shapes(self._model, width, max_slots)
+    def _new_batch(self, width: int, max_slots: int, saves_memory: bool) -> RunningBatch:
+        return RunningBatch(self._runner(width, max_slots), saves_memory, self._proposer(max_slots))
+
+    def _runner(self, width: int, max_slots: int) -> ModelRunner:
+        rows = 1 + speculative.NUM_DRAFT_TOKENS if self._draft else width
+        return ModelRunner(self._model, max_slots, rows, width > 1, self._background)
+
+    def _proposer(self, max_slots: int) -> Callable[[Sequence[SequenceGroup]], None] | None:
+        return speculative.Proposer(self._draft, max_slots).propose if self._draft else None
 
     def _check(self, request: Request) -> None:
         spec, beams, wanted = self._model.spec, request.params.beam_size, request.log_probs
@@ -150,6 +149,49 @@ class Engine:
                 f"An input has {len(request.inputs):,} tokens, and the most is "
                 f"{spec.plan.lengths.inputs:,}. Shorten it, or raise sequence_length's inputs."
             )
+
+
+class OnlineEngine(Engine):
+    """A server's engine, whose batches are `OnlineBatch`es. Call `warm_up` before any request."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        slots: int | None,
+        draft: LoadedModel | None,
+        prefix_cache_bytes: int,
+    ) -> None:
+        super().__init__(model, slots, draft)
+        self.prefix_cache = PrefixCache(prefix_cache_bytes)
+        self._background = self._compiler = concurrent.futures.ThreadPoolExecutor(1, "compiler")
+
+    def close(self) -> None:
+        """Waits for any compile that has begun, and drops those that have not."""
+        self._compiler.shutdown(cancel_futures=True)
+
+    def warm_up(self, beam_size: int) -> None:
+        """Compiles what requests of usual lengths need, with this beam size and with none."""
+        for width in sorted({1, beam_size}):
+            params = choose_decoding(
+                self._model.spec, beam_size=width, temperature=0, max_new_tokens=1
+            )
+            # A forced end would leave no step to take.
+            rules = dataclasses.replace(params.rules, forces_end=False)
+            request = Request(np.ones(1, np.int32), dataclasses.replace(params, rules=rules))
+            self._check(request)
+            runner = self._runner(width, self._scheduler.capacity(width)[0])
+            _compile_usual_shapes(runner)
+            for count in _warm_up_batch_sizes(runner):
+                for _ in range(count):
+                    self.add_request(request)
+                while not self.is_idle:
+                    for update in self.step():
+                        if update.error:
+                            raise update.error
+
+    def _new_batch(self, width: int, max_slots: int, saves_memory: bool) -> RunningBatch:
+        runner, propose = self._runner(width, max_slots), self._proposer(max_slots)
+        return OnlineBatch(runner, saves_memory, propose, self.prefix_cache)
 
 
 def as_finished(
@@ -202,46 +244,36 @@ def why_no_engine(model: LoadedModel) -> str | None:
     return compiled_model_of(model).obstacle
 
 
-def _warm_up_requests(model: LoadedModel, width: int, max_slots: int) -> Iterator[list[Request]]:
-    """Yields batches of one-token requests, in each size and with each kind of sampling."""
-    ways = [(0.0, 0, 1.0), *itertools.product([1.0] * (width == 1), (0, 2), (1.0, 0.5))]
-    usual: dict[str, Any] = {"beam_size": width, "max_new_tokens": 1, "repetition_penalty": 2.0}
-    chosen = [
-        choose_decoding(model.spec, temperature=t, top_k=k, top_p=p, **usual) for t, k, p in ways
-    ]
-    # A forced end would leave no step to take.
-    rules = dataclasses.replace(chosen[0].rules, forces_end=False)
-    runner = ModelRunner(model, max_slots, width, width > 1)
-    for count in _warm_up_batch_sizes(model, max_slots):
+def _compile_usual_shapes(runner: ModelRunner) -> None:
+    """Compiles shapes for short and for long sequences, in a few sizes of batch."""
+    compiled, counts = runner.compiled, _warm_up_batch_sizes(runner)
+    for count in counts:
         _compile(runner, count, _USUAL_LENGTH, _USUAL_LENGTH)
-        for params in (dataclasses.replace(each, rules=rules) for each in chosen):
-            yield [Request(np.ones(1, np.int32), params, log_probs=1)] * count
-
-
-def _compile_long_shapes(model: LoadedModel, width: int, max_slots: int) -> None:
-    """Compiles shapes that hold long inputs and outputs, up to the model's limits."""
-    lengths, runner = model.spec.plan.lengths, ModelRunner(model, max_slots, width, width > 1)
+    inputs, targets = (min(n, _LONGEST_WARMED) for n in runner.plan.lengths.as_dict().values())
     # With live attention, the longest shape is as quick as any for short sequences too.
-    counts = _warm_up_batch_sizes(model, max_slots)
-    for count in counts if runner.compiled.read_live else dict.fromkeys((1, max_slots)):
-        _compile(runner, count, *(min(n, _LONGEST_WARMED) for n in lengths.as_dict().values()))
-    for length in _LENGTHS_OF_LONE_INPUTS:
-        shape = PrefillShape(model.spec.plan.mesh.replicas, min(length, runner.longest_prefill))
-        with runner.compiled.lock:
-            runner.compiled.prefills.get(shape)
+    for count in counts if compiled.read_live else dict.fromkeys((1, runner.max_slots)):
+        _compile(runner, count, inputs, targets)
+    with compiled.lock:
+        for length in _LENGTHS_OF_LONE_INPUTS:
+            length = min(length, runner.longest_prefill)
+            compiled.prefills.get(PrefillShape(runner.plan.mesh.replicas, length))
+        if compiled.reads_in_chunks and inputs > runner.longest_read_whole:
+            compiled.chunks.get(runner.chunks_shape(inputs))
 
 
-def _warm_up_batch_sizes(model: LoadedModel, max_slots: int) -> list[int]:
+def _warm_up_batch_sizes(runner: ModelRunner) -> list[int]:
     return sorted(
-        {1, min(max_slots, 4), min(max_slots, batching.few_rows(model.spec.plan)), max_slots}
+        {min(runner.max_slots, n) for n in (1, 4, batching.few_rows(runner.plan))}
+        | {runner.max_slots}
     )
 
 
 def _compile(runner: ModelRunner, count: int, inputs: int, targets: int) -> None:
-    compiled, width = runner.compiled, runner.width
-    length = min(inputs + compiled.prefill_margin, runner.longest_prefill)
-    kv_length = targets * min(width, 2) + inputs * compiled.continues_prompts
+    compiled, width, has_beams = runner.compiled, runner.width, runner.has_beams
+    length = min(inputs + compiled.prefill_margin, runner.longest_read_whole)
+    kv_length = targets * (1 + has_beams) + inputs * compiled.continues_prompts
     shape, _ = runner.step_shapes(StepShape(count, inputs, kv_length), kv_length)
     with compiled.lock:
         compiled.prefills.get(PrefillShape(min(shape.slots, runner.prefill_rows(length)), length))
-        compiled.steps(width, width > 1).get(shape)
+        compiled.steps(width, has_beams).get(shape)
+    compiled.warm_up_sampler(width, has_beams, shape)

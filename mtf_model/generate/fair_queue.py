@@ -16,7 +16,7 @@ class FairQueue:
 
     def __init__(self) -> None:
         self._waiting: dict[Hashable, collections.deque[SequenceGroup]] = {}
-        self._admitted: dict[SequenceGroup, Hashable] = {}
+        self._admitted: dict[SequenceGroup, tuple[Hashable, int]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._admitted)
@@ -24,10 +24,14 @@ class FairQueue:
     def add(self, group: SequenceGroup, owner: Hashable) -> None:
         self._waiting.setdefault(owner, collections.deque()).append(group)
 
+    def rank(self, group: SequenceGroup) -> int:
+        """Returns the slots that a group's owner already held when the group was admitted."""
+        return self._admitted[group][1] if group in self._admitted else 0
+
     def admit(self, slots: int) -> Iterator[SequenceGroup]:
         """Yields the groups that may now run, out of `slots` in all. The least served go first."""
         self._admitted = {group: o for group, o in self._admitted.items() if group.sequences}
-        held = collections.Counter(self._admitted.values())
+        held = collections.Counter(owner for owner, _ in self._admitted.values())
         while self._waiting:
             owner = min(self._waiting, key=held.__getitem__)
             queue = self._waiting[owner]
@@ -40,6 +44,6 @@ class FairQueue:
             if queue:  # Among equals, this owner now comes last.
                 self._waiting[owner] = queue
             if not is_aborted:
-                self._admitted[group] = owner
+                self._admitted[group] = (owner, held[owner])
                 held[owner] += 1
                 yield group

@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from mesh_tensorflow.transformer import transformer_layers
@@ -14,7 +14,8 @@ from mtf_model.backends.xla.executor import Run, State
 from mtf_model.backends.xla.runtime import XlaRuntime
 from mtf_model.config import selectors
 from mtf_model.generate import buckets
-from mtf_model.generate.buckets import BucketCache, PrefillShape, StepShape
+from mtf_model.generate.buckets import Background, BucketCache, PrefillShape, StepShape
+from mtf_model.generate.sampling_params import MAX_LOG_PROBS
 from mtf_model.layers.hardware import LONGEST_DENSE_ROW
 from mtf_model.loader import batching
 from mtf_model.loader.loaded_model import LoadedModel
@@ -35,12 +36,17 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 
 _TOKENS_OF_A_PREFILL = {"cpu": 1024}
 _TOKENS_OF_AN_ACCELERATORS_PREFILL = 8192
+# A server's streams wait for one chunk of a prompt at a time.
+_CHUNKS_IN_A_PREFILL = 16
+# A server's long shapes have this length, or twice or four times this, and so on.
+_SHORTEST_LONG_SHAPE = 512
 # Moving to a smaller shape takes as long as reading the state this many times.
 _READS_IN_A_MOVE = 6
 
 # The arrays that a prefill returns, and an input's row in them.
 Prefilled = tuple[State, int]
 _Executable = Callable[[Weights], Run]
+_Shape = TypeVar("_Shape", PrefillShape, StepShape)
 
 # Rough rates of one processor core. They serve only to weigh shapes against each other.
 _WEIGHTS_A_SECOND, _BYTES_A_SECOND, _SECONDS_A_CALL = 8e10, 1.2e10, 3e-4
@@ -67,15 +73,31 @@ class ModelRunner:
         shape: The shape of the KV cache, which is None before the first step.
     """
 
-    def __init__(self, model: LoadedModel, max_slots: int, width: int, has_beams: bool) -> None:
-        """Each slot holds one request, in `width` rows. With `has_beams`, those rows are beams."""
+    def __init__(
+        self,
+        model: LoadedModel,
+        max_slots: int,
+        width: int,
+        has_beams: bool,
+        background: Background | None = None,
+    ) -> None:
+        """Each slot holds one request, in `width` rows. With `has_beams`, those rows are beams.
+
+        With a `background` to compile on, no call waits for a tighter shape. The methods that ask
+        whether a shape is ready need one, and have the shape compiled there if it is not.
+        """
+        self._background = background
         self._model, self.max_slots, self.width, self.has_beams = model, max_slots, width, has_beams
         self.compiled, self.plan = compiled_model_of(model), model.spec.plan
         self.shape: StepShape | None = None
         self._state: State = {}
         self._work: list[Callable[[], None]] = []
         self._wasted = 0.0
-        self._bound = functools.lru_cache(4)(self._bind)
+        self._bound = functools.lru_cache(8)(self._bind)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._work)
 
     def execute(self) -> None:
         work, self._work = self._work, []
@@ -108,7 +130,9 @@ class ModelRunner:
         roomy = shape_for(batching.rounded_up(longest, self.longest_prefill), 16 * replicas)
         alike = sum(buckets.padded(n + compiled.prefill_margin) == tight.length for n in later)
         with compiled.lock:
-            shape = compiled.prefills.choose(tight, roomy, seconds, max(1, alike / count))
+            shape = compiled.prefills.choose(
+                tight, roomy, seconds, max(1, alike / count), self._background
+            )
             run = self._bound(compiled.prefills.get(shape))
         self._model.programs.announce(self._model.spec)
         batch = np.zeros(shape, np.int32)
@@ -118,6 +142,85 @@ class ModelRunner:
         self._work.append(lambda: state.update(run({}, {"inputs": batch})))
         return [(state, row) for row in range(min(count, shape.rows))]
 
+    def is_ready_to_prefill(self, length: int) -> bool:
+        length += self.compiled.prefill_margin
+        rounded = batching.rounded_up(length, self.longest_prefill)
+        wanted = PrefillShape(self.plan.mesh.replicas, rounded)
+        return bool(self._ready(self.compiled.prefills, lambda s: s.length >= length, wanted))
+
+    def is_ready_to_step(self, needed: StepShape) -> bool:
+        """A new shape has slots to spare, or else the next request would need another."""
+        slots = max(needed.slots, batching.few_rows(self.plan))
+        _, wanted = self.step_shapes(needed._replace(slots=slots), _long(needed.kv_length))
+        with self.compiled.lock:
+            cache = self.compiled.steps(self.width, self.has_beams)
+        return bool(self._ready(cache, lambda shape: shape.holds(needed), wanted))
+
+    def ready_for_chunks(self, length: int) -> StepShape | None:
+        """Returns the shape to read a prompt in: its own, or a longer one until that is ready."""
+        wanted, chunks = self.chunks_shape(length), self.compiled.chunks
+        own = self._ready(chunks, lambda shape: shape == wanted, wanted)
+        return own or self._ready(chunks, lambda shape: shape.holds(wanted), wanted)
+
+    def _ready(
+        self,
+        cache: BucketCache[_Shape, _Executable],
+        fits: Callable[[_Shape], bool],
+        wanted: _Shape,
+    ) -> _Shape | None:
+        assert self._background is not None
+        with self.compiled.lock:
+            return cache.ready(fits, wanted, self._background)
+
+    def chunks_shape(self, length: int) -> StepShape:
+        """Only the first slot is used. A mesh needs one for each replica."""
+        kv_length = buckets.padded(_long(length), self.compiled.positions)
+        return StepShape(self.plan.mesh.replicas, 0, kv_length)
+
+    def begin_chunks(self, shape: StepShape, cached: State) -> State:
+        """Returns the state for `prefill_chunk`, which begins as a copy of any `cached` one."""
+        executor, state = self.compiled.executor, State()
+
+        def allocate() -> None:
+            for name, spec in self.compiled.chunks_signature(shape).items():
+                state[name] = executor.zeros(spec, name in self._uninitialized)
+            if cached:
+                state.update(executor.copy_rows(state, cached, [0], [0], self._uninitialized))
+
+        self._work.append(allocate)
+        return state
+
+    def prefill_chunk(self, state: State, shape: StepShape, ids: np.ndarray, start: int) -> None:
+        """Reads ids into the KV slots from `start`. Later steps overwrite any padding."""
+        rows = (shape.slots, self.compiled.chunk_length)
+        tokens, positions = np.zeros(rows, np.int32), np.full(rows, shape.kv_length, np.int32)
+        tokens[0, : len(ids)] = ids
+        positions[0] = np.minimum(start + np.arange(rows[1]), shape.kv_length)
+        with self.compiled.lock:
+            run = self._bound(self.compiled.chunks.get(shape))
+
+        def read() -> None:
+            state.update(run(state, {"tokens": tokens, "positions": positions}))
+            # Unless this waits, all of a prompt's chunks may be queued before another's step.
+            next(iter(state.values())).block_until_ready()
+
+        self._work.append(read)
+
+    def end_chunks(self, state: State, shape: StepShape, length: int) -> Prefilled:
+        """Returns what `prefill` would for a prompt of `length` tokens, which `state` begins with.
+
+        Besides its KV cache, a model that can be read in chunks keeps at most the prompt's length.
+        """
+        signature, whole = self.compiled.chunks_signature(shape), State()
+        lengths = {name: spec for name, spec in signature.items() if BEAM in dict(spec.dimensions)}
+
+        def add_the_length() -> None:
+            zeros = self.compiled.executor.zeros
+            whole.update(state, **{name: zeros(spec) + length for name, spec in lengths.items()})
+
+        self._work.append(add_the_length)
+        return whole, 0
+
     @property
     def longest_prefill(self) -> int:
         compiled, longest = self.compiled, self.plan.lengths.inputs
@@ -125,11 +228,17 @@ class ModelRunner:
             return longest
         return buckets.padded(longest + compiled.prefill_margin, compiled.positions)
 
+    @property
+    def longest_read_whole(self) -> int:
+        """The longest input that a server prefills in one call, and not in chunks."""
+        compiled, longest = self.compiled, self.longest_prefill
+        return min(longest, 2 * compiled.chunk_length) if compiled.reads_in_chunks else longest
+
     def prefill_rows(self, length: int) -> int:
         """Returns the most inputs of a length that are prefilled together."""
         replicas = self.plan.mesh.replicas
-        tokens = _TOKENS_OF_A_PREFILL.get(self.plan.platform, _TOKENS_OF_AN_ACCELERATORS_PREFILL)
-        return min(self.max_slots, replicas * max(1, tokens // buckets.padded(length)))
+        rows = max(1, self.compiled.prefill_tokens // buckets.padded(length))
+        return min(self.max_slots, replicas * rows)
 
     def fit(self, needed: StepShape, expected_length: int, kept: Sequence[int]) -> Sequence[int]:
         """Chooses the next step's shape, and returns the new place of each slot in `kept`."""
@@ -139,9 +248,12 @@ class ModelRunner:
             return compiled.step_seconds(width, shape) if shape.holds(needed) else math.inf
 
         tight, roomy = self.step_shapes(needed, expected_length)
+        if self._background and compiled.read_live and compiled.continues_prompts:
+            # Conversations keep growing, and a compile for each rung would cost more than masks do.
+            tight, roomy = self.step_shapes(needed._replace(kv_length=_long(roomy.kv_length)), 0)
         with compiled.lock:
             cache = compiled.steps(width, self.has_beams)
-            shape = cache.choose(tight, roomy, seconds)
+            shape = cache.choose(tight, roomy, seconds, background=self._background)
             cache.get(shape)  # A new shape stays on offer, even if the state does not move yet.
         old = self.shape
         if old is not None and old.holds(needed):
@@ -225,6 +337,10 @@ class ModelRunner:
         return executable(self.compiled.fitted(self._model.weights))
 
 
+def _long(length: int) -> int:
+    return batching.on_the_ladder(length, 1, _SHORTEST_LONG_SHAPE)
+
+
 def compiled_model_of(model: LoadedModel) -> "CompiledModel":
     """Returns the `CompiledModel` that is kept with a loaded model."""
     return model.programs.kept(
@@ -235,7 +351,8 @@ def compiled_model_of(model: LoadedModel) -> "CompiledModel":
 class CompiledModel:
     """A network's prefill and step, compiled in each shape that was needed, and their costs.
 
-    All engines of one network share this. Use `prefills` and `steps` only while holding `lock`.
+    All engines of one network share this. Use `prefills`, `chunks` and `steps` only while holding
+    `lock`.
 
     Attributes:
         positions: The size of the decoder's table of positions, if it has one.
@@ -245,6 +362,8 @@ class CompiledModel:
         can_roll_back: Whether the KV cache is all the state, so that a rejected draft token can be
             overwritten.
         prefill_margin: The number of positions that a prefill needs after the prompt.
+        prefill_tokens: The most tokens that a replica prefills in one call, of several inputs.
+        reads_in_chunks: Whether a prompt can be read `chunk_length` tokens at a time.
         read_live: The arrays of keys and values that are read by live attention, which stops at the
             last KV slot in use. Until a step has been traced, this is predicted from the prefill.
     """
@@ -255,6 +374,7 @@ class CompiledModel:
         self.executor, self.max_batches = runtime.executor(), runtime.batches_at_once
         self.lock = threading.RLock()
         self.prefills = BucketCache(self._compile_prefill)
+        self.chunks = BucketCache(self._compile_chunk)
         self.steps = functools.lru_cache(_MAX_BEAM_SIZES)(self._cache_of_steps)
 
         bindings, options = self._network.bindings, self._network.options[-1]
@@ -274,7 +394,13 @@ class CompiledModel:
             self.continues_prompts and (self.reads_ahead or not self.can_roll_back)
         )
 
+        self.reads_in_chunks = self.continues_prompts and not self.prefill_margin
+
         plan = self._spec.plan
+        self.prefill_tokens = _TOKENS_OF_A_PREFILL.get(
+            plan.platform, _TOKENS_OF_AN_ACCELERATORS_PREFILL
+        )
+        self.chunk_length = self.prefill_tokens // _CHUNKS_IN_A_PREFILL
         self._speed = 1 if plan.platform == "cpu" else _SPEED_OF_AN_ACCELERATOR * plan.mesh.size
         self._state: Signature = {}
         self._variables: Variables = {}
@@ -315,6 +441,14 @@ class CompiledModel:
         )
         return {**steps.state_signature(self._state, _sizes(width, shape)), LOGITS: logits}
 
+    def chunks_signature(self, shape: StepShape) -> Signature:
+        return steps.state_signature(self._state, _sizes(self.chunk_length, shape))
+
+    def warm_up_sampler(self, width: int, has_beams: bool, shape: StepShape) -> None:
+        logits = self.executor.zeros(self.state_signature(width, shape)[LOGITS])
+        candidates = width * (1 + len(self.end_ids)) if has_beams else 1
+        self.executor.kernels.warm_up(logits, candidates, MAX_LOG_PROBS, not has_beams)
+
     def state_bytes(self, shape: StepShape) -> int:
         """Returns the size of the KV cache."""
         each = self._bytes
@@ -352,12 +486,17 @@ class CompiledModel:
         self._seconds_a_token = weights / _WEIGHTS_A_SECOND / speed
         return built
 
+    def _compile_chunk(self, shape: StepShape) -> _Executable:
+        program, state = steps.PrefillChunk(self._network), self.chunks_signature(shape)
+        fed = program.fed_signature(_sizes(self.chunk_length, shape))
+        return self.executor.compile(trace(program, {**state, **fed}), state)
+
     def _cache_of_steps(self, width: int, has_beams: bool) -> BucketCache[StepShape, _Executable]:
         def compile_step(shape: StepShape) -> _Executable:
             built = self._traced_step(width, has_beams, shape)
             return self.executor.compile(built, self.state_signature(width, shape))
 
-        return BucketCache(compile_step)
+        return BucketCache(compile_step, functools.partial(self.warm_up_sampler, width, has_beams))
 
     def _traced_step(self, width: int, has_beams: bool, shape: StepShape) -> TracedGraph:
         step = steps.Step(self._network, has_beams, self._never_ends and not has_beams)

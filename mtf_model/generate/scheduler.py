@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import itertools
 import math
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -27,6 +28,8 @@ _EXPECTED_TOKENS = 64
 # Live attention skips unused KV slots, which then cost so little that a shape has this many.
 _EXPECTED_WITH_LIVE_ATTENTION = 256
 _MAX_LOOKAHEAD = 1024
+# While every request waits for a compile, the scheduler looks again this often.
+_SECONDS_IDLE = 0.005
 # A KV cache of this size costs too little to be worth growing by stages.
 _FEW_BYTES = 2**22
 
@@ -42,13 +45,14 @@ class Scheduler:
     def __init__(
         self,
         model: LoadedModel,
-        slots: int | None = None,
-        new_speculative_batch: Callable[[int, bool], "RunningBatch"] | None = None,
+        slots: int | None,
+        new_batch: Callable[[int, int, bool], "RunningBatch"],
+        has_one_batch: bool,
     ) -> None:
-        """`new_speculative_batch` makes the running batch in place of the plain constructor."""
-        self._model, self._slots, self._new_speculative_batch = model, slots, new_speculative_batch
+        """`new_batch` takes a beam size, the most slots, and whether to save memory."""
+        self._model, self._slots, self._new_batch = model, slots, new_batch
         self._compiled = compiled_model_of(model)
-        self._max_batches = 1 if new_speculative_batch else self._compiled.max_batches
+        self._max_batches = 1 if has_one_batch else self._compiled.max_batches
         self._saves_memory = slots is None and not batching.is_batch_size_given(model.spec)
         # By beam size.
         self._waiting: dict[int, collections.deque[SequenceGroup]] = {}
@@ -89,9 +93,15 @@ class Scheduler:
             if key not in self._futures:
                 try:
                     self._schedule(key, quota)
-                    scheduled.append(key)
                 except Exception as error:
                     updated += self._abandon(key, error)
+                    continue
+                if self._batches[key].has_work:
+                    scheduled.append(key)
+                else:
+                    self._drop_if_unused(key)
+        if self._batches and not (scheduled or self._futures or updated):
+            time.sleep(_SECONDS_IDLE)
         if not self._futures and (self._max_batches == 1 or len(scheduled) <= 1):
             for key in scheduled:
                 updated += self._process_outputs(key, None)
@@ -111,8 +121,10 @@ class Scheduler:
             first = batching.few_rows(self._model.spec.plan) if self._saves_memory else max_slots
             batches = (self._batches.get((width, number)) for number in range(count))
             slots = sum(batch.room if batch else min(first, max_slots) for batch in batches)
-            for group in queue.admit(slots):
-                self.add(group)
+            if admitted := list(queue.admit(slots)):
+                # A client's first sequence is prefilled before another client's fortieth.
+                waiting = [*self._waiting.get(width, ()), *admitted]
+                self._waiting[width] = collections.deque(sorted(waiting, key=queue.rank))
         self._held_back = {width: queue for width, queue in self._held_back.items() if queue}
 
     def _quotas(self) -> dict[tuple[int, int], int]:
@@ -140,15 +152,9 @@ class Scheduler:
     def _schedule(self, key: tuple[int, int], quota: int) -> None:
         width = key[0]
         if key not in self._batches:
-            self._batches[key] = self._new_batch(width)
+            self._batches[key] = self._new_batch(width, self.capacity(width)[0], self._saves_memory)
         with explaining_memory(self._model.spec.plan, width):
             self._batches[key].schedule(self._waiting.get(width, collections.deque()), quota)
-
-    def _new_batch(self, width: int) -> "RunningBatch":
-        model, (max_slots, _) = self._model, self.capacity(width)
-        if self._new_speculative_batch:
-            return self._new_speculative_batch(max_slots, self._saves_memory)
-        return RunningBatch(ModelRunner(model, max_slots, width, width > 1), self._saves_memory)
 
     def _execute(self, key: tuple[int, int]) -> None:
         sharing = self._compiled.executor.side_by_side(min(len(self._batches), self._max_batches))
@@ -167,9 +173,12 @@ class Scheduler:
         except Exception as error:
             return self._abandon(key, error)
         updated = self._batches[key].process_outputs()
+        self._drop_if_unused(key)
+        return updated
+
+    def _drop_if_unused(self, key: tuple[int, int]) -> None:
         if not len(self._batches[key]) and not self._waiting.get(key[0]):
             del self._batches[key]
-        return updated
 
     def _abandon(self, key: tuple[int, int], error: Exception) -> list[SequenceGroup]:
         """Fails all of a batch's requests, since a failed call may have destroyed its KV cache."""
@@ -217,6 +226,11 @@ class RunningBatch:
         return [*self._running.values(), *(group for group, _ in self._prefilled)]
 
     @property
+    def has_work(self) -> bool:
+        """Whether `schedule` has left anything to execute."""
+        return self._runner.has_work
+
+    @property
     def room(self) -> int:
         """The most groups like its own that the batch can run."""
         return self._within_memory(self._runner.max_slots)
@@ -224,10 +238,8 @@ class RunningBatch:
     def schedule(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
         """Admits waiting groups until `quota` are running, and plans a step for them all."""
         self._drop_finished()
-        while waiting and len(self) < self._within_memory(quota):
-            self._schedule_prefill(waiting, quota)
-        free = max(0, self.room - len(self._running))
-        entering = list(itertools.islice(self._prefilled, free))
+        self._schedule_prefills(waiting, quota)
+        entering = self._entering()
         self._sampler = None
         if not (groups := [*self._running.values(), *(group for group, _ in entering)]):
             return
@@ -243,6 +255,14 @@ class RunningBatch:
         self._runner.step(features(self._running, rows, shape.kv_length))
         self._sampler = Sampler(self._compiled, self._running, rows, has_beams)
         self._runner.then_sample(self._sampler.sample)
+
+    def _entering(self) -> list[tuple[SequenceGroup, Prefilled]]:
+        """Returns the first of the prefilled groups, which get slots in this step."""
+        return list(itertools.islice(self._prefilled, max(0, self.room - len(self._running))))
+
+    def _schedule_prefills(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
+        while waiting and len(self) < self._within_memory(quota):
+            self._schedule_prefill(waiting, quota)
 
     def _schedule_prefill(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
         """Plans a prefill. A batch that will stay full prefills ahead, many inputs at a time."""

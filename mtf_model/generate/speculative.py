@@ -47,15 +47,7 @@ def check_request(draft: LoadedModel, request: Request, positions: int) -> None:
         )
 
 
-def running_batch(
-    model: LoadedModel, draft: LoadedModel, max_slots: int, saves_memory: bool
-) -> RunningBatch:
-    """Returns a running batch of the model, whose steps verify the draft model's tokens."""
-    runner = ModelRunner(model, max_slots, 1 + NUM_DRAFT_TOKENS, has_beams=False)
-    return RunningBatch(runner, saves_memory, _Proposer(draft, max_slots).propose)
-
-
-class _Proposer:
+class Proposer:
     """Runs the draft model on the sequence groups of one of the model's running batches."""
 
     def __init__(self, draft: LoadedModel, max_slots: int) -> None:

@@ -55,7 +55,8 @@ class Server:
             raise UsageError(f"This model cannot be served, since {reason}. Use predict.")
         draft = workspace.draft(options.defaults.get("draft"))
         inputs = InputProcessor(model, {**options.defaults, "draft": draft}, options.languages)
-        decoder, outputs = engine.Engine(model, options.slots, draft), ""
+        decoder = engine.OnlineEngine(model, options.slots, draft, options.prefix_cache_bytes)
+        outputs = ""
         if inputs.default:
             inputs.default.params.announce()
             decoder.warm_up(inputs.default.params.beam_size)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mtf_model.errors import UsageError
-from mtf_model.generate.engine import Engine
+from mtf_model.generate.engine import OnlineEngine
 from mtf_model.generate.outputs import RequestOutput
 from mtf_model.server.input_processor import ProcessedRequest
 
@@ -91,7 +91,7 @@ class AsyncEngine:
     every request and calls `on_failure`, and no more requests are taken.
     """
 
-    def __init__(self, engine: Engine, on_failure: Callable[[], None]) -> None:
+    def __init__(self, engine: OnlineEngine, on_failure: Callable[[], None]) -> None:
         self.engine = engine
         self.failure: Exception | None = None
         self._on_failure = on_failure
@@ -121,6 +121,7 @@ class AsyncEngine:
     def close(self) -> None:
         self._calls.put(None)
         self._thread.join()
+        self.engine.close()
         self._worker.shutdown(cancel_futures=True)
 
     def _run(self) -> None:

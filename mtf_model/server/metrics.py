@@ -7,13 +7,13 @@ from typing import Any
 import prometheus_client as prometheus
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mtf_model.generate.engine import Engine
+from mtf_model.generate.engine import OnlineEngine
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: OnlineEngine) -> None:
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
 
@@ -39,6 +39,10 @@ class Metrics:
         running.set_function(lambda: engine.running)
         waiting = make(prometheus.Gauge, "waiting_sequences", "Sequences that wait for a slot")
         waiting.set_function(lambda: engine.waiting)
+        size = make(prometheus.Gauge, "prefix_cache_bytes", "The size of the prefix cache")
+        size.set_function(lambda: engine.prefix_cache.bytes)
+        hits = make(prometheus.Gauge, "prefix_cache_hit_tokens", "Tokens not read again, in all")
+        hits.set_function(lambda: engine.prefix_cache.hit_tokens)
 
     def page(self) -> tuple[bytes, str]:
         """Returns the text, and its media type."""

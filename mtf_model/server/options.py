@@ -19,6 +19,7 @@ BEAMS = Limit(2**4, "beams in a request")
 STALL_SECONDS = 30.0
 _PORTS = Limit(2**16 - 1, "for a port")
 _BYTES = Limit(2**28, "bytes in a request")
+_CACHED = Limit(2**40, "bytes in the prefix cache")
 _QUEUE = Limit(2**20, "sequences in the queue")
 _SECONDS = Limit(2**16, "seconds")
 
@@ -33,6 +34,7 @@ class ServerOptions:
     served_model_name: str | None = None
     allowed_origins: Sequence[str] | None = None
     slots: int | None = None
+    prefix_cache_bytes: int = 2**30
     max_queue: int = 1024
     max_request_bytes: int = 2**20
     drain_seconds: float = 30.0
@@ -41,6 +43,7 @@ class ServerOptions:
 
     def __post_init__(self) -> None:
         _PORTS.whole_number("port", self.port, minimum=0)
+        _CACHED.whole_number("prefix_cache_bytes", self.prefix_cache_bytes, minimum=0)
         _QUEUE.whole_number("max_queue", self.max_queue)
         _BYTES.whole_number("max_request_bytes", self.max_request_bytes)
         _SECONDS.check("drain_seconds", positive_number("drain_seconds", self.drain_seconds))

@@ -5,6 +5,7 @@ mixture of requests compiles nothing.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -104,6 +105,17 @@ class SamplingKernels:
         filters = (top_p if (top_p < 1).any() else None, min_p if min_p.any() else None)
         arrays = (logits, draws, temperatures, top_k, *filters)
         return np.asarray(self._run(_sampled, (min(candidates, size),), *arrays))
+
+    def warm_up(self, logits: Any, count: int, alternatives: int, samples: bool) -> None:
+        """Compiles what usual requests run on such logits. A step picks `count` tokens a row."""
+        ones = np.ones(logits.shape[:-1], np.float32)
+        self.normalizers(logits)
+        self.edited(logits, ones, np.zeros(logits.shape, np.int8), ones)
+        self.picked(logits, self.likeliest(logits, count)[1])
+        self.likeliest(logits, alternatives)
+        for top_k, top_p in itertools.product((0, 2) * samples, (1.0, 0.5)):
+            filters = (ones.astype(np.int32) * top_k, ones * top_p, ones * 0)
+            self.sampled(logits, ones / 2, ones, *filters, ones > 0)
 
     def _run(self, function: Callable[..., Any], settings: tuple[Any, ...], *arrays: Any) -> Any:
         return _jitted(function, settings, self._everywhere)(*arrays)

@@ -15,6 +15,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "served_model_name": (str, "NAME", "Answer only requests for this model name"),
     "allowed_origins": (str, "URL", "Let web pages of these origins call the server. * is any"),
     "slots": (int, "N", "The sequences that are decoded at once"),
+    "prefix_cache_bytes": (int, "N", "Memory for what prompts have in common. 0 keeps nothing"),
     "max_queue": (int, "N", "The most sequences running or waiting. More get 429"),
     "max_request_bytes": (int, "N", "The largest body. A larger gets 413"),
     "drain_seconds": (float, "S", "How long requests in progress may take after SIGTERM"),

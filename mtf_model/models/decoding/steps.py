@@ -1,5 +1,7 @@
 """The two programs that the engine drives: the prefill, and one decoding step.
 
+A server also reads a long prompt in chunks, each of which is a step of many tokens.
+
 Between calls, each request's state stays on the devices, in a row of several arrays. A row of the
 KV cache is made of KV slots, each of which holds one token. Without beams, a token's KV slot is its
 position. A request's beams share one row: a token takes any free KV slot, and a mask shows each
@@ -215,6 +217,19 @@ class Step:
                 (features[f"{_KEYS}{n}"], features[f"{_VALUES}{n}"], memory) for n in range(count)
             ],
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class PrefillChunk(Step):
+    """A step whose rows are consecutive tokens of a prompt. It returns the state, and no logits."""
+
+    has_beams: bool = False
+
+    def build(self, features: Features) -> Built:
+        outputs, places = super().build(features).outputs, features[_PLACES]
+        state = {name: outputs[name] for name in outputs if name not in (LOGITS, NORMALIZERS)}
+        positions = mtf.range(places.mesh, places.shape.dims[-1], tf.int32)
+        return Built({**state, _PLACES: mtf.broadcast(positions, places.shape)})
 
 
 class Absent(mtf.Constant):  # type: ignore[misc]
