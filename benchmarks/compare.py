@@ -48,6 +48,7 @@ _COMMANDS = (
     translation.paragraphs,
     translation.mbr,
     serving.serving,
+    serving.chat_serving,
 )
 _DATA_FILES = (
     "banking77/train.csv",
