@@ -1,17 +1,20 @@
-"""Sends a server 10,000 requests, of which some are malformed, oversized or abandoned.
+"""Sends a server 10,000 requests, of which some are malformed, oversized, abandoned or stalled.
 
 It fails unless every good request gets what `generate` gives, every slot is freed, and the server's
-memory stays flat.
+memory stays flat. Then it sends SIGTERM under load, and each request must end whole or in an error.
 """
 
 import argparse
 import collections
 import concurrent.futures
 import contextlib
+import http.client
 import json
 import pathlib
 import random
 import re
+import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,13 +24,17 @@ from typing import Any
 import psutil
 
 from mtf_model import MtfModel, register_task
+from mtf_model.server.options import STALL_SECONDS
 
 sys.path.append(str(pathlib.Path(__file__).parents[2] / "benchmarks"))
 from serving import post, server
 
 # Growth after the first fifth of the requests, in which every shape is compiled.
 MAX_MEBIBYTES = 30
-CLIENTS, MAX_BYTES = 16, 2**16
+CLIENTS, MAX_BYTES, DRAIN_SECONDS = 16, 2**16, 0.5
+# Its chunks are far more than a socket's buffers hold.
+LARGE = {"prompt": "abc", "n": 256, "logprobs": 20, "temperature": 1, "min_new_tokens": 32}
+STALLED_READERS = 4
 WAYS: list[dict[str, Any]] = [
     {},
     {"max_new_tokens": 3},
@@ -91,6 +98,48 @@ def try_one(port: int, number: int, cases: list[tuple[dict[str, Any], str]]) -> 
     return kind
 
 
+def stall(port: int) -> http.client.HTTPConnection:
+    """Asks for a large stream, and reads none of it. Returns once the sequences are written."""
+    connection = post(port, json.dumps({**LARGE, "stream": True}))
+    connection.sock.recv(1, socket.MSG_PEEK)
+    while held_sequences(port):
+        time.sleep(0.05)
+    return connection
+
+
+def was_dropped(connection: http.client.HTTPConnection) -> bool:
+    with contextlib.closing(connection):
+        try:
+            connection.getresponse().read()
+        except (ConnectionError, http.client.IncompleteRead):
+            return True
+    return False
+
+
+def endings_after_sigterm(process: subprocess.Popen, port: int) -> collections.Counter[str]:
+    """Stops a server that has more work than it can finish, and counts how its requests end."""
+    bodies = [{**LARGE, "n": 120, "logprobs": 0, "stream": n % 2 == 0} for n in range(8)]
+    bodies = [{**body, "no_repeat_ngram_size": 3} for body in bodies]
+    connections = [post(port, json.dumps(body)) for body in bodies]
+    connections[0].sock.recv(1, socket.MSG_PEEK)
+    process.terminate()
+
+    def ending(connection: http.client.HTTPConnection) -> str:
+        with contextlib.closing(connection):
+            response = connection.getresponse()
+            last = response.read().decode().strip().rpartition("\n\n")[2].removeprefix("data: ")
+        if last == "[DONE]" or "choices" in (reply := json.loads(last)):
+            return "whole"
+        if reply["error"]["code"] != "service_unavailable":
+            raise SystemExit(f"After SIGTERM, a request got {response.status}: {last[:500]}")
+        return "503" if response.status == 503 else "error event"
+
+    with concurrent.futures.ThreadPoolExecutor(len(connections)) as readers:
+        endings = collections.Counter(readers.map(ending, connections))
+    process.wait()
+    return endings
+
+
 def held_sequences(port: int) -> float:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     page = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
@@ -111,19 +160,27 @@ def main() -> None:
             for text in texts[:30]
             for way in WAYS
         ]
+        flags = ("--max_request_bytes", MAX_BYTES, "--drain_seconds", DRAIN_SECONDS)
         with (
-            server("--model_dir", folder, "--max_request_bytes", MAX_BYTES) as (process, port),
+            server("--model_dir", folder, *flags) as (process, port),
             concurrent.futures.ThreadPoolExecutor(CLIENTS) as clients,
         ):
             kinds, sizes = collections.Counter(), []
             for numbers in (range(count // 5), range(count // 5, count)):
+                stalled = [stall(port) for _ in range(STALLED_READERS)]
+                # A connection is looked at once in each period, and dropped if it has not moved.
+                dropped_by = time.monotonic() + 2.5 * STALL_SECONDS
                 kinds.update(clients.map(lambda n: try_one(port, n, cases), numbers))
+                time.sleep(max(1, dropped_by - time.monotonic()))
+                kinds["stalled and dropped"] += sum(map(was_dropped, stalled))
                 sizes.append(psutil.Process(process.pid).memory_info().rss / 2**20)
-            time.sleep(1)
             held = held_sequences(port)
+            endings = endings_after_sigterm(process, port)
     print(f"{dict(kinds)}, with {len({text for _, text in cases})} different right answers.")
     print(f"Memory went from {sizes[0]:.1f} to {sizes[1]:.1f} MiB, and {held:.0f} slots are held.")
-    if held or process.returncode or sizes[1] - sizes[0] > MAX_MEBIBYTES:
+    print(f"After SIGTERM, requests ended thus: {dict(endings)}.")
+    kept = 2 * STALLED_READERS - kinds["stalled and dropped"]
+    if held or kept or process.returncode or sizes[1] - sizes[0] > MAX_MEBIBYTES:
         raise SystemExit(f"The check failed. The server's exit status was {process.returncode}.")
 
 
