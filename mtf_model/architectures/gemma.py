@@ -97,6 +97,7 @@ class Gemma2Architecture(Architecture):
             "SelfAttention.dropout_rate": float(self.attention_dropout),
             "Unitransformer.max_length": self.stack.max_position_embeddings,
             "Unitransformer.shared_embedding_and_softmax_weights": self.tie_word_embeddings,
+            "Layers.sliding_window_pattern": None,  # The stack lists its blocks.
             "Layers.logits_cap": self.stack.final_logit_softcapping,
             **self.special.bindings(),
         }

@@ -23,7 +23,10 @@ class GemmaStack:
     """One stack's config, with transformers' defaults. `sliding` lists blocks with a window."""
 
     # `of_model` reads these options, and `bindings` may spell the same value otherwise.
-    WRITTEN_IN_TWO_WAYS: ClassVar = ("num_memory_heads", "query_divisor", "sliding_window_blocks")
+    WRITTEN_IN_TWO_WAYS: ClassVar = (
+        *("num_memory_heads", "query_divisor"),
+        *("sliding_window_blocks", "sliding_window_pattern"),
+    )
 
     hidden_size: int = 2304
     intermediate_size: int = 9216

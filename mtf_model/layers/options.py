@@ -36,6 +36,7 @@ _RANGES = {
     "start_token": (0, limits.VOCABULARY),
     "recompute_group": (0, limits.LAYERS),
     "sliding_window": (1, limits.LENGTH),
+    "sliding_window_pattern": (2, limits.LAYERS),
     "position_offset": (0, limits.LENGTH),
     "forced_first_token": (1, limits.VOCABULARY),
 }
@@ -115,6 +116,7 @@ class Layers:
     rotary_fraction: float = 1.0
     rotary_window_base: float | None = None
     qk_norm_unit_offset: bool = False
+    sliding_window_pattern: int | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -142,6 +144,8 @@ class Layers:
             ("qk_norm_unit_offset", self.qk_norm, "qk_norm=True"),
             ("attention_bias_on_output", self.attention_bias, "attention_bias=True"),
             ("sliding_window_blocks", self.sliding_window, "sliding_window"),
+            ("sliding_window_pattern", self.sliding_window, "sliding_window"),
+            ("sliding_window_pattern", not self.sliding_window_blocks, "sliding_window_blocks=[]"),
             ("token_type_separator", self.token_types, "token_types"),
             ("attention_block", self.attention != "dense", "attention='flash' or 'chunked'"),
             ("sparse_window", is_sparse, "sparse_attention"),
@@ -179,6 +183,8 @@ class Layers:
 
     def window_of(self, block: int) -> int | None:
         """Returns the sliding window of a block's self-attention, if it has one."""
+        if self.sliding_window_pattern:
+            return self.sliding_window if (block + 1) % self.sliding_window_pattern else None
         slides = block in self.sliding_window_blocks or not self.sliding_window_blocks
         return self.sliding_window if slides else None
 

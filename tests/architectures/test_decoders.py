@@ -175,6 +175,13 @@ def test_a_preset_exports_a_tokenizer_that_adds_its_start_token(preset, torch_py
     np.testing.assert_allclose(model.score(targets=expected["texts"])[0], found["scores"], 0, 1e-4)
 
 
+def test_a_pattern_of_windows_leaves_its_last_block_without_one(imported):
+    layers = {"sliding_window_blocks": [], "sliding_window_pattern": 2}
+    model, expected = MtfModel(imported("gemma3"), layers=layers), expected_of("gemma3")
+    scores, _ = model.score(targets=expected["texts"])
+    np.testing.assert_allclose(scores, expected["scores"], 0, 1e-4)
+
+
 def test_rope_is_read_as_transformers_4_saved_it(imported, tmp_path):
     rope = read(FOLDERS / "llama/config.json")["rope_parameters"]
     older = {"rope_theta": rope.pop("rope_theta"), "rope_parameters": None}
