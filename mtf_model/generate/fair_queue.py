@@ -28,8 +28,11 @@ class FairQueue:
         """Returns the slots that a group's owner already held when the group was admitted."""
         return self._admitted[group][1] if group in self._admitted else 0
 
-    def admit(self, slots: int) -> Iterator[SequenceGroup]:
-        """Yields the groups that may now run, out of `slots` in all. The least served go first."""
+    def admit(self, slots: int, most_each: int) -> Iterator[SequenceGroup]:
+        """Yields the groups that may now run, out of `slots` in all. The least served go first.
+
+        No owner holds more than `most_each`.
+        """
         self._admitted = {group: o for group, o in self._admitted.items() if group.sequences}
         held = collections.Counter(owner for owner, _ in self._admitted.values())
         while self._waiting:
@@ -37,7 +40,7 @@ class FairQueue:
             queue = self._waiting[owner]
             is_aborted = not queue[0].sequences
             free = slots - len(self._admitted)
-            if not is_aborted and held[owner] >= _HELD_FOR_EACH_FREE * free:
+            if not is_aborted and held[owner] >= min(most_each, _HELD_FOR_EACH_FREE * free):
                 return
             group = queue.popleft()
             del self._waiting[owner]

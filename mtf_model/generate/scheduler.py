@@ -121,7 +121,12 @@ class Scheduler:
             first = batching.few_rows(self._model.spec.plan) if self._saves_memory else max_slots
             batches = (self._batches.get((width, number)) for number in range(count))
             slots = sum(batch.room if batch else min(first, max_slots) for batch in batches)
-            if admitted := list(queue.admit(slots)):
+            most_each = slots
+            if self._model.spec.plan.platform == "cpu":
+                # A step's time grows with its rows, so one owner leaves room in a small batch.
+                rows = _SEQUENCES_WORTH_A_BATCH * self._model.spec.plan.mesh.replicas
+                most_each = count * max(1, rows // width - 1)
+            if admitted := list(queue.admit(slots, most_each)):
                 # A client's first sequence is prefilled before another client's fortieth.
                 waiting = [*self._waiting.get(width, ()), *admitted]
                 self._waiting[width] = collections.deque(sorted(waiting, key=queue.rank))

@@ -1,6 +1,7 @@
 """The transformer that a model's gin bindings describe, and how features enter it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,9 +73,9 @@ class Network:
     def variable_dtype(self) -> Any:
         return variable_dtype(self.precision)
 
-    @property
+    @functools.cached_property
     def options(self) -> list[Layers]:
-        """The `Layers` of each stack."""
+        """The `Layers` of each stack. Reading them from gin waits for any graph being built."""
         found = []
         with self.bindings.active():
             for scope in ("encoder", "decoder") if self.model_type == "bitransformer" else (None,):

@@ -199,6 +199,11 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(client, monkeypatch
     assert client.metric("requests_total", path=COMPLETE, status="429") == 1
 
 
+def test_a_request_does_not_wait_for_a_graph_that_is_being_built(client, model):
+    with model._workspace.loader.one(-1).spec.network.bindings.active():
+        assert complete(client, "red", timeout=60).choices[0].text == "rot"
+
+
 def test_a_stalled_client_costs_only_itself(client, monkeypatch):
     """It asks for the whole queue and reads nothing, and so the server's buffers fill."""
     monkeypatch.setattr(server_options, "STALL_SECONDS", 0.3)
