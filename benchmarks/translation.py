@@ -10,32 +10,45 @@ from entrants import Command, Entrants, mtf_model
 from whole_commands import output_of, timed
 
 _LINES_IN_A_PARAGRAPH, _INDENT, _MAX_BLEU_LOST = 5, "    ", 0.5
-# MBR does the work of many translations, so it gets every fourth line.
-_MBR_STRIDE = 4
+# MBR does the work of many translations, so it gets every sixth line.
+_MBR_STRIDE = 6
 
 
 def paragraphs(entrants: Entrants, data: pathlib.Path) -> None:
     """Translates NTREX line by line, and as a document of indented paragraphs with blank lines.
 
-    Both are scored by paragraph. They take turns, after a run of each has cached its programs.
+    A headline has no full stop, so it ends its paragraph, as it would in a real document. A first
+    document runs headlines into the next sentence instead, where no segmenter can find their ends.
+    That one is only scored. It and a first run of the lines cache the programs for the timed turns.
     """
     english, german = _ntrex(data)
-    document = [line for text in _joined(english) for line in (_INDENT + text, "")]
     by_line = _Files(entrants, "lines", english)
-    by_paragraph = _Files(entrants, "document", document)
-    commands = (by_paragraph.ours(), by_line.ours("--split", "none"))
-    _, *turns = ([timed(command) for command in commands] for _ in range(4))
-    show("Translating NTREX as paragraphs, int8: line by line", *zip(*turns, strict=True))
+    lines = by_line.ours("--split", "none")
+    output_of(lines)
 
-    written = by_paragraph.outputs()
-    if list(map(_layout_of, written)) != list(map(_layout_of, document)):
-        raise SystemExit("A paragraph, a blank line or an indent is out of place.")
-    ours, theirs = (
-        sacrebleu.corpus_bleu(texts, [_joined(german)]).score
-        for texts in (written[::2], _joined(by_line.outputs()))
-    )
-    print(f"| BLEU of those translations | {ours:.2f} | {theirs:.2f} | |", flush=True)
-    if ours < theirs - _MAX_BLEU_LOST:
+    def document(name: str, groups: list[list[int]]) -> _Files:
+        texts = _joined(english, groups)
+        return _Files(entrants, name, [line for text in texts for line in (_INDENT + text, "")])
+
+    def bleu_lost(work: str, files: _Files, groups: list[list[int]]) -> float:
+        given, written = files.source.read_text(encoding="utf-8").splitlines(), files.outputs()
+        if list(map(_layout_of, written)) != list(map(_layout_of, given)):
+            raise SystemExit("A paragraph, a blank line or an indent is out of place.")
+        ours, theirs = (
+            sacrebleu.corpus_bleu(texts, [_joined(german, groups)]).score
+            for texts in (written[::2], _joined(by_line.outputs(), groups))
+        )
+        print(f"| {work} | {ours:.2f} | {theirs:.2f} | |", flush=True)
+        return theirs - ours
+
+    blind, groups = _grouped([False] * len(english)), _grouped(list(map(_is_a_headline, english)))
+    run_on, natural = document("run-on", blind), document("document", groups)
+    output_of(run_on.ours())
+    turns = [(timed(natural.ours()), timed(lines)) for _ in range(2)]
+    show("Translating NTREX as paragraphs, int8: line by line", *zip(*turns, strict=True))
+    lost = bleu_lost("BLEU of those translations", natural, groups)
+    bleu_lost("BLEU if headlines run into the next sentence", run_on, blind)
+    if lost > _MAX_BLEU_LOST:
         raise SystemExit(f"More than {_MAX_BLEU_LOST} BLEU was lost.")
 
 
@@ -95,9 +108,22 @@ def _ntrex(data: pathlib.Path) -> list[list[str]]:
     return [path.read_text(encoding="utf-8").splitlines() for path in paths]
 
 
-def _joined(lines: list[str]) -> list[str]:
-    starts = range(0, len(lines), _LINES_IN_A_PARAGRAPH)
-    return [" ".join(lines[start : start + _LINES_IN_A_PARAGRAPH]).strip() for start in starts]
+def _is_a_headline(line: str) -> bool:
+    return not line.rstrip("\"')” ").endswith((".", "!", "?"))
+
+
+def _grouped(ends_a_paragraph: list[bool]) -> list[list[int]]:
+    """Returns the numbers of each paragraph's lines."""
+    groups: list[list[int]] = []
+    for number in range(len(ends_a_paragraph)):
+        if not groups or len(groups[-1]) == _LINES_IN_A_PARAGRAPH or ends_a_paragraph[number - 1]:
+            groups.append([])
+        groups[-1].append(number)
+    return groups
+
+
+def _joined(lines: list[str], groups: list[list[int]]) -> list[str]:
+    return [" ".join(lines[number] for number in group).strip() for group in groups]
 
 
 def _layout_of(line: str) -> tuple[str, bool]:

@@ -22,7 +22,10 @@ _WRAPPED_LINE = 50
 _ENDS_A_SENTENCE = re.compile(r"[.!?:。！？][\"'”’»)]*\s*$")  # noqa: RUF001
 # sentencex keeps a quotation whole, however many sentences it has.
 _WITHOUT_QUOTES = str.maketrans(dict.fromkeys('"“”„«»「」', " "))
-_CLOSING_MARKS = re.compile(r"[\"“”«»」]+(?=\s|$)|[”」]+")
+_OPENING_APOSTROPHE = re.compile(r"(?<!\S)['‘](?=\w)")  # noqa: RUF001
+# Its English lacks the first as an abbreviation, and takes the words of the second for some.
+_TITLE, _WORD = re.compile(r"\b(Ms|Mx)\."), re.compile(r"\b(?:me|us|no)(?=\. +[A-Z])")
+_CLOSING_MARKS = re.compile(r"[\"'’“”«»」]+(?=\s|$)|[”」]+")  # noqa: RUF001
 
 _Span = tuple[int, int]
 
@@ -126,7 +129,9 @@ def _paragraphs(text: str) -> Iterator[_Span]:
 
 def _ends_in(paragraph: str, language: str) -> list[int]:
     """Returns the place after each sentence, and after any quotation mark that closes it."""
-    bare, ends = paragraph.translate(_WITHOUT_QUOTES), []
+    bare, ends = _OPENING_APOSTROPHE.sub(" ", paragraph.translate(_WITHOUT_QUOTES)), []
+    if language == "en":
+        bare = _WORD.sub("it", _TITLE.sub("Mr.", bare))
     for found in sentencex.get_sentence_boundaries(language, bare)[:-1]:
         end = found["start_index"] + len(found["text"].rstrip())
         closing = _CLOSING_MARKS.match(paragraph, end)

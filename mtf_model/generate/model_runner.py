@@ -191,11 +191,11 @@ class ModelRunner:
         return state
 
     def prefill_chunk(self, state: State, shape: StepShape, ids: np.ndarray, start: int) -> None:
-        """Reads ids into the KV slots from `start`. Later steps overwrite any padding."""
+        """Reads ids into the KV slots from `start`. Padding, at -1, reads and writes no slot."""
         rows = (shape.slots, self.compiled.chunk_length)
-        tokens, positions = np.zeros(rows, np.int32), np.full(rows, shape.kv_length, np.int32)
+        tokens, positions = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
         tokens[0, : len(ids)] = ids
-        positions[0] = np.minimum(start + np.arange(rows[1]), shape.kv_length)
+        positions[0, : len(ids)] = start + np.arange(len(ids))
         with self.compiled.lock:
             run = self._bound(self.compiled.chunks.get(shape))
 

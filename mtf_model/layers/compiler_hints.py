@@ -66,7 +66,7 @@ class Scattered(Marker):
     """Writes to a KV cache at different slots in each row, in a way that XLA can do in place.
 
     `places`, [batch, count], are distinct indices along the cache's dimension `along`. An index
-    past its end writes nothing. `new` has the cache's dimensions, with `count` for `along`.
+    outside it writes nothing. `new` has the cache's dimensions, with `count` for `along`.
     """
 
     def __init__(self, old: Any, new: Any, places: Any, along: Any) -> None:

@@ -28,6 +28,8 @@ def translator():
         ("Dr. Lee paid $3.50. He left.", "en", ["Dr. Lee paid $3.50.", "He left."]),
         ('"Go home. Now." He went.', "en", ['"Go home.', 'Now."', "He went."]),
         ('"Why?" she asked. No one knew.', "en", ['"Why?" she asked.', "No one knew."]),
+        ("Ms. Lee saw me. I ran. 'So?'", "en", ["Ms. Lee saw me.", "I ran.", "'So?'"]),
+        ("It is 'done.' We go.", "en", ["It is 'done.'", "We go."]),
         ("Er kam am 3. Oktober. Gut.", "de", ["Er kam am 3. Oktober.", "Gut."]),
         ("你好。再见。", "zh", ["你好。", "再见。"]),
         ("A title\n1. One item\n2. Another", "en", ["A title", "One item", "Another"]),
