@@ -15,7 +15,7 @@ _NAME = "google/flan-t5-small"
 _MAX_SIZE, _MAX_POINTS_LOST, _LEAST_SPEEDUP = 2 / 3, 1.0, 1.3
 _EPOCHS, _TURNS = 0.5, 5
 # Decoding is timed on one test request in this many.
-_ONE_IN = 6
+_ONE_IN = {"together": 6, "singly": 128}
 
 
 def trimming(entrants: Entrants, data: pathlib.Path) -> None:
@@ -34,9 +34,9 @@ def trimming(entrants: Entrants, data: pathlib.Path) -> None:
     ours, theirs = (json.loads(output_of(command))["accuracy"] for command in evaluations)
     print(f"| Exact match on Banking77 after tuning | {ours:.2f}% | {theirs:.2f}% | |", flush=True)
 
-    commands = {run.name: [sys.executable, __file__, run, test] for run in runs}
-    seconds = [each.seconds for each in in_turns(commands, _TURNS).values()]
-    show("Decoding its test requests", *seconds)
+    seconds = seconds_to_decode(runs, test, "together")
+    show("Decoding its test requests in one call", *seconds)
+    show("Decoding them one at a time", *seconds_to_decode(runs, test, "singly"))
     speedup = sorted(slow / fast for fast, slow in zip(*seconds, strict=True))[_TURNS // 2]
     if (
         sizes[0] >= _MAX_SIZE * sizes[1]
@@ -47,6 +47,11 @@ def trimming(entrants: Entrants, data: pathlib.Path) -> None:
             f"The trimmed model must be under {_MAX_SIZE:.2f} of the size, lose at most "
             f"{_MAX_POINTS_LOST} point, and decode {_LEAST_SPEEDUP} times as fast."
         )
+
+
+def seconds_to_decode(runs: list[pathlib.Path], test: pathlib.Path, how: str) -> list[list[float]]:
+    commands = {run.name: [sys.executable, __file__, run, test, how] for run in runs}
+    return [each.seconds for each in in_turns(commands, _TURNS).values()]
 
 
 def _rows_of(file: str | pathlib.Path) -> list[list[str]]:
@@ -67,13 +72,14 @@ def _tuned(source: pathlib.Path, file: pathlib.Path) -> pathlib.Path:
     return run
 
 
-def _decode(model_dir: str, file: str) -> None:
+def _decode(model_dir: str, file: str, how: str) -> None:
     """Is a contender, with the defaults of `generate`."""
     from mtf_model import MtfModel, tune_process
 
     tune_process()
-    model, texts = MtfModel(model_dir), [text for text, _ in _rows_of(file)[::_ONE_IN]]
-    workloads.Turns().repeat(lambda: len(model.generate(texts)))
+    model, texts = MtfModel(model_dir), [text for text, _ in _rows_of(file)[:: _ONE_IN[how]]]
+    calls = [texts] if how == "together" else [[text] for text in texts]
+    workloads.Turns().repeat(lambda: sum(len(model.generate(each)) for each in calls))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@ def repair() -> None:
     Later releases depend on chardet below 7, so installers choose 0.38 beside this package.
     """
     library = importlib.import_module("pytablewriter")
+    if hasattr(library.MarkdownTableWriter, "headers"):
+        return
     for writer in (library.MarkdownTableWriter, library.LatexTableWriter):
-        if not hasattr(writer, "headers"):
-            writer.headers = writer.header_list
+        writer.headers = writer.header_list
+    # That release also forks workers for each table, which can hang beside JAX's threads.
+    extractor = importlib.import_module("dataproperty").DataPropertyExtractor
+    extractor.max_workers = property(lambda _: 1, lambda *_: None)

@@ -18,6 +18,7 @@ CONTINUATIONS = [" fox jumps", "t", "tt", " over a lazy dog", "o"]
         ("gpt2", {}),
         ("t5", {}),
         *(long(kind, {}) for kind in ("llama", "mistral", "qwen3", "bart", "marian", "t5gemma")),
+        *(long(kind, {}) for kind in ("gemma3", "gpt_neox", "nllb")),
         *(long(kind, SPLIT) for kind in ("gpt2", "t5")),
         long("gpt2", {"mesh_shape": "batch:2"}),
         long("t5", {"runtime": "estimator"}),
