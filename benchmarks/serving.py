@@ -201,7 +201,7 @@ def chat_serving(entrants: Entrants, data: pathlib.Path) -> None:
             lead = _beside_llama(process, port, lines, entrants.folder)
             misses[f"The server has {lead:.2f} of llama.cpp's speed."] = lead < _LEAST_GAIN_ON_LLAMA
         else:
-            misses["The last row needs llama-server on the PATH, and the gguf package."] = True
+            misses["The last row needs llama-server on the PATH."] = True
     _require(misses)
 
 

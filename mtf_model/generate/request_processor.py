@@ -138,7 +138,8 @@ class RequestProcessor:
         unknown, size = getattr(vocabulary, "unk_id", None), vocabulary.vocab_size
         # An embedding table is padded, so a model can write ids that the vocabulary lacks.
         places = [n for n, token in enumerate(ids) if token == unknown or token >= size]
-        if not places or unknown is None:
+        # A choice is given back as it was written, with any characters that the vocabulary lacks.
+        if not places or unknown is None or "choices" in self.logits_processors.options:
             return decode(ids, joins)
         known = np.delete(ids, places).tolist()
         text = decode(known, joins)

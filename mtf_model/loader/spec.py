@@ -18,9 +18,9 @@ from mtf_model.config.bindings import Bindings
 from mtf_model.config.plan import Machine, Plan, make_plan
 from mtf_model.config.precedence import Configuration
 from mtf_model.config.settings import Settings
-from mtf_model.data.packing import FeatureConverter
-from mtf_model.data.pairs import PairConverter, has_pairs
-from mtf_model.data.tasks import TaskReader, file_tasks_in, vocabularies_of
+from mtf_model.data.packing import FeatureConverter, PairConverter
+
+from mtf_model.data.tasks import TaskReader, file_tasks_in, has_pairs, vocabularies_of
 from mtf_model.errors import UsageError
 from mtf_model.io.hub import T5_SMALL
 from mtf_model.io.messages import log, say_once

@@ -141,6 +141,9 @@ def _from_sentencepiece(folder: str, settings: TokenizerSettings, marks: Languag
     if merges := fields["model"].get("merges"):
         # SentencePiece never makes a token that only vocab.json has.
         fields["model"]["merges"] = [pair for pair in merges if "".join(pair) in scores]
+    if _class_of(settings) == M2M100:  # That class strips each text that it decodes.
+        outer_space = {"type": "Replace", "pattern": {"Regex": r"\A\s+|\s+\z"}, "content": ""}
+        fields["decoder"]["decoders"].append(outer_space)
     return json.dumps(fields, ensure_ascii=False)
 
 

@@ -36,7 +36,7 @@ def test_hub_models_match_transformers(imported, runtime):
     directory, rows = imported
     inputs, targets, greedy, scores = zip(*(row.values() for row in rows), strict=True)
     model = MtfModel(directory, runtime=runtime, batch_size=len(rows), sequence_length=96)
-    assert model.generate(inputs) == list(greedy)
+    assert model.generate(inputs, unknown_mark=" ⁇ ") == list(greedy)
     np.testing.assert_allclose(model.score(inputs, targets)[0], scores, rtol=0, atol=0.01)
 
 

@@ -90,8 +90,9 @@ def test_exported_programs_train_score_and_decode_as_the_model_does(
 
     def texts(rows):
         # The embedding has more rows than there are tokens, and a sample may draw one.
-        known = np.where(np.array(rows) < tokenizer.vocab_size(), rows, tokenizer.unk_id()).tolist()
-        return [tokenizer.decode(row[: [*row, 1].index(1)]) for row in known]
+        known = set(range(tokenizer.vocab_size())) - {tokenizer.unk_id()}
+        rows = [row[: [*row, 1].index(1)] for row in rows]
+        return [tokenizer.decode([token for token in row if token in known]) for row in rows]
 
     same = [prompt] * 2
     np.testing.assert_allclose(results["scores"], model.score(same, [answer])[0], 0, 1e-4)
