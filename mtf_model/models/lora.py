@@ -10,6 +10,7 @@ import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 
 from mtf_model.config.settings import Settings
+from mtf_model.layers.initialization import AdapterInitializer
 
 # The adapter of the variable W is the variables W + A, [in, rank], and W + B, [rank, out].
 A, B = "/lora_a", "/lora_b"
@@ -54,7 +55,7 @@ class Lora:
     def initializers(self, inputs: int) -> tuple[Any, Any]:
         """Returns PEFT's initializers for A and B. B is zero, so a new adapter has no effect."""
         bound = inputs**-0.5
-        return tf.random_uniform_initializer(-bound, bound), tf.zeros_initializer()
+        return AdapterInitializer(-bound, bound), tf.zeros_initializer()
 
     def update(self, x: Any, a: Any, b: Any, output_shape: Any, has_dropout: bool) -> Any:
         """Returns what an adapter adds to the product of `x` and its matrix."""

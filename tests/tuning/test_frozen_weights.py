@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 import tensorflow as tf
 import toy
+from tiny_models import folder_of
 
 from mtf_model import MtfModel, TrainingError, UsageError, register_task
 
@@ -322,3 +323,13 @@ def test_an_adapter_that_taught_a_base_model_to_chat_is_exported_with_its_end_of
     tuned.finetune(register_task("chats", train=[{"messages": turns}]), 60, base)
     adapter = MtfModel.from_pretrained(tuned.export(format="peft"))
     assert adapter.generate("a", max_new_tokens=12) == "in spring"
+
+
+@pytest.mark.parametrize("kind", ["llama", *map(toy.long, ("gpt2", "bart", "t5"))])
+def test_new_adapters_are_uniform_within_pefts_bound(kind, tmp_path):
+    task = register_task("pairs", train=toy.TEST)
+    MtfModel(tmp_path, lora_rank=32).finetune(task, 0, folder_of(kind))
+    firsts = [x for name, x in toy.weights(tmp_path).items() if name.endswith("/lora_a")]
+    assert firsts
+    for matrix in firsts:
+        assert 0.9 < np.abs(matrix).max() * len(matrix) ** 0.5 <= 1
