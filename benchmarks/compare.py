@@ -10,6 +10,7 @@ import chats
 import defaults
 import harness
 import large_data
+import rewards
 import scoring_work
 import serving
 import starting
@@ -23,6 +24,7 @@ _CALLS = (
     calls.train,
     calls.train_bfloat16,
     tuning.lora_step,
+    rewards.grpo_step,
     calls.decode,
     calls.short,
     calls.prompts,
@@ -43,6 +45,9 @@ _COMMANDS = (
     tuning.dpo,
     chats.chat_lora,
     chats.chat_dpo,
+    rewards.grpo_intents,
+    rewards.grpo_format,
+    rewards.grpo_chrf,
     whole_commands.translate,
     whole_commands.greedy,
     translation.paragraphs,

@@ -51,6 +51,29 @@ def train_lora(model_dir: str, precision: str) -> None:
     train(model_dir, precision, lora_rank=workloads.LORA_RANK)
 
 
+def grpo(name: str, precision: str) -> None:
+    def between_steps(record: dict) -> None:
+        turns.end([record["output_length"], record["equal_groups"]])
+        turns.begin()
+
+    turns, rows = workloads.Turns(), [{"prompt": each} for each in workloads.GRPO_PROMPTS]
+    task = mtf_model.register_task("rl", rows, objective="grpo", reward=workloads.length_reward)
+    model = MtfModel(
+        tempfile.mkdtemp(dir=os.path.dirname(os.environ["MTF_MODEL_CACHE"])),
+        lora_rank=workloads.LORA_RANK,
+        learning_rate=workloads.GRPO_RATE,
+        group_size=workloads.GROUP_SIZE,
+        prompts_per_step=len(rows),
+        sampling=dict.fromkeys(("min_new_tokens", "max_new_tokens"), workloads.GRPO_TOKENS),
+        precision=precision,
+        iterations_per_loop=1,
+        log_every=1,
+        callbacks=[between_steps],
+    )
+    turns.begin()
+    model.finetune(task, 10**6, name)
+
+
 def decode(model_dir: str, precision: str) -> None:
     model = MtfModel(
         model_dir,
@@ -134,6 +157,6 @@ if __name__ == "__main__":
     mtf_model.tune_process()
     jobs = {
         job.__name__: job
-        for job in (train, train_lora, decode, short, prompts, products, compiling)
+        for job in (train, train_lora, grpo, decode, short, prompts, products, compiling)
     }
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -29,6 +29,12 @@ PROMPTS, PROMPT_LENGTHS = 16, {"inputs": 256, "targets": 64}
 LEARNING_RATE, LORA_RANK = 0.001, 8
 # TRL's batch. Ours is packed, and chosen from the data.
 CHATS_A_STEP = 8
+# A step of GRPO has a group for each of these, and every output has this many tokens.
+GRPO_PROMPTS = [
+    [{"role": "user", "content": f"Explain to a child of ten {topic}."}]
+    for topic in ("why the sky is blue", "how a bank works", "what a vaccine is", "why we sleep")
+]
+GROUP_SIZE, GRPO_TOKENS, GRPO_RATE = 8, 64, 1e-4
 # How the line begins in which a command reports its first step.
 FIRST_STEP = "Training step 1/"
 # Banking77 packs into about 30 examples a batch at these lengths.
@@ -81,6 +87,11 @@ class Turns:
         while True:
             self.begin()
             self.end(work())
+
+
+def length_reward(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    """Differs within every group, so that neither side can skip one."""
+    return [float(len(str(completion))) for completion in completions]
 
 
 def cores() -> int:

@@ -61,6 +61,8 @@ STEPS = Limit(10**15, "steps")
 RUN_TOKENS = Limit(10**18, "tokens in a planned run")
 EPOCHS = Limit(10**5, "epochs")
 EXAMPLES = Limit(2**32, "examples in a split")
+PROMPTS = Limit(2**22, "prompts in a split, for GRPO")
+REWARDS = Limit(2**6, "rewards")
 SOURCES = Limit(2**9, "sources in a mixture")
 LOOP_STEPS = Limit(2**20, "steps in a loop")
 VOCABULARY = Limit(2**22, "tokens in a vocabulary")
@@ -172,6 +174,18 @@ def share(name: str, value: Any) -> float:
     if not is_number(value) or not 0 <= value <= 1:
         raise UsageError(f"{name}={value!r} must be a number from 0 to 1.")
     return float(value)
+
+
+def weight(name: str, value: Any) -> float:
+    if not is_number(value) or value < 0:
+        raise UsageError(f"{name}={value!r} must be a number of 0 or more. Give 0 for none.")
+    return float(value)
+
+
+def options(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{name}={value!r} must be a dict, such as {{'max_new_tokens': 64}}.")
+    return dict(value)
 
 
 def dropout(name: str, value: Any) -> float:

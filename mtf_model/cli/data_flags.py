@@ -6,19 +6,28 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from mtf_model.checkpoint.history import History, read_history
-from mtf_model.cli.model_flags import import_module, refuse
+from mtf_model.cli.model_flags import function_named, import_module, refuse
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.files.examples import list_files
 from mtf_model.data.files.read_options import NAMES, ReadOptions
 from mtf_model.data.files.saved_templates import with_saved, with_saved_columns
 from mtf_model.data.holdout import parse_holdout
+from mtf_model.errors import UsageError
 from mtf_model.tokenizers.language_codes import SETTINGS
 
 DATA_HELP = (
     "A CSV, TSV, JSON, Parquet, Arrow, Excel, TMX or text file, a glob, or INPUTS,TARGETS for "
     "parallel files"
 )
-_DATA_FLAGS = (*NAMES, "metrics", "validation", "validation_share", "validation_seed", "objective")
+_DATA_FLAGS = (
+    *NAMES,
+    "metrics",
+    "validation",
+    "validation_share",
+    "validation_seed",
+    "objective",
+    "reward",
+)
 _VALIDATION_FLAGS = ("validate_every", "metrics", "patience", "best_metric")
 
 
@@ -64,7 +73,25 @@ def _add_switch(add: Any, flag: str, setting: str, value: Any, help_text: str) -
 
 
 def reading_of(flags: Namespace) -> ReadOptions:
-    return ReadOptions(**{name: getattr(flags, name, None) for name in NAMES})
+    options = ReadOptions(**{name: getattr(flags, name, None) for name in NAMES})
+    reward = _reward_of(flags)
+    return reward.reading(options, bool(flags.metrics)) if reward else options
+
+
+def _reward_of(flags: Namespace) -> Any:
+    if not getattr(flags, "reward", None):
+        return None
+    from mtf_model.data.rewards import Reward
+
+    weights = {}
+    for term in flags.reward:
+        name, _, weight = term.partition("=")
+        scorer = function_named("--reward", name) if ":" in name else name
+        try:
+            weights[scorer] = float(weight or 1)
+        except ValueError:
+            raise UsageError(f"--reward {term} must end in a number, as in chrf=0.5.") from None
+    return Reward.of(weights)
 
 
 def apply_saved_templates(flags: Namespace) -> None:
@@ -117,7 +144,7 @@ def add_training_examples(parser: ArgumentParser) -> None:
         "--objective",
         choices=OBJECTIVES,
         help="Pre-train on the plain text of --data. Or with dpo, learn from its prompt, "
-        "chosen and rejected columns",
+        "chosen and rejected columns. Or with grpo, learn from a --reward",
     )
     group.add_argument(
         "--validation", nargs="+", metavar="FILE", help="Data to validate on, with --data"
@@ -127,6 +154,13 @@ def add_training_examples(parser: ArgumentParser) -> None:
 
 def add_metrics(parser: Any) -> None:
     parser.add_argument("--metrics", metavar="A,B", help="Such as bleu,rouge. Default: accuracy")
+    parser.add_argument(
+        "--reward",
+        nargs="+",
+        action="extend",
+        metavar="NAME[=WEIGHT]",
+        help="With --objective grpo: a metric, such as accuracy or chrf, or FILE.py:FUNCTION",
+    )
 
 
 def training_task(flags: Namespace) -> Any:
@@ -169,7 +203,9 @@ def task_of(flags: Namespace, **files: Any) -> Any:
 
     objective = getattr(flags, "objective", None)
     metrics = getattr(flags, "metrics", None) or None
-    return FileTask(name, splits, options, metrics, None, objective, holdout)
+    return FileTask(
+        name, splits, options, metrics, None, objective, holdout, reward=_reward_of(flags)
+    )
 
 
 def _name_of(path: str, is_for_training: bool) -> str:

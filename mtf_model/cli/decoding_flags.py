@@ -1,12 +1,12 @@
 """The flags that say how to decode, derived from the keywords of `generate` of the same names."""
 
+import functools
 import typing
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from mtf_model.cli.model_flags import import_module
-from mtf_model.errors import UsageError
+from mtf_model.cli.model_flags import function_named
 from mtf_model.generate import sampling_params
 from mtf_model.generate.sampling_params import OPTIONS, TYPES
 from mtf_model.io import storage, text
@@ -40,6 +40,13 @@ def add_decoding(parser: ArgumentParser, params: type, has_splits: bool = False)
         )
 
 
+def add_sampling(parser: ArgumentParser) -> None:
+    """Adds a flag for each option that GRPO's samples can follow."""
+    group = parser.add_argument_group("sampling, with --objective grpo")
+    for name in filter(_FLAGS.__contains__, sampling_params.FOR_GRPO):
+        group.add_argument(f"--{name}", default=None, help=OPTIONS[name].help, **_form_of(name))
+
+
 def _form_of(name: str) -> dict[str, Any]:
     """Returns what argparse needs to read an option's value."""
     kinds, metavar = {TYPES[name], *typing.get_args(TYPES[name])}, OPTIONS[name].metavar
@@ -53,22 +60,15 @@ def _form_of(name: str) -> dict[str, Any]:
 def given_in(flags: Namespace) -> dict[str, Any]:
     """Returns the keywords for the flags that were given, with the contents of their files."""
     values = {name: getattr(flags, name, None) for name in _FLAGS}
-    readers: dict[str, Any] = {**_READERS, "mbr_utility": _function_named}
+    readers: dict[str, Any] = {
+        **_READERS,
+        "mbr_utility": functools.partial(function_named, "--mbr_utility"),
+    }
     return {
         name: readers[name](value) if name in readers else value
         for name, value in values.items()
         if value is not None
     }
-
-
-def _function_named(name: str) -> Any:
-    module, _, function = name.rpartition(":")
-    if not module or not (found := getattr(import_module(module), function, None)):
-        raise UsageError(
-            f"--mbr_utility {name} names no function. Give a module or a .py file, a colon and a "
-            "function in it, as in my_metrics.py:agreement."
-        )
-    return found
 
 
 def files_in(flags: Namespace) -> list[str]:

@@ -206,6 +206,16 @@ def import_module(module: str) -> ModuleType:
         ) from None
 
 
+def function_named(flag: str, name: str) -> Any:
+    module, _, function = name.rpartition(":")
+    if not module or not callable(found := getattr(import_module(module), function, None)):
+        raise UsageError(
+            f"{flag} {name} names no function. Give a module or a .py file, a colon and a "
+            "function in it, as in my_metrics.py:agreement."
+        )
+    return found
+
+
 def refuse(flags: Namespace, names: Iterable[str], reason: str) -> None:
     """Raises a `UsageError` if any of these flags was given. `reason` says why it cannot apply."""
     for name in names:

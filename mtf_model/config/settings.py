@@ -6,6 +6,7 @@ the constructor, a gin binding, a flag if it has a group, and a row of docs/refe
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -419,6 +420,42 @@ class _Configurable:
         check=positive_number,
         group=Group.TUNING,
         metavar="BETA",
+        kept=Kept.FOR_THE_RUN,
+    )
+    group_size: int = setting(
+        "In [GRPO](guides/tune.md#rewards), the outputs to sample for each prompt",
+        default=8,
+        check=functools.partial(limits.SAMPLES.whole_number, minimum=2),
+        group=Group.TUNING,
+        kept=Kept.FOR_THE_RUN,
+    )
+    prompts_per_step: int = setting(
+        "In GRPO, the prompts of one step",
+        default=8,
+        check=limits.ROWS.whole_number,
+        group=Group.TUNING,
+        kept=Kept.FOR_THE_RUN,
+    )
+    kl_weight: float = setting(
+        "In GRPO, the weight of the KL divergence from the starting model",
+        default=0.0,
+        check=limits.weight,
+        group=Group.TUNING,
+        metavar="BETA",
+        kept=Kept.FOR_THE_RUN,
+    )
+    grpo_clip: float | None = setting(
+        "In GRPO, weigh each token by its probability over the sampler's, clipped this far from 1",
+        check=positive_number,
+        default_text="No ratio",
+        group=Group.TUNING,
+        metavar="EPSILON",
+        kept=Kept.FOR_THE_RUN,
+    )
+    sampling: Mapping[str, Any] | None = setting(
+        "In GRPO, the [decoding options](generation.md) of its samples. Each is a flag of `train`",
+        check=limits.options,
+        default_text="Plain sampling",
         kept=Kept.FOR_THE_RUN,
     )
 

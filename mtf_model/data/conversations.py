@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from mtf_model.data.files.columns import Example
+from mtf_model.data.files.columns import Example, PromptRow
 from mtf_model.data.files.formats import open_table, parts_of
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.files.table import Batch, Column, Records, Table
@@ -66,6 +66,8 @@ def find_layout(source: Any, options: ReadOptions, has_pairs: bool = False) -> L
     table = open_table(parts_of(source)[0], options, on_damage=lambda line, error: None)
     if has_pairs:
         return _layout_of_preferences(table, options)
+    if options.keeps_rows:
+        return _layout_of_prompts(table, options)
     layout = _layout_of_conversations(table, options)
     # Some sets of preferences also have the chosen conversation whole, to be learned as it is.
     if not layout and not options.columns and _has_both_answers(table):
@@ -93,6 +95,19 @@ def _layout_of_conversations(table: Table, options: ReadOptions) -> Layout | Non
         if table.has_all(names) and any(_has_messages(table, name) for name in names):
             return Layout(names[0], names[1] if len(names) == 2 else None)
     return None
+
+
+def _layout_of_prompts(table: Table, options: ReadOptions) -> Layout | None:
+    prompt, *answer = options.columns or [_column_of_prompts(table, options)]
+    if not prompt or not _has_messages(table, prompt):
+        return None
+    usual = "completion" if table.find("completion") and not options.lacks_targets else None
+    return Layout(prompt, answer[0] if answer else usual)
+
+
+def _column_of_prompts(table: Table, options: ReadOptions) -> str | None:
+    names = options.columns[:1] if options.columns else filter(table.find, _PROMPTS)
+    return next((each for each in names if _has_messages(table, each)), None)
 
 
 def _layout_of_preferences(table: Table, options: ReadOptions) -> Layout | None:
@@ -150,8 +165,7 @@ def prompts_in(table: Table, options: ReadOptions) -> Callable[[Batch], list[Con
 
     A conversation that ends with the assistant's turn is given without that turn.
     """
-    names = options.columns[:1] if options.columns else filter(table.find, _PROMPTS)
-    name = next((each for each in names if _has_messages(table, each)), None)
+    name = _column_of_prompts(table, options)
     if options.template or not name:
         return None
 
@@ -159,12 +173,55 @@ def prompts_in(table: Table, options: ReadOptions) -> Callable[[Batch], list[Con
         found = []
         for index, row in enumerate(_rows(table, batch, Layout(name), {})):
             with _blaming(table, batch, index):
-                whole = _conversation(row, _messages(row, name))
-            is_answered = len(whole.messages) > 1 and whole.messages[-1]["role"] == "assistant"
-            found.append(whole.with_messages(whole.messages[:-1]) if is_answered else whole)
+                found.append(_without_its_answer(_conversation(row, _messages(row, name)))[0])
         return found
 
     return prompts
+
+
+def _without_its_answer(whole: Conversation) -> tuple[Conversation, list[Message]]:
+    """Returns a conversation up to any last turn of the assistant's, and that turn."""
+    count = len(whole.messages)
+    count -= count > 1 and whole.messages[-1]["role"] == "assistant"
+    return whole.with_messages(whole.messages[:count]), whole.messages[count:]
+
+
+def read_prompts(
+    source: Any, options: ReadOptions, layout: Layout, notices: Notices
+) -> Generator[PromptRow, None, None]:
+    """Yields each row's conversation as a prompt for a reward, with its answer as the target."""
+    for part in parts_of(source):
+        table, count = open_table(part, options), 0
+        for batch in table.batches:
+            found = []
+            for index, row in enumerate(_rows(table, batch, layout, {})):
+                with _blaming(table, batch, index):
+                    found.append(_prompt_and_answer(row, layout, options))
+            examples = [Example(_as_json(p), (json.dumps(a, default=str),)) for p, a in found]
+            for each, (prompt, answer) in zip(
+                table.prompt_rows(batch, examples), found, strict=True
+            ):
+                each.prompt, each.answers = prompt.messages, [plain_turn(answer[-1])]
+                yield each
+            count += len(found)
+        told = f"Read {table.name} as {table.form}: {counted(count, 'prompt')} in {layout.names}."
+        notices.extend([(logging.INFO, told), *table.notices])
+
+
+def _prompt_and_answer(
+    row: _Row, layout: Layout, options: ReadOptions
+) -> tuple[Conversation, list[Message]]:
+    assert layout.prompt
+    prompt, answer = _without_its_answer(_conversation(row, _messages(row, layout.prompt)))
+    if options.lacks_targets:
+        return prompt, [{"role": "assistant", "content": ""}]
+    if not (answer := _messages(row, layout.answer, "assistant") if layout.answer else answer):
+        raise UsageError(
+            "the conversation does not end with the assistant's answer, and a metric needs one to "
+            "compare with. Name its column, as in --columns prompt,answer, or give a function as "
+            "the reward."
+        )
+    return prompt, answer
 
 
 def as_conversation(given: Any) -> Conversation | None:
@@ -184,10 +241,15 @@ def as_conversation(given: Any) -> Conversation | None:
     return None
 
 
+def prompt_in(example: Example) -> Conversation:
+    """Returns the conversation in an example's inputs, or in its targets if it has no inputs."""
+    fields = json.loads(example.inputs or example.targets[0])
+    return Conversation(fields) if isinstance(fields, list) else Conversation(**fields)
+
+
 def conversation_of(example: Example) -> Conversation:
     """Returns the conversation in an example that `read_conversations` made."""
-    fields = json.loads(example.inputs or example.targets[0])
-    whole = Conversation(fields) if isinstance(fields, list) else Conversation(**fields)
+    whole = prompt_in(example)
     if example.inputs is None:
         return whole
     return whole.with_messages(whole.only_read().messages + json.loads(example.targets[0]))

@@ -5,10 +5,16 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtf_model.data import OBJECTIVES
-from mtf_model.data.conversations import Layout, find_layout, read_conversations
+from mtf_model.data.conversations import (
+    Layout,
+    find_layout,
+    prompt_in,
+    read_conversations,
+    read_prompts,
+)
 from mtf_model.data.files.columns import Example
 from mtf_model.data.files.examples import (
     describe,
@@ -20,12 +26,11 @@ from mtf_model.data.files.examples import (
 from mtf_model.data.files.read_options import ReadOptions
 from mtf_model.data.holdout import Holdout, Notices
 from mtf_model.data.metrics import Metric, parse_metrics
+from mtf_model.data.rewards import Reward
 from mtf_model.errors import UsageError, one_of
 from mtf_model.io.messages import log
+from mtf_model.tokenizers.chat import UserText
 from mtf_model.tokenizers.vocabularies import Vocabularies
-
-if TYPE_CHECKING:
-    pass
 
 
 class FileTask:
@@ -39,6 +44,7 @@ class FileTask:
         sides: The features of its examples: "inputs", if they have them, and "targets".
         objective: How to pre-train on its plain text, if at all.
         rejected: For DPO, a task of the same rows, whose targets are their rejected answers.
+        reward: For GRPO, what scores the outputs. Its examples are then `PromptRow`s.
         layout: How its rows hold conversations or preferences, unless they are plain columns.
         is_chat: Whether its examples are messages, as JSON.
         reading: The options with which its data is read.
@@ -55,12 +61,20 @@ class FileTask:
         objective: str | None = None,
         holdout: Holdout | None = None,
         layout: Layout | None = None,
+        reward: Any = None,
     ) -> None:
         has_pairs = objective is not None and one_of("objective", objective, OBJECTIVES) == "dpo"
-        self.objective = None if has_pairs else objective
+        if (objective == "grpo") != (reward is not None):
+            raise UsageError(
+                f"objective='grpo' and reward go together, and {name!r} has objective={objective!r}"
+                f" and reward={reward!r}. Give both, as in --objective grpo --reward chrf."
+            )
+        self.reward = None if reward is None else Reward.of(reward)
+        reading = self.reward.reading(reading, bool(metrics)) if self.reward else reading
+        self.objective = None if has_pairs or self.reward else objective
         self._name = name
         self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
-        usual_metrics = () if has_pairs else "accuracy"
+        usual_metrics = () if has_pairs or self.reward else "accuracy"
         self.metrics = parse_metrics(usual_metrics if metrics is None else metrics)
         self.logged: set[tuple[int, str]] = set()
         if holdout and holdout.validates and ("validation" in files or "train" not in files):
@@ -102,6 +116,11 @@ class FileTask:
             raise UsageError(
                 f"objective={objective!r} makes inputs and targets from plain text, and {name!r} "
                 "has two columns. Choose one with --columns."
+            )
+        if self.reward and not any(with_inputs.values()):
+            raise UsageError(
+                f"A metric compares each output with its row's target, and {name!r} has only one "
+                "column. Give prompts and targets, or only functions as the reward."
             )
         self.sides = ["inputs", "targets"] if any(with_inputs.values()) else ["targets"]
 
@@ -152,10 +171,16 @@ class FileTask:
     def _changed(
         self, files: Mapping[str, Any], reading: ReadOptions, holdout: Holdout | None
     ) -> "FileTask":
-        objective = "dpo" if self.rejected else self.objective
-        return FileTask(
-            self.name, files, reading, self.metrics, self.vocabularies, objective, holdout
-        )
+        objective = "dpo" if self.rejected else "grpo" if self.reward else self.objective
+        common = (self.metrics, self.vocabularies, objective, holdout)
+        return FileTask(self.name, files, reading, *common, reward=self.reward)
+
+    def prompt_of(self, example: Example) -> Any:
+        """Returns an example's inputs as `generate` would be given them."""
+        if self.is_chat:
+            return prompt_in(example)
+        is_users = type(example.inputs) is str and not self.reading.is_verbatim
+        return UserText(example.inputs) if is_users else example.inputs
 
     def examples(self, split: str) -> Iterator[Example]:
         """Yields a split's examples, and then logs how they were read."""
@@ -182,7 +207,8 @@ class FileTask:
         """Yields all the rows of a split's data, with columns matched to the training data's."""
         data, train = self.files[split], self.files.get("train")
         if self.layout:
-            return read_conversations(data, self.reading, self.layout, notices)
+            read = read_prompts if self.reward else read_conversations
+            return read(data, self.reading, self.layout, notices)
         return read_examples(data, self.reading, notices, like=None if train is data else train)
 
     def tell(self, notices: Notices) -> None:

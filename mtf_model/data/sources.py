@@ -21,7 +21,7 @@ from mtf_model.data.source import (
     Source,
     StoredSource,
 )
-from mtf_model.data.tasks import TaskReader, has_pairs, is_mixture, tokens_in
+from mtf_model.data.tasks import TaskReader, is_mixture, objective_of, tokens_in
 from mtf_model.data.token_cache import fitted_tokens_of
 from mtf_model.data.token_store import TokenStore
 from mtf_model.errors import UsageError
@@ -53,7 +53,7 @@ def open_source(
     if is_seqios(provider, "Mixture"):
         _refuse_sample_fn(provider)
     tasks = reader.tasks(provider, split)
-    if has_pairs(provider):
+    if objective_of(provider) == "dpo":
         return _PairSource(opened(provider), opened(provider.rejected))
     parts: dict[str, Any] = {}
     for task, readable in tasks:

@@ -54,12 +54,14 @@ _START = Position()
 class TrainingBatch:
     """A batch's features, and the position after it.
 
-    If other hosts fill some of the rows, `all_tokens` counts the tokens of all hosts.
+    If other hosts fill some of the rows, `all_tokens` counts the tokens of all hosts. `metrics` are
+    what to log of how the batch was made.
     """
 
     features: Mapping[str, np.ndarray]
     after: Position
     all_tokens: int | None = None
+    metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def tokens(self) -> int:

@@ -94,6 +94,8 @@ class TaskReader:
                     "targets_pretokenized": text.targets[0],
                     "answers": text.targets,
                 }
+                if task.reward:
+                    record["row"] = row
                 if rejected:
                     (other,) = encode_row(task, next(rejected), self.tokenizer, max_tokens)
                     record["rejected"] = other["targets"]
@@ -130,6 +132,7 @@ def register_task(
     metrics: Any = None,
     vocabulary: Any = None,
     objective: str | None = None,
+    reward: Any = None,
     template: str | None = None,
     target_template: str | None = None,
     source_language: str | None = None,
@@ -151,10 +154,13 @@ def register_task(
         columns: The names or numbers of the inputs' and targets' columns, or the targets' alone.
             By default they are found from the columns' names and contents.
         metrics: Names of metrics, such as "bleu" and "rouge", or seqio metric functions. The
-            default is "accuracy", and none for DPO.
+            default is "accuracy", and none for DPO and GRPO.
         vocabulary: As for `MtfModel`. By default the task takes the model's.
         objective: To pre-train on plain text: "span_corruption", "ul2", "prefix_lm" or "lm". Or
-            "dpo", for rows with a `chosen` answer and a `rejected` one, as texts or messages.
+            "dpo", for rows with a `chosen` answer and a `rejected` one, as texts or messages. Or
+            "grpo", for prompts whose sampled outputs a `reward` scores.
+        reward: A metric's name, or a function of the prompts, the outputs and any columns that it
+            names, which returns a number for each output. Or a list of those, or a dict of weights.
         template: Makes the inputs from columns, as in "question: {text}".
         target_template: The same for the targets.
         source_language: For a translator, the inputs' language: a code such as "en", or a column
@@ -179,7 +185,9 @@ def register_task(
         columns, template, target_template, header, delimiter, encoding, *languages
     )
     holdout = parse_holdout(validation_share, validation_seed)
-    task = SeqioFileTask(name, files, options, metrics, vocabularies, objective, holdout)
+    task = SeqioFileTask(
+        name, files, options, metrics, vocabularies, objective, holdout, reward=reward
+    )
     task.register()
     return task
 
@@ -253,15 +261,17 @@ def file_tasks_in(provider: Any) -> list[FileTask]:
     return [task for task in subtasks(provider) if isinstance(task, FileTask)]
 
 
-def has_pairs(provider: Any) -> bool:
-    """Whether a task has DPO's preference pairs. A mixture that has any is refused."""
-    found = [task for task in subtasks(provider) if isinstance(task, FileTask) and task.rejected]
-    if found and is_mixture(provider):
-        raise UsageError(
-            f"{found[0].name!r} has objective='dpo', and cannot be in a mixture. Give all the "
-            "files of preferences to one task."
-        )
-    return bool(found)
+def objective_of(provider: Any) -> str | None:
+    """Returns "dpo" or "grpo" for a task of that objective. A mixture with any such is refused."""
+    for task in file_tasks_in(provider):
+        if objective := "dpo" if task.rejected else "grpo" if task.reward else None:
+            if is_mixture(provider):
+                raise UsageError(
+                    f"{task.name!r} has objective={objective!r}, and cannot be in a mixture. Give "
+                    "all of its files to one task."
+                )
+            return objective
+    return None
 
 
 def _tasks_with_split(provider: Any, split: str) -> list[Any]:

@@ -117,6 +117,7 @@ def fitted_tokens_of(
 def examples_of(task: FileTask, split: str) -> Iterable[Example]:
     """Returns a split's examples. A file's held-out ones may be known from tokenizing the rest."""
     used = _in_use.get(task, {}).get(("train", None)) if split == "validation" else None
+    used = None if task.reward else used  # A reward reads more of a row than is kept here.
     held_out = used.store.facts["held_out"] if used else []
     # The key of rows from Python does not cover those that are held out.
     is_of_files = bool(held_out and _hashes_of_files(task.files["train"]))

@@ -21,7 +21,6 @@ from mtf_model.data.token_store import ContentDigest, TokenStore, write_tokens
 from mtf_model.errors import UsageError
 from mtf_model.io.progress import Progress
 from mtf_model.tokenizers.batched import fingerprint
-from mtf_model.tokenizers.chat import UserText
 from mtf_model.tokenizers.coverage import Coverage
 from mtf_model.tokenizers.language_codes import LanguagePair, SourceText, languages_of
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens, gathered
@@ -193,8 +192,7 @@ def encode_row(
     Conversations lose their oldest turns to fit `max_tokens`: in their inputs, or else as a whole.
     """
     if not task.is_chat:
-        is_users = type(row.inputs) is str and not task.reading.is_verbatim
-        return [tokenizer.encode(UserText(row.inputs) if is_users else row.inputs, row.targets[0])]
+        return [tokenizer.encode(task.prompt_of(row), row.targets[0])]
     if row.inputs is None:
         return tokenizer.encode_conversation(conversation_of(row), max_tokens)
     return [tokenizer.encode_answer(conversation_of(row), max_tokens)]

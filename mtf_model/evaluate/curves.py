@@ -13,6 +13,7 @@ try:
 except ImportError:
     raise UsageError("Plotting a run needs matplotlib. Install the `plots` extra.") from None
 
+_OF_GRPO = ("reward_std", "output_length", "cut_outputs", "objective/kl")
 _CURVES = ("learning_rate", "gradient_norm", "tokens_per_second")
 _COLUMNS = 3
 _TITLE_WIDTH = 130
@@ -37,10 +38,10 @@ class Curves(Figure):  # type: ignore[misc]
 
 def plot(records: Sequence[Mapping[str, Any]], title: str) -> Curves:
     validated = {name for record in records for name in record if name.startswith("validation_")}
-    panels = [
-        ["loss", "validation_loss"],
-        *([name] for name in [*sorted(validated - {"validation_loss"}), *_CURVES]),
-    ]
+    sampled = [name for name in _OF_GRPO if any(name in record for record in records)]
+    main = "reward" if "reward_std" in sampled else "loss"
+    others = [*sorted(validated - {f"validation_{main}"}), *sampled, *_CURVES]
+    panels = [[main, f"validation_{main}"], *([name] for name in others)]
     rows = math.ceil(len(panels) / _COLUMNS)
     figure = Curves(figsize=(4 * _COLUMNS, 3 * rows), layout="constrained")
     figure.suptitle(textwrap.shorten(title, _TITLE_WIDTH), parse_math=False)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from mtf_model.config import selectors
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.metrics import NamedMetric, answers_in
+from mtf_model.data.rewards import Reward
 from mtf_model.data.tasks import tokens_in
 from mtf_model.errors import UsageError, is_number
 from mtf_model.generate import generation
@@ -82,9 +83,15 @@ class TaskExamples:
         return [tokens_in(record) for record in self.records]
 
     @property
+    def reward(self) -> Reward | None:
+        return self.task.reward if isinstance(self.task, FileTask) else None
+
+    @property
     def needs_outputs(self) -> bool:
-        is_asked = bool(self.task.predict_metric_fns) or _seqio_metrics_need_outputs(self.task)
-        return is_asked and "inputs" in self.records[0]
+        is_asked = self.task.predict_metric_fns or self.reward
+        return (
+            bool(is_asked or _seqio_metrics_need_outputs(self.task)) and "inputs" in self.records[0]
+        )
 
     def processed_targets(self) -> list[Any]:
         pairs = zip(self.targets, self.records, strict=True)
@@ -229,14 +236,22 @@ def measured(
         for metric_fn in task.score_metric_fns:
             metrics.update(metric_fn(targets, scores))
         metrics.update(_seqio_metric_values(task, examples.records, decoded, scores))
-    metrics["loss"] = loss = -sum(scores) / max(1, sum(counts))
-    if spec.network.continues_prompts:
-        # A task's own metric of that name stands. A diverged model's would overflow.
-        metrics.setdefault("perplexity", math.exp(loss) if not loss > 700 else math.inf)
+    rewards = {}
+    if examples.reward and has_predictions:
+        rewards = examples.reward([record["row"] for record in examples.records], outputs)
+        metrics.update({name: values.mean() for name, values in rewards.items()})
+    if not (examples.reward and task.reading.lacks_targets):
+        metrics["loss"] = loss = -sum(scores) / max(1, sum(counts))
+        if spec.network.continues_prompts:
+            # A task's own metric of that name stands. A diverged model's would overflow.
+            metrics.setdefault("perplexity", math.exp(loss) if not loss > 700 else math.inf)
     metrics.update(examples=len(scores), tokens=sum(counts))
     metrics = {name: _plain(value) for name, value in metrics.items()}
     is_decoded = bool(outputs) and not with_score
-    return TaskResult(examples, metrics, outputs, predictions, scores, counts, is_decoded)
+    by_example = {name: values.tolist() for name, values in rewards.items()}
+    return TaskResult(
+        examples, metrics, outputs, predictions, scores, counts, is_decoded, by_example
+    )
 
 
 def _seqio_metrics_need_outputs(task: Any) -> bool:

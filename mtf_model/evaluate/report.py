@@ -53,9 +53,14 @@ class Report:
             raise _nothing_to_plot(model_dir)
         self._facts = _summarize_run(model_dir, self.records)
 
+    @property
+    def has_a_page(self) -> bool:
+        """Whether there is more to show than the curves: evaluations, or GRPO's samples."""
+        return bool(self.evaluations) or any("samples" in line for line in self.records)
+
     def figure(self) -> Any:
-        """Returns the curves. A notebook shows them with the evaluations, if there are any."""
-        if self.evaluations:
+        """Returns the curves. A notebook shows them with the rest of any page."""
+        if self.has_a_page:
             self._curves.page = self._body
         return self._curves
 
@@ -82,7 +87,9 @@ class Report:
     @functools.cached_property
     def _body(self) -> str:
         picture = self._curves.rendered("png") if self.records else None
-        return report_page.body(self._model_dir, self._facts, picture, self.evaluations)
+        return report_page.body(
+            self._model_dir, self._facts, picture, self.evaluations, self.records
+        )
 
 
 def report(model_dir: str, output_file: str | None = None) -> Any:

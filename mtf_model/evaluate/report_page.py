@@ -44,6 +44,7 @@ def _rows_of(*types: Any) -> Kind:
 
 
 _TEXT_OR_NULL = (str, type(None))
+_SAMPLES = _rows_of(str, str, (int, float))
 _MISTAKES = {
     "worst": _rows_of(str, str, _TEXT_OR_NULL, (int, float, type(None))),
     "confusion": _rows_of(str, _TEXT_OR_NULL, int),
@@ -85,7 +86,7 @@ def read_evaluations(model_dir: str) -> list[Evaluation]:
 
 
 def _read(model_dir: str, name: str, kinds: dict[str, Kind]) -> dict[str, Any]:
-    """Returns a file's fields, or none if it is missing, as release 0.1.0 left it, or damaged."""
+    """Returns a file's fields, or none if it is missing or damaged."""
     path = path_guards.to_read(model_dir, name)
     if not storage.exists(path):
         return {}
@@ -115,9 +116,16 @@ def document(title: str, content: str) -> bytes:
 
 
 def body(
-    title: str, facts: Mapping[str, str], curves: bytes | None, evaluations: Sequence[Evaluation]
+    title: str,
+    facts: Mapping[str, str],
+    curves: bytes | None,
+    evaluations: Sequence[Evaluation],
+    records: Sequence[Mapping[str, Any]],
 ) -> str:
-    """Returns the page's content, which a notebook can also show. `curves` is a PNG file."""
+    """Returns the page's content, which a notebook can also show.
+
+    `curves` is a PNG file, and `records` are the lines of the run's log.
+    """
     parts = [_tag("h1", title)]
     if facts:
         rows = (_tag("tr", _tag("th", label), _tag("td", text)) for label, text in facts.items())
@@ -125,6 +133,10 @@ def body(
     if curves:
         source = f"data:image/png;base64,{base64.b64encode(curves).decode()}"
         parts += [_tag("h2", "Training"), _tag("img", src=source, alt="The run's curves")]
+    sampled = [line for line in records if _SAMPLES.accepts(line.get("samples"))]
+    for line in sampled[:1] + sampled[1:][-1:]:
+        heading = _tag("h2", f"Samples at step {line['step']}")
+        parts += [heading, _table(("prompt", "output", "reward"), line["samples"])]
     for evaluation in evaluations:
         parts += _section(evaluation)
     return _tag("style", _Markup(_STYLE)) + _tag("section", *parts, class_="mtf")

@@ -51,7 +51,11 @@ class Engine:
     """Decodes requests as they come. One thread drives it, and logits processors run only there."""
 
     def __init__(
-        self, model: LoadedModel, slots: int | None = None, draft: LoadedModel | None = None
+        self,
+        model: LoadedModel,
+        slots: int | None = None,
+        draft: LoadedModel | None = None,
+        is_repeatable: bool = False,
     ) -> None:
         """Makes an engine. Its compiled programs are kept with the model, for later engines.
 
@@ -60,6 +64,8 @@ class Engine:
             slots: The most requests of one beam size that run at once. With None, the scheduler
                 chooses.
             draft: A smaller model, for speculative decoding.
+            is_repeatable: Whether the same requests must give the same bits, whatever has been
+                compiled before and however threads are timed.
         """
         if reason := why_no_engine(model):
             raise UsageError(f"Continuous batching cannot be used, since {reason}.")
@@ -68,7 +74,10 @@ class Engine:
         self._model, self._compiled = model, compiled_model_of(model)
         self._draft = draft = draft and speculative.checked(model, draft)
         self._background: Background | None = None
-        self._scheduler = Scheduler(model, slots, self._new_batch, has_one_batch=bool(draft))
+        self._is_repeatable = is_repeatable
+        self._scheduler = Scheduler(
+            model, slots, self._new_batch, has_one_batch=bool(draft) or is_repeatable
+        )
         self._request_ids = itertools.count()
         self._unfinished: dict[int, SequenceGroup] = {}
         self._finished_without_a_step: list[SequenceGroup] = []
@@ -128,7 +137,9 @@ class Engine:
 
     def _runner(self, width: int, max_slots: int) -> ModelRunner:
         rows = 1 + speculative.NUM_DRAFT_TOKENS if self._draft else width
-        return ModelRunner(self._model, max_slots, rows, width > 1, self._background)
+        return ModelRunner(
+            self._model, max_slots, rows, width > 1, self._background, self._is_repeatable
+        )
 
     def _proposer(self, max_slots: int) -> Callable[[Sequence[SequenceGroup]], None] | None:
         return speculative.Proposer(self._draft, max_slots).propose if self._draft else None
@@ -195,7 +206,10 @@ class OnlineEngine(Engine):
 
 
 def as_finished(
-    model: LoadedModel, windows: Iterable[Mapping[_Key, Request]], draft: LoadedModel | None = None
+    model: LoadedModel,
+    windows: Iterable[Mapping[_Key, Request]],
+    draft: LoadedModel | None = None,
+    is_repeatable: bool = False,
 ) -> Iterator[dict[_Key, list[Output] | RequestError]]:
     """Yields the outputs of the requests that each step finishes, under the requests' keys.
 
@@ -203,7 +217,7 @@ def as_finished(
     windows need not fit in memory together. A request's own failure takes the place of its outputs,
     and any other failure is raised.
     """
-    engine, keys = Engine(model, draft=draft), dict[int, _Key]()
+    engine, keys = Engine(model, None, draft, is_repeatable), dict[int, _Key]()
     unread = iter(windows)
     while True:
         done: dict[_Key, list[Output] | RequestError] = {}

@@ -80,13 +80,16 @@ class ModelRunner:
         width: int,
         has_beams: bool,
         background: Background | None = None,
+        is_repeatable: bool = False,
     ) -> None:
         """Each slot holds one request, in `width` rows. With `has_beams`, those rows are beams.
 
         With a `background` to compile on, no call waits for a tighter shape. The methods that ask
         whether a shape is ready need one, and have the shape compiled there if it is not.
+
+        If it `is_repeatable`, a shape depends only on the sequences, and not on what is compiled.
         """
-        self._background = background
+        self._background, self._is_repeatable = background, is_repeatable
         self._model, self.max_slots, self.width, self.has_beams = model, max_slots, width, has_beams
         self.compiled, self.plan = compiled_model_of(model), model.spec.plan
         self.shape: StepShape | None = None
@@ -130,9 +133,11 @@ class ModelRunner:
         roomy = shape_for(batching.rounded_up(longest, self.longest_prefill), 16 * replicas)
         alike = sum(buckets.padded(n + compiled.prefill_margin) == tight.length for n in later)
         with compiled.lock:
-            shape = compiled.prefills.choose(
-                tight, roomy, seconds, max(1, alike / count), self._background
-            )
+            if self._is_repeatable:
+                shape = roomy._replace(rows=replicas)
+            else:
+                calls = max(1, alike / count)
+                shape = compiled.prefills.choose(tight, roomy, seconds, calls, self._background)
             run = self._bound(compiled.prefills.get(shape))
         self._model.programs.announce(self._model.spec)
         batch = np.zeros(shape, np.int32)
@@ -253,7 +258,12 @@ class ModelRunner:
             tight, roomy = self.step_shapes(needed._replace(kv_length=_long(roomy.kv_length)), 0)
         with compiled.lock:
             cache = compiled.steps(width, self.has_beams)
-            shape = cache.choose(tight, roomy, seconds, background=self._background)
+            if self._is_repeatable:
+                inputs, targets = self.plan.lengths.inputs, self.plan.lengths.targets
+                longest = max(needed.kv_length, targets + inputs * compiled.continues_prompts)
+                _, shape = self.step_shapes(needed._replace(encoder_length=inputs), longest)
+            else:
+                shape = cache.choose(tight, roomy, seconds, background=self._background)
             cache.get(shape)  # A new shape stays on offer, even if the state does not move yet.
         old = self.shape
         if old is not None and old.holds(needed):

@@ -296,6 +296,13 @@ PATTERNS = ("choices", "regex", "json_schema")
 NOT_WITH_A_PATTERN = ("min_new_tokens", "no_repeat_ngram_size", "stop", "bad_words", "prefix")
 # These speak of a whole output, and so cannot apply to each of its sentences.
 NOT_WITH_SENTENCES = (*PATTERNS, "stop", "prefix")
+# These shape the distribution that an output is drawn from.
+OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+# These can apply to each of the samples that GRPO learns from.
+FOR_GRPO = (
+    *(*OF_SAMPLING, "max_new_tokens", *NOT_WITH_A_PATTERN, *PATTERNS),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "unknown_mark"),
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -264,6 +264,15 @@ def while_loop_parts(loop: Any) -> tuple[Block, Block, Any]:
     )
 
 
+def stop_loop_at(loop: Any, count: Any) -> None:
+    """Ends a loop once its first value reaches `count`, a scalar that is computed before it."""
+    operations = loop.graph.operations
+    before = len(operations)
+    loop._cond_output = mtf.logical_and(loop._cond_output, mtf.less(loop._cond_inputs[0], count))
+    loop._cond_ops.extend(operations[before:])
+    del operations[before:]
+
+
 @contextlib.contextmanager
 def building_quickly() -> Iterator[None]:
     """Speeds up this thread's building in the default `tf.Graph`, which must be new.

@@ -19,8 +19,7 @@ from mtf_model.config.plan import Machine, Plan, make_plan
 from mtf_model.config.precedence import Configuration
 from mtf_model.config.settings import Settings
 from mtf_model.data.packing import FeatureConverter, PairConverter
-
-from mtf_model.data.tasks import TaskReader, file_tasks_in, has_pairs, vocabularies_of
+from mtf_model.data.tasks import TaskReader, file_tasks_in, objective_of, vocabularies_of
 from mtf_model.errors import UsageError
 from mtf_model.io.hub import T5_SMALL
 from mtf_model.io.messages import log, say_once
@@ -52,7 +51,7 @@ class ModelSpec:
 
     Attributes:
         reason: Explains an automatic mesh.
-        has_pairs: Whether the task has chosen and rejected answers, for DPO.
+        objective: "dpo" or "grpo", if the task is for one of those.
         history: What runs of this program have trained the weights on.
     """
 
@@ -61,12 +60,17 @@ class ModelSpec:
     vocabularies: Vocabularies
     network: Network
     reason: str | None = None
-    has_pairs: bool = False
+    objective: str | None = None
     history: History = dataclasses.field(default_factory=History)
 
     @property
     def settings(self) -> Settings:
         return self.configuration.settings
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether each example has a chosen and a rejected answer."""
+        return self.objective == "dpo"
 
     @property
     def operative_config(self) -> str:
@@ -170,8 +174,9 @@ class ModelSpec:
             )
         if settings.microbatches is None:
             microbatches = self.plan.enough_microbatches(microbatches)
-        losses = tuning.losses_of(self.configuration, self.teacher, self.has_pairs)
-        return TrainStep.of(network, settings, microbatches, first_step, last_step, losses)
+        losses = tuning.losses_of(self.configuration, self.teacher, self.objective)
+        step = TrainStep.of(network, settings, microbatches, first_step, last_step, losses)
+        return dataclasses.replace(step, skips_empty_microbatches=self.objective == "grpo")
 
     def trace_train_step(
         self, signature: Signature, first_step: int, last_step: int | None
@@ -278,13 +283,15 @@ def make_spec(
     if task is not None:
         network, vocabularies = _writing_in(_marks_of(task, vocabularies), network, vocabularies)
     configuration = dataclasses.replace(configuration, bindings=network.bindings)
-    pairs = plans_dpo or (task is not None and has_pairs(task))
+    objective = "dpo" if plans_dpo else None if task is None else objective_of(task)
     lengths = _lengths_within_positions(configuration, network)
     if lengths != plan.lengths:
         settings = dataclasses.replace(configuration.settings, sequence_length=lengths)
         configuration = dataclasses.replace(configuration, settings=settings)
         plan = make_plan(settings, machine)
-    spec = ModelSpec(configuration, plan, vocabularies, network, has_pairs=pairs, history=history)
+    spec = ModelSpec(
+        configuration, plan, vocabularies, network, objective=objective, history=history
+    )
     return spec.with_lengths(lengths)
 
 

@@ -1,4 +1,4 @@
-"""Turns LoRA, DPO, distillation and chat tuning into a model's losses and end tokens."""
+"""Turns LoRA, DPO, GRPO, distillation and chat tuning into a model's losses and end tokens."""
 
 import dataclasses
 
@@ -17,6 +17,7 @@ from mtf_model.models.network import Network
 from mtf_model.models.objectives.cross_entropy import cross_entropy
 from mtf_model.models.objectives.distillation import Distillation
 from mtf_model.models.objectives.dpo import Dpo
+from mtf_model.models.objectives.grpo import Grpo
 from mtf_model.models.objectives.microbatch import Objective, TransformerLosses
 from mtf_model.models.weights import Weights
 from mtf_model.tokenizers.chat_encoding import chat_encoder
@@ -62,40 +63,51 @@ def open_teacher(source: PathLike, student: Network, vocabularies: Vocabularies)
 
 
 def losses_of(
-    configuration: Configuration, teacher: Teacher | None, has_pairs: bool
+    configuration: Configuration, teacher: Teacher | None, name: str | None
 ) -> TransformerLosses:
-    """Returns the run's objective and frozen weights. `has_pairs` is true of preference data."""
-    settings = configuration.settings
+    """Returns the run's objective and frozen weights. `name` is "dpo", "grpo" or None."""
+    settings, has_pairs, samples = configuration.settings, name == "dpo", name == "grpo"
     lora = Lora.of(settings)
-    freezes = lora or teacher or has_pairs or settings.loss_fn
+    freezes = lora or teacher or has_pairs or settings.kl_weight or settings.loss_fn
     for names, applies, needed in (
         (set(_OF_LORA) - {"lora_rank"}, lora, "lora_rank"),
         (["dpo_beta"], has_pairs and not settings.loss_fn, "--objective dpo, with no loss_fn"),
+        (["group_size", "prompts_per_step", "sampling"], samples, "--objective grpo"),
+        (
+            ["kl_weight", "grpo_clip"],
+            samples and not settings.loss_fn,
+            "--objective grpo, with no loss_fn",
+        ),
         (["teacher_temperature", "teacher_weight"], teacher, "a teacher"),
         (["teacher_temperature", "teacher_weight"], not settings.loss_fn, "no loss_fn"),
         (["frozen_dtype"], freezes, "lora_rank, a teacher or --objective dpo"),
     ):
-        for name in () if applies else sorted(configuration.given.intersection(names)):
+        for unused in () if applies else sorted(configuration.given.intersection(names)):
             raise UsageError(
-                f"{name}={getattr(settings, name)!r} would have no effect. Give {needed}, or "
+                f"{unused}={getattr(settings, unused)!r} would have no effect. Give {needed}, or "
                 "leave it out."
             )
-    objective = settings.loss_fn or _objective(settings, teacher, has_pairs)
+    objective = settings.loss_fn or _objective(settings, teacher, name)
     freezing = Freezing(lora, settings.frozen_dtype)
     return TransformerLosses(objective, freezing, teacher.bindings if teacher else None)
 
 
-def _objective(settings: Settings, teacher: Teacher | None, has_pairs: bool) -> Objective:
-    if has_pairs and teacher:
-        raise UsageError("teacher cannot apply with --objective dpo. Leave out one or the other.")
-    if has_pairs and settings.lora_dropout:
+def _objective(settings: Settings, teacher: Teacher | None, name: str | None) -> Objective:
+    if name and teacher:
         raise UsageError(
-            f"lora_dropout={settings.lora_dropout} cannot apply with --objective dpo, which runs "
-            "the model without dropout. Leave it out."
+            f"teacher cannot apply with --objective {name}. Leave out one or the other."
+        )
+    if name and settings.lora_dropout:
+        raise UsageError(
+            f"lora_dropout={settings.lora_dropout} cannot apply with --objective {name}, which runs"
+            " the model without dropout. Leave it out."
         )
     if teacher:
         return Distillation(settings.teacher_temperature, settings.teacher_weight)
-    return Dpo(settings.dpo_beta) if has_pairs else cross_entropy
+    if name == "grpo":
+        temperature = (settings.sampling or {}).get("temperature") or 1.0
+        return Grpo(temperature, settings.kl_weight, settings.grpo_clip)
+    return Dpo(settings.dpo_beta) if name == "dpo" else cross_entropy
 
 
 def check_same_adapters(model: TrainedModel | None, lora: Lora | None, may_change: bool) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +51,19 @@ def base_of(weights: Weights) -> Weights:
     return only(
         weights, lambda n: not (is_of_an_adapter(n) or n == SCALE or n.startswith(REFERENCE))
     )
+
+
+def merged_on_devices(state: Weights, scale: float) -> Weights:
+    """Returns a training state's model for inference, with any adapters merged where they are."""
+    array = state.on_devices
+    assert array is not None
+
+    def on_devices(name: str) -> Any:
+        if name + A not in state.shapes:
+            return array(name)
+        return array(name).astype(np.float32) + array(name + A) @ (array(name + B) * scale)
+
+    return dataclasses.replace(base_of(state), on_devices=on_devices)
 
 
 def merged(weights: Weights) -> Weights:

@@ -118,6 +118,7 @@ class TrainStep:
         microbatches: The number of parts of the batch, for gradient accumulation.
         variable_filter: A regex or a predicate that picks the `mtf.Variable`s to train.
         clip_gradient_norm: The gradients are scaled down to at most this global norm.
+        skips_empty_microbatches: Whether a step ends after the last microbatch that has a target.
     """
 
     network: Model
@@ -127,6 +128,7 @@ class TrainStep:
     microbatches: int = 1
     variable_filter: str | Callable[[Any], Any] | None = None
     clip_gradient_norm: float | None = None
+    skips_empty_microbatches: bool = False
 
     @classmethod
     def of(
@@ -162,9 +164,12 @@ class TrainStep:
 
         if self.microbatches > 1:
             batch = targets.shape.get_dim_by_name("batch")
+            filled = self._filled_microbatches(targets) if self.skips_empty_microbatches else None
             all_gradients, sums = mtf.serialize_training_step(
                 whole, losses, batch, self.microbatches
             )
+            if filled is not None:
+                mesh_internals.stop_loop_at(sums["loss"].operation, filled)
             gradient_of = dict(zip(graph.trainable_variables, all_gradients, strict=True))
             gradients = {variable: gradient_of[variable] for variable in self.trained(graph)}
         else:
@@ -174,6 +179,13 @@ class TrainStep:
         del sums["loss"]
         gradients = scale.unscaled(gradients) if scale else gradients
         return self.update(gradients, squared_norm(gradients.values()), sums, scale)
+
+    def _filled_microbatches(self, targets: Any) -> Any:
+        """Counts the microbatches up to the last that has a target. Row n is in n modulo them."""
+        batch, length = targets.shape.dims
+        has_target = mtf.reduce_max(mtf.to_int32(mtf.greater(targets, 0)), reduced_dim=length)
+        numbers = mtf.mod(mtf.range(targets.mesh, batch, tf.int32), self.microbatches) + 1
+        return mtf.reduce_max(has_target * numbers)
 
     def update(
         self,

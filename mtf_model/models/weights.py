@@ -175,6 +175,7 @@ class Weights:
         share: Set for a state that is sharded over several hosts, where `read` is a collective.
             Given names, it returns copies of the shards that this host must save, grouped by the
             hosts that hold them. Each value is saved by exactly one host.
+        on_devices: Set for a state that is being trained. Returns a tensor as an array there.
     """
 
     origin: str
@@ -183,6 +184,7 @@ class Weights:
     identity: Hashable = dataclasses.field(default_factory=object)
     read_parts: Callable[[Collection[Part]], Values] | None = None
     share: Callable[[Collection[str]], list[dict[Part, np.ndarray]]] | None = None
+    on_devices: Callable[[str], Any] | None = None
 
     def parts(self, wanted: Collection[Part]) -> Values:
         """Yields each wanted part with its value, in whichever order is cheapest."""
@@ -265,7 +267,7 @@ def fitted(
     shapes = {name: variable.shape for name, variable in variables.items()}
     if source is None:
         return Weights("the initial weights", shapes, read, read_parts=read_parts)
-    return Weights(source.origin, shapes, read, source.identity, read_parts)
+    return dataclasses.replace(source, shapes=shapes, read=read, read_parts=read_parts, share=None)
 
 
 def _padded(source: Weights, wanted: Collection[Part]) -> Values:

@@ -17,6 +17,7 @@ from mtf_model.data.packing import first_fit
 from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.tasks import subtasks
 from mtf_model.data.token_lengths import TokenLengths, token_lengths
+from mtf_model.generate.sampling_params import checked
 from mtf_model.io.messages import counted
 from mtf_model.layers import AdamW
 from mtf_model.layers.hardware import LONGEST_DENSE_ROW
@@ -40,6 +41,8 @@ _MAX_EXAMPLES_A_STEP = 64
 _STEPS_AND_FEWEST_EXAMPLES = ((32, 8), (16, 4))
 _MAX_TOKENS_A_STEP = 8192
 _SAMPLED = 1024
+# The most tokens in one of GRPO's outputs, where the data does not tell.
+_SAMPLED_TOKENS = 256
 
 
 class Sizes:
@@ -135,14 +138,17 @@ _PEAK_RATE = ("", "mtf_model.layers.learning_rate_schedules.warmup_cosine", "pea
 _NOAM_RATE = 0.01
 # DPO's loss falls when the rejected answers become unlikely by any means. At a rate that suits
 # cross-entropy, the chosen answers become unlikely too, so each of DPO's rates is lower.
-_SHARE_OF_NOAM_FOR_DPO = 0.1
+# GRPO's gradients are noisy, and a model that has lost its way samples nothing to learn from.
+_SHARES_OF_NOAM = {"cross_entropy": 1.0, "dpo": 0.1, "grpo": 0.1}
 # AdamW's steps do not grow with the weights, as Adafactor's do, and T5's are 20 times Llama's. So
 # its peak rate is one of these times the size of the model's weights.
 _ADAMW_RATES = {
     ("lora", "cross_entropy"): 0.01,
     ("lora", "dpo"): 0.003,
+    ("lora", "grpo"): 0.003,
     ("full", "cross_entropy"): 0.001,
     ("full", "dpo"): 0.0001,
+    ("full", "grpo"): 0.0001,
 }
 _SAMPLED_ROWS = 64
 # A TPU's matrix unit pads a row to the first of these.
@@ -187,8 +193,12 @@ def choose_defaults(
     if "sequence_length" not in spec.configuration.given or spec.settings.batch_size is None:
         tasks = [task for task in subtasks(provider) if split in task.splits]
         if sources := token_lengths(provider, split, Tokenizer(spec.vocabularies), workers):
-            keeps_all = spec.has_pairs or any(task.is_chat for task in tasks)
-            choices, remark = _sizes_for_examples(spec, Sizes(sources, cuts_outliers=not keeps_all))
+            keeps_all = bool(spec.objective) or any(task.is_chat for task in tasks)
+            sizes = Sizes(sources, cuts_outliers=not keeps_all)
+            if spec.objective == "grpo":
+                choices = _lengths_for_samples(spec, sizes, tasks[0].reading.lacks_targets)
+            else:
+                choices, remark = _sizes_for_examples(spec, sizes)
         elif tasks and all(isinstance(task, FileTask) and task.objective for task in tasks):
             choices = _sizes_for_objectives(spec, {task.objective for task in tasks})
     if rate := _rate(spec, is_finetuning, weights):
@@ -222,7 +232,7 @@ def _rate(spec: ModelSpec, is_finetuning: bool, weights: Weights | None) -> _Cho
     if optimizer is inspect.unwrap(mtf.optimize.AdafactorOptimizer):
         if not is_finetuning or settings.schedule or any(key[1] == _NOAM for key in bound):
             return None
-        share = _SHARE_OF_NOAM_FOR_DPO if spec.has_pairs else 1.0
+        share = _SHARES_OF_NOAM[spec.objective or "cross_entropy"]
         return _Choice(
             {("", _NOAM, "multiplier"): share, ("", _NOAM, "linear_decay_fraction"): 0.5},
             f"a learning rate of {_NOAM_RATE * share:g} that falls to 0 over the second half of "
@@ -234,7 +244,7 @@ def _rate(spec: ModelSpec, is_finetuning: bool, weights: Weights | None) -> _Cho
     if not (size := _size_of_weights(weights)):
         return None
     method = "lora" if settings.lora_rank else "full"
-    rate = _ADAMW_RATES[method, "dpo" if spec.has_pairs else "cross_entropy"]
+    rate = _ADAMW_RATES[method, spec.objective or "cross_entropy"]
     peak, schedule = float(f"{rate * size:.1g}"), settings.schedule or "cosine"
     return _Choice(
         {
@@ -279,6 +289,18 @@ def _sizes_for_examples(spec: ModelSpec, sizes: Sizes) -> tuple[list[_Choice], s
     cut = np.format_float_positional(100 * sizes.share_cut(lengths), 2, fractional=False, trim="-")
     examples = counted(round(rows * examples_a_row), "example")
     return choices, f" A step has about {examples}, and {cut}% of the examples are cut."
+
+
+def _lengths_for_samples(spec: ModelSpec, sizes: Sizes, lacks_targets: bool) -> list[_Choice]:
+    """GRPO's targets are the model's own outputs. A language model's may reason at any length."""
+    if "sequence_length" in spec.configuration.given:
+        return []
+    most, unit = spec.context_length, _length_unit(spec, _LENGTH_UNIT)
+    lengths = sizes.lengths(most, unit)
+    if lacks_targets or spec.network.continues_prompts:
+        wanted = checked(spec.settings.sampling or {}).get("max_new_tokens", _SAMPLED_TOKENS)
+        lengths = Lengths(lengths.inputs, min(most, wanted + -wanted % unit))
+    return [_lengths_choice(lengths, has_inputs=True)]
 
 
 def _sizes_for_objectives(spec: ModelSpec, objectives: set[str]) -> list[_Choice]:

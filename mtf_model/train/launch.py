@@ -36,6 +36,7 @@ from mtf_model.train.failures import explaining_failures
 from mtf_model.train.frozen import initial_weights
 from mtf_model.train.history import follow_history
 from mtf_model.train.result import TrainResult
+from mtf_model.train.rollouts import Rollouts
 from mtf_model.train.run import Run, RunLength
 from mtf_model.train.start import Pretrained, Start, find_start
 from mtf_model.train.trainer import Trainer
@@ -100,7 +101,12 @@ def _train_on_task(
     """Opens the data where the last run stopped, and trains on it."""
     spec.plan.check_devices(hosts.count())
     record = {**record, **resuming.objective_record(directory.path, start, spec)}
-    stream, knows_its_cuts = _open_stream(spec, provider, split, start.seed(spec.settings), workers)
+    seed, rollouts = start.seed(spec.settings), None
+    if spec.objective == "grpo":
+        rollouts = Rollouts(spec, provider, split, seed, directory.path)
+        stream, knows_its_cuts = rollouts.prompts, True
+    else:
+        stream, knows_its_cuts = _open_stream(spec, provider, split, seed, workers)
     dataset = resuming.identify_dataset(provider, split, spec.task_reader())
     point = resuming.find_resume_point(directory, start, stream, dataset, bool(length.epochs))
     record = {**record, **point.record, "summary": _summary(spec, provider, split)}
@@ -109,8 +115,12 @@ def _train_on_task(
     validator = validator_for(spec, provider, split, directory.path, start, point.has_changed)
     batches = stream.batches(point.position)
     first_batch = next(batches)
+    signature = signature_of(first_batch.features)
+    if rollouts:
+        spec, signature = rollouts.spec, rollouts.signature
     run = dataclasses.replace(
-        make_run(directory, spec, start, signature_of(first_batch.features), last_step, record),
+        make_run(directory, spec, start, signature, last_step, record),
+        rollouts=rollouts,
         validator=validator,
         data_identity=stream.identity,
         epoch_size=stream.source.size,
@@ -119,7 +129,8 @@ def _train_on_task(
         resuming.refuse_untrained_data(directory.path, start, stream)
     if result := run.earlier_result():
         return result
-    _check_something_to_learn(spec, stream, first_batch)
+    if not rollouts:
+        _check_something_to_learn(spec, stream, first_batch)
 
     with explaining_failures(spec.plan), Trainer.open(run) as trainer:
         _announce(spec, run, stream.source.name)
@@ -230,10 +241,14 @@ def _announce(spec: ModelSpec, run: Run, data_name: str) -> None:
     parameters = sum(v.size for v in variables if v.trainable)
     frozen = sum(v.size for v in variables if v.frozen)
     beside = f", beside {frozen:,} that are frozen," if frozen else ""
+    batch = f"{counted(spec.plan.batch_size, 'row')} a batch"
+    if run.rollouts:
+        prompts = counted(spec.settings.prompts_per_step, "prompt")
+        batch = f"{spec.settings.group_size} outputs for each of {prompts} a step"
     log.info(
         f"Training {parameters:,} parameters{beside} on {data_name}, "
         f"{'resuming ' if start.is_resumed else ''}from step {start.step} to {run.last_step}, "
-        f"with {counted(spec.plan.batch_size, 'row')} a batch. {start.provenance}"
+        f"with {batch}. {start.provenance}"
     )
 
 

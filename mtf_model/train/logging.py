@@ -63,7 +63,8 @@ class StepLogger:
         self.metrics = metrics = self._metrics_of(step, outputs, batch)
         speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
         speed += f", MFU {metrics['mfu']:.0%}" if "mfu" in metrics else ""
-        self.progress.update(step, f"loss {metrics['loss']:.4f}, {speed}")
+        shown = "reward" if self._run.rollouts else "loss"
+        self.progress.update(step, f"{shown} {metrics[shown]:.4f}, {speed}")
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         """Adds further metrics, such as validation's, to those of the last step."""
@@ -112,10 +113,11 @@ class StepLogger:
             "loss": outputs["cross_entropy"] / max(1.0, outputs["target_tokens"]),
             **{name: outputs[name] for name in ("objective", "learning_rate", "gradient_norm")},
             "tokens_per_second": round(tokens_per_second, 1),
-            "flops_per_second": round(steps_per_second * self._flops_per_step),
         }
-        if self._ideal_seconds:
-            metrics["mfu"] = float(f"{steps_per_second * self._ideal_seconds:.4g}")
+        if not self._run.rollouts:  # GRPO's steps also sample, and each skips part of its graph.
+            metrics["flops_per_second"] = round(steps_per_second * self._flops_per_step)
+            if self._ideal_seconds:
+                metrics["mfu"] = float(f"{steps_per_second * self._ideal_seconds:.4g}")
         metrics.update({name: outputs[name] for name in outputs if name.startswith("objective/")})
         if "loss_scale" in outputs:
             metrics.update(loss_scale=outputs["loss_scale"], skipped=bool(outputs["skipped"]))
@@ -125,6 +127,7 @@ class StepLogger:
             )
             if self._run.epoch_size:
                 metrics["epoch"] = round(batch.after.examples / self._run.epoch_size, 4)
+            metrics.update(batch.metrics)
         return metrics
 
 

@@ -16,6 +16,7 @@ from mtf_model.models.weights import Weights
 from mtf_model.train.frozen import FrozenWeights
 from mtf_model.train.result import TrainResult
 from mtf_model.train.resuming import ResumePoint
+from mtf_model.train.rollouts import Rollouts
 from mtf_model.train.start import Start
 from mtf_model.train.validation import Validator
 
@@ -31,6 +32,7 @@ class Run:
         write_config: Writes the files that describe the model. The first save calls it.
         data_identity: Identifies the examples and their order, if they come from a `Stream`.
         epoch_size: The number of examples in an epoch, if that is known.
+        rollouts: For GRPO, what turns each batch of prompts into the batch to train on.
     """
 
     directory: ModelDirectory
@@ -46,6 +48,7 @@ class Run:
     validator: Validator | None = None
     data_identity: str | None = None
     epoch_size: int | None = None
+    rollouts: Rollouts | None = None
 
     @property
     def seed(self) -> int:

@@ -190,7 +190,7 @@ class Trainer:
             self._save(step, weights)
 
     def _take_steps(self, batches: Iterator[TrainingBatch]) -> None:
-        def features() -> Iterator[Batch]:
+        def features(batches: Iterator[TrainingBatch]) -> Iterator[Batch]:
             for batch in batches:
                 self._unlogged.append(batch)
                 self._logger.start()
@@ -198,9 +198,28 @@ class Trainer:
 
         if isinstance(self._runtime, XlaRuntime):
             with self._runtime.train_state(self.training) as state:
-                self._loop(state, features())
+                self._loop(state, features(self._with_rollouts(batches, state)))
         else:
-            self._runtime.train(self.training, features(), hooks=self)
+            self._runtime.train(self.training, features(batches), hooks=self)
+
+    def _with_rollouts(
+        self, batches: Iterator[TrainingBatch], state: TrainState
+    ) -> Iterator[TrainingBatch]:
+        """In GRPO, replaces each batch of prompts with samples from the latest weights.
+
+        A reward that fails ends the batches, on every host at once, so the last step is saved.
+        """
+        if not (rollouts := self._run.rollouts):
+            yield from batches
+            return
+        for step, prompts in enumerate(batches, self.training.first_step):
+            batch = None
+            with self._deferring_errors():
+                self._logger.start()
+                batch = rollouts(prompts, step, state.weights(step))
+            if batch is None:
+                return
+            yield batch
 
     def _advance_to(self, step: int) -> TrainingBatch | None:
         """Notes that a step has finished. Returns its batch, unless a user's `input_fn` made it."""
@@ -281,10 +300,10 @@ class Trainer:
 
     def _close(self) -> None:
         """Waits for everything to be written, and then raises the first deferred error."""
-        validator = [self._run.validator.close] if self._run.validator else []
+        models = [each.close for each in (self._run.validator, self._run.rollouts) if each]
         for close in (
             self._profiler.stop,
-            *validator,
+            *models,
             self._logger.close,
             self._checkpointer.close,
         ):

@@ -15,11 +15,13 @@ from mtf_model.compat.quiet import ignoring_warnings
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.metrics import PER_CLASS
 from mtf_model.data.mixture import TaskMixture
+from mtf_model.data.rewards import REWARD
 from mtf_model.data.tasks import is_mixture
 from mtf_model.errors import UsageError, is_number, suggestion
 from mtf_model.evaluate import evaluation
 from mtf_model.generate.decoding import choose_decoding
 from mtf_model.generate.engine import Output
+from mtf_model.generate.sampling_params import OF_SAMPLING
 from mtf_model.io.messages import log
 from mtf_model.loader.loaded_model import LoadedModel, ProgramCache
 from mtf_model.loader.spec import ModelSpec
@@ -32,7 +34,7 @@ _HASHED_FIELDS = ("inputs", "targets", "rejected", "answers")
 # The built-in metrics, by the ends of their names or by whole names. Others are tried out.
 _LOWER_IS_BETTER = ("loss", "perplexity", "_edit", "unknown_labels")
 _HIGHER_IS_BETTER = re.compile(
-    r"(\w+_)?(accuracy|corrcoef)|bleu|chrf|rouge(1|2|L|Lsum)|f1|precision|recall|em|all_match"
+    r"(\w+_)?(accuracy|corrcoef)|reward|bleu|chrf|rouge(1|2|L|Lsum)|f1|precision|recall|em|all_match"
 )
 
 
@@ -106,6 +108,12 @@ class Validator:
         self._is_mixture = is_mixture(provider)
         self._programs = ProgramCache(model_dir, announce=False)
         self._data = _digest_of(self._split)
+        self._options: dict[str, Any] = {}
+        if spec.objective == "grpo":  # Its outputs are greedy, and otherwise as in training.
+            controls = {k: v for k, v in (settings.sampling or {}).items() if k not in OF_SAMPLING}
+            self._options = {**controls, "temperature": 0, "beam_size": 1}
+            self._options.setdefault("max_new_tokens", spec.plan.lengths.targets)
+            self._data += f"/{provider.reward}"
 
         self._others = [
             Best(**{"misses": start.step // every - best["step"] // every, **best})
@@ -114,6 +122,8 @@ class Validator:
         ]
         dry_run = self._dry_run()
         self._metric = settings.best_metric
+        if "best_metric" not in spec.configuration.given and REWARD in dry_run:
+            self._metric = REWARD
         if "best_metric" not in spec.configuration.given and self._others:
             remembered = self._others[-1].metric
             self._metric = remembered if remembered in dry_run else self._metric
@@ -129,7 +139,9 @@ class Validator:
     def validate(self, step: int, weights: Weights) -> dict[str, Any]:
         """Returns the metrics, each named `validation_...`, and updates `best`."""
         model = LoadedModel(self._spec, weights, step, self._programs)
-        metrics = self._metrics_of([evaluation.evaluate(model, each) for each in self._split])
+        metrics = self._metrics_of(
+            [evaluation.evaluate(model, each, **self._options) for each in self._split]
+        )
         self._check_metric(metrics)
         log.info(f"Validation at step {step}: {evaluation.in_brief(metrics)}")
         sign, value = 1 if self._greater_is_better else -1, metrics[self._metric]

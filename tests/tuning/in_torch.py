@@ -1,4 +1,4 @@
-"""PEFT, and the formulas of DPO and distillation on transformers' models. It runs in .venv-torch.
+"""PEFT, and the formulas of DPO, GRPO and distillation on transformers' models, in .venv-torch.
 
 Its argument is JSON that maps names to the arguments of the functions here, and it prints what they
 return. A function that takes a step of SGD saves the result, to be compared tensor by tensor.
@@ -97,6 +97,33 @@ def dpo(base, rows, beta, rate, steps, path):
         logged.append([x.item() for x in (loss, margins.mean(), (margins > 0).float().mean())])
         policy.zero_grad()
         step(policy, loss, rate)
+    save_tensors(policy, path)
+    return logged
+
+
+def grpo(base, steps, temperature, kl_weight, rate, path):
+    """Each step is a list of groups, and each group is a prompt, its outputs and their rewards."""
+    (policy, tokenizer), (reference, _) = load(base), load(base)
+
+    def log_probs(model, prompt, output):
+        logits, labels = logits_and_labels(model, tokenizer, prompt, output)
+        return (logits / temperature).log_softmax(-1)[range(len(labels)), labels]
+
+    logged = []
+    for groups in steps:
+        loss, tokens = 0, 0
+        for prompt, outputs, rewards in groups:
+            rewards = torch.tensor(rewards, dtype=torch.float32)
+            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+            for output, advantage in zip(outputs, advantages, strict=True):
+                ours, theirs = (log_probs(model, prompt, output) for model in (policy, reference))
+                tokens += len(ours)
+                if rewards.std() > 0:
+                    ratio, gap = (ours - ours.detach()).exp(), theirs.detach() - ours
+                    loss += (ratio * (kl_weight * (gap.exp() - gap - 1) - advantage)).sum()
+        logged.append((loss / tokens).item())
+        policy.zero_grad()
+        step(policy, loss / tokens, rate)
     save_tensors(policy, path)
     return logged
 

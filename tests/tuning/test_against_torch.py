@@ -1,4 +1,4 @@
-"""LoRA against PEFT, in both directions, and DPO and distillation against formulas in PyTorch."""
+"""LoRA against PEFT, in both directions, and the other objectives against formulas in PyTorch."""
 
 import json
 import pathlib
@@ -143,8 +143,12 @@ def theirs(torch_python, root, bases, ours, request):
         calls[name] = ["make_adapter", bases[base], root / f"peft-{name}", options, PAIRS, rate]
     for name, model in ours.items():
         calls[f"ours {name}"] = ["load_adapter", model.export(format="peft"), PAIRS]
+    return in_torch(torch_python, calls)
+
+
+def in_torch(python, calls):
     script = pathlib.Path(__file__).with_name("in_torch.py")
-    command = [torch_python, script, json.dumps(calls, default=str)]
+    command = [python, script, json.dumps(calls, default=str)]
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
@@ -291,3 +295,42 @@ def test_distillation_follows_its_formula_and_resumes(
     assert not list(tmp_path.glob("frozen*"))
     with pytest.raises(UsageError, match=r"was trained with teacher=.* Give that model again"):
         MtfModel(tmp_path).train(pairs, 3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mesh_shape": "batch:2,model:2", "microbatches": 4, "grpo_clip": 0.2},
+        {"microbatches": 1},
+    ],
+    ids=str,
+)
+def test_grpo_follows_its_formula(options, torch_python, bases, tmp_path):
+    steps = []
+
+    def words(prompts, outputs):
+        # One prompt's rewards are all equal, so its tokens count only in the denominator.
+        rewards = [(p != PROMPTS[0]) * len(o) for p, o in zip(prompts, outputs, strict=True)]
+        groups = (slice(n, n + 4) for n in range(0, len(outputs), 4))
+        steps.append([(prompts[group][0], outputs[group], rewards[group]) for group in groups])
+        return rewards
+
+    task = register_task("prompts", [{"text": p} for p in PROMPTS], objective="grpo", reward=words)
+    sampling = {"temperature": TEMPERATURE, "choices": sorted(set(CHOSEN))}
+    settings = {**ONE_BATCH, "batch_size": None, "group_size": 4, "prompts_per_step": 7}
+    dropout = ["dropout_rate = 0.5"]
+    model = MtfModel(
+        tmp_path,
+        kl_weight=BETA,
+        sampling=sampling,
+        extra_gin_bindings=dropout,
+        **settings,
+        **options,
+    )
+    model.finetune(task, 2, bases["t5"])
+    path = tmp_path / "grpo.safetensors"
+    call = ["grpo", bases["t5"], steps, TEMPERATURE, BETA, RATE, path]
+    expected = in_torch(torch_python, {"losses": call})["losses"]
+    np.testing.assert_allclose(toy.logged(tmp_path, "objective"), expected, 0, 1e-5)
+    assert_same_weights(model, 2, bases, path)
+    assert max(toy.logged(tmp_path, "objective/sampler_gap")) < 1e-5

@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -50,17 +51,19 @@ class Form:
             return tuple(zip(("panels", "words", "panel"), shape, strict=True))
         return dimensions[:1] if self.is_scales else dimensions
 
-    def made_from(self, value: np.ndarray) -> np.ndarray:
+    def made_from(self, value: Any) -> Any:
+        """Takes a NumPy array, or for a form with no panels a JAX array too."""
+        xp = jax.numpy if isinstance(value, jax.Array) else np
         value = value.T if self.transposed else value
         if self.panel:
             return calls.packed(value, self.dtype)
         if self.dtype != "int8" and not self.is_scales:
             return value.astype(self.dtype, copy=False)
         value = value.astype(np.float32, copy=False)
-        scales = np.abs(value).max(axis=1) / np.float32(LARGEST_INT8)
+        scales = xp.abs(value).max(axis=1) / np.float32(LARGEST_INT8)
         if self.is_scales:
             return scales
-        return np.rint(value / np.where(scales > 0, scales, 1)[:, np.newaxis]).astype(np.int8)
+        return xp.rint(value / xp.where(scales > 0, scales, 1)[:, np.newaxis]).astype(np.int8)
 
 
 Forms = Mapping[str, Form]
@@ -70,6 +73,10 @@ def load_forms(
     weights: Weights, forms: Iterable[Form], shardings: Mapping[str, Any]
 ) -> Iterator[tuple[Form, jax.Array]]:
     """Yields each form on the devices. One of several hosts reads only the slices that it holds."""
+    if weights.on_devices:
+        for form in dict.fromkeys(forms):
+            yield form, _derived(form, weights.on_devices(form.variable), shardings[form.key])
+        return
     users: dict[Part, list[Form]] = collections.defaultdict(list)
     for form in dict.fromkeys(forms):
         for box in _boxes_for(form, weights.shapes[form.variable], shardings[form.key]):
@@ -85,6 +92,18 @@ def load_forms(
             slices[form][part.box] = form.made_from(value)
             if len(slices[form]) == lacking[form]:
                 yield form, _joined(form, slices.pop(form), shape, shardings[form.key])
+
+
+def _derived(form: Form, array: jax.Array, sharding: Any) -> jax.Array:
+    """Makes a form of an array that is on the devices. Only a CPU, the host, has panels."""
+    if form.panel:
+        return put(form.made_from(np.asarray(array)), sharding)
+    return _deriving(dataclasses.replace(form, variable=""), sharding)(array)
+
+
+@functools.cache
+def _deriving(form: Form, sharding: Any) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(form.made_from, out_shardings=sharding)
 
 
 def _boxes_for(form: Form, shape: tuple[int, ...], sharding: Any) -> list[Box]:

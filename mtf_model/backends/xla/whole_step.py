@@ -49,6 +49,12 @@ class WholeStep:
                 else hosts.gather_array(array[index])
             )
 
+        def on_devices(name: str) -> Any:
+            buffer, index = places[name]
+            return self._buffers[buffer][index] if members[buffer][1:] else self._buffers[buffer]
+
         shapes = {name: variable.shape for name, variable in self._stacks.variables.items()}
         share = functools.partial(self._stacks.share, self._buffers) if hosts.count() > 1 else None
-        return Weights(f"the weights at step {step}", shapes, read, share=share)
+        return Weights(
+            f"the weights at step {step}", shapes, read, share=share, on_devices=on_devices
+        )

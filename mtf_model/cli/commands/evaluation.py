@@ -38,7 +38,11 @@ def add_eval_flags(parser: ArgumentParser) -> None:
         metavar="A,B",
         help="Predict the likeliest choice. One column holds a list, or several hold one each",
     )
-    data.add_argument("--objective", choices=["dpo"], help="Compare chosen and rejected answers")
+    data.add_argument(
+        "--objective",
+        choices=["dpo", "grpo"],
+        help="Compare chosen and rejected answers, or give a --reward",
+    )
     model_flags.add_inference(parser)
 
 
@@ -161,9 +165,10 @@ def run_report(flags: Namespace) -> None:
     picture, page = (os.path.join(flags.model_dir, f"report.{end}") for end in ("png", "html"))
     path = flags.output_file or (picture if report.records else page)
     report.write(storage.as_path(path))
-    if report.evaluations and not flags.output_file and path != page:
+    if report.has_a_page and not flags.output_file and path != page:
         report.write(storage.as_path(page))
-        log.info(f"The evaluations and the mistakes are in {page}.")
+        more = "evaluations and the mistakes" if report.evaluations else "samples"
+        log.info(f"The {more} are in {page}.")
     elif report.evaluations and not path.lower().endswith(".html"):
         log.info("A picture has the curves alone. Give an .html file for the evaluations too.")
     output.write_lines([path])

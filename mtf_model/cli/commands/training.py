@@ -3,7 +3,7 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from mtf_model.cli import data_flags, model_flags, output
+from mtf_model.cli import data_flags, decoding_flags, model_flags, output
 from mtf_model.cli.model_flags import PRETRAINED_HELP, open_model
 from mtf_model.config.declaration import Group
 from mtf_model.io import json_files
@@ -25,11 +25,13 @@ def add_train_flags(parser: ArgumentParser) -> None:
     length.add_argument("--epochs", type=float, metavar="N", help="Passes over the data")
     data_flags.add_training_examples(parser)
     model_flags.add_groups(parser, Group.TRAINING, Group.TUNING, Group.WATCHING)
+    decoding_flags.add_sampling(parser)
     model_flags.add_model(parser, Group.MESH, Group.COMPILING, Group.HARDWARE)
 
 
 def run_train(flags: Namespace) -> None:
     task = data_flags.training_task(flags)
+    flags.sampling = decoding_flags.given_in(flags) or None
     model, split = open_model(flags), flags.split or "train"
     if flags.pretrained:
         model.finetune(task, flags.steps, flags.pretrained, split=split, epochs=flags.epochs)

@@ -48,6 +48,10 @@ def choose(table: Table, options: ReadOptions) -> ColumnChoice:
     targets = Side.of_template(table, target, "target_template") if target else None
     named = [table.column(name) for name in options.columns or ()]
     by_language = [column_of_language(table, code) for code in options.languages]
+    if options.lacks_targets:
+        column = next(iter(named), by_language[0])
+        inputs = inputs or (Side((column,)) if column else known_inputs(table))
+        return ColumnChoice(inputs or Side((inputs_column(table),)), Side(()))
     if not (named or inputs or targets) and all(by_language) and len(set(by_language)) == 2:
         named = list(filter(None, by_language))
     if not inputs and not named and (known := known_inputs(table)):

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mtf_model.errors import UsageError
@@ -18,6 +18,21 @@ class Example(NamedTuple):
 
     inputs: str | None
     targets: tuple[str, ...]
+
+
+class PromptRow(Example):
+    """An example, with all that a reward may read of its row.
+
+    Attributes:
+        prompt: A text, or a conversation's messages.
+        answers: The right answers, as texts.
+        where: Its file and line, for messages.
+    """
+
+    prompt: Any
+    answers: Sequence[str]
+    columns: Mapping[str, Any]
+    where: str
 
 
 class Role(enum.Enum):

@@ -91,8 +91,7 @@ def _read(
                 f"source_language and target_language apply to pairs, and {table.name} has only "
                 "targets. Give two columns, or two parallel files as INPUTS,TARGETS."
             )
-        languages = RowLanguages.of(table, options.languages)
-        count = yield from _examples(table, choice, languages, say, is_named, damaged)
+        count = yield from _examples(table, choice, options, say, is_named, damaged)
         if not is_named:
             unnamed_files, unnamed_rows = unnamed_files + 1, unnamed_rows + count
         plain.append((table.name, count) if isinstance(table, PlainText) else None)
@@ -131,26 +130,28 @@ def _open(
 def _examples(
     table: Table,
     choice: ColumnChoice,
-    languages: RowLanguages,
+    options: ReadOptions,
     say: Any,
     is_named: bool,
     damaged: _Damaged,
 ) -> Generator[Any, None, int]:
     count, empty, first, first_empty = 0, 0, None, ""
+    languages = RowLanguages.of(table, options.languages)
 
-    def convert(batch: Batch) -> list[Example]:
+    def convert(batch: Batch) -> list[Any]:
         nonlocal empty, first, first_empty
         inputs: Any = choice.inputs.texts(table, batch) if choice.inputs else ()
         inputs = languages.marked(inputs, table, batch)
         answers = choice.targets.answers(table, batch)
         pairs = zip(inputs or itertools.repeat(None), answers, strict=False)
         examples = list(map(_make_example, pairs))
-        if not all(inputs) or not all(map(operator.itemgetter(0), answers)):
-            places = [n for n, e in enumerate(examples) if e.inputs == "" or not e.targets[0]]
+        sides = [inputs, [] if options.lacks_targets else [*map(operator.itemgetter(0), answers)]]
+        if not all(map(all, sides)):
+            places = sorted({n for texts in sides for n, text in enumerate(texts) if not text})
             first_empty = first_empty or f"{table.unit} {batch.numbers[places[0]]}"
             empty += len(places)
         first = first or examples[0]
-        return examples
+        return table.prompt_rows(batch, examples) if options.keeps_rows else examples
 
     try:
         for batch in table.batches:
@@ -175,7 +176,9 @@ def _examples(
 
 
 def _report(table: Table, choice: ColumnChoice, rows: str, first: Any, say: Any) -> None:
-    if choice.inputs:
+    if not choice.targets.columns:
+        uses, shown = f"Prompts are from {choice.inputs}", quoted(first.inputs)
+    elif choice.inputs:
         uses = f"Inputs are from {choice.inputs} and targets from {choice.targets}"
         shown = f"{quoted(first.inputs)} -> {quoted(first.targets[0])}"
     else:

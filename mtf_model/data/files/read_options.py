@@ -28,6 +28,8 @@ class ReadOptions:
         target_language: The same for the targets.
         is_verbatim: Whether the user gave `template=False`, which turns off a chat template too.
             An empty `template` says only that no template of columns applies.
+        keeps_rows: Whether each example is a `PromptRow`, as a reward needs.
+        lacks_targets: Whether the rows are only prompts, whose targets are then empty.
     """
 
     columns: Columns | None = None
@@ -39,6 +41,8 @@ class ReadOptions:
     source_language: str | None = None
     target_language: str | None = None
     is_verbatim: bool | None = None
+    keeps_rows: bool | None = None
+    lacks_targets: bool | None = None
 
     def __post_init__(self) -> None:
         if self.template is False:  # type: ignore[comparison-overlap]
@@ -76,9 +80,9 @@ class ReadOptions:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-NAMES = tuple(
-    field.name for field in dataclasses.fields(ReadOptions) if field.name != "is_verbatim"
-)
+_DERIVED = ("is_verbatim", "keeps_rows", "lacks_targets")
+# The options that a user gives.
+NAMES = tuple(field.name for field in dataclasses.fields(ReadOptions) if field.name not in _DERIVED)
 
 
 def _template(name: str, value: Any) -> str:
@@ -117,7 +121,7 @@ _CHECKS: dict[str, Any] = {
     "source_language": check_language,
     "target_language": check_language,
     "header": check_flag,
-    "is_verbatim": check_flag,
+    **dict.fromkeys(_DERIVED, check_flag),
     "delimiter": _delimiter,
     "encoding": _encoding,
 }

@@ -71,7 +71,9 @@ def templates_of(source: Any, options: ReadOptions) -> Templates:
     column = inputs.columns[0].name if inputs and len(inputs.columns) == 1 else None
     is_bare = table.delimiter and not table.has_names and len(table.names) > 1
     used = [table.column(name) for name in options.columns or ()]
-    if is_bare and not used and not any(options.templates):
+    if options.lacks_targets:
+        used = []
+    elif is_bare and not used and not any(options.templates):
         used = default_columns(table)
     are_usable = all(each.name.strip() and "," not in each.name for each in used)
     return Templates(
@@ -233,8 +235,11 @@ def with_saved(
         fitted = fit(Template.parse(template), table, inputs)
         is_targets_alone = len(table.names) == 1 and not table.nested
         is_named_alone = len(named) == 1 and list(map(table.find, fitted.names)) == named
-        template = None if is_targets_alone or is_named_alone else str(fitted)
-    if target_template and target_template != options.target_template:
+        lacks_inputs = (is_targets_alone or is_named_alone) and not options.lacks_targets
+        template = None if lacks_inputs else str(fitted)
+    if options.lacks_targets:
+        target_template = None
+    elif target_template and target_template != options.target_template:
         target_template = str(fit(Template.parse(target_template), table, targets, True))
     return _stating(bare, template, target_template)
 

@@ -20,7 +20,8 @@ _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 class Side:
     """One column as it is, or a template with a column for each of its names.
 
-    Several columns with no template are paragraphs, of which the empty ones are left out.
+    Several columns with no template are paragraphs, of which the empty ones are left out. With
+    no columns, a side is the empty targets of data that has only prompts.
     """
 
     columns: tuple[Column, ...]
@@ -59,6 +60,8 @@ class Side:
 
     def answers(self, table: Table, batch: Batch) -> list[tuple[str, ...]]:
         """Returns each row's right answers, of which a list holds several, or an empty one."""
+        if not self.columns:
+            return [("",)] * len(batch.numbers)
         values = [table.values(batch, column) for column in self.columns]
         texts = list(itertools.takewhile(bool, (_if_all_text(table, v) for v in values)))
         if len(texts) == len(values):

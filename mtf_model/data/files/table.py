@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mtf_model.data.files.columns import normalized
+from mtf_model.data.files.columns import Example, PromptRow, normalized
 from mtf_model.errors import UsageError, suggestion
 from mtf_model.io.messages import counted, quoted
 
@@ -126,6 +126,19 @@ class Table(abc.ABC):
                 f"{self.where(batch, 0)} or a row soon after: {column.name!r} is nested too "
                 "deeply, or has a number with thousands of digits. Mend that row, or remove it."
             ) from None
+
+    def prompt_rows(self, batch: Batch, examples: Sequence[Example]) -> list[PromptRow]:
+        """Returns the examples of a batch, each with its row's columns and place."""
+        columns = {n: self.objects(batch, Column(n, place)) for place, n in enumerate(self.names)}
+        rows = [PromptRow(*example) for example in examples]
+        for index, row in enumerate(rows):
+            row.prompt, row.answers, row.where = (
+                str(row.inputs),
+                row.targets,
+                self.where(batch, index),
+            )
+            row.columns = {name: values[index] for name, values in columns.items()}
+        return rows
 
     def sample(self, column: Column) -> list[Any]:
         """Returns the first values of a column that is not nested."""
