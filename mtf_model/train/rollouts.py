@@ -50,11 +50,10 @@ class _Sample(NamedTuple):
     output: Output
     advantage: float = 0.0
 
-    @property
-    def were_chosen(self) -> list[bool]:
-        """Whether each token was sampled, unlike a language's token or an end that is forced."""
+    def were_chosen(self, model_forces_first: bool) -> list[bool]:
+        """Whether each token was sampled, unlike a first or last token that is forced."""
         chosen = [True] * len(self.output.ids)
-        if self.request.first_token is not None:
+        if model_forces_first or self.request.first_token is not None:
             chosen[0] = False
         if self.request.params.rules.forces_end and self.output.finish == "length":
             chosen[-1] = False
@@ -176,11 +175,12 @@ class Rollouts:
         # Place 0 is for padding and prompts. Each token of an output has one of its own.
         examples: list[Tokens] = []
         advantages, nats, were_chosen = [0.0], [0.0], [False]
+        forces_first = bool(self.spec.network.options[-1].forced_first_token)
         for sample in sorted(samples, key=_tokens_in, reverse=True):
             prompt, output = sample.request.inputs, sample.output
             targets, places = np.array(output.ids), len(nats) + np.arange(len(output.ids))
             advantages += [sample.advantage] * len(targets)
-            were_chosen += sample.were_chosen
+            were_chosen += sample.were_chosen(forces_first)
             nats += [-log_prob for log_prob in output.log_probs or ()]
             if "inputs" not in self._lengths:
                 targets, places = np.append(-prompt, targets), np.pad(places, (len(prompt), 0))

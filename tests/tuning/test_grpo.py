@@ -118,15 +118,16 @@ def test_a_chat_model_is_trained_on_the_tokens_that_it_sampled(lora_rank, tmp_pa
     rows = [{"prompt": messages, "level": n} for n, messages in enumerate(asked)]
     chat_models.write_model(tmp_path / "chat")
     rate = {"learning_rate": 0.03, "lora_rank": lora_rank, "microbatches": 8}
+    rate["sampling"] = {**WARM, "max_new_tokens": 4}
     run = tuned(tmp_path / "run", tmp_path / "chat", task_of(noted, rows), 3, **rate).model_dir
     assert all(prompt == asked[level] for prompt, level in seen)
     assert len(seen) == 3 * 16
-    # A mean below this, over at most 96 tokens, leaves no token's gap above 1e-4.
-    assert 0 < max(toy.logged(run, "objective/sampler_gap")) < 1e-6
+    # The gaps of a step's 64 tokens sum to less than 1e-4, so each of them is less.
+    assert 0 < 64 * max(toy.logged(run, "objective/sampler_gap")) < 1e-4
 
 
 @pytest.mark.parametrize(
-    "kind", ["nllb", *map(long, ("bart", "mbart", "marian", "gemma3", "gpt2"))]
+    "kind", ["bart", *map(long, ("nllb", "mbart", "marian", "gemma3", "gpt2"))]
 )
 def test_each_family_is_trained_on_the_tokens_that_it_sampled(kind, tmp_path):
     run = tuned(tmp_path, folder_of(kind), task_of(), learning_rate=0.01).model_dir

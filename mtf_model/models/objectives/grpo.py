@@ -37,9 +37,11 @@ class Grpo:
         ratio = mtf.exp(mtf.stop_gradient(nats) - nats)
         gain = ratio * advantages
         if self.clip is not None:
-            ratio *= mtf.exp(gap)
-            clipped = mtf.minimum(mtf.maximum(ratio, 1 - self.clip), 1 + self.clip)
-            gain = mtf.minimum(ratio * advantages, clipped * advantages)
+            moved = mtf.exp(gap)
+            bound = mtf.minimum(mtf.maximum(moved, 1 - self.clip), 1 + self.clip) * advantages
+            ratio *= moved
+            # mtf.minimum would pass a gradient to both sides of a tie.
+            gain = mtf.where(mtf.less(bound, moved * advantages), bound, ratio * advantages)
         of_each_token = {"objective": -gain, "sampler_gap": mtf.abs(gap)}
         if self.kl_weight:
             # Schulman's estimate of the divergence. The ratio makes its gradient unbiased too.
