@@ -65,11 +65,12 @@ class Reward:
         lacks_targets = options.lacks_targets or not (needs_targets or names_targets)
         return dataclasses.replace(options, keeps_rows=True, lacks_targets=lacks_targets)
 
-    def __call__(self, rows: Sequence[PromptRow], outputs: Sequence[str]) -> dict[str, np.ndarray]:
+    def __call__(self, rows: Sequence[PromptRow], outputs: Sequence[str]) -> dict[str, list[float]]:
         """Returns each output's `reward`, and for a sum each term before its weight."""
         scores = {f"{REWARD}/{term.name}": _scores(term, rows, outputs) for term in self.terms}
         total = np.dot([term.weight for term in self.terms], list(scores.values()))
-        return {REWARD: total, **(scores if len(scores) > 1 else {})}
+        scores = {REWARD: total, **(scores if len(scores) > 1 else {})}
+        return {name: values.tolist() for name, values in scores.items()}
 
 
 def _term(scorer: Any, weight: Any) -> _Term:

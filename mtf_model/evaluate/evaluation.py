@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import statistics
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -239,7 +240,7 @@ def measured(
     rewards = {}
     if examples.reward and has_predictions:
         rewards = examples.reward([record["row"] for record in examples.records], outputs)
-        metrics.update({name: values.mean() for name, values in rewards.items()})
+        metrics.update({name: statistics.fmean(values) for name, values in rewards.items()})
     if not (examples.reward and task.reading.lacks_targets):
         metrics["loss"] = loss = -sum(scores) / max(1, sum(counts))
         if spec.network.continues_prompts:
@@ -248,7 +249,7 @@ def measured(
     metrics.update(examples=len(scores), tokens=sum(counts))
     metrics = {name: _plain(value) for name, value in metrics.items()}
     is_decoded = bool(outputs) and not with_score
-    by_example = {name: values.tolist() for name, values in rewards.items()}
+    by_example = dict(rewards)
     return TaskResult(
         examples, metrics, outputs, predictions, scores, counts, is_decoded, by_example
     )

@@ -1,8 +1,9 @@
-"""The program that scores several continuations of a prompt, and reads that prompt only once."""
+"""Runs a model on several continuations of a prompt, and reads that prompt only once."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -36,31 +37,37 @@ class SharedPromptScore:
 
     def build(self, features: Features) -> Built:
         model, targets = self.network.build(), features["targets"]
-        decoder, ids = decoder_of(model), features[DECODER_INPUTS]
-        branches, of_keys = features[BRANCHES], mtf.layers.rename_length_to_memory_length
-        is_visible = mtf.logical_or(
-            mtf.equal(branches, of_keys(branches)), mtf.equal(of_keys(branches), 0)
-        )
-
-        def with_our_inputs(call: Callable[..., Any], context: Any, *_: Any) -> Any:
-            # Mesh TensorFlow would shift the ids itself, and drops a relative model's positions.
-            context.position, context.position_is_default = features[POSITIONS], False
-            return call(context, ids, targets)
 
         def at_the_picks(call: Callable[..., Any], context: Any, x: Any) -> Any:
             picks = mtf.rename_dimension(features[PICKS], "length", PICKS)
             picked = take(call(context, x), picks, context.length_dim, context.batch_dims)
             return mtf.rename_dimension(picked, PICKS, "length")
 
-        transformer_internals.wrap_call(decoder, with_our_inputs)
-        transformer_internals.wrap_layer_call(decoder.layer_stack, at_the_picks)
-        whole = {**features, "targets": ids, "targets_segmentation": features[SEGMENTS]}
-        masked = functools.partial(_with_mask, decoder, is_visible)
-        with transformer_internals.wrapping_attention(masked):
-            logits, _ = self.network.forward(model, whole, "score")
+        transformer_internals.wrap_layer_call(decoder_of(model).layer_stack, at_the_picks)
+        whole = {"targets": features[DECODER_INPUTS], "targets_segmentation": features[SEGMENTS]}
+        with keeping_branches_apart(model, features):
+            logits, _ = self.network.forward(model, {**features, **whole}, "score")
         nats, _ = self.network.cross_entropy(logits, targets)
         is_likeliest = mtf.equal(mtf.argmax(logits, logits.shape.dims[-1]), targets)
         return Built({"nats": nats, "is_likeliest": mtf.to_int32(is_likeliest)})
+
+
+def keeping_branches_apart(model: Any, features: Features) -> AbstractContextManager[Any]:
+    """Inside this, a model reads rows as `SharedPromptScore` has them, if there are `BRANCHES`."""
+    if BRANCHES not in features:
+        return nullcontext()
+    decoder, branches = decoder_of(model), features[BRANCHES]
+    of_keys = mtf.layers.rename_length_to_memory_length(branches)
+    is_visible = mtf.logical_or(mtf.equal(branches, of_keys), mtf.equal(of_keys, 0))
+
+    def with_our_inputs(call: Callable[..., Any], context: Any, *_: Any) -> Any:
+        # Mesh TensorFlow would shift the ids itself, and drops a relative model's positions.
+        context.position, context.position_is_default = features[POSITIONS], False
+        return call(context, features[DECODER_INPUTS], features["targets"])
+
+    transformer_internals.wrap_call(decoder, with_our_inputs)
+    masked = functools.partial(_with_mask, decoder, is_visible)
+    return transformer_internals.wrapping_attention(masked)
 
 
 def _with_mask(

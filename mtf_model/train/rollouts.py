@@ -4,13 +4,11 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from mtf_model import limits
 from mtf_model.backends import hosts
-from mtf_model.data import packing
 from mtf_model.data.file_task import FileTask
 from mtf_model.data.files.columns import PromptRow
 from mtf_model.data.packing import FeatureConverter
@@ -20,8 +18,6 @@ from mtf_model.data.stream import Stream, TrainingBatch
 from mtf_model.data.tokenization import encode_row
 from mtf_model.errors import UsageError
 from mtf_model.generate import engine
-from mtf_model.generate.outputs import Output
-from mtf_model.generate.request import Request
 from mtf_model.generate.request_processor import RequestProcessor, request_processor_for
 from mtf_model.generate.sampling_params import FOR_GRPO
 from mtf_model.loader.loaded_model import LoadedModel, ProgramCache
@@ -31,6 +27,7 @@ from mtf_model.models.lora import Lora
 from mtf_model.models.program import Signature, signature_of
 from mtf_model.models.weights import Weights, in_memory
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
+from mtf_model.train.rollout_batches import RolloutBatches, Sample
 
 # The policy is the model's own distribution, whatever its generation_config.json would bar.
 _UNFILTERED = {
@@ -39,32 +36,12 @@ _UNFILTERED = {
 }
 # TRL adds this to a group's standard deviation.
 _EPSILON = 1e-4
-# A step ends with a microbatch that is partly empty, so a CPU's are small.
-_TOKENS_OF_A_MICROBATCH, _TOKENS_OF_AN_ACCELERATORS_MICROBATCH = 512, 4096
 _LENGTH_UNIT = 16
 _SAMPLES_LOGGED, _CHARACTERS_LOGGED = 4, 1000
 
 
-class _Sample(NamedTuple):
-    request: Request
-    output: Output
-    advantage: float = 0.0
-
-    def were_chosen(self, model_forces_first: bool) -> list[bool]:
-        """Whether each token was sampled, unlike a first or last token that is forced."""
-        chosen = [True] * len(self.output.ids)
-        if model_forces_first or self.request.first_token is not None:
-            chosen[0] = False
-        if self.request.params.rules.forces_end and self.output.finish == "length":
-            chosen[-1] = False
-        return chosen
-
-
 class Rollouts:
     """Turns a batch of prompts into the batch that a step trains on.
-
-    A step's batch has room for every output at its longest. The outputs that teach something are
-    packed into its first microbatches, and the step skips the rest.
 
     Attributes:
         spec: The model, with the lengths, rows and microbatches of that batch.
@@ -82,9 +59,8 @@ class Rollouts:
         self._sampler = spec
         params = self._processor().params
         self._sampler = _with_room_for(spec, params.limit)
-        self.spec = _with_rows_for_outputs(self._sampler)
-        self._converter = self._sampler.converter()
-        self._lengths = self._converter.row_lengths(has_inputs=True)
+        self._batches = RolloutBatches(self._sampler)
+        self.spec, self._converter = self._batches.spec, self._sampler.converter()
 
     @property
     def prompts(self) -> Stream:
@@ -94,7 +70,7 @@ class Rollouts:
 
     @property
     def signature(self) -> Signature:
-        return signature_of(self._packed([], 1)[0])
+        return signature_of(self._batches.packed([], 1)[0])
 
     def __call__(self, prompts: TrainingBatch, step: int, state: Weights) -> TrainingBatch:
         """Samples with the weights after `step` updates, which `state` has on the devices."""
@@ -108,7 +84,7 @@ class Rollouts:
         # A function may be slow or random, so one host calls it for all.
         scores = hosts.broadcast("rewards", lambda: self._reward(of_outputs, texts))
 
-        rewards = scores[REWARD].reshape(-1, size)
+        rewards = np.reshape(scores[REWARD], (-1, size))
         spreads = rewards.std(axis=1, ddof=1, keepdims=True)
         advantages = (rewards - rewards.mean(axis=1, keepdims=True)) / (spreads + _EPSILON)
         differs = np.ptp(rewards, axis=1) > 0
@@ -118,9 +94,9 @@ class Rollouts:
             if differs[n // size]
         ]
         tokens = sum(len(output.ids) for output in outputs)
-        features, padding = self._packed(taught, tokens)
+        features, padding = self._batches.packed(taught, tokens)
         metrics = {
-            **{name: float(values.mean()) for name, values in scores.items()},
+            **{name: float(np.mean(values)) for name, values in scores.items()},
             "reward_std": float(spreads.mean()),
             "equal_groups": float(1 - differs.mean()),
             "output_length": tokens / len(outputs),
@@ -152,7 +128,7 @@ class Rollouts:
 
     def _sampled(
         self, processor: RequestProcessor, rows: Sequence[PromptRow], step: int, state: Weights
-    ) -> list[_Sample]:
+    ) -> list[Sample]:
         """Returns a group of outputs for each prompt, end to end."""
         lora, requests = Lora.of(self._settings), {}
         weights = adapters.merged_on_devices(state, lora.scale if lora else 0.0)
@@ -168,43 +144,7 @@ class Rollouts:
                 if isinstance(outputs, UsageError):
                     raise UsageError(f"{rows[key[1]].where}: {outputs}")
                 found[key] = outputs[0]
-        return [_Sample(request, found[key]) for key, request in requests.items()]
-
-    def _packed(self, samples: Sequence[_Sample], tokens: int) -> tuple[dict[str, Any], float]:
-        """Returns the features, and the share of padding in the microbatches that are not empty."""
-        # Place 0 is for padding and prompts. Each token of an output has one of its own.
-        examples: list[Tokens] = []
-        advantages, nats, were_chosen = [0.0], [0.0], [False]
-        forces_first = bool(self.spec.network.options[-1].forced_first_token)
-        for sample in sorted(samples, key=_tokens_in, reverse=True):
-            prompt, output = sample.request.inputs, sample.output
-            targets, places = np.array(output.ids), len(nats) + np.arange(len(output.ids))
-            advantages += [sample.advantage] * len(targets)
-            were_chosen += sample.were_chosen(forces_first)
-            nats += [-log_prob for log_prob in output.log_probs or ()]
-            if "inputs" not in self._lengths:
-                targets, places = np.append(-prompt, targets), np.pad(places, (len(prompt), 0))
-            examples.append({"inputs": prompt, "targets": targets, "places": places})
-        sizes = [[len(example[side]) for side in self._lengths] for example in examples]
-        filled = packing.first_fit(sizes, self._lengths) if sizes else []
-
-        count, microbatches = self.spec.plan.batch_size, self.spec.settings.microbatches or 1
-        rows: list[packing.Row] = [()] * count
-        each = count // microbatches
-        for number, members in enumerate(filled):
-            # Mesh TensorFlow gives microbatch n every row whose place is n, modulo their count.
-            rows[number % each * microbatches + number // each] = [examples[n] for n in members]
-        features = packing.packed_batch(rows, self._lengths)
-        places = packing.packed_batch(rows, {"places": self._lengths["targets"]})["places"]
-        features["advantages"] = np.array(advantages, np.float32)[places]
-        features["sampled_nats"] = np.array(nats, np.float32)[places]
-        features["loss_weights"] = np.array(were_chosen, np.float32)[places] / max(1, tokens)
-        room = math.ceil(len(filled) / each) * each * sum(self._lengths.values())
-        return features, 1 - float(np.sum(sizes)) / room if room else 0.0
-
-
-def _tokens_in(sample: _Sample) -> int:
-    return len(sample.request.inputs) + len(sample.output.ids)
+        return [Sample(request, found[key]) for key, request in requests.items()]
 
 
 def _refuse_what_cannot_sample(spec: ModelSpec) -> None:
@@ -241,25 +181,6 @@ def _with_room_for(spec: ModelSpec, new_tokens: int) -> ModelSpec:
         return spec
     targets = min(new_tokens + -new_tokens % unit, spec.context_length)
     return spec.with_lengths(dataclasses.replace(lengths, targets=targets))
-
-
-def _with_rows_for_outputs(spec: ModelSpec) -> ModelSpec:
-    """Returns the spec with a row for each of a step's outputs, in whole microbatches."""
-    plan, settings = spec.plan, spec.settings
-    outputs, replicas = settings.prompts_per_step * settings.group_size, plan.mesh.replicas
-    limits.ROWS.check("prompts_per_step times group_size", outputs)
-    tokens = (
-        _TOKENS_OF_A_MICROBATCH if plan.platform == "cpu" else _TOKENS_OF_AN_ACCELERATORS_MICROBATCH
-    )
-    rows = replicas * max(1, round(tokens / sum(spec.converter().row_lengths(True).values())))
-    microbatches = settings.microbatches or math.ceil(outputs / rows)
-    batch_size = outputs + -outputs % (replicas * microbatches)
-    settings = dataclasses.replace(settings, microbatches=microbatches)
-    return dataclasses.replace(
-        spec,
-        plan=dataclasses.replace(plan, batch_size=batch_size),
-        configuration=dataclasses.replace(spec.configuration, settings=settings),
-    )
 
 
 class _Prompts(Source):

@@ -95,6 +95,23 @@ def test_two_processes_train_and_validate_adapters_as_one_does(command, trained,
         assert toy.logged(split, name) == pytest.approx(toy.logged(whole, name), abs=1e-5)
 
 
+@pytest.mark.long
+def test_two_processes_learn_from_a_reward_as_one_does(command, trained, data, tmp_path):
+    flags = ["--pretrained", trained(), "--objective", "grpo", "--reward", "chrf", "--steps", 2]
+    flags += ["--data", data / "train.csv", "--temperature", 3, "--lora_rank", 2, "--log_every", 1]
+    split, whole = tmp_path / "split", tmp_path / "whole"
+    assert command("train", "--model_dir", whole, *flags)[0] == 0
+    flags += ["--mesh_shape", "batch:2,model:2", "--coordinator", "ADDRESS", "--hosts", 2]
+    train = ("-m", "mtf_model", "train", "--model_dir", split, *flags)
+    with two_hosts(*train, "--host_index") as hosts:
+        for host in hosts:
+            status, output = host.finish()
+            assert status == 0, output
+    assert toy.logged(split, "samples") == toy.logged(whole, "samples")
+    assert min(norms := toy.logged(whole, "gradient_norm")) > 0
+    assert toy.logged(split, "gradient_norm") == pytest.approx(norms, rel=1e-3)
+
+
 LIST_OF_LAYERS = """
 import runpy, sys
 from mtf_model.pipeline import PipelineModel

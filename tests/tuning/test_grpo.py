@@ -63,6 +63,9 @@ def test_a_metric_as_the_reward_teaches_the_task(trained, data, tmp_path):
         {"mesh_shape": "batch:2,model:2", "microbatches": 4},
         long({"mesh_shape": "batch:2", "fully_sharded": True}),
         long({"mesh_shape": "sequence:2"}),
+        long({"layers": {"recompute": "full"}}),
+        # With this attention, each output has a copy of its prompt.
+        {"layers": {"attention": "flash"}},
     ],
     ids=str,
 )

@@ -14,6 +14,7 @@ from mtf_model.layers.compiler_hints import Cuts
 from mtf_model.layers.loss import token_count, token_weights
 from mtf_model.models.freezing import REFERENCE, TEACHER, Freezing
 from mtf_model.models.network import Features, Network, decoder_of
+from mtf_model.models.shared_prompts import keeping_branches_apart
 
 Edit = Callable[[Features], Features]
 
@@ -107,7 +108,11 @@ class Microbatch:
             passes.append(ForwardPass(logits, targets, nats, weights, loss, tokens))
 
         features, mode = edit(self.features), "train" if dropout else "eval"
-        with transformer_internals.diverting_loss(stack, keep), self._freezing.applied("", dropout):
+        with (
+            transformer_internals.diverting_loss(stack, keep),
+            self._freezing.applied("", dropout),
+            keeping_branches_apart(model, features),
+        ):
             _, auxiliary = network.forward(model, features, mode, self.microbatches)
         self._auxiliary_losses.append(mtf.to_float(auxiliary))
         return passes[0]
@@ -137,7 +142,8 @@ class Microbatch:
             model = network.build()
             if decoder_of(model).ensemble_dim:
                 raise UsageError(f"{what} cannot be an ensemble. Use a single model.")
-            logits, _ = network.forward(model, features, "score")
+            with keeping_branches_apart(model, features):
+                logits, _ = network.forward(model, features, "score")
         nats, _ = network.cross_entropy(logits, features["targets"])
         return FrozenPass(mtf.to_float(logits), nats)
 
