@@ -22,7 +22,7 @@ from mtf_model.checkpoint.steps import is_open_ended as is_open_ended
 from mtf_model.checkpoint.trained_model import TrainedModel
 from mtf_model.config.precedence import SavedConfig
 from mtf_model.errors import UsageError
-from mtf_model.io import json_files, path_guards, storage
+from mtf_model.io import cache, json_files, path_guards, storage
 from mtf_model.io.messages import log
 from mtf_model.io.text import read_text
 from mtf_model.models import adapters
@@ -96,11 +96,11 @@ class ModelDirectory(SavedSteps):
                 return has_chosen_lengths(self.record(latest))
         return False
 
-    def contents(self, step: int) -> list[bytes | None]:
-        """Returns the bytes of the files that `open` reads. The index identifies the weights."""
+    def contents(self, step: int) -> list[str | None]:
+        """Returns a hash of each file that `open` reads. The index identifies the weights."""
         names = (CONFIG, MANIFEST, SENTENCEPIECE_FILE, TOKENIZER_FILE)
         paths = map(self._to_read, (f"model.ckpt-{step}.index", *names))
-        return [storage.read_bytes(path) if storage.exists(path) else None for path in paths]
+        return [cache.file_digest(path) if storage.exists(path) else None for path in paths]
 
     def config(self, pretrained: bool = False) -> SavedConfig | None:
         if not storage.exists(path := self._to_read(CONFIG)):

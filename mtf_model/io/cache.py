@@ -14,7 +14,8 @@ import shutil
 import time
 import uuid
 import zlib
-from typing import IO, Any, cast
+from collections.abc import Callable
+from typing import IO, Any, TypeVar, cast
 
 from mtf_model.io import storage
 
@@ -24,6 +25,7 @@ _MAX_OF_FREE_SPACE = 0.25
 _SECONDS_TO_SETTLE = 3
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 2**20
+_Fact = TypeVar("_Fact")
 
 
 def folder() -> pathlib.Path | None:
@@ -46,22 +48,30 @@ def source_digest() -> str:
 
 
 def file_digest(path: str) -> str:
-    """Returns a hash of a file's bytes. A process reads a local file again only if it changes."""
-    status = os.stat(path) if storage.is_local(path) else None
+    """Returns a hash of a file's bytes."""
+
+    def digest() -> str:
+        with storage.open_binary(path) as file:
+            return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+
+    return fact_about(path, "digest", digest)
+
+
+def fact_about(path: str, name: str, find: Callable[[], _Fact]) -> _Fact:
+    """Returns `find()`. For a local file, a process calls it again only if the file changes."""
+    status = os.stat(path) if path != "-" and os.path.isfile(path) else None
     if status is None or time.time() - status.st_ctime < _SECONDS_TO_SETTLE:
-        return _file_digest(path)
+        return find()
     times = (status.st_mtime_ns, status.st_ctime_ns)
-    return _remembered_digest(path, status.st_dev, status.st_ino, status.st_size, *times)
-
-
-def _file_digest(path: str) -> str:
-    with storage.open_binary(path) as file:
-        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+    facts = _facts_about(path, status.st_dev, status.st_ino, status.st_size, *times)
+    if name not in facts:
+        facts[name] = find()
+    return cast(_Fact, facts[name])
 
 
 @functools.lru_cache(maxsize=2**14)
-def _remembered_digest(path: str, *_status: int) -> str:
-    return _file_digest(path)
+def _facts_about(path: str, *_status: int) -> dict[str, Any]:
+    return {}
 
 
 @dataclasses.dataclass(frozen=True)

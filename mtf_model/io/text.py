@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import IO
 
 from mtf_model.errors import UsageError, suggestion
-from mtf_model.io import storage
+from mtf_model.io import cache, storage
 from mtf_model.io.messages import log, quoted
 from mtf_model.io.storage import temporary_copy
 
@@ -115,14 +115,19 @@ def _encoding_of(file: ByteFile) -> tuple[str, str | None]:
         kind = f"binary (it has a NUL byte on line {line})"
     if kind:
         raise UsageError(f"{file.path} is {kind}, not text. Save it as CSV, TSV or JSON Lines.")
+    if cache.fact_about(file.path, "is UTF-8", lambda: _is_all_utf8(file)):
+        return "utf-8", None
+    return _legacy_encoding(file)
+
+
+def _is_all_utf8(file: ByteFile) -> bool:
     with file.open() as stream:
         try:
             for _ in codecs.iterdecode(_chunks_of(stream), "utf-8"):
                 pass  # The only byte that is not UTF-8 may be the file's last.
-            return "utf-8", None
         except UnicodeDecodeError:
-            pass
-    return _legacy_encoding(file)
+            return False
+    return True
 
 
 def _legacy_encoding(file: ByteFile) -> tuple[str, str]:
