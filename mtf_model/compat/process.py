@@ -35,14 +35,16 @@ _is_ours = False
 def tune_process() -> None:
     """Tunes the process's allocator, garbage collector and imports for speed, as the command does.
 
-    From now on, glibc keeps freed memory while a model trains on one CPU device, which saves page
-    faults in every step. The garbage collector runs less often, and is paused while a graph is
-    built. If TensorFlow, Mesh TensorFlow and t5 are not loaded yet, they will import SciPy and
-    other slow libraries only on first use. This affects the whole process, and cannot be undone.
+    From now on, glibc keeps up to 1 GiB of freed memory, and all of it while a model trains on
+    one CPU device, which saves page faults in every step. The garbage collector runs less often,
+    and is paused while a graph is built. If TensorFlow, Mesh TensorFlow and t5 are not loaded yet,
+    they will import SciPy and other slow libraries only on first use. This affects the whole
+    process, and cannot be undone.
     """
     global _is_tuned
     if not _is_tuned:
         _is_tuned = True
+        _set_allocator(_USUAL)
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         lazy_imports.install()
         atexit.register(gc.freeze)
@@ -103,9 +105,9 @@ def importing() -> Iterator[None]:
 # The parameters of `mallopt`, as <malloc.h> numbers them.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _WHILE_TRAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
-# glibc adjusts its thresholds by itself only until `mallopt` is first called. So afterwards they
-# are set to the largest values that it would have reached.
-_AFTER_TRAINING = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
+# The threshold for `mmap` is the largest that glibc allows. That for trimming lets a small model's
+# KV cache and scratch blocks use the last call's pages.
+_USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**30}
 _LARGE_GROWTH_BYTES = 2**26
 # With this much padding, `malloc_trim` releases free pages inside the heap and none at its top.
 _KEEP_THE_TOP = 2**40
@@ -124,11 +126,6 @@ def keeping_freed_memory(wanted: bool) -> Iterator[Callable[[], None]]:
     libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
     heap_end = libc.sbrk(0)
 
-    def set_parameters(parameters: dict[int, int]) -> None:
-        for parameter, value in parameters.items():
-            libc.mallopt(parameter, value)
-        libc.malloc_trim(0)
-
     def after_step() -> None:
         # If the heap grew a lot, the scratch block did not fit where the last one had been. That
         # place is then unused, so its pages are released.
@@ -138,11 +135,19 @@ def keeping_freed_memory(wanted: bool) -> Iterator[Callable[[], None]]:
         heap_end = libc.sbrk(0)
 
     gc.collect()  # Frees the garbage from tracing, while its memory can still be returned.
-    set_parameters(_WHILE_TRAINING)
+    _set_allocator(_WHILE_TRAINING)
     try:
         yield after_step
     finally:
-        set_parameters(_AFTER_TRAINING)
+        _set_allocator(_USUAL)
+
+
+def _set_allocator(parameters: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for parameter, value in parameters.items():
+            libc.mallopt(parameter, value)
+        libc.malloc_trim(0)
 
 
 def cores() -> int:
