@@ -50,6 +50,11 @@ def one_sentence(prompts: list[Any], outputs: list[str]) -> list[bool]:
     return [bool(re.fullmatch(r"([^\s.!?]+ ){2,11}[^\s.!?]+\.", output)) for output in outputs]
 
 
+def brevity(prompts: list[Any], outputs: list[str]) -> list[float]:
+    """Leads toward the format, which too few of the first samples are in to teach it alone."""
+    return [-len(output.split()) / 24 for output in outputs]
+
+
 def grpo_format(entrants: Entrants, data: pathlib.Path) -> None:
     """Has SmolLM2 answer Banking77's requests in a format that no prompt describes."""
     files = [entrants.folder / f"requests-{name}.jsonl" for name in ("train", "test")]
@@ -59,7 +64,8 @@ def grpo_format(entrants: Entrants, data: pathlib.Path) -> None:
         path.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
     rewarded = ("--objective", "grpo", "--reward", f"{__file__}:one_sentence")
     rewarded += ("--max_new_tokens", "24")
-    flags = ("--steps", 12, "--lora_rank", workloads.LORA_RANK)
+    flags = ("--steps", 24, "--prompts_per_step", 4, "--lora_rank", workloads.LORA_RANK)
+    flags += ("--reward", f"{__file__}:brevity")
     gains = _gains(entrants, "Answers in the format", CHAT_MODEL, *files, rewarded, flags)
     if min(after for _, after in gains) < _LEAST_SHARE_IN_FORMAT:
         raise SystemExit(f"With each seed, {_LEAST_SHARE_IN_FORMAT:.0%} must be in the format.")
