@@ -15,6 +15,7 @@ from whole_commands import output_of
 
 _LEAST_SPEEDUP, _LEAST_POINTS, _LEAST_SHARE_IN_FORMAT = 3.0, 5.0, 0.8
 _SEEDS = (0, 1)
+_REQUEST = "Reply in one short sentence."
 _PRECISION = "bfloat16" if workloads.has_bfloat16() else "float32"
 
 
@@ -50,22 +51,16 @@ def one_sentence(prompts: list[Any], outputs: list[str]) -> list[bool]:
     return [bool(re.fullmatch(r"([^\s.!?]+ ){2,11}[^\s.!?]+\.", output)) for output in outputs]
 
 
-def brevity(prompts: list[Any], outputs: list[str]) -> list[float]:
-    """Leads toward the format, which too few of the first samples are in to teach it alone."""
-    return [-len(output.split()) / 24 for output in outputs]
-
-
 def grpo_format(entrants: Entrants, data: pathlib.Path) -> None:
-    """Has SmolLM2 answer Banking77's requests in a format that no prompt describes."""
+    """Has SmolLM2 answer Banking77's requests in a format that it is asked for, and seldom keeps."""
     files = [entrants.folder / f"requests-{name}.jsonl" for name in ("train", "test")]
     for name, path, stride in zip(("train", "test"), files, (1, 24), strict=True):
         with open(data / f"banking77/{name}.csv", newline="", encoding="utf-8") as file:
-            texts = [text for text, _ in list(csv.reader(file))[1::stride]]
+            texts = [f"{text}\n\n{_REQUEST}" for text, _ in list(csv.reader(file))[1::stride]]
         path.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
     rewarded = ("--objective", "grpo", "--reward", f"{__file__}:one_sentence")
     rewarded += ("--max_new_tokens", "24")
-    flags = ("--steps", 24, "--prompts_per_step", 4, "--lora_rank", workloads.LORA_RANK)
-    flags += ("--reward", f"{__file__}:brevity")
+    flags = ("--steps", 20, "--lora_rank", workloads.LORA_RANK)
     gains = _gains(entrants, "Answers in the format", CHAT_MODEL, *files, rewarded, flags)
     if min(after for _, after in gains) < _LEAST_SHARE_IN_FORMAT:
         raise SystemExit(f"With each seed, {_LEAST_SHARE_IN_FORMAT:.0%} must be in the format.")

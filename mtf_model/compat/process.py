@@ -58,7 +58,7 @@ def take_over() -> None:
 
 
 def settle_for_serving() -> None:
-    """Restores the usual rate of garbage collection in the command, for objects made from now on.
+    """Has the command collect new objects at the usual rate, and keep little freed memory.
 
     A server needs it: a failed request leaves a reference cycle that holds the request's body.
     """
@@ -66,6 +66,7 @@ def settle_for_serving() -> None:
         gc.collect()
         gc.freeze()
         gc.set_threshold(*_USUAL_THRESHOLDS)
+        _set_allocator(_WHILE_SERVING)
 
 
 def is_tuned() -> bool:
@@ -108,6 +109,7 @@ _WHILE_TRAINING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
 # The threshold for `mmap` is the largest that glibc allows. That for trimming lets a small model's
 # KV cache and scratch blocks use the last call's pages.
 _USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**30}
+_WHILE_SERVING = {_M_TRIM_THRESHOLD: 2**26}
 _LARGE_GROWTH_BYTES = 2**26
 # With this much padding, `malloc_trim` releases free pages inside the heap and none at its top.
 _KEEP_THE_TOP = 2**40

@@ -307,7 +307,8 @@ class RunningBatch:
     def _within_memory(self, quota: int) -> int:
         if not self._saves_memory or quota <= (few := batching.few_rows(self._plan)):
             return quota
-        if not (groups := self.groups):
+        # An aborted group stays in the batch until its next step.
+        if not (groups := [group for group in self.groups if group.sequences]):
             return few
         each = StepShape(1, self._encoder_length(groups), self._expected_kv_length(groups))
         max_bytes = _MAX_BYTES_A_DEVICE * self._plan.mesh.size

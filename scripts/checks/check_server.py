@@ -32,8 +32,9 @@ from serving import post, server
 # Growth after the first fifth of the requests, in which every shape is compiled.
 MAX_MEBIBYTES = 30
 CLIENTS, MAX_BYTES, DRAIN_SECONDS = 16, 2**16, 0.5
-# Its chunks are far more than a socket's buffers hold.
-LARGE = {"prompt": "abc", "n": 256, "logprobs": 20, "temperature": 1, "min_new_tokens": 32}
+# Its chunks are far more than the 4 MiB that Linux buffers for a socket.
+LARGE = {"prompt": "abc", "n": 256, "logprobs": 20, "temperature": 1}
+LARGE |= {"min_new_tokens": 128, "max_new_tokens": 128}
 STALLED_READERS = 4
 WAYS: list[dict[str, Any]] = [
     {},
@@ -101,7 +102,8 @@ def try_one(port: int, number: int, cases: list[tuple[dict[str, Any], str]]) -> 
 def stall(port: int) -> http.client.HTTPConnection:
     """Asks for a large stream, and reads none of it. Returns once the sequences are written."""
     connection = post(port, json.dumps({**LARGE, "stream": True}))
-    connection.sock.recv(1, socket.MSG_PEEK)
+    if b" 200 " not in (status := connection.sock.recv(64, socket.MSG_PEEK)):
+        raise SystemExit(f"A large stream was refused: {status!r}")
     while held_sequences(port):
         time.sleep(0.05)
     return connection
@@ -158,9 +160,10 @@ def main() -> None:
         cases = [
             ({"prompt": text, **way}, model.generate(text, **way))
             for text in texts[:30]
-            for way in WAYS
+            for way in ({"max_new_tokens": 32, **each} for each in WAYS)
         ]
         flags = ("--max_request_bytes", MAX_BYTES, "--drain_seconds", DRAIN_SECONDS)
+        flags += ("--max_new_tokens", LARGE["max_new_tokens"])
         with (
             server("--model_dir", folder, *flags) as (process, port),
             concurrent.futures.ThreadPoolExecutor(CLIENTS) as clients,

@@ -234,6 +234,16 @@ def test_streams_grow_by_a_token_and_a_cancelled_request_frees_its_slot(model):
     assert [u.is_final for u in updates] == [False] * 35 + [True]
 
 
+def test_a_cancelled_request_does_not_stop_another_clients_admission(model):
+    request = requests(model, logits_processor=Without(1), streams=True)[0]
+    decoder = Engine(model)
+    first = decoder.add_request(request, owner="one")
+    decoder.step()
+    decoder.abort_request(first)
+    second = decoder.add_request(request, owner="another")
+    assert {(u.request_id, u.error) for u in drained(decoder)} == {(second, None)}
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["bitransformer", toy.long("lm")])
 def test_a_draft_changes_the_number_of_steps_and_no_output(kind, folders):
