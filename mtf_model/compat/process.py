@@ -69,6 +69,13 @@ def settle_for_serving() -> None:
         _set_allocator(_WHILE_SERVING)
 
 
+def release_memory() -> None:
+    """Has the command return its free memory to the system."""
+    if _is_ours:
+        gc.collect()
+        _set_allocator({})
+
+
 def is_tuned() -> bool:
     return _is_tuned
 
@@ -145,6 +152,7 @@ def keeping_freed_memory(wanted: bool) -> Iterator[Callable[[], None]]:
 
 
 def _set_allocator(parameters: dict[int, int]) -> None:
+    """Sets some of glibc's parameters, and returns its free pages to the system."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for parameter, value in parameters.items():

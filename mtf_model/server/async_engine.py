@@ -8,10 +8,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mtf_model.compat.process import release_memory
 from mtf_model.errors import UsageError
 from mtf_model.generate.engine import OnlineEngine
 from mtf_model.generate.outputs import RequestOutput
 from mtf_model.server.input_processor import ProcessedRequest
+
+# An idle server gives back the memory that its busiest moment took.
+_SECONDS_TO_REST = 5
 
 
 class OutputCollector:
@@ -127,7 +131,10 @@ class AsyncEngine:
     def _run(self) -> None:
         while True:
             has_work = self._owners and not self.failure and self._calls.empty()
-            call = self._step if has_work else self._calls.get()
+            try:
+                call = self._step if has_work else self._calls.get(timeout=_SECONDS_TO_REST)
+            except queue.Empty:
+                call = release_memory
             if call is None:
                 return
             try:
