@@ -52,7 +52,7 @@ def one_sentence(prompts: list[Any], outputs: list[str]) -> list[bool]:
 
 
 def grpo_format(entrants: Entrants, data: pathlib.Path) -> None:
-    """Has SmolLM2 answer Banking77's requests in a format that it is asked for, and seldom keeps."""
+    """Has SmolLM2 answer Banking77's requests in a format that it is asked for but seldom uses."""
     files = [entrants.folder / f"requests-{name}.jsonl" for name in ("train", "test")]
     for name, path, stride in zip(("train", "test"), files, (1, 24), strict=True):
         with open(data / f"banking77/{name}.csv", newline="", encoding="utf-8") as file:
