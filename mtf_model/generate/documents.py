@@ -75,8 +75,8 @@ class SentenceSplitter:
             return Document([prompt])
         edges = [0, *itertools.chain(*spans), len(text)]
         gaps = [text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)]
-        if spans:  # Spaces after the last sentence are no part of a layout.
-            gaps[-1] = gaps[-1].rstrip(" ")
+        if spans and not gaps[-1].strip(" "):  # Spaces after the last sentence are no layout.
+            gaps[-1] = ""
         sentences = [" ".join(map(str.strip, text[a:b].splitlines())) for a, b in spans]
         prompts = [prompt[:start] + sentence + prompt[end:] for sentence in sentences or [""]]
         return Document(
