@@ -32,7 +32,7 @@ SLOWEST_FILES = (
 )
 OPTIMIZED_FILES = (
     *("test_references.py", "test_gpt2.py", "test_controls_against_transformers.py"),
-    *("test_in_transformers.py", "test_native_kernels.py", "test_lowering_rules.py"),
+    *("test_in_transformers.py", "test_cpu_kernels.py", "test_lowering_rules.py"),
 )
 
 

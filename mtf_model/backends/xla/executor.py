@@ -15,8 +15,8 @@ from mtf_model.backends.xla.compiling import (
     abstract_arguments,
     lowered_for_inference,
 )
+from mtf_model.backends.xla.kernels import calls, library
 from mtf_model.backends.xla.lowering import live_attention
-from mtf_model.backends.xla.native import calls, library
 from mtf_model.backends.xla.placement import Placement, put
 from mtf_model.backends.xla.sampling_kernels import SamplingKernels
 from mtf_model.backends.xla.weight_forms import Forms
@@ -119,9 +119,7 @@ def _jitted(
 
 
 def _target(kernel: str) -> str:
-    kernels = library.library()
-    assert kernels is not None
-    return kernels.targets[kernel]
+    return library.library().targets[kernel]
 
 
 def _zeros(shape: tuple[int, ...], dtype: str) -> Any:

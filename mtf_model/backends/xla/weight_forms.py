@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtf_model.backends.xla.native import calls
+from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.placement import put
 from mtf_model.models.program import Dimensions
 from mtf_model.models.weights import Box, Part, Weights, box_of, whole_box

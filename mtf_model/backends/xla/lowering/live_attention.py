@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mtf_model.backends.xla.kernels import calls
+from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering import primitives
 from mtf_model.backends.xla.lowering.nodes import Call, Value
 from mtf_model.backends.xla.lowering.translation import Translation
-from mtf_model.backends.xla.native import calls
-from mtf_model.backends.xla.native.library import library
 from mtf_model.layers.compiler_hints import Attended
 from mtf_model.models.program import TracedGraph
 
@@ -18,9 +18,9 @@ _MAX_VALUES = 2**31 - 1
 
 def attended(translation: Translation, operation: Any) -> Sequence[Value]:
     values = [translation.values[x] for x in operation.inputs]
-    if not _suits(operation) or not (kernels := library()):
+    if not _suits(operation):
         return values
-    settings = (kernels.targets["attention"], operation.memory)
+    settings = (library().targets["attention"], operation.memory)
     result = translation.add(_attention, settings, operation.inputs[1:], operation.outputs[:1])
     return [*result, *values[1:]]
 
@@ -28,7 +28,7 @@ def attended(translation: Translation, operation: Any) -> Sequence[Value]:
 def count_in(traced: TracedGraph) -> int:
     """Returns how many of a program's attentions will use the kernel, if it runs on one CPU."""
     marked = [operation for operation, _ in traced.operations if isinstance(operation, Attended)]
-    return count if (count := sum(map(_suits, marked))) and library() else 0
+    return sum(map(_suits, marked))
 
 
 def _suits(operation: Any) -> bool:

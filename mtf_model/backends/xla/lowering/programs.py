@@ -9,6 +9,7 @@ import jax
 import mesh_tensorflow as mtf
 
 from mtf_model.backends.xla import cache
+from mtf_model.backends.xla.kernels import library
 from mtf_model.backends.xla.lowering import kernel_internals, rules, tf_pieces
 from mtf_model.backends.xla.lowering.nodes import Function, Type, Value, all_nodes, digest
 from mtf_model.backends.xla.lowering.ordering import ordered
@@ -16,7 +17,6 @@ from mtf_model.backends.xla.lowering.repeats import stacks_for, with_repeats
 from mtf_model.backends.xla.lowering.tracing import Scope
 from mtf_model.backends.xla.lowering.translation import COUNTER, Rule, Target, Translation, type_of
 from mtf_model.backends.xla.lowering.weight_products import WeightProducts
-from mtf_model.backends.xla.native import library
 from mtf_model.backends.xla.placement import Placement
 from mtf_model.backends.xla.stacking import Stacks
 from mtf_model.backends.xla.weight_forms import Forms

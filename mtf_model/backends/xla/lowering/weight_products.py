@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import mesh_tensorflow as mtf
 from jax import lax
 
+from mtf_model.backends.xla.kernels import calls
+from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering import live_attention, rules
 from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
 from mtf_model.backends.xla.lowering.products import transposed
 from mtf_model.backends.xla.lowering.translation import Rule, Translation
-from mtf_model.backends.xla.native import calls
-from mtf_model.backends.xla.native.library import library
 from mtf_model.backends.xla.weight_forms import LARGEST_INT8, Form
 from mtf_model.layers import mesh_internals
 from mtf_model.layers.compiler_hints import Attended
@@ -63,7 +63,8 @@ class WeightProducts:
         is_flipped = matrix.shape.dims[0] == rows.shape.dims[-1]
         form = Form(matrix.operation.name, self._quantize or matrix.dtype.name, is_flipped)
         is_worth_it = self._on_one_cpu and matrix.size >= _FEWEST_PACKED
-        if is_worth_it and form.dtype in ("float32", "int8") and (kernels := library()):
+        if is_worth_it and form.dtype in ("float32", "int8"):
+            kernels = library()
             inputs = [rows, self._value(dataclasses.replace(form, panel=kernels.panel))]
             settings = (kernels.targets["product"], form.dtype)
             return translation.add(_packed_product, settings, inputs, operation.outputs)

@@ -1,9 +1,6 @@
-"""Our CPU kernels against NumPy's formulas, with each instruction set, and life without them."""
+"""Our CPU kernels against NumPy's formulas, with each instruction set."""
 
 import functools
-import os
-import platform
-import shutil
 from unittest import mock
 
 import jax
@@ -11,20 +8,18 @@ import mesh_tensorflow as mtf
 import numpy as np
 import pytest
 import scipy.special
+from llvmlite import binding
 from test_fast_decoding import untrained_on_ids
 
 from mtf_model import MtfModel
 from mtf_model.backends.xla import cache
+from mtf_model.backends.xla.kernels import calls, library
 from mtf_model.backends.xla.lowering import live_attention
 from mtf_model.backends.xla.lowering.nodes import Call, Type
-from mtf_model.backends.xla.native import calls, library
 from mtf_model.backends.xla.weight_forms import Form
 
-pytestmark = pytest.mark.skipif(
-    platform.machine() != "x86_64" or not (shutil.which("cc") or os.environ.get("CI")),
-    reason="The kernels need an x86-64 processor and a C compiler.",
-)
-AVX2 = "cc -march=haswell"
+# The features that each way of compiling needs. With none, the kernels use plain LLVM operations.
+INSTRUCTION_SETS = ["avx512bw,avx512vnni", "avx512bw", "avx2,fma,avxvnni", "avx2,fma", ""]
 GROUPED = [
     "utils.run.model_type = 'lm'",
     "Unitransformer.shared_embedding_and_softmax_weights = False",
@@ -37,9 +32,13 @@ GROUPED = [
 ]
 
 
-@pytest.fixture(params=["cc", "cc -mno-avx512vnni", AVX2])
+@pytest.fixture(params=INSTRUCTION_SETS)
 def kernels(request, monkeypatch):
-    monkeypatch.setenv("CC", request.param)
+    wanted = request.param.split(",") if request.param else []
+    if not all(map(binding.get_host_cpu_features().get, wanted)):
+        pytest.skip(f"This processor lacks some of {wanted}.")
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", ",".join(f"+{each}" for each in wanted))
     return library.library()
 
 
@@ -102,37 +101,23 @@ def test_attention_is_its_formula_and_reads_no_hidden_tail(queries, keys, bias, 
     np.testing.assert_allclose(found, expected, 0, 3e-5)
 
 
-def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("MTF_MODEL_CACHE", str(tmp_path))
-    library._compile(f"{AVX2} -O0", "key", tmp_path / "built")
-    assert library._restored("key", tmp_path / "copy")
-    kept = tmp_path / "kernels/key"
-    kept.write_bytes(b"\0" + kept.read_bytes()[1:])
-    assert not library._restored("key", tmp_path / "copy")
-
-
-def test_a_model_gives_the_same_with_no_compiler_and_says_why_it_is_slower(
-    tmp_path, monkeypatch, capsys
-):
+def test_a_model_gives_what_it_does_with_xlas_own_kernels(tmp_path, monkeypatch):
     """Its queries share keys, within a window. Cells that are left unset here hold NaN."""
     folder = untrained_on_ids(tmp_path, 12, GROUPED)
     prompts = [[3, 4, 5, 6, 7, 2], [8], [9, 9, 4]]
 
-    def outputs():
-        model = MtfModel(folder, sequence_length={"inputs": 8, "targets": 20})
+    def outputs(**options):
+        model = MtfModel(folder, sequence_length={"inputs": 8, "targets": 20}, **options)
         found = [model.generate(prompts, beam_size=n, n_best=n) for n in (1, 3)]
         return [each for way in found for best in way for each in best]
 
-    monkeypatch.setenv("CC", AVX2)
     monkeypatch.setattr(cache, "lowered", lambda _, lower: lower())
     monkeypatch.setattr(calls, "unset", lambda _, shape, dtype: jax.lax.full(shape, np.nan, dtype))
     spies = {name: mock.Mock(wraps=getattr(calls, name)) for name in ("product", "attention")}
     with mock.patch.multiple(calls, **spies):
+        expected = outputs(mesh_shape="batch:2")
+        assert not any(spy.called for spy in spies.values())
         found = outputs()
-    assert all(spy.called for spy in spies.values())
-
-    monkeypatch.setenv("CC", "no-such-compiler")
-    expected = outputs()
-    assert "slower CPU kernels, since 'no-such-compiler' could not" in capsys.readouterr().err
+        assert all(spy.called for spy in spies.values())
     assert [each.text for each in found] == [each.text for each in expected]
     assert [each.score for each in found] == pytest.approx([each.score for each in expected], 1e-4)

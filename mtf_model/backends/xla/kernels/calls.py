@@ -1,4 +1,4 @@
-"""Calls the kernels from JAX, and packs weights as `product.h` reads them."""
+"""Calls the kernels from JAX, and packs weights as `product.py` reads them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtf_model.backends.xla.native.library import library
+from mtf_model.backends.xla.kernels.library import library
 
 # Attention's channels must be a multiple of the widest vector.
 LANES = 16
@@ -20,11 +20,10 @@ def packed_shape(outputs: int, inputs: int, dtype: str, panel: int) -> tuple[int
 def packed(matrix: np.ndarray, dtype: str) -> np.ndarray:
     """Packs [outputs, inputs] in float32, or rounds it to int8 with a scale for each output."""
     kernels, matrix = library(), matrix.astype(np.float32, copy=False)
-    assert kernels is not None
     (outputs, inputs), strides = matrix.shape, [step // 4 for step in matrix.strides]
     panels = np.zeros(packed_shape(outputs, inputs, dtype, kernels.panel), np.int32)
     staging = np.zeros((inputs, kernels.panel), np.float32)
-    buffers = (panels.ctypes.data, staging.ctypes.data if dtype == "int8" else None)
+    buffers = (panels.ctypes.data, staging.ctypes.data if dtype == "int8" else 0)
     kernels.pack(matrix.ctypes.data, outputs, inputs, *strides, *buffers)
     return panels
 
@@ -42,7 +41,7 @@ def attention(
 ) -> Any:
     """Returns attention's output, in `shape`, for q, k, v and a bias.
 
-    `axes` is the sizes of the five axes that `attention.h` names, and then the strides along them
+    `axes` is the sizes of the five axes that `attention.py` names, and then the strides along them
     of each of the arrays and of the output.
     """
     (*outer, _, _, keys), (q, _, v, _) = axes[0], arrays
@@ -60,7 +59,7 @@ def unset(target: str, shape: tuple[int, ...], dtype: str) -> Any:
 def copy_rows(
     target: str, clears: Sequence[bool], arrays: Sequence[Any], sources: Sequence[Any], pairs: Any
 ) -> Any:
-    """Returns the arrays, with rows of the sources in them. See `rows.h`."""
+    """Returns the arrays, with rows of the sources in them. See `rows.py`."""
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     aliases = {2 + len(arrays) + n: n for n in range(len(arrays))}
     call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)

@@ -1,0 +1,220 @@
+"""softmax(q . k + bias) . v in float32, which reads only from the first visible key to the last.
+
+Queries that share keys, such as an input's beams, are taken _GROUP at a time. The channels of q,
+k, v and the output are contiguous and a multiple of LANES, and the bias is contiguous by key.
+A query's result does not depend on the other queries, or on where its keys lie among hidden ones.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mtf_model.backends.xla.kernels.ffi import argument, entry_point, in_parallel, kernel, result
+from mtf_model.backends.xla.kernels.intrinsics import (
+    Pointer,
+    Vector,
+    as_floats,
+    as_ints,
+    compiled,
+    copy,
+    floats_at,
+    inlined,
+    ints_at,
+    is_all,
+    lane_max,
+    lane_sum,
+    load,
+    local,
+    multiply_add,
+    pair_sums,
+    prefetch,
+    spread,
+    store,
+    where,
+)
+from mtf_model.backends.xla.kernels.processor import LANES
+from mtf_model.backends.xla.kernels.product import ROUNDER
+
+# The registers hold _GROUP by _CHUNK vectors of output.
+_GROUP, _CHUNK = 4, 2 if LANES == 8 else 4
+_SUMS = _GROUP * _CHUNK
+# A mask adds -1e9, so a key with a bias below this has a weight of exactly 0.
+_MASKED = np.float32(-1e8)
+_ZERO, _ONE, _LOWEST = np.float32(0), np.float32(1), np.float32(-np.inf)
+# The layout has five numbers for each of these: the sizes of five axes, and then each array's
+# strides along them. The numbers of channels of a key and of a value follow.
+_SIZES, _Q, _K, _V, _BIAS, _OUT, _CHANNELS = range(0, 35, 5)
+# Keys differ along the two outer axes, and are shared along the queries' own two.
+_OUTER, _OWN, _KEY = 0, 2, 4
+
+
+class _Group(NamedTuple):
+    """Queries that share `count` keys. The first three fields have a pointer for each query."""
+
+    q: Pointer
+    out: Pointer
+    scores: Pointer
+    count: int  # type: ignore[assignment]
+    k: Pointer
+    k_stride: int
+    k_channels: int
+    v: Pointer
+    v_stride: int
+    v_channels: int
+    next_k: Pointer
+
+
+@inlined
+def _exponential(x: Vector) -> Vector:
+    """Returns exp(x) for x <= 0, to float32's precision, and 0 well before a subnormal number."""
+    shifted = multiply_add(x, spread(np.float32(1.44269504)), spread(ROUNDER))
+    n = shifted - ROUNDER
+    # This takes away n * log(2) in two parts, of which the first is exact.
+    rest = multiply_add(n, spread(np.float32(-0.693359375)), x)
+    rest = multiply_add(n, spread(np.float32(2.12194440e-4)), rest)
+    series, factorial = spread(np.float32(1 / 5040)), 5040
+    for power in range(7, 0, -1):
+        factorial //= power
+        series = multiply_add(series, rest, spread(np.float32(1 / factorial)))
+    return where(x < -60, spread(_ZERO), series * as_floats((as_ints(shifted) + 127) << 23))
+
+
+@inlined
+def _visible(bias: Pointer, keys: int, first: int, end: int) -> tuple[int, int]:
+    """Widens a range of keys until it has all that are visible."""
+    low, high = 0, keys
+    while high - LANES >= end and is_all(load(bias + (high - LANES)) < _MASKED):
+        high -= LANES
+    while high > end and bias[high - 1] < _MASKED:
+        high -= 1
+    first = min(first, high - 1)
+    while low + LANES <= first and is_all(load(bias + low) < _MASKED):
+        low += LANES
+    return low, high
+
+
+@inlined
+def _score(group: _Group, rows: int) -> None:
+    """Takes LANES products of a query and a key at a time, so that one vector gets their sums."""
+    keys, first, done = LANES // rows, 0, local(spread(_ZERO), 1)
+    while first < group.count:
+        sums = local(spread(_ZERO), LANES)
+        for c in range(0, group.k_channels, LANES):
+            for n in range(keys):
+                key = min(first + n, group.count - 1)
+                k = load(group.k + (key * group.k_stride + c))
+                prefetch(group.v + (key * group.v_stride + c))
+                for r in range(rows):
+                    sums[r * keys + n] = multiply_add(k, load(group.q[r] + c), sums[r * keys + n])
+        # This is a tree of sums, with each level stored after the one that it adds up.
+        for n in range(LANES - 1):
+            sums[n % LANES] = pair_sums(sums[2 * n % LANES], sums[(2 * n + 1) % LANES])
+        done[0] = sums[LANES - 2]
+        for r in range(rows):
+            copy(group.scores[r] + first, floats_at(done) + r * keys, keys)
+        first += keys
+
+
+@compiled
+def _weigh(scores: Pointer, bias: Pointer, count: int) -> float:
+    """Turns scores into weights, and returns their sum."""
+    for n in range(count):
+        scores[n] += bias[n]
+    most, total = spread(_LOWEST), spread(_ZERO)
+    store(scores + count, most)
+    for n in range(0, count, LANES):
+        most = where(most < load(scores + n), load(scores + n), most)
+    largest = lane_max(most)
+    for n in range(0, count, LANES):
+        weights = _exponential(load(scores + n) - largest)
+        store(scores + n, weights)
+        total += weights
+    return lane_sum(total)
+
+
+@inlined
+def _mix(group: _Group, totals: Pointer, c: int, rows: int, vectors: int) -> None:
+    """Writes some vectors of each row's output, from the channel `c` on."""
+    sums = local(spread(_ZERO), _SUMS)
+    for key in range(group.count):
+        for n in range(vectors):
+            v = load(group.v + (key * group.v_stride + c + n * LANES))
+            prefetch(group.next_k + (key * group.k_stride + c + n * LANES))
+            for r in range(rows):
+                weight = spread(group.scores[r][key])
+                sums[r * _CHUNK + n] = multiply_add(weight, v, sums[r * _CHUNK + n])
+    for r in range(rows):
+        for n in range(vectors):
+            store(group.out[r] + (c + n * LANES), sums[r * _CHUNK + n] * (_ONE / totals[r]))
+
+
+@inlined
+def _attend_group(group: _Group, biases: Pointer, first: int, rows: int) -> None:
+    _score(group, rows)
+    totals = local(_ZERO, _GROUP)
+    for r in range(rows):
+        totals[r] = _weigh(group.scores[r], biases[r] + first, group.count)
+    whole = group.v_channels - group.v_channels % (_CHUNK * LANES)
+    for c in range(0, whole, _CHUNK * LANES):
+        _mix(group, totals, c, rows, _CHUNK)
+    for c in range(whole, group.v_channels, LANES):
+        _mix(group, totals, c, rows, 1)
+
+
+@inlined
+def _offset(layout: Pointer, array: int, item: int, query: int) -> int:
+    """Returns where in an array one query of one item lies."""
+    outer, own, strides = layout[_SIZES + _OUTER + 1], layout[_SIZES + _OWN + 1], layout + array
+    offset = item // outer * strides[_OUTER] + item % outer * strides[_OUTER + 1]
+    return offset + query // own * strides[_OWN] + query % own * strides[_OWN + 1]
+
+
+@entry_point
+def _attend(frame: int, first_item: int, end_item: int) -> int:
+    """An item is all the queries of one set of keys."""
+    layout, out = ints_at(argument(frame, 0)[0]), floats_at(result(frame, 0)[0])
+    q, k = floats_at(argument(frame, 1)[0]), floats_at(argument(frame, 2)[0])
+    v, bias = floats_at(argument(frame, 3)[0]), floats_at(argument(frame, 4)[0])
+    scratch, room = floats_at(result(frame, 1)[0]), result(frame, 1)[1][2]
+    queries, keys = layout[_SIZES + _OWN] * layout[_SIZES + _OWN + 1], layout[_SIZES + _KEY]
+    k_stride, v_stride = layout[_K + _KEY], layout[_V + _KEY]
+    qs, outs = local(q, _GROUP), local(out, _GROUP)
+    biases, scores = local(bias, _GROUP), local(scratch, _GROUP)
+    for item in range(first_item, end_item):
+        for top in range(0, queries, _GROUP):
+            first, end = keys, 1
+            for r in range(1 if queries == 1 else _GROUP):
+                query = min(top + r, queries - 1)  # The last one fills up a short group.
+                qs[r] = q + _offset(layout, _Q, item, query)
+                outs[r] = out + _offset(layout, _OUT, item, query)
+                biases[r] = bias + _offset(layout, _BIAS, item, query)
+                scores[r] = scratch + (first_item * _GROUP + r) * room
+                low, end = _visible(biases[r], keys, first, end)
+                first = min(first, low)
+            group = _Group(
+                qs,
+                outs,
+                scores,
+                end - first,
+                k + (_offset(layout, _K, item, 0) + first * k_stride),
+                k_stride,
+                layout[_CHANNELS],
+                v + (_offset(layout, _V, item, 0) + first * v_stride),
+                v_stride,
+                layout[_CHANNELS + 1],
+                k + _offset(layout, _K, item + 1, 0),
+            )
+            if queries == 1:
+                _attend_group(group, biases, first, 1)
+            else:
+                _attend_group(group, biases, first, _GROUP)
+    return 0
+
+
+@kernel
+def attention(frame: int) -> None:
+    """From a layout, q, k, v and the bias, to the output and scratch space [items, 4, room]."""
+    layout, items = ints_at(argument(frame, 0)[0]), result(frame, 1)[1][0]
+    queries = layout[_SIZES + _OWN] * layout[_SIZES + _OWN + 1]
+    operations = items * (queries + 12) * layout[_SIZES + _KEY] * layout[_CHANNELS] // LANES
+    in_parallel(frame, _attend(), items, operations)

@@ -1,0 +1,62 @@
+"""Makes and fills the rows of a KV cache without touching the cells that attention will not read.
+
+The system gives a page memory only once it is touched, so unused room costs nothing. Every dtype of
+a decoder's state has 32 bits.
+"""
+
+from mtf_model.backends.xla.kernels.ffi import argument, kernel, result, result_count
+from mtf_model.backends.xla.kernels.intrinsics import Pointer, clear, compiled, copy, ints_at
+
+
+@kernel
+def unset(frame: int) -> None:
+    """Returns an array as it was allocated."""
+
+
+@compiled
+def _values_after(sizes: Pointer, axis: int, rank: int) -> int:
+    """Returns the number of values in one index of an axis."""
+    count = 1
+    for each in range(axis + 1, rank):
+        count *= sizes[each]
+    return count
+
+
+@compiled
+def _copy_row(to: Pointer, sizes: Pointer, source: Pointer, given: Pointer, rank: int) -> None:
+    """Copies what two rows have in common. `sizes` and `given` are their arrays' shapes."""
+    last = rank - 1
+    while last and sizes[last] == given[last]:
+        last -= 1
+    # Along the last axis that differs, and all after it, the common values lie in one run.
+    run = _values_after(sizes, last, rank) * (min(sizes[last], given[last]) if last else 1)
+    runs = 1
+    for axis in range(1, last):
+        runs *= min(sizes[axis], given[axis])
+    for number in range(runs):
+        here, there = to, source
+        for axis in range(last - 1, 0, -1):
+            number, index = divmod(number, min(sizes[axis], given[axis]))
+            here += index * _values_after(sizes, axis, rank)
+            there += index * _values_after(given, axis, rank)
+        copy(here, there, run)
+
+
+@kernel
+def copy_rows(frame: int) -> None:
+    """Copies rows of some sources into arrays, whose buffers are the results'.
+
+    The arguments are pairs of a source's row and its new place, which end at a negative one;
+    whether to clear each array's row first; the sources; and the arrays.
+    """
+    clears = ints_at(argument(frame, 1)[0])
+    for n in range(result_count(frame)):
+        (source, given, _), (array, sizes, rank) = argument(frame, 2 + n), result(frame, n)
+        pair, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank)
+        while pair[0] >= 0:
+            to = ints_at(array) + pair[1] * length
+            if clears[n]:
+                clear(to, length)
+            row = ints_at(source) + pair[0] * _values_after(given, 0, rank)
+            _copy_row(to, sizes, row, given, rank)
+            pair += 2

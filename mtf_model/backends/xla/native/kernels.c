@@ -1,4 +1,0 @@
-#include "attention.h"
-#include "packing.h"
-#include "product.h"
-#include "rows.h"
