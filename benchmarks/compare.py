@@ -8,6 +8,7 @@ import tempfile
 import calls
 import chats
 import defaults
+import features
 import harness
 import large_data
 import rewards
@@ -33,6 +34,7 @@ _CALLS = (
 )
 _COMMANDS = (
     starting.first_step,
+    features.features,
     scoring_work.scoring,
     harness.multiple_choice,
     large_data.million_rows,

@@ -38,12 +38,12 @@ class Entrants:
         left_out = shutil.ignore_patterns("mtf_model.json", "spiece.model")
         return shutil.copytree(self.model, self.folder / "ids", ignore=left_out)
 
-    @functools.cached_property
-    def _converted(self) -> pathlib.Path:
-        path = self.folder / "ctranslate2"
-        converter = [_python("transformers"), "-m", "ctranslate2.converters.transformers"]
-        subprocess.run([*converter, "--model", NAME, "--output_dir", path], check=True)
-        shutil.copy(self.model / "spiece.model", path)
+    def _converted(self, name: str) -> pathlib.Path:
+        path = self.folder / "ctranslate2" / name
+        if not path.exists():
+            converter = [_python("transformers"), "-m", "ctranslate2.converters.transformers"]
+            files = ["--copy_files", "tokenizer.json", *["spiece.model"] * (name == NAME)]
+            subprocess.run([*converter, "--model", name, "--output_dir", path, *files], check=True)
         return path
 
     def ours(self, workload: str, precision: str, model: Any = None) -> Command:
@@ -59,9 +59,9 @@ class Entrants:
     def trl(self, *arguments: Any) -> Command:
         return [_python("transformers"), _HERE / "with_trl.py", *arguments]
 
-    def ctranslate2(self, workload: str, *arguments: Any) -> Command:
+    def ctranslate2(self, workload: str, *arguments: Any, name: str = NAME) -> Command:
         script = _HERE / "with_ctranslate2.py"
-        return [_python("ctranslate2"), script, workload, self._converted, *arguments]
+        return [_python("ctranslate2"), script, workload, self._converted(name), *arguments]
 
 
 def mtf_model(*arguments: Any) -> Command:

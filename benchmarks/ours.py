@@ -1,5 +1,6 @@
 """`mtf_model` as a contender, through its public interface, on its default runtime."""
 
+import functools
 import os
 import sys
 import tempfile
@@ -107,6 +108,17 @@ def prompts(model_dir: str, precision: str) -> None:
     workloads.Turns().repeat(lambda: [text.strip() for text in model.generate(texts)])
 
 
+def call(name: str, precision: str, file: str) -> None:
+    load = functools.cache(functools.partial(MtfModel.from_pretrained, **_options(precision)))
+
+    def run(method: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        draft = {"draft": load(keywords["draft"])} if "draft" in keywords else {}
+        found = getattr(load(name), method)(*arguments, **keywords | draft)
+        return found[0] if method == "score" else found
+
+    workloads.repeat_call(file, run)
+
+
 def _options(precision: str) -> dict[str, str]:
     return {"quantize" if precision == "int8" else "precision": precision}
 
@@ -157,6 +169,6 @@ if __name__ == "__main__":
     mtf_model.tune_process()
     jobs = {
         job.__name__: job
-        for job in (train, train_lora, grpo, decode, short, prompts, products, compiling)
+        for job in (train, train_lora, grpo, decode, short, prompts, call, products, compiling)
     }
     jobs[sys.argv[1]](*sys.argv[2:])

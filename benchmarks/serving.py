@@ -27,6 +27,8 @@ _CLIENTS, _LINES, _TURNS, _LEAST_SHARE = 32, 500, 3, 0.9
 _LARGE_REQUEST, _MOST_SLOWDOWN = 128, 5
 _CHAT_TURNS, _TOKENS_OF_A_TURN, _LEAST_GAIN_OF_THE_CACHE = 10, 200, 5
 _CHAT_CLIENTS, _CHAT_REQUESTS, _NEW_TOKENS, _LEAST_GAIN_ON_LLAMA = 16, 32, 64, 2
+# For one stream: the words before it, and the least gain on llama.cpp.
+_ONE_STREAM = ((10, 1.7), (2900, 1.0))
 
 
 @contextlib.contextmanager
@@ -55,11 +57,11 @@ def _pass_on(lines: Any) -> None:
 
 
 @contextlib.contextmanager
-def _llama_server(model: pathlib.Path) -> Iterator[int]:
+def _llama_server(model: pathlib.Path, slots: int, context: int) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = {"--model": model, "--host": "127.0.0.1", "--port": port, "--parallel": _CHAT_CLIENTS}
-    flags |= {"--ctx-size": 512 * _CHAT_CLIENTS, "--threads": len(os.sched_getaffinity(0))}
+    flags = {"--model": model, "--host": "127.0.0.1", "--port": port, "--parallel": slots}
+    flags |= {"--ctx-size": context * slots, "--threads": len(os.sched_getaffinity(0))}
     command = ["llama-server", *(str(word) for pair in flags.items() for word in pair)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -198,10 +200,14 @@ def chat_serving(entrants: Entrants, data: pathlib.Path) -> None:
         gain = _tenth_turns(process, port, lines)
         misses = {f"The prefix cache gains {gain:.1f} times.": gain < _LEAST_GAIN_OF_THE_CACHE}
         if shutil.which("llama-server"):
-            lead = _beside_llama(process, port, lines, entrants.folder)
+            import to_gguf
+
+            model = to_gguf.write(CHAT_MODEL, entrants.folder / "chat.gguf")
+            misses |= _one_stream(process, port, lines, model)
+            lead = _beside_llama(process, port, lines, model)
             misses[f"The server has {lead:.2f} of llama.cpp's speed."] = lead < _LEAST_GAIN_ON_LLAMA
         else:
-            misses["The last row needs llama-server on the PATH."] = True
+            misses["The last rows need llama-server on the PATH."] = True
     _require(misses)
 
 
@@ -233,14 +239,32 @@ def _tenth_turns(process: subprocess.Popen, port: int, lines: list[str]) -> floa
     return _median_ratio(uncached, cached)
 
 
+def _one_stream(
+    process: subprocess.Popen, port: int, lines: list[str], model: pathlib.Path
+) -> dict[str, bool]:
+    """Times one client's tokens, after a prompt that each server has in its cache."""
+    misses, words = {}, " ".join(lines).split()
+    with _llama_server(model, 1, 4608) as their_port:
+        for count, least in _ONE_STREAM:
+            body = {"prompt": " ".join(words[:count]), "max_tokens": 2 * _NEW_TOKENS}
+            body |= {"temperature": 0, "ignore_eos": True}
+            _until_compiled(process, functools.partial(_ask, port, body))
+            tokens = _ask(their_port, body)[0]["usage"]["prompt_tokens"]
+            turns = [[_ask(each, body)[1] for each in (port, their_port)] for _ in range(_TURNS)]
+            ours, theirs = map(list, zip(*turns, strict=True))
+            work = f"One stream of {body['max_tokens']} tokens after {tokens:,}"
+            show(f"{work}: `llama-server`", ours, theirs)
+            lead = _median_ratio(theirs, ours)
+            misses[f"{work} has {lead:.2f} of llama.cpp's speed."] = lead < least
+    return misses
+
+
 def _beside_llama(
-    process: subprocess.Popen, port: int, lines: list[str], folder: pathlib.Path
+    process: subprocess.Popen, port: int, lines: list[str], model: pathlib.Path
 ) -> float:
     """Has each server continue lines greedily, for a fixed number of tokens."""
-    import to_gguf
-
     with (
-        _llama_server(to_gguf.write(CHAT_MODEL, folder / "chat.gguf")) as their_port,
+        _llama_server(model, _CHAT_CLIENTS, 512) as their_port,
         concurrent.futures.ThreadPoolExecutor(_CHAT_CLIENTS) as clients,
     ):
 

@@ -3,6 +3,7 @@
 import json
 import pathlib
 import sys
+from typing import Any
 
 import ctranslate2
 import numpy as np
@@ -78,5 +79,31 @@ def mbr(folder: str, precision: str, source: str, output: str) -> None:
     pathlib.Path(output).write_text("".join(lines), encoding="utf-8")
 
 
+def call(folder: str, precision: str, file: str) -> None:
+    """Gives each core batches of its own, as `translate` does."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    is_a_decoder = not pathlib.Path(folder, "shared_vocabulary.json").exists()
+    kind = ctranslate2.Generator if is_a_decoder else ctranslate2.Translator
+    workers = workloads.cores()
+    model = kind(folder, compute_type=precision, inter_threads=workers, intra_threads=1)
+
+    def run(method: str, arguments: list[list[str]], keywords: dict[str, Any]) -> list[Any]:
+        sides = [[each.tokens for each in tokenizer.encode_batch(texts)] for texts in arguments]
+        keywords = {**keywords, "max_batch_size": min(32, len(sides[0]) // workers)}
+        if method == "score":  # It adds the target's end token itself.
+            found = model.score_batch(sides[0], [each[:-1] for each in sides[1]], **keywords)
+            return [sum(each.log_probs) for each in found]
+        if is_a_decoder:
+            found = model.generate_batch(*sides, include_prompt_in_result=False, **keywords)
+            outputs = [each.sequences[0] for each in found]
+        else:
+            outputs = [each.hypotheses[0] for each in model.translate_batch(*sides, **keywords)]
+        return tokenizer.decode_batch([[*map(tokenizer.token_to_id, each)] for each in outputs])
+
+    workloads.repeat_call(file, run)
+
+
 if __name__ == "__main__":
-    {job.__name__: job for job in (decode, short, translate, mbr)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (decode, short, translate, mbr, call)}[sys.argv[1]](*sys.argv[2:])

@@ -1,10 +1,13 @@
 """transformers on PyTorch as a contender, in an environment of its own."""
 
+import collections
 import csv
+import functools
 import itertools
 import pathlib
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import transformers
@@ -118,9 +121,53 @@ def prompts(name: str) -> None:
     workloads.Turns().repeat(work)
 
 
+def call(name: str, precision: str, file: str) -> None:
+    """Takes batches of 32 texts of like lengths."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    load = functools.cache(functools.partial(kind.from_pretrained, dtype=precision))
+
+    @torch.inference_mode()
+    def run(method: str, arguments: list[list[str]], keywords: dict[str, Any]) -> list[Any]:
+        texts, keywords, found = sorted(*arguments, key=len), dict(keywords), []
+        if "assistant_model" in keywords:
+            keywords["assistant_model"] = load(keywords["assistant_model"])
+        if "choices" in keywords:
+            keywords |= _among(tokenizer(keywords.pop("choices")).input_ids)
+        for first in range(0, len(texts), 32):
+            batch = tokenizer(texts[first : first + 32], padding=True, return_tensors="pt")
+            if method == "encode":
+                states = load(name).get_encoder()(**batch).last_hidden_state
+                mask = batch.attention_mask[..., None]
+                found += [*((states * mask).sum(1) / mask.sum(1)).numpy()]
+            else:
+                ids = load(name).generate(**batch, **keywords)
+                new = ids if has_encoder else ids[:, batch.input_ids.shape[1] :]
+                found += tokenizer.batch_decode(new, skip_special_tokens=True)
+        return found
+
+    workloads.repeat_call(file, run)
+
+
+def _among(choices: list[list[int]]) -> dict[str, Any]:
+    """Returns the keywords that hold T5's output to one of these."""
+    following = collections.defaultdict(set)
+    for ids in choices:
+        for length, token in enumerate(ids):
+            following[0, *ids[:length]].add(token)
+
+    def allowed(_: int, ids: torch.Tensor) -> list[int]:
+        return [*following.get(tuple(ids.tolist()), [0])]
+
+    return {"prefix_allowed_tokens_fn": allowed, "max_new_tokens": max(map(len, choices))}
+
+
 if __name__ == "__main__":
     torch.set_num_threads(workloads.cores())
     jobs = {
-        job.__name__: job for job in (train, train_lora, finetune, first_step, predict, prompts)
+        job.__name__: job
+        for job in (train, train_lora, finetune, first_step, predict, prompts, call)
     }
     jobs[sys.argv[1]](*sys.argv[2:])

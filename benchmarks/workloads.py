@@ -89,6 +89,16 @@ class Turns:
             self.end(work())
 
 
+def repeat_call(file: str, call: Callable[..., Any]) -> None:
+    """Repeats `call(method, arguments, keywords)` with a file's, and reports its result's size."""
+    given = json.loads(pathlib.Path(file).read_text())
+
+    def size() -> float:
+        return float(sum(len(x) if isinstance(x, str) else np.abs(x).sum() for x in call(*given)))
+
+    Turns().repeat(size)
+
+
 def length_reward(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
     """Differs within every group, so that neither side can skip one."""
     return [float(len(str(completion))) for completion in completions]

@@ -9,6 +9,7 @@ import numpy as np
 
 from mtf_model.errors import UsageError, check_flag, one_of
 from mtf_model.layers import transformer_internals
+from mtf_model.layers.compiler_hints import marked_attention
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
 from mtf_model.loader.loaded_model import Job, LoadedModel
@@ -43,7 +44,10 @@ class Encode:
             outputs["hidden"] = mtf.transpose(hidden, [*rows, *(hidden.shape - rows)])
             return result
 
-        with transformer_internals.editing_logits(getattr(model, "encoder", model), remember):
+        with (
+            transformer_internals.editing_logits(getattr(model, "encoder", model), remember),
+            transformer_internals.wrapping_attention(marked_attention),
+        ):
             self.network.forward(
                 model, dict.fromkeys(("inputs", "targets"), features["inputs"]), "score"
             )

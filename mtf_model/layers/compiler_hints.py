@@ -3,7 +3,7 @@
 In TensorFlow they pass their inputs through. The xla runtime has a lowering rule for each.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import mesh_tensorflow as mtf
@@ -85,6 +85,37 @@ class Attended(Marker):
     def __init__(self, result: Any, q: Any, k: Any, v: Any, bias: Any, memory: Any) -> None:
         super().__init__([result, q, k, v, bias])
         self.memory, self.result = memory, self.outputs[0]
+
+
+def marked_attention(
+    attend: Callable[..., Any],
+    q: Any,
+    k: Any,
+    v: Any,
+    memory_length_dim: Any,
+    key_dim: Any,
+    value_dim: Any,
+    bias: Any = None,
+    *others: Any,
+    **options: Any,
+) -> Any:
+    """Wraps attention, and marks it if nothing but a bias comes between its product and softmax."""
+    known = len(q.graph.operations)
+    result = attend(q, k, v, memory_length_dim, key_dim, value_dim, bias, *others, **options)
+    product, after, *_ = q.graph.operations[known:]
+    is_plain = product.inputs == [q, k] and after.inputs == [*product.outputs, bias]
+    has_channels_last = [x.shape.dims[-1] for x in (q, k, v)] == [key_dim, key_dim, value_dim]
+    if not is_plain or not has_channels_last or others or options.get("extra_logit") is not None:
+        return result
+    return Attended(result, q, k, v, bias, memory_length_dim).result
+
+
+class CrossEntropy(Marker):
+    """Marks `nats` as -log softmax(logits)[targets], so that one kernel can read the logits."""
+
+    def __init__(self, nats: Any, logits: Any, targets: Any) -> None:
+        super().__init__([nats, logits, targets])
+        self.result = self.outputs[0]
 
 
 class LayerStart(mtf.Operation):  # type: ignore[misc]

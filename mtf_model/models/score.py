@@ -12,6 +12,8 @@ from mesh_tensorflow.transformer import transformer, transformer_layers
 from mtf_model.config import selectors
 from mtf_model.config.bindings import MACRO
 from mtf_model.layers import boundaries, transformer_internals
+from mtf_model.layers.chunks import ChunkedLogits
+from mtf_model.layers.compiler_hints import CrossEntropy, marked_attention
 from mtf_model.models.network import Features, Network
 from mtf_model.models.program import Built, FeatureSpec, TracedGraph, trace
 
@@ -39,11 +41,11 @@ class Score:
     def build(self, features: Features) -> Built:
         features = self.network.joined(features)
         targets = features["targets"]
-        logits, _ = self.network.forward(self.network.build(), features, "score")
+        logits = _logits(self.network, features)
         if self.as_decoded:
             position = mtf.range(targets.mesh, targets.shape.dims[-1], tf.int32)
             logits = boundaries.as_decoded(self.network.options[-1], logits, position)
-        nats, counts = self.network.cross_entropy(logits, targets)
+        nats, counts = _cross_entropy(self.network, logits, targets)
         if self.per_token:
             return Built({"nats": nats, "counts": counts, **_likeliest(logits, self.top)})
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
@@ -62,10 +64,22 @@ class PackedScore:
 
     def build(self, features: Features) -> Built:
         features = self.network.joined(features)
-        logits, _ = self.network.forward(self.network.build(), features, "score")
-        nats, counts = self.network.cross_entropy(logits, features["targets"])
+        logits = _logits(self.network, features)
+        nats, counts = _cross_entropy(self.network, logits, features["targets"])
         segments = features["targets_segmentation"] * mtf.to_int32(counts)
         return Built({"nats": nats, "segments": segments, **_likeliest(logits, self.top)})
+
+
+def _logits(network: Network, features: Features) -> Any:
+    with transformer_internals.wrapping_attention(marked_attention):
+        return network.forward(network.build(), features, "score")[0]
+
+
+def _cross_entropy(network: Network, logits: Any, targets: Any) -> tuple[Any, Any]:
+    nats, counts = network.cross_entropy(logits, targets)
+    if not isinstance(logits.operation, ChunkedLogits):
+        nats = CrossEntropy(nats, logits, mtf.maximum(targets, 0)).result * counts
+    return nats, counts
 
 
 def _likeliest(logits: Any, count: int) -> dict[str, Any]:
@@ -161,7 +175,7 @@ class TokenMetrics:
         features = self.network.joined(features)
         targets = features["targets"]
         logits, objective = self.network.forward(self.network.build(), features, "eval")
-        nats, counts = self.network.cross_entropy(logits, targets)
+        nats, counts = _cross_entropy(self.network, logits, targets)
         correct = mtf.to_float(mtf.equal(mtf.argmax(logits, logits.shape.dims[-1]), targets))
         outputs = {"nats": nats, "counts": counts, "correct": correct * counts}
         return Built({"objective": mtf.to_float(objective), **outputs})

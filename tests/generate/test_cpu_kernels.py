@@ -1,6 +1,9 @@
 """Our CPU kernels against NumPy's formulas, with each instruction set."""
 
 import functools
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -78,11 +81,15 @@ def test_a_product_is_its_formula_whatever_the_other_rows(dtype, kernels):
     [("bhd", "bhmd", "bm", 64), ("bhgrd", "bhmd", "rmbg", 16), ("blhd", "bmhd", "hlm", 80)],
     ids=["one query", "grouped beams", "prefill"],
 )
-def test_attention_is_its_formula_and_reads_no_hidden_tail(queries, keys, bias, channels, kernels):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_is_its_formula_and_reads_no_hidden_tail(
+    queries, keys, bias, channels, dtype, kernels
+):
     random = np.random.default_rng(0)
     sizes = {"b": 5, "h": 3, "g": 2, "r": 3, "l": 41, "m": 43, "d": channels}
     names = (queries, keys, keys, bias)
     q, k, v, added = (random.normal(size=[sizes[n] for n in each]) for each in names)
+    k, v = (each.astype(dtype).astype(float) for each in (k, v))
     by_key = np.moveaxis(added, bias.index("m"), -1)
     by_key[random.random(by_key.shape) < 0.3] = -1e9
     by_key[np.arange(43) >= random.integers(1, 40, (*by_key.shape[:-1], 1))] = -1e9
@@ -97,8 +104,85 @@ def test_attention_is_its_formula_and_reads_no_hidden_tail(queries, keys, bias, 
     types = [Type(tuple(mtf.Dimension(n, sizes[n]) for n in each), "float32") for each in names]
     call = Call(live_attention._attention, (), tuple(types), (types[0],))
     settings = (kernels.targets["attention"], mtf.Dimension("m", 43))
-    found = jax.jit(functools.partial(call.function, call, *settings))(q, k, v, added)
+    found = jax.jit(functools.partial(call.function, call, *settings))(
+        q, k.astype(dtype), v.astype(dtype), added
+    )
     np.testing.assert_allclose(found, expected, 0, 3e-5)
+
+
+def test_attention_gives_the_same_bits_wherever_its_keys_lie_among_hidden_ones(kernels):
+    random = np.random.default_rng(0)
+    q, k, v = (random.normal(size=(n, 32)).astype(np.float32) for n in (1, 37, 37))
+
+    def attended(before, rows):
+        def placed(x, hidden):
+            widths = [(before, 100 - 37 - before), *[(0, 0)] * (x.ndim - 1)]
+            return np.pad(x, widths, constant_values=hidden)
+
+        by_query, by_key = [0, 0, 0, 32, 0], [0, 0, 0, 0, 32]
+        axes = [[1, 1, 1, rows, 100], by_query, by_key, by_key, [0, 0, 0, 0, 1], by_query]
+        arrays = (q.repeat(rows, 0), placed(k, 7), placed(v, 7), placed(k[:, 0], -1e9))
+        return calls.attention(kernels.targets["attention"], axes, (rows, 32), *arrays)[-1]
+
+    np.testing.assert_allclose(attended(0, 1), scipy.special.softmax(k @ q[0] + k[:, 0]) @ v, 1e-4)
+    for before, rows in [(5, 1), (16, 3), (63, 6)]:
+        np.testing.assert_array_equal(attended(before, rows), attended(0, 1))
+
+
+@pytest.mark.parametrize("count", [16, 37, 5003])
+def test_reductions_are_their_formulas_whatever_the_other_rows(count, kernels):
+    x = np.random.default_rng(0).normal(0, 9, (70, count)).astype(np.float32)
+    x[1], x[2], x[3, ::2], x[4, 3:] = np.sort(x[1]), np.round(x[2] / 9), -1e9, -np.inf
+    for name, formula in [("row_sums", np.sum), ("log_sum_exp", scipy.special.logsumexp)]:
+        found = calls.reduced(kernels.targets[name], x)
+        np.testing.assert_allclose(found, formula(x.astype(float), -1), 1e-5, 1e-3)
+        np.testing.assert_array_equal(calls.reduced(kernels.targets[name], x[-1:]), found[-1:])
+    for k in (1, 5, 16):
+        values, ids = calls.top_k(kernels.targets["top_k"], x, k)
+        np.testing.assert_array_equal(ids, np.argsort(-x, -1, "stable")[:, :k])
+        np.testing.assert_array_equal(values, np.take_along_axis(x, np.asarray(ids), -1))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bfloat16"])
+def test_copied_rows_are_cut_or_padded_to_their_new_shape(dtype, kernels):
+    source = np.arange(120).reshape(2, 3, 5, 4).astype(dtype)
+    arrays = [np.full(shape, 9, dtype) for shape in [(3, 3, 5, 4), (3, 3, 2, 4), (3, 4, 7, 4)] * 2]
+    clears, pairs = [False] * 3 + [True] * 3, np.array([[1, 0], [0, 2], [-1, -1]], np.int32)
+    found = calls.copy_rows(kernels.targets["copy_rows"], clears, arrays, [source] * 6, pairs)
+    for array, is_cleared, result in zip(arrays, clears, found, strict=True):
+        expected, keys = array.copy(), min(5, array.shape[2])
+        expected[[0, 2]] *= not is_cleared
+        expected[[0, 2], :3, :keys] = source[[1, 0], :, :keys]
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("bindings", [GROUPED, ["d_kv = 16"]], ids=["decoder", "encoder-decoder"])
+def test_in_int8_an_answer_does_not_depend_on_its_batch(bindings, tmp_path):
+    """Rounding magnifies the last bits of a sum, so only equal bits would keep the texts equal."""
+    folder = untrained_on_ids(tmp_path, 1024, [*bindings, "d_model = 512"])
+    lengths, random = {"inputs": 24, "targets": 6}, np.random.default_rng(0)
+    model, exact = (MtfModel(folder, sequence_length=lengths, quantize=q) for q in ("int8", None))
+    prompts = [random.integers(2, 1024, random.integers(1, 20)).tolist() for _ in range(24)]
+    together = model.generate(prompts, n_best=1)
+    assert [model.generate([each], n_best=1)[0] for each in prompts[:4]] == together[:4]
+
+    targets = [[5, 6, 7, each[0]] for each in prompts]
+    scores = model.score(prompts, targets)[0]
+    assert [
+        model.score([a], [b])[0][0] for a, b in zip(prompts[:4], targets[:4], strict=True)
+    ] == scores[:4]
+    assert scores == pytest.approx(exact.score(prompts, targets)[0], 0.02)
+
+
+def test_a_process_that_uses_the_kernels_needs_no_c_compiler_and_imports_no_numba(tmp_path):
+    script = (
+        "import sys; from mtf_model.backends.xla.kernels import calls, library; import numpy;"
+        "target = library.library().targets['row_sums'];"
+        "print(calls.reduced(target, numpy.ones((1, 21), 'float32')), 'numba' in sys.modules)"
+    )
+    variables = {"MTF_MODEL_CACHE": str(tmp_path), "PATH": "", "NUMBA_DISABLE_JIT": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables)
+    assert printed == b"[21.] False\n"
 
 
 def test_a_model_gives_what_it_does_with_xlas_own_kernels(tmp_path, monkeypatch):

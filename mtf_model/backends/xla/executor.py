@@ -36,6 +36,8 @@ class Executor:
     def __init__(self, placement: Placement, quantize: str | None, load: _Load) -> None:
         self._placement, self._quantize, self._load = placement, quantize, load
         self.kernels = SamplingKernels(placement)
+        # Reading the KV cache bounds a CPU's step, and bfloat16 loses less than int8 already has.
+        self.narrows_kv_cache = bool(quantize) and placement.is_one_cpu
 
     side_by_side = staticmethod(library.sharing_the_cores)
 
@@ -89,7 +91,7 @@ class Executor:
         array that `source` lacks is left as it is.
         """
         state, names = dict(state), sorted(source.keys() & state.keys())
-        if uninitialized and all(state[name].dtype.itemsize == 4 for name in names):
+        if uninitialized:
             arrays, sources = ([each[name] for name in names] for each in (state, source))
             pairs = np.full((len(arrays[0]) + 1, 2), -1, np.int32)
             pairs[: len(rows)] = np.transpose([rows, to])

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtf_model.backends.xla import cache
+from mtf_model.backends.xla.kernels import calls
+from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.backends.xla.lowering.top_k import largest
 from mtf_model.backends.xla.placement import Placement
@@ -34,14 +36,13 @@ class SamplingKernels:
 
     def likeliest(self, logits: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the largest logits and their ids, [batch, beam, count], largest first."""
-        values, ids = self._run(
-            _likeliest, (min(count, logits.shape[-1]), self._on_one_cpu), logits
-        )
+        settings = (min(count, logits.shape[-1]), self._target("top_k", logits))
+        values, ids = self._run(_likeliest, settings, logits)
         return np.asarray(values), np.asarray(ids)
 
     def normalizers(self, logits: Any) -> np.ndarray:
         """Returns what to subtract from logits to make them log-probabilities."""
-        return np.asarray(self._run(_normalizers, (), logits))
+        return np.asarray(self._run(_normalizers, (self._target("log_sum_exp", logits),), logits))
 
     def picked(self, logits: Any, ids: np.ndarray) -> np.ndarray:
         """Returns the logits of `ids`, [batch, beam, count]."""
@@ -75,8 +76,7 @@ class SamplingKernels:
             return self._sampled_among_all(logits, *options)
         most = np.where(top_k > 0, top_k, longest - 1)[is_used].max()
         count = next(count for count in _SHORT_LISTS if count > most)
-        # In one program, XLA would sort each row's candidates in place of finding the largest.
-        short_list = self._run(_likeliest, (count, True), logits)
+        short_list = self._run(_likeliest, (count, self._target("top_k", logits)), logits)
         ids, is_whole = map(
             np.array, self._run(_sampled_among_likeliest, (), *short_list, *options)
         )
@@ -117,6 +117,11 @@ class SamplingKernels:
             filters = (ones.astype(np.int32) * top_k, ones * top_p, ones * 0)
             self.sampled(logits, ones / 2, ones, *filters, ones > 0)
 
+    def _target(self, kernel: str, logits: Any) -> str | None:
+        """Returns XLA's name for one of our CPU kernels, where that is worth using."""
+        is_worth_it = self._on_one_cpu and logits.shape[-1] >= calls.SHORTEST_ROW
+        return library().targets[kernel] if is_worth_it else None
+
     def _run(self, function: Callable[..., Any], settings: tuple[Any, ...], *arrays: Any) -> Any:
         return _jitted(function, settings, self._everywhere)(*arrays)
 
@@ -126,11 +131,13 @@ def _jitted(function: Callable[..., Any], settings: tuple[Any, ...], sharding: A
     return cache.jit(functools.partial(function, *settings), out_shardings=sharding)
 
 
-def _likeliest(count: int, on_one_cpu: bool, logits: Any) -> Any:
-    return tuple(largest(logits, count, on_one_cpu))
+def _likeliest(count: int, target: str | None, logits: Any) -> Any:
+    return calls.top_k(target, logits, count) if target else tuple(largest(logits, count))
 
 
-def _normalizers(logits: Any) -> Any:
+def _normalizers(target: str | None, logits: Any) -> Any:
+    if target:
+        return calls.reduced(target, logits)
     most = jnp.max(logits, -1)
     return most + jnp.log(jnp.sum(jnp.exp(logits - most[..., None]), -1))
 

@@ -19,7 +19,7 @@ from mesh_tensorflow.transformer import transformer
 
 from mtf_model.errors import UsageError
 from mtf_model.layers import boundaries, transformer_internals
-from mtf_model.layers.compiler_hints import Attended, Scattered
+from mtf_model.layers.compiler_hints import Attended, Scattered, marked_attention
 from mtf_model.layers.examples import take
 from mtf_model.models.decoding.kv_cache import ending_in
 from mtf_model.models.network import Features, Network, decoder_of
@@ -43,9 +43,13 @@ class Prefill:
     """The program that turns `inputs` into the state from which their decoding starts.
 
     It runs the encoder, or else reads the prompt. A prompt's last token is left to the first step.
+
+    Attributes:
+        narrows: Whether the keys and values of plain attention are kept in bfloat16.
     """
 
     network: Network
+    narrows: bool = False
 
     def build(self, features: Features) -> Built:
         model, ids = self.network.build(), features["inputs"]
@@ -57,19 +61,23 @@ class Prefill:
             table = model.decoder.max_length_dim or length
             options.update(beam_size=1, max_decode_length=min(length.size, table.size))
             decode = functools.partial(model.decode, ids, **options)
-        with transformer_internals.wrapping_attention(_marked):
+        kept: dict[Any, Any] = {}
+        wrapper = functools.partial(_narrowed, kept) if self.narrows else marked_attention
+        with transformer_internals.wrapping_attention(wrapper):
             context = transformer_internals.first_part(decoder_of(model), decode)
 
         kv_slots = mtf.Dimension(KV_SLOT, length.size if self.network.continues_prompts else 1)
         state = {_PLACES: mtf.broadcast(mtf.range(ids.mesh, kv_slots, tf.int32), [batch, kv_slots])}
         for number, tensor in enumerate(context.new_states):
-            state[f"{_STATE}{number}"] = self._first_state(tensor, batch, kv_slots)
+            state[f"{_STATE}{number}"] = self._first_state(
+                kept.get(tensor, tensor), batch, kv_slots
+            )
         if not self.network.continues_prompts:
             state[_SOURCE] = mtf.rename_dimension(ids, length.name, MEMORY)
         for number, constant in enumerate(context.constant_states):
             if not isinstance(constant, tuple) or len(constant) != 3:
                 raise UndrivableError("a layer records a constant state of its own")
-            keys, values, _ = constant
+            keys, values = (kept.get(tensor, tensor) for tensor in constant[:2])
             state[f"{_KEYS}{number}"] = _laid_out(keys, MEMORY)
             state[f"{_VALUES}{number}"] = _laid_out(values, MEMORY)
         return Built(state)
@@ -89,27 +97,20 @@ class Prefill:
         return _laid_out(state, KV_SLOT) if MEMORY in names else state
 
 
-def _marked(
-    attend: Callable[..., Any],
-    q: Any,
-    k: Any,
-    v: Any,
-    memory_length_dim: Any,
-    key_dim: Any,
-    value_dim: Any,
-    bias: Any = None,
-    *others: Any,
-    **options: Any,
+def _narrowed(
+    kept: dict[Any, Any], attend: Any, q: Any, k: Any, v: Any, *others: Any, **options: Any
 ) -> Any:
-    """Wraps attention, and marks it if nothing but a bias comes between its product and softmax."""
-    known = len(q.graph.operations)
-    result = attend(q, k, v, memory_length_dim, key_dim, value_dim, bias, *others, **options)
-    product, after, *_ = q.graph.operations[known:]
-    is_plain = product.inputs == [q, k] and after.inputs == [*product.outputs, bias]
-    has_channels_last = [x.shape.dims[-1] for x in (q, k, v)] == [key_dim, key_dim, value_dim]
-    if not is_plain or not has_channels_last or others or options.get("extra_logit") is not None:
+    """Wraps attention to a KV cache, which it rounds to bfloat16 and notes in `kept`.
+
+    The prefill reads the rounded values too, so a prompt gives the same if it is read in chunks.
+    """
+    result = marked_attention(attend, q, k, v, *others, **options)
+    is_cached = transformer_internals.plain_attention_kind(options.get("context"), k, v)
+    if not is_cached or not isinstance(result.operation, Attended):
         return result
-    return Attended(result, q, k, v, bias, memory_length_dim).result
+    kept.update({x: mtf.cast(x, tf.bfloat16) for x in (k, v)})
+    k, v = (mtf.cast(kept[x], x.dtype) for x in (k, v))
+    return marked_attention(attend, q, k, v, *others, **options)
 
 
 def _laid_out(cache: Any, length: str) -> Any:
@@ -167,7 +168,7 @@ class Step:
     def build(self, features: Features) -> Built:
         model, tokens = self.network.build(), features["tokens"]
         decoder, mesh = decoder_of(model), tokens.mesh
-        cache = _Cache(features, self.has_beams)
+        cache = _Cache(features, self.has_beams, self.network.variable_dtype.activation_dtype)
         reach = min(dim.size for dim in (cache.kv_slots, decoder.max_length_dim) if dim)
         length = mtf.Dimension("length", reach)
         of_the_encoder = {} if self.network.continues_prompts else self._encoded(model, features)
@@ -207,6 +208,10 @@ class Step:
         memory = source.shape.dims[-1]
         count = sum(name.startswith(_KEYS) for name in features)
         shape = mtf.Shape([*source.shape.dims, model.encoder.model_dim])
+
+        def read(name: str) -> Any:
+            return mtf.cast(features[name], dtype.activation_dtype)
+
         return {
             "sequence_id": 1,
             "encoder_output": Absent(source.mesh, 0, shape, dtype.activation_dtype).outputs[0],
@@ -214,7 +219,7 @@ class Step:
             "encoder_inputs": source,
             "shared_params": transformer_internals.shared_params(model, source.mesh, dtype),
             "constant_states": [
-                (features[f"{_KEYS}{n}"], features[f"{_VALUES}{n}"], memory) for n in range(count)
+                (read(f"{_KEYS}{n}"), read(f"{_VALUES}{n}"), memory) for n in range(count)
             ],
         }
 
@@ -242,8 +247,8 @@ class _Cache:
     A layer gets a stand-in for its keys and values. What it adds to that goes to the real ones.
     """
 
-    def __init__(self, features: Features, has_beams: bool) -> None:
-        self._features, self._has_beams = features, has_beams
+    def __init__(self, features: Features, has_beams: bool, dtype: Any) -> None:
+        self._features, self._has_beams, self._dtype = features, has_beams, dtype
         self._batch, self._beam = features["tokens"].shape.dims
         self._targets = features["kv_slots" if has_beams else "positions"]
         self._names = [f"{_STATE}{n}" for n in range(sum(f.startswith(_STATE) for f in features))]
@@ -255,7 +260,7 @@ class _Cache:
 
     def _state(self, kept: Any) -> Any:
         if self.kv_slots in kept.shape.dims:
-            return Absent(kept.mesh, 0, mtf.Shape([]), kept.dtype).outputs[0]
+            return Absent(kept.mesh, 0, mtf.Shape([]), self._dtype).outputs[0]
         if not self._has_beams:
             return kept
         return take(kept, self._features["parents"], self._beam, [self._batch])
@@ -295,16 +300,16 @@ class _Cache:
         if kind:
             own = (q.shape - k.shape).dims
             q = mtf.transpose(q, [*(q.shape - own - key_dim), *own, key_dim])
-        result = _marked(
+        result = marked_attention(
             attend, q, k, v, memory, key_dim, value_dim, bias, *others, context=context, **options
         )
         return mtf.transpose(result, wanted) if kind else result
 
     def _write(self, name: str, new: Any) -> Any:
-        self._written[name] = Scattered(
-            self._features[name], new, self._targets, self.kv_slots
-        ).result
-        return self._written[name]
+        old = self._features[name]
+        written = Scattered(old, mtf.cast(new, old.dtype), self._targets, self.kv_slots).result
+        self._written[name] = written
+        return mtf.cast(written, new.dtype)
 
     def _by_kv_slot(self, bias: Any, positions: Any) -> Any:
         """Turns a layer's bias for each position into one for each KV slot."""

@@ -2,7 +2,8 @@
 
 Queries that share keys, such as an input's beams, are taken _GROUP at a time. The channels of q,
 k, v and the output are contiguous and a multiple of LANES, and the bias is contiguous by key.
-A query's result does not depend on the other queries, or on where its keys lie among hidden ones.
+Keys and values are float32 or bfloat16. A query's result does not depend on the other queries, or
+on where its keys lie among hidden ones.
 """
 
 from typing import NamedTuple
@@ -13,8 +14,7 @@ from mtf_model.backends.xla.kernels.ffi import argument, entry_point, in_paralle
 from mtf_model.backends.xla.kernels.intrinsics import (
     Pointer,
     Vector,
-    as_floats,
-    as_ints,
+    bytes_at,
     compiled,
     copy,
     floats_at,
@@ -24,6 +24,7 @@ from mtf_model.backends.xla.kernels.intrinsics import (
     lane_max,
     lane_sum,
     load,
+    load_bfloat16,
     local,
     multiply_add,
     pair_sums,
@@ -33,16 +34,16 @@ from mtf_model.backends.xla.kernels.intrinsics import (
     where,
 )
 from mtf_model.backends.xla.kernels.processor import LANES
-from mtf_model.backends.xla.kernels.product import ROUNDER
+from mtf_model.backends.xla.kernels.reductions import LOWEST, ZERO, exponential
 
 # The registers hold _GROUP by _CHUNK vectors of output.
 _GROUP, _CHUNK = 4, 2 if LANES == 8 else 4
 _SUMS = _GROUP * _CHUNK
 # A mask adds -1e9, so a key with a bias below this has a weight of exactly 0.
 _MASKED = np.float32(-1e8)
-_ZERO, _ONE, _LOWEST = np.float32(0), np.float32(1), np.float32(-np.inf)
+_ONE = np.float32(1)
 # The layout has five numbers for each of these: the sizes of five axes, and then each array's
-# strides along them. The numbers of channels of a key and of a value follow.
+# strides along them. Then come the channels of a key and of a value, and a channel's bytes.
 _SIZES, _Q, _K, _V, _BIAS, _OUT, _CHANNELS = range(0, 35, 5)
 # Keys differ along the two outer axes, and are shared along the queries' own two.
 _OUTER, _OWN, _KEY = 0, 2, 4
@@ -65,18 +66,10 @@ class _Group(NamedTuple):
 
 
 @inlined
-def _exponential(x: Vector) -> Vector:
-    """Returns exp(x) for x <= 0, to float32's precision, and 0 well before a subnormal number."""
-    shifted = multiply_add(x, spread(np.float32(1.44269504)), spread(ROUNDER))
-    n = shifted - ROUNDER
-    # This takes away n * log(2) in two parts, of which the first is exact.
-    rest = multiply_add(n, spread(np.float32(-0.693359375)), x)
-    rest = multiply_add(n, spread(np.float32(2.12194440e-4)), rest)
-    series, factorial = spread(np.float32(1 / 5040)), 5040
-    for power in range(7, 0, -1):
-        factorial //= power
-        series = multiply_add(series, rest, spread(np.float32(1 / factorial)))
-    return where(x < -60, spread(_ZERO), series * as_floats((as_ints(shifted) + 127) << 23))
+def _channels(keys: Pointer, offset: int, size: int) -> Vector:
+    """Loads from keys or values, of which one has `size` bytes."""
+    place = keys + offset * size
+    return load_bfloat16(place) if size == 2 else load(floats_at(place))
 
 
 @inlined
@@ -94,16 +87,16 @@ def _visible(bias: Pointer, keys: int, first: int, end: int) -> tuple[int, int]:
 
 
 @inlined
-def _score(group: _Group, rows: int) -> None:
+def _score(group: _Group, rows: int, size: int) -> None:
     """Takes LANES products of a query and a key at a time, so that one vector gets their sums."""
-    keys, first, done = LANES // rows, 0, local(spread(_ZERO), 1)
+    keys, first, done = LANES // rows, 0, local(spread(ZERO), 1)
     while first < group.count:
-        sums = local(spread(_ZERO), LANES)
+        sums = local(spread(ZERO), LANES)
         for c in range(0, group.k_channels, LANES):
             for n in range(keys):
                 key = min(first + n, group.count - 1)
-                k = load(group.k + (key * group.k_stride + c))
-                prefetch(group.v + (key * group.v_stride + c))
+                k = _channels(group.k, key * group.k_stride + c, size)
+                prefetch(group.v + (key * group.v_stride + c) * size)
                 for r in range(rows):
                     sums[r * keys + n] = multiply_add(k, load(group.q[r] + c), sums[r * keys + n])
         # This is a tree of sums, with each level stored after the one that it adds up.
@@ -111,7 +104,7 @@ def _score(group: _Group, rows: int) -> None:
             sums[n % LANES] = pair_sums(sums[2 * n % LANES], sums[(2 * n + 1) % LANES])
         done[0] = sums[LANES - 2]
         for r in range(rows):
-            copy(group.scores[r] + first, floats_at(done) + r * keys, keys)
+            copy(group.scores[r] + first, floats_at(done) + r * keys, 4 * keys)
         first += keys
 
 
@@ -120,26 +113,26 @@ def _weigh(scores: Pointer, bias: Pointer, count: int) -> float:
     """Turns scores into weights, and returns their sum."""
     for n in range(count):
         scores[n] += bias[n]
-    most, total = spread(_LOWEST), spread(_ZERO)
+    most, total = spread(LOWEST), spread(ZERO)
     store(scores + count, most)
     for n in range(0, count, LANES):
         most = where(most < load(scores + n), load(scores + n), most)
     largest = lane_max(most)
     for n in range(0, count, LANES):
-        weights = _exponential(load(scores + n) - largest)
+        weights = exponential(load(scores + n) - largest)
         store(scores + n, weights)
         total += weights
     return lane_sum(total)
 
 
 @inlined
-def _mix(group: _Group, totals: Pointer, c: int, rows: int, vectors: int) -> None:
+def _mix(group: _Group, totals: Pointer, c: int, rows: int, size: int, vectors: int) -> None:
     """Writes some vectors of each row's output, from the channel `c` on."""
-    sums = local(spread(_ZERO), _SUMS)
+    sums = local(spread(ZERO), _SUMS)
     for key in range(group.count):
         for n in range(vectors):
-            v = load(group.v + (key * group.v_stride + c + n * LANES))
-            prefetch(group.next_k + (key * group.k_stride + c + n * LANES))
+            v = _channels(group.v, key * group.v_stride + c + n * LANES, size)
+            prefetch(group.next_k + (key * group.k_stride + c + n * LANES) * size)
             for r in range(rows):
                 weight = spread(group.scores[r][key])
                 sums[r * _CHUNK + n] = multiply_add(weight, v, sums[r * _CHUNK + n])
@@ -149,16 +142,16 @@ def _mix(group: _Group, totals: Pointer, c: int, rows: int, vectors: int) -> Non
 
 
 @inlined
-def _attend_group(group: _Group, biases: Pointer, first: int, rows: int) -> None:
-    _score(group, rows)
-    totals = local(_ZERO, _GROUP)
+def _attend_group(group: _Group, biases: Pointer, first: int, rows: int, size: int) -> None:
+    _score(group, rows, size)
+    totals = local(ZERO, _GROUP)
     for r in range(rows):
         totals[r] = _weigh(group.scores[r], biases[r] + first, group.count)
     whole = group.v_channels - group.v_channels % (_CHUNK * LANES)
     for c in range(0, whole, _CHUNK * LANES):
-        _mix(group, totals, c, rows, _CHUNK)
+        _mix(group, totals, c, rows, size, _CHUNK)
     for c in range(whole, group.v_channels, LANES):
-        _mix(group, totals, c, rows, 1)
+        _mix(group, totals, c, rows, size, 1)
 
 
 @inlined
@@ -173,11 +166,11 @@ def _offset(layout: Pointer, array: int, item: int, query: int) -> int:
 def _attend(frame: int, first_item: int, end_item: int) -> int:
     """An item is all the queries of one set of keys."""
     layout, out = ints_at(argument(frame, 0)[0]), floats_at(result(frame, 0)[0])
-    q, k = floats_at(argument(frame, 1)[0]), floats_at(argument(frame, 2)[0])
-    v, bias = floats_at(argument(frame, 3)[0]), floats_at(argument(frame, 4)[0])
+    q, bias = floats_at(argument(frame, 1)[0]), floats_at(argument(frame, 4)[0])
+    k, v = bytes_at(argument(frame, 2)[0]), bytes_at(argument(frame, 3)[0])
     scratch, room = floats_at(result(frame, 1)[0]), result(frame, 1)[1][2]
     queries, keys = layout[_SIZES + _OWN] * layout[_SIZES + _OWN + 1], layout[_SIZES + _KEY]
-    k_stride, v_stride = layout[_K + _KEY], layout[_V + _KEY]
+    k_stride, v_stride, size = layout[_K + _KEY], layout[_V + _KEY], layout[_CHANNELS + 2]
     qs, outs = local(q, _GROUP), local(out, _GROUP)
     biases, scores = local(bias, _GROUP), local(scratch, _GROUP)
     for item in range(first_item, end_item):
@@ -196,18 +189,22 @@ def _attend(frame: int, first_item: int, end_item: int) -> int:
                 outs,
                 scores,
                 end - first,
-                k + (_offset(layout, _K, item, 0) + first * k_stride),
+                k + (_offset(layout, _K, item, 0) + first * k_stride) * size,
                 k_stride,
                 layout[_CHANNELS],
-                v + (_offset(layout, _V, item, 0) + first * v_stride),
+                v + (_offset(layout, _V, item, 0) + first * v_stride) * size,
                 v_stride,
                 layout[_CHANNELS + 1],
-                k + _offset(layout, _K, item + 1, 0),
+                k + _offset(layout, _K, item + 1, 0) * size,
             )
-            if queries == 1:
-                _attend_group(group, biases, first, 1)
+            if queries == 1 and size == 2:
+                _attend_group(group, biases, first, 1, 2)
+            elif queries == 1:
+                _attend_group(group, biases, first, 1, 4)
+            elif size == 2:
+                _attend_group(group, biases, first, _GROUP, 2)
             else:
-                _attend_group(group, biases, first, _GROUP)
+                _attend_group(group, biases, first, _GROUP, 4)
     return 0
 
 

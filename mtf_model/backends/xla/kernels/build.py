@@ -12,7 +12,7 @@ from llvmlite import binding
 
 from mtf_model.backends.xla.kernels import ffi, processor
 
-_MODULES = ("product", "attention", "rows")
+_MODULES = ("product", "reductions", "attention", "rows")
 
 
 def object_file() -> bytes:

@@ -10,6 +10,8 @@ from mtf_model.backends.xla.kernels.library import library
 
 # Attention's channels must be a multiple of the widest vector.
 LANES = 16
+# For the top k or the log-sum-exp of a shorter row, XLA's own kernels are quick enough.
+SHORTEST_ROW = 1024
 _GROUP = 4
 
 
@@ -30,7 +32,8 @@ def packed(matrix: np.ndarray, dtype: str) -> np.ndarray:
 
 def product(target: str, rows: Any, panels: Any, outputs: int, dtype: str) -> Any:
     """Returns float32 rows times a packed weight. In int8, each row is rounded on its own scale."""
-    results = [jax.ShapeDtypeStruct((len(rows), outputs), np.float32)]
+    results = [jax.ShapeDtypeStruct((*rows.shape[:-1], outputs), np.float32)]
+    rows = rows.reshape(-1, rows.shape[-1])
     if dtype == "int8":
         results += [jax.ShapeDtypeStruct((len(rows), panels.shape[1]), np.int32)]
     return jax.ffi.ffi_call(target, results)(rows, panels)[0]
@@ -45,7 +48,7 @@ def attention(
     of each of the arrays and of the output.
     """
     (*outer, _, _, keys), (q, _, v, _) = axes[0], arrays
-    layout = np.array([*np.ravel(axes), q.shape[-1], v.shape[-1]], np.int32)
+    layout = np.array([*np.ravel(axes), q.shape[-1], v.shape[-1], v.dtype.itemsize], np.int32)
     shapes = (shape, (outer[0] * outer[1], _GROUP, keys + LANES))
     results = [jax.ShapeDtypeStruct(each, np.float32) for each in shapes]
     return jax.ffi.ffi_call(target, results)(layout, *arrays)[0]
@@ -63,4 +66,18 @@ def copy_rows(
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     aliases = {2 + len(arrays) + n: n for n in range(len(arrays))}
     call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
-    return call(pairs, np.array(clears, np.int32), *sources, *arrays)
+    settings = np.transpose([clears, [array.dtype.itemsize for array in arrays]]).astype(np.int32)
+    return call(pairs, settings, *sources, *arrays)
+
+
+def reduced(target: str, x: Any) -> Any:
+    """Returns the sum or the log-sum-exp along the last axis of a float32 array."""
+    rows = x.reshape(-1, x.shape[-1])
+    return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(x.shape[:-1], np.float32))(rows)
+
+
+def top_k(target: str, x: Any, k: int) -> tuple[Any, ...]:
+    """Returns what `lax.top_k` does for a float32 array."""
+    rows = x.reshape(-1, x.shape[-1])
+    results = [jax.ShapeDtypeStruct((len(rows), k), dtype) for dtype in (np.float32, np.int32)]
+    return tuple(each.reshape(*x.shape[:-1], k) for each in jax.ffi.ffi_call(target, results)(rows))

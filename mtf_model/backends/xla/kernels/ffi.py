@@ -69,7 +69,7 @@ def entry_point(function: Callable[..., int], name: str = "") -> Any:
     return instruction(types.int64)(address)
 
 
-def kernel(function: Callable[[int], None]) -> None:
+def kernel(function: Callable[[int], None], name: str = "") -> None:
     """Makes a function of a call frame into a kernel that XLA can call."""
     run = compiled(function)
 
@@ -78,7 +78,7 @@ def kernel(function: Callable[[int], None]) -> None:
             run(frame)
         return 0
 
-    entry_point(handler, function.__name__)
+    entry_point(handler, name or function.__name__)
 
 
 @compiled

@@ -110,14 +110,14 @@ def local(_: Any, value: Any, count: Any) -> Any:
 
 @instruction()
 def copy(builder: Any, to: Any, source: Any, count: Any) -> None:
-    """Copies `count` values of 32 bits."""
-    cgutils.raw_memcpy(builder, to, source, count, 4)
+    """Copies `count` bytes."""
+    cgutils.raw_memcpy(builder, to, source, count, 1)
 
 
 @instruction()
 def clear(builder: Any, pointer: Any, count: Any) -> None:
-    """Sets `count` values of 32 bits to 0."""
-    cgutils.memset(builder, pointer, builder.mul(count, _I64(4)), 0)
+    """Sets `count` bytes to 0."""
+    cgutils.memset(builder, pointer, count, 0)
 
 
 @instruction()
@@ -196,6 +196,15 @@ def load(builder: Any, pointer: Any) -> Any:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4)
 
 
+@instruction(_VectorType(types.float32))
+def load_bfloat16(builder: Any, pointer: Any) -> Any:
+    """A bfloat16 is the upper half of a float32."""
+    shorts, ints = (ir.VectorType(lane, LANES) for lane in (_I16, _I32))
+    halves = builder.load(builder.bitcast(pointer, shorts.as_pointer()), align=2)
+    words = builder.shl(builder.zext(halves, ints), ints(16))
+    return builder.bitcast(words, ir.VectorType(ir.FloatType(), LANES))
+
+
 @instruction()
 def store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
@@ -204,6 +213,12 @@ def store(builder: Any, pointer: Any, vector: Any) -> None:
 @instruction(lambda _, a, b: a)
 def where(builder: Any, condition: Any, a: Any, b: Any) -> Any:
     return builder.select(condition, a, b)
+
+
+@instruction(types.boolean)
+def is_any(builder: Any, condition: Any) -> Any:
+    bits = ir.IntType(LANES)
+    return builder.icmp_signed("!=", builder.bitcast(condition, bits), bits(0))
 
 
 @instruction(types.boolean)

@@ -19,7 +19,7 @@ from mtf_model.compat.process import instruction_set
 from mtf_model.io.cache import FileCache
 from mtf_model.io.progress import waiting
 
-KERNELS = ("product", "attention", "unset", "copy_rows")
+KERNELS = ("product", "attention", "unset", "copy_rows", "row_sums", "log_sum_exp", "top_k")
 _SOURCES = pathlib.Path(__file__).parent
 _CACHE = FileCache("kernels", most_bytes=2**24, most_files=32)
 # Numba's own way to compile for another processor than this one.

@@ -121,12 +121,12 @@ def _multiply(frame: int, first: int, end: int) -> int:
     """An item is one block of rows times one panel."""
     is_int8 = result_count(frame) > 1
     rows, row_sizes, _ = result(frame, 1) if is_int8 else argument(frame, 0)
-    (panels, sizes, _), (out, out_sizes, _) = argument(frame, 1), result(frame, 0)
-    depth, stride, outputs = sizes[1] - 2, row_sizes[1], out_sizes[1]
+    (panels, sizes, _), (out, out_sizes, rank) = argument(frame, 1), result(frame, 0)
+    depth, stride, outputs = sizes[1] - 2, row_sizes[1], out_sizes[rank - 1]
     spare = ints_at(local(spread(_ZERO), _TILE))
     for item in range(first, end):
         top, number = item // sizes[0] * _BLOCK, item % sizes[0]
-        count, columns = min(_BLOCK, out_sizes[0] - top), min(PANEL, outputs - number * PANEL)
+        count, columns = min(_BLOCK, row_sizes[0] - top), min(PANEL, outputs - number * PANEL)
         panel, tiles = ints_at(panels) + number * (depth + 2) * PANEL, (count - 1) // TILE_ROWS + 1
         step, begin = (4 * PANEL - 1) // tiles + 1, 0
         while begin < depth:
@@ -144,7 +144,7 @@ def _multiply(frame: int, first: int, end: int) -> int:
                 else:
                     _any_tile(tile, height, False)
                 for r in range(height if columns < PANEL else 0):
-                    copy(place + r * outputs, spare + r * PANEL, columns)
+                    copy(place + r * outputs, spare + r * PANEL, 4 * columns)
                 ahead, row = ahead + step * (stop - begin), row + height
             begin = stop
     return 0

@@ -1,11 +1,17 @@
 """Makes and fills the rows of a KV cache without touching the cells that attention will not read.
 
-The system gives a page memory only once it is touched, so unused room costs nothing. Every dtype of
-a decoder's state has 32 bits.
+The system gives a page memory only once it is touched, so unused room costs nothing.
 """
 
 from mtf_model.backends.xla.kernels.ffi import argument, kernel, result, result_count
-from mtf_model.backends.xla.kernels.intrinsics import Pointer, clear, compiled, copy, ints_at
+from mtf_model.backends.xla.kernels.intrinsics import (
+    Pointer,
+    bytes_at,
+    clear,
+    compiled,
+    copy,
+    ints_at,
+)
 
 
 @kernel
@@ -23,7 +29,9 @@ def _values_after(sizes: Pointer, axis: int, rank: int) -> int:
 
 
 @compiled
-def _copy_row(to: Pointer, sizes: Pointer, source: Pointer, given: Pointer, rank: int) -> None:
+def _copy_row(
+    to: Pointer, sizes: Pointer, source: Pointer, given: Pointer, rank: int, size: int
+) -> None:
     """Copies what two rows have in common. `sizes` and `given` are their arrays' shapes."""
     last = rank - 1
     while last and sizes[last] == given[last]:
@@ -37,9 +45,9 @@ def _copy_row(to: Pointer, sizes: Pointer, source: Pointer, given: Pointer, rank
         here, there = to, source
         for axis in range(last - 1, 0, -1):
             number, index = divmod(number, min(sizes[axis], given[axis]))
-            here += index * _values_after(sizes, axis, rank)
-            there += index * _values_after(given, axis, rank)
-        copy(here, there, run)
+            here += index * _values_after(sizes, axis, rank) * size
+            there += index * _values_after(given, axis, rank) * size
+        copy(here, there, run * size)
 
 
 @kernel
@@ -47,16 +55,17 @@ def copy_rows(frame: int) -> None:
     """Copies rows of some sources into arrays, whose buffers are the results'.
 
     The arguments are pairs of a source's row and its new place, which end at a negative one;
-    whether to clear each array's row first; the sources; and the arrays.
+    for each array, whether to clear its row first and a value's bytes; the sources; and the arrays.
     """
-    clears = ints_at(argument(frame, 1)[0])
+    settings = ints_at(argument(frame, 1)[0])
     for n in range(result_count(frame)):
         (source, given, _), (array, sizes, rank) = argument(frame, 2 + n), result(frame, n)
-        pair, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank)
+        clears, size = settings[2 * n], settings[2 * n + 1]
+        pair, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank) * size
         while pair[0] >= 0:
-            to = ints_at(array) + pair[1] * length
-            if clears[n]:
+            to = bytes_at(array) + pair[1] * length
+            if clears:
                 clear(to, length)
-            row = ints_at(source) + pair[0] * _values_after(given, 0, rank)
-            _copy_row(to, sizes, row, given, rank)
+            row = bytes_at(source) + pair[0] * _values_after(given, 0, rank) * size
+            _copy_row(to, sizes, row, given, rank, size)
             pair += 2

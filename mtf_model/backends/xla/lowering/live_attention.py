@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import mesh_tensorflow as mtf
+
 from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering import primitives
 from mtf_model.backends.xla.lowering.nodes import Call, Value
 from mtf_model.backends.xla.lowering.translation import Translation
+from mtf_model.layers import mesh_internals
 from mtf_model.layers.compiler_hints import Attended
 from mtf_model.models.program import TracedGraph
 
@@ -21,7 +24,7 @@ def attended(translation: Translation, operation: Any) -> Sequence[Value]:
     if not _suits(operation):
         return values
     settings = (library().targets["attention"], operation.memory)
-    result = translation.add(_attention, settings, operation.inputs[1:], operation.outputs[:1])
+    result = translation.add(_attention, settings, _inputs(operation), operation.outputs[:1])
     return [*result, *values[1:]]
 
 
@@ -31,11 +34,27 @@ def count_in(traced: TracedGraph) -> int:
     return sum(map(_suits, marked))
 
 
+def _inputs(operation: Any) -> list[Any]:
+    _, q, k, v, bias = operation.inputs
+    return [q, _before_widening(k), _before_widening(v), bias]
+
+
+def _before_widening(x: Any) -> Any:
+    """Returns the bfloat16 tensor that this one was cast from, which the kernel can read."""
+    made = x.operation
+    if not isinstance(made, mtf.SlicewiseOperation) or made.inputs[0].dtype.name != "bfloat16":
+        return x
+    function = mesh_internals.local_function(*mesh_internals.settings(made))
+    return made.inputs[0] if function and function[0] == "cast" else x
+
+
 def _suits(operation: Any) -> bool:
-    _, q, k, v, bias = tensors = operation.inputs
+    q, k, v, bias = tensors = _inputs(operation)
     queries, keys, memory = set(q.shape.dims[:-1]), set(k.shape.dims[:-1]), {operation.memory}
     return (
-        all(x.dtype.name == "float32" and x.size <= _MAX_VALUES for x in tensors)
+        all(x.size <= _MAX_VALUES for x in tensors)
+        and q.dtype.name == bias.dtype.name == "float32"
+        and k.dtype.name == v.dtype.name in ("float32", "bfloat16")
         and all(x.shape.dims[-1].size % calls.LANES == 0 for x in (k, v))
         and keys == set(v.shape.dims[:-1])
         and keys - queries == memory == set(bias.shape.dims) - queries

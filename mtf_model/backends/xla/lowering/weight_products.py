@@ -16,7 +16,7 @@ from jax import lax
 
 from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.kernels.library import library
-from mtf_model.backends.xla.lowering import live_attention, rules
+from mtf_model.backends.xla.lowering import live_attention, row_reductions, rules
 from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
 from mtf_model.backends.xla.lowering.products import transposed
@@ -52,6 +52,8 @@ class WeightProducts:
     def rule_for(self, operation: Any) -> Rule:
         if self._on_one_cpu and isinstance(operation, Attended):
             return live_attention.attended
+        if self._on_one_cpu and (own := row_reductions.rule_for(operation, bool(self._quantize))):
+            return own
         rule = rules.rule_for(operation)
         is_special = (self._on_one_cpu or self._quantize) and rule is rules.RULES[
             mtf.EinsumOperation
@@ -93,9 +95,8 @@ def _is_product(operation: Any) -> bool:
 
 
 def _packed_product(call: Call, target: str, dtype: str, x: Any, panels: Any) -> Any:
-    (output,), rows = call.outputs, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    product = calls.product(target, rows, panels, output.shape[-1], dtype)
-    return product.astype(output.dtype).reshape(output.shape)
+    (output,), rows = call.outputs, x.astype(jnp.float32)
+    return calls.product(target, rows, panels, output.shape[-1], dtype).astype(output.dtype)
 
 
 def _product(call: Call, on_one_cpu: bool, x: Any, matrix: Any, scales: Any = None) -> Any:

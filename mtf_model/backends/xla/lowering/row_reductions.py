@@ -1,0 +1,62 @@
+"""Lowers inference's sums, top-k and cross-entropy along a last dimension to our CPU kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import mesh_tensorflow as mtf
+
+from mtf_model.backends.xla.kernels import calls
+from mtf_model.backends.xla.kernels.library import library
+from mtf_model.backends.xla.lowering.nodes import Call, Value
+from mtf_model.backends.xla.lowering.translation import Rule, Translation
+from mtf_model.layers.compiler_hints import CrossEntropy
+from mtf_model.layers.mesh_internals import settings
+
+
+def rule_for(operation: Any, is_quantized: bool) -> Rule | None:
+    """Rounding to int8 magnifies a norm's last bits, so there they must not depend on the batch."""
+    if isinstance(operation, CrossEntropy):
+        nats, logits, targets = operation.inputs
+        *rows, vocab = logits.shape.dims
+        is_plain = logits.dtype.name == "float32" and nats.shape.dims == targets.shape.dims == rows
+        return _cross_entropy if is_plain and vocab.size >= calls.SHORTEST_ROW else None
+    if type(operation) not in (mtf.ReduceOperation, mtf.TopKOperation):
+        return None
+    (x,), y = operation.inputs, operation.outputs[0]
+    if x.dtype.name != "float32" or not x.shape.dims:
+        return None
+    *rows, last = x.shape.dims
+    if isinstance(operation, mtf.TopKOperation):
+        return _top_k if y.shape.dims[:-1] == rows and last.size >= calls.SHORTEST_ROW else None
+    is_row_sum = settings(operation) == ("SUM",) and y.shape.dims == rows
+    return _row_sums if is_row_sum and is_quantized else None
+
+
+def _row_sums(translation: Translation, operation: Any) -> Sequence[Value]:
+    target = library().targets["row_sums"]
+    return translation.add(_summed, (target,), operation.inputs, operation.outputs)
+
+
+def _summed(_: Call, target: str, x: Any) -> Any:
+    return calls.reduced(target, x)
+
+
+def _cross_entropy(translation: Translation, operation: Any) -> Sequence[Value]:
+    target, (_, *given) = library().targets["log_sum_exp"], operation.inputs
+    nats = translation.add(_nats, (target,), given, operation.outputs[:1])
+    return [*nats, *(translation.values[x] for x in given)]
+
+
+def _nats(_: Call, target: str, logits: Any, ids: Any) -> Any:
+    chosen = jnp.take_along_axis(logits, ids[..., None], -1, mode="clip")[..., 0]
+    return calls.reduced(target, logits) - chosen
+
+
+def _top_k(translation: Translation, operation: Any) -> Sequence[Value]:
+    target = library().targets["top_k"]
+    return translation.add(_largest, (target,), operation.inputs, operation.outputs)
+
+
+def _largest(call: Call, target: str, x: Any) -> Any:
+    return calls.top_k(target, x, call.outputs[0].shape[-1])
