@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtf_model.generate.outputs import FinishReason, Output, RequestOutput
+from mtf_model.generate.outputs import FinishReason, Output, RequestOutput, TopLogProbs
 from mtf_model.generate.request import LogitsProcessor, Request, RequestError
 from mtf_model.io.messages import counted
 from mtf_model.models.decoding.beam import NO_HYPOTHESIS
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
-TopLogProbs = list[tuple[int, float]]
 # A row of a step, a token after it, what that adds to the score, and its own log-probability.
 Candidate = tuple[int, int, float, float]
 
@@ -35,6 +34,10 @@ class SequenceData(NamedTuple):
     parent: int = 0
     kv_slots: int = 0
     token_log_probs: tuple[tuple[float, TopLogProbs], ...] = ()
+
+
+def _certain(token: int) -> TopLogProbs:
+    return TopLogProbs.of([token], [0.0])
 
 
 def dead_end(length: int) -> RequestError:
@@ -144,7 +147,7 @@ class SequenceGroup:
         draft_tokens, self.drafts = [seq.ids[-1] for seq in self.drafts], []
         if not self.length and (first := self.request.first_token) is not None:
             later = candidates[1:] if self.width == 1 else ()
-            candidates, tops = [(0, first, 0.0, 0.0), *later], [[(first, 0.0)], *tops[1:]]
+            candidates, tops = [(0, first, 0.0, 0.0), *later], [_certain(first), *tops[1:]]
         try:
             if self.width > 1:
                 self._add_a_token(candidates, tops)
@@ -179,7 +182,7 @@ class SequenceGroup:
         if self._forces_end and self.sequences and self.length == self.limit - 1:
             beams = range(len(self.sequences))
             self._add_a_token(
-                [(n, EOS_ID, 0.0, 0.0) for n in beams], [[(EOS_ID, 0.0)]] * len(beams)
+                [(n, EOS_ID, 0.0, 0.0) for n in beams], [_certain(EOS_ID)] * len(beams)
             )
 
     def _extend(self, candidates: Sequence[Candidate], tops: Sequence[TopLogProbs]) -> None:
@@ -202,7 +205,7 @@ class SequenceGroup:
             if wanted is not None:
                 token_log_probs = (
                     *token_log_probs,
-                    (log_prob, tops[beam][:wanted] if wanted else []),
+                    (log_prob, tops[beam].first(wanted) if wanted else TopLogProbs()),
                 )
             seq = SequenceData(
                 (*ids, token), score, logits_processor, beam, kv_slots, token_log_probs

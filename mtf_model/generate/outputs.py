@@ -1,9 +1,36 @@
 """What decoding returns: token ids from the engine, and scored texts from `generate`."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
 
 FinishReason = Literal["end", "length", "stop"]
+_PAIR = np.dtype([("id", np.int32), ("log_prob", np.float32)])
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class TopLogProbs:
+    """The likeliest ids in one place, best first, each with its log-probability.
+
+    They are packed, since a server may hold millions, and as objects they take ten times the room.
+    """
+
+    packed: bytes = b""
+
+    @classmethod
+    def of(cls, ids: Any, log_probs: Any) -> "TopLogProbs":
+        pairs = np.empty(len(ids), _PAIR)
+        pairs["id"], pairs["log_prob"] = ids, log_probs
+        return cls(pairs.tobytes())
+
+    def first(self, count: int) -> "TopLogProbs":
+        return TopLogProbs(self.packed[: count * _PAIR.itemsize])
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        pairs: Any = np.frombuffer(self.packed, _PAIR).tolist()
+        return iter(pairs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +50,7 @@ class Output:
     ids: list[int]
     score: float | None = None
     log_probs: list[float] | None = None
-    top: list[list[tuple[int, float]]] | None = None
+    top: Sequence[Iterable[tuple[int, float]]] | None = None
     finish: FinishReason | None = None
     text: str | None = None
 

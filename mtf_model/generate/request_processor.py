@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -162,7 +162,7 @@ class RequestProcessor:
         assert spelling is not None
         assert output.log_probs is not None
 
-        def token(id: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Token:
+        def token(id: int, logprob: float, top: Iterable[tuple[int, float]] = ()) -> Token:
             text = spelling[id].decode(errors="replace")
             return Token(int(id), text, float(logprob), tuple(token(*pair) for pair in top))
 

@@ -10,10 +10,10 @@ from mtf_model.generate.beam_search import (
     Candidate,
     SequenceData,
     SequenceGroup,
-    TopLogProbs,
     dead_end,
 )
 from mtf_model.generate.model_runner import CompiledModel
+from mtf_model.generate.outputs import TopLogProbs
 from mtf_model.generate.request import LogitsProcessor
 from mtf_model.generate.sampling_params import MAX_LOG_PROBS
 from mtf_model.tokenizers.vocabularies import EOS_ID
@@ -164,5 +164,4 @@ class Sampler:
 
     def tops(self, slot: int) -> Sequence[TopLogProbs]:
         """Returns the likeliest tokens after each row. Some request must have asked for them."""
-        pairs = zip(self._top_ids[slot].tolist(), self._top_log_probs[slot].tolist(), strict=True)
-        return [list(zip(ids, log_probs, strict=True)) for ids, log_probs in pairs]
+        return [*map(TopLogProbs.of, self._top_ids[slot], self._top_log_probs[slot])]

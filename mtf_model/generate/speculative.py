@@ -9,8 +9,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from mtf_model.errors import UsageError
-from mtf_model.generate.beam_search import Candidate, SequenceData, SequenceGroup, TopLogProbs
+from mtf_model.generate.beam_search import Candidate, SequenceData, SequenceGroup
 from mtf_model.generate.model_runner import ModelRunner, compiled_model_of
+from mtf_model.generate.outputs import TopLogProbs
 from mtf_model.generate.request import Request, RequestError
 from mtf_model.generate.scheduler import RunningBatch
 from mtf_model.loader.loaded_model import LoadedModel

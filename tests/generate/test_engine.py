@@ -151,8 +151,9 @@ def test_log_probabilities_are_the_models_own_whatever_edits_them(model, folders
     np.testing.assert_allclose([o.score for _, o in ended], scores, 0, 1e-3)
     for output in outputs:
         for token, log_prob, top in zip(output.ids, output.log_probs, output.top, strict=True):
-            assert len(top) == 3
-            assert dict(top).get(token, min(log_prob, top[-1][1])) == pytest.approx(log_prob)
+            *_, (_, least) = top
+            assert len(dict(top)) == 3
+            assert dict(top).get(token, min(log_prob, least)) == pytest.approx(log_prob)
 
 
 def test_a_penalty_picks_what_its_formula_does(model):
