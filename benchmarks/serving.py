@@ -28,7 +28,7 @@ _LARGE_REQUEST, _MOST_SLOWDOWN = 128, 5
 _CHAT_TURNS, _TOKENS_OF_A_TURN, _LEAST_GAIN_OF_THE_CACHE = 10, 200, 5
 _CHAT_CLIENTS, _CHAT_REQUESTS, _NEW_TOKENS, _LEAST_GAIN_ON_LLAMA = 16, 32, 64, 2
 # For one stream: the words before it, and the least gain on llama.cpp.
-_ONE_STREAM = ((10, 1.7), (2900, 1.0))
+_ONE_STREAM = ((10, 1.7), (3080, 1.0))
 
 
 @contextlib.contextmanager

@@ -163,8 +163,8 @@ def _offset(layout: Pointer, array: int, item: int, query: int) -> int:
 
 
 @entry_point
-def _attend(frame: int, first_item: int, end_item: int) -> int:
-    """An item is all the queries of one set of keys."""
+def _attend(frame: int, first_part: int, end_part: int) -> int:
+    """An item is all the queries of one set of keys. Each of its parts has every nth group."""
     layout, out = ints_at(argument(frame, 0)[0]), floats_at(result(frame, 0)[0])
     q, bias = floats_at(argument(frame, 1)[0]), floats_at(argument(frame, 4)[0])
     k, v = bytes_at(argument(frame, 2)[0]), bytes_at(argument(frame, 3)[0])
@@ -173,15 +173,17 @@ def _attend(frame: int, first_item: int, end_item: int) -> int:
     k_stride, v_stride, size = layout[_K + _KEY], layout[_V + _KEY], layout[_CHANNELS + 2]
     qs, outs = local(q, _GROUP), local(out, _GROUP)
     biases, scores = local(bias, _GROUP), local(scratch, _GROUP)
-    for item in range(first_item, end_item):
-        for top in range(0, queries, _GROUP):
+    parts = result(frame, 1)[1][0] // (layout[_SIZES + _OUTER] * layout[_SIZES + _OUTER + 1])
+    for part in range(first_part, end_part):
+        item, top = part // parts, part % parts * _GROUP
+        while top < queries:
             first, end = keys, 1
             for r in range(1 if queries == 1 else _GROUP):
                 query = min(top + r, queries - 1)  # The last one fills up a short group.
                 qs[r] = q + _offset(layout, _Q, item, query)
                 outs[r] = out + _offset(layout, _OUT, item, query)
                 biases[r] = bias + _offset(layout, _BIAS, item, query)
-                scores[r] = scratch + (first_item * _GROUP + r) * room
+                scores[r] = scratch + (first_part * _GROUP + r) * room
                 low, end = _visible(biases[r], keys, first, end)
                 first = min(first, low)
             group = _Group(
@@ -205,13 +207,15 @@ def _attend(frame: int, first_item: int, end_item: int) -> int:
                 _attend_group(group, biases, first, _GROUP, 2)
             else:
                 _attend_group(group, biases, first, _GROUP, 4)
+            top += parts * _GROUP
     return 0
 
 
 @kernel
 def attention(frame: int) -> None:
-    """From a layout, q, k, v and the bias, to the output and scratch space [items, 4, room]."""
-    layout, items = ints_at(argument(frame, 0)[0]), result(frame, 1)[1][0]
+    """From a layout, q, k, v and the bias, to the output and scratch space [parts, 4, room]."""
+    layout, parts = ints_at(argument(frame, 0)[0]), result(frame, 1)[1][0]
+    items = layout[_SIZES + _OUTER] * layout[_SIZES + _OUTER + 1]
     queries = layout[_SIZES + _OWN] * layout[_SIZES + _OWN + 1]
     operations = items * (queries + 12) * layout[_SIZES + _KEY] * layout[_CHANNELS] // LANES
-    in_parallel(frame, _attend(), items, operations)
+    in_parallel(frame, _attend(), parts, operations)

@@ -1,5 +1,6 @@
 """Calls the kernels from JAX, and packs weights as `product.py` reads them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from mtf_model.backends.xla.kernels.library import library
 LANES = 16
 # For the top k or the log-sum-exp of a shorter row, XLA's own kernels are quick enough.
 SHORTEST_ROW = 1024
-_GROUP = 4
+# The kernel takes queries in groups. With few heads, it needs more parts for threads to share.
+_GROUP, _PARTS_OF_ATTENTION = 4, 24
 
 
 def packed_shape(outputs: int, inputs: int, dtype: str, panel: int) -> tuple[int, int, int]:
@@ -47,9 +49,11 @@ def attention(
     `axes` is the sizes of the five axes that `attention.py` names, and then the strides along them
     of each of the arrays and of the output.
     """
-    (*outer, _, _, keys), (q, _, v, _) = axes[0], arrays
+    (*sizes, keys), (q, _, v, _) = axes[0], arrays
     layout = np.array([*np.ravel(axes), q.shape[-1], v.shape[-1], v.dtype.itemsize], np.int32)
-    shapes = (shape, (outer[0] * outer[1], _GROUP, keys + LANES))
+    items, queries = math.prod(sizes[:2]), math.prod(sizes[2:])
+    parts = items * min(-(-queries // _GROUP), -(-_PARTS_OF_ATTENTION // items))
+    shapes = (shape, (parts, _GROUP, keys + LANES))
     results = [jax.ShapeDtypeStruct(each, np.float32) for each in shapes]
     return jax.ffi.ffi_call(target, results)(layout, *arrays)[0]
 

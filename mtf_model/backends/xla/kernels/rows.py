@@ -3,7 +3,14 @@
 The system gives a page memory only once it is touched, so unused room costs nothing.
 """
 
-from mtf_model.backends.xla.kernels.ffi import argument, kernel, result, result_count
+from mtf_model.backends.xla.kernels.ffi import (
+    argument,
+    entry_point,
+    in_parallel,
+    kernel,
+    result,
+    result_count,
+)
 from mtf_model.backends.xla.kernels.intrinsics import (
     Pointer,
     bytes_at,
@@ -12,6 +19,7 @@ from mtf_model.backends.xla.kernels.intrinsics import (
     copy,
     ints_at,
 )
+from mtf_model.backends.xla.kernels.processor import LANES
 
 
 @kernel
@@ -50,15 +58,10 @@ def _copy_row(
         copy(here, there, run * size)
 
 
-@kernel
-def copy_rows(frame: int) -> None:
-    """Copies rows of some sources into arrays, whose buffers are the results'.
-
-    The arguments are pairs of a source's row and its new place, which end at a negative one;
-    for each array, whether to clear its row first and a value's bytes; the sources; and the arrays.
-    """
+@entry_point
+def _copy_arrays(frame: int, first: int, end: int) -> int:
     settings = ints_at(argument(frame, 1)[0])
-    for n in range(result_count(frame)):
+    for n in range(first, end):
         (source, given, _), (array, sizes, rank) = argument(frame, 2 + n), result(frame, n)
         clears, size = settings[2 * n], settings[2 * n + 1]
         pair, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank) * size
@@ -69,3 +72,18 @@ def copy_rows(frame: int) -> None:
             row = bytes_at(source) + pair[0] * _values_after(given, 0, rank) * size
             _copy_row(to, sizes, row, given, rank, size)
             pair += 2
+    return 0
+
+
+@kernel
+def copy_rows(frame: int) -> None:
+    """Copies rows of some sources into arrays, whose buffers are the results'.
+
+    The arguments are pairs of a source's row and its new place, which end at a negative one;
+    for each array, whether to clear its row first and a value's bytes; the sources; and the arrays.
+    """
+    values = 0
+    for n in range(result_count(frame)):
+        _, sizes, rank = argument(frame, 2 + n)
+        values += _values_after(sizes, 0, rank)
+    in_parallel(frame, _copy_arrays(), result_count(frame), values // LANES)
