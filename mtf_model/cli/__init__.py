@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from mtf_model.backends.xla.kernels import object_file
 from mtf_model.cli import legacy_flags, output
 from mtf_model.cli.parser import build_parser
 from mtf_model.compat import lazy_imports, process
@@ -15,6 +16,7 @@ from mtf_model.errors import HostLostError, TrainingError, UsageError
 
 _MISTAKE, _FAILURE, _INTERRUPTED, _PIPE_CLOSED = 2, 1, 130, 141
 _SECONDS_TO_EXIT_TOGETHER = 10
+_INFERENCE = ("predict", "score", "eval", "serve")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -82,4 +84,6 @@ def _run(arguments: list[str]) -> None:
         importlib.import_module("mtf_model.cli.legacy").run(flags)
     else:
         flags = build_parser().parse_args(arguments)
+        if process.is_ours() and arguments[0] in _INFERENCE:
+            object_file.begin()
         flags.run(flags)

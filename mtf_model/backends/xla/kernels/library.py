@@ -1,29 +1,17 @@
-"""Has the kernels compiled for this processor, once, and loads them."""
+"""Loads the kernels' machine code, and registers the kernels with XLA."""
 
 import contextlib
 import ctypes
 import functools
-import hashlib
-import importlib.metadata
-import os
-import pathlib
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from mtf_model.compat.process import instruction_set
-from mtf_model.io.cache import FileCache
-from mtf_model.io.progress import waiting
+from mtf_model.backends.xla.kernels import object_file
 
 KERNELS = ("product", "attention", "unset", "copy_rows", "row_sums", "log_sum_exp", "top_k")
-_SOURCES = pathlib.Path(__file__).parent
-_CACHE = FileCache("kernels", most_bytes=2**24, most_files=32)
-# Numba's own way to compile for another processor than this one.
-_PROCESSOR_VARIABLES = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")
 _building, _counting = threading.Lock(), threading.Lock()
 _shares: list[int] = []
 _libraries: list["Library"] = []
@@ -62,7 +50,7 @@ class Library:
 
 def library() -> Library:
     with _building:
-        return _library(*map(os.environ.get, _PROCESSOR_VARIABLES))
+        return _library(object_file.key())
 
 
 def checks_to_disable() -> list[jax.export.DisabledSafetyCheck]:
@@ -89,28 +77,6 @@ def _change_shares(change: Callable[[int], None], programs: int) -> None:
 
 
 @functools.cache
-def _library(*processor: str | None) -> Library:
-    sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.py"))]
-    versions = [*map(importlib.metadata.version, ("jaxlib", "llvmlite"))]
-    facts = (processor, instruction_set(), versions, sources)
-    key = hashlib.sha256(repr(facts).encode()).hexdigest()
-    if (machine_code := _CACHE.read(key)) is None:
-        _CACHE.write(key, machine_code := _built())
-    _libraries.append(Library(machine_code, key))
+def _library(key: str) -> Library:
+    _libraries.append(Library(object_file.content(), key))
     return _libraries[-1]
-
-
-def _built() -> bytes:
-    # The user's other settings of Numba are for the user's own code.
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("NUMBA_") or name in _PROCESSOR_VARIABLES
-    }
-    variables |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", f"{__package__}.build"]
-    with waiting("Compiling the kernels for this processor. Later runs reuse the result"):
-        done = subprocess.run(command, env=variables, capture_output=True)
-    if done.returncode:
-        raise RuntimeError(f"Numba could not compile the CPU kernels:\n{done.stderr.decode()}")
-    return done.stdout
