@@ -9,13 +9,14 @@ import itertools
 import json
 import os
 import pathlib
-import resource
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
+
+import workloads
 
 _BLOCK = 2**14
 
@@ -80,5 +81,5 @@ def _rows(file: str) -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     seconds = {"train": train, "sentencepiece": sentencepiece}[sys.argv[1]](*sys.argv[2:])
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    megabytes = workloads.peak() * 1024 / 1e6
     print(json.dumps({"seconds": seconds, "megabytes": megabytes}))

@@ -9,7 +9,6 @@ import json
 import os
 import pathlib
 import re
-import resource
 import shutil
 import sys
 import time
@@ -80,8 +79,7 @@ class Turns:
 
     def end(self, result: Any = None) -> None:
         seconds = time.perf_counter() - self._start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(json.dumps({"seconds": seconds, "result": result, "peak": peak}), flush=True)
+        print(json.dumps({"seconds": seconds, "result": result, "peak": peak()}), flush=True)
 
     def repeat(self, work: Callable[[], Any]) -> None:
         while True:
@@ -102,6 +100,11 @@ def repeat_call(file: str, call: Callable[..., Any]) -> None:
 def length_reward(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
     """Differs within every group, so that neither side can skip one."""
     return [float(len(str(completion))) for completion in completions]
+
+
+def peak() -> int:
+    """Returns this process's peak memory in KiB. `getrusage` would count its parent's too."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[0])
 
 
 def cores() -> int:
