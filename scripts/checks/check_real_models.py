@@ -60,7 +60,8 @@ def differences(name: str, mesh_shape: str | None) -> list[str]:
         model = MtfModel(scratch, sequence_length=lengths, mesh_shape=mesh_shape)
         model.import_pretrained(name)
         scores, _ = model.score(request.get("inputs"), request.get("targets") or request["texts"])
-        outputs = model.generate(request.get("inputs") or request["prompts"])
+        # The reference continues a prompt as it stands, with no chat template.
+        outputs = model.generate(request.get("inputs") or request["prompts"], template=False)
         export = model.export(f"{scratch}/export", format="huggingface")
         model.close()
         exported = in_transformers(export, request)
