@@ -482,9 +482,7 @@ class CompiledModel:
     def _traced_prefill(self, shape: PrefillShape) -> TracedGraph:
         inputs = FeatureSpec(((BATCH, shape.rows), ("length", shape.length)))
         spec = self._spec.with_hardware(long_rows=shape.length > LONGEST_DENSE_ROW)
-        built = trace(
-            steps.Prefill(spec.network, self.executor.narrows_kv_cache), {"inputs": inputs}
-        )
+        built = trace(steps.Prefill(spec.network, self.executor.kv_cache_dtype), {"inputs": inputs})
         self._state, self._variables = built.built.signature, built.variables
         if self._is_plain and not self._has_a_step and self.executor.live_attentions(built):
             self.read_live = steps.keys_and_values(self._state)

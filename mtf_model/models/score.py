@@ -175,7 +175,7 @@ class TokenMetrics:
         features = self.network.joined(features)
         targets = features["targets"]
         logits, objective = self.network.forward(self.network.build(), features, "eval")
-        nats, counts = _cross_entropy(self.network, logits, targets)
+        nats, counts = self.network.cross_entropy(logits, targets)
         correct = mtf.to_float(mtf.equal(mtf.argmax(logits, logits.shape.dims[-1]), targets))
         outputs = {"nats": nats, "counts": counts, "correct": correct * counts}
         return Built({"objective": mtf.to_float(objective), **outputs})

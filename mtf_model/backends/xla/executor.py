@@ -36,8 +36,8 @@ class Executor:
     def __init__(self, placement: Placement, quantize: str | None, load: _Load) -> None:
         self._placement, self._quantize, self._load = placement, quantize, load
         self.kernels = SamplingKernels(placement)
-        # Reading the KV cache bounds a CPU's step, and bfloat16 loses less than int8 already has.
-        self.narrows_kv_cache = bool(quantize) and placement.is_one_cpu
+        # A CPU's attention waits for memory, and bfloat16 rounds less than int8 products do.
+        self.kv_cache_dtype = "bfloat16" if quantize and placement.is_one_cpu else None
 
     side_by_side = staticmethod(library.sharing_the_cores)
 

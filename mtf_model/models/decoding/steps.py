@@ -45,11 +45,11 @@ class Prefill:
     It runs the encoder, or else reads the prompt. A prompt's last token is left to the first step.
 
     Attributes:
-        narrows: Whether the keys and values of plain attention are kept in bfloat16.
+        kv_cache_dtype: The dtype of plain attention's keys and values, if not the activations'.
     """
 
     network: Network
-    narrows: bool = False
+    kv_cache_dtype: str | None = None
 
     def build(self, features: Features) -> Built:
         model, ids = self.network.build(), features["inputs"]
@@ -61,8 +61,8 @@ class Prefill:
             table = model.decoder.max_length_dim or length
             options.update(beam_size=1, max_decode_length=min(length.size, table.size))
             decode = functools.partial(model.decode, ids, **options)
-        kept: dict[Any, Any] = {}
-        wrapper = functools.partial(_narrowed, kept) if self.narrows else marked_attention
+        stored: dict[Any, Any] = {}
+        wrapper = functools.partial(self._attend, stored)
         with transformer_internals.wrapping_attention(wrapper):
             context = transformer_internals.first_part(decoder_of(model), decode)
 
@@ -70,17 +70,33 @@ class Prefill:
         state = {_PLACES: mtf.broadcast(mtf.range(ids.mesh, kv_slots, tf.int32), [batch, kv_slots])}
         for number, tensor in enumerate(context.new_states):
             state[f"{_STATE}{number}"] = self._first_state(
-                kept.get(tensor, tensor), batch, kv_slots
+                stored.get(tensor, tensor), batch, kv_slots
             )
         if not self.network.continues_prompts:
             state[_SOURCE] = mtf.rename_dimension(ids, length.name, MEMORY)
         for number, constant in enumerate(context.constant_states):
             if not isinstance(constant, tuple) or len(constant) != 3:
                 raise UndrivableError("a layer records a constant state of its own")
-            keys, values = (kept.get(tensor, tensor) for tensor in constant[:2])
+            keys, values = (stored.get(tensor, tensor) for tensor in constant[:2])
             state[f"{_KEYS}{number}"] = _laid_out(keys, MEMORY)
             state[f"{_VALUES}{number}"] = _laid_out(values, MEMORY)
         return Built(state)
+
+    def _attend(
+        self, stored: dict[Any, Any], attend: Any, q: Any, k: Any, v: Any, *rest: Any, **named: Any
+    ) -> Any:
+        """Wraps attention. `stored` maps its keys and values to their casts to `kv_cache_dtype`.
+
+        The prefill reads those casts too, so a prompt gives the same if it is read in chunks.
+        """
+        result = marked_attention(attend, q, k, v, *rest, **named)
+        if not self.kv_cache_dtype or not isinstance(result.operation, Attended):
+            return result
+        if not transformer_internals.plain_attention_kind(named.get("context"), k, v):
+            return result
+        stored.update({x: mtf.cast(x, tf.as_dtype(self.kv_cache_dtype)) for x in (k, v)})
+        k, v = (mtf.cast(stored[x], x.dtype) for x in (k, v))
+        return marked_attention(attend, q, k, v, *rest, **named)
 
     def _first_state(self, state: Any, batch: Any, kv_slots: Any) -> Any:
         names = state.shape.dimension_names
@@ -95,22 +111,6 @@ class Prefill:
         else:
             state = mtf.broadcast(state, [batch, mtf.Dimension(BEAM, 1), *others])
         return _laid_out(state, KV_SLOT) if MEMORY in names else state
-
-
-def _narrowed(
-    kept: dict[Any, Any], attend: Any, q: Any, k: Any, v: Any, *others: Any, **options: Any
-) -> Any:
-    """Wraps attention to a KV cache, which it rounds to bfloat16 and notes in `kept`.
-
-    The prefill reads the rounded values too, so a prompt gives the same if it is read in chunks.
-    """
-    result = marked_attention(attend, q, k, v, *others, **options)
-    is_cached = transformer_internals.plain_attention_kind(options.get("context"), k, v)
-    if not is_cached or not isinstance(result.operation, Attended):
-        return result
-    kept.update({x: mtf.cast(x, tf.bfloat16) for x in (k, v)})
-    k, v = (mtf.cast(kept[x], x.dtype) for x in (k, v))
-    return marked_attention(attend, q, k, v, *others, **options)
 
 
 def _laid_out(cache: Any, length: str) -> Any:

@@ -50,12 +50,12 @@ _OUTER, _OWN, _KEY = 0, 2, 4
 
 
 class _Group(NamedTuple):
-    """Queries that share `count` keys. The first three fields have a pointer for each query."""
+    """Queries that share `length` keys. The first three fields have a pointer for each query."""
 
     q: Pointer
     out: Pointer
     scores: Pointer
-    count: int  # type: ignore[assignment]
+    length: int
     k: Pointer
     k_stride: int
     k_channels: int
@@ -66,10 +66,10 @@ class _Group(NamedTuple):
 
 
 @inlined
-def _channels(keys: Pointer, offset: int, size: int) -> Vector:
-    """Loads from keys or values, of which one has `size` bytes."""
-    place = keys + offset * size
-    return load_bfloat16(place) if size == 2 else load(floats_at(place))
+def _channels(keys: Pointer, offset: int, itemsize: int) -> Vector:
+    """Loads from keys or values, of which one has `itemsize` bytes."""
+    place = keys + offset * itemsize
+    return load_bfloat16(place) if itemsize == 2 else load(floats_at(place))
 
 
 @inlined
@@ -87,16 +87,16 @@ def _visible(bias: Pointer, keys: int, first: int, end: int) -> tuple[int, int]:
 
 
 @inlined
-def _score(group: _Group, rows: int, size: int) -> None:
+def _score(group: _Group, rows: int, itemsize: int) -> None:
     """Takes LANES products of a query and a key at a time, so that one vector gets their sums."""
     keys, first, done = LANES // rows, 0, local(spread(ZERO), 1)
-    while first < group.count:
+    while first < group.length:
         sums = local(spread(ZERO), LANES)
         for c in range(0, group.k_channels, LANES):
             for n in range(keys):
-                key = min(first + n, group.count - 1)
-                k = _channels(group.k, key * group.k_stride + c, size)
-                prefetch(group.v + (key * group.v_stride + c) * size)
+                key = min(first + n, group.length - 1)
+                k = _channels(group.k, key * group.k_stride + c, itemsize)
+                prefetch(group.v + (key * group.v_stride + c) * itemsize)
                 for r in range(rows):
                     sums[r * keys + n] = multiply_add(k, load(group.q[r] + c), sums[r * keys + n])
         # This is a tree of sums, with each level stored after the one that it adds up.
@@ -126,13 +126,13 @@ def _weigh(scores: Pointer, bias: Pointer, count: int) -> float:
 
 
 @inlined
-def _mix(group: _Group, totals: Pointer, c: int, rows: int, size: int, vectors: int) -> None:
+def _mix(group: _Group, totals: Pointer, c: int, rows: int, itemsize: int, vectors: int) -> None:
     """Writes some vectors of each row's output, from the channel `c` on."""
     sums = local(spread(ZERO), _SUMS)
-    for key in range(group.count):
+    for key in range(group.length):
         for n in range(vectors):
-            v = _channels(group.v, key * group.v_stride + c + n * LANES, size)
-            prefetch(group.next_k + (key * group.k_stride + c + n * LANES) * size)
+            v = _channels(group.v, key * group.v_stride + c + n * LANES, itemsize)
+            prefetch(group.next_k + (key * group.k_stride + c + n * LANES) * itemsize)
             for r in range(rows):
                 weight = spread(group.scores[r][key])
                 sums[r * _CHUNK + n] = multiply_add(weight, v, sums[r * _CHUNK + n])
@@ -142,16 +142,16 @@ def _mix(group: _Group, totals: Pointer, c: int, rows: int, size: int, vectors: 
 
 
 @inlined
-def _attend_group(group: _Group, biases: Pointer, first: int, rows: int, size: int) -> None:
-    _score(group, rows, size)
+def _attend_group(group: _Group, biases: Pointer, first: int, rows: int, itemsize: int) -> None:
+    _score(group, rows, itemsize)
     totals = local(ZERO, _GROUP)
     for r in range(rows):
-        totals[r] = _weigh(group.scores[r], biases[r] + first, group.count)
+        totals[r] = _weigh(group.scores[r], biases[r] + first, group.length)
     whole = group.v_channels - group.v_channels % (_CHUNK * LANES)
     for c in range(0, whole, _CHUNK * LANES):
-        _mix(group, totals, c, rows, size, _CHUNK)
+        _mix(group, totals, c, rows, itemsize, _CHUNK)
     for c in range(whole, group.v_channels, LANES):
-        _mix(group, totals, c, rows, size, 1)
+        _mix(group, totals, c, rows, itemsize, 1)
 
 
 @inlined
@@ -170,7 +170,7 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
     k, v = bytes_at(argument(frame, 2)[0]), bytes_at(argument(frame, 3)[0])
     scratch, room = floats_at(result(frame, 1)[0]), result(frame, 1)[1][2]
     queries, keys = layout[_SIZES + _OWN] * layout[_SIZES + _OWN + 1], layout[_SIZES + _KEY]
-    k_stride, v_stride, size = layout[_K + _KEY], layout[_V + _KEY], layout[_CHANNELS + 2]
+    k_stride, v_stride, itemsize = layout[_K + _KEY], layout[_V + _KEY], layout[_CHANNELS + 2]
     qs, outs = local(q, _GROUP), local(out, _GROUP)
     biases, scores = local(bias, _GROUP), local(scratch, _GROUP)
     parts = result(frame, 1)[1][0] // (layout[_SIZES + _OUTER] * layout[_SIZES + _OUTER + 1])
@@ -191,19 +191,19 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
                 outs,
                 scores,
                 end - first,
-                k + (_offset(layout, _K, item, 0) + first * k_stride) * size,
+                k + (_offset(layout, _K, item, 0) + first * k_stride) * itemsize,
                 k_stride,
                 layout[_CHANNELS],
-                v + (_offset(layout, _V, item, 0) + first * v_stride) * size,
+                v + (_offset(layout, _V, item, 0) + first * v_stride) * itemsize,
                 v_stride,
                 layout[_CHANNELS + 1],
-                k + _offset(layout, _K, item + 1, 0) * size,
+                k + _offset(layout, _K, item + 1, 0) * itemsize,
             )
-            if queries == 1 and size == 2:
+            if queries == 1 and itemsize == 2:
                 _attend_group(group, biases, first, 1, 2)
             elif queries == 1:
                 _attend_group(group, biases, first, 1, 4)
-            elif size == 2:
+            elif itemsize == 2:
                 _attend_group(group, biases, first, _GROUP, 2)
             else:
                 _attend_group(group, biases, first, _GROUP, 4)

@@ -12,7 +12,7 @@ import jax
 from mtf_model.backends.xla.kernels import object_file
 
 KERNELS = ("product", "attention", "unset", "copy_rows", "row_sums", "log_sum_exp", "top_k")
-_building, _counting = threading.Lock(), threading.Lock()
+_loading, _counting = threading.Lock(), threading.Lock()
 _shares: list[int] = []
 _libraries: list["Library"] = []
 
@@ -49,7 +49,7 @@ class Library:
 
 
 def library() -> Library:
-    with _building:
+    with _loading:
         return _library(object_file.key())
 
 

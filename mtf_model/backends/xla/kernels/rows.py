@@ -38,7 +38,7 @@ def _values_after(sizes: Pointer, axis: int, rank: int) -> int:
 
 @compiled
 def _copy_row(
-    to: Pointer, sizes: Pointer, source: Pointer, given: Pointer, rank: int, size: int
+    to: Pointer, sizes: Pointer, source: Pointer, given: Pointer, rank: int, itemsize: int
 ) -> None:
     """Copies what two rows have in common. `sizes` and `given` are their arrays' shapes."""
     last = rank - 1
@@ -53,9 +53,9 @@ def _copy_row(
         here, there = to, source
         for axis in range(last - 1, 0, -1):
             number, index = divmod(number, min(sizes[axis], given[axis]))
-            here += index * _values_after(sizes, axis, rank) * size
-            there += index * _values_after(given, axis, rank) * size
-        copy(here, there, run * size)
+            here += index * _values_after(sizes, axis, rank) * itemsize
+            there += index * _values_after(given, axis, rank) * itemsize
+        copy(here, there, run * itemsize)
 
 
 @entry_point
@@ -63,14 +63,14 @@ def _copy_arrays(frame: int, first: int, end: int) -> int:
     settings = ints_at(argument(frame, 1)[0])
     for n in range(first, end):
         (source, given, _), (array, sizes, rank) = argument(frame, 2 + n), result(frame, n)
-        clears, size = settings[2 * n], settings[2 * n + 1]
-        pair, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank) * size
+        clears, itemsize = settings[2 * n], settings[2 * n + 1]
+        pair, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank) * itemsize
         while pair[0] >= 0:
             to = bytes_at(array) + pair[1] * length
             if clears:
                 clear(to, length)
-            row = bytes_at(source) + pair[0] * _values_after(given, 0, rank) * size
-            _copy_row(to, sizes, row, given, rank, size)
+            row = bytes_at(source) + pair[0] * _values_after(given, 0, rank) * itemsize
+            _copy_row(to, sizes, row, given, rank, itemsize)
             pair += 2
     return 0
 

@@ -15,7 +15,11 @@ from mtf_model.layers.mesh_internals import settings
 
 
 def rule_for(operation: Any, is_quantized: bool) -> Rule | None:
-    """Rounding to int8 magnifies a norm's last bits, so there they must not depend on the batch."""
+    """Returns the rule that gives an operation to one of these kernels, or None if none suits it.
+
+    A sum takes the kernel only in int8, where rounding would magnify the last bits by which XLA's
+    own sum depends on the batch.
+    """
     if isinstance(operation, CrossEntropy):
         nats, logits, targets = operation.inputs
         *rows, vocab = logits.shape.dims
