@@ -35,10 +35,8 @@ _CHEAP_LENGTH = 128
 _BALANCING_LENGTH = 256
 # A length has room for twice this quantile of the examples. Longer ones are outliers.
 _QUANTILE = 0.99
-_MAX_EXAMPLES_A_STEP = 64
-# A small file gets fewer examples a step, so as to have enough steps. Each pair is a number of
-# steps an epoch, and the fewest examples a step that are accepted for its sake.
-_STEPS_AND_FEWEST_EXAMPLES = ((32, 8), (16, 4))
+# A small file gets fewer examples a step, so that an epoch has enough steps.
+_MAX_EXAMPLES_A_STEP, _FEWEST_EXAMPLES_A_STEP, _STEPS_AN_EPOCH = 64, 4, 32
 _MAX_TOKENS_A_STEP = 8192
 _SAMPLED = 1024
 # The most tokens in one of GRPO's outputs, where the data does not tell.
@@ -104,9 +102,8 @@ class Sizes:
 
     def rows(self, examples_a_row: float, row_tokens: int, unit: int) -> int:
         """Returns a batch size, in multiples of `unit`, that gives a small file enough steps."""
-        examples: float = _MAX_EXAMPLES_A_STEP
-        for steps, fewest in _STEPS_AND_FEWEST_EXAMPLES:
-            examples = min(examples, max(self._rows / steps, fewest))
+        examples = max(self._rows / _STEPS_AN_EPOCH, _FEWEST_EXAMPLES_A_STEP)
+        examples = min(examples, _MAX_EXAMPLES_A_STEP)
         return min(_rounded(examples / examples_a_row, unit), rows_for_tokens(row_tokens, unit))
 
     def _needed(self, side: str) -> int:
