@@ -164,7 +164,10 @@ class _Reader:
         return value
 
     def read_parts(self, wanted: Collection[Part], is_all: bool = True) -> Values:
-        """Reads each slice that the parts overlap, once. `is_all` frees the other cached ones."""
+        """Reads each slice that the parts overlap, once. `is_all` frees the other cached ones.
+
+        A part that is one whole slice is not copied, and is read-only.
+        """
         users: dict[tuple[_Slice, str], list[Part]] = collections.defaultdict(list)
         missing: collections.Counter[Part] = collections.Counter()
         for part in wanted:
@@ -178,6 +181,9 @@ class _Reader:
         for slice_, name in _in_reading_order(users, self._max_open):
             stored = self._array(name, slice_)
             for part in users[slice_, name]:
+                if part.box == slice_.box:
+                    yield part, stored
+                    continue
                 if part not in filling:
                     filling[part] = np.zeros(shape_of(part.box), stored.dtype)
                 common = overlap(slice_.box, part.box) or ()

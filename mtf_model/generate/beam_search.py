@@ -129,7 +129,7 @@ class SequenceGroup:
     def kv_length_needed(self) -> int:
         """The length of KV cache that the next step needs."""
         if self.width == 1:
-            return self.position(self.rows[-1]) + self.needs_a_step
+            return self.position(self.sequences[0]) + len(self.drafts) + self.needs_a_step
         return max(
             self._used_kv_slots.bit_length(), self._used_kv_slots.bit_count() + len(self.sequences)
         )
@@ -163,16 +163,16 @@ class SequenceGroup:
         With beams, the candidates are the best continuations, best first. Without beams, there is
         one candidate for each row, and draft tokens are accepted for as long as they match.
         """
-        draft_tokens, self.drafts = [seq.ids[-1] for seq in self.drafts], []
+        drafts, self.drafts = self.drafts, []
         if not self.length and (first := self.request.first_token) is not None:
             later = candidates[1:] if self.width == 1 else ()
             candidates, tops = [(0, first, 0.0, 0.0), *later], [_certain(first), *tops[1:]]
         try:
-            if self.width > 1:
+            if self.width > 1 or len(candidates) == 1:
                 self._add_a_token(candidates, tops)
                 return
             for (row, token, *scores), draft_token in zip(
-                candidates, [*draft_tokens, None], strict=False
+                candidates, [*(seq.ids[-1] for seq in drafts), None], strict=False
             ):
                 self._add_a_token([(0, token, scores[0], scores[1])], tops[row : row + 1])
                 if not self.sequences or token != draft_token:

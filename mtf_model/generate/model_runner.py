@@ -1,5 +1,8 @@
 """Runs the model for a running batch: its prefills, its decoding steps, and its KV cache."""
 
+import collections
+import concurrent.futures
+import contextlib
 import functools
 import math
 import threading
@@ -31,6 +34,7 @@ from mtf_model.models.decoding.steps import (
 )
 from mtf_model.models.network import decoder_of
 from mtf_model.models.program import Batch, FeatureSpec, Signature, TracedGraph, Variables, trace
+from mtf_model.models.score import keeps_examples_apart
 from mtf_model.models.weights import Weights, fitted
 from mtf_model.tokenizers.vocabularies import EOS_ID
 
@@ -55,6 +59,8 @@ _SPEED_OF_INT8, _SPEED_OF_AN_ACCELERATOR = 2.5, 200
 _ROWS_OF_READING = 8
 # A KV slot that attention does not read still needs a mask, at this share of the cost.
 _SHARE_OF_MASKS = 0.02
+# Padding that products skip still passes through the other operations, at this share of the cost.
+_SHARE_OF_PADDING = 0.3
 _MAX_BEAM_SIZES = 8
 _PLAIN_LAYERS = (
     transformer_layers.SelfAttention.call,
@@ -97,7 +103,9 @@ class ModelRunner:
         self._state: State = {}
         self._work: list[Callable[[], None]] = []
         self._wasted, self.free_bytes = 0.0, 0
-        self._bound = functools.lru_cache(8)(self._bind)
+        # A cached method would make a cycle, and the KV cache would wait for the garbage collector.
+        fit = functools.partial(self.compiled.fitted, model.weights)
+        self._runs = functools.lru_cache(8)(lambda executable: executable(fit()))
 
     @property
     def has_work(self) -> bool:
@@ -107,6 +115,13 @@ class ModelRunner:
         work, self._work = self._work, []
         for each in work:
             each()
+
+    def release(self) -> None:
+        """Leaves the KV cache to a later batch. A server gives the memory back instead."""
+        if not self._background:
+            names = self._state.keys() & self._uninitialized
+            self.compiled.spare_caches.append({name: self._state[name] for name in names})
+        self._state, self.shape = {}, None
 
     def prefill(self, inputs: Sequence[np.ndarray], later: Iterable[int]) -> list[Prefilled]:
         """Prefills as many of the first inputs as suit a call. `later` has all waiting lengths."""
@@ -277,10 +292,14 @@ class ModelRunner:
 
         def move() -> None:
             executor, state = compiled.executor, self._state
+            spare = compiled.spare_cache() if not state else {}
             # One array at a time, so that the devices never hold two whole caches.
             for name, spec in signature.items():
                 if name not in state or state[name].shape != spec.shape:
-                    new = {name: executor.zeros(spec, name in self._uninitialized)}
+                    is_unset, array = name in self._uninitialized, spare.pop(name, None)
+                    if array is None or array.shape != spec.shape or not is_unset:
+                        array = executor.zeros(spec, is_unset)
+                    new = {name: array}
                     if kept and name != LOGITS:
                         new = executor.copy_rows(new, state, kept, moved, self._uninitialized)
                     state.update(new)
@@ -343,8 +362,8 @@ class ModelRunner:
         """
         return self.compiled.read_live if self.has_beams or self.width == 1 else ()
 
-    def _bind(self, executable: _Executable) -> Run:
-        run = executable(self.compiled.fitted(self._model.weights))
+    def _bound(self, executable: _Executable) -> Run:
+        run = self._runs(executable)
         self.free_bytes = self.free_bytes or self.compiled.executor.free_bytes()
         return run
 
@@ -367,6 +386,8 @@ class CompiledModel:
     `lock`.
 
     Attributes:
+        threads: They execute the running batches. Each new thread would get a heap of its own from
+            glibc, and keep what it had freed there.
         positions: The size of the decoder's table of positions, if it has one.
         vocab: The number of logits.
         end_ids: The tokens that end a sequence.
@@ -378,6 +399,8 @@ class CompiledModel:
         reads_in_chunks: Whether a prompt can be read `chunk_length` tokens at a time.
         read_live: The arrays of keys and values that are read by live attention, which stops at the
             last KV slot in use. Until a step has been traced, this is predicted from the prefill.
+        spare_caches: Those arrays, from the last batches that ended. New ones would be faulted in
+            page by page, and glibc would not reuse the old ones' place in its heap.
     """
 
     def __init__(self, model: LoadedModel, runtime: Runtime) -> None:
@@ -385,6 +408,7 @@ class CompiledModel:
         self._spec, self._network = model.spec, model.spec.network
         self.executor, self.max_batches = runtime.executor(), runtime.batches_at_once
         self.lock = threading.RLock()
+        self.threads = concurrent.futures.ThreadPoolExecutor(self.max_batches)
         self._seconds_to_compile = buckets.seconds_to_compile(model.spec.plan.platform)
         self.prefills = BucketCache(self._compile_prefill, self._seconds_to_compile)
         self.chunks = BucketCache(self._compile_chunk, self._seconds_to_compile)
@@ -395,6 +419,7 @@ class CompiledModel:
             decoder = decoder_of(self._network.build())
         self._is_ensemble = decoder.ensemble_dim is not None
         self._is_plain = all(map(_is_plain, getattr(decoder.layer_stack, "layers", [None])))
+        self._skips_padding = self._is_plain and keeps_examples_apart(self._network)
         self._never_ends = bool(bindings.take(selectors.SAMPLE, "never_end"))
         self.positions = decoder.max_length_dim.size if decoder.max_length_dim else None
         self.vocab: int = decoder.output_vocab_dim.size
@@ -421,6 +446,7 @@ class CompiledModel:
         self._bytes: dict[str, int] = {}
         self._seconds_a_token = 0.0
         self.read_live: frozenset[str] = frozenset()
+        self.spare_caches = collections.deque[State](maxlen=self.max_batches)
         self._has_a_step = False
         self._last_fitted: tuple[Weights, Weights] | None = None
 
@@ -440,6 +466,12 @@ class CompiledModel:
         except UndrivableError as error:
             return str(error)
         return None
+
+    def spare_cache(self) -> State:
+        """Takes one of `spare_caches`, or else returns no arrays."""
+        with contextlib.suppress(IndexError):  # Another batch's thread may take the last.
+            return self.spare_caches.pop()
+        return {}
 
     def fitted(self, weights: Weights) -> Weights:
         """Returns the weights as the programs read them. A prefill must have been compiled."""
@@ -478,7 +510,9 @@ class CompiledModel:
         return self.call_seconds(shape.slots * width) + share * self.reading_seconds(shape)
 
     def call_seconds(self, tokens: int) -> float:
-        return _SECONDS_A_CALL + (tokens + _ROWS_OF_READING) * self._seconds_a_token
+        """Returns the time that depends on a call's shape, which has room for so many tokens."""
+        share = _SHARE_OF_PADDING if self.read_live and self._skips_padding else 1
+        return _SECONDS_A_CALL + (share * tokens + _ROWS_OF_READING) * self._seconds_a_token
 
     def _compile_prefill(self, shape: PrefillShape) -> _Executable:
         return self.executor.compile(self._traced_prefill(shape))
@@ -486,7 +520,9 @@ class CompiledModel:
     def _traced_prefill(self, shape: PrefillShape) -> TracedGraph:
         inputs = FeatureSpec(((BATCH, shape.rows), ("length", shape.length)))
         spec = self._spec.with_hardware(long_rows=shape.length > LONGEST_DENSE_ROW)
-        built = trace(steps.Prefill(spec.network, self.executor.kv_cache_dtype), {"inputs": inputs})
+        skips = self._skips_padding and not self.prefill_margin
+        prefill = steps.Prefill(spec.network, self.executor.kv_cache_dtype, skips)
+        built = trace(prefill, {"inputs": inputs})
         self._state, self._variables = built.built.signature, built.variables
         if self._is_plain and not self._has_a_step and self.executor.live_attentions(built):
             self.read_live = steps.keys_and_values(self._state)
@@ -501,7 +537,8 @@ class CompiledModel:
         return built
 
     def _compile_chunk(self, shape: StepShape) -> _Executable:
-        program, state = steps.PrefillChunk(self._network), self.chunks_signature(shape)
+        program = steps.PrefillChunk(self._network, skips_padding=self._skips_padding)
+        state = self.chunks_signature(shape)
         fed = program.fed_signature(_sizes(self.chunk_length, shape))
         return self.executor.compile(trace(program, {**state, **fed}), state)
 
@@ -514,7 +551,8 @@ class CompiledModel:
         return BucketCache(compile_step, self._seconds_to_compile, warm_up)
 
     def _traced_step(self, width: int, has_beams: bool, shape: StepShape) -> TracedGraph:
-        step = steps.Step(self._network, has_beams, self._never_ends and not has_beams)
+        never_ends = self._never_ends and not has_beams
+        step = steps.Step(self._network, has_beams, never_ends, self._skips_padding)
         signature = {
             **self.state_signature(width, shape),
             **step.fed_signature(_sizes(width, shape)),

@@ -1,5 +1,6 @@
 """Picks the next tokens from a step's logits: greedily, by sampling, or as candidates for beams."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ from mtf_model.generate.request import LogitsProcessor
 from mtf_model.generate.sampling_params import MAX_LOG_PROBS
 from mtf_model.models.program import Batch
 from mtf_model.tokenizers.vocabularies import EOS_ID
+
+# A row's draw, temperature, top-k, top-p and min-p.
+_NOT_SAMPLED = (0.0, 1.0, 0, 1.0, 0.0)
 
 
 class Sampler:
@@ -46,7 +50,7 @@ class Sampler:
         self._biases: dict[tuple[int, ...], np.ndarray] = {}
         self._penalties = np.ones(rows, np.float32)
         self._renormalized = np.zeros((*rows, 1), bool)
-        self._sampled: dict[tuple[int, int], tuple[float, float, int, float, float]] = {}
+        self._sampled: dict[int, tuple[float, float, int, float, float]] = {}
         self._max_log_probs, self._is_all_sampled = -1, True
         for slot, group in groups.items():
             request, params = group.request, group.request.params
@@ -57,8 +61,8 @@ class Sampler:
                 self._max_log_probs = max(self._max_log_probs, request.log_probs)
             if params.temperature:
                 options = (params.temperature, params.top_k or 0, params.top_p, params.min_p)
-                for row, seq in enumerate(group.rows):
-                    self._sampled[slot, row] = (group.draw(seq), *options)
+                for row, seq in enumerate(group.rows, slot * rows[1]):
+                    self._sampled[row] = (group.draw(seq), *options)
             else:
                 self._is_all_sampled = False
             if request.logits_processor is not None or params.rules.repetition_penalty != 1:
@@ -161,19 +165,18 @@ class Sampler:
                 order = np.argsort(-scores, 1, kind="stable")[:, :count]
         rows, places = np.divmod(order, ids.shape[-1])
         chosen = (each[np.arange(slots)[:, None], rows, places] for each in (ids, gains, log_probs))
-        self._candidates = [column.tolist() for column in (rows, *chosen)]
+        columns = (column.ravel().tolist() for column in (rows, *chosen))
+        self._candidates, self._count = list(zip(*columns, strict=True)), rows.shape[1]
 
     def _one_each(self, logits: Any) -> Any:
         """Returns each row's sample, or its likeliest token, as [slots, rows, 1]."""
         if not self._sampled:
             return self._kernels.likeliest(logits, 1)[1]
-        places = tuple(np.transpose(list(self._sampled)))
-        options = np.tile([0.0, 1.0, 0.0, 1.0, 0.0], (*self._rows, 1))
-        options[places] = list(self._sampled.values())
-        draws, temperatures, top_k, top_p, min_p = np.moveaxis(options, -1, 0).astype(np.float32)
+        every = range(math.prod(self._rows))
+        options = np.array([self._sampled.get(row, _NOT_SAMPLED) for row in every], np.float32)
+        draws, temperatures, top_k, top_p, min_p = options.T.reshape(-1, *self._rows).copy()
         top_k = top_k.astype(np.int32)
-        is_used = np.zeros(self._rows, bool)
-        is_used[places] = True
+        is_used = np.reshape([row in self._sampled for row in every], self._rows)
         samples = self._kernels.sampled(logits, draws, temperatures, top_k, top_p, min_p, is_used)
         if self._is_all_sampled:
             return samples
@@ -184,7 +187,7 @@ class Sampler:
 
     def candidates(self, slot: int) -> list[Candidate]:
         """Returns a slot's candidates, once `fetch` has run."""
-        return list(zip(*(column[slot] for column in self._candidates), strict=True))
+        return self._candidates[slot * self._count : (slot + 1) * self._count]
 
     def tops(self, slot: int) -> Sequence[TopLogProbs]:
         """Returns the likeliest tokens after each row. Some request must have asked for them."""

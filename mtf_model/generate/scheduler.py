@@ -63,7 +63,6 @@ class Scheduler:
         # By beam size and number.
         self._batches: dict[tuple[int, int], RunningBatch] = {}
         self._futures: dict[tuple[int, int], concurrent.futures.Future[None]] = {}
-        self._threads = concurrent.futures.ThreadPoolExecutor(self._max_batches)
 
     @property
     def has_batches(self) -> bool:
@@ -110,7 +109,7 @@ class Scheduler:
                 updated += self._process_outputs(key, None)
         else:
             self._futures.update(
-                {key: self._threads.submit(self._execute, key) for key in scheduled}
+                {key: self._compiled.threads.submit(self._execute, key) for key in scheduled}
             )
             done, _ = concurrent.futures.wait(self._futures.values(), None, "FIRST_COMPLETED")
             for key in [key for key, future in self._futures.items() if future in done]:
@@ -186,7 +185,7 @@ class Scheduler:
 
     def _drop_if_unused(self, key: tuple[int, int]) -> None:
         if not len(self._batches[key]) and not self._waiting.get(key[0]):
-            del self._batches[key]
+            self._batches.pop(key).release()
 
     def _abandon(self, key: tuple[int, int], error: Exception) -> list[SequenceGroup]:
         """Fails all of a batch's requests, since a failed call may have destroyed its KV cache."""
@@ -266,6 +265,8 @@ class RunningBatch:
         features = _beam_features if has_beams else _features
         stepping = {slot: group for slot, group in self._running.items() if group.needs_a_step}
         fed = features(stepping, rows, shape.kv_length)
+        if not (has_beams or self._compiled.continues_prompts):
+            fed = {**fed, "twins": _twins(stepping, shape.slots)}
         feed = self._in_flight[-1].feeding(stepping, fed) if self._in_flight else lambda: fed
         sampler = Sampler(self._compiled, stepping, rows, has_beams)
         self._runner.step(feed, sampler.sample)
@@ -286,10 +287,12 @@ class RunningBatch:
 
     def _entering(self) -> list[tuple[SequenceGroup, Prefilled]]:
         """Returns the first of the prefilled groups, which get slots in this step."""
+        if not self._prefilled or len(self._running) == self._runner.max_slots:
+            return []
         return list(itertools.islice(self._prefilled, max(0, self.room - len(self._running))))
 
     def _schedule_prefills(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
-        while waiting and len(self) < self._within_memory(quota):
+        while waiting and len(self) < quota and len(self) < self._within_memory(quota):
             self._schedule_prefill(waiting, quota)
 
     def _schedule_prefill(self, waiting: collections.deque[SequenceGroup], quota: int) -> None:
@@ -332,6 +335,9 @@ class RunningBatch:
         ]
         self._drop_finished()
         return updated
+
+    def release(self) -> None:
+        self._runner.release()
 
     def _drop_finished(self) -> None:
         self._running = {slot: group for slot, group in self._running.items() if group.sequences}
@@ -390,13 +396,24 @@ def _longest_kv_length(groups: Sequence[SequenceGroup]) -> int:
 
 
 def _features(groups: Mapping[int, SequenceGroup], rows: tuple[int, int], kv_length: int) -> Batch:
-    """Returns the inputs of a step without beams. Unused rows write past the KV cache's end."""
-    tokens, positions = np.zeros(rows, np.int32), np.zeros(rows, np.int32)
+    """Returns the inputs of a step without beams. Unused rows write outside the KV cache."""
+    tokens, positions = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
     for slot, group in groups.items():
         positions[slot] = kv_length
         for row, seq in enumerate(group.rows):
             tokens[slot, row], positions[slot, row] = group.last_token(seq), group.position(seq)
     return {"tokens": tokens, "positions": positions}
+
+
+def _twins(groups: Mapping[int, SequenceGroup], slots: int) -> np.ndarray:
+    """Returns one slot for all the samples of an input, whose encoder keys they can all read.
+
+    An empty slot may read any.
+    """
+    twins, firsts = [next(iter(groups), 0)] * slots, dict[int, int]()
+    for slot, group in groups.items():
+        twins[slot] = firsts.setdefault(id(group.request.inputs), slot)
+    return np.array(twins, np.int32)
 
 
 def _beam_features(

@@ -80,10 +80,16 @@ class Scattered(Marker):
 
 
 class Attended(Marker):
-    """Marks `result` as softmax(q . k + bias) . v, so that one kernel can compute it."""
+    """Marks `result` as softmax(q . k + bias) . v, so that one kernel can compute it.
 
-    def __init__(self, result: Any, q: Any, k: Any, v: Any, bias: Any, memory: Any) -> None:
-        super().__init__([result, q, k, v, bias])
+    Any `twins`, int32 [batch], give each row one whose keys and values equal its own. A kernel that
+    reads those finds them in the processor's cache.
+    """
+
+    def __init__(
+        self, result: Any, q: Any, k: Any, v: Any, bias: Any, memory: Any, twins: Any = None
+    ) -> None:
+        super().__init__([result, q, k, v, bias, *([] if twins is None else [twins])])
         self.memory, self.result = memory, self.outputs[0]
 
 
@@ -97,6 +103,7 @@ def marked_attention(
     value_dim: Any,
     bias: Any = None,
     *others: Any,
+    twins: Any = None,
     **options: Any,
 ) -> Any:
     """Wraps attention, and marks it if nothing but a bias comes between its product and softmax."""
@@ -107,15 +114,31 @@ def marked_attention(
     has_channels_last = [x.shape.dims[-1] for x in (q, k, v)] == [key_dim, key_dim, value_dim]
     if not is_plain or not has_channels_last or others or options.get("extra_logit") is not None:
         return result
-    return Attended(result, q, k, v, bias, memory_length_dim).result
+    return Attended(result, q, k, v, bias, memory_length_dim, twins).result
+
+
+class Live(Marker):
+    """Marks token ids with `is_live`, which is false for padding that affects no other position.
+
+    Products of what comes from these ids may then skip the padding. Where marks meet, as an
+    encoder's and a decoder's do, the later one holds.
+    """
+
+    def __init__(self, ids: Any, is_live: Any) -> None:
+        super().__init__([ids, mtf.broadcast(is_live, ids.shape)])
+        self.result = self.outputs[0]
 
 
 class CrossEntropy(Marker):
-    """Marks `nats` as -log softmax(logits)[targets], so that one kernel can read the logits."""
+    """Marks `nats` as -log softmax(logits)[targets], so that one kernel can read the logits.
 
-    def __init__(self, nats: Any, logits: Any, targets: Any) -> None:
+    If it `is_only_reader` of the logits, they need never be in memory all at once. Nothing may
+    read the nats of a target of 0, which is padding.
+    """
+
+    def __init__(self, nats: Any, logits: Any, targets: Any, is_only_reader: bool) -> None:
         super().__init__([nats, logits, targets])
-        self.result = self.outputs[0]
+        self.result, self.is_only_reader = self.outputs[0], is_only_reader
 
 
 class LayerStart(mtf.Operation):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from mtf_model.config import selectors
 from mtf_model.config.bindings import MACRO
 from mtf_model.layers import boundaries, transformer_internals
 from mtf_model.layers.chunks import ChunkedLogits
-from mtf_model.layers.compiler_hints import CrossEntropy, marked_attention
+from mtf_model.layers.compiler_hints import CrossEntropy, Live, marked_attention
 from mtf_model.models.network import Features, Network
 from mtf_model.models.program import Built, FeatureSpec, TracedGraph, trace
 
@@ -45,7 +45,7 @@ class Score:
         if self.as_decoded:
             position = mtf.range(targets.mesh, targets.shape.dims[-1], tf.int32)
             logits = boundaries.as_decoded(self.network.options[-1], logits, position)
-        nats, counts = _cross_entropy(self.network, logits, targets)
+        nats, counts = _cross_entropy(self.network, logits, targets, self.top)
         if self.per_token:
             return Built({"nats": nats, "counts": counts, **_likeliest(logits, self.top)})
         return Built({"scores": -mtf.reduce_sum(nats, reduced_dim=targets.shape.dims[-1])})
@@ -63,9 +63,12 @@ class PackedScore:
     top: int = 0
 
     def build(self, features: Features) -> Built:
-        features = self.network.joined(features)
+        features = dict(self.network.joined(features))
+        for side in ("inputs", "targets"):
+            if (examples := features.get(f"{side}_segmentation")) is not None:
+                features[side] = Live(features[side], mtf.not_equal(examples, 0)).result
         logits = _logits(self.network, features)
-        nats, counts = _cross_entropy(self.network, logits, features["targets"])
+        nats, counts = _cross_entropy(self.network, logits, features["targets"], self.top)
         segments = features["targets_segmentation"] * mtf.to_int32(counts)
         return Built({"nats": nats, "segments": segments, **_likeliest(logits, self.top)})
 
@@ -75,10 +78,10 @@ def _logits(network: Network, features: Features) -> Any:
         return network.forward(network.build(), features, "score")[0]
 
 
-def _cross_entropy(network: Network, logits: Any, targets: Any) -> tuple[Any, Any]:
+def _cross_entropy(network: Network, logits: Any, targets: Any, top: int) -> tuple[Any, Any]:
     nats, counts = network.cross_entropy(logits, targets)
     if not isinstance(logits.operation, ChunkedLogits):
-        nats = CrossEntropy(nats, logits, mtf.maximum(targets, 0)).result * counts
+        nats = CrossEntropy(nats, logits, mtf.maximum(targets, 0), not top).result * counts
     return nats, counts
 
 

@@ -1,9 +1,11 @@
 """Our CPU kernels against NumPy's formulas, with each instruction set."""
 
 import functools
+import gc
 import os
 import subprocess
 import sys
+import threading
 from unittest import mock
 
 import jax
@@ -69,6 +71,8 @@ def test_a_product_is_its_formula_whatever_the_other_rows(dtype, kernels):
         size = np.linalg.norm(rows, axis=1, keepdims=True)
         np.testing.assert_allclose(found / size, expected / size, 0, 2e-5)
         np.testing.assert_array_equal(multiply(rows[-1:]), found[-1:])
+        for is_live in (random.random(count) < 0.97, np.arange(count) % 3 == 1, rows[:, 0] > 0):
+            np.testing.assert_array_equal(multiply(rows, is_live=is_live), found * is_live[:, None])
 
     rows[1], rows[2, 5] = 0, np.nan
     found = np.asarray(multiply(rows))
@@ -122,7 +126,8 @@ def test_attention_gives_the_same_bits_wherever_its_keys_lie_among_hidden_ones(k
         by_query, by_key = [0, 0, 0, 32, 0], [0, 0, 0, 0, 32]
         axes = [[1, 1, 1, rows, 100], by_query, by_key, by_key, [0, 0, 0, 0, 1], by_query]
         arrays = (q.repeat(rows, 0), placed(k, 7), placed(v, 7), placed(k[:, 0], -1e9))
-        return calls.attention(kernels.targets["attention"], axes, (rows, 32), *arrays)[-1]
+        target, own = kernels.targets["attention"], np.zeros(1, np.int32)
+        return calls.attention(target, axes, (rows, 32), *arrays, own)[-1]
 
     np.testing.assert_allclose(attended(0, 1), scipy.special.softmax(k @ q[0] + k[:, 0]) @ v, 1e-4)
     for before, rows in [(5, 1), (16, 3), (63, 6)]:
@@ -205,3 +210,40 @@ def test_a_model_gives_what_it_does_with_xlas_own_kernels(tmp_path, monkeypatch)
         assert all(spy.called for spy in spies.values())
     assert [each.text for each in found] == [each.text for each in expected]
     assert [each.score for each in found] == pytest.approx([each.score for each in expected], 1e-4)
+
+
+@pytest.mark.parametrize("bindings", [GROUPED, ["d_kv = 16"]], ids=["decoder", "encoder-decoder"])
+def test_skipping_padding_and_sharing_keys_change_no_result(bindings, tmp_path):
+    """A mesh has XLA's kernels, which skip nothing. The logits are large enough to be in blocks."""
+    folder = untrained_on_ids(tmp_path, 2**15, [*bindings, "d_model = 256", "d_ff = 256"])
+    lengths, random = {"inputs": 24, "targets": 24}, np.random.default_rng(0)
+    one, mesh = (MtfModel(folder, sequence_length=lengths, mesh_shape=f"batch:{n}") for n in (1, 2))
+    prompts, targets = (
+        [random.integers(2, 2**15, random.integers(1, 23)).tolist() for _ in range(30)]
+        for _ in range(2)
+    )
+    scores = [model.score(prompts, targets)[0] for model in (one, mesh)]
+    np.testing.assert_allclose(*scores, 0, 1e-3)
+
+    options = {"num_return_sequences": 3, "top_k": 3, "seed": 0, "max_new_tokens": 5}
+    # The second call gets the KV cache that the first has left.
+    for some in (prompts[:5], prompts[5:10]):
+        assert one.generate(some, **options) == mesh.generate(some, **options)
+
+
+def test_many_calls_keep_no_more_threads_or_kv_caches_than_one(tmp_path):
+    """Each thread has a heap of its own, so threads that linger would make the process grow."""
+    model = MtfModel(untrained_on_ids(tmp_path, 12, ["d_kv = 16"]), sequence_length=8)
+
+    def held_after(calls):
+        for _ in range(calls):
+            model.generate([[3, 4, 5]] * 40)
+        runners = sum(type(each).__name__ == "ModelRunner" for each in gc.get_objects())
+        return threading.active_count(), runners
+
+    gc.collect()
+    gc.disable()
+    try:
+        assert np.all(np.greater_equal(held_after(2), held_after(5)))
+    finally:
+        gc.enable()

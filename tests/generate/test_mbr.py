@@ -46,6 +46,13 @@ def test_any_samples_give_sacrebleus_choice():
         assert texts[best_sample(texts)] in best_of(texts, chrf)
 
 
+def test_long_samples_with_many_shared_ngrams_give_sacrebleus_choice():
+    draw = random.Random(0)
+    whole = "".join(draw.choices("abcdefghij😀 ", k=12_000))
+    texts = [whole[start : start + 11_000] for start in (0, 900, 500, 30)]
+    assert {texts[best_sample(texts)]} == best_of(texts, chrf)
+
+
 @pytest.mark.quick
 def test_the_choice_among_a_models_samples(model):
     samples = model.generate(toy.INPUTS, num_return_sequences=8, **SAMPLING)

@@ -7,6 +7,7 @@ mixture of requests compiles nothing.
 import functools
 import itertools
 import math
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ _FEWEST_CANDIDATES = 64
 # On a CPU, finding this many of the largest logits is far quicker than a softmax of them all.
 _SHORT_LISTS = (12, 24)
 _SMALL_TABLES = (1, 8, 64)
+_NUMPY_ARRAYS = types.SimpleNamespace(**vars(np), bitcast=np.ndarray.view)
 
 # A vector over the vocabulary for some rows, by their slot and their beam.
 Rows = Mapping[tuple[int, ...], np.ndarray]
@@ -100,10 +102,8 @@ class SamplingKernels:
             return self._sampled_among_all(logits, *options)
         most = np.where(top_k > 0, top_k, longest - 1)[is_used].max()
         count = next(count for count in _SHORT_LISTS if count > most)
-        short_list = self._run(_likeliest, (count, self._target("top_k", logits)), logits)
-        ids, is_whole = map(
-            np.array, self._run(_sampled_among_likeliest, (), *short_list, *options)
-        )
+        values, ids = self._run(_likeliest, (count, self._target("top_k", logits)), logits)
+        ids, is_whole = _sampled_among_likeliest(np.asarray(values), np.asarray(ids), *options)
         if len(rest := np.argwhere(is_used & ~is_whole)) > is_used.sum() // 4:
             return self._sampled_among_all(logits, *options)
         for slot, row in rest:
@@ -208,19 +208,21 @@ def _sampled(
     return sampling.sample(JaxArrays, weights, draws, kth_largest, top_p, min_p)[..., None]
 
 
+@np.errstate(all="ignore")  # An empty slot's logits mean nothing.
 def _sampled_among_likeliest(
     values: Any, ids: Any, draws: Any, temperatures: Any, top_k: Any, top_p: Any, min_p: Any
-) -> Any:
-    """Samples as `_sampled` does, from what `_likeliest` has returned.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Samples as `_sampled` does, from what `_likeliest` has returned, but in NumPy.
 
     Returns the ids, and whether each row's filters rule out all its other tokens.
     """
-    weights = jnp.exp((values - values[..., :1]) / temperatures[..., None])
+    weights = np.exp((values - values[..., :1]) / temperatures[..., None])
     top_k, top_p, min_p = top_k[..., None], top_p[..., None], min_p[..., None]
-    kth_largest = jnp.where(top_k > 0, _picked(weights, jnp.maximum(top_k - 1, 0)), 0.0)
+    kth_largest = np.take_along_axis(weights, np.maximum(top_k - 1, 0), -1) * (top_k > 0)
     last = weights[..., -1:]
-    is_whole = (last == 0) | (last < jnp.where(top_k > 0, kth_largest, min_p))
+    is_whole = (last == 0) | (last < np.where(top_k > 0, kth_largest, min_p))
     # A draw counts through the tokens in the order of their ids.
-    ids, weights = jax.lax.sort_key_val(ids, weights)
-    places = sampling.sample(JaxArrays, weights, draws, kth_largest, top_p, min_p)
-    return _picked(ids, places[..., None])[..., 0], is_whole[..., 0]
+    ids, weights = np.sort(ids), np.take_along_axis(weights, np.argsort(ids), -1)
+    filters = (kth_largest, top_p if (top_p < 1).any() else None, min_p)
+    places = sampling.sample(_NUMPY_ARRAYS, weights, draws, *filters)
+    return np.take_along_axis(ids, places[..., None], -1)[..., 0], is_whole[..., 0]

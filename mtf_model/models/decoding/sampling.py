@@ -60,7 +60,7 @@ def sample(xp: Any, weights: Any, draws: Any, kth_largest: Any, top_p: Any, min_
     The last three arguments are each [..., 1], or None to leave that filter out of the program.
 
     Args:
-        xp: The array functions of TensorFlow or of JAX.
+        xp: The array functions of TensorFlow, JAX or NumPy.
         weights: The probabilities after the temperature, [..., vocab].
         draws: Uniform in [0, 1), [...].
         kth_largest: The least weight that top-k keeps.

@@ -19,7 +19,7 @@ from mesh_tensorflow.transformer import transformer
 
 from mtf_model.errors import UsageError
 from mtf_model.layers import boundaries, transformer_internals
-from mtf_model.layers.compiler_hints import Attended, Scattered, marked_attention
+from mtf_model.layers.compiler_hints import Attended, Live, Scattered, marked_attention
 from mtf_model.layers.examples import take
 from mtf_model.models.decoding.kv_cache import ending_in
 from mtf_model.models.network import Features, Network, decoder_of
@@ -46,14 +46,20 @@ class Prefill:
 
     Attributes:
         kv_cache_dtype: The dtype of plain attention's keys and values, if not the activations'.
+        skips_padding: Whether nothing that is needed depends on the positions after the inputs.
     """
 
     network: Network
     kv_cache_dtype: str | None = None
+    skips_padding: bool = False
 
     def build(self, features: Features) -> Built:
         model, ids = self.network.build(), features["inputs"]
         batch, length = ids.shape.dims
+        if self.skips_padding:
+            places = mtf.range(ids.mesh, length, tf.int32)
+            last = mtf.reduce_max(mtf.to_int32(mtf.not_equal(ids, 0)) * places, reduced_dim=length)
+            ids = Live(ids, mtf.less_equal(places, last)).result
         options = {"variable_dtype": self.network.variable_dtype, "temperature": 0.0}
         if self.network.continues_prompts:
             decode = functools.partial(model.sample_autoregressive, ids, **options)
@@ -139,7 +145,8 @@ class Step:
     """The program that reads a token for each beam, and returns `logits` and the changed state.
 
     Its features are the state, and `tokens` and `positions`, [batch, beam]. A model that suppresses
-    tokens also returns `normalizers`, [batch, beam, 1], of the logits before that.
+    tokens also returns `normalizers`, [batch, beam, 1], of the logits before that. With an encoder
+    and no beams, `twins`, [batch], gives each row one that has the same input, or else itself.
 
     Attributes:
         has_beams: Whether the rows are beams. Then `positions` is [batch], and there are more
@@ -147,11 +154,14 @@ class Step:
             and where it writes, and `visible`, [batch, beam, kv_slot]. A KV slot past the last is
             not written.
         never_ends: Whether the end-of-sequence token is barred.
+        skips_padding: Whether no row affects another that writes to the KV cache, unless it does so
+            too.
     """
 
     network: Network
     has_beams: bool
     never_ends: bool = False
+    skips_padding: bool = False
 
     def fed_signature(self, sizes: Mapping[str, int]) -> dict[str, FeatureSpec]:
         """Returns the signature of the features that are not state."""
@@ -161,7 +171,8 @@ class Step:
 
         each = spec(BATCH, BEAM)
         if not self.has_beams:
-            return {"tokens": each, "positions": each}
+            twins = {} if self.network.continues_prompts else {"twins": spec(BATCH)}
+            return {"tokens": each, "positions": each, **twins}
         others = {"positions": spec(BATCH), "visible": spec(BATCH, BEAM, KV_SLOT, dtype="bool")}
         return {**dict.fromkeys(("tokens", "parents", "kv_slots"), each), **others}
 
@@ -169,6 +180,8 @@ class Step:
         model, tokens = self.network.build(), features["tokens"]
         decoder, mesh = decoder_of(model), tokens.mesh
         cache = _Cache(features, self.has_beams, self.network.variable_dtype.activation_dtype)
+        if self.skips_padding:
+            tokens = Live(tokens, cache.is_written()).result
         reach = min(dim.size for dim in (cache.kv_slots, decoder.max_length_dim) if dim)
         length = mtf.Dimension("length", reach)
         of_the_encoder = {} if self.network.continues_prompts else self._encoded(model, features)
@@ -258,6 +271,11 @@ class _Cache:
         if has_beams:
             self._write(_PLACES, features["positions"])
 
+    def is_written(self) -> Any:
+        """Returns whether each row has a KV slot. The others are padding."""
+        is_inside = mtf.less(self._targets, self.kv_slots.size)
+        return mtf.logical_and(mtf.greater_equal(self._targets, 0), is_inside)
+
     def _state(self, kept: Any) -> Any:
         if self.kv_slots in kept.shape.dims:
             return Absent(kept.mesh, 0, mtf.Shape([]), self._dtype).outputs[0]
@@ -300,6 +318,8 @@ class _Cache:
         if kind:
             own = (q.shape - k.shape).dims
             q = mtf.transpose(q, [*(q.shape - own - key_dim), *own, key_dim])
+        if kind and kind != "self":
+            options["twins"] = self._features.get("twins")
         result = marked_attention(
             attend, q, k, v, memory, key_dim, value_dim, bias, *others, context=context, **options
         )

@@ -50,7 +50,10 @@ _OUTER, _OWN, _KEY = 0, 2, 4
 
 
 class _Group(NamedTuple):
-    """Queries that share `length` keys. The first three fields have a pointer for each query."""
+    """Queries that share `length` keys. The first three fields have a pointer for each query.
+
+    Meanwhile the next item's keys and values are fetched from memory.
+    """
 
     q: Pointer
     out: Pointer
@@ -63,6 +66,7 @@ class _Group(NamedTuple):
     v_stride: int
     v_channels: int
     next_k: Pointer
+    next_v: Pointer
 
 
 @inlined
@@ -96,7 +100,7 @@ def _score(group: _Group, rows: int, itemsize: int) -> None:
             for n in range(keys):
                 key = min(first + n, group.length - 1)
                 k = _channels(group.k, key * group.k_stride + c, itemsize)
-                prefetch(group.v + (key * group.v_stride + c) * itemsize)
+                prefetch(group.next_k + (key * group.k_stride + c) * itemsize)
                 for r in range(rows):
                     sums[r * keys + n] = multiply_add(k, load(group.q[r] + c), sums[r * keys + n])
         # This is a tree of sums, with each level stored after the one that it adds up.
@@ -132,7 +136,7 @@ def _mix(group: _Group, totals: Pointer, c: int, rows: int, itemsize: int, vecto
     for key in range(group.length):
         for n in range(vectors):
             v = _channels(group.v, key * group.v_stride + c + n * LANES, itemsize)
-            prefetch(group.next_k + (key * group.k_stride + c + n * LANES) * itemsize)
+            prefetch(group.next_v + (key * group.v_stride + c + n * LANES) * itemsize)
             for r in range(rows):
                 weight = spread(group.scores[r][key])
                 sums[r * _CHUNK + n] = multiply_add(weight, v, sums[r * _CHUNK + n])
@@ -173,9 +177,11 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
     k_stride, v_stride, itemsize = layout[_K + _KEY], layout[_V + _KEY], layout[_CHANNELS + 2]
     qs, outs = local(q, _GROUP), local(out, _GROUP)
     biases, scores = local(bias, _GROUP), local(scratch, _GROUP)
-    parts = result(frame, 1)[1][0] // (layout[_SIZES + _OUTER] * layout[_SIZES + _OUTER + 1])
+    twins, items = ints_at(argument(frame, 5)[0]), argument(frame, 5)[1][0]
+    parts = result(frame, 1)[1][0] // items
     for part in range(first_part, end_part):
         item, top = part // parts, part % parts * _GROUP
+        following = twins[min(item + 1, items - 1)]
         while top < queries:
             first, end = keys, 1
             for r in range(1 if queries == 1 else _GROUP):
@@ -191,13 +197,14 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
                 outs,
                 scores,
                 end - first,
-                k + (_offset(layout, _K, item, 0) + first * k_stride) * itemsize,
+                k + (_offset(layout, _K, twins[item], 0) + first * k_stride) * itemsize,
                 k_stride,
                 layout[_CHANNELS],
-                v + (_offset(layout, _V, item, 0) + first * v_stride) * itemsize,
+                v + (_offset(layout, _V, twins[item], 0) + first * v_stride) * itemsize,
                 v_stride,
                 layout[_CHANNELS + 1],
-                k + _offset(layout, _K, item + 1, 0) * itemsize,
+                k + _offset(layout, _K, following, 0) * itemsize,
+                v + _offset(layout, _V, following, 0) * itemsize,
             )
             if queries == 1 and itemsize == 2:
                 _attend_group(group, biases, first, 1, 2)
@@ -213,7 +220,10 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
 
 @kernel
 def attention(frame: int) -> None:
-    """From a layout, q, k, v and the bias, to the output and scratch space [parts, 4, room]."""
+    """From a layout, q, k, v, the bias and the twins, to the output and scratch [parts, 4, room].
+
+    An item reads the keys and values of its twin, which are equal to its own.
+    """
     layout, parts = ints_at(argument(frame, 0)[0]), result(frame, 1)[1][0]
     items = layout[_SIZES + _OUTER] * layout[_SIZES + _OUTER + 1]
     queries = layout[_SIZES + _OWN] * layout[_SIZES + _OWN + 1]

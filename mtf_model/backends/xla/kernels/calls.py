@@ -32,24 +32,31 @@ def packed(matrix: np.ndarray, dtype: str) -> np.ndarray:
     return panels
 
 
-def product(target: str, rows: Any, panels: Any, outputs: int, dtype: str) -> Any:
-    """Returns float32 rows times a packed weight. In int8, each row is rounded on its own scale."""
+def product(
+    target: str, rows: Any, panels: Any, outputs: int, dtype: str, is_live: Any = None
+) -> Any:
+    """Returns float32 rows times a packed weight. In int8, each row is rounded on its own scale.
+
+    A row whose `is_live` is false costs almost nothing, and its result is 0.
+    """
     results = [jax.ShapeDtypeStruct((*rows.shape[:-1], outputs), np.float32)]
     rows = rows.reshape(-1, rows.shape[-1])
+    results += [jax.ShapeDtypeStruct((len(rows) + 1,), np.int32)]
     if dtype == "int8":
         results += [jax.ShapeDtypeStruct((len(rows), panels.shape[1]), np.int32)]
-    return jax.ffi.ffi_call(target, results)(rows, panels)[0]
+    is_live = np.ones(len(rows), bool) if is_live is None else is_live.ravel()
+    return jax.ffi.ffi_call(target, results)(rows, panels, is_live)[0]
 
 
 def attention(
     target: str, axes: Sequence[Sequence[int]], shape: Sequence[int], *arrays: Any
 ) -> Any:
-    """Returns attention's output, in `shape`, for q, k, v and a bias.
+    """Returns attention's output, in `shape`, for q, k, v, a bias and the twins.
 
     `axes` is the sizes of the five axes that `attention.py` names, and then the strides along them
     of each of the arrays and of the output.
     """
-    (*sizes, keys), (q, _, v, _) = axes[0], arrays
+    (*sizes, keys), (q, _, v, *_) = axes[0], arrays
     layout = np.array([*np.ravel(axes), q.shape[-1], v.shape[-1], v.dtype.itemsize], np.int32)
     items, queries = math.prod(sizes[:2]), math.prod(sizes[2:])
     parts = items * min(-(-queries // _GROUP), -(-_PARTS_OF_ATTENTION // items))

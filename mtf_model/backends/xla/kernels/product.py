@@ -3,6 +3,8 @@
 Both are treated as 32-bit words: a float, or four int8s of one row or column. The weight is cut
 into panels of PANEL columns, [panels, depth + 2, PANEL]. A panel ends with each column's scale
 and the sum of its int8s. A sum is taken in order, so no row's result depends on the others.
+
+Only the rows that are live are multiplied. The others are padding, and their results are 0.
 """
 
 from typing import NamedTuple
@@ -23,6 +25,7 @@ from mtf_model.backends.xla.kernels.intrinsics import (
     as_floats,
     as_ints,
     bytes_at,
+    clear,
     compiled,
     copy,
     floats_at,
@@ -51,15 +54,20 @@ _ZERO, _LARGEST, _TINY = np.int32(0), np.float32(127), np.float32(1e-30)
 
 
 class _Tile(NamedTuple):
-    """Some rows times one panel, over the words from `begin` to `end` of all `depth`."""
+    """Some rows times one panel, over the words from `begin` to `end` of all `depth`.
+
+    `places` has the rows' numbers, and `out_places` those of their results.
+    """
 
     rows: Pointer
+    places: Pointer
     row_stride: int
     panel: Pointer
     begin: int
     end: int
     depth: int
     out: Pointer
+    out_places: Pointer
     out_stride: int
     ahead: Pointer  # A share of the next slab, which this tile fetches from memory.
     ahead_step: int
@@ -69,9 +77,12 @@ class _Tile(NamedTuple):
 def _multiply_tile(tile: _Tile, rows: int, is_int8: bool) -> None:
     """Between slabs, the sums wait in the output."""
     sums, ahead = local(spread(_ZERO), _TILE), tile.ahead
+    xs, outs = local(tile.rows, TILE_ROWS), local(tile.out, TILE_ROWS)
     for r in range(rows):
+        xs[r] = tile.rows + tile.places[r] * tile.row_stride
+        outs[r] = tile.out + tile.out_places[r] * tile.out_stride
         for v in range(TILE_VECTORS):
-            out = tile.out + (r * tile.out_stride + v * LANES)
+            out = outs[r] + v * LANES
             prefetch(out)
             if tile.begin:
                 sums[r * TILE_VECTORS + v] = load(out)
@@ -80,7 +91,7 @@ def _multiply_tile(tile: _Tile, rows: int, is_int8: bool) -> None:
         prefetch(ahead + (tile.ahead_step >> 1))
         ahead += tile.ahead_step
         for r in range(rows):
-            x = spread(tile.rows[r * tile.row_stride + k])
+            x = spread(xs[r][k])
             for v in range(TILE_VECTORS):
                 weights, n = load(tile.panel + (k * PANEL + v * LANES)), r * TILE_VECTORS + v
                 if is_int8:
@@ -94,9 +105,9 @@ def _multiply_tile(tile: _Tile, rows: int, is_int8: bool) -> None:
             if is_int8 and tile.end == tile.depth:
                 tail = tile.panel + (tile.depth * PANEL + v * LANES)
                 whole = to_floats(done - load(tail + PANEL) * ROW_OFFSET)
-                scale = as_floats(tile.rows[r * tile.row_stride + tile.depth])
+                scale = as_floats(xs[r][tile.depth])
                 done = as_ints(whole * scale * as_floats(load(tail)))
-            store(tile.out + (r * tile.out_stride + v * LANES), done)
+            store(outs[r] + v * LANES, done)
 
 
 @inlined
@@ -116,18 +127,29 @@ def _any_tile(tile: _Tile, rows: int, is_int8: bool) -> None:
         _multiply_tile(tile, TILE_ROWS, is_int8)
 
 
+@inlined
+def _live_rows(frame: int) -> tuple[int, Pointer]:
+    """Returns how many rows are live, and their numbers."""
+    found = ints_at(result(frame, 1)[0])
+    return int(found[0]), found + 1
+
+
 @entry_point
 def _multiply(frame: int, first: int, end: int) -> int:
     """An item is one block of rows times one panel."""
-    is_int8 = result_count(frame) > 1
-    rows, row_sizes, _ = result(frame, 1) if is_int8 else argument(frame, 0)
+    is_int8 = result_count(frame) > 2
+    rows, row_sizes, _ = result(frame, 2) if is_int8 else argument(frame, 0)
     (panels, sizes, _), (out, out_sizes, rank) = argument(frame, 1), result(frame, 0)
     depth, stride, outputs = sizes[1] - 2, row_sizes[1], out_sizes[rank - 1]
-    spare = ints_at(local(spread(_ZERO), _TILE))
+    spare, in_order = ints_at(local(spread(_ZERO), _TILE)), local(_ZERO, TILE_ROWS)
+    for r in range(TILE_ROWS):
+        in_order[r] = r
+    live, places = _live_rows(frame)
     for item in range(first, end):
         top, number = item // sizes[0] * _BLOCK, item % sizes[0]
-        count, columns = min(_BLOCK, row_sizes[0] - top), min(PANEL, outputs - number * PANEL)
+        count, columns = min(_BLOCK, live - top), min(PANEL, outputs - number * PANEL)
         panel, tiles = ints_at(panels) + number * (depth + 2) * PANEL, (count - 1) // TILE_ROWS + 1
+        width = outputs if columns == PANEL else PANEL
         step, begin = (4 * PANEL - 1) // tiles + 1, 0
         while begin < depth:
             # A last panel that is not full has no place for its sums, so it is taken in one slab.
@@ -135,16 +157,15 @@ def _multiply(frame: int, first: int, end: int) -> int:
             ahead, row = bytes_at(panel + stop * PANEL), top
             for n in range(tiles):
                 height = top + count * (n + 1) // tiles - row
-                place = ints_at(out) + (row * outputs + number * PANEL)
-                to, width = (place, outputs) if columns == PANEL else (spare, PANEL)
-                x = ints_at(rows) + row * stride
-                tile = _Tile(x, stride, panel, begin, stop, depth, to, width, ahead, step)
+                x, own, place = ints_at(rows), places + row, ints_at(out) + number * PANEL
+                to, at = (place, own) if columns == PANEL else (spare, in_order)
+                tile = _Tile(x, own, stride, panel, begin, stop, depth, to, at, width, ahead, step)
                 if is_int8:
                     _any_tile(tile, height, True)
                 else:
                     _any_tile(tile, height, False)
                 for r in range(height if columns < PANEL else 0):
-                    copy(place + r * outputs, spare + r * PANEL, 4 * columns)
+                    copy(place + own[r] * outputs, spare + r * PANEL, 4 * columns)
                 ahead, row = ahead + step * (stop - begin), row + height
             begin = stop
     return 0
@@ -153,9 +174,10 @@ def _multiply(frame: int, first: int, end: int) -> int:
 @entry_point
 def _quantize(frame: int, first: int, end: int) -> int:
     """Scales each row so that its largest value is 127, and rounds it. Its scale follows it."""
-    (given, sizes, _), (rounded, rounded_sizes, _) = argument(frame, 0), result(frame, 1)
-    inputs, stride = sizes[1], rounded_sizes[1]
-    for row in range(first, end):
+    (given, sizes, _), (rounded, rounded_sizes, _) = argument(frame, 0), result(frame, 2)
+    inputs, stride, places = sizes[1], rounded_sizes[1], _live_rows(frame)[1]
+    for number in range(first, end):
+        row = places[number]
         x, words = floats_at(given) + row * inputs, ints_at(rounded) + row * stride
         most = as_ints(_TINY)
         for n in range(inputs):  # Magnitudes sort as their bits do, which puts a NaN above all.
@@ -169,12 +191,24 @@ def _quantize(frame: int, first: int, end: int) -> int:
 
 @kernel
 def product(frame: int) -> None:
-    """From rows and panels, to their product. In int8, a second result holds the rounded rows."""
+    """From rows, panels and whether each row is live, to their product.
+
+    A second result is for `_live_rows`. In int8, a third holds the rounded rows.
+    """
     rows, panels = argument(frame, 0)[1], argument(frame, 1)[1]
-    if result_count(frame) > 1:
-        in_parallel(frame, _quantize(), rows[0], 4 * rows[0] * rows[1] // LANES)
-    operations = (rows[0] + _ROWS_TO_READ) * panels[1] * panels[0] * TILE_VECTORS
-    in_parallel(frame, _multiply(), ((rows[0] - 1) // _BLOCK + 1) * panels[0], operations)
+    is_live, found = bytes_at(argument(frame, 2)[0]), ints_at(result(frame, 1)[0])
+    (out, out_sizes, rank), live = result(frame, 0), 0
+    for row in range(rows[0]):
+        if is_live[row]:
+            live += 1
+            found[live] = row
+        else:
+            clear(floats_at(out) + row * out_sizes[rank - 1], 4 * out_sizes[rank - 1])
+    found[0] = live
+    if result_count(frame) > 2:
+        in_parallel(frame, _quantize(), live, 4 * live * rows[1] // LANES)
+    operations = (live + _ROWS_TO_READ) * panels[1] * panels[0] * TILE_VECTORS
+    in_parallel(frame, _multiply(), ((live - 1) // _BLOCK + 1) * panels[0], operations)
 
 
 @compiled

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import mesh_tensorflow as mtf
 
 from mtf_model.backends.xla.kernels import calls
@@ -35,8 +36,8 @@ def count_in(traced: TracedGraph) -> int:
 
 
 def _inputs(operation: Any) -> list[Any]:
-    _, q, k, v, bias = operation.inputs
-    return [q, _before_widening(k), _before_widening(v), bias]
+    _, q, k, v, *others = operation.inputs
+    return [q, _before_widening(k), _before_widening(v), *others]
 
 
 def _before_widening(x: Any) -> Any:
@@ -49,7 +50,7 @@ def _before_widening(x: Any) -> Any:
 
 
 def _suits(operation: Any) -> bool:
-    q, k, v, bias = tensors = _inputs(operation)
+    q, k, v, bias, *_ = tensors = _inputs(operation)
     queries, keys, memory = set(q.shape.dims[:-1]), set(k.shape.dims[:-1]), {operation.memory}
     return (
         all(x.size <= _MAX_VALUES for x in tensors)
@@ -62,8 +63,10 @@ def _suits(operation: Any) -> bool:
     )
 
 
-def _attention(call: Call, target: str, memory: Any, q: Any, k: Any, v: Any, bias: Any) -> Any:
-    *dims, given = (each.dims for each in call.inputs)
+def _attention(
+    call: Call, target: str, memory: Any, q: Any, k: Any, v: Any, bias: Any, twins: Any = None
+) -> Any:
+    *dims, given = (each.dims for each in call.inputs[:4])
     by_key = (*(dim for dim in given if dim != memory), memory)
     outer = [dim for dim in dims[0][:-1] if dim in dims[1]]
     own = [dim for dim in dims[0][:-1] if dim not in outer]
@@ -71,7 +74,10 @@ def _attention(call: Call, target: str, memory: Any, q: Any, k: Any, v: Any, bia
     sizes = [dim.size if dim else 1 for dim in axes]
     (output,), bias = call.outputs, primitives.aligned(bias, given, by_key)
     strides = [[_stride(each, dim) for dim in axes] for each in (*dims, by_key, output.dims)]
-    return calls.attention(target, [sizes, *strides], output.shape, q, k, v, bias)
+    items = jnp.arange(math.prod(sizes[:2]), dtype="int32").reshape([dim.size for dim in outer])
+    if twins is not None:
+        items = jnp.take(items, twins, outer.index(*call.inputs[4].dims), mode="clip")
+    return calls.attention(target, [sizes, *strides], output.shape, q, k, v, bias, items.ravel())
 
 
 def _stride(dims: Sequence[Any], dim: Any) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.lowering import primitives
 from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
@@ -32,7 +33,7 @@ def einsum(translation: Translation, operation: Any) -> Sequence[Value]:
     if whole is None and (
         lookup := lookups.lookup_in(operation, target.mesh, on_tpu=target.platform == "tpu")
     ):
-        function = _scatter if lookup.is_gradient else _gather
+        function = _scatter if lookup.is_gradient else gather
         return _add(translation, function, (), [lookup.other, lookup.ids], output)
     if whole is None and operation.outputs[0].dtype.is_floating:
         (result,) = _matrix_product(translation, inputs, kept)
@@ -149,6 +150,12 @@ def dot(call: Call, is_exact: bool, as_matrices: bool, *arrays: Any) -> Any:
     return primitives.aligned(lax.dot_general(a, b, numbers, precision, dtype), order, wanted)
 
 
+def packed_product(call: Call, target: str, dtype: str, x: Any, panels: Any, *live: Any) -> Any:
+    """Multiplies by a weight that was packed for our CPU kernel."""
+    (output,), rows = call.outputs, x.astype(jnp.float32)
+    return calls.product(target, rows, panels, output.shape[-1], dtype, *live).astype(output.dtype)
+
+
 def _matrices(dims: Sequence[Any], x: Any, batch: list[Any], summed: list[Any]) -> tuple[Any, bool]:
     """Returns an operand as a batch of matrices, and whether it is their rows that are summed."""
     own = [dim for dim in dims if dim not in batch + summed]
@@ -173,7 +180,7 @@ def _reordered(x: Any, dims: Sequence[Any], wanted: Sequence[Any]) -> Any:
     return transposed(x, [dims.index(dim) for dim in wanted])
 
 
-def _gather(_: Call, table: Any, ids: Any) -> Any:
+def gather(_: Call, table: Any, ids: Any) -> Any:
     # The one-hot vector of an id outside the table is all zeros.
     return jnp.asarray(table).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 

@@ -1,17 +1,25 @@
 """Lowers inference's sums, top-k and cross-entropy along a last dimension to our CPU kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import mesh_tensorflow as mtf
+from jax import lax
 
 from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering.nodes import Call, Value
+from mtf_model.backends.xla.lowering.products import packed_product
 from mtf_model.backends.xla.lowering.translation import Rule, Translation
 from mtf_model.layers.compiler_hints import CrossEntropy
 from mtf_model.layers.mesh_internals import settings
+
+# glibc reuses the pages of a buffer under 32 MiB. A larger one is faulted in anew at every call.
+_LOGITS_OF_A_BLOCK = 5 * 2**20
+# With fewer rows, a product would wait for its weight to come from memory.
+_FEWEST_ROWS_OF_A_BLOCK = 96
 
 
 def rule_for(operation: Any, is_quantized: bool) -> Rule | None:
@@ -48,13 +56,39 @@ def _summed(_: Call, target: str, x: Any) -> Any:
 
 def _cross_entropy(translation: Translation, operation: Any) -> Sequence[Value]:
     target, (_, *given) = library().targets["log_sum_exp"], operation.inputs
-    nats = translation.add(_nats, (target,), given, operation.outputs[:1])
+    node = translation.values[given[0]].node
+    if operation.is_only_reader and node and node.call.function is packed_product:
+        options = (target, given[0].shape.dims[-1].size, *node.call.settings)
+        inputs = [*node.inputs[:2], given[1]]
+        nats = translation.add(_nats_by_blocks, options, inputs, operation.outputs[:1])
+    else:
+        nats = translation.add(_nats, (target,), given, operation.outputs[:1])
     return [*nats, *(translation.values[x] for x in given)]
 
 
 def _nats(_: Call, target: str, logits: Any, ids: Any) -> Any:
     chosen = jnp.take_along_axis(logits, ids[..., None], -1, mode="clip")[..., 0]
     return calls.reduced(target, logits) - chosen
+
+
+def _nats_by_blocks(
+    call: Call, target: str, vocab: int, product: str, dtype: str, x: Any, panels: Any, ids: Any
+) -> Any:
+    """Projects a block of rows at a time, and reduces its logits before the next is made."""
+    count = math.ceil(ids.size / max(_FEWEST_ROWS_OF_A_BLOCK, _LOGITS_OF_A_BLOCK // vocab))
+    rows, spare = math.ceil(ids.size / count), -ids.size % count
+
+    def in_blocks(array: Any, *channels: int) -> Any:
+        padding = [(0, spare), *[(0, 0)] * len(channels)]
+        return jnp.pad(array.reshape(-1, *channels), padding).reshape(count, rows, *channels)
+
+    def of_a_block(block: tuple[Any, Any]) -> Any:
+        hidden, wanted = block
+        logits = calls.product(product, hidden, panels, vocab, dtype, wanted > 0)
+        return _nats(call, target, logits, wanted)
+
+    nats = lax.map(of_a_block, (in_blocks(x.astype(jnp.float32), x.shape[-1]), in_blocks(ids)))
+    return nats.ravel()[: ids.size].reshape(ids.shape)
 
 
 def _top_k(translation: Translation, operation: Any) -> Sequence[Value]:

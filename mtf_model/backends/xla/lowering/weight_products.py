@@ -14,16 +14,15 @@ import jax.numpy as jnp
 import mesh_tensorflow as mtf
 from jax import lax
 
-from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering import live_attention, row_reductions, rules
 from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
-from mtf_model.backends.xla.lowering.products import transposed
+from mtf_model.backends.xla.lowering.products import gather, packed_product, transposed
 from mtf_model.backends.xla.lowering.translation import Rule, Translation
 from mtf_model.backends.xla.weight_forms import LARGEST_INT8, Form
 from mtf_model.layers import mesh_internals
-from mtf_model.layers.compiler_hints import Attended
+from mtf_model.layers.compiler_hints import Attended, Live
 from mtf_model.models.program import Variables
 
 # A smaller weight would gain too little for our kernel to be worth compiling.
@@ -38,6 +37,9 @@ class WeightProducts:
     def __init__(self, variables: Variables, on_one_cpu: bool, quantize: str | None) -> None:
         self._variables, self._on_one_cpu, self._quantize = variables, on_one_cpu, quantize
         self._values: dict[Form, Value] = {}
+        # The masks of the `Live` operations in order, and the last that each tensor comes from.
+        self._masks: list[Any] = []
+        self._mask_numbers: dict[Any, int] = {}
 
     @property
     def values(self) -> Mapping[Form, Value]:
@@ -50,15 +52,36 @@ class WeightProducts:
         return self._value(Form(variable.name, dtype.name))
 
     def rule_for(self, operation: Any) -> Rule:
+        """Operations must come in their order."""
+        self._follow_masks(operation)
         if self._on_one_cpu and isinstance(operation, Attended):
             return live_attention.attended
         if self._on_one_cpu and (own := row_reductions.rule_for(operation, bool(self._quantize))):
             return own
         rule = rules.rule_for(operation)
+        if self._on_one_cpu and rule is rules.RULES[mtf.EinsumOperation] and _is_bias(operation):
+            return _looked_up_bias
         is_special = (self._on_one_cpu or self._quantize) and rule is rules.RULES[
             mtf.EinsumOperation
         ]
         return self._product if is_special and _is_product(operation) else rule
+
+    def _follow_masks(self, operation: Any) -> None:
+        numbers = [self._mask_numbers[x] for x in operation.inputs if x in self._mask_numbers]
+        if isinstance(operation, Live):
+            numbers.append(len(self._masks))
+            self._masks.append(operation.inputs[1])
+        if numbers:
+            self._mask_numbers.update(dict.fromkeys(operation.outputs, max(numbers)))
+
+    def _mask_of(self, rows: Any) -> list[Any]:
+        """Returns a list of whether each row is live, or an empty one if that is not known."""
+        if rows not in self._mask_numbers:
+            return []
+        mask = self._masks[self._mask_numbers[rows]]
+        # Attention's keys come from rows whose length has another name.
+        dims = [(name.removeprefix("memory_"), size) for name, size in rows.shape.dims[:-1]]
+        return [mask] if dims == mask.shape.dims else []
 
     def _product(self, translation: Translation, operation: Any) -> Sequence[Value]:
         rows, matrix = operation.inputs
@@ -69,7 +92,8 @@ class WeightProducts:
             kernels = library()
             inputs = [rows, self._value(dataclasses.replace(form, panel=kernels.panel))]
             settings = (kernels.targets["product"], form.dtype)
-            return translation.add(_packed_product, settings, inputs, operation.outputs)
+            inputs += self._mask_of(rows)
+            return translation.add(packed_product, settings, inputs, operation.outputs)
         forms = [form, form.scales] if self._quantize else [form]
         inputs = [rows, *map(self._value, forms)]
         return translation.add(_product, (self._on_one_cpu,), inputs, operation.outputs)
@@ -94,9 +118,24 @@ def _is_product(operation: Any) -> bool:
     return len(outer) == 1 and operation.outputs[0].shape.dims == leading + outer
 
 
-def _packed_product(call: Call, target: str, dtype: str, x: Any, panels: Any) -> Any:
-    (output,), rows = call.outputs, x.astype(jnp.float32)
-    return calls.product(target, rows, panels, output.shape[-1], dtype).astype(output.dtype)
+def _is_bias(operation: Any) -> bool:
+    """Whether an einsum looks up ids in a table [heads, buckets], as T5's position bias does."""
+    if len(operation.inputs) != 2:
+        return False
+    one_hot, table = operation.inputs
+    if not mesh_internals.is_plain_one_hot(one_hot.operation) or table.shape.ndims != 2:
+        return False
+    (*ids, buckets), (heads, last) = one_hot.shape.dims, table.shape.dims
+    return bool(last == buckets and operation.outputs[0].shape.dims == [*ids, heads])
+
+
+def _looked_up_bias(translation: Translation, operation: Any) -> Sequence[Value]:
+    one_hot, table = operation.inputs
+    return translation.add(_columns, (), [table, *one_hot.operation.inputs], operation.outputs)
+
+
+def _columns(call: Call, table: Any, ids: Any) -> Any:
+    return gather(call, table.T, ids)
 
 
 def _product(call: Call, on_one_cpu: bool, x: Any, matrix: Any, scales: Any = None) -> Any:
