@@ -41,10 +41,13 @@ class Entrants:
     def _converted(self, name: str) -> pathlib.Path:
         path = self.folder / "ctranslate2" / name
         if not path.exists():
-            converter = [_python("transformers"), "-m", "ctranslate2.converters.transformers"]
             files = ["--copy_files", "tokenizer.json", *["spiece.model"] * (name == NAME)]
-            subprocess.run([*converter, "--model", name, "--output_dir", path, *files], check=True)
+            subprocess.run([*self.converter(name, path), *files], check=True)
         return path
+
+    def converter(self, name: str, path: pathlib.Path) -> Command:
+        module = "ctranslate2.converters.transformers"
+        return [_python("transformers"), "-m", module, "--model", name, "--output_dir", path]
 
     def ours(self, workload: str, precision: str, model: Any = None) -> Command:
         model = model or self._without_vocabulary

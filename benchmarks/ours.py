@@ -26,26 +26,35 @@ def random_task() -> seqio.Task:
     return seqio.Task("random", source, {"inputs": feature, "targets": feature})
 
 
-def train(model_dir: str, precision: str, **options: Any) -> None:
+def train(model_dir: str, precision: str, task: Any = None, **options: Any) -> None:
     def between_steps(record: dict) -> None:
-        turns.end(record["loss"])
+        turns.end(record["objective" if "teacher" in options else "loss"])
         turns.begin()
 
     turns = workloads.Turns()
     model = MtfModel(
         tempfile.mkdtemp(dir=model_dir),
-        batch_size=workloads.TRAIN_ROWS,
-        sequence_length=workloads.TRAIN_LENGTHS,
         learning_rate_schedule=workloads.LEARNING_RATE,
         precision=precision,
         # One step at a time, so that nothing runs during the other contender's turn.
         iterations_per_loop=1,
         log_every=1,
         callbacks=[between_steps],
-        **options,
+        **{"batch_size": workloads.TRAIN_ROWS, "sequence_length": workloads.TRAIN_LENGTHS}
+        | options,
     )
     turns.begin()
-    model.train(random_task(), 10**6, model_dir)
+    model.train(task or random_task(), 10**6, model_dir)
+
+
+def train_decoder(model_dir: str, precision: str) -> None:
+    texts, length = workloads.decoder_batch(), workloads.PROMPT_LENGTHS["inputs"]
+    task = mtf_model.register_task("texts", [{"targets": text} for text in texts])
+    train(model_dir, precision, task, batch_size=len(texts), sequence_length=length)
+
+
+def distil(model_dir: str, precision: str) -> None:
+    train(model_dir, precision, teacher=model_dir, teacher_temperature=1.0, teacher_weight=0.5)
 
 
 def train_lora(model_dir: str, precision: str) -> None:
@@ -167,8 +176,6 @@ def compiling(layers: str, precision: str) -> None:
 
 if __name__ == "__main__":
     mtf_model.tune_process()
-    jobs = {
-        job.__name__: job
-        for job in (train, train_lora, grpo, decode, short, prompts, call, products, compiling)
-    }
+    training = (train, train_lora, train_decoder, distil, grpo, products, compiling)
+    jobs = {job.__name__: job for job in (*training, decode, short, prompts, call)}
     jobs[sys.argv[1]](*sys.argv[2:])

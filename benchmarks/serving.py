@@ -204,11 +204,52 @@ def chat_serving(entrants: Entrants, data: pathlib.Path) -> None:
 
             model = to_gguf.write(CHAT_MODEL, entrants.folder / "chat.gguf")
             misses |= _one_stream(process, port, lines, model)
+            misses |= _json_schema(process, port, lines, model)
             lead = _beside_llama(process, port, lines, model)
             misses[f"The server has {lead:.2f} of llama.cpp's speed."] = lead < _LEAST_GAIN_ON_LLAMA
         else:
-            misses["The last rows need llama-server on the PATH."] = True
+            _require(misses | {"The last rows need llama-server on the PATH.": True})
+    _starts(model)
     _require(misses)
+
+
+def _starts(model: pathlib.Path) -> None:
+    """Times each server from its command to its first answer. Our programs are cached by now."""
+    start = time.perf_counter()
+    with server("--pretrained", CHAT_MODEL, "--quantize", "int8") as (_, port):
+        _ask(port, {"prompt": "Hello", "max_tokens": 1})
+        ours = time.perf_counter() - start
+    start = time.perf_counter()
+    with _llama_server(model, 1, 4608):
+        show("A server's start: `llama-server`", [ours], [time.perf_counter() - start])
+
+
+def _json_schema(
+    process: subprocess.Popen, port: int, lines: list[str], model: pathlib.Path
+) -> dict[str, bool]:
+    """Has one client ask for JSON about new lines. The time is for each token of the answers."""
+    fields = {"topic": {"enum": ["politics", "sport", "other"]}, "people": {"type": "integer"}}
+    fields |= {"summary": {"type": "string", "maxLength": 120}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    schema |= {"additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "news", "schema": schema}}
+
+    def milliseconds(port: int, turn: int) -> float:
+        asked = ([{"role": "user", "content": f"Describe: {t}"}] for t in lines[turn::400])
+        body = {"response_format": wanted, "temperature": 0, "max_tokens": 2 * _NEW_TOKENS}
+        replies = [_ask(port, {"messages": messages, **body}, _CHAT) for messages in asked]
+        tokens = sum(reply["usage"]["completion_tokens"] for reply, _ in replies)
+        return 1000 * sum(seconds for _, seconds in replies) / tokens
+
+    with _llama_server(model, 1, 4608) as their_port:
+        _until_compiled(process, functools.partial(milliseconds, port, _TURNS))
+        milliseconds(their_port, _TURNS)
+        turns = [
+            [milliseconds(each, turn) for each in (port, their_port)] for turn in range(_TURNS)
+        ]
+    ours, theirs = map(list, zip(*turns, strict=True))
+    show("A token of JSON that fits a schema: `llama-server`", ours, theirs, unit="ms")
+    return {"JSON is slower than llama.cpp's.": _median_ratio(theirs, ours) < 1}
 
 
 def _tenth_turns(process: subprocess.Popen, port: int, lines: list[str]) -> float:

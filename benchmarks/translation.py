@@ -10,8 +10,9 @@ from entrants import Command, Entrants, mtf_model
 from whole_commands import output_of, timed
 
 _LINES_IN_A_PARAGRAPH, _INDENT, _MAX_BLEU_LOST = 5, "    ", 0.5
-# MBR does the work of many translations, so it gets every sixth line.
-_MBR_STRIDE = 6
+_LEAST_GAIN_OF_MBR = 2
+# A run on one line in this many caches the programs.
+_WARM_UP_STRIDE = 24
 
 
 def paragraphs(entrants: Entrants, data: pathlib.Path) -> None:
@@ -54,8 +55,11 @@ def paragraphs(entrants: Entrants, data: pathlib.Path) -> None:
 
 def mbr(entrants: Entrants, data: pathlib.Path) -> None:
     """Times whole commands in int8, ours with their programs cached, and gives each one's chrF."""
-    english, german = (lines[::_MBR_STRIDE] for lines in _ntrex(data))
-    files = _Files(entrants, "mbr", english)
+    english, german = _ntrex(data)
+    files, few = (
+        _Files(entrants, "mbr", english),
+        _Files(entrants, "few", english[::_WARM_UP_STRIDE]),
+    )
     prefixed = _Files(entrants, "prefixed", [workloads.TRANSLATION_PREFIX + t for t in english])
     samples = workloads.MBR_SAMPLES
 
@@ -63,8 +67,8 @@ def mbr(entrants: Entrants, data: pathlib.Path) -> None:
         return timed(command), sacrebleu.corpus_chrf(written.outputs(), [german]).score
 
     def ours(*options: object) -> tuple[float, float]:
-        output_of(command := files.ours("--split", "none", *options))
-        return measured(command, files)
+        output_of(few.ours("--split", "none", *options))
+        return measured(files.ours("--split", "none", *options), files)
 
     seconds, chrf = ours("--mbr", samples, "--top_k", workloads.MBR_TOP_K)
     theirs = entrants.ctranslate2("mbr", "int8", prefixed.source, prefixed.output)
@@ -78,6 +82,8 @@ def mbr(entrants: Entrants, data: pathlib.Path) -> None:
         "greedily": (),
     }.items():
         print("| The same lines {} | {:.3g} s, chrF {:.2f} | | |".format(way, *ours(*options)))
+    if their_seconds < _LEAST_GAIN_OF_MBR * seconds:
+        raise SystemExit(f"MBR must be {_LEAST_GAIN_OF_MBR} times as fast as CTranslate2's.")
 
 
 class _Files:

@@ -79,6 +79,17 @@ def mbr(folder: str, precision: str, source: str, output: str) -> None:
     pathlib.Path(output).write_text("".join(lines), encoding="utf-8")
 
 
+def evaluate(folder: str, precision: str, file: str) -> None:
+    """Translates and scores some pairs. It computes no BLEU, which would take a moment more."""
+    translator = Translator(folder, precision, workloads.cores())
+    rows = list(map(json.loads, pathlib.Path(file).read_text().splitlines()))
+    inputs, targets = ([row[side] for row in rows] for side in ("inputs", "targets"))
+    limit = workloads.TRANSLATION_LIMIT
+    translator.translate(inputs, beam_size=1, max_batch_size=32, max_decoding_length=limit)
+    inputs, targets = (translator.pieces.encode(each, out_type=str) for each in (inputs, targets))
+    translator.model.score_batch([[*each, "</s>"] for each in inputs], targets, max_batch_size=32)
+
+
 def call(folder: str, precision: str, file: str) -> None:
     """Gives each core batches of its own, as `translate` does."""
     import tokenizers
@@ -106,4 +117,5 @@ def call(folder: str, precision: str, file: str) -> None:
 
 
 if __name__ == "__main__":
-    {job.__name__: job for job in (decode, short, translate, mbr, call)}[sys.argv[1]](*sys.argv[2:])
+    jobs = {job.__name__: job for job in (decode, short, translate, mbr, evaluate, call)}
+    jobs[sys.argv[1]](*sys.argv[2:])

@@ -61,6 +61,35 @@ def train_lora(name: str, precision: str) -> None:
     _repeat_steps(trainer)
 
 
+def train_decoder(name: str, precision: str) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = [tokenizer.bos_token + text for text in workloads.decoder_batch()]
+    ids = tokenizer(texts, return_tensors="pt").input_ids
+    trainer = Trainer(model, precision, workloads.LEARNING_RATE)
+    workloads.Turns().repeat(lambda: trainer.step({"input_ids": ids, "labels": ids}))
+
+
+def distil(name: str, precision: str) -> None:
+    """The loss is half cross-entropy, and half the divergence from the teacher."""
+    student, teacher = _pretrained(name), _pretrained(name).eval()
+
+    def add_the_divergence(_: Any, __: Any, batch: dict[str, Any], outputs: Any) -> None:
+        with torch.no_grad():
+            taught = teacher(**batch).logits
+        own, taught = (each.flatten(0, 1).log_softmax(-1) for each in (outputs.logits, taught))
+        divergence = torch.nn.functional.kl_div(own, taught, reduction="batchmean", log_target=True)
+        outputs.loss = (outputs.loss + divergence) / 2
+
+    student.register_forward_hook(add_the_divergence, with_kwargs=True)
+    _repeat_steps(Trainer(student, precision, workloads.LEARNING_RATE))
+
+
+def copy(name: str, output: str) -> None:
+    _pretrained(name).save_pretrained(output)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(output)
+
+
 def _repeat_steps(trainer: Trainer) -> None:
     inputs, targets = (torch.tensor(ids).long() for ids in workloads.train_batch().values())
     workloads.Turns().repeat(lambda: trainer.step({"input_ids": inputs, "labels": targets}))
@@ -166,8 +195,6 @@ def _among(choices: list[list[int]]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     torch.set_num_threads(workloads.cores())
-    jobs = {
-        job.__name__: job
-        for job in (train, train_lora, finetune, first_step, predict, prompts, call)
-    }
+    training = (train, train_lora, train_decoder, distil, finetune, first_step)
+    jobs = {job.__name__: job for job in (*training, copy, predict, prompts, call)}
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,6 @@
 """TRL's trainers as contenders, in the environment of transformers.
 
-Usage: with_trl.py sft|dpo MODEL PRECISION DATA EPOCHS RATE OUTPUT
+Usage: with_trl.py sft|dpo MODEL PRECISION DATA EPOCHS RATE SEED OUTPUT
        with_trl.py grpo MODEL PRECISION OUTPUT
 """
 
@@ -37,13 +37,22 @@ def _adapters() -> peft.LoraConfig:
 
 
 def tune(
-    method: str, name: str, precision: str, data: str, epochs: str, rate: str, output: str
+    method: str,
+    name: str,
+    precision: str,
+    data: str,
+    epochs: str,
+    rate: str,
+    seed: str,
+    output: str,
 ) -> None:
     is_dpo = method == "dpo"
+    transformers.set_seed(int(seed))  # The adapters are made before the trainer sets it.
     options = {
         **_options(precision, output),
         "num_train_epochs": float(epochs),
         "learning_rate": float(rate),
+        "seed": int(seed),
         "lr_scheduler_type": "cosine_with_min_lr",
         "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
     }

@@ -69,6 +69,11 @@ def prompts() -> list[str]:
     return [" ".join(["The", *row]) for row in chosen]
 
 
+def decoder_batch() -> list[str]:
+    """Returns four texts that each fill a row of a decoder's training."""
+    return [text.rpartition(" ")[0] for text in prompts()[:4]]
+
+
 class Turns:
     """Times the work between `begin` and `end`. `begin` waits for the contender's turn."""
 
