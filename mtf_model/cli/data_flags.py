@@ -9,6 +9,7 @@ from mtf_model.checkpoint.history import History, read_history
 from mtf_model.cli.model_flags import function_named, import_module, refuse
 from mtf_model.data import OBJECTIVES
 from mtf_model.data.files.examples import list_files
+from mtf_model.data.files.formats import without_compression
 from mtf_model.data.files.read_options import NAMES, ReadOptions
 from mtf_model.data.files.saved_templates import with_saved, with_saved_columns
 from mtf_model.data.holdout import parse_holdout
@@ -212,6 +213,6 @@ def task_of(flags: Namespace, **files: Any) -> Any:
 
 def _name_of(path: str, is_for_training: bool) -> str:
     """Names a task after its file. Results keep the `en` of test.en.csv, to stay apart."""
-    file = re.sub(r"\.(gz|zstd?)$", "", os.path.basename(path.rstrip("/")))
+    file = without_compression(os.path.basename(path.rstrip("/")))
     stem = file.partition(".")[0] if is_for_training else os.path.splitext(file)[0]
     return re.sub(r"\W", "_", stem) or "data"

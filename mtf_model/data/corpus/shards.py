@@ -4,6 +4,7 @@ Lines of UTF-8, Parquet and Megatron's files are opened at the part, or if compr
 it unparsed. Any other table goes through the readers of `data/files`, from its beginning.
 """
 
+import codecs
 import contextlib
 import dataclasses
 import functools
@@ -31,7 +32,6 @@ from mtf_model.io.text import decompressed
 _COLUMNS = ("text", "input_ids", "content", "raw_content")
 _HEAD_BYTES, _MOST_OF_A_HEAD = 2**18, 2**22
 _PARQUET_ROWS = 256
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Shard:
             return self._parquet
         if not _is_plain_utf8(head):
             return self._table
-        line, is_whole, _ = head.removeprefix(_BYTE_ORDER_MARK).lstrip().partition(b"\n")
+        line, is_whole, _ = head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
         if line.startswith(b"{") and (
             (not is_whole and len(head) >= _HEAD_BYTES) or self._has_text(line)
         ):
@@ -131,9 +131,10 @@ class Shard:
         def read(start: int, data: bytes, bounds: np.ndarray, places: np.ndarray) -> Documents:
             values = []
             spans = zip(bounds[places].tolist(), bounds[places + 1].tolist(), strict=True)
-            for line in (data[a : b - 1].removeprefix(_BYTE_ORDER_MARK) for a, b in spans):
+            for line in (data[a : b - 1].removeprefix(codecs.BOM_UTF8) for a, b in spans):
                 try:
-                    values += [parse(line.removesuffix(b"\r"))] if line.strip() else []
+                    if line.strip():
+                        values.append(parse(line.removesuffix(b"\r")))
                 except (ValueError, RecursionError) as error:
                     where = f"the line {quoted(line[:200].decode(errors='replace'))}"
                     hint = ", so it may need --encoding" if isinstance(error, UnicodeError) else ""

@@ -18,6 +18,7 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 # A block's texts are tokenized in groups of about this size. Changing it changes saved positions.
 _GROUP_BYTES = 2**16
 _EMPTY_EPOCHS_OF_A_LANE = 32
+_SHORTEST_PACKED_ROW = 128
 _NOTHING = Ids(np.zeros(0, np.int32), np.zeros(0, np.int64))
 
 
@@ -50,6 +51,9 @@ class Encoder:
                 keys = (row[row > EOS_ID].astype("<i4").tobytes().hex() for row in rows)
                 is_kept &= np.repeat(list(map(self._keeps, keys)), found.lengths)
             found = _only(found, is_kept)
+            # Packed rows of books may have no end among them, but they all have one length.
+            sizes = found.lengths[found.lengths > 0]
+            has_ends |= len(sizes) > 1 and sizes.min() == sizes.max() >= _SHORTEST_PACKED_ROW
         ids, lengths = found.ids, found.lengths[found.lengths > 0]
         if self.ends_documents and not has_ends:
             return Ids(np.insert(ids, np.cumsum(lengths), EOS_ID), lengths + 1)

@@ -128,9 +128,10 @@ def _write(shard: Shard, part: Part, name: str, path: str) -> int:
         with open(path, "wb") if storage.is_local(path) else tempfile.NamedTemporaryFile() as file:
             index = megatron.write(file, documents(), vocabulary.vocab_size)
             file.flush()
-            storage.flush_to_disk(path) if storage.is_local(path) else storage.upload(
-                file.name, path
-            )
+            if storage.is_local(path):
+                storage.flush_to_disk(path)
+            else:
+                storage.upload(file.name, path)
         storage.write(megatron.index_of(path), index)
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error}. The same command goes on.") from None

@@ -122,7 +122,12 @@ class PlainText(Table):
 
 
 def suffix_of(path: str) -> str:
-    return os.path.splitext(re.sub(r"\.(gz|zstd?)$", "", path.lower()))[1]
+    return os.path.splitext(without_compression(path.lower()))[1]
+
+
+def without_compression(path: str) -> str:
+    """Returns a path without a suffix such as `.gz`."""
+    return re.sub(r"\.(gz|zstd?)$", "", path)
 
 
 def is_plain_text(path: str, start: bytes) -> bool:
