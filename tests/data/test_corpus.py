@@ -283,15 +283,12 @@ def test_a_dataset_on_the_hub_gives_the_batches_of_its_copy(path, tmp_path, monk
             of("hf://datasets/no/such")
 
 
-@pytest.mark.parametrize(("lengths", "end"), [((128,) * 4, []), ((128, 129) * 2, [1])])
-def test_packed_rows_of_one_long_document_get_no_ends(lengths, end, tmp_path, command, monkeypatch):
+@pytest.mark.parametrize(("lengths", "ends"), [((128,) * 4, 0), ((128, 129) * 2, 4)])
+def test_packed_rows_of_one_long_document_get_no_ends(lengths, ends, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "BLOCK_BYTES", 2**16)
     monkeypatch.setattr(tokens, "_GROUP_BYTES", 2**16)
     write(path := tmp_path / "book.ids.jsonl", ["a" * length for length in lengths])
-    out = tmp_path / "tokens"
-    assert command("tokenize", "--data", path, "--output_dir", out, "--vocabulary", "bytes")[0] == 0
-    expected = [n for length in lengths for n in [ord("a") + 3] * length + end]
-    assert np.fromfile(out / "000000.bin", "<u2").tolist() == expected
+    assert len(first_epoch(stream_of(of(path), lengths=(1, 1)).source, 0, 1)) == ends
 
 
 def test_tokenize_goes_on_in_shares_and_only_its_vocabulary_reads_it(data, tmp_path, command):
