@@ -35,8 +35,10 @@ _CHEAP_LENGTH = 128
 _BALANCING_LENGTH = 256
 # A length has room for twice this quantile of the examples. Longer ones are outliers.
 _QUANTILE = 0.99
-# A small file gets fewer examples a step, so that an epoch has enough steps.
-_MAX_EXAMPLES_A_STEP, _FEWEST_EXAMPLES_A_STEP, _STEPS_AN_EPOCH = 64, 4, 32
+# A small file gets fewer examples a step, so that an epoch has enough steps. DPO needs more,
+# since its rates are lower.
+_MAX_EXAMPLES_A_STEP, _FEWEST_EXAMPLES_A_STEP = 64, 4
+_STEPS_AN_EPOCH, _STEPS_AN_EPOCH_OF_DPO = 32, 64
 _MAX_TOKENS_A_STEP = 8192
 _SAMPLED = 1024
 # The most tokens in one of GRPO's outputs, where the data does not tell.
@@ -100,9 +102,9 @@ class Sizes:
             sizes.append(list(map(min, found, row.values())))
         return _SAMPLED / len(first_fit(sizes, row))
 
-    def rows(self, examples_a_row: float, row_tokens: int, unit: int) -> int:
-        """Returns a batch size, in multiples of `unit`, that gives a small file enough steps."""
-        examples = max(self._rows / _STEPS_AN_EPOCH, _FEWEST_EXAMPLES_A_STEP)
+    def rows(self, examples_a_row: float, row_tokens: int, unit: int, steps: int) -> int:
+        """Returns a batch size, in multiples of `unit`, that gives a small file about `steps`."""
+        examples = max(self._rows / steps, _FEWEST_EXAMPLES_A_STEP)
         examples = min(examples, _MAX_EXAMPLES_A_STEP)
         return min(_rounded(examples / examples_a_row, unit), rows_for_tokens(row_tokens, unit))
 
@@ -286,7 +288,8 @@ def _sizes_for_examples(spec: ModelSpec, sizes: Sizes) -> tuple[list[_Choice], s
     examples_a_row = sizes.examples_a_row(lengths, row) if packs else 1.0
     if spec.settings.batch_size is None:
         unit = spec.plan.smallest_batch(spec.settings)
-        rows = sizes.rows(examples_a_row, max(row.values()), unit)
+        steps = _STEPS_AN_EPOCH_OF_DPO if spec.objective == "dpo" else _STEPS_AN_EPOCH
+        rows = sizes.rows(examples_a_row, max(row.values()), unit, steps)
         choices.append(_rows_choice(rows))
     else:
         rows = compute_batch_size(spec.settings.batch_size, lengths, spec.plan.mesh)

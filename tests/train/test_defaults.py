@@ -162,6 +162,15 @@ def test_a_seqio_task_gets_the_rate_and_keeps_the_originals_sizes(
     assert chosen(notices) == [f"Chosen for this data: a cosine schedule with a peak of {peak}."]
 
 
+@pytest.mark.parametrize(("objective", "examples"), [(None, 16), ("dpo", 8)])
+def test_a_small_file_gets_enough_steps_an_epoch(objective, examples, data, tmp_path, notices):
+    row = {"prompt": words(15), "chosen": words(15), "rejected": "the " + words(14)}
+    rows = [row if objective else (row["prompt"], row["chosen"])] * 512
+    task = register_task("small", train=rows, objective=objective)
+    toy.model(tmp_path, data, **UNSET).train(task, 0)
+    assert f"A step has about {examples} examples" in chosen(notices)[0]
+
+
 def test_lengths_come_from_the_data_up_to_the_models_own(data, tmp_path, notices):
     rows = [(words(700), words(3))] * 4
     toy.model(tmp_path / "relative", data, **UNSET).train(toy.task(tmp_path, rows), 0)
