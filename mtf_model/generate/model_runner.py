@@ -326,8 +326,8 @@ class ModelRunner:
             return tight._replace(encoder_length=0), roomy._replace(encoder_length=0)
         return tight, roomy
 
-    def insert(self, entering: Mapping[int, Prefilled]) -> None:
-        """Copies the prefilled state of new requests into their slots."""
+    def insert(self, entering: Mapping[int, Prefilled], lengths: Mapping[int, int]) -> None:
+        """Copies the prefilled state of new requests into their slots, for inputs of `lengths`."""
         by_prefill: dict[int, tuple[State, list[int], list[int]]] = {}
         for slot, (source, row) in entering.items():
             _, rows, slots = by_prefill.setdefault(id(source), (source, [], []))
@@ -335,9 +335,11 @@ class ModelRunner:
             slots.append(slot)
 
         def copy() -> None:
-            for each in by_prefill.values():
+            for source, rows, slots in by_prefill.values():
+                # A prefill may have a position after the input, and an empty input needs one key.
+                keys = [lengths[slot] + 1 for slot in slots]
                 self._state = self.compiled.executor.copy_rows(
-                    self._state, *each, self._uninitialized
+                    self._state, source, rows, slots, self._uninitialized, keys
                 )
 
         self._work.append(copy)

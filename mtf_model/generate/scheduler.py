@@ -260,7 +260,10 @@ class RunningBatch:
         empty = (slot for slot in range(shape.slots) if slot not in self._running)
         if placed := dict(zip(empty, entering, strict=False)):
             self._running.update({slot: self._prefilled.popleft()[0] for slot in placed})
-            self._runner.insert({slot: prefilled for slot, (_, prefilled) in placed.items()})
+            self._runner.insert(
+                {slot: prefilled for slot, (_, prefilled) in placed.items()},
+                {slot: len(group.request.inputs) for slot, (group, _) in placed.items()},
+            )
         rows, has_beams = (shape.slots, self._runner.width), self._runner.has_beams
         features = _beam_features if has_beams else _features
         stepping = {slot: group for slot, group in self._running.items() if group.needs_a_step}

@@ -152,12 +152,14 @@ def test_reductions_are_their_formulas_whatever_the_other_rows(count, kernels):
 def test_copied_rows_are_cut_or_padded_to_their_new_shape(dtype, kernels):
     source = np.arange(120).reshape(2, 3, 5, 4).astype(dtype)
     arrays = [np.full(shape, 9, dtype) for shape in [(3, 3, 5, 4), (3, 3, 2, 4), (3, 4, 7, 4)] * 2]
-    clears, pairs = [False] * 3 + [True] * 3, np.array([[1, 0], [0, 2], [-1, -1]], np.int32)
+    clears, pairs = [False] * 3 + [True] * 3, np.array([[1, 0, 9], [0, 2, 3], [-1] * 3], np.int32)
     found = calls.copy_rows(kernels.targets["copy_rows"], clears, arrays, [source] * 6, pairs)
     for array, is_cleared, result in zip(arrays, clears, found, strict=True):
         expected, keys = array.copy(), min(5, array.shape[2])
         expected[[0, 2]] *= not is_cleared
         expected[[0, 2], :3, :keys] = source[[1, 0], :, :keys]
+        if not is_cleared:
+            expected[2, :, 3:] = 9
         np.testing.assert_array_equal(result, expected)
 
 

@@ -85,18 +85,19 @@ class Executor:
         rows: Sequence[int],
         to: Sequence[int],
         uninitialized: Collection[str] = (),
+        keys: Sequence[int] | None = None,
     ) -> State:
         """Returns `state`, whose buffers it reuses, with some rows replaced by those of `source`.
 
-        A row is cut to size, or padded with zeros unless its array is among the `uninitialized`. An
-        array that `source` lacks is left as it is.
+        A row is cut to size, or padded with zeros unless its array is among the `uninitialized`. Of
+        those, only each row's first `keys` are copied. An array that `source` lacks is left alone.
         """
         state, names = dict(state), sorted(source.keys() & state.keys())
         if not names:
             return state
         arrays, sources = ([each[name] for name in names] for each in (state, source))
-        pairs = np.full((len(arrays[0]) + 1, 2), -1, np.int32)
-        pairs[: len(rows)] = np.transpose([rows, to])
+        pairs = np.full((len(arrays[0]) + 1, 3), -1, np.int32)
+        pairs[: len(rows)] = np.transpose([rows, to, keys or [np.iinfo(np.int32).max] * len(rows)])
         if uninitialized:
             settings = (_target("copy_rows"), tuple(name not in uninitialized for name in names))
             copy = functools.partial(_jitted(calls.copy_rows, None, 2, donates=True), *settings)
@@ -137,7 +138,7 @@ def _copy_rows(arrays: Sequence[Any], sources: Sequence[Any], pairs: Any) -> tup
     exactly: dict[str, Any] = {"allow_negative_indices": False}
 
     def copy(number: Any, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        row, to = lax.dynamic_index_in_dim(pairs, number, 0, False, **exactly)
+        row, to, _ = lax.dynamic_index_in_dim(pairs, number, 0, False, **exactly)
 
         def of_one(array: Any, source: Any) -> Any:
             values = lax.dynamic_index_in_dim(source, row, 0, False, **exactly)

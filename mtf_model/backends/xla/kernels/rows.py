@@ -18,8 +18,11 @@ from mtf_model.backends.xla.kernels.intrinsics import (
     compiled,
     copy,
     ints_at,
+    local,
 )
 from mtf_model.backends.xla.kernels.processor import LANES
+
+_MAX_RANK, _ALL_KEYS = 64, 2**31 - 1
 
 
 @kernel
@@ -38,21 +41,33 @@ def _values_after(sizes: Pointer, axis: int, rank: int) -> int:
 
 @compiled
 def _copy_row(
-    to: Pointer, sizes: Pointer, source: Pointer, given: Pointer, rank: int, itemsize: int
+    to: Pointer,
+    sizes: Pointer,
+    source: Pointer,
+    given: Pointer,
+    rank: int,
+    itemsize: int,
+    keys: int,
 ) -> None:
-    """Copies what two rows have in common. `sizes` and `given` are their arrays' shapes."""
+    """Copies what two rows have in common. `sizes` and `given` are their arrays' shapes.
+
+    Along the last axis but one, it copies at most so many `keys`.
+    """
+    common = local(0, _MAX_RANK)
+    for axis in range(rank):
+        common[axis] = min(sizes[axis], given[axis], keys if axis == rank - 2 else sizes[axis])
     last = rank - 1
-    while last and sizes[last] == given[last]:
+    while last and sizes[last] == given[last] == common[last]:
         last -= 1
     # Along the last axis that differs, and all after it, the common values lie in one run.
-    run = _values_after(sizes, last, rank) * (min(sizes[last], given[last]) if last else 1)
+    run = _values_after(sizes, last, rank) * (common[last] if last else 1)
     runs = 1
     for axis in range(1, last):
-        runs *= min(sizes[axis], given[axis])
+        runs *= common[axis]
     for number in range(runs):
         here, there = to, source
         for axis in range(last - 1, 0, -1):
-            number, index = divmod(number, min(sizes[axis], given[axis]))
+            number, index = divmod(number, common[axis])
             here += index * _values_after(sizes, axis, rank) * itemsize
             there += index * _values_after(given, axis, rank) * itemsize
         copy(here, there, run * itemsize)
@@ -70,8 +85,8 @@ def _copy_arrays(frame: int, first: int, end: int) -> int:
             if clears:
                 clear(to, length)
             row = bytes_at(source) + pair[0] * _values_after(given, 0, rank) * itemsize
-            _copy_row(to, sizes, row, given, rank, itemsize)
-            pair += 2
+            _copy_row(to, sizes, row, given, rank, itemsize, _ALL_KEYS if clears else pair[2])
+            pair += 3
     return 0
 
 
@@ -79,8 +94,9 @@ def _copy_arrays(frame: int, first: int, end: int) -> int:
 def copy_rows(frame: int) -> None:
     """Copies rows of some sources into arrays, whose buffers are the results'.
 
-    The arguments are pairs of a source's row and its new place, which end at a negative one;
-    for each array, whether to clear its row first and a value's bytes; the sources; and the arrays.
+    The arguments are a source's row, its new place and its keys in use, for each row and then a
+    negative one; for each array, whether to clear its row first and copy all of it, and a value's
+    bytes; the sources; and the arrays.
     """
     values = 0
     for n in range(result_count(frame)):
