@@ -388,8 +388,8 @@ class CompiledModel:
     `lock`.
 
     Attributes:
-        threads: They execute the running batches. Each new thread would get a heap of its own from
-            glibc, and keep what it had freed there.
+        threads: The thread pool that executes the running batches of all engines. It is shared,
+            since glibc gives each new thread a heap that keeps its freed memory.
         positions: The size of the decoder's table of positions, if it has one.
         vocab: The number of logits.
         end_ids: The tokens that end a sequence.
@@ -401,8 +401,8 @@ class CompiledModel:
         reads_in_chunks: Whether a prompt can be read `chunk_length` tokens at a time.
         read_live: The arrays of keys and values that are read by live attention, which stops at the
             last KV slot in use. Until a step has been traced, this is predicted from the prefill.
-        spare_caches: Those arrays, from the last batches that ended. New ones would be faulted in
-            page by page, and glibc would not reuse the old ones' place in its heap.
+        spare_caches: The KV caches of the last batches that ended, which later batches reuse.
+            Allocating new ones would cause page faults, and fragment the heap.
     """
 
     def __init__(self, model: LoadedModel, runtime: Runtime) -> None:

@@ -103,7 +103,7 @@ class Sizes:
         return _SAMPLED / len(first_fit(sizes, row))
 
     def rows(self, examples_a_row: float, row_tokens: int, unit: int, steps: int) -> int:
-        """Returns a batch size, in multiples of `unit`, that gives a small file about `steps`."""
+        """Returns a batch size, in multiples of `unit`, for about `steps` steps an epoch."""
         examples = max(self._rows / steps, _FEWEST_EXAMPLES_A_STEP)
         examples = min(examples, _MAX_EXAMPLES_A_STEP)
         return min(_rounded(examples / examples_a_row, unit), rows_for_tokens(row_tokens, unit))

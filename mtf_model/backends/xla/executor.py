@@ -134,7 +134,10 @@ def _zeros(shape: tuple[int, ...], dtype: str) -> Any:
 
 
 def _copy_rows(arrays: Sequence[Any], sources: Sequence[Any], pairs: Any) -> tuple[Any, ...]:
-    """`pairs` has a row of the sources and its row in the arrays, and after the last pair -1."""
+    """Each of `pairs` is a source's row, its row in the arrays, and a length that is unused here.
+
+    The entries after the last one are -1.
+    """
     exactly: dict[str, Any] = {"allow_negative_indices": False}
 
     def copy(number: Any, arrays: Sequence[Any]) -> tuple[Any, ...]:

@@ -46,7 +46,7 @@ class Prefill:
 
     Attributes:
         kv_cache_dtype: The dtype of plain attention's keys and values, if not the activations'.
-        skips_padding: Whether nothing that is needed depends on the positions after the inputs.
+        skips_padding: Whether matrix products may skip the padding after each input.
     """
 
     network: Network
@@ -154,8 +154,8 @@ class Step:
             and where it writes, and `visible`, [batch, beam, kv_slot]. A KV slot past the last is
             not written.
         never_ends: Whether the end-of-sequence token is barred.
-        skips_padding: Whether no row affects another that writes to the KV cache, unless it does so
-            too.
+        skips_padding: Whether matrix products may skip the rows that write no KV slot. That needs
+            layers in which such padding cannot affect the other rows.
     """
 
     network: Network
