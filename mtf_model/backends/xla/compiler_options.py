@@ -1,7 +1,8 @@
-"""The XLA options that let a train step's collectives overlap its arithmetic.
+"""The XLA options of a train step and of a decoding step.
 
-The TPUs' are those that MaxText gives each generation, and the GPUs' are from JAX's performance
-tips. They go with one program, so the user's other programs are compiled as before.
+A train step's options let its collectives overlap its arithmetic. The TPUs' are those that MaxText
+gives each generation, and the GPUs' are from JAX's performance tips. Options go with one program,
+so the user's other programs are compiled as before.
 """
 
 import functools
@@ -35,13 +36,24 @@ _BY_GENERATION: dict[str, dict[str, Any]] = {
 # With a higher limit, a TPU's scheduler fetches offloaded tensors straight back while it has room.
 _OFFLOADING = {"xla_tpu_scheduler_percent_shared_memory_limit": 1}
 _ON_GPUS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+# XLA's own operations in a decoding step take less time than waking another thread does. These
+# keep them in the calling thread. Our kernels still share out the products and the attention.
+_IN_ONE_THREAD = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 
 
 def for_training(placement: Placement, offloads: bool) -> dict[str, Any]:
     """Returns the options for a train step, less any that the user has set in `VARIABLES`."""
     device = placement.everywhere.mesh.devices.flat[0]
     options = wanted(device.platform, device.device_kind, placement.mesh.size, offloads)
-    return {name: value for name, value in options.items() if _is_known(name, value, device.client)}
+    return _known(options, placement)
+
+
+def for_decoding(placement: Placement) -> dict[str, Any]:
+    """Returns the same for a decoding step."""
+    return _known(_not_given(_IN_ONE_THREAD), placement) if placement.is_one_cpu else {}
 
 
 def wanted(platform: str, kind: str, devices: int, offloads: bool) -> dict[str, Any]:
@@ -52,8 +64,17 @@ def wanted(platform: str, kind: str, devices: int, offloads: bool) -> dict[str, 
         options |= _ON_EVERY_TPU | _BY_GENERATION.get(generation.name, {})
     if platform == "tpu" and offloads:
         options |= _OFFLOADING
+    return _not_given(options)
+
+
+def _not_given(options: dict[str, Any]) -> dict[str, Any]:
     given = re.findall(r"--(\w+)", " ".join(os.environ.get(name, "") for name in VARIABLES))
     return {name: value for name, value in options.items() if name not in given}
+
+
+def _known(options: dict[str, Any], placement: Placement) -> dict[str, Any]:
+    client = placement.everywhere.mesh.devices.flat[0].client
+    return {name: value for name, value in options.items() if _is_known(name, value, client)}
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from mtf_model.backends import hosts
-from mtf_model.backends.xla import cache
+from mtf_model.backends.xla import cache, compiler_options
 from mtf_model.backends.xla.compiling import (
     COMPILING_FOR_INFERENCE,
     abstract_arguments,
@@ -56,7 +56,8 @@ class Executor:
 
             results = {name: placement.of_feature(s.dimensions) for name, s in outputs.items()}
             jitted = jax.jit(program, out_shardings=results, donate_argnums=1, keep_unused=True)
-            compiled = cache.compiled(jitted.lower(weights, changed, read, features))
+            options = compiler_options.for_decoding(placement) if state else None
+            compiled = cache.compiled(jitted.lower(weights, changed, read, features), options)
         shardings = {name: array.sharding for name, array in weights.items()}
 
         def run(weights: Any, state: State, fed: Any) -> State:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import mesh_tensorflow as mtf
+import numpy as np
 
 from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.kernels.library import library
@@ -74,7 +75,9 @@ def _attention(
     sizes = [dim.size if dim else 1 for dim in axes]
     (output,), bias = call.outputs, primitives.aligned(bias, given, by_key)
     strides = [[_stride(each, dim) for dim in axes] for each in (*dims, by_key, output.dims)]
-    items = jnp.arange(math.prod(sizes[:2]), dtype="int32").reshape([dim.size for dim in outer])
+    items: Any = np.arange(math.prod(sizes[:2]), dtype=np.int32).reshape(
+        [dim.size for dim in outer]
+    )
     if twins is not None:
         items = jnp.take(items, twins, outer.index(*call.inputs[4].dims), mode="clip")
     return calls.attention(target, [sizes, *strides], output.shape, q, k, v, bias, items.ravel())
