@@ -47,8 +47,9 @@ _SHORTEST_LONG_SHAPE = 512
 # Moving to a smaller shape takes as long as reading the state this many times.
 _READS_IN_A_MOVE = 6
 
-# The arrays that a prefill returns, and an input's row in them.
-Prefilled = tuple[State, int]
+# A function that returns a prefill's arrays, and an input's row in them. The first call of the
+# function may run the prefill.
+Prefilled = tuple[Callable[[], State], int]
 _Executable = Callable[[Weights], Run]
 _Shape = TypeVar("_Shape", PrefillShape, StepShape)
 
@@ -77,7 +78,7 @@ class ModelRunner:
 
     Attributes:
         shape: The shape of the KV cache, which is None before the first step.
-        free_bytes: What an accelerator had free once the weights were loaded, and until then 0.
+        free_bytes: What an accelerator had free once the weights were loaded, and until then None.
     """
 
     def __init__(
@@ -101,8 +102,9 @@ class ModelRunner:
         self.compiled, self.plan = compiled_model_of(model), model.spec.plan
         self.shape: StepShape | None = None
         self._state: State = {}
-        self._work: list[Callable[[], None]] = []
-        self._wasted, self.free_bytes = 0.0, 0
+        self._work: list[Callable[[], object]] = []
+        self._wasted = 0.0
+        self.free_bytes: int | None = None
         # A cached method would make a cycle, and the KV cache would wait for the garbage collector.
         fit = functools.partial(self.compiled.fitted, model.weights)
         self._runs = functools.lru_cache(8)(lambda executable: executable(fit()))
@@ -155,8 +157,11 @@ class ModelRunner:
         batch = np.zeros(shape, np.int32)
         for row, ids in zip(batch, inputs[:count], strict=False):
             row[: len(ids)] = ids
-        state: State = {}
-        self._work.append(lambda: state.update(run({}, {"inputs": batch})))
+        # Offline, a prefill runs only as its rows are inserted, so few are held at once. A server
+        # limits the prefills between two steps, and so must not let them pile up.
+        state = functools.cache(lambda: run({}, {"inputs": batch}))
+        if self._background:
+            self._work.append(state)
         return [(state, row) for row in range(min(count, shape.rows))]
 
     def is_ready_to_prefill(self, length: int) -> bool:
@@ -236,7 +241,7 @@ class ModelRunner:
             whole.update(state, **{name: zeros(spec) + length for name, spec in lengths.items()})
 
         self._work.append(add_the_length)
-        return whole, 0
+        return lambda: whole, 0
 
     @property
     def longest_prefill(self) -> int:
@@ -328,18 +333,19 @@ class ModelRunner:
 
     def insert(self, entering: Mapping[int, Prefilled], lengths: Mapping[int, int]) -> None:
         """Copies the prefilled state of new requests into their slots, for inputs of `lengths`."""
-        by_prefill: dict[int, tuple[State, list[int], list[int]]] = {}
+        by_prefill: dict[Callable[[], State], tuple[list[int], list[int]]] = {}
         for slot, (source, row) in entering.items():
-            _, rows, slots = by_prefill.setdefault(id(source), (source, [], []))
+            rows, slots = by_prefill.setdefault(source, ([], []))
             rows.append(row)
             slots.append(slot)
 
         def copy() -> None:
-            for source, rows, slots in by_prefill.values():
+            while by_prefill:
+                source, (rows, slots) = by_prefill.popitem()
                 # A prefill may have a position after the input, and an empty input needs one key.
                 keys = [lengths[slot] + 1 for slot in slots]
                 self._state = self.compiled.executor.copy_rows(
-                    self._state, source, rows, slots, self._uninitialized, keys
+                    self._state, source(), rows, slots, self._uninitialized, keys
                 )
 
         self._work.append(copy)
@@ -366,7 +372,8 @@ class ModelRunner:
 
     def _bound(self, executable: _Executable) -> Run:
         run = self._runs(executable)
-        self.free_bytes = self.free_bytes or self.compiled.executor.free_bytes()
+        if self.free_bytes is None:
+            self.free_bytes = self.compiled.executor.free_bytes()
         return run
 
 

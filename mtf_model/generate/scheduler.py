@@ -269,7 +269,7 @@ class RunningBatch:
         stepping = {slot: group for slot, group in self._running.items() if group.needs_a_step}
         fed = features(stepping, rows, shape.kv_length)
         if not (has_beams or self._compiled.continues_prompts):
-            fed = {**fed, "twins": _twins(stepping, shape.slots)}
+            fed = {**fed, "kv_rows": _kv_rows(stepping, shape.slots)}
         feed = self._in_flight[-1].feeding(stepping, fed) if self._in_flight else lambda: fed
         sampler = Sampler(self._compiled, stepping, rows, has_beams)
         self._runner.step(feed, sampler.sample)
@@ -311,7 +311,7 @@ class RunningBatch:
         try:
             prefilled = self._runner.prefill([run[0] for run in runs], lengths)
         except Exception:
-            self._prefilled.append((waiting.popleft(), ({}, 0)))  # It fails with the batch.
+            self._prefilled.append((waiting.popleft(), (dict, 0)))  # It fails with the batch.
             raise
         for run, each in zip(runs, prefilled, strict=False):
             self._prefilled.extend((waiting.popleft(), each) for _ in run)
@@ -357,7 +357,7 @@ class RunningBatch:
         fitting = self._plan.mesh.size * max(
             _MAX_BYTES_A_DEVICE / max(1, self._compiled.state_bytes(each)),
             _SHARE_OF_FREE_MEMORY
-            * self._runner.free_bytes
+            * (self._runner.free_bytes or 0)
             / max(1, self._compiled.state_bytes(longest)),
         )
         while few < quota and 2 * few <= fitting:
@@ -408,15 +408,15 @@ def _features(groups: Mapping[int, SequenceGroup], rows: tuple[int, int], kv_len
     return {"tokens": tokens, "positions": positions}
 
 
-def _twins(groups: Mapping[int, SequenceGroup], slots: int) -> np.ndarray:
-    """Returns one slot for all the samples of an input, whose encoder keys they can all read.
+def _kv_rows(groups: Mapping[int, SequenceGroup], slots: int) -> np.ndarray:
+    """Returns the slot whose encoder keys and values each slot reads.
 
-    An empty slot may read any.
+    All the samples of an input read those of its first. An empty slot may read any.
     """
-    twins, firsts = [next(iter(groups), 0)] * slots, dict[int, int]()
+    kv_rows, firsts = [next(iter(groups), 0)] * slots, dict[int, int]()
     for slot, group in groups.items():
-        twins[slot] = firsts.setdefault(id(group.request.inputs), slot)
-    return np.array(twins, np.int32)
+        kv_rows[slot] = firsts.setdefault(id(group.request.inputs), slot)
+    return np.array(kv_rows, np.int32)
 
 
 def _beam_features(

@@ -82,14 +82,14 @@ class Scattered(Marker):
 class Attended(Marker):
     """Marks `result` as softmax(q . k + bias) . v, so that one kernel can compute it.
 
-    Any `twins`, int32 [batch], give each row one whose keys and values equal its own. A kernel that
-    reads those finds them in the processor's cache.
+    `kv_rows`, int32 [batch], names for each row another whose keys and values equal its own. A
+    kernel may read that row's, which are then already in the processor's cache.
     """
 
     def __init__(
-        self, result: Any, q: Any, k: Any, v: Any, bias: Any, memory: Any, twins: Any = None
+        self, result: Any, q: Any, k: Any, v: Any, bias: Any, memory: Any, kv_rows: Any = None
     ) -> None:
-        super().__init__([result, q, k, v, bias, *([] if twins is None else [twins])])
+        super().__init__([result, q, k, v, bias, *([] if kv_rows is None else [kv_rows])])
         self.memory, self.result = memory, self.outputs[0]
 
 
@@ -103,7 +103,7 @@ def marked_attention(
     value_dim: Any,
     bias: Any = None,
     *others: Any,
-    twins: Any = None,
+    kv_rows: Any = None,
     **options: Any,
 ) -> Any:
     """Wraps attention, and marks it if nothing but a bias comes between its product and softmax."""
@@ -114,7 +114,7 @@ def marked_attention(
     has_channels_last = [x.shape.dims[-1] for x in (q, k, v)] == [key_dim, key_dim, value_dim]
     if not is_plain or not has_channels_last or others or options.get("extra_logit") is not None:
         return result
-    return Attended(result, q, k, v, bias, memory_length_dim, twins).result
+    return Attended(result, q, k, v, bias, memory_length_dim, kv_rows).result
 
 
 class Live(Marker):

@@ -97,14 +97,14 @@ class Executor:
         if not names:
             return state
         arrays, sources = ([each[name] for name in names] for each in (state, source))
-        pairs = np.full((len(arrays[0]) + 1, 3), -1, np.int32)
-        pairs[: len(rows)] = np.transpose([rows, to, keys or [np.iinfo(np.int32).max] * len(rows)])
+        moves = np.full((len(arrays[0]) + 1, 3), -1, np.int32)
+        moves[: len(rows)] = np.transpose([rows, to, keys or [-1] * len(rows)])
         if uninitialized:
             settings = (_target("copy_rows"), tuple(name not in uninitialized for name in names))
             copy = functools.partial(_jitted(calls.copy_rows, None, 2, donates=True), *settings)
         else:
             copy = _jitted(_copy_rows, tuple(x.sharding for x in arrays), 0, donates=True)
-        return {**state, **dict(zip(names, copy(arrays, sources, pairs), strict=True))}
+        return {**state, **dict(zip(names, copy(arrays, sources, moves), strict=True))}
 
     def free_bytes(self) -> int:
         """Returns the least free memory of any accelerator, or 0 on a CPU. Every host must ask."""
@@ -134,15 +134,12 @@ def _zeros(shape: tuple[int, ...], dtype: str) -> Any:
     return lax.full(shape, 0, dtype)
 
 
-def _copy_rows(arrays: Sequence[Any], sources: Sequence[Any], pairs: Any) -> tuple[Any, ...]:
-    """Each of `pairs` is a source's row, its row in the arrays, and a length that is unused here.
-
-    The entries after the last one are -1.
-    """
+def _copy_rows(arrays: Sequence[Any], sources: Sequence[Any], moves: Any) -> tuple[Any, ...]:
+    """Does what the `copy_rows` kernel does, on any device, but always copies all the keys."""
     exactly: dict[str, Any] = {"allow_negative_indices": False}
 
     def copy(number: Any, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        row, to, _ = lax.dynamic_index_in_dim(pairs, number, 0, False, **exactly)
+        row, to, _ = lax.dynamic_index_in_dim(moves, number, 0, False, **exactly)
 
         def of_one(array: Any, source: Any) -> Any:
             values = lax.dynamic_index_in_dim(source, row, 0, False, **exactly)
@@ -153,4 +150,4 @@ def _copy_rows(arrays: Sequence[Any], sources: Sequence[Any], pairs: Any) -> tup
 
         return tuple(map(of_one, arrays, sources))
 
-    return lax.fori_loop(0, jnp.sum(pairs[:, 0] >= 0), copy, tuple(arrays))
+    return lax.fori_loop(0, jnp.sum(moves[:, 0] >= 0), copy, tuple(arrays))

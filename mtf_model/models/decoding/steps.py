@@ -146,7 +146,8 @@ class Step:
 
     Its features are the state, and `tokens` and `positions`, [batch, beam]. A model that suppresses
     tokens also returns `normalizers`, [batch, beam, 1], of the logits before that. With an encoder
-    and no beams, `twins`, [batch], gives each row one that has the same input, or else itself.
+    and no beams, `kv_rows`, [batch], is the row whose encoder keys and values each row reads: its
+    own, or another with the same input.
 
     Attributes:
         has_beams: Whether the rows are beams. Then `positions` is [batch], and there are more
@@ -171,8 +172,8 @@ class Step:
 
         each = spec(BATCH, BEAM)
         if not self.has_beams:
-            twins = {} if self.network.continues_prompts else {"twins": spec(BATCH)}
-            return {"tokens": each, "positions": each, **twins}
+            kv_rows = {} if self.network.continues_prompts else {"kv_rows": spec(BATCH)}
+            return {"tokens": each, "positions": each, **kv_rows}
         others = {"positions": spec(BATCH), "visible": spec(BATCH, BEAM, KV_SLOT, dtype="bool")}
         return {**dict.fromkeys(("tokens", "parents", "kv_slots"), each), **others}
 
@@ -319,7 +320,7 @@ class _Cache:
             own = (q.shape - k.shape).dims
             q = mtf.transpose(q, [*(q.shape - own - key_dim), *own, key_dim])
         if kind and kind != "self":
-            options["twins"] = self._features.get("twins")
+            options["kv_rows"] = self._features.get("kv_rows")
         result = marked_attention(
             attend, q, k, v, memory, key_dim, value_dim, bias, *others, context=context, **options
         )

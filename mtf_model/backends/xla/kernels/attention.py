@@ -177,11 +177,11 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
     k_stride, v_stride, itemsize = layout[_K + _KEY], layout[_V + _KEY], layout[_CHANNELS + 2]
     qs, outs = local(q, _GROUP), local(out, _GROUP)
     biases, scores = local(bias, _GROUP), local(scratch, _GROUP)
-    twins, items = ints_at(argument(frame, 5)[0]), argument(frame, 5)[1][0]
+    kv_rows, items = ints_at(argument(frame, 5)[0]), argument(frame, 5)[1][0]
     parts = result(frame, 1)[1][0] // items
     for part in range(first_part, end_part):
         item, top = part // parts, part % parts * _GROUP
-        following = twins[min(item + 1, items - 1)]
+        following = kv_rows[min(item + 1, items - 1)]
         while top < queries:
             first, end = keys, 1
             for r in range(1 if queries == 1 else _GROUP):
@@ -197,10 +197,10 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
                 outs,
                 scores,
                 end - first,
-                k + (_offset(layout, _K, twins[item], 0) + first * k_stride) * itemsize,
+                k + (_offset(layout, _K, kv_rows[item], 0) + first * k_stride) * itemsize,
                 k_stride,
                 layout[_CHANNELS],
-                v + (_offset(layout, _V, twins[item], 0) + first * v_stride) * itemsize,
+                v + (_offset(layout, _V, kv_rows[item], 0) + first * v_stride) * itemsize,
                 v_stride,
                 layout[_CHANNELS + 1],
                 k + _offset(layout, _K, following, 0) * itemsize,
@@ -220,9 +220,9 @@ def _attend(frame: int, first_part: int, end_part: int) -> int:
 
 @kernel
 def attention(frame: int) -> None:
-    """From a layout, q, k, v, the bias and the twins, to the output and scratch [parts, 4, room].
+    """From a layout, q, k, v, the bias and `kv_rows`, to the output and scratch [parts, 4, room].
 
-    An item reads the keys and values of its twin, which are equal to its own.
+    `kv_rows` has the item whose keys and values each item reads.
     """
     layout, parts = ints_at(argument(frame, 0)[0]), result(frame, 1)[1][0]
     items = layout[_SIZES + _OUTER] * layout[_SIZES + _OUTER + 1]

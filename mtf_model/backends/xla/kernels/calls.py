@@ -51,7 +51,7 @@ def product(
 def attention(
     target: str, axes: Sequence[Sequence[int]], shape: Sequence[int], *arrays: Any
 ) -> Any:
-    """Returns attention's output, in `shape`, for q, k, v, a bias and the twins.
+    """Returns attention's output, in `shape`, for q, k, v, a bias and `kv_rows`.
 
     `axes` is the sizes of the five axes that `attention.py` names, and then the strides along them
     of each of the arrays and of the output.
@@ -71,14 +71,14 @@ def unset(target: str, shape: tuple[int, ...], dtype: str) -> Any:
 
 
 def copy_rows(
-    target: str, clears: Sequence[bool], arrays: Sequence[Any], sources: Sequence[Any], pairs: Any
+    target: str, clears: Sequence[bool], arrays: Sequence[Any], sources: Sequence[Any], moves: Any
 ) -> Any:
     """Returns the arrays, with rows of the sources in them. See `rows.py`."""
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     aliases = {2 + len(arrays) + n: n for n in range(len(arrays))}
     call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
     settings = np.transpose([clears, [array.dtype.itemsize for array in arrays]]).astype(np.int32)
-    return call(pairs, settings, *sources, *arrays)
+    return call(moves, settings, *sources, *arrays)
 
 
 def reduced(target: str, x: Any) -> Any:

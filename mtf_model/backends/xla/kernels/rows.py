@@ -22,7 +22,7 @@ from mtf_model.backends.xla.kernels.intrinsics import (
 )
 from mtf_model.backends.xla.kernels.processor import LANES
 
-_MAX_RANK, _ALL_KEYS = 64, 2**31 - 1
+_MAX_RANK = 64
 
 
 @kernel
@@ -51,11 +51,13 @@ def _copy_row(
 ) -> None:
     """Copies what two rows have in common. `sizes` and `given` are their arrays' shapes.
 
-    Along the last axis but one, it copies at most so many `keys`.
+    Along the last axis but one, it copies at most so many `keys`, unless that is negative.
     """
     common = local(0, _MAX_RANK)
     for axis in range(rank):
-        common[axis] = min(sizes[axis], given[axis], keys if axis == rank - 2 else sizes[axis])
+        common[axis] = min(sizes[axis], given[axis])
+        if axis == rank - 2 and keys >= 0:
+            common[axis] = min(common[axis], keys)
     last = rank - 1
     while last and sizes[last] == given[last] == common[last]:
         last -= 1
@@ -79,14 +81,14 @@ def _copy_arrays(frame: int, first: int, end: int) -> int:
     for n in range(first, end):
         (source, given, _), (array, sizes, rank) = argument(frame, 2 + n), result(frame, n)
         clears, itemsize = settings[2 * n], settings[2 * n + 1]
-        pair, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank) * itemsize
-        while pair[0] >= 0:
-            to = bytes_at(array) + pair[1] * length
+        move, length = ints_at(argument(frame, 0)[0]), _values_after(sizes, 0, rank) * itemsize
+        while move[0] >= 0:
+            to = bytes_at(array) + move[1] * length
             if clears:
                 clear(to, length)
-            row = bytes_at(source) + pair[0] * _values_after(given, 0, rank) * itemsize
-            _copy_row(to, sizes, row, given, rank, itemsize, _ALL_KEYS if clears else pair[2])
-            pair += 3
+            row = bytes_at(source) + move[0] * _values_after(given, 0, rank) * itemsize
+            _copy_row(to, sizes, row, given, rank, itemsize, -1 if clears else move[2])
+            move += 3
     return 0
 
 
@@ -94,9 +96,9 @@ def _copy_arrays(frame: int, first: int, end: int) -> int:
 def copy_rows(frame: int) -> None:
     """Copies rows of some sources into arrays, whose buffers are the results'.
 
-    The arguments are a source's row, its new place and its keys in use, for each row and then a
-    negative one; for each array, whether to clear its row first and copy all of it, and a value's
-    bytes; the sources; and the arrays.
+    The first argument has the moves: a source's row, its new place, and its keys in use or -1 for
+    all. A move from row -1 ends them. The second has, for each array, whether to clear its row
+    first and copy all of it, and a value's bytes. Then come the sources, and the arrays.
     """
     values = 0
     for n in range(result_count(frame)):

@@ -65,7 +65,7 @@ def _suits(operation: Any) -> bool:
 
 
 def _attention(
-    call: Call, target: str, memory: Any, q: Any, k: Any, v: Any, bias: Any, twins: Any = None
+    call: Call, target: str, memory: Any, q: Any, k: Any, v: Any, bias: Any, kv_rows: Any = None
 ) -> Any:
     *dims, given = (each.dims for each in call.inputs[:4])
     by_key = (*(dim for dim in given if dim != memory), memory)
@@ -78,8 +78,8 @@ def _attention(
     items: Any = np.arange(math.prod(sizes[:2]), dtype=np.int32).reshape(
         [dim.size for dim in outer]
     )
-    if twins is not None:
-        items = jnp.take(items, twins, outer.index(*call.inputs[4].dims), mode="clip")
+    if kv_rows is not None:
+        items = jnp.take(items, kv_rows, outer.index(*call.inputs[4].dims), mode="clip")
     return calls.attention(target, [sizes, *strides], output.shape, q, k, v, bias, items.ravel())
 
 
