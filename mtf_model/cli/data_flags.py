@@ -204,8 +204,6 @@ def task_of(flags: Namespace, **files: Any) -> Any:
 
     objective = getattr(flags, "objective", None)
     metrics = getattr(flags, "metrics", None) or None
-    if metrics and objective not in (None, "dpo", "grpo"):
-        raise UsageError(f"--objective {objective} has only a loss. Leave out --metrics.")
     return FileTask(
         name, splits, options, metrics, None, objective, holdout, reward=_reward_of(flags)
     )

@@ -76,7 +76,9 @@ class FileTask:
         self.objective = None if has_pairs or self.reward else objective
         self._name = name
         self.reading, self.vocabularies, self.holdout = reading, vocabularies, holdout
-        usual_metrics = () if has_pairs or self.reward else "accuracy"
+        if self.objective and metrics:
+            raise UsageError(f"objective={objective!r} has only a loss. Leave out metrics.")
+        usual_metrics = () if objective else "accuracy"
         self.metrics = parse_metrics(usual_metrics if metrics is None else metrics)
         self.logged: set[tuple[int, str]] = set()
         if holdout and holdout.validates and ("validation" in files or "train" not in files):

@@ -166,8 +166,6 @@ def _file_task(name: Any, settings: Mapping[str, Any], folder: str | None) -> Fi
     if folder is not None:
         files = {split: _located(given, folder) for split, given in files.items()}
     objective, metrics = settings.get("objective"), settings.get("metrics")
-    if objective and metrics:
-        raise UsageError(f"objective={objective!r} has only a loss. Leave out 'metrics'.")
     if not isinstance(metrics, str | list | tuple | None) and not callable(metrics):
         raise UsageError(f"metrics={metrics!r} must be names, such as ['bleu', 'rouge'].")
     options = ReadOptions(**{key: settings.get(key) for key in NAMES})

@@ -283,10 +283,16 @@ def test_a_dataset_on_the_hub_gives_the_batches_of_its_copy(path, tmp_path, monk
             of("hf://datasets/no/such")
 
 
-@pytest.mark.parametrize(("lengths", "ends"), [((128,) * 4, 0), ((128, 129) * 2, 4)])
-def test_packed_rows_of_one_long_document_get_no_ends(lengths, ends, tmp_path, monkeypatch):
+@pytest.mark.parametrize("group_bytes", [1, 2**16])
+@pytest.mark.parametrize(
+    ("lengths", "ends"),
+    [((128,) * 4, 0), ((128, 128, 128, 5), 0), ((128, 129) * 2, 4), ((7,) * 4, 4)],
+)
+def test_packed_rows_of_one_long_document_get_no_ends(
+    lengths, ends, group_bytes, tmp_path, monkeypatch
+):
     monkeypatch.setattr(shards, "BLOCK_BYTES", 2**16)
-    monkeypatch.setattr(tokens, "_GROUP_BYTES", 2**16)
+    monkeypatch.setattr(tokens, "_GROUP_BYTES", group_bytes)
     write(path := tmp_path / "book.ids.jsonl", ["a" * length for length in lengths])
     assert len(first_epoch(stream_of(of(path), lengths=(1, 1)).source, 0, 1)) == ends
 
@@ -344,3 +350,8 @@ def test_a_vocabulary_is_made_from_all_over_a_corpus_and_can_keep_whitespace(
     assert "".join(pieces) == "▁fmz"  # A letter that it had not seen would be spelt as a byte.
     text = "  " + code.format("f", 1)
     assert tokenizer.decode(tokenizer.encode(None, text)["targets"]) == text
+
+
+def test_a_task_with_an_objective_refuses_metrics():
+    with pytest.raises(UsageError, match="objective='lm' has only a loss"):
+        register_task("with_metrics", train=TEXTS, objective="lm", metrics="bleu")

@@ -99,7 +99,7 @@ class Corpus:
             for first in range(0, len(places), most or len(places) or 1):
                 yield block.read(places[first : most and first + most])
 
-    def sample(self, count: int) -> Iterator[tuple[float, list[Block]]]:
+    def sample(self, count: int) -> Iterator[tuple[float, Shard, list[Block]]]:
         """Yields blocks from `count` places, and how many times as much each place stands for."""
         for index in range(count):
             _, shard, part = next(self.span(index, count, np.arange(len(self.shards))))
@@ -109,7 +109,7 @@ class Corpus:
                 if block.share:
                     share = block.share
                     break
-            yield self.size / count / (share * (shard.size or 1)), blocks
+            yield self.size / count / (share * (shard.size or 1)), shard, blocks
 
 
 def _size_of(path: str) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mtf_model.data.corpus import manifest
+from mtf_model.data.corpus.blocks import Part
 from mtf_model.data.corpus.objectives import Objective, objective_for
 from mtf_model.data.corpus.tokens import Encoder, TokenStream
 from mtf_model.data.file_task import FileTask
@@ -17,7 +18,7 @@ from mtf_model.data.packing import FeatureConverter
 from mtf_model.data.prefetch import InputWorkers
 from mtf_model.data.source import Cursor, Examples, IteratorState, Source, damaged_place
 from mtf_model.errors import UsageError
-from mtf_model.io.messages import counted, log
+from mtf_model.io.messages import counted, gibibytes, log
 from mtf_model.parallel.batch import Lengths
 from mtf_model.tokenizers.tokenizing import Tokenizer, Tokens
 
@@ -117,7 +118,7 @@ class CorpusSource(Source):
             tokenizer.report_unknown_characters(f"the start of {self.name}")
         if len(corpus.shards) > 1:
             shards = counted(len(corpus.shards), "shard")
-            log.info(f"{self.name} has {shards}, with {corpus.size / 1e6:,.0f} MB in all.")
+            log.info(f"{self.name} has {shards}, with {gibibytes(corpus.size)} in all.")
         return False
 
     def count(self) -> int:
@@ -128,14 +129,18 @@ class CorpusSource(Source):
         encode, objective = self._reading.encode, self._reading.task.objective
         if self.corpus.size <= _MOST_BYTES_COUNTED:
             log.info(f"Counting the examples of {self.name}.")
-            found = (encode(each, self.name).lengths for each in self.corpus.documents())
+            found = (
+                encode(block.read(np.arange(len(block.sizes))), shard).lengths
+                for shard in self.corpus.shards
+                for block in shard.blocks(Part())
+            )
             return max(1, math.ceil(sum(map(objective.count_in, found))))
         total = 0.0
-        for times, blocks in self.corpus.sample(_PLACES_SAMPLED):
+        for times, shard, blocks in self.corpus.sample(_PLACES_SAMPLED):
             for block in blocks:
                 weights = block.sizes + 1
                 places = np.arange(0, len(weights), 1 + weights.sum() // _BYTES_OF_A_SAMPLE)
-                count = objective.count_in(encode(block.read(places), self.name).lengths)
+                count = objective.count_in(encode(block.read(places), shard).lengths)
                 total += times * count * weights.sum() / max(1, weights[places].sum())
         log.info(f"{self.name} has about {total:,.0f} examples, by a sample.")
         return max(1, round(total))

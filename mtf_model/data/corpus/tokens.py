@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mtf_model.data.corpus.blocks import Block, Documents, Ids
+from mtf_model.data.corpus.blocks import Block, Documents, Ids, Part
 from mtf_model.data.corpus.corpus import Corpus
+from mtf_model.data.corpus.shards import Shard
 from mtf_model.data.holdout import Holdout
 from mtf_model.errors import UsageError
 from mtf_model.tokenizers.batched import encode_joined
@@ -18,7 +19,7 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 # A block's texts are tokenized in groups of about this size. Changing it changes saved positions.
 _GROUP_BYTES = 2**16
 _EMPTY_EPOCHS_OF_A_LANE = 32
-_SHORTEST_PACKED_ROW = 128
+_SHORTEST_PACKED_ROW, _ROWS_COMPARED = 128, 256
 _NOTHING = Ids(np.zeros(0, np.int32), np.zeros(0, np.int64))
 
 
@@ -35,29 +36,42 @@ class Encoder:
     ends_documents: bool
     holdout: Holdout | None = None
     is_held_out: bool = False
+    _is_packed_by_name: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
 
-    def __call__(self, documents: Documents, source: str) -> Ids:
+    def __call__(self, documents: Documents, shard: Shard) -> Ids:
         if isinstance(documents, list):
             texts = [text for text in documents if self._keeps(text)]
             found = Ids(*encode_joined(self.vocabulary, texts)) if texts else _NOTHING
             has_ends = False
         else:
-            found = Ids(our_ids(self.vocabulary, source, documents.ids), documents.lengths)
+            found = Ids(our_ids(self.vocabulary, shard.name, documents.ids), documents.lengths)
             # Id 0 only pads. Rows that were packed already have their own ends.
             is_kept = found.ids > (0 if self.ends_documents else EOS_ID)
-            has_ends = self.ends_documents and bool((found.ids == EOS_ID).any())
+            has_ends = self.ends_documents and (EOS_ID in found.ids or self._is_packed(shard))
             if self.holdout and self.holdout.share:
                 rows = np.split(found.ids, np.cumsum(found.lengths)[:-1])
                 keys = (row[row > EOS_ID].astype("<i4").tobytes().hex() for row in rows)
                 is_kept &= np.repeat(list(map(self._keeps, keys)), found.lengths)
             found = _only(found, is_kept)
-            # Packed rows of books may have no end among them, but they all have one length.
-            sizes = found.lengths[found.lengths > 0]
-            has_ends |= len(sizes) > 1 and sizes.min() == sizes.max() >= _SHORTEST_PACKED_ROW
         ids, lengths = found.ids, found.lengths[found.lengths > 0]
         if self.ends_documents and not has_ends:
             return Ids(np.insert(ids, np.cumsum(lengths), EOS_ID), lengths + 1)
         return Ids(ids, lengths)
+
+    def _is_packed(self, shard: Shard) -> bool:
+        """Whether a shard's first rows all have one length, but for a shorter last one.
+
+        Packed rows of books may have no end-of-sequence token to tell them by.
+        """
+        if shard.name not in self._is_packed_by_name:
+            block = next(shard.blocks(Part()))
+            rows, sizes = block.read(np.arange(len(block.sizes))[:_ROWS_COMPARED]), np.zeros(0)
+            if isinstance(rows, Ids):
+                sizes = _only(rows, our_ids(self.vocabulary, shard.name, rows.ids) > 0).lengths
+            longest = (sizes := sizes[sizes > 0]).max(initial=_SHORTEST_PACKED_ROW)
+            is_full = sizes == longest
+            self._is_packed_by_name[shard.name] = bool(is_full.sum() > 1 and is_full[:-1].all())
+        return self._is_packed_by_name[shard.name]
 
     def _keeps(self, key: str) -> bool:
         holdout = self.holdout
@@ -142,7 +156,7 @@ class TokenStream:
                     places = self._order(len(block.sizes), epoch, number, block.start)
                     for group, each in enumerate(groups_of(block, places)):
                         if (place := (epoch, number, block.start, group)) >= saved:
-                            found = self._encode(block.read(each), shard.name)
+                            found = self._encode(block.read(each), shard)
                             fruitful = epoch if len(found.ids) else fruitful
                             yield place, found
             if epoch > fruitful + _EMPTY_EPOCHS_OF_A_LANE * count:

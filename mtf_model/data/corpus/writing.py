@@ -120,7 +120,7 @@ def _write(shard: Shard, part: Part, name: str, path: str) -> int:
         nonlocal tokens
         for block in shard.blocks(part):
             for places in groups_of(block, np.arange(len(block.sizes))):
-                ids, lengths = encode(block.read(places), shard.name)
+                ids, lengths = encode(block.read(places), shard)
                 tokens += len(ids)
                 yield Ids(their_ids(vocabulary, ids), lengths)
 
