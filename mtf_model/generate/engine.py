@@ -123,7 +123,7 @@ class Engine:
             self._scheduler.abort(group)
 
     def step(self) -> list[RequestOutput]:
-        """Takes a step, and returns an output for each request that has finished or streams."""
+        """Takes a step or a few. Returns an output for each request that finished or streams."""
         groups, self._finished_without_a_step = self._finished_without_a_step, []
         groups += self._scheduler.step()
         updates = [each.request_output() for each in groups if each.request_id in self._unfinished]

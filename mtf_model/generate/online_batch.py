@@ -39,6 +39,10 @@ class OnlineBatch(RunningBatch):
     def groups(self) -> list[SequenceGroup]:
         return [*super().groups, *self._chunked.groups]
 
+    @property
+    def may_step_alone(self) -> bool:
+        return False  # A newcomer would have to wait.
+
     def process_outputs(self) -> list[SequenceGroup]:
         self._chunked.process_outputs()
         return super().process_outputs()

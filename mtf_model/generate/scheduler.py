@@ -26,6 +26,8 @@ _SEQUENCES_WORTH_A_BATCH = 16
 _MAX_BYTES_A_DEVICE, _SHARE_OF_FREE_MEMORY = 2**29, 0.6
 # The host adds a step's tokens this many steps after it has given the devices that step.
 _STEPS_AHEAD = 2
+# With several running batches, a thread takes up to this many steps before it hands its batch back.
+_STEPS_IN_A_TURN = 16
 # A new shape has room for at least this many tokens of output.
 _EXPECTED_TOKENS = 64
 # Live attention skips unused KV slots, which then cost so little that a shape has this many.
@@ -63,6 +65,8 @@ class Scheduler:
         # By beam size and number.
         self._batches: dict[tuple[int, int], RunningBatch] = {}
         self._futures: dict[tuple[int, int], concurrent.futures.Future[None]] = {}
+        # The batches whose threads take several steps, with the groups that those have finished.
+        self._stepping_alone: dict[tuple[int, int], list[SequenceGroup]] = {}
 
     @property
     def has_batches(self) -> bool:
@@ -82,6 +86,7 @@ class Scheduler:
 
     def abort(self, group: SequenceGroup) -> None:
         """Ends a sequence group. If it is running, its batch frees its slot at the next step."""
+        self._wait_for_batches_alone()
         group.sequences = []
         if group in (waiting := self._waiting.get(group.width, collections.deque())):
             waiting.remove(group)
@@ -91,7 +96,8 @@ class Scheduler:
         updated: list[SequenceGroup] = []
         scheduled = []
         self._admit()
-        for key, quota in self._quotas().items():
+        quotas = self._quotas()
+        for key, quota in quotas.items():
             if key not in self._futures:
                 try:
                     self._schedule(key, quota)
@@ -108,17 +114,23 @@ class Scheduler:
             for key in scheduled:
                 updated += self._process_outputs(key, None)
         else:
-            self._futures.update(
-                {key: self._compiled.threads.submit(self._execute, key) for key in scheduled}
-            )
+            for key in scheduled:
+                if self._batches[key].may_step_alone:
+                    self._stepping_alone[key] = []
+                self._futures[key] = self._compiled.threads.submit(self._execute, key, quotas[key])
             done, _ = concurrent.futures.wait(self._futures.values(), None, "FIRST_COMPLETED")
             for key in [key for key, future in self._futures.items() if future in done]:
                 updated += self._process_outputs(key, self._futures.pop(key))
         return updated
 
+    def _wait_for_batches_alone(self) -> None:
+        """After this, no other thread reads or changes any sequence group."""
+        concurrent.futures.wait([self._futures[key] for key in self._stepping_alone])
+
     def _admit(self) -> None:
         """Lets the groups that have owners wait for the slots that are, or will be, free."""
         for width, queue in self._held_back.items():
+            self._wait_for_batches_alone()
             max_slots, count = self.capacity(width)
             first = batching.few_rows(self._model.spec.plan) if self._saves_memory else max_slots
             batches = (self._batches.get((width, number)) for number in range(count))
@@ -163,10 +175,23 @@ class Scheduler:
         with explaining_memory(self._model.spec.plan, width):
             self._batches[key].schedule(self._waiting.get(width, collections.deque()), quota)
 
-    def _execute(self, key: tuple[int, int]) -> None:
-        sharing = self._compiled.executor.side_by_side(min(len(self._batches), self._max_batches))
-        with explaining_memory(self._model.spec.plan, key[0]), sharing:
-            self._batches[key].execute()
+    def _execute(self, key: tuple[int, int], quota: int = 0) -> None:
+        """Executes a batch's step. One that steps alone goes on until it needs more requests.
+
+        Handing a batch from thread to thread would leave a core idle for a tenth of each step.
+        """
+        batch, finished = self._batches[key], self._stepping_alone.get(key)
+        for steps_left in reversed(range(_STEPS_IN_A_TURN)):
+            programs = min(len(self._batches), self._max_batches)
+            with explaining_memory(self._model.spec.plan, key[0]):
+                with self._compiled.executor.side_by_side(programs):
+                    batch.execute()
+                if finished is None or not steps_left:
+                    return
+                finished += batch.process_outputs()
+                if not len(batch) or (len(batch) < quota and self._waiting.get(key[0])):
+                    return
+                batch.schedule(collections.deque(), quota)
 
     def _process_outputs(
         self, key: tuple[int, int], future: concurrent.futures.Future[None] | None
@@ -178,8 +203,8 @@ class Scheduler:
         try:
             future.result() if future else self._execute(key)
         except Exception as error:
-            return self._abandon(key, error)
-        updated = self._batches[key].process_outputs()
+            return [*self._stepping_alone.pop(key, ()), *self._abandon(key, error)]
+        updated = [*self._stepping_alone.pop(key, ()), *self._batches[key].process_outputs()]
         self._drop_if_unused(key)
         return updated
 
@@ -241,6 +266,12 @@ class RunningBatch:
     def has_work(self) -> bool:
         """Whether `schedule` has left anything to execute."""
         return self._runner.has_work
+
+    @property
+    def may_step_alone(self) -> bool:
+        """Whether another thread may take whole steps: nothing streams or runs a caller's code."""
+        requests = (group.request for group in self.groups)
+        return not any(request.streams or request.logits_processor for request in requests)
 
     @property
     def room(self) -> int:

@@ -237,6 +237,33 @@ def test_streams_grow_by_a_token_and_a_cancelled_request_frees_its_slot(model):
     assert [u.is_final for u in updates] == [False] * 35 + [True]
 
 
+def test_batches_that_step_alone_lose_no_output_to_a_cancel_or_a_failure(model, monkeypatch):
+    monkeypatch.setattr(model_runner.compiled_model_of(model), "max_batches", 2)
+    monkeypatch.setattr(scheduler, "_SEQUENCES_WORTH_A_BATCH", 1)
+    asked = requests(model, WAYS[1]) * 3
+    expected = [run_all(model, [request])[0] for request in asked[: len(PROMPTS)]] * 3
+
+    def updates_with(slots, cancelled=()):
+        decoder = Engine(model, slots)
+        request_ids, updates = [*map(decoder.add_request, asked)], decoder.step()
+        for place in cancelled:
+            decoder.abort_request(request_ids[place])
+        return sorted([*updates, *drained(decoder)], key=lambda update: update.request_id)
+
+    assert [u.outputs for u in updates_with(8, cancelled=[26])] == expected[:26]
+
+    def failing(self, logits, normalizers, sample=scheduler.Sampler.sample):
+        if any(group.length == 12 for group in self.groups.values()):
+            raise ZeroDivisionError
+        sample(self, logits, normalizers)
+
+    monkeypatch.setattr(scheduler.Sampler, "sample", failing)
+    finished = [outputs if len(outputs[0].ids) <= 12 else [] for outputs in expected]
+    assert any(finished)
+    assert not all(finished)
+    assert [u.outputs for u in updates_with(32)] == finished
+
+
 def test_a_cancelled_request_does_not_stop_another_clients_admission(model):
     request = requests(model, logits_processor=Without(1), streams=True)[0]
     decoder = Engine(model)
