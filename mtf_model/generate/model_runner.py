@@ -40,6 +40,8 @@ from mtf_model.tokenizers.vocabularies import EOS_ID
 
 _TOKENS_OF_A_PREFILL = {"cpu": 1024}
 _TOKENS_OF_AN_ACCELERATORS_PREFILL = 8192
+# A prefill of shorter rows is small, or else runs beside another batch's step on the other cores.
+_LONGEST_SHORT_PREFILL = 256
 # A server's streams wait for one chunk of a prompt at a time.
 _CHUNKS_IN_A_PREFILL = 16
 # A server's long shapes have this length, or twice or four times this, and so on.
@@ -524,7 +526,8 @@ class CompiledModel:
         return _SECONDS_A_CALL + (share * tokens + _ROWS_OF_READING) * self._seconds_a_token
 
     def _compile_prefill(self, shape: PrefillShape) -> _Executable:
-        return self.executor.compile(self._traced_prefill(shape))
+        traced = self._traced_prefill(shape)
+        return self.executor.compile(traced, has_long_rows=shape.length > _LONGEST_SHORT_PREFILL)
 
     def _traced_prefill(self, shape: PrefillShape) -> TracedGraph:
         inputs = FeatureSpec(((BATCH, shape.rows), ("length", shape.length)))

@@ -52,7 +52,7 @@ def for_training(placement: Placement, offloads: bool) -> dict[str, Any]:
 
 
 def for_decoding(placement: Placement) -> dict[str, Any]:
-    """Returns the same for a decoding step."""
+    """Returns the same for a decoding step or a short prefill."""
     return _known(_not_given(_IN_ONE_THREAD), placement) if placement.is_one_cpu else {}
 
 

@@ -42,8 +42,13 @@ class Executor:
 
     side_by_side = staticmethod(library.sharing_the_cores)
 
-    def compile(self, traced: TracedGraph, state: Collection[str] = ()) -> Callable[[Weights], Run]:
-        """Compiles a program. An output reuses the buffer of the `state` that has its name."""
+    def compile(
+        self, traced: TracedGraph, state: Collection[str] = (), has_long_rows: bool = False
+    ) -> Callable[[Weights], Run]:
+        """Compiles a program. An output reuses the buffer of the `state` that has its name.
+
+        Only with `has_long_rows` does XLA share its own operations among a CPU's cores.
+        """
         placement, outputs = self._placement, traced.built.signature
         with waiting(COMPILING_FOR_INFERENCE):
             lowered, forms = lowered_for_inference(traced, placement, self._quantize)
@@ -56,7 +61,7 @@ class Executor:
 
             results = {name: placement.of_feature(s.dimensions) for name, s in outputs.items()}
             jitted = jax.jit(program, out_shardings=results, donate_argnums=1, keep_unused=True)
-            options = compiler_options.for_decoding(placement) if state else None
+            options = None if has_long_rows else compiler_options.for_decoding(placement)
             compiled = cache.compiled(jitted.lower(weights, changed, read, features), options)
         shardings = {name: array.sharding for name, array in weights.items()}
 
