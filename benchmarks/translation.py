@@ -70,14 +70,14 @@ def mbr(entrants: Entrants, data: pathlib.Path) -> None:
         output_of(few.ours("--split", "none", *options))
         return measured(files.ours("--split", "none", *options), files)
 
-    seconds, chrf = ours("--mbr", samples, "--top_k", workloads.MBR_TOP_K)
+    seconds, chrf = ours("--mbr", samples, "--top_k", workloads.MBR_TOP_K, "--seed", 0)
     theirs = entrants.ctranslate2("mbr", "int8", prefixed.source, prefixed.output)
     their_seconds, their_chrf = measured(theirs, prefixed)
     work = f"MBR among {samples} samples of the top {workloads.MBR_TOP_K}, {len(english)} lines"
     show(f"{work}, int8: CTranslate2 and fastchrf", [seconds], [their_seconds])
     print(f"| chrF of those translations | {chrf:.2f} | {their_chrf:.2f} | |", flush=True)
     for way, options in {
-        "by MBR with its default sampling": ("--mbr", samples),
+        "by MBR with its default sampling": ("--mbr", samples, "--seed", 0),
         f"with beam {workloads.BEAMS}": ("--beam_size", workloads.BEAMS, "--early_stopping"),
         "greedily": (),
     }.items():
