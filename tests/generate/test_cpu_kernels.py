@@ -47,8 +47,11 @@ def kernels(request, monkeypatch):
     return library.library()
 
 
-def rounded(rows):
-    scales = np.abs(rows).max(axis=1, keepdims=True) / np.float32(127)
+def rounded(rows, is_a_weight=False):
+    largest, features = np.abs(rows).max(axis=1), os.environ["NUMBA_CPU_FEATURES"]
+    if is_a_weight and "avx" in features and "vnni" not in features:
+        largest = np.maximum(largest, np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(axis=1))
+    scales = largest[:, None] / np.float32(127)
     return np.rint(rows / scales).astype(float) * scales
 
 
@@ -66,8 +69,8 @@ def test_a_product_is_its_formula_whatever_the_other_rows(dtype, kernels):
         multiply = functools.partial(
             calls.product, kernels.targets["product"], panels=panels, outputs=outputs, dtype=dtype
         )
-        exact = rounded if dtype == "int8" else np.float64
-        expected, found = exact(rows) @ exact(matrix).T, multiply(rows)
+        exact = rounded if dtype == "int8" else lambda x, *_: np.float64(x)
+        expected, found = exact(rows) @ exact(matrix, True).T, multiply(rows)
         size = np.linalg.norm(rows, axis=1, keepdims=True)
         np.testing.assert_allclose(found / size, expected / size, 0, 2e-5)
         np.testing.assert_array_equal(multiply(rows[-1:]), found[-1:])
@@ -78,6 +81,16 @@ def test_a_product_is_its_formula_whatever_the_other_rows(dtype, kernels):
     found = np.asarray(multiply(rows))
     assert not found[1].any()
     assert np.isnan(found).all(1).tolist() == [row == 2 for row in range(count)]
+
+
+def test_the_largest_int8s_overflow_no_sum(kernels):
+    """Halves and near halves of a pair's sum are what rounding raises most."""
+    pairs = [(a, sign - a) for sign in (1, -1) for a in sign * np.linspace(0, 1, 255)]
+    matrix = np.tile(np.float32([*pairs, (1, 1), (1, -1)]), 32)
+    rows = np.tile(np.float32([(1, 1), (-1, -1), (1, -1)]), 32)
+    panels, target = calls.packed(matrix, "int8"), kernels.targets["product"]
+    found = calls.product(target, rows, panels, len(matrix), "int8")
+    np.testing.assert_allclose(found, rounded(rows) @ rounded(matrix, True).T, 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from numba.extending import (
     type_callable,
 )
 
-from mtf_model.backends.xla.kernels.processor import HAS_VNNI, IS_X86, LANES, has
+from mtf_model.backends.xla.kernels.processor import ADDS_PAIRS, HAS_VNNI, IS_X86, LANES, has
 
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
@@ -262,22 +262,16 @@ def add_products(builder: Any, sums: Any, row: Any, weights: Any) -> Any:
         return _call(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", sums.type, sums, x, w)
     if has("dotprod"):
         return _call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, x, w)
-    if not has("avx2"):
+    if not ADDS_PAIRS:
         wide = builder.mul(*(builder.sext(each, ir.VectorType(_I32, 4 * LANES)) for each in (x, w)))
         for n in range(4):
             sums = builder.add(sums, _shuffled(builder, wide, wide, range(n, 4 * LANES, 4)))
         return sums
-    # One factor must be unsigned, so the row's signs move to the weights. Two products of at most
-    # 127 * 127 are then added in 16 bits, which they cannot overflow.
-    zeros, shorts = octets(None), ir.VectorType(_I16, 2 * LANES)
-    is_negative = builder.icmp_signed("<", x, zeros)
+    shorts = ir.VectorType(_I16, 2 * LANES)
     if LANES == 16:
-        w = builder.select(is_negative, builder.sub(zeros, w), w)
         to_pairs, to_fours = "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"
     else:
-        w = _call(builder, "llvm.x86.avx2.psign.b", octets, w, x)
         to_pairs, to_fours = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
-    x = builder.select(is_negative, builder.sub(zeros, x), x)
     pairs = _call(builder, to_pairs, shorts, x, w)
     return builder.add(sums, _call(builder, to_fours, sums.type, pairs, shorts(1)))
 

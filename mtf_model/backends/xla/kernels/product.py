@@ -21,6 +21,7 @@ from mtf_model.backends.xla.kernels.ffi import (
 )
 from mtf_model.backends.xla.kernels.intrinsics import (
     Pointer,
+    Vector,
     add_products,
     as_floats,
     as_ints,
@@ -40,7 +41,13 @@ from mtf_model.backends.xla.kernels.intrinsics import (
     to_floats,
     where,
 )
-from mtf_model.backends.xla.kernels.processor import LANES, ROW_OFFSET, TILE_ROWS, TILE_VECTORS
+from mtf_model.backends.xla.kernels.processor import (
+    ADDS_PAIRS,
+    LANES,
+    ROW_OFFSET,
+    TILE_ROWS,
+    TILE_VECTORS,
+)
 
 PANEL, _TILE = TILE_VECTORS * LANES, TILE_ROWS * TILE_VECTORS
 # A slab of a panel's words, and a block of rows, stay in the L2 cache while they are multiplied.
@@ -211,13 +218,24 @@ def product(frame: int) -> None:
     in_parallel(frame, _multiply(), ((live - 1) // _BLOCK + 1) * panels[0], operations)
 
 
+@inlined
+def _larger(most: Vector, values: Vector) -> Vector:
+    """Raises `most`, which is the bits of some magnitudes, to those of the values."""
+    magnitude = as_ints(values) & _MAGNITUDE
+    return where(most < magnitude, magnitude, most)
+
+
 @compiled
 def _round_vector(values: Pointer, inputs: int, words: Pointer) -> None:
-    """Rounds LANES columns of a panel of floats, so that each one's largest value is 127."""
+    """Rounds LANES columns of a panel of floats, so that each one's largest value is 127.
+
+    With ADDS_PAIRS, the sum of two neighbours counts as a value too.
+    """
     most, total = spread(_ZERO), spread(_ZERO)
     for k in range(inputs):
-        magnitude = as_ints(load(values + k * PANEL)) & _MAGNITUDE
-        most = where(most < magnitude, magnitude, most)
+        most = _larger(most, load(values + k * PANEL))
+        if ADDS_PAIRS and k % 2:
+            most = _larger(most, load(values + k * PANEL) + load(values + (k - 1) * PANEL))
     scale = as_floats(most) / _LARGEST
     divisor = where(as_floats(spread(_ZERO)) < scale, scale, spread(_LARGEST))
     for k in range(inputs):
