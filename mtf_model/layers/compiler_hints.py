@@ -129,6 +129,10 @@ class Live(Marker):
         self.result = self.outputs[0]
 
 
+class HasOutliers(Marker):
+    """Marks rows in which a few channels are so large that 8 bits would lose the others."""
+
+
 class CrossEntropy(Marker):
     """Marks `nats` as -log softmax(logits)[targets], so that one kernel can read the logits.
 

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from mtf_model.layers import transformer_internals
 from mtf_model.layers.activations import soft_cap
 from mtf_model.layers.chunks import ChunkedLogits
-from mtf_model.layers.compiler_hints import Resplit
+from mtf_model.layers.compiler_hints import HasOutliers, Resplit
 from mtf_model.layers.examples import example_starts, take
 from mtf_model.layers.kernels import Kernel
 from mtf_model.layers.options import Layers
@@ -68,6 +68,9 @@ class Embedding:
         if self._options.chunked_logits and self._targets is not None:
             context = copy.copy(context)
             context.length_dim = hidden.shape.get_dim_by_name(context.length_dim.name)
+        # A few channels of GPT-2's last layer norm are hundreds of times as large as the others.
+        if self._options.has_layer_norm and context.encoder_output is None and not context.train:
+            (hidden,) = HasOutliers([hidden]).outputs
         if not self._is_tied:
             logits = mtf.layers.dense(
                 hidden,

@@ -119,6 +119,10 @@ class Layers:
     qk_norm_unit_offset: bool = False
     sliding_window_pattern: int | None = None
 
+    @property
+    def has_layer_norm(self) -> bool:
+        return (self.norm or "").endswith("layer")
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
@@ -126,13 +130,12 @@ class Layers:
                 _check(field.name, value)
         for name in _LISTS:
             object.__setattr__(self, name, tuple(getattr(self, name)))
-        has_layer_norm = (self.norm or "").endswith("layer")
         is_sparse = self.sparse_attention != "none"
         has_blocks = self.attention not in (None, "dense")
         for name, applies, needed in (
             ("norm_epsilon", self.norm, "a norm"),
-            ("norm_scale", has_layer_norm, "one of the layer norms as norm"),
-            ("norm_bias", has_layer_norm, "one of the layer norms as norm"),
+            ("norm_scale", self.has_layer_norm, "one of the layer norms as norm"),
+            ("norm_bias", self.has_layer_norm, "one of the layer norms as norm"),
             ("norm_unit_offset", self.norm == "rms", "norm='rms'"),
             ("embedding_norm", self.norm, "a norm"),
             ("branch_norm", self.norm, "a norm"),

@@ -57,6 +57,26 @@ def test_a_trained_model_keeps_its_answers(precision, trained, data, command, tm
     assert 1e-6 < abs(metrics["loss"] - plain["loss"]) < 0.02
 
 
+@pytest.mark.parametrize("mesh_shape", [None, "batch:2"])
+def test_gpt2s_few_huge_channels_do_not_drown_the_others(mesh_shape, tmp_path):
+    """If the logits' input were rounded only once, a log-probability would be off by about 1."""
+    exact = MtfModel(tmp_path, sequence_length=64)
+    exact.import_pretrained("distilbert/distilgpt2")
+    model = MtfModel(tmp_path, sequence_length=64, quantize="int8", mesh_shape=mesh_shape)
+    prompts = ["The river", "Bread is made from", "On Monday the council voted to", "She said"]
+    target = " the one that we had all been waiting for"
+
+    def decoded(each):
+        outputs = each.generate(prompts, logprobs=0, choices=[target])
+        return np.array([token.logprob for output in outputs for token in output.tokens])
+
+    def scored(each):
+        return np.array(each.score(prompts, [target] * 4)[0]) / 10**0.5  # Ten errors add up.
+
+    assert toy.rms(decoded(model) - decoded(exact)) < 0.5
+    assert toy.rms(scored(model) - scored(exact)) < 0.5
+
+
 def test_what_cannot_be_quantized_is_refused(untrained, data, tmp_path):
     with pytest.raises(UsageError, match=r"quantize='int4'.*int8"):
         MtfModel(untrained, quantize="int4")

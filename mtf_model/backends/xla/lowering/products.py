@@ -8,7 +8,7 @@ these two, Adafactor's passes over each weight take a sixth of a small step.
 import math
 import string
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -18,8 +18,25 @@ from mtf_model.backends.xla.lowering import primitives
 from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
 from mtf_model.backends.xla.lowering.translation import Translation, type_of
+from mtf_model.backends.xla.weight_forms import LARGEST_INT8
 from mtf_model.models import lookups
 from mtf_model.parallel.mesh import Mesh
+
+
+class PackedKernel(NamedTuple):
+    """Our CPU kernel's product with one weight, which has so many `outputs`."""
+
+    target: str
+    dtype: str
+    outputs: int
+    has_two_parts: bool
+
+    def multiply(self, rows: Any, panels: Any, *live: Any) -> Any:
+        def once(x: Any) -> Any:
+            masks = (mask.repeat(1 + self.has_two_parts, -1) for mask in live)
+            return calls.product(self.target, x, panels, self.outputs, self.dtype, *masks)
+
+        return in_two_parts(once, rows) if self.has_two_parts else once(rows)
 
 
 def einsum(translation: Translation, operation: Any) -> Sequence[Value]:
@@ -150,10 +167,24 @@ def dot(call: Call, is_exact: bool, as_matrices: bool, *arrays: Any) -> Any:
     return primitives.aligned(lax.dot_general(a, b, numbers, precision, dtype), order, wanted)
 
 
-def packed_product(call: Call, target: str, dtype: str, x: Any, panels: Any, *live: Any) -> Any:
+def packed_product(call: Call, kernel: PackedKernel, x: Any, panels: Any, *live: Any) -> Any:
     """Multiplies by a weight that was packed for our CPU kernel."""
-    (output,), rows = call.outputs, x.astype(jnp.float32)
-    return calls.product(target, rows, panels, output.shape[-1], dtype, *live).astype(output.dtype)
+    return kernel.multiply(x.astype(jnp.float32), panels, *live).astype(call.outputs[0].dtype)
+
+
+def in_two_parts(multiply: Callable[[Any], Any], rows: Any) -> Any:
+    """Gives an int8 product the float32 rows as rounded, and also what the rounding took away."""
+    rounded, scales = rounded_rows(rows)
+    coarse = rounded * scales
+    # The parts of a row lie side by side, so that a mesh still splits the rows by batch.
+    products = multiply(jnp.stack([coarse, rows - coarse], -2))
+    return products[..., 0, :] + products[..., 1, :]
+
+
+def rounded_rows(rows: Any) -> tuple[Any, Any]:
+    """Returns whole numbers up to 127, and a scale for each row, so that no row affects another."""
+    largest = jnp.maximum(jnp.max(jnp.abs(rows), axis=-1, keepdims=True), 1e-30)
+    return jnp.round(rows * (LARGEST_INT8 / largest)), largest / LARGEST_INT8
 
 
 def _matrices(dims: Sequence[Any], x: Any, batch: list[Any], summed: list[Any]) -> tuple[Any, bool]:

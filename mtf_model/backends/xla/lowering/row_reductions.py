@@ -11,7 +11,7 @@ from jax import lax
 from mtf_model.backends.xla.kernels import calls
 from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering.nodes import Call, Value
-from mtf_model.backends.xla.lowering.products import packed_product
+from mtf_model.backends.xla.lowering.products import PackedKernel, packed_product
 from mtf_model.backends.xla.lowering.translation import Rule, Translation
 from mtf_model.layers.compiler_hints import CrossEntropy
 from mtf_model.layers.mesh_internals import settings
@@ -58,7 +58,7 @@ def _cross_entropy(translation: Translation, operation: Any) -> Sequence[Value]:
     target, (_, *given) = library().targets["log_sum_exp"], operation.inputs
     node = translation.values[given[0]].node
     if operation.is_only_reader and node and node.call.function is packed_product:
-        options = (target, given[0].shape.dims[-1].size, *node.call.settings)
+        options = (target, *node.call.settings)
         inputs = [*node.inputs[:2], given[1]]
         nats = translation.add(_nats_by_blocks, options, inputs, operation.outputs[:1])
     else:
@@ -72,10 +72,11 @@ def _nats(_: Call, target: str, logits: Any, ids: Any) -> Any:
 
 
 def _nats_by_blocks(
-    call: Call, target: str, vocab: int, product: str, dtype: str, x: Any, panels: Any, ids: Any
+    call: Call, target: str, kernel: PackedKernel, x: Any, panels: Any, ids: Any
 ) -> Any:
     """Projects a block of rows at a time, and reduces its logits before the next is made."""
-    count = math.ceil(ids.size / max(_FEWEST_ROWS_OF_A_BLOCK, _LOGITS_OF_A_BLOCK // vocab))
+    most = max(_FEWEST_ROWS_OF_A_BLOCK, _LOGITS_OF_A_BLOCK // kernel.outputs)
+    count = math.ceil(ids.size * (1 + kernel.has_two_parts) / most)
     rows, spare = math.ceil(ids.size / count), -ids.size % count
 
     def in_blocks(array: Any, *channels: int) -> Any:
@@ -84,8 +85,7 @@ def _nats_by_blocks(
 
     def of_a_block(block: tuple[Any, Any]) -> Any:
         hidden, wanted = block
-        logits = calls.product(product, hidden, panels, vocab, dtype, wanted > 0)
-        return _nats(call, target, logits, wanted)
+        return _nats(call, target, kernel.multiply(hidden, panels, wanted > 0), wanted)
 
     nats = lax.map(of_a_block, (in_blocks(x.astype(jnp.float32), x.shape[-1]), in_blocks(ids)))
     return nats.ravel()[: ids.size].reshape(ids.shape)

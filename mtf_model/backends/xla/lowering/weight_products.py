@@ -6,7 +6,6 @@ as [outputs, inputs] and made the left operand.
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,11 +17,18 @@ from mtf_model.backends.xla.kernels.library import library
 from mtf_model.backends.xla.lowering import live_attention, row_reductions, rules
 from mtf_model.backends.xla.lowering.jax_arrays import JaxArrays
 from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
-from mtf_model.backends.xla.lowering.products import gather, packed_product, transposed
+from mtf_model.backends.xla.lowering.products import (
+    PackedKernel,
+    gather,
+    in_two_parts,
+    packed_product,
+    rounded_rows,
+    transposed,
+)
 from mtf_model.backends.xla.lowering.translation import Rule, Translation
-from mtf_model.backends.xla.weight_forms import LARGEST_INT8, Form
+from mtf_model.backends.xla.weight_forms import Form
 from mtf_model.layers import mesh_internals
-from mtf_model.layers.compiler_hints import Attended, Live
+from mtf_model.layers.compiler_hints import Attended, HasOutliers, Live
 from mtf_model.models.program import Variables
 
 # A smaller weight would gain too little for our kernel to be worth compiling.
@@ -87,16 +93,20 @@ class WeightProducts:
         rows, matrix = operation.inputs
         is_flipped = matrix.shape.dims[0] == rows.shape.dims[-1]
         form = Form(matrix.operation.name, self._quantize or matrix.dtype.name, is_flipped)
+        has_two_parts = bool(self._quantize) and isinstance(rows.operation, HasOutliers)
         is_worth_it = self._on_one_cpu and matrix.size >= _FEWEST_PACKED
         if is_worth_it and form.dtype in ("float32", "int8"):
             kernels = library()
             inputs = [rows, self._value(dataclasses.replace(form, panel=kernels.panel))]
-            settings = (kernels.targets["product"], form.dtype)
+            outputs = operation.outputs[0].shape.dims[-1].size
+            kernel = PackedKernel(kernels.targets["product"], form.dtype, outputs, has_two_parts)
             inputs += self._mask_of(rows)
-            return translation.add(packed_product, settings, inputs, operation.outputs)
+            return translation.add(packed_product, (kernel,), inputs, operation.outputs)
         forms = [form, form.scales] if self._quantize else [form]
         inputs = [rows, *map(self._value, forms)]
-        return translation.add(_product, (self._on_one_cpu,), inputs, operation.outputs)
+        return translation.add(
+            _product, (self._on_one_cpu, has_two_parts), inputs, operation.outputs
+        )
 
     def _value(self, form: Form) -> Value:
         dimensions = form.dimensions(self._variables[form.variable].dimensions)
@@ -138,17 +148,21 @@ def _columns(call: Call, table: Any, ids: Any) -> Any:
     return gather(call, table.T, ids)
 
 
-def _product(call: Call, on_one_cpu: bool, x: Any, matrix: Any, scales: Any = None) -> Any:
-    rows, multiply = x.reshape(-1, x.shape[-1]), functools.partial(_multiply, on_one_cpu, matrix)
+def _product(
+    call: Call, on_one_cpu: bool, has_two_parts: bool, x: Any, matrix: Any, scales: Any = None
+) -> Any:
+    def multiply(rows: Any) -> Any:
+        product = _multiply(on_one_cpu, matrix, rows.reshape(-1, rows.shape[-1]))
+        return product.reshape(*rows.shape[:-1], -1)
+
+    def in_int8(rows: Any) -> Any:
+        rounded, row_scales = rounded_rows(rows)
+        return multiply(rounded.astype(jnp.int8)).astype(jnp.float32) * row_scales * scales
+
     if scales is None:
-        product = multiply(rows)
-    else:
-        # Each row has a scale of its own, so that its result does not depend on the others.
-        rows = rows.astype(jnp.float32)
-        largest = jnp.maximum(jnp.max(jnp.abs(rows), axis=1, keepdims=True), 1e-30)
-        product = multiply(jnp.round(rows * (LARGEST_INT8 / largest)).astype(jnp.int8))
-        product = product.astype(jnp.float32) * (largest / LARGEST_INT8) * scales
-    return product.astype(call.outputs[0].dtype).reshape(call.outputs[0].shape)
+        return multiply(x).astype(call.outputs[0].dtype)
+    x = x.astype(jnp.float32)
+    return (in_two_parts(in_int8, x) if has_two_parts else in_int8(x)).astype(call.outputs[0].dtype)
 
 
 def _multiply(on_one_cpu: bool, matrix: Any, rows: Any) -> Any:
