@@ -32,7 +32,8 @@ def test_every_model_type_evaluates_predicts_and_scores(model_type, trained, run
     outputs = model.generate(toy.INPUTS)
     right = sum(output == target for output, target in zip(outputs, toy.TARGETS, strict=True))
     assert right >= 12
-    metrics = model.eval("toy", summary_dir=tmp_path)
+    # The loss is near 0, so it equals score's this closely only in rows of the same length.
+    metrics = model.eval("toy", summary_dir=tmp_path, compute_sequence_length=False)
     assert metrics["accuracy"] == pytest.approx(100 * right / 24)
     assert (tmp_path / "toy_400_predictions").read_text().splitlines() == outputs
 

@@ -57,7 +57,7 @@ def test_a_trained_model_keeps_its_answers(precision, trained, data, command, tm
     assert 1e-6 < abs(metrics["loss"] - plain["loss"]) < 0.02
 
 
-@pytest.mark.parametrize("mesh_shape", [None, "batch:2"])
+@pytest.mark.parametrize("mesh_shape", [None, toy.long("batch:2")])
 def test_gpt2s_few_huge_channels_do_not_drown_the_others(mesh_shape, tmp_path):
     """If the logits' input were rounded only once, a log-probability would be off by about 1."""
     exact = MtfModel(tmp_path, sequence_length=64)
