@@ -9,12 +9,13 @@ import numpy as np
 
 from mtf_model.errors import UsageError, check_flag, one_of
 from mtf_model.layers import transformer_internals
-from mtf_model.layers.compiler_hints import marked_attention
+from mtf_model.layers.compiler_hints import live_until_padding, marked_attention
 from mtf_model.loader import batching
 from mtf_model.loader.batching import explaining_memory
 from mtf_model.loader.loaded_model import Job, LoadedModel
 from mtf_model.models.network import Features, Network
 from mtf_model.models.program import Built
+from mtf_model.models.score import keeps_examples_apart
 from mtf_model.tokenizers.tokenizing import Tokens
 
 # Each makes one vector of an input's states, [tokens, d_model].
@@ -36,7 +37,9 @@ class Encode:
     network: Network
 
     def build(self, features: Features) -> Built:
-        model, outputs = self.network.build(), {}
+        model, outputs, ids = self.network.build(), {}, features["inputs"]
+        if keeps_examples_apart(self.network):
+            ids = live_until_padding(ids)
 
         def remember(context: Any, result: Any) -> Any:
             hidden = mtf.to_float(context.layer_outputs[-1])
@@ -48,9 +51,7 @@ class Encode:
             transformer_internals.editing_logits(getattr(model, "encoder", model), remember),
             transformer_internals.wrapping_attention(marked_attention),
         ):
-            self.network.forward(
-                model, dict.fromkeys(("inputs", "targets"), features["inputs"]), "score"
-            )
+            self.network.forward(model, dict.fromkeys(("inputs", "targets"), ids), "score")
         return Built(outputs)
 
 

@@ -129,6 +129,14 @@ class Live(Marker):
         self.result = self.outputs[0]
 
 
+def live_until_padding(ids: Any) -> Any:
+    """Marks the ids of each row, [batch, length], as `Live` up to the last one that is not 0."""
+    length = ids.shape.dims[-1]
+    places = mtf.range(ids.mesh, length, tf.int32)
+    last = mtf.reduce_max(mtf.to_int32(mtf.not_equal(ids, 0)) * places, reduced_dim=length)
+    return Live(ids, mtf.less_equal(places, last)).result
+
+
 class HasOutliers(Marker):
     """Marks rows in which a few channels are so large that 8 bits would lose the others."""
 

@@ -239,6 +239,9 @@ def test_skipping_padding_and_sharing_keys_change_no_result(bindings, tmp_path):
     )
     scores = [model.score(prompts, targets)[0] for model in (one, mesh)]
     np.testing.assert_allclose(*scores, 0, 1e-3)
+    if bindings is not GROUPED:
+        states = [np.concatenate(model.encode(prompts)) for model in (one, mesh)]
+        np.testing.assert_allclose(*states, 0, 1e-4)
 
     options = {"num_return_sequences": 3, "top_k": 3, "seed": 0, "max_new_tokens": 5}
     # The second call gets the KV cache that the first has left.

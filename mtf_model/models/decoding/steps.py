@@ -19,7 +19,13 @@ from mesh_tensorflow.transformer import transformer
 
 from mtf_model.errors import UsageError
 from mtf_model.layers import boundaries, transformer_internals
-from mtf_model.layers.compiler_hints import Attended, Live, Scattered, marked_attention
+from mtf_model.layers.compiler_hints import (
+    Attended,
+    Live,
+    Scattered,
+    live_until_padding,
+    marked_attention,
+)
 from mtf_model.layers.examples import take
 from mtf_model.models.decoding.kv_cache import ending_in
 from mtf_model.models.network import Features, Network, decoder_of
@@ -57,9 +63,7 @@ class Prefill:
         model, ids = self.network.build(), features["inputs"]
         batch, length = ids.shape.dims
         if self.skips_padding:
-            places = mtf.range(ids.mesh, length, tf.int32)
-            last = mtf.reduce_max(mtf.to_int32(mtf.not_equal(ids, 0)) * places, reduced_dim=length)
-            ids = Live(ids, mtf.less_equal(places, last)).result
+            ids = live_until_padding(ids)
         options = {"variable_dtype": self.network.variable_dtype, "temperature": 0.0}
         if self.network.continues_prompts:
             decode = functools.partial(model.sample_autoregressive, ids, **options)
