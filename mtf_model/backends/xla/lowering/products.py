@@ -24,7 +24,10 @@ from mtf_model.parallel.mesh import Mesh
 
 
 class PackedKernel(NamedTuple):
-    """Our CPU kernel's product with one weight, which has so many `outputs`."""
+    """Our CPU kernel's product with one weight, which has so many `outputs`.
+
+    If it `has_two_parts`, the rows go through `in_two_parts`.
+    """
 
     target: str
     dtype: str
