@@ -20,7 +20,13 @@ from numba.extending import (
     type_callable,
 )
 
-from mtf_model.backends.xla.kernels.processor import ADDS_PAIRS, HAS_VNNI, IS_X86, LANES, has
+from mtf_model.backends.xla.kernels.processor import (
+    HAS_VNNI,
+    IS_X86,
+    LANES,
+    SUMS_PAIRS_IN_INT16,
+    has,
+)
 
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
@@ -262,7 +268,7 @@ def add_products(builder: Any, sums: Any, row: Any, weights: Any) -> Any:
         return _call(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", sums.type, sums, x, w)
     if has("dotprod"):
         return _call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, x, w)
-    if not ADDS_PAIRS:
+    if not SUMS_PAIRS_IN_INT16:
         wide = builder.mul(*(builder.sext(each, ir.VectorType(_I32, 4 * LANES)) for each in (x, w)))
         for n in range(4):
             sums = builder.add(sums, _shuffled(builder, wide, wide, range(n, 4 * LANES, 4)))

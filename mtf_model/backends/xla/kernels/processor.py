@@ -24,6 +24,6 @@ TILE_ROWS, TILE_VECTORS = (5, 2) if IS_X86 and LANES < 16 else (6, 4)
 HAS_VNNI = has("avx512vnni" if LANES == 16 else "avxvnni")
 # Without VNNI, neighbouring products of int8s are added in 16 bits. Those hold 255 * 128, so a
 # column is rounded on a scale that keeps the sum of two neighbouring weights within 128 too.
-ADDS_PAIRS = LANES >= 8 and not HAS_VNNI
+SUMS_PAIRS_IN_INT16 = LANES >= 8 and not HAS_VNNI
 # Either way, one factor must be unsigned, so a row's int8s are stored with this added.
-ROW_OFFSET = 128 if HAS_VNNI or ADDS_PAIRS else 0
+ROW_OFFSET = 128 if HAS_VNNI or SUMS_PAIRS_IN_INT16 else 0

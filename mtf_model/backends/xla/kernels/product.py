@@ -42,9 +42,9 @@ from mtf_model.backends.xla.kernels.intrinsics import (
     where,
 )
 from mtf_model.backends.xla.kernels.processor import (
-    ADDS_PAIRS,
     LANES,
     ROW_OFFSET,
+    SUMS_PAIRS_IN_INT16,
     TILE_ROWS,
     TILE_VECTORS,
 )
@@ -219,8 +219,8 @@ def product(frame: int) -> None:
 
 
 @inlined
-def _larger(most: Vector, values: Vector) -> Vector:
-    """Raises `most`, which is the bits of some magnitudes, to those of the values."""
+def _absmax(most: Vector, values: Vector) -> Vector:
+    """Returns the larger of `most` and abs(values) in each lane, as a float's bits like `most`."""
     magnitude = as_ints(values) & _MAGNITUDE
     return where(most < magnitude, magnitude, most)
 
@@ -229,13 +229,13 @@ def _larger(most: Vector, values: Vector) -> Vector:
 def _round_vector(values: Pointer, inputs: int, words: Pointer) -> None:
     """Rounds LANES columns of a panel of floats, so that each one's largest value is 127.
 
-    With ADDS_PAIRS, the sum of two neighbours counts as a value too.
+    With SUMS_PAIRS_IN_INT16, the sum of two neighbours counts as a value too.
     """
     most, total = spread(_ZERO), spread(_ZERO)
     for k in range(inputs):
-        most = _larger(most, load(values + k * PANEL))
-        if ADDS_PAIRS and k % 2:
-            most = _larger(most, load(values + k * PANEL) + load(values + (k - 1) * PANEL))
+        most = _absmax(most, load(values + k * PANEL))
+        if SUMS_PAIRS_IN_INT16 and k % 2:
+            most = _absmax(most, load(values + k * PANEL) + load(values + (k - 1) * PANEL))
     scale = as_floats(most) / _LARGEST
     divisor = where(as_floats(spread(_ZERO)) < scale, scale, spread(_LARGEST))
     for k in range(inputs):

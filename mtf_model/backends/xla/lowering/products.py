@@ -24,22 +24,25 @@ from mtf_model.parallel.mesh import Mesh
 
 
 class PackedKernel(NamedTuple):
-    """Our CPU kernel's product with one weight, which has so many `outputs`.
+    """The settings with which our CPU kernel multiplies by one packed weight.
 
-    If it `has_two_parts`, the rows go through `in_two_parts`.
+    Attributes:
+        target: The name under which XLA knows the kernel.
+        outputs: The number of the weight's output channels.
+        adds_residual: Whether each row's int8 rounding error is multiplied too, as a second row.
     """
 
     target: str
     dtype: str
     outputs: int
-    has_two_parts: bool
+    adds_residual: bool
 
     def multiply(self, rows: Any, panels: Any, *live: Any) -> Any:
         def once(x: Any) -> Any:
-            masks = (mask.repeat(1 + self.has_two_parts, -1) for mask in live)
+            masks = (mask.repeat(1 + self.adds_residual, -1) for mask in live)
             return calls.product(self.target, x, panels, self.outputs, self.dtype, *masks)
 
-        return in_two_parts(once, rows) if self.has_two_parts else once(rows)
+        return multiply_with_residual(once, rows) if self.adds_residual else once(rows)
 
 
 def einsum(translation: Translation, operation: Any) -> Sequence[Value]:
@@ -175,17 +178,20 @@ def packed_product(call: Call, kernel: PackedKernel, x: Any, panels: Any, *live:
     return kernel.multiply(x.astype(jnp.float32), panels, *live).astype(call.outputs[0].dtype)
 
 
-def in_two_parts(multiply: Callable[[Any], Any], rows: Any) -> Any:
-    """Gives an int8 product the float32 rows as rounded, and also what the rounding took away."""
-    rounded, scales = rounded_rows(rows)
+def multiply_with_residual(multiply: Callable[[Any], Any], rows: Any) -> Any:
+    """Returns an int8 product of float32 rows, plus that of their quantization error.
+
+    The error, or residual, gets a scale of its own, so small channels survive beside outliers.
+    """
+    rounded, scales = quantize_per_token(rows)
     coarse = rounded * scales
-    # The parts of a row lie side by side, so that a mesh still splits the rows by batch.
+    # A row and its residual lie side by side, so that a mesh still splits the rows by batch.
     products = multiply(jnp.stack([coarse, rows - coarse], -2))
     return products[..., 0, :] + products[..., 1, :]
 
 
-def rounded_rows(rows: Any) -> tuple[Any, Any]:
-    """Returns whole numbers up to 127, and a scale for each row, so that no row affects another."""
+def quantize_per_token(rows: Any) -> tuple[Any, Any]:
+    """Returns the rows as whole numbers from -127 to 127, and the scale of each row."""
     largest = jnp.maximum(jnp.max(jnp.abs(rows), axis=-1, keepdims=True), 1e-30)
     return jnp.round(rows * (LARGEST_INT8 / largest)), largest / LARGEST_INT8
 

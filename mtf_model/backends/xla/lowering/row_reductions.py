@@ -76,7 +76,7 @@ def _nats_by_blocks(
 ) -> Any:
     """Projects a block of rows at a time, and reduces its logits before the next is made."""
     most = max(_FEWEST_ROWS_OF_A_BLOCK, _LOGITS_OF_A_BLOCK // kernel.outputs)
-    count = math.ceil(ids.size * (1 + kernel.has_two_parts) / most)
+    count = math.ceil(ids.size * (1 + kernel.adds_residual) / most)
     rows, spare = math.ceil(ids.size / count), -ids.size % count
 
     def in_blocks(array: Any, *channels: int) -> Any:

@@ -20,9 +20,9 @@ from mtf_model.backends.xla.lowering.nodes import Call, Type, Value
 from mtf_model.backends.xla.lowering.products import (
     PackedKernel,
     gather,
-    in_two_parts,
+    multiply_with_residual,
     packed_product,
-    rounded_rows,
+    quantize_per_token,
     transposed,
 )
 from mtf_model.backends.xla.lowering.translation import Rule, Translation
@@ -93,19 +93,19 @@ class WeightProducts:
         rows, matrix = operation.inputs
         is_flipped = matrix.shape.dims[0] == rows.shape.dims[-1]
         form = Form(matrix.operation.name, self._quantize or matrix.dtype.name, is_flipped)
-        has_two_parts = bool(self._quantize) and isinstance(rows.operation, HasOutliers)
+        adds_residual = bool(self._quantize) and isinstance(rows.operation, HasOutliers)
         is_worth_it = self._on_one_cpu and matrix.size >= _FEWEST_PACKED
         if is_worth_it and form.dtype in ("float32", "int8"):
             kernels = library()
             inputs = [rows, self._value(dataclasses.replace(form, panel=kernels.panel))]
             outputs = operation.outputs[0].shape.dims[-1].size
-            kernel = PackedKernel(kernels.targets["product"], form.dtype, outputs, has_two_parts)
+            kernel = PackedKernel(kernels.targets["product"], form.dtype, outputs, adds_residual)
             inputs += self._mask_of(rows)
             return translation.add(packed_product, (kernel,), inputs, operation.outputs)
         forms = [form, form.scales] if self._quantize else [form]
         inputs = [rows, *map(self._value, forms)]
         return translation.add(
-            _product, (self._on_one_cpu, has_two_parts), inputs, operation.outputs
+            _product, (self._on_one_cpu, adds_residual), inputs, operation.outputs
         )
 
     def _value(self, form: Form) -> Value:
@@ -149,20 +149,21 @@ def _columns(call: Call, table: Any, ids: Any) -> Any:
 
 
 def _product(
-    call: Call, on_one_cpu: bool, has_two_parts: bool, x: Any, matrix: Any, scales: Any = None
+    call: Call, on_one_cpu: bool, adds_residual: bool, x: Any, matrix: Any, scales: Any = None
 ) -> Any:
     def multiply(rows: Any) -> Any:
         product = _multiply(on_one_cpu, matrix, rows.reshape(-1, rows.shape[-1]))
         return product.reshape(*rows.shape[:-1], -1)
 
     def in_int8(rows: Any) -> Any:
-        rounded, row_scales = rounded_rows(rows)
+        rounded, row_scales = quantize_per_token(rows)
         return multiply(rounded.astype(jnp.int8)).astype(jnp.float32) * row_scales * scales
 
     if scales is None:
         return multiply(x).astype(call.outputs[0].dtype)
     x = x.astype(jnp.float32)
-    return (in_two_parts(in_int8, x) if has_two_parts else in_int8(x)).astype(call.outputs[0].dtype)
+    product = multiply_with_residual(in_int8, x) if adds_residual else in_int8(x)
+    return product.astype(call.outputs[0].dtype)
 
 
 def _multiply(on_one_cpu: bool, matrix: Any, rows: Any) -> Any:
